@@ -1,0 +1,94 @@
+//! Changes that are made together.
+
+use shardwright_placement::Group;
+use shardwright_proto::v1::{
+    self,
+    change::{self, Kind},
+};
+
+/// Changes that make one version, with at most one rebalance. Their order does not matter, and if one is refused
+/// then all are. Pass it to [`Map::apply`](crate::Map::apply) or [`Map::plan`](crate::Map::plan).
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Batch {
+    pub(crate) changes: Vec<v1::Change>,
+    pub(crate) options: v1::ChangeOptions,
+}
+
+impl Batch {
+    /// A batch with no changes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    fn with(mut self, kind: Kind) -> Self {
+        self.changes.push(v1::Change { kind: Some(kind) });
+        self
+    }
+
+    /// Adds a group. One that is already there as given is ignored.
+    pub fn join(self, name: impl Into<String>, group: Group) -> Self {
+        self.with(Kind::Join(change::Join { groups: [(name.into(), (&group).into())].into() }))
+    }
+
+    /// Removes a group. An unknown one is ignored.
+    pub fn leave(self, group: impl Into<String>) -> Self {
+        self.with(Kind::Leave(change::Leave { groups: vec![group.into()] }))
+    }
+
+    /// Reassigns one shard. A later rebalance may undo that.
+    pub fn move_shard(self, shard: u32, group: impl Into<String>) -> Self {
+        self.with(Kind::Move(change::Move { shard, group: group.into(), pin: false }))
+    }
+
+    /// Reassigns one shard, and keeps it there until it is unpinned or its group leaves or drains.
+    pub fn pin(self, shard: u32, group: impl Into<String>) -> Self {
+        self.with(Kind::Move(change::Move { shard, group: group.into(), pin: true }))
+    }
+
+    /// Ends a shard's pin.
+    pub fn unpin(self, shard: u32) -> Self {
+        self.with(Kind::Unpin(shard))
+    }
+
+    /// Changes a group's servers, its weight, or both. A new weight rebalances, and weight 0 drains the group.
+    pub fn update(self, group: impl Into<String>, servers: Option<Vec<String>>, weight: Option<u32>) -> Self {
+        let servers = servers.map(|servers| v1::Servers { servers });
+        self.with(Kind::Update(change::Update { group: group.into(), weight, servers }))
+    }
+
+    /// Evens out the map.
+    pub fn rebalance(self) -> Self {
+        self.with(Kind::Rebalance(change::Rebalance {}))
+    }
+
+    /// Goes back to an older version, as a new one. The batch's other changes apply on top.
+    pub fn revert(self, version: u64) -> Self {
+        self.with(Kind::Revert(version))
+    }
+
+    /// Refuses the batch unless `version` is the newest.
+    pub fn if_version(mut self, version: u64) -> Self {
+        self.options.if_version = Some(version);
+        self
+    }
+
+    /// Refuses the batch if the map was restored or recreated since `generation` was read.
+    pub fn if_generation(mut self, generation: u64) -> Self {
+        self.options.if_generation = Some(generation);
+        self
+    }
+
+    /// Says why, for the history.
+    pub fn reason(mut self, reason: impl Into<String>) -> Self {
+        self.options.reason = reason.into();
+        self
+    }
+
+    /// Refuses what looks like a slip: leaving a group that the map never had, or joining with no servers a group
+    /// that is registered with another map.
+    pub fn strict(mut self) -> Self {
+        self.options.strict = true;
+        self
+    }
+}

@@ -1,0 +1,139 @@
+//! The connection to a controller, and what is not about any one map.
+
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use shardwright_host::{
+    Host, Secret, System,
+    net::{Address, Security, Tls},
+};
+use shardwright_proto::{
+    Error, FromWire, Rpc, headers,
+    model::{Cluster, MapInfo, MapList},
+    v1,
+};
+use tonic::metadata::MetadataMap;
+
+use crate::{map::Map, nodes::Nodes, settings::NewMap, transport::Transport};
+
+/// A client of one controller. It connects when first used. Clones share their connections, and any number of
+/// tasks may call at once.
+#[derive(Clone)]
+pub struct Client(Arc<Transport>);
+
+/// Settings for a [`Client`].
+#[must_use]
+pub struct ClientBuilder {
+    endpoints: Vec<String>,
+    timeout: Duration,
+    token: Option<Secret>,
+    user: Option<String>,
+    tls_ca: Option<PathBuf>,
+    host: Option<Host>,
+}
+
+impl Client {
+    /// A client with the default settings. Each endpoint is the `HOST:PORT` of a controller node. One is enough
+    /// for as long as it is up.
+    pub fn new(endpoints: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, Error> {
+        Self::builder(endpoints).build()
+    }
+
+    /// Starts on a client with other settings.
+    pub fn builder(endpoints: impl IntoIterator<Item = impl Into<String>>) -> ClientBuilder {
+        let endpoints = endpoints.into_iter().map(Into::into).collect();
+        ClientBuilder {
+            endpoints,
+            timeout: Duration::from_secs(10),
+            token: None,
+            user: None,
+            tls_ca: None,
+            host: None,
+        }
+    }
+
+    /// A handle on the map of that name. Whether it exists shows on the first call.
+    pub fn map(&self, name: impl Into<String>) -> Map {
+        Map::new(self.clone(), name.into())
+    }
+
+    /// Creates a map.
+    pub async fn create_map(&self, map: NewMap) -> Result<MapInfo, Error> {
+        self.call(map.0).await
+    }
+
+    /// All maps, in name order.
+    pub async fn maps(&self) -> Result<Vec<MapInfo>, Error> {
+        Ok(self.call::<_, MapList>(v1::ListMapsRequest {}).await?.maps)
+    }
+
+    /// The controller's nodes. This answers even when there is no leader.
+    pub async fn cluster(&self) -> Result<Cluster, Error> {
+        self.call(v1::ClusterRequest {}).await
+    }
+
+    #[doc(hidden)]
+    pub async fn call<R: Rpc, T: FromWire<R::Reply>>(&self, request: R) -> Result<T, Error> {
+        T::from_wire(self.0.call(request).await?)
+    }
+
+    #[doc(hidden)]
+    pub fn transport(&self) -> &Transport {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+impl ClientBuilder {
+    /// How long a call may take, with all its retries. The default is 10 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        // Capped, so that "for ever" can be added to the present.
+        Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
+    }
+
+    /// The bearer token to send.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(Secret::new(token)), ..self }
+    }
+
+    /// Who the history should say made this client's changes. The controller takes it on trust.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: Some(user.into()), ..self }
+    }
+
+    /// Connects with TLS, trusting the certificates in this PEM file.
+    pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
+        Self { tls_ca: Some(path.into()), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn host(self, host: Host) -> Self {
+        Self { host: Some(host), ..self }
+    }
+
+    /// Checks the settings. It does not connect.
+    pub fn build(self) -> Result<Client, Error> {
+        let invalid = |error: &dyn fmt::Display| Error::invalid(error.to_string());
+        let given = self.endpoints.iter().filter(|endpoint| !endpoint.trim().is_empty());
+        let endpoints = given.map(|endpoint| endpoint.parse::<Address>().map(|address| address.to_string()));
+        let endpoints: Vec<_> = endpoints.collect::<Result<_, _>>().map_err(|error| invalid(&error))?;
+        let tls = self.tls_ca.map(|ca| Tls::load(&ca, None)).transpose().map_err(|error| invalid(&error))?;
+        let host = self.host.unwrap_or_else(|| System::host(Security { tls, cluster_secret: None }));
+        let nodes = Nodes::new(host.clone(), &endpoints).ok_or_else(|| invalid(&"no endpoint was given"))?;
+
+        let mut metadata = MetadataMap::new();
+        if let Some(token) = self.token {
+            let bearer = format!("Bearer {}", token.expose()).parse();
+            metadata
+                .insert("authorization", bearer.map_err(|_| invalid(&"a token must be printable ASCII"))?);
+        }
+        if let Some(Ok(user)) = self.user.map(|user| user.escape_default().to_string().parse()) {
+            metadata.insert(headers::USER, user);
+        }
+        Ok(Client(Arc::new(Transport::new(host, nodes, metadata, self.timeout))))
+    }
+}

@@ -1,0 +1,66 @@
+//! The Rust client for the Shardwright shard controller.
+//!
+//! - [`Client`] and [`Map`] change and read configs.
+//! - [`Router`] finds a key's holder from a cached view that follows the controller.
+//! - [`Worker`] holds shards for your service, and tells it on each request whether it may serve.
+//!
+//! ```no_run
+//! use shardwright_client::{Client, Group};
+//!
+//! # async fn run() -> Result<(), shardwright_client::Error> {
+//! let map = Client::new(["127.0.0.1:7400"])?.map("default");
+//! let outcome = map.join([("100", Group::new(["s1:80"]))]).await?;
+//! println!("version {} moved {} shards", outcome.version, outcome.delta.moves.len());
+//!
+//! let router = map.router().await?;
+//! println!("user:42 is served by {:?}", router.route("user:42").servers);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Every call finds the leader and retries until its timeout, and a write runs at most once however often it is
+//! retried. After an [`Error`], the write has not taken effect unless [`Error::is_outcome_unknown`] says so.
+//!
+//! All of it needs a tokio runtime.
+
+#![warn(missing_docs)]
+
+mod batch;
+mod client;
+mod map;
+mod nodes;
+mod router;
+#[allow(missing_docs, reason = "public only through `internal`")]
+mod session;
+mod settings;
+#[cfg(feature = "testing")]
+pub mod testing;
+#[allow(missing_docs, reason = "public only through `internal`")]
+mod transport;
+mod watch;
+mod worker;
+
+pub use batch::Batch;
+pub use client::{Client, ClientBuilder};
+pub use map::Map;
+pub use router::{Route, Router};
+pub use settings::{MapSettings, NewMap};
+pub use shardwright_placement::{Delta, Group, InvalidName, Move, Name, keys::shard_of_key};
+pub use shardwright_proto::{
+    Code, Error,
+    model::{
+        Cluster, Config, Difference, Event, GroupStatus, Handoff, Health, HistoryPage, Location, MapInfo,
+        Member, Mode, Order, Outcome, Place, Status, Step,
+    },
+};
+pub use watch::Watch;
+pub use worker::{BoxError, Guard, NotServing, Shards, Worker, WorkerBuilder};
+
+/// For Shardwright's own crates. Anything here may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::{
+        session::{Duty, Session},
+        transport::{Backoff, Transport},
+    };
+}

@@ -1,0 +1,136 @@
+//! Everything that can be asked of one map.
+
+use std::time::Duration;
+
+use shardwright_placement::Group;
+use shardwright_proto::{Error, model::*, v1};
+
+use crate::{batch::Batch, client::Client, router::Router, settings::MapSettings, watch::Watch};
+
+const SETTLE_POLL: Duration = Duration::from_millis(50);
+
+/// A handle on one map, from [`Client::map`].
+#[derive(Debug, Clone)]
+pub struct Map {
+    pub(crate) client: Client,
+    name: String,
+}
+
+impl Map {
+    pub(crate) fn new(client: Client, name: String) -> Self {
+        Self { client, name }
+    }
+
+    /// The map's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Adds groups, and rebalances once.
+    pub async fn join(
+        &self,
+        groups: impl IntoIterator<Item = (impl Into<String>, Group)>,
+    ) -> Result<Outcome, Error> {
+        self.apply(groups.into_iter().fold(Batch::new(), |batch, (name, group)| batch.join(name, group)))
+            .await
+    }
+
+    /// Removes groups, and rebalances once.
+    pub async fn leave(&self, groups: impl IntoIterator<Item = impl Into<String>>) -> Result<Outcome, Error> {
+        self.apply(groups.into_iter().fold(Batch::new(), Batch::leave)).await
+    }
+
+    /// Reassigns one shard and nothing else.
+    pub async fn move_shard(&self, shard: u32, group: impl Into<String>) -> Result<Outcome, Error> {
+        self.apply(Batch::new().move_shard(shard, group)).await
+    }
+
+    /// Makes any changes, as one version.
+    pub async fn apply(&self, Batch { changes, options }: Batch) -> Result<Outcome, Error> {
+        self.client
+            .call(v1::BatchRequest { map: self.name.clone(), options: Some(options), request: None, changes })
+            .await
+    }
+
+    /// What [`Map::apply`] would do now. To get exactly that, apply the batch with [`Batch::if_version`].
+    pub async fn plan(&self, mut batch: Batch) -> Result<Outcome, Error> {
+        batch.options.dry_run = true;
+        self.apply(batch).await
+    }
+
+    /// The newest config. It reflects every change that was acknowledged before this call.
+    pub async fn query(&self) -> Result<Config, Error> {
+        self.client.call(v1::QueryRequest { map: self.name.clone(), version: None }).await
+    }
+
+    /// The config of that version, or the newest if there is none that high.
+    pub async fn query_version(&self, version: u64) -> Result<Config, Error> {
+        self.client.call(v1::QueryRequest { map: self.name.clone(), version: version.try_into().ok() }).await
+    }
+
+    /// Follows the versions after `after`, or after the newest.
+    pub async fn watch(&self, after: Option<u64>) -> Result<Watch, Error> {
+        let MapInfo { version, generation, .. } = self.info().await?;
+        Watch::open(self.client.clone(), self.name.clone(), after.unwrap_or(version), generation).await
+    }
+
+    /// Up to 100 versions below `before`, newest first. With a `shard`, only what happened to it.
+    pub async fn history(&self, before: Option<u64>, shard: Option<u32>) -> Result<HistoryPage, Error> {
+        self.client.call(v1::HistoryRequest { map: self.name.clone(), before, limit: 0, shard }).await
+    }
+
+    /// What turns version `from` into version `to`.
+    pub async fn diff(&self, from: u64, to: u64) -> Result<Difference, Error> {
+        self.client.call(v1::DiffRequest { map: self.name.clone(), from, to }).await
+    }
+
+    /// Forgets the versions before `before`.
+    pub async fn compact(&self, before: u64) -> Result<MapInfo, Error> {
+        self.client.call(v1::CompactRequest { map: self.name.clone(), request: None, before }).await
+    }
+
+    /// The map's size, mode and settings.
+    pub async fn info(&self) -> Result<MapInfo, Error> {
+        self.client.call(v1::GetMapRequest { map: self.name.clone() }).await
+    }
+
+    /// Changes the map's settings.
+    pub async fn configure(&self, settings: MapSettings) -> Result<MapInfo, Error> {
+        self.client
+            .call(v1::UpdateMapRequest { map: self.name.clone(), request: None, settings: Some(settings.0) })
+            .await
+    }
+
+    /// Deletes the map and its history, unless a group holds any of its shards by hand-off.
+    pub async fn delete(&self) -> Result<MapInfo, Error> {
+        self.client.call(v1::DeleteMapRequest { map: self.name.clone(), request: None }).await
+    }
+
+    /// Holders against targets, and what each hand-off waits for.
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.client.call(v1::StatusRequest { map: self.name.clone() }).await
+    }
+
+    /// Waits, with no time limit, until every shard is served by its target.
+    pub async fn settled(&self) -> Result<Status, Error> {
+        loop {
+            match self.status().await {
+                Ok(status) if status.settled => return Ok(status),
+                Err(error) if !error.is_transient() => return Err(error),
+                _ => tokio::time::sleep(SETTLE_POLL).await,
+            }
+        }
+    }
+
+    /// Asks the controller where a key is served. A [`Router`] knows without asking.
+    pub async fn locate(&self, key: impl AsRef<[u8]>) -> Result<Location, Error> {
+        self.client
+            .call(v1::LocateRequest { map: self.name.clone(), key: key.as_ref().to_vec().into() })
+            .await
+    }
+
+    /// Loads the map's routes, and keeps them up to date.
+    pub async fn router(&self) -> Result<Router, Error> {
+        Router::start(self.client.clone(), self.name.clone()).await
+    }
+}

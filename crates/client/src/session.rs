@@ -1,0 +1,224 @@
+//! One incarnation's side of the worker protocol: renewing, fetching orders, carrying them out and acknowledging.
+//!
+//! Each shard has at most one order running, and the latest one waiting behind it. A newer order cuts a prepare
+//! short, because that may take hours. It waits for any other step, which must not be left half done.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use shardwright_host::{Host, Task};
+use shardwright_proto::{
+    Error, FromWire,
+    model::{Attachment, Holding, Order, Orders, Place, Step},
+    v1,
+};
+use tokio::{
+    sync::{Notify, mpsc, watch},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{client::Client, transport::Backoff};
+
+const ORDERS_WAIT: Duration = Duration::from_secs(30);
+const MAX_ACKS: usize = 10_000;
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+/// What a group does when it is told to.
+pub trait Duty: Send + Sync + 'static {
+    /// The error is shown in the map's status.
+    fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
+
+    /// A renewal succeeded that was sent at this uptime.
+    fn renewed(&self, _sent: Duration) {}
+
+    /// JSON to publish with the next renewal.
+    fn report(&self) -> String {
+        String::new()
+    }
+}
+
+/// An attached process.
+pub struct Session {
+    client: Client,
+    group: String,
+    pub attachment: Attachment,
+    /// The uptime from which the first lease counts.
+    pub attached_at: Duration,
+    pub place: watch::Sender<Place>,
+    /// Asks for a renewal now, to publish a report.
+    pub renew_now: Notify,
+}
+
+/// The task that carries out one shard's latest order.
+struct Runner {
+    superseded: CancellationToken,
+    task: Task,
+}
+
+impl Session {
+    pub async fn attach(client: &Client, request: v1::AttachRequest) -> Result<Self, Error> {
+        let (attached_at, group) = (client.transport().host.uptime(), request.group.clone());
+        let attachment = client.call(request).await?;
+        let place = watch::Sender::new(Place::Joined);
+        Ok(Self { client: client.clone(), group, attachment, attached_at, place, renew_now: Notify::new() })
+    }
+
+    pub fn lease(&self) -> Duration {
+        Duration::from_millis(self.attachment.lease_ms)
+    }
+
+    fn names(&self) -> (String, String, u64) {
+        (self.attachment.map.name.to_string(), self.group.clone(), self.attachment.incarnation)
+    }
+
+    fn host(&self) -> &Host {
+        &self.client.transport().host
+    }
+
+    /// An acquire for each shard that a durable group held before this process attached.
+    pub fn resumed(&self) -> Vec<Order> {
+        let acquire = |&Holding { shard, epoch, .. }| {
+            let (group, step) = (self.group.clone(), Step::Acquire.into());
+            Order::from_wire(v1::Order { group, shard, epoch, step, ..Default::default() }).ok()
+        };
+        self.attachment.holdings.iter().filter_map(acquire).collect()
+    }
+
+    /// Carries out `first`, and follows the protocol until the controller ends the incarnation. Dropping this stops
+    /// every running order.
+    pub async fn run(&self, duty: Arc<dyn Duty>, first: Vec<Order>) -> Error {
+        let (done, to_ack) = mpsc::unbounded_channel();
+        let Err(error) = tokio::select! {
+            biased;
+            ended = self.keep_renewing(&*duty) => ended,
+            ended = self.keep_acknowledging(to_ack) => ended,
+            ended = self.keep_following(&duty, first, done) => ended,
+        };
+        error
+    }
+
+    pub async fn detach(&self, restart: bool) -> Result<Place, Error> {
+        let (map, group, incarnation) = self.names();
+        Place::from_wire(
+            self.client.transport().call(v1::DetachRequest { map, group, incarnation, restart }).await?.place,
+        )
+    }
+
+    /// Passes on an error that trying again cannot cure.
+    async fn forgive<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
+        match result {
+            Err(error) if error.is_transient() => sleep(self.host().jitter(RETRY_PAUSE)).await,
+            result => return result.map(Some),
+        }
+        Ok(None)
+    }
+
+    async fn keep_renewing(&self, duty: &dyn Duty) -> Result<Infallible, Error> {
+        let interval = self.lease() / 5;
+        let patience = interval.clamp(Duration::from_millis(250), Duration::from_secs(1));
+        loop {
+            let (map, group, incarnation) = self.names();
+            let (sent, request) =
+                (self.host().uptime(), v1::RenewRequest { map, group, incarnation, report: duty.report() });
+            let renewed = self.client.transport().call_within(request, patience, patience * 7).await;
+            if self.forgive(renewed).await?.is_some() {
+                duty.renewed(sent);
+                timeout((sent + interval).saturating_sub(self.host().uptime()), self.renew_now.notified())
+                    .await
+                    .ok();
+            }
+        }
+    }
+
+    async fn keep_acknowledging(
+        &self,
+        mut to_ack: mpsc::UnboundedReceiver<v1::Ack>,
+    ) -> Result<Infallible, Error> {
+        let mut acks = Vec::new();
+        loop {
+            if acks.is_empty() {
+                to_ack.recv_many(&mut acks, MAX_ACKS).await;
+            }
+            let (map, group, incarnation) = self.names();
+            let request = v1::AckRequest { map, group, incarnation, acks: acks.clone(), request: None };
+            if self.forgive(self.client.transport().call(request).await).await?.is_some() {
+                acks.clear();
+            }
+        }
+    }
+
+    async fn keep_following(
+        &self,
+        duty: &Arc<dyn Duty>,
+        mut orders: Vec<Order>,
+        done: mpsc::UnboundedSender<v1::Ack>,
+    ) -> Result<Infallible, Error> {
+        let (mut runners, mut cursor, mut prune_at) = (BTreeMap::<u32, Runner>::new(), 0, 0);
+        loop {
+            if runners.len() >= prune_at {
+                runners.retain(|_, runner| !runner.task.is_finished());
+                prune_at = 64 + 2 * runners.len();
+            }
+            for order in orders.drain(..) {
+                let (shard, superseded) = (order.shard, CancellationToken::new());
+                let before =
+                    runners.remove(&shard).inspect(|old| old.superseded.cancel()).map(|old| old.task);
+                let work = carry_out(
+                    self.host().clone(),
+                    duty.clone(),
+                    before,
+                    order,
+                    superseded.clone(),
+                    done.clone(),
+                );
+                runners.insert(shard, Runner { superseded, task: self.host().task(work) });
+            }
+
+            let ((map, group, incarnation), place) = (self.names(), Some((*self.place.borrow()).into()));
+            let wait_ms = ORDERS_WAIT.as_millis() as u64;
+            let request = v1::OrdersRequest { map, group, incarnation, cursor, wait_ms, place };
+            if let Some(reply) =
+                self.forgive(self.client.transport().poll(request, ORDERS_WAIT).await).await?
+            {
+                let reply = Orders::from_wire(reply)?;
+                (orders, cursor) = (reply.orders, reply.cursor);
+                self.place.send_if_modified(|place| std::mem::replace(place, reply.place) != reply.place);
+            }
+        }
+    }
+}
+
+async fn carry_out(
+    host: Host,
+    duty: Arc<dyn Duty>,
+    before: Option<Task>,
+    order: Order,
+    superseded: CancellationToken,
+    done: mpsc::UnboundedSender<v1::Ack>,
+) {
+    if let Some(before) = before {
+        before.await.ok();
+    }
+    let Order { shard, epoch, step, .. } = order;
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+    while !superseded.is_cancelled() {
+        let performing = duty.clone().perform(order.clone());
+        let result = if step == Step::Prepare {
+            superseded.run_until_cancelled(performing).await
+        } else {
+            Some(performing.await)
+        };
+        let Some(error) = result.map(Result::err) else { return };
+        if let Some(error) = &error {
+            tracing::warn!(shard, epoch, %step, error, "a step failed");
+        }
+        // The controller turns a failed prepare or release back. The other steps have only a way forward.
+        let again = error.is_some() && matches!(step, Step::Acquire | Step::Drop);
+        done.send(v1::Ack { shard, epoch, step: step.into(), error }).ok();
+        if !again {
+            return;
+        }
+        superseded.run_until_cancelled(backoff.pause(&host)).await;
+    }
+}

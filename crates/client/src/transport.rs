@@ -1,0 +1,212 @@
+//! Retries. A call is tried on one node after another, under one request id, until it has an answer or its time
+//! is up.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use prost::Message;
+use shardwright_host::Host;
+use shardwright_proto::{CallError, Code, Error, MAX_REQUEST_BYTES, Rpc, headers, v1::RequestId};
+use tokio::time::{Instant, sleep, sleep_until};
+use tonic::{Streaming, metadata::MetadataMap};
+
+use crate::nodes::{Node, Nodes};
+
+/// How long a first attempt may take. Each that times out doubles it.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Growing pauses, with jitter.
+pub struct Backoff {
+    next: Duration,
+    limit: Duration,
+}
+
+impl Backoff {
+    pub fn new(first: Duration, limit: Duration) -> Self {
+        Self { next: first, limit }
+    }
+
+    pub async fn pause(&mut self, host: &Host) {
+        sleep(host.jitter(self.next)).await;
+        self.next = self.limit.min(self.next * 2);
+    }
+}
+
+/// Calls to one controller.
+pub struct Transport {
+    pub host: Host,
+    pub timeout: Duration,
+    nodes: Nodes,
+    metadata: MetadataMap,
+    /// Ids with no request outstanding, each with the last number that it used.
+    idle_ids: Mutex<Vec<RequestId>>,
+}
+
+impl Transport {
+    pub(crate) fn new(host: Host, nodes: Nodes, metadata: MetadataMap, timeout: Duration) -> Self {
+        Self { host, nodes, metadata, timeout, idle_ids: Mutex::default() }
+    }
+
+    pub async fn call<R: Rpc>(&self, request: R) -> Result<R::Reply, Error> {
+        self.call_within(request, PATIENCE, self.timeout).await
+    }
+
+    /// A call that the controller may hold for `wait`.
+    pub async fn poll<R: Rpc>(&self, request: R, wait: Duration) -> Result<R::Reply, Error> {
+        self.call_within(request, wait + PATIENCE, wait + self.timeout).await
+    }
+
+    /// Tries another node after `patience`, and gives up after `timeout`.
+    pub async fn call_within<R: Rpc>(
+        &self,
+        mut request: R,
+        patience: Duration,
+        timeout: Duration,
+    ) -> Result<R::Reply, Error> {
+        if request.encoded_len() > MAX_REQUEST_BYTES {
+            let limit =
+                format!("a request may be up to {} MiB; nothing was changed", MAX_REQUEST_BYTES >> 20);
+            return Err(Error::new(Code::TooLarge, limit).with_help("split it into several"));
+        }
+        let id = request.request_id().map(|slot| slot.insert(self.next_id()).clone());
+        let attempt = |node: Arc<Node>| {
+            let request = request.clone();
+            async move {
+                let reply = node.connection.call(request, self.metadata.clone()).await?;
+                if let Some(leader) =
+                    reply.metadata().get(headers::LEADER).and_then(|value| value.to_str().ok())
+                {
+                    self.nodes.follow(leader);
+                }
+                Ok(reply.into_inner())
+            }
+        };
+        let result = self.retry(attempt, Kind::of(R::WRITES, id.is_some()), patience, timeout).await;
+        self.idle_ids.lock().extend(id);
+        result
+    }
+
+    /// Opens a stream on any node that will serve it.
+    pub(crate) async fn open<R, E>(&self, path: &'static str, request: R) -> Result<Subscription<E>, Error>
+    where
+        R: Message + Clone + 'static,
+        E: Message + Default + 'static,
+    {
+        let attempt = |node: Arc<Node>| {
+            let request = request.clone();
+            async move {
+                Ok(Subscription {
+                    events: node.connection.open(path, request, self.metadata.clone()).await?,
+                    node,
+                })
+            }
+        };
+        self.retry(attempt, Kind::Read, PATIENCE, self.timeout).await
+    }
+
+    /// The next event, or `None` if the stream broke and should be opened again.
+    pub(crate) async fn receive<E>(&self, subscription: &mut Subscription<E>) -> Result<Option<E>, Error> {
+        let Subscription { node, events } = subscription;
+        let received = tokio::select! {
+            biased;
+            received = events.message() => received,
+            () = node.hung.notified() => Ok(None),
+        };
+        match received.map_err(|status| CallError::from(status).into_error(false)) {
+            Ok(Some(event)) => return Ok(Some(event)),
+            Err(error) if !error.is_transient() => return Err(error),
+            _ => self.nodes.failed(node),
+        }
+        Ok(None)
+    }
+
+    fn next_id(&self) -> RequestId {
+        let fresh = || RequestId {
+            client: format!("{:016x}{:016x}", self.host.random(), self.host.random()),
+            number: 0,
+        };
+        let id = self.idle_ids.lock().pop().unwrap_or_else(fresh);
+        RequestId { number: id.number + 1, ..id }
+    }
+
+    async fn retry<T, F: Future<Output = Result<T, CallError>>>(
+        &self,
+        attempt: impl Fn(Arc<Node>) -> F,
+        kind: Kind,
+        mut patience: Duration,
+        timeout: Duration,
+    ) -> Result<T, Error> {
+        let deadline = Instant::now() + timeout;
+        let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(200));
+        let (mut in_doubt, mut failures) = (None, 0);
+        loop {
+            let node = self.nodes.current();
+            let silent = || CallError::Lost(format!("{} did not answer in time", node.address));
+            let result = tokio::select! {
+                biased;
+                result = attempt(node.clone()) => result,
+                () = node.hung.notified() => Err(silent()),
+                () = sleep_until(deadline.min(Instant::now() + patience)) => {
+                    if Instant::now() < deadline {
+                        self.nodes.failed(&node);
+                        node.hung.notify_waiters();
+                    }
+                    patience *= 2;
+                    Err(silent())
+                }
+            };
+            let error = match result {
+                Ok(reply) => return Ok(reply),
+                Err(CallError::NotSent(cause)) => Error::new(Code::Unavailable, cause)
+                    .with_help("start a controller with `shardwright dev` or `shardwright controller`, or check the endpoints"),
+                Err(error) => error.into_error(kind != Kind::Read),
+            };
+            if kind.is_verdict(&error) {
+                return Err(error);
+            }
+            if error.is_outcome_unknown() {
+                in_doubt = Some(error.clone());
+            }
+            if error.is_transient() {
+                self.nodes.failed(&node);
+                failures += 1;
+                if failures % self.nodes.count() == 0 {
+                    tokio::time::timeout_at(deadline, backoff.pause(&self.host)).await.ok();
+                }
+            }
+            // Once an attempt may have been logged, no later refusal shows that it was not.
+            if !error.is_transient() || Instant::now() >= deadline {
+                return Err(in_doubt.unwrap_or(error));
+            }
+        }
+    }
+}
+
+pub(crate) struct Subscription<E> {
+    node: Arc<Node>,
+    events: Streaming<E>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Read,
+    /// A write that has no request id, because repeating it is harmless.
+    Idempotent,
+    ExactlyOnce,
+}
+
+impl Kind {
+    fn of(writes: bool, has_id: bool) -> Self {
+        match (writes, has_id) {
+            (false, _) => Self::Read,
+            (true, false) => Self::Idempotent,
+            (true, true) => Self::ExactlyOnce,
+        }
+    }
+
+    /// Whether `error` is the logged reply to the request's id, and so speaks for its earlier attempts too.
+    fn is_verdict(self, error: &Error) -> bool {
+        let before_the_log = matches!(error.code, Code::Unauthenticated | Code::Forbidden | Code::TooLarge);
+        self == Self::ExactlyOnce && !error.is_transient() && !before_the_log
+    }
+}

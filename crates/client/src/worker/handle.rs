@@ -1,0 +1,166 @@
+//! What the service holds: the worker's settings, its guards, and the two ways to stop it.
+
+use std::{sync::Arc, time::Duration};
+
+use shardwright_host::Task;
+use shardwright_placement::keys::shard_of_key;
+use shardwright_proto::{Code, Error, v1};
+use tokio::sync::watch;
+
+use super::{
+    gates::{Gates, Guard, NotServing},
+    keeper::Timeouts,
+    lifecycle::{Life, Wish},
+    shards::Shards,
+};
+use crate::map::Map;
+
+/// One process's membership of a leased or durable map, as one group. Clones are the same worker.
+///
+/// Stop it with [`Worker::leave`] or [`Worker::restart`]. Dropping the last clone is like a crash: the group's
+/// shards wait for its lease to end.
+///
+/// ```no_run
+/// use shardwright_client::{BoxError, Client, Order, Shards, Worker};
+///
+/// struct Service;
+///
+/// impl Shards for Service {
+///     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
+///         Ok(println!("serving shard {}", order.shard))
+///     }
+///     async fn release(&self, order: &Order) -> Result<(), BoxError> {
+///         Ok(println!("done with shard {}", order.shard))
+///     }
+/// }
+///
+/// # async fn run() -> Result<(), BoxError> {
+/// let map = Client::new(["127.0.0.1:7400"])?.map("jobs");
+/// let worker = Worker::builder(map, "worker-a").servers(["10.0.0.1:8080"]).start(Service).await?;
+///
+/// // On each request:
+/// let guard = worker.guard_key("user:42")?;
+/// println!("writing with fencing token {}", guard.epoch());
+/// drop(guard);
+///
+/// worker.leave().await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Worker {
+    gates: Arc<Gates>,
+    wish: watch::Sender<Wish>,
+    ended: watch::Receiver<Option<Result<(), Error>>>,
+    _life: Arc<Task>,
+}
+
+/// Settings for a [`Worker`].
+#[must_use]
+pub struct WorkerBuilder {
+    map: Map,
+    request: v1::AttachRequest,
+    timeouts: Timeouts,
+}
+
+impl Worker {
+    /// Starts on a worker that will be the process of `group`.
+    pub fn builder(map: Map, group: impl Into<String>) -> WorkerBuilder {
+        let request =
+            v1::AttachRequest { map: map.name().to_owned(), group: group.into(), ..Default::default() };
+        let timeouts = Timeouts { prepare: Duration::from_secs(3600), step: Duration::from_secs(30) };
+        WorkerBuilder { map, request, timeouts }
+    }
+
+    /// Admits one request to `shard`, if this worker alone holds it now. It takes no lock and does no I/O.
+    pub fn guard(&self, shard: u32) -> Result<Guard, NotServing> {
+        self.gates.admit(shard)
+    }
+
+    /// [`Worker::guard`] for the shard of `key`.
+    pub fn guard_key(&self, key: impl AsRef<[u8]>) -> Result<Guard, NotServing> {
+        self.guard(shard_of_key(key.as_ref(), self.gates.count()))
+    }
+
+    /// Leaves the map, and returns once every shard has been handed off. That waits on the other workers, so give
+    /// it a timeout and call [`Worker::restart`] if that runs out.
+    pub async fn leave(&self) -> Result<(), Error> {
+        self.stop(Wish::Leave).await
+    }
+
+    /// Releases every shard and ends this incarnation, but keeps the assignment for the map's grace period. A
+    /// process that starts under the same name meanwhile gets the same shards, and nothing moves.
+    pub async fn restart(&self) -> Result<(), Error> {
+        self.stop(Wish::Restart).await
+    }
+
+    async fn stop(&self, wish: Wish) -> Result<(), Error> {
+        self.wish.send_modify(|current| *current = wish.max(*current));
+        self.stopped().await
+    }
+
+    /// Waits until the worker has stopped: because it was asked to, because an operator made its group leave, or
+    /// with the error that it could not go on from.
+    pub async fn stopped(&self) -> Result<(), Error> {
+        let ended = self.ended.clone().wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone());
+        ended.unwrap_or_else(|| Err(Error::new(Code::Unavailable, "the worker's runtime was shut down")))
+    }
+}
+
+impl WorkerBuilder {
+    /// The addresses that routers should send this group's requests to.
+    pub fn servers(mut self, servers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.request.servers = servers.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// The group's weight in a leased map. The default is 1.
+    pub fn weight(mut self, weight: u32) -> Self {
+        self.request.weight = Some(weight);
+        self
+    }
+
+    /// In a durable map, a name for the group's data: make it at random, store it with the data, and keep two
+    /// processes from opening that at once. A process with other data is then refused while the group holds shards.
+    pub fn identity(mut self, identity: impl Into<String>) -> Self {
+        self.request.identity = identity.into();
+        self
+    }
+
+    /// How long `prepare` may take. The default is an hour.
+    pub fn prepare_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.prepare = timeout;
+        self
+    }
+
+    /// How long each other callback may take, and how long a release waits for guards. The default is 30 seconds.
+    pub fn step_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.step = timeout;
+        self
+    }
+
+    /// Checks that the map can have workers, and then attaches in the background. If another process has this
+    /// group's name, the worker waits for that one's lease to end.
+    pub async fn start(self, service: impl Shards) -> Result<Worker, Error> {
+        let Self { map, request, timeouts } = self;
+        let orders = v1::OrdersRequest {
+            map: request.map.clone(),
+            group: request.group.clone(),
+            ..Default::default()
+        };
+        map.client.transport().call(orders).await?;
+        let host = map.client.transport().host.clone();
+        let gates = Arc::new(Gates::new(host.clone(), map.info().await?.shards));
+        let ((wish, wished), (end, ended)) = (watch::channel(Wish::Serve), watch::channel(None));
+        let life = Life {
+            client: map.client,
+            request,
+            service: Arc::new(service),
+            gates: gates.clone(),
+            timeouts,
+            wish: wished,
+        };
+        let life = host.task(async move { drop(end.send_replace(Some(life.run().await))) });
+        Ok(Worker { gates, wish, ended, _life: Arc::new(life) })
+    }
+}

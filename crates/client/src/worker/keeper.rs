@@ -1,0 +1,118 @@
+//! Carries out one incarnation's orders: the service's callbacks, with the gates opened after and closed before.
+
+use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
+use parking_lot::Mutex;
+use shardwright_proto::{
+    model::{Order, Step},
+    v1,
+};
+use tokio::time::timeout;
+
+use super::{
+    gates::Gates,
+    shards::{BoxError, Shards},
+};
+use crate::session::Duty;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Timeouts {
+    pub prepare: Duration,
+    pub step: Duration,
+}
+
+pub(super) struct Keeper<S> {
+    service: Arc<S>,
+    gates: Arc<Gates>,
+    timeouts: Timeouts,
+    /// How long after it was sent a renewal lets the worker serve. Absent in a durable map, where no timer can take
+    /// a shard away.
+    validity: Option<Duration>,
+    /// The acquire order of each shard that the service may be working on. Absent once the incarnation has ended.
+    held: Mutex<Option<BTreeMap<u32, Order>>>,
+}
+
+async fn bounded(limit: Duration, call: impl Future<Output = Result<(), BoxError>>) -> Result<(), String> {
+    match timeout(limit, AssertUnwindSafe(call).catch_unwind()).await {
+        Ok(Ok(result)) => result.map_err(|error| error.to_string()),
+        Ok(Err(_)) => Err("it panicked".to_owned()),
+        Err(_) => Err(format!("it took more than {limit:?}")),
+    }
+}
+
+impl<S: Shards> Keeper<S> {
+    pub fn new(service: Arc<S>, gates: Arc<Gates>, timeouts: Timeouts, lease: Option<Duration>) -> Self {
+        // The margin covers clocks that run at slightly different rates.
+        let validity = lease.map(|lease| lease - lease / 10);
+        Self { service, gates, timeouts, validity, held: Mutex::new(Some(BTreeMap::new())) }
+    }
+
+    /// Runs `change` unless the incarnation has ended. A task that was told to stop may still take a step.
+    fn while_attached(&self, change: impl FnOnce(&mut BTreeMap<u32, Order>)) -> Result<(), String> {
+        self.held.lock().as_mut().map(change).ok_or_else(|| "the incarnation has ended".to_owned())
+    }
+
+    async fn acquire(&self, order: &Order) -> Result<(), String> {
+        self.while_attached(|held| drop(held.insert(order.shard, order.clone())))?;
+        bounded(self.timeouts.step, async { self.service.acquire(order).await }).await?;
+        self.while_attached(|_| self.gates.set(order.shard, order.epoch))
+    }
+
+    async fn release(&self, order: &Order) -> Result<(), String> {
+        self.while_attached(|_| self.gates.set(order.shard, 0))?;
+        let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
+        drained.map_err(|_| format!("a guard was still held after {:?}", self.timeouts.step))?;
+        bounded(self.timeouts.step, async { self.service.release(order).await }).await?;
+        self.while_attached(|held| drop(held.remove(&order.shard)))
+    }
+
+    /// What a restored controller would need to be told.
+    pub fn holdings(&self) -> Vec<v1::Holding> {
+        let held = self.held.lock();
+        held.iter().flatten().map(|(&shard, order)| v1::Holding { shard, epoch: order.epoch }).collect()
+    }
+
+    /// Ends the incarnation: closes every gate, and has the service release every shard. Tells whether all of that
+    /// succeeded, and so whether it is safe to say that this process serves nothing.
+    pub async fn release_all(&self) -> bool {
+        let held = self.held.lock().take().unwrap_or_default();
+        held.keys().for_each(|&shard| self.gates.set(shard, 0));
+        let releases = held.into_values().map(|mut order| async move {
+            (order.step, order.peer, order.servers) = (Step::Release, None, Vec::new());
+            let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
+            let released = bounded(self.timeouts.step, async { self.service.release(&order).await }).await;
+            if let Err(error) = &released {
+                tracing::error!(shard = order.shard, error, "a shard could not be released");
+            }
+            drained.is_ok() && released.is_ok()
+        });
+        join_all(releases).await.into_iter().all(|released| released)
+    }
+}
+
+impl<S: Shards> Duty for Keeper<S> {
+    fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
+        Box::pin(async move {
+            match order.step {
+                Step::Prepare => {
+                    bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await
+                }
+                Step::Release => self.release(&order).await,
+                Step::Acquire => self.acquire(&order).await,
+                Step::Drop => {
+                    bounded(self.timeouts.step, async { self.service.drop_shard(&order).await }).await
+                }
+            }
+        })
+    }
+
+    fn renewed(&self, sent: Duration) {
+        let until = self.validity.map_or(Duration::MAX, |validity| sent + validity);
+        self.gates.set_valid_until(until);
+        self.service.leased_until(until);
+    }
+}

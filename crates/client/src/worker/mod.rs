@@ -1,0 +1,11 @@
+//! Holds shards for a service.
+
+mod gates;
+mod handle;
+mod keeper;
+mod lifecycle;
+mod shards;
+
+pub use gates::{Guard, NotServing};
+pub use handle::{Worker, WorkerBuilder};
+pub use shards::{BoxError, Shards};

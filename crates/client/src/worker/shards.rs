@@ -1,0 +1,38 @@
+//! What a service implements.
+
+use shardwright_proto::model::Order;
+
+/// Any error. Its text is shown in the map's status.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What your service does when a shard comes or goes.
+///
+/// Calls for one shard never overlap; calls for different shards do. Any call may be repeated, so each must be safe
+/// to run again. A call that fails, panics or outlasts its timeout is reported in the map's status and tried again.
+pub trait Shards: Send + Sync + 'static {
+    /// Get ready to serve `order.shard`. Guards are given out once this succeeds.
+    ///
+    /// If `prepare` ran for this epoch, serve what it staged. Otherwise serve what you already have.
+    fn acquire(&self, order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send;
+
+    /// Stop all work on `order.shard`. No guard for it exists any more.
+    ///
+    /// In a hand-off, `order.peer` acquires it once this succeeds, so pass on your last changes first. With no
+    /// peer the worker is stopping or has lost its lease, and another may already be serving.
+    fn release(&self, order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send;
+
+    /// Warm up, or copy from `order.peer`, which still serves the shard. The future is dropped if the hand-off is
+    /// cancelled.
+    fn prepare(&self, _order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Delete what `prepare` staged at this epoch, or the copy that was released at this epoch.
+    fn drop_shard(&self, _order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// The lease now lasts until this reading of the clock that counts suspend.
+    #[doc(hidden)]
+    fn leased_until(&self, _uptime: std::time::Duration) {}
+}

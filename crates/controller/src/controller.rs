@@ -1,0 +1,70 @@
+//! One running controller node.
+
+use shardwright_proto::access::Token;
+use std::{io, sync::Arc};
+
+use shardwright_host::{Host, Task};
+use shardwright_replica::{Fault, Node, Replica, Settings, Txn, disk::Disk};
+
+use crate::{
+    gate, grpc, http,
+    machine::{ControllerMachine, Published, mark_restored},
+    service::{Service, lead},
+};
+
+/// The purpose that a controller's [`Settings`] must have.
+pub const PURPOSE: &str = "controller";
+/// A fitting size for a controller's log.
+pub const LOG_BYTES: u64 = 4 << 20;
+/// A fitting size for a controller's cache.
+pub const CACHE_BYTES: u64 = 16 << 20;
+
+/// A controller node, without its socket: whoever starts it serves [`Controller::router`] and the node's peers.
+pub struct Controller {
+    service: Arc<Service>,
+    leading: Task,
+}
+
+impl Controller {
+    /// With no `tokens`, every caller is an administrator.
+    pub async fn start(
+        host: &Host,
+        settings: Settings,
+        disk: Arc<dyn Disk>,
+        tokens: Vec<Token>,
+    ) -> Result<Self, Fault> {
+        let published = Arc::new(Published::default());
+        let replica = Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
+        let service = Arc::new(Service::new(host.clone(), replica, published, tokens));
+        Ok(Self { leading: host.task(lead(service.clone())), service })
+    }
+
+    /// gRPC and HTTP. If `names` is given, requests must be addressed to an IP address or to one of those names,
+    /// which keeps a web page from reaching a loopback controller through a name of its own.
+    pub fn router(&self, names: Option<Vec<String>>) -> axum::Router {
+        let guarded = http::api(self.service.clone()).merge(grpc::api(self.service.clone()));
+        let open = http::open(self.service.clone()).merge(grpc::standard_services(self.service.clone()));
+        gate::protect(guarded, open, self.service.clone(), names)
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.service.replica
+    }
+
+    /// The first half of a planned stop: passes leadership on, and ends watches so that they resume elsewhere.
+    pub async fn step_aside(&self) {
+        self.node().step_aside().await;
+        self.service.closing.cancel();
+    }
+
+    pub async fn stop(&self) -> Result<(), Fault> {
+        self.service.closing.cancel();
+        self.leading.abort();
+        self.node().stop().await
+    }
+}
+
+/// Readies a backup's rows to be a new cluster's state.
+pub fn prepare_restored(txn: &mut Txn) -> io::Result<()> {
+    mark_restored(txn)
+}

@@ -1,0 +1,43 @@
+//! Why an operation has no result.
+
+use std::io;
+
+use shardwright_placement::InvalidName;
+use shardwright_proto::Error;
+use shardwright_replica::NotLeader;
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// The caller gets this. In the machine, every replica reaches the same one.
+    Refused(Error),
+    /// Nothing was done, and the leader should be asked.
+    NotLeader,
+    /// This node's storage is broken, and the node must stop.
+    Fault(io::Error),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<InvalidName> for Failure {
+    fn from(error: InvalidName) -> Self {
+        Self::Refused(error.into())
+    }
+}
+
+impl From<NotLeader> for Failure {
+    fn from(_: NotLeader) -> Self {
+        Self::NotLeader
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Fault(error)
+    }
+}

@@ -1,0 +1,164 @@
+//! What every request passes before it is routed: origin checks, authentication, and a bounded read of its body.
+
+use shardwright_proto::access::Caller;
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    body::Body,
+    extract::{DefaultBodyLimit, Request, State},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+};
+use bytes::BytesMut;
+use http::{HeaderMap, HeaderValue, header, uri::Authority};
+use http_body_util::BodyExt;
+use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, headers};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
+
+use crate::{http::Refused, service::Service};
+
+/// Bodies beyond their first few kilobytes share this much memory.
+const BODY_BUDGET_BYTES: usize = 192 << 20;
+const FREE_BODY_BYTES: usize = 16 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// Counts long polls, and so allows for the most groups that a map can have.
+const MAX_REQUESTS: usize = 150_000;
+
+struct Gate {
+    service: Arc<Service>,
+    names: Option<Vec<String>>,
+    bodies: Semaphore,
+    requests: Semaphore,
+}
+
+/// `guarded` routes need a token, and find a [`Caller`] among their extensions. `open` ones need none.
+pub(crate) fn protect(
+    guarded: Router,
+    open: Router,
+    service: Arc<Service>,
+    names: Option<Vec<String>>,
+) -> Router {
+    let (bodies, requests) = (Semaphore::new(BODY_BUDGET_BYTES), Semaphore::new(MAX_REQUESTS));
+    let gate = Arc::new(Gate { service, names, bodies, requests });
+    let guarded = guarded.layer(from_fn_with_state(gate.clone(), guard)).layer(DefaultBodyLimit::disable());
+    guarded.merge(open.layer(from_fn_with_state(gate, check_origin_only))).fallback(no_such_route)
+}
+
+fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+fn refuse(grpc: bool, error: Error) -> Response {
+    if grpc { tonic::Status::from(error).into_http() } else { Refused(error).into_response() }
+}
+
+async fn no_such_route(request: Request) -> Response {
+    if is_grpc(request.headers()) {
+        return tonic::Status::unimplemented("the controller has no such service").into_http();
+    }
+    let path = shardwright_placement::excerpt(request.uri().path());
+    let error = Error::new(Code::NotFound, format!("there is no route {path}"));
+    refuse(false, error.with_help("GET /openapi.json lists the routes"))
+}
+
+async fn check_origin_only(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+    match gate.check_origin(&request) {
+        Ok(()) => next.run(request).await,
+        Err(error) => refuse(is_grpc(request.headers()), error),
+    }
+}
+
+async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+    let grpc = is_grpc(request.headers());
+    let mut response = gate.pass(request, next).await.unwrap_or_else(|error| refuse(grpc, error));
+    let status = gate.service.replica.status();
+    let leader = status.leader_address().filter(|_| grpc && !status.is_leader());
+    if let Some(address) = leader.and_then(|address| HeaderValue::from_str(address).ok()) {
+        response.headers_mut().insert(headers::LEADER, address);
+    }
+    response
+}
+
+fn overloaded(what: &str) -> Error {
+    Error::new(Code::Overloaded, format!("this node has too many {what}; nothing was changed"))
+        .with_help("try again")
+}
+
+impl Gate {
+    async fn pass(&self, request: Request, next: Next) -> Result<Response, Error> {
+        self.check_origin(&request)?;
+        let caller = Caller::authenticate(&self.service.tokens, request.headers())?;
+        let _slot = self.requests.try_acquire().map_err(|_| overloaded("requests in flight"))?;
+        let (mut parts, body) = request.into_parts();
+        parts.extensions.insert(caller);
+        let late = |_| Error::invalid("the request's body took more than a minute to arrive");
+        let (body, _memory) =
+            timeout(BODY_TIMEOUT, self.read(&parts.headers, body)).await.map_err(late)??;
+        Ok(next.run(Request::from_parts(parts, body)).await)
+    }
+
+    /// A page on another origin may neither change nor read the controller.
+    fn check_origin(&self, request: &Request) -> Result<(), Error> {
+        let text = |name| request.headers().get(name).and_then(|value: &HeaderValue| value.to_str().ok());
+        let host = request.uri().authority().map(Authority::as_str).or(text(header::HOST));
+        let origin =
+            text(header::ORIGIN).map(|origin| origin.split_once("://").map_or(origin, |(_, rest)| rest));
+        if origin.is_some() && origin != host {
+            return Err(Error::new(
+                Code::Forbidden,
+                "requests from a web page on another origin are refused",
+            ));
+        }
+        let (Some(names), Some(host)) = (&self.names, host) else { return Ok(()) };
+        let known = host.parse::<Authority>().is_ok_and(|authority| {
+            let name = authority.host().trim_matches(['[', ']']);
+            name.parse::<IpAddr>().is_ok() || names.iter().any(|known| known.eq_ignore_ascii_case(name))
+        });
+        if known {
+            return Ok(());
+        }
+        Err(Error::new(Code::Forbidden, "a controller with no token answers only to its own names")
+            .with_help("use its IP address or its --advertise name, or give it a token"))
+    }
+
+    async fn read(
+        &self,
+        headers: &HeaderMap,
+        mut body: Body,
+    ) -> Result<(Body, Option<SemaphorePermit<'_>>), Error> {
+        let too_large = || {
+            Error::new(Code::TooLarge, format!("a request may be up to {} MiB", MAX_REQUEST_BYTES >> 20))
+                .with_help("split it into several")
+        };
+        let declared =
+            headers.get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+        if declared.is_some_and(|length| length > MAX_REQUEST_BYTES as u64) {
+            return Err(too_large());
+        }
+        let (mut whole, mut memory) = (BytesMut::new(), None::<SemaphorePermit<'_>>);
+        while let Some(frame) = body.frame().await {
+            let frame =
+                frame.map_err(|error| Error::invalid(format!("the request's body broke off: {error}")))?;
+            let Ok(data) = frame.into_data() else { continue };
+            if whole.len() + data.len() > MAX_REQUEST_BYTES {
+                return Err(too_large());
+            }
+            if whole.len() + data.len() > FREE_BODY_BYTES {
+                let more = self
+                    .bodies
+                    .try_acquire_many(data.len() as u32)
+                    .map_err(|_| overloaded("large requests"))?;
+                match &mut memory {
+                    Some(memory) => memory.merge(more),
+                    None => memory = Some(more),
+                }
+            }
+            whole.extend_from_slice(&data);
+        }
+        Ok((whole.freeze().into(), memory))
+    }
+}

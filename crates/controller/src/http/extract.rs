@@ -1,0 +1,150 @@
+//! From HTTP requests to the service's, and from its results to responses. Every failure is the API's JSON error.
+
+use shardwright_proto::access::Caller;
+use std::{convert::Infallible, sync::Arc};
+
+use axum::{
+    Json,
+    extract::{FromRequest, FromRequestParts, Request},
+    response::{
+        IntoResponse, Response, Sse,
+        sse::{Event, KeepAlive},
+    },
+};
+use bytes::Bytes;
+use futures::{Stream, StreamExt};
+use http::{StatusCode, header, request::Parts};
+use serde::{Serialize, de::DeserializeOwned};
+use shardwright_proto::{Code, Error, FromWire, v1::RequestId};
+use utoipa::ToSchema;
+
+use crate::service::{Handle, Service};
+
+/// A message may quote the request, which may be megabytes long.
+const MAX_MESSAGE_CHARS: usize = 400;
+
+/// A failure, as a response.
+pub(crate) struct Refused(pub Error);
+
+/// What every failure's body is.
+#[derive(Serialize, ToSchema)]
+pub(super) struct ErrorBody {
+    error: Error,
+}
+
+impl From<Error> for Refused {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Refused {
+    fn into_response(self) -> Response {
+        let status =
+            StatusCode::from_u16(self.0.code.http_status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let challenge =
+            (self.0.code == Code::Unauthenticated).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        (status, challenge, Json(ErrorBody { error: self.0 })).into_response()
+    }
+}
+
+pub(super) type Reply<T> = Result<Json<T>, Refused>;
+
+fn invalid(what: &str, cause: impl ToString) -> Refused {
+    let cause: String = cause.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
+    Refused(
+        Error::invalid(format!("{what} is not valid: {cause}"))
+            .with_help("GET /openapi.json describes each route"),
+    )
+}
+
+/// The service, as this request's caller may use it.
+pub(super) struct Api {
+    pub service: Arc<Service>,
+    pub caller: Caller,
+    pub last_event_id: Option<u64>,
+    request: Option<RequestId>,
+}
+
+impl FromRequestParts<Arc<Service>> for Api {
+    type Rejection = Refused;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self, Refused> {
+        let caller = parts
+            .extensions
+            .remove()
+            .ok_or_else(|| Error::new(Code::Unauthenticated, "the caller is not known"))?;
+        let text =
+            |name| parts.headers.get(name).map(|value| value.to_str().map_err(|cause| invalid(name, cause)));
+        let request =
+            text("idempotency-key").transpose()?.map(|key| RequestId { client: key.to_owned(), number: 1 });
+        let last_event_id = text("last-event-id").transpose()?.and_then(|id| id.parse().ok());
+        Ok(Self { service: service.clone(), caller, last_event_id, request })
+    }
+}
+
+impl Api {
+    pub async fn call<R: Handle, T: FromWire<R::Reply>>(self, mut request: R) -> Reply<T> {
+        if let Some(id) = request.request_id() {
+            *id = self.request;
+        }
+        Ok(Json(T::from_wire(self.service.call(&self.caller, request).await?)?))
+    }
+}
+
+/// A JSON body, whatever its content type says. An empty one counts as `{}`.
+pub(super) struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
+    type Rejection = Refused;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Refused> {
+        let bytes = Bytes::from_request(request, state).await.map_err(|cause| invalid("the body", cause))?;
+        let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let parsed = Json::from_bytes(if json.trim_ascii().is_empty() { b"{}" } else { json });
+        let cause = |rejection: axum::extract::rejection::JsonRejection| {
+            let text = rejection.body_text();
+            text.split_once(": ").map_or(text.clone(), |(_, cause)| cause.to_owned())
+        };
+        parsed.map(|Json(body)| Self(body)).map_err(|rejection| invalid("the JSON body", cause(rejection)))
+    }
+}
+
+macro_rules! from_parts {
+    ($($name:ident: $what:literal,)*) => {$(
+        pub(super) struct $name<T>(pub T);
+
+        impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for $name<T> {
+            type Rejection = Refused;
+
+            async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refused> {
+                let extracted = axum::extract::$name::from_request_parts(parts, state).await;
+                extracted.map(|value| Self(value.0)).map_err(|rejection| invalid($what, rejection.body_text()))
+            }
+        }
+    )*};
+}
+
+from_parts! {
+    Path: "the path",
+    Query: "the query",
+}
+
+/// Server-sent events. A failure is the last event, of type `error`.
+pub(super) fn events(stream: impl Stream<Item = Result<Event, Error>> + Send + 'static) -> Response {
+    let last = |error| data(&ErrorBody { error }).event("error");
+    Sse::new(stream.map(move |event| Ok::<_, Infallible>(event.unwrap_or_else(last))))
+        .keep_alive(KeepAlive::new())
+        .into_response()
+}
+
+pub(super) fn data(value: &impl Serialize) -> Event {
+    Event::default().json_data(value).expect("the API's types are all valid as JSON")
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Nothing {}
+
+/// Refuses a query on a route that takes none. An ignored `?dry_run=true` would be a real change.
+pub(super) type NoParams = Query<Nothing>;

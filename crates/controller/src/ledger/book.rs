@@ -1,0 +1,243 @@
+//! The ledger's tables, and the one way to change an entry, which keeps every index in step.
+
+use std::collections::BTreeSet;
+
+use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
+use shardwright_placement::{Config, Delta, Name, Shard};
+use shardwright_proto::{model::Step, stored};
+
+use super::{
+    entry::{Entry, Order},
+    party::Party,
+};
+
+/// The map's settings, as far as the ledger obeys them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Rules {
+    pub durable: bool,
+    pub paused: bool,
+    pub min_groups: u32,
+    pub max_handoffs: u32,
+    pub release_timeout_ms: u64,
+    /// Nothing is granted before this time. Zero for no such time.
+    pub embargo_until: u64,
+}
+
+/// The log's time, and the controller's one rising counter.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Clock {
+    pub now: u64,
+    pub counter: u64,
+}
+
+impl Clock {
+    /// A number higher than any epoch, order or session so far.
+    pub fn next(&mut self) -> u64 {
+        self.counter += 1;
+        self.counter
+    }
+}
+
+/// A clone is cheap, and shares its tables with the original.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Ledger {
+    pub(super) rules: Rules,
+    pub(super) entries: OrdMap<Shard, Entry>,
+    pub(super) parties: OrdMap<Name, Party>,
+    pub(super) unsettled: OrdSet<Shard>,
+    pub(super) timers: OrdSet<(u64, Shard)>,
+    /// Whether shards with no holder could be granted, as of the last advance.
+    pub(super) granting: bool,
+    /// The groups whose waiting shards the next advance must look at.
+    pub(super) awake: BTreeSet<Name>,
+}
+
+impl Ledger {
+    pub fn load(
+        rules: Rules,
+        config: &Config,
+        parties: Vec<(Name, stored::Party)>,
+        entries: Vec<(Shard, Entry)>,
+    ) -> Self {
+        let mut ledger = Self { rules, ..Self::default() };
+        for (name, record) in parties {
+            let weight = config.group(&name).map(|group| group.weight);
+            ledger.parties.insert(name, Party { record, weight, ..Party::default() });
+        }
+        let mut entries = entries.into_iter().peekable();
+        for (shard, target) in (0..).zip(config.targets()) {
+            let stored =
+                entries.next_if(|(next, _)| *next == shard).map(|(_, entry)| entry).unwrap_or_default();
+            ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), ..stored });
+        }
+        ledger.granting = ledger.may_grant();
+        ledger.awake.clear();
+        ledger
+    }
+
+    pub fn entry(&self, shard: Shard) -> Option<&Entry> {
+        self.entries.get(&shard)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (Shard, &Entry)> {
+        self.entries.iter().map(|(shard, entry)| (*shard, entry))
+    }
+
+    pub fn party(&self, group: &str) -> Option<&Party> {
+        self.parties.get(group)
+    }
+
+    pub fn parties(&self) -> impl Iterator<Item = (&Name, &Party)> {
+        self.parties.iter()
+    }
+
+    pub fn unsettled(&self) -> impl Iterator<Item = Shard> {
+        self.unsettled.iter().copied()
+    }
+
+    pub fn next_timer(&self) -> Option<u64> {
+        let embargo = Some(self.rules.embargo_until).filter(|&time| time > 0);
+        self.timers.get_min().map(|(time, _)| *time).into_iter().chain(embargo).min()
+    }
+
+    /// The pending orders of `group` whose numbers are above `cursor`, oldest first.
+    pub fn orders_of<'a>(&'a self, group: &'a str, cursor: u64) -> impl Iterator<Item = (Shard, Order<'a>)> {
+        let numbered =
+            self.party(group).into_iter().flat_map(move |it| it.orders.range(cursor.saturating_add(1)..));
+        numbered.filter_map(|(&number, &shard)| {
+            Some((shard, self.entry(shard)?.orders().find(|order| order.number == number)?))
+        })
+    }
+
+    /// The shards that `group` serves, with their epochs.
+    pub fn holdings<'a>(&'a self, group: &'a str) -> impl Iterator<Item = (Shard, u64)> {
+        self.party(group).into_iter().flat_map(|party| &party.shards).filter_map(move |&shard| {
+            let holder = self.entry(shard).filter(|entry| entry.is_served())?.holder.as_ref()?;
+            (*holder.group == *group).then_some((shard, holder.epoch))
+        })
+    }
+
+    /// How many shards `group` still matters to. What it only staged does not count.
+    pub fn unfinished(&self, group: &Name) -> usize {
+        let only_staged = |entry: &Entry| entry.debts.iter().any(|debt| debt.staged && debt.group == *group);
+        let shards = self.party(group).into_iter().flat_map(|party| &party.shards);
+        shards.filter(|&&shard| !self.entry(shard).is_some_and(only_staged)).count()
+    }
+
+    /// The entries that differ from those of an earlier clone, as they were and as they are.
+    pub fn entries_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = (Shard, Option<&'a Entry>, Option<&'a Entry>)> {
+        earlier.entries.diff(&self.entries).map(|item| {
+            let (shard, old, new) = sides(item);
+            (*shard, old, new)
+        })
+    }
+
+    /// The same for parties.
+    pub fn parties_since<'a>(
+        &'a self,
+        earlier: &'a Self,
+    ) -> impl Iterator<Item = (&'a Name, Option<&'a Party>, Option<&'a Party>)> {
+        earlier.parties.diff(&self.parties).map(sides)
+    }
+
+    pub fn set_rules(&mut self, rules: Rules) {
+        if std::mem::replace(&mut self.rules, rules) != rules {
+            self.awake.extend(self.parties.keys().cloned());
+        }
+    }
+
+    /// Changes what is recorded of a group, adding the group if need be.
+    pub fn update_party(&mut self, group: &Name, change: impl FnOnce(&mut stored::Party)) {
+        let party = self.parties.entry(group.clone()).or_default();
+        change(&mut party.record);
+        // Whether it answers decides which hand-offs count toward its partners' caps.
+        self.awake.extend(party.flights.values().flatten().chain([group]).cloned());
+    }
+
+    /// Takes in a new config's groups. Its moves come one by one, through `retarget`.
+    pub(super) fn enrol(&mut self, delta: &Delta, clock: &mut Clock) {
+        for (name, group) in delta.joined.iter().chain(&delta.updated) {
+            let party = self.parties.entry(name.clone()).or_default();
+            party.weight = Some(group.weight);
+            party.record.servers.clone_from(&group.servers);
+            if party.record.session == 0 {
+                party.record.session = clock.next();
+            }
+        }
+        for name in &delta.left {
+            self.parties.entry(name.clone()).or_default().weight = None;
+            self.awake.insert(name.clone());
+        }
+    }
+
+    pub(super) fn update<T>(&mut self, shard: Shard, change: impl FnOnce(&mut Entry) -> T) -> T {
+        let old = self.entries.get(&shard).cloned().unwrap_or_default();
+        let mut new = old.clone();
+        let result = change(&mut new);
+        if new.is_settled() && new.debts.is_empty() {
+            new.setback = None;
+        }
+        if new != old {
+            self.index(shard, &old, false);
+            self.index(shard, &new, true);
+            match new == Entry::default() {
+                true => self.entries.remove(&shard),
+                false => self.entries.insert(shard, new),
+            };
+        }
+        result
+    }
+
+    fn index(&mut self, shard: Shard, entry: &Entry, present: bool) {
+        fn mark<T: Ord + Clone>(set: &mut OrdSet<T>, item: T, present: bool) {
+            drop(if present { set.insert(item) } else { set.remove(&item) });
+        }
+        fn note<K: Ord + Clone, V: Clone>(map: &mut OrdMap<K, V>, key: K, value: V, present: bool) {
+            drop(if present { map.insert(key, value) } else { map.remove(&key) });
+        }
+        if !entry.is_settled() {
+            mark(&mut self.unsettled, shard, present);
+        }
+        if let Some(time) = entry.timer() {
+            mark(&mut self.timers, (time, shard), present);
+        }
+        for group in entry.parties() {
+            mark(&mut self.touch(group).shards, shard, present);
+        }
+        for order in entry.orders() {
+            note(&mut self.touch(order.group).orders, order.number, shard, present);
+        }
+        if let Some(lane) = entry.lane() {
+            for group in lane.0.iter().chain(&lane.1) {
+                mark(&mut self.touch(group).waiting, (lane.clone(), shard), present);
+            }
+        }
+        match entry.handoff.as_ref().map(|handoff| (&handoff.from, &handoff.to, handoff.step)) {
+            Some((Some(from), to, _)) => {
+                note(&mut self.touch(from).flights, shard, to.clone(), present);
+                if let Some(to) = to {
+                    note(&mut self.touch(to).flights, shard, Some(from.clone()), present);
+                }
+            }
+            Some((None, Some(to), Step::Prepare | Step::Acquire)) if present => self.touch(to).grants += 1,
+            Some((None, Some(to), Step::Prepare | Step::Acquire)) => self.touch(to).grants -= 1,
+            _ => {}
+        }
+    }
+
+    fn touch(&mut self, group: &Name) -> &mut Party {
+        self.awake.insert(group.clone());
+        self.parties.entry(group.clone()).or_default()
+    }
+}
+
+fn sides<'a, K, V>(item: DiffItem<'a, 'a, K, V>) -> (&'a K, Option<&'a V>, Option<&'a V>) {
+    match item {
+        DiffItem::Add(key, new) => (key, None, Some(new)),
+        DiffItem::Update { old: (key, old), new: (_, new) } => (key, Some(old), Some(new)),
+        DiffItem::Remove(key, old) => (key, Some(old), None),
+    }
+}

@@ -1,0 +1,79 @@
+//! Starts a ledger from something other than its own history: an adopted assignment, or a backup.
+
+use shardwright_placement::{Name, Shard};
+use shardwright_proto::model::Health;
+
+use super::{
+    book::{Clock, Ledger},
+    entry::{Entry, Grant},
+};
+
+impl Ledger {
+    /// Makes every shard's target its holder, with no hand-off.
+    pub fn adopt(&mut self, shards: u32, clock: &mut Clock) {
+        for shard in 0..shards {
+            self.update(shard, |entry| {
+                entry.holder = entry.target.clone().map(|group| Grant { group, epoch: clock.next() });
+            });
+        }
+    }
+
+    /// Forgets all that may have changed since the backup: holders, orders and incarnations.
+    pub fn distrust(&mut self, shards: u32, clock: &mut Clock) {
+        let (durable, in_use) = (self.rules.durable, !self.parties.is_empty());
+        for shard in 0..shards {
+            self.update(shard, |entry| {
+                *entry =
+                    Entry { target: entry.target.take(), unclaimed: durable && in_use, ..Entry::default() };
+            });
+        }
+        for (group, party) in self.parties.clone() {
+            let expected = durable && party.health() != Health::Unattached;
+            let session = clock.next();
+            self.update_party(&group, |record| {
+                (record.session, record.incarnation, record.silent) = (session, 0, false);
+                (record.unreported, record.restarting) = (expected, expected);
+            });
+        }
+    }
+
+    pub fn unreported(&self) -> impl Iterator<Item = &Name> {
+        self.parties().filter(|(_, party)| party.record.unreported).map(|(group, _)| group)
+    }
+
+    /// Takes a group's word for a shard whose holder is not known. The highest epoch wins.
+    pub fn claim(&mut self, group: &Name, shard: Shard, epoch: u64) -> bool {
+        self.update(shard, |entry| {
+            let wins = entry.unclaimed && entry.holder.as_ref().is_none_or(|rival| rival.epoch < epoch);
+            if wins {
+                entry.holder = Some(Grant { group: group.clone(), epoch });
+            }
+            wins
+        })
+    }
+
+    /// Once every group has reported, grants each claimed shard to its claimant at a new epoch.
+    pub fn settle_claims(&mut self, clock: &mut Clock) {
+        if self.unreported().next().is_some() {
+            return;
+        }
+        let claimed =
+            |shard: &Shard| self.entry(*shard).is_some_and(|it| it.unclaimed && it.holder.is_some());
+        for shard in self.unsettled().filter(claimed).collect::<Vec<_>>() {
+            self.update(shard, |entry| {
+                entry.unclaimed = false;
+                entry.regrant(entry.holder_name().cloned(), clock);
+            });
+        }
+    }
+
+    /// Gives up on the shards assigned to `group` that nobody has claimed.
+    pub fn write_off_unclaimed(&mut self, group: &Name) -> Vec<Shard> {
+        let orphaned =
+            |entry: &Entry| entry.unclaimed && entry.holder.is_none() && entry.target.as_ref() == Some(group);
+        let shards: Vec<_> =
+            self.unsettled().filter(|&shard| self.entry(shard).is_some_and(orphaned)).collect();
+        shards.iter().for_each(|&shard| self.update(shard, |entry| entry.unclaimed = false));
+        shards
+    }
+}

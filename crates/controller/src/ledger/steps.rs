@@ -1,0 +1,140 @@
+//! How one shard's hand-off goes forward, and how it is turned back.
+
+use shardwright_placement::{Delta, Name, Shard};
+use shardwright_proto::model::Step;
+
+use super::{
+    book::{Clock, Ledger},
+    entry::{Debt, Entry, Grant, Handoff},
+};
+
+const FIRST_RETRY_MS: u64 = 100;
+const LAST_RETRY_MS: u64 = 30_000;
+
+impl Entry {
+    pub(super) fn order(
+        &mut self,
+        step: Step,
+        epoch: u64,
+        from: Option<Name>,
+        to: Option<Name>,
+        clock: &mut Clock,
+    ) {
+        if step == Step::Acquire {
+            self.holder = to.clone().map(|group| Grant { group, epoch });
+        }
+        let handoff = Handoff { step, epoch, from, to, order: clock.next(), since: clock.now, deadline: 0 };
+        // A shard that is released with no target has nobody to acquire it.
+        self.handoff = (step != Step::Acquire || handoff.to.is_some()).then_some(handoff);
+    }
+
+    /// Has `group` serve the copy that it already has, at a new epoch.
+    pub(super) fn regrant(&mut self, group: Option<Name>, clock: &mut Clock) {
+        self.order(Step::Acquire, clock.next(), None, group, clock);
+    }
+
+    pub(super) fn owe(&mut self, group: Option<Name>, epoch: u64, staged: bool, clock: &mut Clock) {
+        let debt = |group| Debt { group, epoch, order: clock.next(), since: clock.now, staged };
+        self.debts.extend(group.map(debt));
+    }
+
+    /// Cancels a prepare or aborts a release. From the acquire step there is no way back.
+    pub(super) fn turn_back(&mut self, clock: &mut Clock) {
+        let Some(handoff) = self.handoff.take_if(|handoff| handoff.step != Step::Acquire) else { return };
+        self.owe(handoff.to, handoff.epoch, true, clock);
+        if handoff.step == Step::Release {
+            self.regrant(handoff.from, clock);
+        }
+    }
+
+    /// Records a failure. If the hand-off can be turned back, it is, and is tried again after a growing delay.
+    pub(super) fn fail(&mut self, step: Step, error: String, clock: &mut Clock) {
+        let setback = self.setback.get_or_insert_default();
+        setback.error = error;
+        setback.count = setback.count.saturating_add(1);
+        if matches!(step, Step::Prepare | Step::Release) {
+            setback.retry_at = clock.now + (FIRST_RETRY_MS << (setback.count - 1).min(16)).min(LAST_RETRY_MS);
+            self.turn_back(clock);
+        }
+    }
+
+    fn complete(&mut self, group: &Name, step: Step, clock: &mut Clock) {
+        if step == Step::Drop {
+            return self.debts.retain(|debt| debt.group != *group);
+        }
+        let Some(Handoff { epoch, from, to, .. }) = self.handoff.take() else { return };
+        match step {
+            Step::Prepare if from.is_some() => self.order(Step::Release, epoch, from, to, clock),
+            Step::Prepare | Step::Release => self.order(Step::Acquire, epoch, from, to, clock),
+            Step::Acquire | Step::Drop => self.owe(from, epoch, false, clock),
+        }
+    }
+}
+
+impl Ledger {
+    /// Follows the config to its next version.
+    pub fn follow(&mut self, delta: &Delta, clock: &mut Clock) {
+        self.enrol(delta, clock);
+        for step in &delta.moves {
+            self.update(step.shard, |entry| {
+                entry.target.clone_from(&step.to);
+                entry.setback = None;
+                if entry.handoff.as_ref().is_some_and(|handoff| handoff.to != step.to) {
+                    entry.turn_back(clock);
+                }
+            });
+        }
+    }
+
+    /// The group that has this very order pending.
+    pub fn addressee(&self, shard: Shard, epoch: u64, step: Step) -> Option<&Name> {
+        let order = self.entry(shard)?.orders().find(|order| (order.epoch, order.step) == (epoch, step))?;
+        Some(order.group)
+    }
+
+    /// Takes an acknowledgement, unless its order is no longer pending. Tells whether it did.
+    pub fn ack(
+        &mut self,
+        shard: Shard,
+        epoch: u64,
+        step: Step,
+        error: Option<&str>,
+        clock: &mut Clock,
+    ) -> bool {
+        let Some(group) = self.addressee(shard, epoch, step).cloned() else { return false };
+        self.update(shard, |entry| match error {
+            None => entry.complete(&group, step, clock),
+            Some(error) => entry.fail(step, format!("{group} could not {step}: {error}"), clock),
+        });
+        self.time_release(shard, clock);
+        true
+    }
+
+    /// Gives a release a deadline if a process is to do it. A script takes as long as it takes.
+    pub(super) fn time_release(&mut self, shard: Shard, clock: &Clock) {
+        let release =
+            self.entry(shard).and_then(|entry| entry.orders().find(|order| order.step == Step::Release));
+        if release
+            .and_then(|order| self.party(order.group))
+            .is_some_and(|party| party.record.incarnation != 0)
+        {
+            let deadline = clock.now + self.rules.release_timeout_ms;
+            self.update(shard, |entry| {
+                entry.handoff.iter_mut().for_each(|handoff| handoff.deadline = deadline)
+            });
+        }
+    }
+
+    pub(super) fn fire_timers(&mut self, clock: &mut Clock) {
+        while let Some(&(_, shard)) = self.timers.get_min().filter(|(time, _)| *time <= clock.now) {
+            self.update(shard, |entry| {
+                match entry.handoff.as_ref().and_then(|handoff| handoff.from.clone()) {
+                    Some(holder) => {
+                        entry.fail(Step::Release, format!("{holder} did not release it in time"), clock)
+                    }
+                    None => entry.setback.iter_mut().for_each(|setback| setback.retry_at = 0),
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! From a logged command to its reply.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use prost::Message;
+use shardwright_host::blocking;
+use shardwright_proto::{
+    Error,
+    stored::{self, operation::Kind},
+};
+use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode};
+
+use super::{
+    edit::Run,
+    garbage, keys,
+    published::{Published, Snapshot},
+    retries::{self, Seen, refusal},
+    state::State,
+};
+use crate::failure::{Failure, Result};
+
+/// An operation that may visit every shard of a map larger than this leaves the threads that carry heartbeats.
+const HEAVY_SHARDS: u32 = 4096;
+
+pub(crate) struct ControllerMachine {
+    state: State,
+    published: Arc<Published>,
+}
+
+impl ControllerMachine {
+    pub fn new(published: Arc<Published>) -> Self {
+        Self { state: State::default(), published }
+    }
+}
+
+impl Machine for ControllerMachine {
+    type Reply = stored::Reply;
+
+    fn load(&mut self, view: &View) -> io::Result<()> {
+        self.state = State::load(&**view)?;
+        Ok(())
+    }
+
+    fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<stored::Reply> {
+        let command: stored::Command = decode(command)?;
+        let (meta, now) = (self.state.meta, stamp.unix_millis);
+        let mut run = Run { state: &mut self.state, txn, stamp, actor: &command.actor, nonce: command.nonce };
+        if !run.state.is_ready() {
+            settle(blocking(|| run.make_ready()).map(|()| Bytes::new()))?;
+        }
+        retries::expire(run.txn, &mut run.state.meta, now)?;
+
+        let operation = &command.operation;
+        let reply = match &command.request {
+            None => run.reply_to(operation)?,
+            Some(id) => match retries::look_up(run.txn, &run.state.meta, id, operation)? {
+                Seen::Answer(reply) => reply,
+                Seen::New { known } => {
+                    let reply = run.reply_to(operation)?;
+                    retries::record(run.txn, id, operation, now, &reply);
+                    if !known {
+                        retries::admit(run.txn, &mut run.state.meta, id, now);
+                    }
+                    reply
+                }
+            },
+        };
+        if self.state.meta != meta {
+            txn.put(keys::META, self.state.meta.encode_to_vec());
+        }
+        Ok(reply)
+    }
+
+    fn publish(&mut self, view: &View, _: &Changes, stamp: Stamp) {
+        self.published.replace(Snapshot {
+            state: self.state.clone(),
+            rows: view.clone(),
+            unix_millis: stamp.unix_millis,
+        });
+    }
+}
+
+/// What `operation` would reply if it were logged now.
+pub(crate) fn preview(snapshot: &Snapshot, operation: &Bytes) -> io::Result<stored::Reply> {
+    let (mut state, mut txn) = (snapshot.state.clone(), Txn::new(snapshot.rows.clone()));
+    let stamp = Stamp { term: 0, unix_millis: snapshot.unix_millis };
+    Run { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.reply_to(operation)
+}
+
+/// Flags rows that came from a backup, so that the first command distrusts them.
+pub(crate) fn mark_restored(txn: &mut Txn) -> io::Result<()> {
+    let meta: stored::Meta = decode(txn.get(keys::META)?.unwrap_or_default())?;
+    txn.put(keys::META, stored::Meta { restored: true, ..meta }.encode_to_vec());
+    Ok(())
+}
+
+/// Sorts a result into a reply, which every replica agrees on, or a fault of this node.
+fn settle(result: Result<Bytes>) -> io::Result<stored::Reply> {
+    match result {
+        Ok(reply) => Ok(stored::Reply { result: Some(stored::reply::Result::Done(reply)) }),
+        Err(Failure::Refused(Error { code, message, help, .. })) => {
+            let mut error = Error::new(code, message + "; nothing was changed");
+            error.help = help;
+            Ok(refusal(error))
+        }
+        Err(Failure::Fault(error)) => Err(error),
+        Err(Failure::NotLeader) => Err(io::Error::other("the machine asked for a leader")),
+    }
+}
+
+impl Run<'_> {
+    fn reply_to(&mut self, operation: &Bytes) -> io::Result<stored::Reply> {
+        let kind = decode::<stored::Operation>(operation.clone())?.kind;
+        let kind = kind.ok_or_else(|| io::Error::other("the log has a command from a newer release"))?;
+        settle(if self.is_heavy(&kind) { blocking(|| self.execute(kind)) } else { self.execute(kind) })
+    }
+
+    fn is_heavy(&self, kind: &Kind) -> bool {
+        use shardwright_proto::v1::change::Kind::Move;
+        let map = match kind {
+            Kind::Batch(batch) if matches!(&batch.changes[..], [one] if matches!(one.kind, Some(Move(_)))) => {
+                return false;
+            }
+            Kind::Batch(batch) => &batch.map,
+            Kind::Ack(ack) => return ack.acks.len() > 256,
+            _ => return true,
+        };
+        self.state.map(map).is_ok_and(|map| map.info.shards > HEAVY_SHARDS)
+    }
+
+    fn execute(&mut self, kind: Kind) -> Result<Bytes> {
+        fn encoded(reply: Result<impl Message>) -> Result<Bytes> {
+            reply.map(|reply| reply.encode_to_vec().into())
+        }
+        match kind {
+            Kind::Batch(request) => encoded(self.batch(request)),
+            Kind::CreateMap(request) => encoded(self.create_map(request)),
+            Kind::UpdateMap(request) => encoded(self.update_map(request)),
+            Kind::DeleteMap(request) => encoded(self.delete_map(request)),
+            Kind::Compact(request) => encoded(self.compact(request)),
+            Kind::Attach(request) => encoded(self.attach(request)),
+            Kind::Ack(request) => encoded(self.ack(request)),
+            Kind::Detach(request) => encoded(self.detach(request)),
+            Kind::Abandon(request) => encoded(self.abandon(request)),
+            Kind::Verdicts(request) => encoded(self.verdicts(request)),
+            Kind::Tick(_) => encoded(self.tick()),
+        }
+    }
+
+    fn tick(&mut self) -> Result<()> {
+        let now = self.stamp.unix_millis;
+        let due =
+            self.state.maps.values().filter(|map| map.ledger.next_timer().is_some_and(|time| time <= now));
+        for map in due.cloned().collect::<Vec<_>>() {
+            self.save(self.edit_from(map));
+        }
+        Ok(garbage::sweep(self.txn, &mut self.state.meta)?)
+    }
+}

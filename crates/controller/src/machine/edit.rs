@@ -1,0 +1,176 @@
+//! One operation's changes to one map: gathered on a clone, and written only when it has succeeded.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use prost::Message;
+use shardwright_placement::{Change, Name, Plan, Refusal, plan};
+use shardwright_proto::{Code, Error, model::Mode, stored, v1};
+use shardwright_replica::{Rows, Stamp, Txn, decode};
+
+use super::{
+    history,
+    keys::{self, Table},
+    state::{Map, State},
+};
+use crate::{
+    failure::Result,
+    ledger::{Clock, Entry},
+};
+
+/// Ids and incarnations stay below 2⁵³, so that JSON numbers carry them exactly.
+const JSON_SAFE: u64 = (1 << 53) - 1;
+
+/// What an operation runs against.
+pub(super) struct Run<'a> {
+    pub state: &'a mut State,
+    pub txn: &'a mut Txn,
+    pub stamp: Stamp,
+    pub actor: &'a str,
+    pub nonce: u64,
+}
+
+pub(super) struct Edit {
+    pub map: Map,
+    pub clock: Clock,
+    before: Arc<Map>,
+    actor: String,
+    events: Vec<v1::Event>,
+    past: BTreeMap<Name, stored::Past>,
+}
+
+impl Run<'_> {
+    /// Random, and never zero.
+    pub fn random_id(&self) -> u64 {
+        (self.nonce & JSON_SAFE).max(1)
+    }
+
+    pub fn edit(&self, map: &str) -> Result<Edit> {
+        Ok(self.edit_from(self.state.map(map)?.clone()))
+    }
+
+    pub fn edit_from(&self, before: Arc<Map>) -> Edit {
+        Edit {
+            map: Map::clone(&before),
+            clock: Clock { now: self.stamp.unix_millis, counter: self.state.meta.counter },
+            before,
+            actor: self.actor.to_owned(),
+            events: Vec::new(),
+            past: BTreeMap::new(),
+        }
+    }
+
+    /// Starts whatever hand-offs the edit made possible, and writes it all down.
+    pub fn save(&mut self, edit: Edit) -> Arc<Map> {
+        let Edit { mut map, mut clock, before, events, past, .. } = edit;
+        if map.embargo_until <= clock.now {
+            map.embargo_until = 0;
+        }
+        map.ledger.set_rules(map.rules());
+        map.ledger.advance(&mut clock);
+        self.state.meta.counter = clock.counter;
+        map.info.revision += 1;
+
+        history::append(self.txn, &mut map, events);
+        let mut write = |key: Vec<u8>, old: Option<Vec<u8>>, new: Option<Vec<u8>>| match new {
+            _ if new == old => {}
+            Some(value) => self.txn.put(key, value),
+            None => self.txn.delete(key),
+        };
+        for (shard, old, new) in map.ledger.entries_since(&before.ledger) {
+            let row = |entry: Option<&Entry>| {
+                Some(entry?.to_stored().encode_to_vec()).filter(|row| !row.is_empty())
+            };
+            write(keys::shard(map.number, shard), row(old), row(new));
+        }
+        for (group, old, new) in map.ledger.parties_since(&before.ledger) {
+            let [old, new] = [old, new].map(|party| party.map(|party| party.record.encode_to_vec()));
+            write(keys::row(map.number, Table::Parties, group.as_bytes()), old, new);
+        }
+        for (group, past) in past {
+            write(keys::row(map.number, Table::Past, group.as_bytes()), None, Some(past.encode_to_vec()));
+        }
+        self.txn.put(keys::map(&map.name), map.record().encode_to_vec());
+        let map = Arc::new(map);
+        self.state.maps.insert(map.name.clone(), map.clone());
+        map
+    }
+}
+
+impl Edit {
+    pub fn plan(&self, changes: &[Change]) -> std::result::Result<Plan, Error> {
+        plan(&self.map.config, changes).map_err(|refusal| explain(&self.map, &refusal))
+    }
+
+    /// Makes a plan the next version, unless it changes nothing.
+    pub fn commit(&mut self, plan: Plan, reason: &str) -> v1::Outcome {
+        let (map, changed) = (&mut self.map, !plan.delta.is_empty());
+        let delta = Some(v1::Delta::from(&plan.delta));
+        if changed {
+            map.config = plan.config;
+            map.info.version += 1;
+            if map.mode != Mode::Table {
+                map.ledger.follow(&plan.delta, &mut self.clock);
+            }
+            self.events.push(v1::Event {
+                version: map.info.version,
+                generation: 0,
+                unix_millis: self.clock.now,
+                actor: self.actor.clone(),
+                reason: reason.to_owned(),
+                delta: delta.clone(),
+            });
+        }
+        let ignored = plan.ignored.iter().map(Name::to_string).collect();
+        v1::Outcome { version: map.info.version, generation: map.info.generation, changed, delta, ignored }
+    }
+
+    /// What is remembered of a group, if it was ever in the map and left.
+    pub fn past(&self, rows: &dyn Rows, group: &Name) -> io::Result<Option<stored::Past>> {
+        match self.past.get(group) {
+            Some(past) => Ok(Some(past.clone())),
+            None => {
+                rows.get(&keys::row(self.map.number, Table::Past, group.as_bytes()))?.map(decode).transpose()
+            }
+        }
+    }
+
+    pub fn remember(
+        &mut self,
+        rows: &dyn Rows,
+        group: &Name,
+        note: impl FnOnce(&mut stored::Past),
+    ) -> io::Result<()> {
+        let mut past = self.past(rows, group)?.unwrap_or_default();
+        note(&mut past);
+        self.past.insert(group.clone(), past);
+        Ok(())
+    }
+}
+
+fn explain(map: &Map, refusal: &Refusal) -> Error {
+    let flag = map.flag();
+    let (code, help) = match refusal {
+        Refusal::UnknownGroup(group) => {
+            let help = format!("add it with `shardwright join {group}=HOST:PORT{flag}`");
+            return map.no_such_group(group).with_help(help);
+        }
+        Refusal::JoinedOtherwise(group) => (
+            Code::Conflict,
+            format!("change it with `shardwright update {group} --servers … --weight …{flag}`"),
+        ),
+        Refusal::DrainsLastGroup(_) => (Code::Conflict, "join another group first".to_owned()),
+        Refusal::PinsToDrainedGroup { group, .. } => {
+            (Code::Conflict, format!("give it weight with `shardwright update {group} --weight 1{flag}`"))
+        }
+        Refusal::GroupChangedTwice(_) | Refusal::ShardChangedTwice(_) | Refusal::RevertedTwice => {
+            (Code::Invalid, "a batch has no order, so send these as two changes".to_owned())
+        }
+        Refusal::UnknownShard { .. } | Refusal::InvalidServers { .. } => {
+            return map.error(Code::Invalid, refusal);
+        }
+        Refusal::TooManyGroups | Refusal::TooManyAddresses => return map.error(Code::TooLarge, refusal),
+    };
+    let update =
+        if matches!(refusal, Refusal::JoinedOtherwise(_)) { ", so this needs an update" } else { "" };
+    map.error(code, format!("{refusal}{update}")).with_help(help)
+}

@@ -1,0 +1,67 @@
+//! Where everything is stored. Numbers are big-endian, so that keys sort as they do.
+
+use shardwright_placement::Shard;
+
+/// `Meta`.
+pub(super) const META: &[u8] = &[1];
+/// Then the name: `Map`.
+pub(super) const MAPS: &[u8] = &[2];
+/// Then the map's number and a [`Table`].
+const MAP_ROWS: &[u8] = &[3];
+/// Then the client's id: `Retry`.
+const RETRIES: &[u8] = &[4];
+/// Then a time and the client's id: nothing. There is one for each `Retry`, at or before its expiry.
+pub(super) const RETRY_EXPIRIES: &[u8] = &[5];
+/// Then a number: `Garbage`.
+const GARBAGE: &[u8] = &[6];
+
+/// The kinds of row that a map has.
+#[derive(Clone, Copy)]
+pub(super) enum Table {
+    /// By version, inverted so that a forward scan finds the latest at or before a version: `Config`.
+    Checkpoints = 1,
+    /// By version: `Event`.
+    Events = 2,
+    /// By shard: `Shard`.
+    Shards = 3,
+    /// By group: `Party`.
+    Parties = 4,
+    /// By group: `Past`.
+    Past = 5,
+}
+
+pub(super) fn map(name: &str) -> Vec<u8> {
+    [MAPS, name.as_bytes()].concat()
+}
+
+pub(super) fn map_rows(number: u64) -> Vec<u8> {
+    [MAP_ROWS, &number.to_be_bytes()].concat()
+}
+
+pub(super) fn row(number: u64, table: Table, key: &[u8]) -> Vec<u8> {
+    [MAP_ROWS, &number.to_be_bytes(), &[table as u8], key].concat()
+}
+
+pub(super) fn checkpoint(number: u64, version: u64) -> Vec<u8> {
+    row(number, Table::Checkpoints, &(!version).to_be_bytes())
+}
+
+pub(super) fn event(number: u64, version: u64) -> Vec<u8> {
+    row(number, Table::Events, &version.to_be_bytes())
+}
+
+pub(super) fn shard(number: u64, shard: Shard) -> Vec<u8> {
+    row(number, Table::Shards, &shard.to_be_bytes())
+}
+
+pub(super) fn retry(client: &[u8]) -> Vec<u8> {
+    [RETRIES, client].concat()
+}
+
+pub(super) fn retry_expiry(time: u64, client: &[u8]) -> Vec<u8> {
+    [RETRY_EXPIRIES, &time.to_be_bytes(), client].concat()
+}
+
+pub(super) fn garbage(number: u64) -> Vec<u8> {
+    [GARBAGE, &number.to_be_bytes()].concat()
+}

@@ -1,0 +1,189 @@
+//! A map's life: creation, settings, compaction, restoration and deletion.
+
+use shardwright_placement::some_of;
+use shardwright_proto::{DEFAULT_MAP, map_name};
+use std::{ops::RangeInclusive, sync::Arc};
+
+use shardwright_placement::{Change, Name, limits::MAX_SHARDS};
+use shardwright_proto::{Code, Error, model::Mode, stored, unpack_config, v1};
+use shardwright_replica::prefix_end;
+
+use super::{
+    edit::Run,
+    garbage, history,
+    keys::{self, Table},
+    state::Map,
+};
+use crate::failure::Result;
+
+const MAX_MAPS: usize = 4096;
+const DAY_MS: u64 = 86_400_000;
+
+impl Run<'_> {
+    /// Does what a controller's first command, or its first since a restore, has to do before anything else.
+    pub fn make_ready(&mut self) -> Result<()> {
+        if self.state.meta.generation == 0 {
+            self.create_map(v1::CreateMapRequest {
+                map: DEFAULT_MAP.to_owned(),
+                shards: 10,
+                ..Default::default()
+            })?;
+        }
+        if std::mem::take(&mut self.state.meta.restored) {
+            // Nobody knows how far the lost history counted, but it was by less than one a microsecond.
+            self.state.meta.counter = self.state.meta.counter.max(self.stamp.unix_millis * 1000);
+            for map in self.state.maps.values().cloned().collect::<Vec<_>>() {
+                self.restore(map);
+            }
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, map: Arc<Map>) {
+        let mut edit = self.edit_from(map);
+        let map = &mut edit.map;
+        map.info.generation = self.new_generation();
+        if map.mode == Mode::Leased {
+            let longest = map.ledger.parties().map(|(_, party)| party.record.lease_ms).max().unwrap_or(0);
+            map.embargo_until = self.stamp.unix_millis + longest.max(map.info.lease_ms);
+        }
+        if map.mode != Mode::Table {
+            map.ledger.distrust(map.info.shards, &mut edit.clock);
+        }
+        self.save(edit);
+    }
+
+    fn new_generation(&mut self) -> u64 {
+        let meta = &mut self.state.meta;
+        meta.generation = self.stamp.unix_millis.max(meta.generation + 1);
+        meta.generation
+    }
+
+    pub fn create_map(&mut self, request: v1::CreateMapRequest) -> Result<v1::Map> {
+        let name = Name::new(map_name(&request.map))?;
+        if let Some(map) = self.state.maps.get(&name) {
+            let problem = format!("already exists, with {} shards in {} mode", map.info.shards, map.mode);
+            return Err(map.error(Code::Conflict, problem).with_help("choose another name").into());
+        }
+        if self.state.maps.len() >= MAX_MAPS {
+            return Err(
+                Error::new(Code::TooLarge, format!("there are {MAX_MAPS} maps, which is the limit")).into()
+            );
+        }
+        let shards = request.shards;
+        within("shards", Some(shards), 1..=MAX_SHARDS, &mut 0)?;
+        let mut info = v1::Map {
+            name: name.to_string(),
+            shards,
+            mode: request.mode,
+            id: self.random_id(),
+            lease_ms: 10_000,
+            grace_ms: 60_000,
+            release_timeout_ms: 60_000,
+            max_handoffs: 16,
+            ..v1::Map::default()
+        };
+        configure(&mut info, request.settings.unwrap_or_default())?;
+        let mut edit =
+            self.edit_from(Arc::new(Map::new(stored::Map { info: Some(info), ..Default::default() })?));
+        edit.map.number = edit.clock.next();
+
+        if let Some(from) = request.from {
+            let count = from.shards.as_ref().map_or(0, |assignment| assignment.shards.len());
+            if count != shards as usize {
+                return Err(Error::invalid(format!(
+                    "the assignment has {count} shards, and the map {shards}"
+                ))
+                .into());
+            }
+            // Joined first, because that is where groups are checked against the limits.
+            let adopted = unpack_config(from)?;
+            let joins = adopted.groups().map(|(name, group)| Change::Join(name.clone(), group.clone()));
+            edit.plan(&joins.collect::<Vec<_>>())?;
+            edit.commit(edit.plan(&[Change::Revert(adopted)])?, "adopted");
+            if edit.map.mode == Mode::Durable {
+                edit.map.ledger.adopt(shards, &mut edit.clock);
+            }
+        }
+        edit.map.info.generation = self.new_generation();
+        Ok(self.save(edit).info.clone())
+    }
+
+    pub fn update_map(&mut self, request: v1::UpdateMapRequest) -> Result<v1::Map> {
+        let mut edit = self.edit(&request.map)?;
+        edit.map.check_has_handoffs()?;
+        configure(&mut edit.map.info, request.settings.unwrap_or_default())?;
+        Ok(self.save(edit).info.clone())
+    }
+
+    pub fn delete_map(&mut self, request: v1::DeleteMapRequest) -> Result<v1::Map> {
+        let map = self.state.map(&request.map)?.clone();
+        let held = map.ledger.entries().any(|(_, entry)| entry.holder.is_some() || entry.unclaimed);
+        let groups = || some_of(map.ledger.parties().map(|(group, _)| group));
+        let refusal = match map.mode {
+            Mode::Durable if held => {
+                Some(("hold its data", "if the data is to go, `shardwright abandon` each group"))
+            }
+            // A new map of this name would grant their shards while their leases still run.
+            Mode::Leased if held => {
+                Some(("serve its shards", "stop the workers, or `shardwright leave` them"))
+            }
+            _ => None,
+        };
+        if let Some((role, help)) = refusal {
+            let problem = format!("cannot be deleted while groups {role} ({})", groups());
+            return Err(map.error(Code::Conflict, problem).with_help(help).into());
+        }
+        self.state.maps.remove(&map.name);
+        self.txn.delete(keys::map(&map.name));
+        let rows = keys::map_rows(map.number);
+        garbage::discard(self.txn, &mut self.state.meta, rows.clone(), prefix_end(&rows));
+        Ok(map.info.clone())
+    }
+
+    pub fn compact(&mut self, request: v1::CompactRequest) -> Result<v1::Map> {
+        let mut edit = self.edit(&request.map)?;
+        let (map, before) = (&mut edit.map, request.before);
+        if before > map.info.oldest_version {
+            let config = history::config(self.txn, map, before)?;
+            history::checkpoint(self.txn, map, &config, before);
+            let (meta, number) = (&mut self.state.meta, map.number);
+            let oldest = std::mem::replace(&mut map.info.oldest_version, before);
+            let checkpoints_end = prefix_end(&keys::row(number, Table::Checkpoints, &[]));
+            garbage::discard(self.txn, meta, keys::checkpoint(number, before - 1), checkpoints_end);
+            garbage::discard(self.txn, meta, keys::event(number, oldest), keys::event(number, before));
+        }
+        Ok(self.save(edit).info.clone())
+    }
+}
+
+fn configure(info: &mut v1::Map, settings: v1::MapSettings) -> std::result::Result<(), Error> {
+    within("lease_ms", settings.lease_ms, 100..=DAY_MS, &mut info.lease_ms)?;
+    within("grace_ms", settings.grace_ms, 0..=DAY_MS, &mut info.grace_ms)?;
+    within("release_timeout_ms", settings.release_timeout_ms, 100..=DAY_MS, &mut info.release_timeout_ms)?;
+    within("min_groups", settings.min_groups, 0..=65_536, &mut info.min_groups)?;
+    within("max_handoffs", settings.max_handoffs, 1..=65_536, &mut info.max_handoffs)?;
+    info.paused = settings.paused.unwrap_or(info.paused);
+    Ok(())
+}
+
+fn within<T>(
+    name: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+    field: &mut T,
+) -> std::result::Result<(), Error>
+where
+    T: PartialOrd + std::fmt::Display,
+{
+    let Some(value) = value else { return Ok(()) };
+    if !range.contains(&value) {
+        return Err(Error::invalid(format!(
+            "{name} must be from {} to {}, not {value}",
+            range.start(),
+            range.end()
+        )));
+    }
+    *field = value;
+    Ok(())
+}

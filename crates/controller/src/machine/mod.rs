@@ -1,0 +1,24 @@
+//! The controller's state machine.
+//!
+//! Rows are the truth. [`State`] is what requests need of them, in memory: each map's newest config and its ledger.
+//! It is made of persistent structures, so each applied batch publishes a [`Snapshot`] for the price of a few
+//! pointers, and readers never wait for the writer.
+//!
+//! An operation edits a clone of its map, and writes rows only once nothing can refuse it any more. A dry run is
+//! the same code on a snapshot, with the writes thrown away.
+
+mod apply;
+mod changes;
+mod edit;
+mod garbage;
+pub(crate) mod history;
+mod keys;
+mod maps;
+mod published;
+mod retries;
+mod state;
+mod workers;
+
+pub(crate) use apply::{ControllerMachine, mark_restored, preview};
+pub(crate) use published::{Published, Snapshot, Topic};
+pub(crate) use state::{Map, State};

@@ -1,0 +1,84 @@
+//! How readers see the machine: the latest snapshot, and a way to wait for the part that they care about.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::{Mutex, RwLock};
+use shardwright_placement::Name;
+use shardwright_replica::{View, disk::MemoryRows};
+use tokio::sync::watch;
+
+use super::state::State;
+
+/// The state, and the rows that it was derived from, as of one log index.
+pub(crate) struct Snapshot {
+    pub state: State,
+    pub rows: View,
+    /// The log's time.
+    pub unix_millis: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Topic {
+    Map(Name),
+    /// One group of a map: its orders, its place and its session.
+    Group(Name, Name),
+}
+
+pub(crate) struct Published {
+    latest: RwLock<Arc<Snapshot>>,
+    topics: Mutex<Topics>,
+}
+
+#[derive(Default)]
+struct Topics {
+    senders: BTreeMap<Topic, watch::Sender<()>>,
+    /// The count at which those that nobody waits on are next cleared out.
+    prune_at: usize,
+}
+
+impl Default for Published {
+    fn default() -> Self {
+        let empty =
+            Snapshot { state: State::default(), rows: Arc::new(MemoryRows::default()), unix_millis: 0 };
+        Self { latest: RwLock::new(Arc::new(empty)), topics: Mutex::default() }
+    }
+}
+
+impl Published {
+    pub fn latest(&self) -> Arc<Snapshot> {
+        self.latest.read().clone()
+    }
+
+    /// Subscribe first and read `latest` second, and no change is missed.
+    pub fn subscribe(&self, topic: Topic) -> watch::Receiver<()> {
+        let mut topics = self.topics.lock();
+        if topics.senders.len() >= topics.prune_at {
+            topics.senders.retain(|_, sender| sender.receiver_count() > 0);
+            topics.prune_at = 64 + 2 * topics.senders.len();
+        }
+        topics.senders.entry(topic).or_default().subscribe()
+    }
+
+    /// Replaces the snapshot, and wakes those who wait on what differs.
+    pub(super) fn replace(&self, next: Snapshot) {
+        let next = Arc::new(next);
+        let last = std::mem::replace(&mut *self.latest.write(), next.clone());
+        let topics = self.topics.lock();
+        if topics.senders.is_empty() {
+            return;
+        }
+        let wake = |topic: Topic| topics.senders.get(&topic).map(|sender| sender.send_replace(()));
+        let (old_maps, new_maps) = (&last.state.maps, &next.state.maps);
+        for name in new_maps.keys().chain(old_maps.keys().filter(|name| !new_maps.contains_key(*name))) {
+            let (old, new) = (old_maps.get(name), new_maps.get(name));
+            if old.zip(new).is_some_and(|(old, new)| Arc::ptr_eq(old, new)) {
+                continue;
+            }
+            wake(Topic::Map(name.clone()));
+            let [old, new] = [old, new].map(|map| map.map(|map| map.ledger.clone()).unwrap_or_default());
+            for (group, _, _) in new.parties_since(&old) {
+                wake(Topic::Group(name.clone(), group.clone()));
+            }
+        }
+    }
+}

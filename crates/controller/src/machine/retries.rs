@@ -1,0 +1,93 @@
+//! Exactly once: each client's latest request number, and the reply that it got.
+//!
+//! Records expire by the log's time, long after any client has stopped retrying. A full table refuses new clients
+//! and never evicts, because evicting could run a request twice.
+
+use std::io;
+
+use prost::Message;
+use shardwright_placement::excerpt;
+use shardwright_proto::{Code, Error, stored, v1::RequestId};
+use shardwright_replica::{Rows, Txn, decode, prefix_end};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::keys;
+
+const KEEP_MS: u64 = 3_600_000;
+const MAX_RECORDS: u64 = 2_000_000;
+/// More than a command can add, so that expiry keeps up.
+const EXPIRIES_PER_COMMAND: usize = 8;
+
+pub(super) enum Seen {
+    /// Run it. Tells whether the client has a record.
+    New {
+        known: bool,
+    },
+    Answer(stored::Reply),
+}
+
+pub(super) fn refusal(error: Error) -> stored::Reply {
+    stored::Reply { result: Some(stored::reply::Result::Refused(error.into())) }
+}
+
+pub(super) fn look_up(txn: &Txn, meta: &stored::Meta, id: &RequestId, operation: &[u8]) -> io::Result<Seen> {
+    let record = txn.get(&keys::retry(id.client.as_bytes()))?.map(decode::<stored::Retry>).transpose()?;
+    let request = || format!("request {} of client {}", id.number, excerpt(&id.client));
+    let error = match record {
+        None if meta.retry_records < MAX_RECORDS => return Ok(Seen::New { known: false }),
+        None => Error::new(Code::Overloaded, format!("{MAX_RECORDS} clients have written in the last hour"))
+            .with_help("reuse client ids with rising request numbers, or try again later"),
+        Some(record) if id.number > record.number => return Ok(Seen::New { known: true }),
+        Some(record) if id.number < record.number => Error::new(
+            Code::Conflict,
+            format!("{} came after its request {}, so it was not run", request(), record.number),
+        ),
+        Some(record) if record.fingerprint != xxh3_64(operation) => {
+            Error::new(Code::Conflict, format!("{} was already used for a different request", request()))
+                .with_help("use a new Idempotency-Key or request number for each new request")
+        }
+        Some(record) => return Ok(Seen::Answer(record.reply.unwrap_or_default())),
+    };
+    Ok(Seen::Answer(refusal(error)))
+}
+
+pub(super) fn record(txn: &mut Txn, id: &RequestId, operation: &[u8], now: u64, reply: &stored::Reply) {
+    let (number, fingerprint) = (id.number, xxh3_64(operation));
+    let record = stored::Retry { number, fingerprint, unix_millis: now, reply: Some(reply.clone()) };
+    txn.put(keys::retry(id.client.as_bytes()), record.encode_to_vec());
+}
+
+/// Counts a client's first record, and schedules its expiry.
+pub(super) fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now: u64) {
+    txn.put(keys::retry_expiry(now + KEEP_MS, id.client.as_bytes()), Vec::new());
+    if meta.retry_records == 0 {
+        meta.next_retry_expiry = now + KEEP_MS;
+    }
+    meta.retry_records += 1;
+}
+
+pub(super) fn expire(txn: &mut Txn, meta: &mut stored::Meta, now: u64) -> io::Result<()> {
+    for _ in 0..EXPIRIES_PER_COMMAND {
+        if meta.retry_records == 0 || meta.next_retry_expiry > now {
+            break;
+        }
+        // Starting from the last expiry skips the tombstones of all before it.
+        let (start, end) =
+            (keys::retry_expiry(meta.next_retry_expiry, &[]), prefix_end(keys::RETRY_EXPIRIES));
+        let Some((key, _)) = txn.scan(&start, &end).next().transpose()? else { break };
+        let Some((time, client)) = key[keys::RETRY_EXPIRIES.len()..].split_first_chunk() else { break };
+        meta.next_retry_expiry = u64::from_be_bytes(*time);
+        if meta.next_retry_expiry > now {
+            break;
+        }
+        txn.delete(key.clone());
+        let record: stored::Retry = decode(txn.get(&keys::retry(client))?.unwrap_or_default())?;
+        if record.unix_millis + KEEP_MS > now {
+            txn.put(keys::retry_expiry(record.unix_millis + KEEP_MS, client), Vec::new());
+        } else {
+            txn.delete(keys::retry(client));
+            meta.retry_records -= 1;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! The controller's own nodes.
+
+use shardwright_proto::access::{Caller, Need};
+use shardwright_proto::{Code, Error, v1::*};
+use shardwright_replica::{WriteError, api};
+
+use super::dispatch::{Handle, Service};
+use crate::failure::{Failure, Result};
+
+fn not_leader_or(error: Error) -> Failure {
+    if error.code == Code::Unavailable { Failure::NotLeader } else { error.into() }
+}
+
+impl Handle for ClusterRequest {
+    fn need(&self) -> Need<'_> {
+        Need::AnyToken
+    }
+
+    /// With no leader, a node's own view is the best there is, and is just what an operator needs then.
+    fn answer_anywhere(&self, service: &Service) -> Option<Result<Cluster>> {
+        let leaderless = service.replica.status().leader.is_none();
+        leaderless.then(|| Ok(api::describe(&service.replica)))
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
+        Ok(api::describe(&service.replica))
+    }
+
+    fn amend(service: &Service, answer: Result<Cluster>) -> Result<Cluster> {
+        match answer {
+            Err(Failure::NotLeader) => Ok(api::describe(&service.replica)),
+            answer => answer.map(|cluster| Cluster { id: service.replica.status().id, ..cluster }),
+        }
+    }
+}
+
+impl Handle for MembersRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Admin
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
+        api::change_members(&service.replica, self).await.map_err(not_leader_or)
+    }
+}
+
+impl Handle for AuditRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Admin
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Audit> {
+        api::audit(&service.replica).await.map_err(|_: WriteError| Failure::NotLeader)
+    }
+}

@@ -1,0 +1,176 @@
+//! When the leader last heard from each group. None of this is logged: only the conclusions are.
+//!
+//! Why a lease is safe:
+//! - A renewal succeeds only after a read barrier, so any later leader was elected after the worker sent it.
+//! - A new leader starts every lease afresh, so it ends none before the worker's own count has run out.
+//! - Once an expiry is decided, no renewal of that session succeeds in this term; in any other, the expiry is void.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use parking_lot::Mutex;
+use shardwright_placement::Name;
+use shardwright_proto::{
+    model::{Health, Mode, Place},
+    stored::{
+        self,
+        verdicts::{Finding, Verdict},
+    },
+};
+use shardwright_replica::NotLeader;
+use tokio::{sync::watch, time::Instant};
+
+use crate::{
+    ledger::Party,
+    machine::{Map, State},
+};
+
+#[derive(Default)]
+pub(super) struct Leases {
+    table: Mutex<Table>,
+    /// Signals each new report.
+    pub reported: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Table {
+    term: u64,
+    /// By map number, and then by group.
+    maps: BTreeMap<u64, BTreeMap<Name, Contact>>,
+    /// Counts reports. The term is in its high bits, so a cursor from an earlier leader is below all of them.
+    last_report: u64,
+}
+
+struct Contact {
+    session: u64,
+    heard: Instant,
+    /// Whether the group itself was heard, rather than given a fresh start.
+    spoke: bool,
+    expiring: bool,
+    report: Option<(u64, String)>,
+}
+
+impl Table {
+    fn enter(&mut self, term: u64) -> Result<(), NotLeader> {
+        if term > self.term {
+            *self = Self { term, maps: BTreeMap::new(), last_report: term << 32 };
+        }
+        if term == self.term { Ok(()) } else { Err(NotLeader) }
+    }
+
+    /// Callers may hold snapshots of different ages, so a contact only ever moves on to a later session.
+    fn contact(&mut self, map: &Map, group: &Name, party: &Party) -> Option<&mut Contact> {
+        let session = party.record.session;
+        let fresh =
+            |report| Contact { session, heard: Instant::now(), spoke: false, expiring: false, report };
+        let contact =
+            self.maps.entry(map.number).or_default().entry(group.clone()).or_insert_with(|| fresh(None));
+        if contact.session < session {
+            *contact = fresh(contact.report.take());
+        }
+        (contact.session == session).then_some(contact)
+    }
+}
+
+impl Leases {
+    /// Extends the group's lease, unless its expiry has been decided. Tells whether it did.
+    pub fn hear(&self, term: u64, map: &Map, group: &Name, party: &Party) -> Result<bool, NotLeader> {
+        let mut table = self.table.lock();
+        table.enter(term)?;
+        let Some(contact) = table.contact(map, group, party).filter(|contact| !contact.expiring) else {
+            return Ok(false);
+        };
+        (contact.heard, contact.spoke) = (Instant::now(), true);
+        Ok(true)
+    }
+
+    pub fn publish(&self, map: &Map, group: &Name, report: &str) {
+        let Table { maps, last_report, .. } = &mut *self.table.lock();
+        let Some(contact) = maps.get_mut(&map.number).and_then(|groups| groups.get_mut(group)) else {
+            return;
+        };
+        if contact.report.as_ref().is_none_or(|(_, old)| old != report) {
+            *last_report += 1;
+            contact.report = Some((*last_report, report.to_owned()));
+            self.reported.send_replace(());
+        }
+    }
+
+    /// The reports published since `cursor`, and the cursor to ask with next.
+    pub fn reports(&self, map: &Map, cursor: u64) -> (BTreeMap<String, String>, u64) {
+        let table = self.table.lock();
+        let cursor = if cursor > table.last_report { 0 } else { cursor };
+        let newer = table.maps.get(&map.number).into_iter().flatten().filter_map(|(group, contact)| {
+            let (_, report) = contact.report.as_ref().filter(|(number, _)| *number > cursor)?;
+            Some((group.to_string(), report.clone()))
+        });
+        (newer.collect(), table.last_report)
+    }
+
+    /// Starts every lease afresh: the leader was not listening, so silence proves nothing.
+    pub fn pardon(&self) {
+        let mut table = self.table.lock();
+        for contact in table.maps.values_mut().flat_map(BTreeMap::values_mut) {
+            (contact.heard, contact.spoke) = (Instant::now(), false);
+        }
+    }
+
+    /// What should be logged now. Whatever was decided and has not taken effect is decided again.
+    pub fn judge(&self, term: u64, state: &State) -> Vec<stored::Verdicts> {
+        let mut table = self.table.lock();
+        if table.enter(term).is_err() {
+            return Vec::new();
+        }
+        let (mut all, mut kept) = (Vec::new(), BTreeMap::new());
+        for map in state.maps.values().filter(|map| map.mode != Mode::Table) {
+            let mut verdicts = Vec::new();
+            for (group, party) in map.ledger.parties() {
+                let Some(contact) = table.contact(map, group, party) else { continue };
+                if let Some(finding) = contact.judge(map, party) {
+                    verdicts.push(Verdict {
+                        group: group.to_string(),
+                        session: contact.session,
+                        finding: finding.into(),
+                    });
+                }
+            }
+            let mut contacts = table.maps.remove(&map.number).unwrap_or_default();
+            contacts.retain(|group, contact| {
+                contact.session > state.meta.counter || map.ledger.party(group).is_some()
+            });
+            kept.insert(map.number, contacts);
+            all.extend((!verdicts.is_empty()).then(|| stored::Verdicts {
+                map: map.name.to_string(),
+                term,
+                verdicts,
+            }));
+        }
+        // What is left belongs to maps that were deleted, or that are newer than `state`.
+        kept.extend(table.maps.split_off(&(state.meta.counter + 1)));
+        table.maps = kept;
+        all
+    }
+}
+
+impl Contact {
+    fn judge(&mut self, map: &Map, party: &Party) -> Option<Finding> {
+        let quiet_for = |millis| self.heard.elapsed() >= Duration::from_millis(millis);
+        let lease_ms = match party.health() {
+            Health::Up | Health::Silent => party.record.lease_ms,
+            Health::Restarting => map.info.grace_ms,
+            Health::Unattached => map.info.lease_ms,
+        };
+        if map.mode == Mode::Leased {
+            self.expiring |= quiet_for(lease_ms);
+            return self.expiring.then_some(Finding::Expired);
+        }
+        // A durable group keeps what it holds for ever. Only one with nothing is forgotten.
+        match party.record.silent {
+            _ if party.place() == Place::Left && quiet_for(lease_ms + map.info.grace_ms) => {
+                Some(Finding::Expired)
+            }
+            true => (self.spoke && !quiet_for(lease_ms)).then_some(Finding::Heard),
+            false => (quiet_for(lease_ms) && (party.health() == Health::Up || party.has_flights()))
+                .then_some(Finding::Silent),
+        }
+    }
+}

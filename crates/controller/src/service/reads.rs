@@ -1,0 +1,135 @@
+//! Reading maps, configs and history.
+
+use prost::Message;
+use shardwright_host::blocking;
+use shardwright_proto::access::{Caller, Need};
+use shardwright_proto::{Code, pack_config, v1::*};
+
+use super::dispatch::{Handle, Service};
+use crate::{
+    failure::Result,
+    machine::{self, Snapshot, history},
+};
+
+const DEFAULT_PAGE_EVENTS: usize = 100;
+const MAX_PAGE_EVENTS: usize = 1000;
+/// A page ends once this much has been read, whether or not it matched.
+const MAX_PAGE_BYTES: usize = 8 << 20;
+const HEAVY_SHARDS: u32 = 16_384;
+
+/// Runs work that grows with the size of `map`.
+pub(super) fn sized<T>(map: &machine::Map, work: impl FnOnce() -> T) -> T {
+    if map.info.shards > HEAVY_SHARDS { blocking(work) } else { work() }
+}
+
+fn packed(snapshot: &Snapshot, map: &machine::Map, version: u64) -> Result<Config> {
+    sized(map, || {
+        Ok(pack_config(&history::config(&*snapshot.rows, map, version)?, version, map.info.generation))
+    })
+}
+
+impl Handle for QueryRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    /// A version never changes, so any node that has it may give it.
+    fn answer_anywhere(&self, service: &Service) -> Option<Result<Config>> {
+        let version = u64::try_from(self.version?).ok()?;
+        let snapshot = service.published.latest();
+        let map = snapshot.state.map(&self.map).ok().filter(|_| snapshot.state.is_ready())?;
+        (version <= map.info.version).then(|| packed(&snapshot, map, version))
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Config> {
+        let snapshot = service.read().await?;
+        let map = snapshot.state.map(&self.map)?;
+        let version = match self.version {
+            None | Some(-1) => map.info.version,
+            Some(version @ 0..) => map.info.version.min(version as u64),
+            Some(version) => {
+                return Err(map
+                    .error(Code::Invalid, format!("has no version {version}; -1 means the newest"))
+                    .into());
+            }
+        };
+        packed(&snapshot, map, version)
+    }
+}
+
+impl Handle for DiffRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Difference> {
+        let snapshot = service.read().await?;
+        let (map, from, to) = (snapshot.state.map(&self.map)?, self.from, self.to);
+        let config = |version| history::config(&*snapshot.rows, map, version);
+        blocking(|| Ok(Difference { from, to, delta: Some((&config(from)?.delta_to(&config(to)?)).into()) }))
+    }
+}
+
+/// Cuts an event down to what it did to one shard, and tells whether that is anything.
+fn narrow(event: &mut Event, shard: u32) -> bool {
+    let delta = event.delta.get_or_insert_default();
+    let moves = delta.moves.get_or_insert_default();
+    let found = moves.shards.binary_search(&shard).ok();
+    for list in [&mut moves.shards, &mut moves.from, &mut moves.to] {
+        *list = found.and_then(|place| list.get(place).copied()).into_iter().collect();
+    }
+    delta.pinned.retain(|&pinned| pinned == shard);
+    delta.unpinned.retain(|&unpinned| unpinned == shard);
+    found.is_some() || !delta.pinned.is_empty() || !delta.unpinned.is_empty()
+}
+
+impl Handle for HistoryRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<HistoryPage> {
+        let snapshot = service.read().await?;
+        let map = snapshot.state.map(&self.map)?;
+        self.shard.map_or(Ok(()), |shard| map.check_shard(shard))?;
+        let limit =
+            if self.limit == 0 { DEFAULT_PAGE_EVENTS } else { MAX_PAGE_EVENTS.min(self.limit as usize) };
+        let versions =
+            map.info.oldest_version.max(1)..self.before.unwrap_or(u64::MAX).min(map.info.version + 1);
+        blocking(|| {
+            let (mut page, mut bytes) = (HistoryPage::default(), 0);
+            for version in versions.rev() {
+                if page.events.len() == limit || bytes >= MAX_PAGE_BYTES {
+                    page.next = Some(version + 1);
+                    break;
+                }
+                let mut event = history::event(&*snapshot.rows, map, version)?;
+                bytes += event.encoded_len();
+                if self.shard.is_none_or(|shard| narrow(&mut event, shard)) {
+                    page.events.push(event);
+                }
+            }
+            Ok(page)
+        })
+    }
+}
+
+impl Handle for GetMapRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Map> {
+        Ok(service.read().await?.state.map(&self.map)?.info.clone())
+    }
+}
+
+impl Handle for ListMapsRequest {
+    fn need(&self) -> Need<'_> {
+        Need::ReadAll
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<MapList> {
+        Ok(MapList { maps: service.read().await?.state.maps.values().map(|map| map.info.clone()).collect() })
+    }
+}

@@ -1,0 +1,181 @@
+//! A map's status: target against holder, and for each shard that is not settled, what it waits for.
+
+use shardwright_placement::some_of;
+use shardwright_proto::access::{Caller, Need};
+use std::collections::{BTreeMap, BTreeSet};
+
+use shardwright_placement::{Name, Shard};
+use shardwright_proto::{
+    Packer,
+    model::{Health, Place, Step},
+    v1,
+};
+
+use super::{
+    dispatch::{Handle, Service},
+    reads::sized,
+    routes::route,
+};
+use crate::{
+    failure::Result,
+    ledger::{Entry, Obstacle, Party},
+    machine::Map,
+};
+
+const MAX_HANDOFFS_LISTED: usize = 1000;
+
+impl Handle for v1::StatusRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Status> {
+        let snapshot = service.read().await?;
+        let map = snapshot.state.map(&self.map)?;
+        let now = service.host.unix_millis().max(snapshot.unix_millis);
+        Ok(sized(map, || status(map, service.leases.reports(map, 0).0, now)))
+    }
+}
+
+fn status(map: &Map, reports: BTreeMap<String, String>, now: u64) -> v1::Status {
+    let holders = Packer::assignment((0..map.info.shards).map(|shard| route(map, shard).0));
+    let unsettled: Vec<_> =
+        map.ledger.unsettled().filter_map(|shard| Some((shard, map.ledger.entry(shard)?))).collect();
+    let (flying, waiting): (Vec<_>, Vec<_>) =
+        unsettled.iter().partition(|(_, entry)| active_order(entry).is_some());
+    let listed = flying.iter().chain(&waiting).take(MAX_HANDOFFS_LISTED);
+    let mut status = v1::Status {
+        map: Some(map.info.clone()),
+        settled: unsettled.is_empty(),
+        verdict: String::new(),
+        groups: groups(map, &holders, reports),
+        holders: Some(holders),
+        handoffs: listed.map(|&&(shard, entry)| handoff(map, shard, entry, now)).collect(),
+        in_flight: flying.len() as u32,
+        unserved: unsettled.iter().filter(|(_, entry)| entry.target.is_some() && !entry.is_served()).count()
+            as u32,
+        unsettled: unsettled.into_iter().map(|(shard, _)| shard).collect(),
+    };
+    status.verdict = verdict(map, &status);
+    status
+}
+
+fn groups(
+    map: &Map,
+    holders: &v1::Assignment,
+    mut reports: BTreeMap<String, String>,
+) -> Vec<v1::GroupStatus> {
+    let tally = |numbers: &[u32], names: usize| {
+        let mut counts = vec![0; names + 1];
+        numbers.iter().for_each(|&number| counts[number as usize] += 1);
+        counts.split_off(1)
+    };
+    let listed = || map.config.groups().map(|(name, _)| name);
+    let targets: BTreeMap<_, _> =
+        listed().zip(tally(&map.config.packed_owners(), map.config.group_count())).collect();
+    let held: BTreeMap<_, _> =
+        holders.groups.iter().map(String::as_str).zip(tally(&holders.shards, holders.groups.len())).collect();
+    let names: BTreeSet<_> = listed().chain(map.ledger.parties().map(|(name, _)| name)).collect();
+    let describe = |name: &Name| {
+        let (group, party) = (map.config.group(name), map.ledger.party(name));
+        let servers = party.map(|party| &party.record.servers).or(group.map(|group| &group.servers));
+        v1::GroupStatus {
+            name: name.to_string(),
+            servers: servers.cloned().unwrap_or_default(),
+            weight: group.map_or(0, |group| group.weight),
+            place: party.map_or(Place::Joined, Party::place).into(),
+            health: party.map_or(Health::Unattached, Party::health).into(),
+            target: targets.get(name).copied().unwrap_or(0),
+            held: held.get(name.as_str()).copied().unwrap_or(0),
+            orders: party.map_or(0, Party::order_count) as u32,
+            unfinished: map.ledger.unfinished(name) as u32,
+            report: reports.remove(name.as_str()).unwrap_or_default(),
+        }
+    };
+    names.into_iter().map(describe).collect()
+}
+
+/// The order that the shard waits on. Dropping what was only staged matters just when the target owes it.
+fn active_order(entry: &Entry) -> Option<crate::ledger::Order<'_>> {
+    let matters = |group: &Name| entry.debts.iter().any(|debt| debt.group == *group && !debt.staged);
+    entry
+        .orders()
+        .find(|it| it.step != Step::Drop || matters(it.group) || Some(it.group) == entry.target.as_ref())
+}
+
+fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
+    let text = |name: Option<&Name>| name.map(Name::to_string).unwrap_or_default();
+    let health = |group: &Name| map.ledger.party(group).map_or(Health::Unattached, Party::health);
+    let is_down = |group: &&Name| map.ledger.party(group).is_some_and(Party::is_down);
+    let order = active_order(entry);
+    let (waits_on, waits_for) = match (order, map.ledger.obstacle(entry.holder_name(), entry.target.as_ref()))
+    {
+        (Some(order), _) => match Some(order.group).filter(is_down).or(order.peer.filter(is_down)) {
+            Some(down) if down == order.group || order.step == Step::Prepare => {
+                (Some(down.clone()), format!("{down}, which is {}", health(down)))
+            }
+            _ => (Some(order.group.clone()), format!("{} to {}", order.group, order.step)),
+        },
+        _ if entry.unclaimed => match map.ledger.unreported().next() {
+            Some(group) => (Some(group.clone()), format!("{group} to say what it holds, after the restore")),
+            None => (None, "a group to claim it, after the restore".to_owned()),
+        },
+        _ if entry.timer().is_some() => (None, "its next attempt".to_owned()),
+        (_, Some(Obstacle::NoProcess(group))) => {
+            (Some(group.clone()), format!("{group}, which is {}", health(&group)))
+        }
+        (_, Some(Obstacle::AtCap(group))) => {
+            (Some(group.clone()), format!("{group} to finish other hand-offs"))
+        }
+        (_, Some(Obstacle::Paused)) => (None, "`shardwright resume`".to_owned()),
+        (_, Some(Obstacle::Embargo)) => (None, "leases from before the restore to end".to_owned()),
+        (_, Some(Obstacle::TooFewGroups { present, wanted })) => {
+            (None, format!("{wanted} groups; {present} are there"))
+        }
+        (_, None) => (None, "its turn".to_owned()),
+    };
+    let (from, to) = match (&entry.handoff, order) {
+        (Some(handoff), _) => (handoff.from.as_ref(), handoff.to.as_ref()),
+        (None, Some(drop)) if entry.holder_name() == entry.target.as_ref() => {
+            (Some(drop.group), entry.holder_name())
+        }
+        (None, _) => (entry.holder_name(), entry.target.as_ref()),
+    };
+    v1::Handoff {
+        shard,
+        from: text(from),
+        to: text(to),
+        step: order.map(|order| order.step.into()),
+        epoch: order.map_or(0, |order| order.epoch),
+        age_ms: order.map_or(0, |order| now.saturating_sub(order.since)),
+        waits_on: text(waits_on.as_ref()),
+        waits_for,
+        error: entry.setback.as_ref().map(|setback| setback.error.clone()),
+    }
+}
+
+fn verdict(map: &Map, status: &v1::Status) -> String {
+    let (shards, left) = (map.info.shards, status.unsettled.len());
+    let is_down = |group: &&v1::GroupStatus| map.ledger.party(&group.name).is_some_and(Party::is_down);
+    let down: Vec<_> = status.groups.iter().filter(is_down).filter(|it| it.held + it.target > 0).collect();
+    let stranded: u32 = down.iter().map(|group| group.held).sum();
+    let unassigned = map.config.targets().filter(Option::is_none).count();
+    let progress = format!("{left} of {shards} shards are not settled");
+    if !down.is_empty() {
+        let names = some_of(down.iter().map(|group| &group.name));
+        let held = if stranded > 0 { format!(", with {stranded} shards") } else { String::new() };
+        return format!("Degraded: no word from {names}{held}; {progress}.");
+    }
+    if let Some(error) = status.handoffs.iter().find_map(|handoff| handoff.error.as_ref()) {
+        return format!("Failing: {progress}; {error}.");
+    }
+    match status.handoffs.first() {
+        Some(first) if status.in_flight == 0 => {
+            format!("Blocked: {progress}, waiting for {}.", first.waits_for)
+        }
+        Some(_) => format!("Moving: {progress}, with {} hand-offs in flight.", status.in_flight),
+        None if unassigned == shards as usize => format!("Empty: no group has any of the {shards} shards."),
+        None if unassigned > 0 => format!("Settled, but {unassigned} of {shards} shards have no group."),
+        None => format!("Settled: all {shards} shards are with their targets."),
+    }
+}

@@ -1,0 +1,153 @@
+//! The parts of the worker protocol that stay out of the log: renewals, reports and fetching orders.
+
+use shardwright_proto::access::{Caller, Need};
+use std::time::Duration;
+
+use shardwright_placement::{Name, Shard};
+use shardwright_proto::{Code, Error, MAX_ORDERS, model::Place, v1};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+
+use super::dispatch::{Handle, Service};
+use crate::{
+    failure::{Failure, Result},
+    ledger::Order,
+    machine::{Map, Topic},
+};
+
+const MAX_REPORT_BYTES: usize = 4 << 10;
+const MAX_WAIT_MS: u64 = 60_000;
+
+impl Handle for v1::RenewRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Work(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {
+        if self.report.len() > MAX_REPORT_BYTES {
+            return Err(Error::new(
+                Code::TooLarge,
+                format!("a report may be up to {MAX_REPORT_BYTES} bytes"),
+            )
+            .into());
+        }
+        let group = Name::new(&self.group)?;
+        let renew = |state: &crate::machine::State, term| -> Result<Place> {
+            let map = state.map(&self.map)?;
+            let party = map.attached(&group, self.incarnation)?;
+            if !service.leases.hear(term, map, &group, party)? {
+                return Err(map.lease_lost(&group).into());
+            }
+            Ok(party.place())
+        };
+        // Heard at once as well, so that a slow barrier does not count against the worker.
+        let term = service.replica.status().term;
+        renew(&service.published.latest().state, term).ok();
+
+        let (snapshot, term) = service.read_in_term().await?;
+        let place = renew(&snapshot.state, term)?;
+        if !self.report.is_empty() {
+            service.leases.publish(snapshot.state.map(&self.map)?, &group, &self.report);
+        }
+        Ok(v1::Standing { place: place.into() })
+    }
+}
+
+impl Service {
+    /// Waits for `changes`, and tells whether it came before `deadline`.
+    async fn long_poll(&self, changes: &mut watch::Receiver<()>, deadline: Instant) -> Result<bool> {
+        tokio::select! {
+            biased;
+            () = sleep_until(deadline) => Ok(false),
+            _ = changes.changed() => Ok(true),
+            () = self.closing.cancelled() => Ok(false),
+            () = self.deposed() => Err(Failure::NotLeader),
+        }
+    }
+}
+
+fn deadline(wait_ms: u64) -> Instant {
+    Instant::now() + Duration::from_millis(wait_ms.min(MAX_WAIT_MS))
+}
+
+fn page<'a>(
+    map: &Map,
+    orders: impl Iterator<Item = (Shard, Order<'a>)>,
+    mut cursor: u64,
+    place: Place,
+) -> v1::Orders {
+    let orders = orders.take(MAX_ORDERS).map(|(shard, order)| {
+        cursor = order.number;
+        let peer = order.peer.and_then(|peer| map.ledger.party(peer));
+        v1::Order {
+            group: order.group.to_string(),
+            shard,
+            epoch: order.epoch,
+            step: order.step.into(),
+            peer: order.peer.map(Name::to_string).unwrap_or_default(),
+            servers: peer.map(|party| party.record.servers.clone()).unwrap_or_default(),
+        }
+    });
+    v1::Orders { orders: orders.collect(), cursor, place: place.into() }
+}
+
+impl Handle for v1::OrdersRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Orders> {
+        let deadline = deadline(self.wait_ms);
+        let map = service.read().await?.state.map(&self.map)?.clone();
+        map.check_has_handoffs()?;
+        if self.group.is_empty() {
+            let each = map
+                .ledger
+                .parties()
+                .flat_map(|(group, _)| map.ledger.orders_of(group, self.cursor).take(MAX_ORDERS));
+            let mut orders: Vec<_> = each.collect();
+            orders.sort_unstable_by_key(|(_, order)| order.number);
+            return Ok(page(&map, orders.into_iter(), self.cursor, Place::Joined));
+        }
+
+        let group = Name::new(&self.group)?;
+        let mut changes = service.published.subscribe(Topic::Group(map.name.clone(), group.clone()));
+        drop(map);
+        let mut known_place = self.place;
+        loop {
+            let orders = {
+                let snapshot = service.published.latest();
+                let map = snapshot.state.map(&self.map)?;
+                if self.incarnation != 0 {
+                    map.attached(&group, self.incarnation)?;
+                }
+                let place = map.ledger.party(&group).map_or(Place::Left, |party| party.place());
+                page(map, map.ledger.orders_of(&group, self.cursor), self.cursor, place)
+            };
+            let is_news =
+                !orders.orders.is_empty() || *known_place.get_or_insert(orders.place) != orders.place;
+            if is_news || !service.long_poll(&mut changes, deadline).await? {
+                return Ok(orders);
+            }
+        }
+    }
+}
+
+impl Handle for v1::ReportsRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Read(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Reports> {
+        let (deadline, mut changes) = (deadline(self.wait_ms), service.leases.reported.subscribe());
+        let map = service.read().await?.state.map(&self.map)?.clone();
+        loop {
+            let (reports, cursor) = service.leases.reports(&map, self.cursor);
+            if !reports.is_empty() || !service.long_poll(&mut changes, deadline).await? {
+                return Ok(v1::Reports { reports, cursor });
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! Everything that a process takes from the world except its disk: clocks, randomness, tasks and the network.
+//!
+//! Code above this crate gets these from a [`Host`] and from `tokio::time`, never from the operating system.
+//! So the simulator can run that same code on one thread, in virtual time, and crash or pause it at will.
+
+mod channel;
+pub mod net;
+mod platform;
+mod secret;
+mod system;
+
+pub use channel::{Channel, Exchange, NetError};
+pub use platform::{Host, PeerService, Platform, Task, blocking};
+pub use secret::Secret;
+pub use system::System;

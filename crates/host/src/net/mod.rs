@@ -1,0 +1,13 @@
+//! Real sockets. One port carries HTTP/1, HTTP/2 and the node-to-node protocol, with or without TLS.
+
+mod address;
+mod http2;
+mod peer;
+mod security;
+mod server;
+
+pub use address::{Address, InvalidAddress};
+pub(crate) use http2::Http2;
+pub(crate) use peer::PeerPool;
+pub use security::{Security, Stream, Tls, TlsError};
+pub use server::{Server, accept};

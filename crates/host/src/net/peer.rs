@@ -1,0 +1,115 @@
+//! The node-to-node protocol on a socket.
+//!
+//! The caller opens with a zero byte, which no HTTP request starts with, and 32 bytes that prove the cluster
+//! secret; the server answers with one byte. Then requests and replies alternate, each a 32-bit length and
+//! its bytes. A connection carries one call at a time, so a large message never delays a heartbeat, and a call
+//! wakes no task but its own.
+
+use std::{collections::BTreeMap, io};
+
+use bytes::{Buf, Bytes, BytesMut};
+use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+
+use super::security::{Security, Stream};
+use crate::{platform::PeerService, secret::Secret};
+
+pub(super) const FIRST_BYTE: u8 = 0;
+const WELCOME: u8 = 1;
+const REFUSED: u8 = 0;
+/// Room for the largest command or row, with a message around it.
+const MAX_FRAME_BYTES: usize = 320 << 20;
+const MAX_IDLE_PER_ADDRESS: usize = 16;
+
+pub(super) type Connection = BufReader<Box<dyn Stream>>;
+
+fn proof(security: &Security) -> [u8; 32] {
+    security.cluster_secret.as_ref().map_or([0; 32], Secret::peer_proof)
+}
+
+async fn write_frame(connection: &mut Connection, frame: Bytes) -> io::Result<()> {
+    let length = (frame.len() as u32).to_be_bytes();
+    connection.write_all_buf(&mut Buf::chain(&length[..], frame)).await?;
+    connection.flush().await
+}
+
+async fn read_frame(connection: &mut Connection) -> io::Result<Bytes> {
+    let length = connection.read_u32().await? as usize;
+    if length > MAX_FRAME_BYTES {
+        return Err(io::Error::other(format!("a node sent a message of {length} bytes")));
+    }
+    let mut frame = BytesMut::with_capacity(length.min(4 << 20));
+    let mut rest = connection.take(length as u64);
+    while frame.len() < length {
+        if rest.read_buf(&mut frame).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(frame.freeze())
+}
+
+/// Reads a caller's opening and answers it. `certified` is what TLS made of the caller.
+pub(super) async fn admit(
+    connection: &mut Connection,
+    security: &Security,
+    certified: bool,
+) -> io::Result<()> {
+    let mut opening = [0; 33];
+    connection.read_exact(&mut opening).await?;
+    let welcome = certified && bool::from(opening[1..].ct_eq(&proof(security)));
+    connection.write_u8(if welcome { WELCOME } else { REFUSED }).await?;
+    connection.flush().await?;
+    if welcome { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+}
+
+pub(super) async fn serve(mut connection: Connection, service: &dyn PeerService) -> io::Result<()> {
+    loop {
+        let request = read_frame(&mut connection).await?;
+        write_frame(&mut connection, service.answer(request).await?).await?;
+    }
+}
+
+/// Idle connections to other nodes.
+pub(crate) struct PeerPool {
+    security: Security,
+    idle: Mutex<BTreeMap<String, Vec<Connection>>>,
+}
+
+impl PeerPool {
+    pub fn new(security: Security) -> Self {
+        Self { security, idle: Mutex::default() }
+    }
+
+    pub async fn call(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
+        let idle = self.idle.lock().get_mut(address).and_then(Vec::pop);
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => self.open(address).await?,
+        };
+        let exchange = async {
+            write_frame(&mut connection, request).await?;
+            read_frame(&mut connection).await
+        };
+        // If the node restarted, its other idle connections are dead too.
+        let reply = exchange.await.inspect_err(|_| drop(self.idle.lock().remove(address)))?;
+        let mut idle = self.idle.lock();
+        match idle.get_mut(address) {
+            Some(pool) if pool.len() < MAX_IDLE_PER_ADDRESS => pool.push(connection),
+            Some(_) => {}
+            None => drop(idle.insert(address.to_owned(), vec![connection])),
+        }
+        Ok(reply)
+    }
+
+    async fn open(&self, address: &str) -> io::Result<Connection> {
+        let mut connection = BufReader::new(self.security.connect(address).await?);
+        connection.write_all(&[&[FIRST_BYTE][..], &proof(&self.security)].concat()).await?;
+        connection.flush().await?;
+        match connection.read_u8().await? {
+            WELCOME => Ok(connection),
+            REFUSED => Err(io::Error::other("it refused this node's certificate or cluster secret")),
+            _ => Err(io::Error::other("it is not a Shardwright node, or it differs from this one in TLS")),
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Serves one port: HTTP and gRPC for clients, and the node-to-node protocol.
+
+use std::{io, pin::pin, sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto::Builder,
+    service::TowerToHyperService,
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::{
+    peer::{self, Connection},
+    security::{Security, Stream},
+};
+use crate::platform::PeerService;
+
+/// How long a caller may take to say what it is, or to send a request's headers.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long requests in flight may run on once the server is told to stop.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_STREAMS_PER_CONNECTION: u32 = 8192;
+const MAX_BUFFER_BYTES: usize = 64 << 10;
+const TOO_MANY_CONNECTIONS: &str = concat!(
+    "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-type: application/json\r\n\r\n",
+    r#"{"error":{"code":"overloaded","message":"this node is at its --max-connections; try again later"}}"#
+);
+
+/// What a node serves on its port.
+pub struct Server {
+    pub http: axum::Router,
+    pub peers: Arc<dyn PeerService>,
+    pub security: Security,
+    /// Counts clients only, so that no crowd can keep the other nodes out.
+    pub max_connections: usize,
+}
+
+/// The next connection. Waits out errors, such as running out of file descriptors.
+pub async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => return socket,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                sleep(Duration::from_millis(250)).await;
+            }
+        }
+    }
+}
+
+impl Server {
+    /// Serves until `stop` is cancelled and the requests in flight have ended.
+    pub async fn run(self, listener: TcpListener, stop: CancellationToken) {
+        let clients = Semaphore::new(self.max_connections);
+        let shared = Arc::new((self, clients));
+        let connections = TaskTracker::new();
+        while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
+            let (shared, stop) = (shared.clone(), stop.child_token());
+            connections.spawn(async move {
+                if let Err(error) = shared.0.serve(socket, &shared.1, &stop).await {
+                    tracing::debug!(%error, "a connection ended");
+                }
+            });
+        }
+        drop(listener);
+        connections.close();
+        connections.wait().await;
+    }
+
+    async fn serve(
+        &self,
+        socket: TcpStream,
+        clients: &Semaphore,
+        stop: &CancellationToken,
+    ) -> io::Result<()> {
+        let opening = stop.run_until_cancelled(timeout(OPENING_TIMEOUT, self.open(socket)));
+        let Some(opened) = opening.await else { return Ok(()) };
+        let (mut connection, is_peer) = opened??;
+        if is_peer {
+            return stop.run_until_cancelled(peer::serve(connection, &*self.peers)).await.unwrap_or(Ok(()));
+        }
+        let Ok(_permit) = clients.try_acquire() else {
+            connection.write_all(TOO_MANY_CONNECTIONS.as_bytes()).await?;
+            return connection.shutdown().await;
+        };
+
+        serve_http(connection, self.http.clone(), stop.clone()).await
+    }
+
+    /// Also tells whether the caller is a node.
+    async fn open(&self, socket: TcpStream) -> io::Result<(Connection, bool)> {
+        let (stream, certified) = self.security.handshake(socket).await?;
+        let mut connection = BufReader::new(stream);
+        let is_peer = connection.fill_buf().await?.first() == Some(&peer::FIRST_BYTE);
+        if is_peer {
+            peer::admit(&mut connection, &self.security, certified).await?;
+        }
+        Ok((connection, is_peer))
+    }
+}
+
+fn serve_http<S: Stream>(
+    connection: S,
+    router: axum::Router,
+    stop: CancellationToken,
+) -> BoxFuture<'static, io::Result<()>> {
+    Box::pin(async move {
+        let mut builder = Builder::new(TokioExecutor::new());
+        builder
+            .http1()
+            .timer(TokioTimer::new())
+            .header_read_timeout(OPENING_TIMEOUT)
+            .max_buf_size(MAX_BUFFER_BYTES);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(Duration::from_secs(30))
+            .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+            .max_send_buf_size(MAX_BUFFER_BYTES);
+        let service = TowerToHyperService::new(router);
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(connection), service));
+        if let Some(ended) = stop.run_until_cancelled(serving.as_mut()).await {
+            return ended.map_err(io::Error::other);
+        }
+        serving.as_mut().graceful_shutdown();
+        timeout(DRAIN_TIMEOUT, serving).await?.map_err(io::Error::other)
+    })
+}

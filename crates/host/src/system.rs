@@ -1,0 +1,58 @@
+//! The real platform.
+
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::{
+    channel::Channel,
+    net::{Http2, PeerPool, Security},
+    platform::{Host, Platform},
+};
+
+#[cfg(target_os = "linux")]
+const COUNTS_SUSPEND: ClockId = ClockId::Boottime;
+#[cfg(not(target_os = "linux"))]
+const COUNTS_SUSPEND: ClockId = ClockId::Monotonic;
+
+/// The operating system's clocks and TCP.
+pub struct System {
+    security: Security,
+    peers: PeerPool,
+}
+
+impl System {
+    pub fn host(security: Security) -> Host {
+        Host::new(Arc::new(Self { peers: PeerPool::new(security.clone()), security }))
+    }
+}
+
+#[async_trait]
+impl Platform for System {
+    fn unix_millis(&self) -> u64 {
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64)
+    }
+
+    fn uptime(&self) -> Duration {
+        let now = clock_gettime(COUNTS_SUSPEND);
+        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+    }
+
+    fn random(&self) -> u64 {
+        rand::random()
+    }
+
+    fn channel(&self, address: &str) -> Channel {
+        Channel::new(Http2::new(address, self.security.clone()))
+    }
+
+    async fn call_peer(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
+        self.peers.call(address, request).await
+    }
+}

@@ -1,0 +1,64 @@
+//! A group's entry in a config.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    limits::{MAX_SERVER_BYTES, MAX_SERVERS},
+    name::excerpt,
+};
+
+/// An owner of shards: where it can be reached, and how large a share it should get.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Group {
+    /// Addresses for routers. The controller stores them and never connects to them.
+    pub servers: Vec<String>,
+    /// The group's share is `shards × weight / total weight`. Weight 0 drains it.
+    pub weight: u32,
+}
+
+impl Default for Group {
+    fn default() -> Self {
+        Self { servers: Vec::new(), weight: 1 }
+    }
+}
+
+impl Group {
+    /// A group of weight 1.
+    pub fn new(servers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { servers: servers.into_iter().map(Into::into).collect(), weight: 1 }
+    }
+
+    /// The same group with another weight.
+    #[must_use]
+    pub fn with_weight(self, weight: u32) -> Self {
+        Self { weight, ..self }
+    }
+
+    /// What is wrong with a list of servers, if anything.
+    #[doc(hidden)]
+    pub fn check_servers(servers: &[String]) -> Result<(), String> {
+        if servers.len() > MAX_SERVERS {
+            return Err(format!("it has {} servers, and the limit is {MAX_SERVERS}", servers.len()));
+        }
+        servers.iter().try_for_each(|server| {
+            let problem = if server.trim().is_empty() {
+                "is empty".to_owned()
+            } else if server.len() > MAX_SERVER_BYTES {
+                format!("is longer than {MAX_SERVER_BYTES} bytes")
+            } else if server.chars().any(char::is_control) {
+                "contains a control character".to_owned()
+            } else {
+                return Ok(());
+            };
+            Err(format!("its server address {} {problem}", excerpt(server)))
+        })
+    }
+
+    /// Equal, but for the order of the servers.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let within = |a: &Self, b: &Self| a.servers.iter().all(|server| b.servers.contains(server));
+        self.weight == other.weight && within(self, other) && within(other, self)
+    }
+}

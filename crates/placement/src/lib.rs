@@ -1,0 +1,26 @@
+//! Which group should own which shard.
+//!
+//! Everything here is pure: integers only, with no clock, no randomness and no hash order. Replicas run
+//! [`plan`] when they apply a logged change, so its results are frozen. A different algorithm has to be a
+//! different command, or replicas on two releases would diverge.
+
+mod balance;
+mod change;
+mod config;
+mod delta;
+mod group;
+pub mod keys;
+pub mod limits;
+mod name;
+mod plan;
+mod seats;
+
+pub use change::{Change, Refusal};
+pub use config::Config;
+pub use delta::{Delta, Move};
+pub use group::Group;
+pub use name::{InvalidName, Name, excerpt, some_of};
+pub use plan::{Plan, plan};
+
+/// A shard's number within its map, counted from 0.
+pub type Shard = u32;

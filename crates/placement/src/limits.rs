@@ -1,0 +1,14 @@
+//! The stated limits of a map.
+
+/// Shards in a map.
+pub const MAX_SHARDS: u32 = 1 << 20;
+/// Groups in a map.
+pub const MAX_GROUPS: usize = 1 << 16;
+/// Servers in a group.
+pub const MAX_SERVERS: usize = 64;
+/// Bytes in one server address.
+pub const MAX_SERVER_BYTES: usize = 512;
+/// Bytes in all the server addresses of a map. With the limits above, a config always fits in a message.
+pub const MAX_MAP_SERVER_BYTES: usize = 64 << 20;
+/// Characters in a name.
+pub const MAX_NAME_CHARS: usize = 128;

@@ -1,0 +1,80 @@
+//! The shard table of a config: one word a shard, in pages that copies share.
+//!
+//! Cloning costs a pointer a page, a write copies one page, and comparing two relatives skips the pages that
+//! they still share. That is what makes a Move cheap on the largest map.
+
+use std::sync::Arc;
+
+use crate::Shard;
+
+const PAGE_SHARDS: usize = 4096;
+
+/// A group's place in its config's roster. Slots never leave the crate and are reused.
+pub(crate) type Slot = usize;
+/// The slot of "no group".
+pub(crate) const NOBODY: Slot = 0;
+
+/// One shard's entry: its group's slot, and whether it is pinned there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Seat(u32);
+
+impl Seat {
+    const PIN: u32 = 1 << 31;
+
+    pub fn new(slot: Slot, pinned: bool) -> Self {
+        Self(slot as u32 | if pinned { Self::PIN } else { 0 })
+    }
+
+    pub fn slot(self) -> Slot {
+        (self.0 & !Self::PIN) as Slot
+    }
+
+    pub fn pinned(self) -> bool {
+        self.0 & Self::PIN != 0
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Seats {
+    pages: Vec<Arc<[Seat]>>,
+    len: u32,
+}
+
+impl Seats {
+    pub fn empty(len: u32) -> Self {
+        let empty = Seat::new(NOBODY, false);
+        let full: Arc<[Seat]> = vec![empty; PAGE_SHARDS.min(len as usize)].into();
+        let mut pages = vec![full; len as usize / PAGE_SHARDS];
+        let rest = len as usize % PAGE_SHARDS;
+        pages.extend((rest > 0).then(|| vec![empty; rest].into()));
+        Self { pages, len }
+    }
+
+    pub fn len(&self) -> u32 {
+        self.len
+    }
+
+    pub fn get(&self, shard: Shard) -> Option<Seat> {
+        self.pages.get(shard as usize / PAGE_SHARDS)?.get(shard as usize % PAGE_SHARDS).copied()
+    }
+
+    /// Always unshares the page, even for an equal seat: the slot may have passed to another group.
+    pub fn set(&mut self, shard: Shard, seat: Seat) {
+        Arc::make_mut(&mut self.pages[shard as usize / PAGE_SHARDS])[shard as usize % PAGE_SHARDS] = seat;
+    }
+
+    /// Each page, with the number of its first shard.
+    pub fn pages(&self) -> impl DoubleEndedIterator<Item = (Shard, &[Seat])> {
+        self.pages.iter().enumerate().map(|(page, seats)| ((page * PAGE_SHARDS) as Shard, &seats[..]))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Seat> {
+        self.pages.iter().flat_map(|page| page.iter().copied())
+    }
+
+    /// The pages that two tables of one length do not share.
+    pub fn unshared<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (Shard, &'a [Seat], &'a [Seat])> {
+        let pairs = self.pages().zip(other.pages());
+        pairs.filter(|((_, a), (_, b))| !std::ptr::eq(*a, *b)).map(|((first, a), (_, b))| (first, a, b))
+    }
+}

@@ -1,0 +1,28 @@
+//! The controller's API as it travels: the generated messages, the errors, and the plain Rust types that the
+//! client returns and that HTTP sends as JSON.
+
+pub mod access;
+mod error;
+pub mod model;
+mod pack;
+mod rpc;
+mod wire;
+
+pub use error::{Code, Error};
+pub use pack::{Packer, pack_config, unpack_config};
+pub use rpc::{CallError, Connection, DEFAULT_MAP, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc, headers, map_name};
+pub use wire::FromWire;
+
+/// The public messages, and the service.
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/shardwright.v1.rs"));
+
+    /// Their descriptors, for gRPC reflection.
+    pub const REFLECTION: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reflection.bin"));
+}
+
+/// What the controller logs and stores.
+#[allow(clippy::large_enum_variant, reason = "generated")]
+pub mod stored {
+    include!(concat!(env!("OUT_DIR"), "/shardwright.stored.rs"));
+}

@@ -1,0 +1,51 @@
+//! The nodes of a Raft cluster.
+
+use crate::{v1, wire::mirror};
+
+mirror! {
+    /// One node's view of its cluster.
+    pub struct Cluster from v1::Cluster {
+        /// The node that answered.
+        id: u64,
+        /// The leader, if that node can reach one.
+        leader: Option<u64>,
+        /// The Raft term, which each election raises.
+        term: u64,
+        /// Random, and fixed when the cluster forms. Empty until then.
+        cluster_id: String,
+        /// Its nodes, by id.
+        members: Vec<Member>,
+    }
+
+    /// A node of a cluster.
+    pub struct Member from v1::Member {
+        /// Its `--id`.
+        id: u64,
+        /// Where the other nodes reach it.
+        address: String,
+        /// False while it is a learner.
+        voter: bool,
+        /// Whether it answers the leader. Absent if there is no leader to ask.
+        reachable: Option<bool>,
+        /// How many log entries it lacks. Absent if there is no leader to ask.
+        lag: Option<u64>,
+    }
+
+    /// Each replica's hash of its state, at one log index.
+    pub struct Audit from v1::Audit {
+        /// The log index.
+        index: u64,
+        /// One for each member.
+        replicas: Vec<ReplicaHash>,
+    }
+
+    /// One replica's part in an audit.
+    pub struct ReplicaHash from v1::ReplicaHash {
+        /// The member.
+        id: u64,
+        /// Its hash.
+        hash: Option<String>,
+        /// Why it gave none.
+        error: Option<String>,
+    }
+}

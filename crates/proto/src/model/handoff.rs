@@ -1,0 +1,258 @@
+//! Holders, hand-offs and the worker protocol.
+
+use std::collections::BTreeMap;
+
+use shardwright_placement::Name;
+
+use super::configs::MapInfo;
+use crate::{
+    error::Error,
+    v1,
+    wire::{FromWire, mirror, mirror_enum},
+};
+
+mirror_enum! {
+    /// One step of a hand-off. They sort in the order that they happen.
+    pub enum Step {
+        /// The target warms up, or copies from the holder, which still serves.
+        Prepare = "prepare",
+        /// The holder stops serving, and passes on its last changes.
+        Release = "release",
+        /// The new holder starts serving.
+        Acquire = "acquire",
+        /// A group deletes its old copy, or what it had prepared.
+        Drop = "drop",
+    }
+
+    /// A group's place in its map.
+    pub enum Place {
+        /// It is in the newest config.
+        Joined = "joined",
+        /// It is not, but still holds or owes something.
+        Leaving = "leaving",
+        /// It is not, and holds and owes nothing: it is safe to stop.
+        Left = "left",
+    }
+
+    /// What the controller knows of a group's process.
+    pub enum Health {
+        /// It has none.
+        Unattached = "unattached",
+        /// It is attached, and renewing.
+        Up = "up",
+        /// It has stopped, and a successor is expected.
+        Restarting = "restarting",
+        /// It has not been heard from for a lease.
+        Silent = "silent",
+    }
+}
+
+#[doc(hidden)]
+impl FromWire<Option<i32>> for Option<Step> {
+    fn from_wire(wire: Option<i32>) -> Result<Self, Error> {
+        wire.map(Step::from_wire).transpose()
+    }
+}
+
+mirror! {
+    /// How far a map's holders are from its newest config.
+    pub struct Status from v1::Status {
+        /// The map.
+        #[serde(flatten)]
+        map: MapInfo,
+        /// Every shard is served by its target, and no drop is owed.
+        settled: bool,
+        /// The state of the map in one sentence.
+        verdict: String,
+        /// The group that has each shard now.
+        holders: Vec<Option<Name>>,
+        /// The shards that keep the map from being settled, ascending.
+        unsettled: Vec<u32>,
+        /// The groups of the config, and those outside it that hold, owe or are attached.
+        groups: Vec<GroupStatus>,
+        /// Up to 1,000 hand-offs: first those in flight, then those that wait.
+        handoffs: Vec<Handoff>,
+        /// How many hand-offs are in flight.
+        in_flight: u32,
+        /// How many shards have a target and are served by nobody.
+        unserved: u32,
+    }
+
+    /// One group's part in a map.
+    pub struct GroupStatus from v1::GroupStatus {
+        /// Its name.
+        name: Name,
+        /// Its addresses.
+        servers: Vec<String>,
+        /// Its weight, or 0 if it is not in the config.
+        weight: u32,
+        /// Whether it is in the config.
+        place: Place,
+        /// Whether its process is there.
+        health: Health,
+        /// How many shards the config gives it.
+        target: u32,
+        /// How many it holds.
+        held: u32,
+        /// How many orders it has not acknowledged.
+        orders: u32,
+        /// How many shards it holds, is handing off, or owes a drop of. At 0 it has nothing to lose.
+        unfinished: u32,
+        /// What its process last published, or null.
+        #[schema(value_type = Option<Object>)]
+        report: serde_json::Value,
+    }
+
+    /// A shard on its way to its target.
+    pub struct Handoff from v1::Handoff {
+        /// The shard.
+        shard: u32,
+        /// The group that it comes from.
+        from: Option<Name>,
+        /// The group that it goes to.
+        to: Option<Name>,
+        /// The step under way. Absent if it has not started.
+        step: Option<Step>,
+        /// The epoch of that step.
+        epoch: u64,
+        /// How long it has been at that step.
+        age_ms: u64,
+        /// The group that has to act, if any.
+        waits_on: Option<Name>,
+        /// What it waits for, in words.
+        waits_for: String,
+        /// The last failure.
+        error: Option<String>,
+    }
+
+    /// Where a shard is served.
+    pub struct Location from v1::Location {
+        /// The shard.
+        shard: u32,
+        /// The group that holds it.
+        holder: Option<Name>,
+        /// The holder's fencing token. 0 in a table map.
+        epoch: u64,
+        /// The holder's addresses.
+        servers: Vec<String>,
+    }
+
+    /// Who holds each shard, and how to reach them.
+    pub struct Routes from v1::Routes {
+        /// The map's newest version.
+        version: u64,
+        /// The history that it belongs to.
+        generation: u64,
+        /// Each shard's holder.
+        holders: Vec<Option<Name>>,
+        /// Each shard's epoch. 0 in a table map, and where there is no holder.
+        epochs: Vec<u64>,
+        /// Each group's addresses.
+        servers: BTreeMap<Name, Vec<String>>,
+    }
+
+    /// What changed in a map's routes.
+    pub struct RouteChanges from v1::RouteChanges {
+        /// The map's newest version.
+        version: u64,
+        /// The history that it belongs to.
+        generation: u64,
+        /// The shards with another holder or epoch.
+        changes: Vec<RouteChange>,
+        /// The groups that are new, or whose addresses changed.
+        servers: BTreeMap<Name, Vec<String>>,
+        /// The groups that are gone.
+        removed: Vec<Name>,
+    }
+
+    /// One shard's new route.
+    pub struct RouteChange from v1::RouteChange {
+        /// The shard.
+        shard: u32,
+        /// Its holder.
+        holder: Option<Name>,
+        /// Its epoch.
+        epoch: u64,
+    }
+
+    /// A shard, and the epoch at which a group holds it.
+    #[derive(Copy, serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    pub struct Holding from v1::Holding {
+        /// The shard.
+        shard: u32,
+        /// The epoch.
+        epoch: u64,
+    }
+
+    /// A process's admission to its group.
+    pub struct Attachment from v1::Attachment {
+        /// Names this process in later calls. 0 if it must stop, because an operator made its group leave.
+        incarnation: u64,
+        /// How long each renewal lasts, counted from when it was sent.
+        lease_ms: u64,
+        /// The map.
+        map: MapInfo,
+        /// In a durable map, the shards that the group serves and has no order for.
+        holdings: Vec<Holding>,
+    }
+
+    /// Where a group stands.
+    pub struct Standing from v1::Standing {
+        /// Whether it is in the config.
+        place: Place,
+    }
+
+    /// What one group must do for one shard.
+    pub struct Order from v1::Order {
+        /// The group that must do it.
+        group: Name,
+        /// The shard.
+        shard: u32,
+        /// The hand-off's epoch.
+        epoch: u64,
+        /// What to do.
+        step: Step,
+        /// The other group of the hand-off, if there is one.
+        peer: Option<Name>,
+        /// That group's addresses.
+        servers: Vec<String>,
+    }
+
+    /// Orders that have not been acknowledged.
+    pub struct Orders from v1::Orders {
+        /// In the order that they were given.
+        orders: Vec<Order>,
+        /// Pass this back to get only later ones.
+        cursor: u64,
+        /// Whether the group is in the config.
+        place: Place,
+    }
+
+    /// What became of a batch of acknowledgements.
+    pub struct Acked from v1::Acked {
+        /// How many matched a pending order.
+        accepted: u32,
+        /// How many were late or repeated, which is harmless.
+        ignored: u32,
+    }
+
+    /// What workers have published.
+    pub struct Reports from v1::Reports {
+        /// By group: those that changed since the cursor.
+        #[schema(value_type = Object)]
+        reports: BTreeMap<Name, serde_json::Value>,
+        /// Pass this back to get only later ones.
+        cursor: u64,
+    }
+
+    /// What giving up on a group did, or would do.
+    pub struct Abandoned from v1::Abandoned {
+        /// False if this is only a preview.
+        done: bool,
+        /// Shards that go back to a group that still has a frozen copy.
+        recovered: Vec<u32>,
+        /// Shards that start again, empty.
+        lost: Vec<u32>,
+    }
+}

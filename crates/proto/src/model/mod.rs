@@ -1,0 +1,12 @@
+//! The API's replies as plain Rust types. Their serde form is the HTTP API's JSON.
+
+mod cluster;
+mod configs;
+mod handoff;
+
+pub use cluster::{Audit, Cluster, Member, ReplicaHash};
+pub use configs::{Config, Difference, Event, HistoryPage, MapInfo, MapList, Mode, Outcome};
+pub use handoff::{
+    Abandoned, Acked, Attachment, GroupStatus, Handoff, Health, Holding, Location, Order, Orders, Place,
+    Reports, RouteChange, RouteChanges, Routes, Standing, Status, Step,
+};

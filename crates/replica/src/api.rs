@@ -1,0 +1,76 @@
+//! A node's administration in the public API's messages. The controller and the store both offer it.
+
+use prometheus_client::{encoding::text, registry::Registry};
+use shardwright_host::net::Address;
+use shardwright_proto::{
+    Code, Error,
+    v1::{self, members_request::Change},
+};
+
+use crate::{
+    error::{MemberError, WriteError},
+    membership::MemberChange,
+    node::Node,
+};
+
+/// The cluster as this node sees it.
+pub fn describe(node: &Node) -> v1::Cluster {
+    let (reports, status) = (node.member_reports(), node.status().clone());
+    let member = |member: crate::Member| {
+        let report = reports.iter().find(|report| report.member.id == member.id);
+        let (reachable, lag) = report.map(|report| (report.reachable, report.lag)).unzip();
+        v1::Member { id: member.id, address: member.address, voter: member.voter, reachable, lag }
+    };
+    v1::Cluster {
+        id: status.id,
+        leader: status.leader,
+        term: status.term,
+        cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
+        members: status.members.into_iter().map(member).collect(),
+    }
+}
+
+/// Fails with [`Code::Unavailable`] if the leader has to be asked instead.
+pub async fn change_members(node: &Node, request: &v1::MembersRequest) -> Result<v1::Cluster, Error> {
+    let place = |node: &v1::members_request::Node| match node.address.parse::<Address>() {
+        Ok(address) => Ok((node.id, address.to_string())),
+        Err(error) => Err(Error::invalid(error.to_string())),
+    };
+    let change = match request.change.as_ref().ok_or_else(|| Error::invalid("the request names no change"))? {
+        Change::Add(node) => place(node).map(|(id, address)| MemberChange::Add(id, address))?,
+        Change::Remove(id) => MemberChange::Remove(*id),
+        Change::Replace(replace) => {
+            let (new, address) = place(&replace.new.clone().unwrap_or_default())?;
+            MemberChange::Replace { old: replace.old, new, address }
+        }
+        Change::SetAddress(node) => place(node).map(|(id, address)| MemberChange::SetAddress(id, address))?,
+        Change::TransferLeader(id) => MemberChange::TransferLeader(*id),
+    };
+    node.change_members(change).await.map_err(|error| match error {
+        MemberError::NotLeader => Error::new(Code::Unavailable, error.to_string()),
+        MemberError::NoSuchMember(_) => Error::new(Code::NotFound, error.to_string())
+            .with_help("`shardwright member list` shows the members"),
+        MemberError::Refused(_) => Error::new(Code::Conflict, error.to_string()),
+        MemberError::Unfinished(_) => Error::new(Code::Unknown, error.to_string()),
+    })?;
+    Ok(describe(node))
+}
+
+pub async fn audit(node: &Node) -> Result<v1::Audit, WriteError> {
+    let (index, hashes) = node.audit().await?;
+    let replica = |(id, hash): (u64, Result<u64, String>)| v1::ReplicaHash {
+        id,
+        hash: hash.as_ref().ok().map(|hash| format!("{hash:016x}")),
+        error: hash.err(),
+    };
+    Ok(v1::Audit { index, replicas: hashes.into_iter().map(replica).collect() })
+}
+
+/// The content type of [`render_metrics`].
+pub const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub fn render_metrics(registry: &Registry) -> String {
+    let mut rendered = String::new();
+    text::encode(&mut rendered, registry).expect("writing to a string cannot fail");
+    rendered
+}

@@ -1,0 +1,55 @@
+//! Hashes of the whole state, taken by every replica at the same log index.
+
+use std::{io, sync::Arc};
+
+use shardwright_host::Host;
+use tokio::sync::watch;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::rows::{Chunks, View};
+
+/// The latest audit's index, and its hash once that is known.
+#[derive(Default)]
+pub(crate) struct Audits(watch::Sender<(u64, Option<u64>)>);
+
+impl Audits {
+    /// Hashes `view` in the background. A later audit ends this one.
+    pub fn start(self: &Arc<Self>, index: u64, view: View) {
+        self.0.send_replace((index, None));
+        let audits = self.clone();
+        Host::current().map(|host| {
+            host.spawn(async move {
+                if let Err(error) = audits.hash(index, view).await {
+                    tracing::error!(%error, "cannot hash the state");
+                }
+            })
+        });
+    }
+
+    async fn hash(&self, index: u64, view: View) -> io::Result<()> {
+        let (mut chunks, mut hash) = (Chunks::new(view), Xxh3::new());
+        while self.0.borrow().0 == index {
+            let rows = chunks.read()?;
+            if rows.is_empty() {
+                self.0.send_if_modified(|latest| {
+                    latest.0 == index && latest.1.replace(hash.digest()).is_none()
+                });
+                break;
+            }
+            for part in rows.iter().flat_map(|(key, value)| [key, value]) {
+                hash.update(&(part.len() as u64).to_be_bytes());
+                hash.update(part);
+            }
+            tokio::task::yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// Waits for the hash at `index`. Gives `None` if a later audit replaced that one.
+    pub async fn result(&self, index: u64) -> Option<u64> {
+        let mut latest = self.0.subscribe();
+        let latest =
+            latest.wait_for(|(at, hash)| *at > index || (*at == index && hash.is_some())).await.ok()?;
+        latest.1.filter(|_| latest.0 == index)
+    }
+}

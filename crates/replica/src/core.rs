@@ -1,0 +1,168 @@
+//! What the parts of a running node share.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64, Ordering},
+};
+
+use openraft::{Config, Instant as _, RaftMetrics, SnapshotPolicy, async_runtime::WatchReceiver};
+use parking_lot::Mutex;
+use shardwright_host::{Host, blocking};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+
+use crate::{
+    NodeId,
+    audit::Audits,
+    disk::Disk,
+    error::Fault,
+    identity::Identity,
+    machine::AnyMachine,
+    metrics::Metrics,
+    peer::{caller::Caller, outbound::Network},
+    raft::{
+        Raft,
+        log::Log,
+        state::StateMachine,
+        types::{Membership, Types},
+    },
+    settings::Settings,
+    status::Status,
+};
+
+pub(crate) struct Core {
+    pub host: Host,
+    pub settings: Settings,
+    pub identity: Arc<Identity>,
+    pub disk: Arc<dyn Disk>,
+    pub raft: Raft,
+    pub caller: Caller,
+    pub audits: Arc<Audits>,
+    pub metrics: Metrics,
+    pub applied_bytes: Arc<AtomicU64>,
+    pub status: watch::Sender<Status>,
+    pub fault: watch::Sender<Option<Fault>>,
+    /// Asks for the status to be brought up to date now.
+    pub refresh: Notify,
+    /// Held for the length of a change of members.
+    pub changing_members: tokio::sync::Mutex<()>,
+    sending_snapshot: std::sync::Weak<()>,
+    /// Whether Raft's messages are let in.
+    open: AtomicBool,
+    leader_heard: Mutex<Option<Instant>>,
+}
+
+fn raft_config(settings: &Settings) -> Result<Config, Fault> {
+    let heartbeat = settings.heartbeat.as_millis() as u64;
+    let config = Config {
+        heartbeat_interval: heartbeat,
+        election_timeout_min: heartbeat * 3,
+        election_timeout_max: heartbeat * 6,
+        enable_pre_vote: Some(true),
+        // A restarted leader's state may be behind what it acknowledged, so it has to be elected again.
+        enable_leader_restore: Some(false),
+        // openraft counts entries, and ours differ a millionfold in size. The keeper compacts by bytes.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        backoff: "20ms 40ms ...200ms".to_owned(),
+        ..Config::default()
+    };
+    config.validate().map_err(|error| Fault::Mismatch(format!("--heartbeat cannot be used: {error}")))
+}
+
+impl Core {
+    /// Recovers from `disk` and starts Raft, which stays passive until the node has a cluster.
+    pub async fn start(
+        host: Host,
+        settings: Settings,
+        disk: Arc<dyn Disk>,
+        machine: Box<dyn AnyMachine>,
+    ) -> Result<Self, Fault> {
+        let config = Arc::new(raft_config(&settings)?);
+        let identity = Arc::new(Identity::open(disk.clone(), &settings, &host)?);
+        let metrics = Metrics::default();
+        let mut log = Log::open(disk.clone(), metrics.fsync_seconds.clone())?;
+        let state = blocking(|| StateMachine::open(disk.clone(), machine))?;
+        if state.last_applied() < log.purged() {
+            return Err(Fault::Damaged(format!(
+                "the state in {} is older than its log reaches",
+                disk.place()
+            )));
+        }
+        if let Some(applied) = state.last_applied() {
+            log.catch_up_with(applied).await?;
+        }
+
+        let (audits, applied_bytes) = (state.audits.clone(), state.applied_bytes.clone());
+        let caller = Caller::new(host.clone(), identity.clone());
+        let network = Network { caller: caller.clone(), sending_snapshot: Arc::new(()) };
+        let sending_snapshot = Arc::downgrade(&network.sending_snapshot);
+        let raft = Raft::new(identity.node, config, network, log, state).await;
+        Ok(Self {
+            raft: raft.map_err(|error| Fault::Storage(error.to_string()))?,
+            status: watch::Sender::new(Status { id: identity.node, ..Status::default() }),
+            fault: watch::Sender::new(None),
+            refresh: Notify::new(),
+            changing_members: tokio::sync::Mutex::new(()),
+            open: AtomicBool::new(false),
+            leader_heard: Mutex::new(None),
+            host,
+            settings,
+            identity,
+            disk,
+            caller,
+            audits,
+            metrics,
+            applied_bytes,
+            sending_snapshot,
+        })
+    }
+
+    /// Records the first fault, which ends the process.
+    pub fn fail(&self, fault: Fault) {
+        self.fault.send_if_modified(|first| first.is_none() && first.replace(fault).is_none());
+    }
+
+    pub fn open(&self) {
+        self.open.store(true, Ordering::Release);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open.load(Ordering::Acquire)
+    }
+
+    pub fn is_sending_snapshot(&self) -> bool {
+        self.sending_snapshot.strong_count() > 1
+    }
+
+    /// A copy, because holding openraft's own would block the node.
+    pub fn raft_metrics(&self) -> RaftMetrics<Types> {
+        self.raft.metrics().borrow_watched().clone()
+    }
+
+    pub fn membership(&self) -> Membership {
+        self.raft.server_metrics().borrow_watched().membership_config.membership().clone()
+    }
+
+    pub fn heard_from_leader(&self, now: Instant) {
+        if !self.is_recent(self.leader_heard.lock().replace(now)) {
+            self.refresh.notify_one();
+        }
+    }
+
+    pub fn hears_leader(&self) -> bool {
+        self.is_recent(*self.leader_heard.lock())
+    }
+
+    fn is_recent(&self, moment: Option<Instant>) -> bool {
+        moment.is_some_and(|moment| moment.elapsed() < self.settings.patience())
+    }
+
+    /// On the leader, whether `node` has answered lately.
+    pub fn reaches(&self, metrics: &RaftMetrics<Types>, node: NodeId) -> bool {
+        let answered = metrics.heartbeat.as_ref().and_then(|acks| *acks.get(&node)?);
+        node == self.identity.node || answered.is_some_and(|at| at.elapsed() < self.settings.patience() * 2)
+    }
+}

@@ -1,0 +1,59 @@
+//! What storage must do, and in what order it must make things durable.
+
+use std::{io, ops::Range};
+
+use bytes::Bytes;
+
+use crate::rows::{Changes, Row, View};
+
+/// Called once a [`LogWrite`] is durable, or has failed.
+pub type Synced = Box<dyn FnOnce(io::Result<()>) + Send>;
+
+/// One atomic change to the log.
+pub struct LogWrite {
+    /// Consecutive entries by index. They replace any stored from the first of them on.
+    pub entries: Vec<(u64, Bytes)>,
+    /// Entries below this index may be forgotten.
+    pub discard_before: Option<u64>,
+    /// Replaces the log's marks.
+    pub marks: Bytes,
+}
+
+/// A node's storage: an identity, a log and the state's rows.
+pub trait Disk: Send + Sync + 'static {
+    /// What to call it in a message.
+    fn place(&self) -> String;
+
+    fn identity(&self) -> io::Result<Option<Bytes>>;
+
+    /// Atomic, and durable on return.
+    fn set_identity(&self, identity: Bytes) -> io::Result<()>;
+
+    /// The marks of the last durable [`LogWrite`].
+    fn log_marks(&self) -> Option<Bytes>;
+
+    /// Durable entries from the start of `range`: at least one, and no more once they reach `max_bytes`.
+    fn read_log(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>>;
+
+    /// Returns at once. Writes become durable in the order given, and after a failure none does.
+    fn write_log(&self, write: LogWrite, synced: Synced);
+
+    fn view(&self) -> View;
+
+    /// Atomic and visible on return, but not durable: a crash may lose the latest commits.
+    fn commit(&self, changes: &Changes) -> io::Result<()>;
+
+    /// Makes every commit so far durable.
+    fn sync_state(&self) -> io::Result<()>;
+
+    /// Starts a second, empty set of rows. It vanishes unless installed.
+    fn stage(&self) -> io::Result<Box<dyn Staging>>;
+}
+
+/// A snapshot on its way in.
+pub trait Staging: Send + Sync {
+    fn add(&mut self, rows: Vec<Row>) -> io::Result<()>;
+
+    /// Replaces the state with these rows. Atomic, and durable on return.
+    fn install(self: Box<Self>) -> io::Result<()>;
+}

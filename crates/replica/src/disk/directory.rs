@@ -1,0 +1,139 @@
+//! A data directory.
+//!
+//! | Name | Holds |
+//! |---|---|
+//! | `lock` | nothing; the running node holds a lock on it |
+//! | `format` | the format version, as text |
+//! | `identity` | the node, disk and cluster ids; written last when a directory is made |
+//! | `log/` | the Raft log |
+//! | `state/` | the machine's rows |
+
+use std::{
+    fs::{self, DirBuilder, File, TryLockError},
+    io,
+    ops::Range,
+    os::unix::fs::DirBuilderExt,
+    path::{self, Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+
+use super::{
+    device::{Disk, LogWrite, Staging, Synced},
+    files::{at, read_if_present, replace, seal, sync_parent, unseal},
+    log_files::LogFiles,
+    state_files::StateFiles,
+};
+use crate::{
+    FORMAT,
+    error::Fault,
+    rows::{Changes, View},
+};
+
+/// Storage in a locked directory.
+pub struct Directory {
+    path: PathBuf,
+    log: LogFiles,
+    state: Arc<StateFiles>,
+    /// Last, so that it is released after the files are closed.
+    _lock: File,
+}
+
+impl Directory {
+    /// Opens `path`, creating it if need be. `log_bytes` is that of the node's settings, and `cache_bytes`
+    /// bounds the memory that the state may use.
+    pub fn open(path: &Path, log_bytes: u64, cache_bytes: u64) -> Result<Self, Fault> {
+        let path = path::absolute(path).map_err(at(path))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(at(&path))?;
+        let lock = File::create(path.join("lock")).map_err(at(&path))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Fault::Locked(path.display().to_string()),
+            TryLockError::Error(error) => at(&path)(error).into(),
+        })?;
+        check_format(&path)?;
+
+        // A node that has lost part of its storage may have forgotten a vote or an entry.
+        let in_use = path.join("identity").exists();
+        for part in [LogFiles::SIGN_OF_LIFE, StateFiles::SIGN_OF_LIFE].map(|part| path.join(part)) {
+            if in_use && !part.exists() {
+                return Err(Fault::Damaged(format!("{} is missing", part.display())));
+            }
+        }
+        let log = LogFiles::open(&path.join("log"), log_bytes)?;
+        if !in_use && log.marks().is_some() {
+            return Err(Fault::Damaged(format!("{} is missing", path.join("identity").display())));
+        }
+        let state = StateFiles::open(&path.join("state"), cache_bytes)?;
+        Ok(Self { path, log, state, _lock: lock })
+    }
+}
+
+fn check_format(directory: &Path) -> Result<(), Fault> {
+    let path = directory.join("format");
+    let Some(text) = read_if_present(&path)? else {
+        let names = fs::read_dir(directory)?.flatten().map(|entry| entry.file_name());
+        if let Some(name) =
+            names.into_iter().find(|name| ["identity", "log", "state"].iter().any(|n| name == n))
+        {
+            let place = directory.display();
+            return Err(Fault::Mismatch(format!(
+                "{place} holds {name:?} but no format file, so it is not a data directory. Choose another --data-dir"
+            )));
+        }
+        sync_parent(directory)?;
+        return Ok(replace(&path, format!("{FORMAT}\n").as_bytes())?);
+    };
+    match String::from_utf8_lossy(&text).trim().parse() {
+        Ok(found) if found > FORMAT => {
+            Err(Fault::NewerFormat { place: directory.display().to_string(), found })
+        }
+        Ok(_) => Ok(()),
+        Err(_) => Err(Fault::Damaged(format!("{} does not hold a format version", path.display()))),
+    }
+}
+
+impl Disk for Directory {
+    fn place(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    fn identity(&self) -> io::Result<Option<Bytes>> {
+        let path = self.path.join("identity");
+        let open =
+            |sealed: Vec<u8>| unseal(&sealed).map(Bytes::copy_from_slice).ok_or("its checksum is wrong");
+        read_if_present(&path)?.map(open).transpose().map_err(at(&path))
+    }
+
+    fn set_identity(&self, identity: Bytes) -> io::Result<()> {
+        replace(&self.path.join("identity"), &seal(&identity))
+    }
+
+    fn log_marks(&self) -> Option<Bytes> {
+        self.log.marks()
+    }
+
+    fn read_log(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>> {
+        self.log.read(range, max_bytes)
+    }
+
+    fn write_log(&self, write: LogWrite, synced: Synced) {
+        self.log.write(write, synced);
+    }
+
+    fn view(&self) -> View {
+        self.state.view()
+    }
+
+    fn commit(&self, changes: &Changes) -> io::Result<()> {
+        self.state.commit(changes)
+    }
+
+    fn sync_state(&self) -> io::Result<()> {
+        self.state.sync()
+    }
+
+    fn stage(&self) -> io::Result<Box<dyn Staging>> {
+        self.state.clone().stage()
+    }
+}

@@ -1,0 +1,202 @@
+//! The Raft log, in raft-engine.
+//!
+//! One thread does all writing. Whatever queues up during one fsync shares the next.
+//!
+//! raft-engine cannot tell a torn last record from damage earlier in its last file: it cuts the file at either.
+//! Cutting at damage would forget acknowledged entries, so writes are numbered, and after each fsync the number
+//! goes into a side file. That file is never synced, so it can lag but never lead. A log that recovers to less
+//! than it says has lost something durable.
+
+use std::{
+    fs::{self, File},
+    io,
+    ops::Range,
+    os::unix::fs::FileExt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc},
+    thread::{self, JoinHandle},
+};
+
+use bytes::Bytes;
+use protobuf::well_known_types::BytesValue;
+use raft_engine::{Command, Config, Engine, LogBatch, MessageExt, ReadableSize};
+
+use super::{
+    device::{LogWrite, Synced},
+    files::{at, read_if_present, replace, seal, unseal},
+};
+use crate::error::Fault;
+
+/// raft-engine holds many logs, and we use one.
+const LOG: u64 = 1;
+const MARKS: &[u8] = b"marks";
+const WRITES: &[u8] = b"writes";
+const MAX_GROUP_BYTES: usize = 8 << 20;
+
+/// An entry is stored as its index, in 8 bytes, and then its own encoding.
+struct Indexed;
+
+impl MessageExt for Indexed {
+    type Entry = BytesValue;
+
+    fn index(entry: &BytesValue) -> u64 {
+        number(&entry.value)
+    }
+}
+
+fn number(bytes: &[u8]) -> u64 {
+    bytes.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+}
+
+pub(super) struct LogFiles {
+    path: PathBuf,
+    engine: Arc<Engine>,
+    writer: Option<(mpsc::Sender<(LogWrite, Synced)>, JoinHandle<()>)>,
+}
+
+impl LogFiles {
+    pub const SIGN_OF_LIFE: &str = "log/synced";
+
+    pub fn open(path: &Path, log_bytes: u64) -> Result<Self, Fault> {
+        fs::create_dir_all(path).map_err(at(path))?;
+        let side_path = path.join("synced");
+        let side = read_if_present(&side_path)?;
+        let synced_writes = side.as_deref().and_then(unseal).map_or(0, number);
+        let engine = Arc::new(recover(path, log_bytes, synced_writes)?);
+
+        // What a killed process left in the page cache now counts as stored, so it has to be.
+        engine.sync().map_err(at(path))?;
+        let writes = engine.get(LOG, WRITES).map_or(0, |bytes| number(&bytes));
+        replace(&side_path, &seal(&writes.to_be_bytes()))?;
+        let side = File::options().write(true).open(&side_path).map_err(at(&side_path))?;
+        let writer = Writer { path: path.to_owned(), engine: engine.clone(), side, writes };
+        let (queue, queued) = mpsc::channel();
+        let thread = thread::Builder::new().name("log writer".into()).spawn(move || writer.run(&queued))?;
+        Ok(Self { path: path.to_owned(), engine, writer: Some((queue, thread)) })
+    }
+
+    pub fn marks(&self) -> Option<Bytes> {
+        self.engine.get(LOG, MARKS).map(Bytes::from)
+    }
+
+    pub fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>> {
+        let mut entries = Vec::new();
+        self.engine
+            .fetch_entries_to::<Indexed>(LOG, range.start, range.end, Some(max_bytes), &mut entries)
+            .map_err(at(&self.path))?;
+        Ok(entries.into_iter().map(|entry| Bytes::from(entry.value).slice(8..)).collect())
+    }
+
+    /// The queue is bounded by the writes that the proposer, or the leader, keeps in flight.
+    pub fn write(&self, write: LogWrite, synced: Synced) {
+        if let Some((queue, _)) = &self.writer
+            && let Err(mpsc::SendError((_, synced))) = queue.send((write, synced))
+        {
+            synced(Err(at(&self.path)("an earlier write failed")));
+        }
+    }
+}
+
+impl Drop for LogFiles {
+    fn drop(&mut self) {
+        if let Some((queue, thread)) = self.writer.take() {
+            drop(queue);
+            thread.join().ok();
+        }
+    }
+}
+
+/// Opens the engine and reads every entry, so that damage shows now and not when a follower needs one.
+fn recover(path: &Path, log_bytes: u64, synced_writes: u64) -> Result<Engine, Fault> {
+    let config = Config {
+        dir: path.to_str().ok_or_else(|| at(path)("the path is not UTF-8"))?.to_owned(),
+        batch_compression_threshold: ReadableSize(0),
+        target_file_size: ReadableSize((log_bytes / 4).max(1 << 20)),
+        // Above what the log keeps, so that old files are recycled and live entries never rewritten.
+        purge_threshold: ReadableSize((log_bytes * 3).max(2 << 20)),
+        recovery_threads: 1,
+        ..Config::default()
+    };
+    let mut files: Vec<_> = fs::read_dir(path)?.flatten().map(|entry| entry.path()).collect();
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "raftlog"));
+    files.sort();
+    let newest = files.last().map(|file| fs::read(file).map(|content| (file, content))).transpose()?;
+    let damaged = |cause: &dyn ToString| {
+        let names = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" or ");
+        Fault::Damaged(format!("the log is damaged in {names}: {}", cause.to_string()))
+    };
+
+    let engine = Engine::open(config).map_err(|error| match error {
+        raft_engine::Error::Io(error) => at(path)(error).into(),
+        error => damaged(&error),
+    })?;
+    if engine.get(LOG, WRITES).map_or(0, |bytes| number(&bytes)) < synced_writes {
+        drop(engine);
+        let Some((file, content)) = newest else { return Err(damaged(&"its files are missing")) };
+        // Undo the cut: what follows the damage may be the only copy.
+        fs::write(file, content)?;
+        return Err(Fault::Damaged(format!("{} is damaged before its last synced record", file.display())));
+    }
+    for index in engine.first_index(LOG).unwrap_or(1)..=engine.last_index(LOG).unwrap_or(0) {
+        engine.get_entry::<Indexed>(LOG, index).map_err(|error| damaged(&error))?;
+    }
+    Ok(engine)
+}
+
+struct Writer {
+    path: PathBuf,
+    engine: Arc<Engine>,
+    side: File,
+    writes: u64,
+}
+
+impl Writer {
+    fn run(mut self, queue: &mpsc::Receiver<(LogWrite, Synced)>) {
+        while let Ok(first) = queue.recv() {
+            let size = |write: &LogWrite| write.entries.iter().map(|(_, entry)| entry.len()).sum::<usize>();
+            let (mut bytes, mut writes, mut waiters) = (size(&first.0), vec![first.0], vec![first.1]);
+            while bytes < MAX_GROUP_BYTES
+                && let Ok((write, synced)) = queue.try_recv()
+            {
+                bytes += size(&write);
+                writes.push(write);
+                waiters.push(synced);
+            }
+            // raft-engine panics when fsync fails.
+            let result = catch_unwind(AssertUnwindSafe(|| self.write(&writes)))
+                .unwrap_or_else(|_| Err(io::Error::other("the disk refused a write or an fsync").into()));
+            for synced in waiters {
+                synced(result.as_ref().map(|_| ()).map_err(at(&self.path)));
+            }
+            if result.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn write(&mut self, writes: &[LogWrite]) -> raft_engine::Result<()> {
+        let mut batch = LogBatch::default();
+        for write in writes {
+            let indexed = |(index, entry): &(u64, Bytes)| BytesValue {
+                value: [&index.to_be_bytes(), &entry[..]].concat(),
+                ..BytesValue::default()
+            };
+            batch.add_entries::<Indexed>(LOG, &write.entries.iter().map(indexed).collect::<Vec<_>>())?;
+            if let Some(index) = write.discard_before {
+                batch.add_command(LOG, Command::Compact { index });
+            }
+        }
+        if let Some(last) = writes.last() {
+            batch.put(LOG, MARKS.to_vec(), last.marks.to_vec())?;
+        }
+        self.writes += 1;
+        batch.put(LOG, WRITES.to_vec(), self.writes.to_be_bytes().to_vec())?;
+        self.engine.write(&mut batch, true)?;
+        self.side.write_all_at(&seal(&self.writes.to_be_bytes()), 0)?;
+        if writes.iter().any(|write| write.discard_before.is_some()) {
+            self.engine.purge_expired_files()?;
+        }
+        Ok(())
+    }
+}

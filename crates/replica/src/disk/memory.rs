@@ -1,0 +1,190 @@
+//! Storage for tests and the simulator: syncs take virtual time, and a crash loses what was not synced.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io,
+    ops::{Bound, Range},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use imbl::OrdMap;
+use parking_lot::Mutex;
+use shardwright_host::Host;
+
+use super::device::{Disk, LogWrite, Staging, Synced};
+use crate::rows::{Changes, Row, Rows, Scan, View};
+
+/// Rows in memory. A clone is a cheap, independent copy.
+#[derive(Clone, Default)]
+pub struct MemoryRows(OrdMap<Bytes, Bytes>);
+
+impl MemoryRows {
+    pub fn apply(&mut self, changes: &Changes) {
+        for (key, value) in changes {
+            match value {
+                Some(value) => self.0.insert(key.clone(), value.clone()),
+                None => self.0.remove(key),
+            };
+        }
+    }
+}
+
+impl Rows for MemoryRows {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        Ok(self.0.get(key).cloned())
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        let end = end.to_vec();
+        let rows = self.0.range::<_, [u8]>((Bound::Included(start), Bound::Unbounded));
+        Box::new(
+            rows.take_while(move |(key, _)| **key < end).map(|(key, value)| Ok((key.clone(), value.clone()))),
+        )
+    }
+}
+
+/// A disk that outlives the processes that use it. Clones are the same disk.
+#[derive(Clone, Default)]
+pub struct MemoryDisk(Arc<Mutex<Platter>>);
+
+#[derive(Default)]
+struct Platter {
+    identity: Option<Bytes>,
+    log: BTreeMap<u64, Bytes>,
+    marks: Option<Bytes>,
+    unsynced_log: VecDeque<(LogWrite, Synced)>,
+    /// The longest that a sync takes.
+    latency: Duration,
+    rows: MemoryRows,
+    synced_rows: MemoryRows,
+}
+
+impl Platter {
+    fn sync_one(&mut self) -> Option<Synced> {
+        let (write, synced) = self.unsynced_log.pop_front()?;
+        if let Some((first, _)) = write.entries.first() {
+            self.log.split_off(first);
+        }
+        self.log.extend(write.entries);
+        if let Some(index) = write.discard_before {
+            self.log = self.log.split_off(&index);
+        }
+        self.marks = Some(write.marks);
+        Some(synced)
+    }
+}
+
+impl MemoryDisk {
+    /// Makes each sync of the log take between half of `latency` and all of it.
+    pub fn set_latency(&self, latency: Duration) {
+        self.0.lock().latency = latency;
+    }
+
+    /// Cuts the power, once the process that used the disk is dead. `luck` decides how much of what was never
+    /// synced had reached the disk anyway.
+    pub fn crash(&self, luck: u64) {
+        let mut platter = self.0.lock();
+        for _ in 0..(luck / 2) % (platter.unsynced_log.len() as u64 + 1) {
+            platter.sync_one();
+        }
+        platter.unsynced_log.clear();
+        match luck % 2 {
+            0 => platter.rows = platter.synced_rows.clone(),
+            _ => platter.synced_rows = platter.rows.clone(),
+        }
+    }
+
+    /// The number of entries in the log.
+    pub fn log_len(&self) -> usize {
+        self.0.lock().log.len()
+    }
+
+    async fn sync_log(self, host: Host) {
+        loop {
+            let (count, latency) = {
+                let platter = self.0.lock();
+                (platter.unsynced_log.len(), platter.latency)
+            };
+            tokio::time::sleep(host.jitter(latency)).await;
+            let mut platter = self.0.lock();
+            (0..count).filter_map(|_| platter.sync_one()).for_each(|synced| synced(Ok(())));
+            if platter.unsynced_log.is_empty() {
+                return;
+            }
+        }
+    }
+}
+
+impl Disk for MemoryDisk {
+    fn place(&self) -> String {
+        "the disk in memory".to_owned()
+    }
+
+    fn identity(&self) -> io::Result<Option<Bytes>> {
+        Ok(self.0.lock().identity.clone())
+    }
+
+    fn set_identity(&self, identity: Bytes) -> io::Result<()> {
+        self.0.lock().identity = Some(identity);
+        Ok(())
+    }
+
+    fn log_marks(&self) -> Option<Bytes> {
+        self.0.lock().marks.clone()
+    }
+
+    fn read_log(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>> {
+        let mut total = 0;
+        let fits = |entry: &Bytes| {
+            total += entry.len();
+            total - entry.len() < max_bytes
+        };
+        Ok(self.0.lock().log.range(range).map(|(_, entry)| entry.clone()).take_while(fits).collect())
+    }
+
+    fn write_log(&self, write: LogWrite, synced: Synced) {
+        let mut platter = self.0.lock();
+        platter.unsynced_log.push_back((write, synced));
+        match Host::current() {
+            Some(host) if platter.unsynced_log.len() == 1 => {
+                drop(host.spawn(self.clone().sync_log(host.clone())))
+            }
+            Some(_) => {}
+            None => platter.sync_one().into_iter().for_each(|synced| synced(Ok(()))),
+        }
+    }
+
+    fn view(&self) -> View {
+        Arc::new(self.0.lock().rows.clone())
+    }
+
+    fn commit(&self, changes: &Changes) -> io::Result<()> {
+        self.0.lock().rows.apply(changes);
+        Ok(())
+    }
+
+    fn sync_state(&self) -> io::Result<()> {
+        let mut platter = self.0.lock();
+        platter.synced_rows = platter.rows.clone();
+        Ok(())
+    }
+
+    fn stage(&self) -> io::Result<Box<dyn Staging>> {
+        Ok(Box::new((self.clone(), MemoryRows::default())))
+    }
+}
+
+impl Staging for (MemoryDisk, MemoryRows) {
+    fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
+        self.1.0.extend(rows);
+        Ok(())
+    }
+
+    fn install(self: Box<Self>) -> io::Result<()> {
+        let (disk, rows) = *self;
+        disk.0.lock().rows = rows;
+        disk.sync_state()
+    }
+}

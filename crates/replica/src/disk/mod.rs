@@ -1,0 +1,12 @@
+//! The seam between a replica and its storage: a real [`Directory`], or a [`MemoryDisk`] that can crash.
+
+mod device;
+mod directory;
+mod files;
+mod log_files;
+mod memory;
+mod state_files;
+
+pub use device::{Disk, LogWrite, Staging, Synced};
+pub use directory::Directory;
+pub use memory::{MemoryDisk, MemoryRows};

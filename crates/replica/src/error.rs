@@ -1,0 +1,68 @@
+//! What can go wrong, kept apart by what the caller may conclude.
+
+use std::io;
+
+use crate::NodeId;
+
+/// A problem of this node alone, which it cannot go on from.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Fault {
+    #[error("storage failed: {0}. Make room or repair the disk, then start the node again")]
+    Storage(String),
+    #[error("{0}. Replace this node with `shardwright member replace`, or restore a backup")]
+    Damaged(String),
+    #[error("{0} is in use by another process. Stop that one, or choose another --data-dir")]
+    Locked(String),
+    #[error(
+        "{place} is in format {found}, and this release reads up to {}. Run a newer release",
+        crate::FORMAT
+    )]
+    NewerFormat { place: String, found: u32 },
+    /// The flags and the directory, or the flags of two founders, disagree.
+    #[error("{0}")]
+    Mismatch(String),
+    #[error(
+        "the cluster knows node {0} by another data directory, so this one was wiped or swapped. Voting again \
+         could lose acknowledged writes. Start this node on an empty directory with a new --id and --learner, \
+         then run `shardwright member replace {0} NEW_ID=HOST:PORT`"
+    )]
+    Wiped(NodeId),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+/// This node does not lead, or cannot reach a quorum to prove it. Nothing was done.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("this node is not the leader")]
+pub struct NotLeader;
+
+/// Why a write has no reply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum WriteError {
+    /// It never entered the log.
+    #[error("this node is not the leader")]
+    NotLeader,
+    /// It never entered the log.
+    #[error("too many writes are waiting")]
+    Overloaded,
+    /// It may have entered the log, and may yet be applied.
+    #[error("the write was not confirmed by a quorum")]
+    Unknown,
+}
+
+/// Why a change of members did not finish. Running it again is always safe.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum MemberError {
+    #[error("this node is not the leader")]
+    NotLeader,
+    #[error("there is no member {0}")]
+    NoSuchMember(NodeId),
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}; run the same command again to finish")]
+    Unfinished(String),
+}

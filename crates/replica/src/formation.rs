@@ -1,0 +1,114 @@
+//! How a cluster comes to exist, and how a node that lost its disk is kept from voting.
+//!
+//! Each founder asks the others for their disk ids. Once it has them all, the cluster's id is their hash: random,
+//! and the same for every founder. A founder that meets a formed cluster joins it only if its own disk is among
+//! the founders'. Otherwise it has been here before with another disk, and has forgotten how it voted.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{NodeId, core::Core, error::Fault, pb, raft::codec::peers, settings::Origin};
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Returns once the node has a cluster, or is waiting to be invited into one.
+pub(crate) async fn form(core: &Core) -> Result<(), Fault> {
+    let Core { identity, settings, .. } = core;
+    if identity.cluster() == 0 {
+        let founders = match &settings.origin {
+            Origin::Learner => return Ok(()),
+            Origin::Alone => meet(core, &BTreeMap::from([(identity.node, settings.address.clone())])).await?,
+            Origin::Founders(founders) => meet(core, founders).await?,
+        };
+        identity.bind(cluster_id(&founders), founders)?;
+    }
+    // Every founder writes the same first entry before it lets Raft's messages in, so any majority of them can
+    // elect a leader. On a restart there is a log already, and openraft declines.
+    let founders = identity.get().founders;
+    if !founders.is_empty() && !core.raft.is_initialized().await.unwrap_or(true) {
+        core.raft.initialize(peers(founders)).await.ok();
+    }
+    core.open();
+    Ok(())
+}
+
+fn cluster_id(founders: &[pb::Member]) -> u64 {
+    let mut hash = Xxh3::new();
+    founders
+        .iter()
+        .flat_map(|founder| [founder.id, founder.disk])
+        .for_each(|n| hash.update(&n.to_be_bytes()));
+    hash.digest().max(1)
+}
+
+async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::Member>, Fault> {
+    let me = core.identity.get();
+    if !wanted.contains_key(&me.node) {
+        return Err(Fault::Mismatch(format!(
+            "--bootstrap does not list this node, whose --id is {}",
+            me.node
+        )));
+    }
+    let mut complain_at = Instant::now() + COMPLAINT_INTERVAL;
+    loop {
+        let others = wanted.iter().filter(|&(&id, _)| id != me.node);
+        let greet =
+            |(&id, address)| async move { (id, core.caller.hello(id, address, pb::Hello::default()).await) };
+        let mut disks = BTreeMap::from([(me.node, me.disk)]);
+        let mut missing = Vec::new();
+        for (id, greeted) in join_all(others.map(|(id, address)| greet((id, address.as_str())))).await {
+            match greeted
+                .map_or_else(|error| Meeting::Stranger(error.to_string()), |it| judge(&me, wanted, id, it))
+            {
+                Meeting::Founder { disk } => drop(disks.insert(id, disk)),
+                Meeting::Formed(founders) => return Ok(founders),
+                Meeting::KnewAnotherDisk => return Err(Fault::Wiped(me.node)),
+                Meeting::Stranger(why) => missing.push(format!("node {id} at {}: {why}", wanted[&id])),
+            }
+        }
+        if missing.is_empty() {
+            let member = |(id, disk)| pb::Member { id, address: wanted[&id].clone(), disk };
+            return Ok(disks.into_iter().map(member).collect());
+        }
+        if Instant::now() >= complain_at {
+            tracing::warn!(
+                "the cluster forms once all founders have met; waiting for {}",
+                missing.join("; ")
+            );
+            complain_at += COMPLAINT_INTERVAL * 6;
+        }
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+enum Meeting {
+    Founder { disk: u64 },
+    Formed(Vec<pb::Member>),
+    KnewAnotherDisk,
+    Stranger(String),
+}
+
+fn judge(me: &pb::Identity, wanted: &BTreeMap<NodeId, String>, id: NodeId, met: pb::Introduction) -> Meeting {
+    let other = met.identity.unwrap_or_default();
+    if other.purpose != me.purpose || other.node != id {
+        return Meeting::Stranger(format!("it is node {} of the {}", other.node, other.purpose));
+    }
+    let mut known = other.founders.iter().chain(&met.members);
+    if other.founders.iter().any(|founder| (founder.id, founder.disk) == (me.node, me.disk)) {
+        Meeting::Formed(other.founders)
+    } else if known.any(|member| member.id == me.node) {
+        Meeting::KnewAnotherDisk
+    } else if other.cluster != 0 {
+        Meeting::Stranger("it belongs to a cluster that this node is no part of".to_owned())
+    } else if !met.bootstrap.iter().eq(wanted.keys()) {
+        Meeting::Stranger(format!("its --bootstrap lists the nodes {:?}", met.bootstrap))
+    } else if other.seed != me.seed {
+        Meeting::Stranger("it was not restored from the same backup as this node".to_owned())
+    } else {
+        Meeting::Founder { disk: other.disk }
+    }
+}

@@ -1,0 +1,58 @@
+//! Who this node is: its id, its disk's id and its cluster's id, kept durable.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use prost::Message;
+use shardwright_host::Host;
+
+use crate::{NodeId, disk::Disk, error::Fault, pb, rows::decode, settings::Settings};
+
+pub(crate) struct Identity {
+    pub node: NodeId,
+    pub disk_id: u64,
+    stored: Mutex<pb::Identity>,
+    disk: Arc<dyn Disk>,
+}
+
+impl Identity {
+    /// Reads the identity and checks it against the flags, or makes one. It is durable before any peer hears it.
+    pub fn open(disk: Arc<dyn Disk>, settings: &Settings, host: &Host) -> Result<Self, Fault> {
+        let stored = match disk.identity()? {
+            Some(encoded) => decode(encoded)?,
+            None => {
+                let (purpose, node) = (settings.purpose.clone(), settings.id.unwrap_or(1));
+                let fresh = pb::Identity { purpose, node, disk: host.random(), ..Default::default() };
+                disk.set_identity(fresh.encode_to_vec().into())?;
+                fresh
+            }
+        };
+        let (place, pb::Identity { purpose, node, .. }) = (disk.place(), &stored);
+        if *purpose != settings.purpose || settings.id.is_some_and(|id| id != *node) {
+            return Err(Fault::Mismatch(format!(
+                "{place} belongs to node {node} of the {purpose}. Start it with those flags, or choose another --data-dir"
+            )));
+        }
+        Ok(Self { node: *node, disk_id: stored.disk, stored: Mutex::new(stored), disk })
+    }
+
+    pub fn get(&self) -> pb::Identity {
+        self.stored.lock().clone()
+    }
+
+    /// Zero until the node has a cluster.
+    pub fn cluster(&self) -> u64 {
+        self.stored.lock().cluster
+    }
+
+    /// Binds the node to a cluster for good. Does nothing if it already has one.
+    pub fn bind(&self, cluster: u64, founders: Vec<pb::Member>) -> Result<(), Fault> {
+        let mut stored = self.stored.lock();
+        if stored.cluster == 0 {
+            let bound = pb::Identity { cluster, founders, ..stored.clone() };
+            self.disk.set_identity(bound.encode_to_vec().into())?;
+            *stored = bound;
+        }
+        Ok(())
+    }
+}

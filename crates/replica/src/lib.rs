@@ -1,0 +1,52 @@
+//! Runs a [`Machine`] on Raft. The controller and the store are both such machines.
+//!
+//! - A write is answered only after it is synced on a majority and applied here, and only with its own reply.
+//!   Anything else is a [`WriteError`], which says whether the write can still take effect.
+//! - A read is linearizable after [`Replica::barrier`], which asks a quorum. There are no lease reads.
+//! - A machine keeps all its state in ordered rows, so snapshots and replica hashes are written once, here.
+//! - A local fault, such as a failed write to disk, stops the node: see [`Replica::failed`].
+//!
+//! This is the only crate that names openraft, raft-engine or fjall. None of their types is stored or sent.
+
+pub mod api;
+mod audit;
+mod barrier;
+mod core;
+pub mod disk;
+mod error;
+mod formation;
+mod identity;
+mod keeper;
+mod machine;
+mod membership;
+mod metrics;
+mod node;
+mod peer;
+mod proposer;
+mod raft;
+mod replica;
+mod rows;
+mod settings;
+mod status;
+mod txn;
+
+pub use error::{Fault, MemberError, NotLeader, WriteError};
+pub use machine::{Machine, Stamp};
+pub use membership::{MemberChange, MemberReport};
+pub use node::Node;
+pub use peer::PROTOCOL;
+pub use replica::Replica;
+pub use rows::{Changes, Row, Rows, Scan, View, decode, prefix_end, successor};
+pub use settings::{Origin, Settings};
+pub use status::{Member, Status};
+pub use txn::Txn;
+
+/// A node's number within its cluster.
+pub type NodeId = u64;
+
+/// The version of everything that nodes store and send each other. A node refuses any that is newer.
+pub const FORMAT: u32 = 1;
+
+mod pb {
+    include!(concat!(env!("OUT_DIR"), "/replica.rs"));
+}

@@ -1,0 +1,60 @@
+//! What a replicated state machine must provide.
+
+use std::{any::Any, io};
+
+use bytes::Bytes;
+
+use crate::{
+    rows::{Changes, View},
+    txn::Txn,
+};
+
+/// A deterministic state machine: the same commands on the same rows give the same rows and replies.
+///
+/// It reads no clock and does no I/O beyond its rows. A command that it dislikes gets a refusal as its reply.
+/// An `Err` means that this node's storage is broken, and stops the node.
+pub trait Machine: Send + Sync + 'static {
+    type Reply: Send + Sync + 'static;
+
+    /// Rebuilds whatever it keeps in memory: at start-up, and after a snapshot replaced the rows.
+    fn load(&mut self, view: &View) -> io::Result<()>;
+
+    fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<Self::Reply>;
+
+    /// Shows readers the commands applied since the last call. Their replies are sent after this returns.
+    fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp);
+}
+
+/// Where a command stands in the log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Stamp {
+    /// The term of the leader that proposed it.
+    pub term: u64,
+    /// The leader's wall clock, held back from ever decreasing along the log.
+    pub unix_millis: u64,
+}
+
+/// A `Vec` of some machine's replies.
+pub(crate) type Replies = Box<dyn Any + Send + Sync>;
+
+/// A [`Machine`] with its reply type erased, so that Raft is compiled once, in this crate.
+pub(crate) trait AnyMachine: Send + Sync {
+    fn load(&mut self, view: &View) -> io::Result<()>;
+    fn apply_all(&mut self, txn: &mut Txn, stamp: Stamp, commands: Vec<Bytes>) -> io::Result<Replies>;
+    fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp);
+}
+
+impl<M: Machine> AnyMachine for M {
+    fn load(&mut self, view: &View) -> io::Result<()> {
+        Machine::load(self, view)
+    }
+
+    fn apply_all(&mut self, txn: &mut Txn, stamp: Stamp, commands: Vec<Bytes>) -> io::Result<Replies> {
+        let replies = commands.into_iter().map(|command| self.apply(txn, stamp, command));
+        Ok(Box::new(replies.collect::<io::Result<Vec<_>>>()?))
+    }
+
+    fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {
+        Machine::publish(self, view, changes, stamp);
+    }
+}

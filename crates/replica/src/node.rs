@@ -1,0 +1,138 @@
+//! A running node, apart from its machine's commands.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures::future::join_all;
+use prometheus_client::registry::Registry;
+use shardwright_host::{PeerService, Task, blocking};
+use tokio::sync::watch;
+
+use crate::{
+    NodeId,
+    barrier::Barrier,
+    core::Core,
+    error::{Fault, MemberError, NotLeader, WriteError},
+    formation, keeper,
+    membership::{self, MemberChange, MemberReport},
+    pb::{reply::Answer, request::Call},
+    peer::{
+        caller::CALL_TIMEOUT,
+        inbound::{AUDIT_WAIT, Inbound},
+    },
+    proposer,
+    raft::types::Peer,
+    status::Status,
+};
+
+/// How many times the leader asks for a replica's hash while it is being computed, at a second each.
+const AUDIT_POLLS: usize = 3600;
+
+/// One member of a Raft cluster.
+pub struct Node {
+    core: Arc<Core>,
+    inbound: Arc<Inbound>,
+    barrier: Barrier,
+    tasks: [Task; 3],
+}
+
+impl Node {
+    pub(crate) fn start(core: Arc<Core>) -> Self {
+        let (host, forming) = (&core.host, core.clone());
+        let tasks = [
+            host.task(
+                async move { formation::form(&forming).await.unwrap_or_else(|fault| forming.fail(fault)) },
+            ),
+            host.task(keeper::keep(core.clone())),
+            host.task(membership::tidy(core.clone())),
+        ];
+        Self {
+            inbound: Arc::new(Inbound::new(core.clone())),
+            barrier: Barrier::start(core.clone()),
+            tasks,
+            core,
+        }
+    }
+
+    /// What the node's port must pass the other nodes' requests to.
+    pub fn peer_service(&self) -> Arc<dyn PeerService> {
+        self.inbound.clone()
+    }
+
+    pub fn status(&self) -> watch::Ref<'_, Status> {
+        self.core.status.borrow()
+    }
+
+    pub fn watch_status(&self) -> watch::Receiver<Status> {
+        self.core.status.subscribe()
+    }
+
+    /// Proves that this node led at some moment after the call, and gives the term that it led in. The machine has
+    /// by then published every write that was acknowledged before the call.
+    pub async fn barrier(&self) -> Result<u64, NotLeader> {
+        self.barrier.pass().await
+    }
+
+    pub async fn change_members(&self, change: MemberChange) -> Result<(), MemberError> {
+        self.core.host.enter(membership::change(&self.core, change)).await
+    }
+
+    /// Each member's health. Empty unless this node leads.
+    pub fn member_reports(&self) -> Vec<MemberReport> {
+        membership::report(&self.core)
+    }
+
+    /// Has every member hash its state at one log index. Gives that index, and each one's hash or why it has none.
+    pub async fn audit(&self) -> Result<(u64, BTreeMap<NodeId, Result<u64, String>>), WriteError> {
+        let (index, _) = proposer::commit(&self.core, Vec::new(), true).await?;
+        let membership = self.core.membership();
+        let hashes =
+            membership.nodes().map(|(&id, peer)| async move { (id, self.hash_of(id, peer, index).await) });
+        Ok((index, join_all(hashes).await.into_iter().collect()))
+    }
+
+    async fn hash_of(&self, id: NodeId, peer: &Peer, index: u64) -> Result<u64, String> {
+        for _ in 0..AUDIT_POLLS {
+            let answer = self.core.caller.call(id, peer, Call::Audit(index), CALL_TIMEOUT + AUDIT_WAIT).await;
+            if let Answer::Hash(hash) = answer.map_err(|error| error.to_string())? {
+                return Ok(hash);
+            }
+        }
+        Err("it did not finish hashing".to_owned())
+    }
+
+    pub fn register_metrics(&self, registry: &mut Registry) {
+        self.core.metrics.register(registry);
+    }
+
+    /// Stops the node for a fault that was met outside Raft, such as a failed read.
+    pub fn fail(&self, fault: Fault) {
+        self.core.fail(fault);
+    }
+
+    /// Resolves when the node cannot go on. The process should then exit.
+    pub async fn failed(&self) -> Fault {
+        let mut fault = self.core.fault.subscribe();
+        loop {
+            if let Some(fault) = &*fault.borrow_and_update() {
+                return fault.clone();
+            }
+            fault.changed().await.ok();
+        }
+    }
+
+    /// The first half of a planned stop: stands for no more elections, and passes leadership on if it can.
+    pub async fn step_aside(&self) {
+        self.core.raft.runtime_config().elect(false);
+        if let Err(error) = membership::hand_over(&self.core).await {
+            tracing::warn!(%error, "stopping without having passed leadership on");
+        }
+    }
+
+    /// Stops Raft, and syncs the state so that the next start has nothing to replay.
+    pub async fn stop(&self) -> Result<(), Fault> {
+        self.tasks.iter().for_each(Task::abort);
+        self.core.status.send_modify(|status| status.leader = None);
+        self.core.raft.shutdown().await.ok();
+        Ok(blocking(|| self.core.disk.sync_state())?)
+    }
+}

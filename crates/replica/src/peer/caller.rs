@@ -1,0 +1,64 @@
+//! Sends one request to one peer.
+
+use std::{io, sync::Arc, time::Duration};
+
+use prost::Message;
+use shardwright_host::Host;
+use tokio::time::timeout;
+
+use super::PROTOCOL;
+use crate::{
+    FORMAT, NodeId,
+    identity::Identity,
+    pb::{self, reply::Answer, request::Call},
+    raft::types::Peer,
+    rows::decode,
+};
+
+/// A call may take this long, and a second more for each 4 MiB that it carries.
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub host: Host,
+    identity: Arc<Identity>,
+}
+
+pub(crate) fn unexpected() -> io::Error {
+    io::Error::other("the node gave an answer of another kind")
+}
+
+impl Caller {
+    pub fn new(host: Host, identity: Arc<Identity>) -> Self {
+        Self { host, identity }
+    }
+
+    pub async fn call(
+        &self,
+        node: NodeId,
+        peer: &Peer,
+        call: Call,
+        patience: Duration,
+    ) -> io::Result<Answer> {
+        let cluster = self.identity.cluster();
+        let request = pb::Request { format: FORMAT, cluster, node, disk: peer.disk, call: Some(call) };
+        let mut encoded = Vec::with_capacity(1 + request.encoded_len());
+        encoded.push(PROTOCOL);
+        request.encode(&mut encoded)?;
+        let patience = patience + Duration::from_micros(encoded.len() as u64 / 4);
+        let reply = timeout(patience, self.host.call_peer(&peer.address, encoded.into())).await??;
+        match decode::<pb::Reply>(reply)?.answer.ok_or_else(unexpected)? {
+            Answer::Refused(reason) => Err(io::Error::other(reason)),
+            answer => Ok(answer),
+        }
+    }
+
+    /// Asks whoever is at `address` who it is.
+    pub async fn hello(&self, node: NodeId, address: &str, hello: pb::Hello) -> io::Result<pb::Introduction> {
+        let peer = Peer { address: address.to_owned(), disk: 0 };
+        match self.call(node, &peer, Call::Hello(hello), CALL_TIMEOUT).await? {
+            Answer::Introduction(introduction) => Ok(introduction),
+            _ => Err(unexpected()),
+        }
+    }
+}

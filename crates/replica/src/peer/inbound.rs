@@ -1,0 +1,194 @@
+//! Answers the other nodes.
+
+use std::{error::Error, io, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use parking_lot::Mutex;
+use prost::Message;
+use shardwright_host::{PeerService, blocking};
+use tokio::time::{Instant, timeout};
+
+use super::PROTOCOL;
+use crate::{
+    FORMAT,
+    core::Core,
+    disk::Staging,
+    error::Fault,
+    pb::{self, reply::Answer, request::Call},
+    raft::{
+        state::{Snapshot, SnapshotRows},
+        types::Vote,
+    },
+    rows::decode,
+    settings::Origin,
+};
+
+/// How long one request may wait for an audit. The leader asks again.
+pub(crate) const AUDIT_WAIT: Duration = Duration::from_secs(1);
+
+/// The reason goes back to the caller.
+type Answered = Result<Answer, Box<dyn Error + Send + Sync>>;
+
+pub(crate) struct Inbound {
+    core: Arc<Core>,
+    incoming: Mutex<Option<Incoming>>,
+}
+
+/// The snapshot being received.
+struct Incoming {
+    term: u64,
+    transfer: u64,
+    next: u64,
+    staging: Box<dyn Staging>,
+}
+
+#[async_trait]
+impl PeerService for Inbound {
+    async fn answer(&self, request: Bytes) -> io::Result<Bytes> {
+        let answered = match request.first() {
+            Some(&PROTOCOL) => self.core.host.enter(self.dispatch(decode(request.slice(1..))?)).await,
+            _ => Err(format!("it is a node of the {}", self.core.settings.purpose).into()),
+        };
+        let answer = answered.unwrap_or_else(|reason| Answer::Refused(reason.to_string()));
+        Ok(pb::Reply { answer: Some(answer) }.encode_to_vec().into())
+    }
+}
+
+fn vote(vote: Option<pb::Vote>) -> Vote {
+    vote.unwrap_or_default().into()
+}
+
+impl Inbound {
+    pub fn new(core: Arc<Core>) -> Self {
+        Self { core, incoming: Mutex::new(None) }
+    }
+
+    async fn dispatch(&self, mut request: pb::Request) -> Answered {
+        if request.format > FORMAT {
+            return Err(format!("it reads formats up to {FORMAT}, not {}; upgrade it", request.format).into());
+        }
+        let call = request.call.take().ok_or("it does not know this request; upgrade it")?;
+        if !matches!(call, Call::Hello(_)) {
+            self.check_addressee(&request)?;
+        }
+        let raft = &self.core.raft;
+        match call {
+            Call::Hello(hello) => self.introduce(&request, &hello),
+            Call::Append(append) => self.append(append).await,
+            Call::Snapshot(chunk) => self.receive(chunk).await,
+            Call::Campaign(campaign) => {
+                let mut rpc = VoteRequest::new(vote(campaign.vote), campaign.last.map(Into::into));
+                rpc.leadership_transfer = campaign.transfer;
+                let cast = if campaign.pre_vote { raft.pre_vote(rpc).await? } else { raft.vote(rpc).await? };
+                let (vote, last) = (Some(cast.vote.into()), cast.last_log_id.map(Into::into));
+                Ok(Answer::Ballot(pb::Ballot { vote, last, granted: cast.vote_granted }))
+            }
+            Call::TakeOver(pb::TakeOver { from, to, last }) => {
+                let rpc = TransferLeaderRequest::new(vote(from), to, last.map(Into::into));
+                raft.handle_transfer_leader(rpc).await??;
+                Ok(Answer::Done(pb::Done {}))
+            }
+            Call::Audit(index) => match timeout(AUDIT_WAIT, self.core.audits.result(index)).await {
+                Ok(hash) => Ok(Answer::Hash(hash.ok_or("a later check replaced this one")?)),
+                Err(_) => Ok(Answer::Done(pb::Done {})),
+            },
+        }
+    }
+
+    fn check_addressee(&self, request: &pb::Request) -> Result<(), String> {
+        let Core { identity, settings, .. } = &*self.core;
+        let cluster = identity.cluster();
+        if request.node != identity.node {
+            return Err(format!("it is node {}, not node {}", identity.node, request.node));
+        }
+        if cluster == 0 && request.disk != identity.disk_id && matches!(settings.origin, Origin::Learner) {
+            self.core.fail(Fault::Wiped(identity.node));
+        }
+        if cluster != 0 && cluster != request.cluster {
+            return Err(format!("it belongs to cluster {cluster:016x}, not {:016x}", request.cluster));
+        }
+        if request.disk != identity.disk_id {
+            return Err("its data directory is not the one that the cluster knows".to_owned());
+        }
+        if self.core.is_open() { Ok(()) } else { Err("it is still starting".to_owned()) }
+    }
+
+    fn introduce(&self, request: &pb::Request, hello: &pb::Hello) -> Answered {
+        let Core { identity, settings, .. } = &*self.core;
+        let is_invited =
+            hello.invitation != 0 && request.node == identity.node && hello.purpose == settings.purpose;
+        if is_invited && matches!(settings.origin, Origin::Learner) {
+            blocking(|| identity.bind(hello.invitation, Vec::new()))?;
+            self.core.open();
+        }
+        let bootstrap = match &settings.origin {
+            Origin::Founders(founders) => founders.keys().copied().collect(),
+            _ => Vec::new(),
+        };
+        let members = pb::Membership::from(&self.core.membership()).members;
+        Ok(Answer::Introduction(pb::Introduction { identity: Some(identity.get()), bootstrap, members }))
+    }
+
+    async fn append(&self, append: pb::Append) -> Answered {
+        let rpc = AppendEntriesRequest {
+            vote: vote(append.vote),
+            prev_log_id: append.previous.map(Into::into),
+            entries: append.entries.into_iter().map(TryInto::try_into).collect::<io::Result<_>>()?,
+            leader_commit: append.committed.map(Into::into),
+        };
+        let appended = match self.core.raft.append_entries(rpc).await? {
+            AppendEntriesResponse::Success => pb::Appended::default(),
+            AppendEntriesResponse::Conflict => pb::Appended { conflict: true, higher_vote: None },
+            AppendEntriesResponse::HigherVote(vote) => {
+                pb::Appended { conflict: false, higher_vote: Some(vote.into()) }
+            }
+            AppendEntriesResponse::PartialSuccess(_) => return Err("it stored only some entries".into()),
+        };
+        if appended.higher_vote.is_none() {
+            self.core.heard_from_leader(Instant::now());
+        }
+        Ok(Answer::Appended(appended))
+    }
+
+    async fn receive(&self, mut chunk: pb::SnapshotChunk) -> Answered {
+        let (leader, end) = (vote(chunk.vote), chunk.end.take());
+        let staged = blocking(|| self.stage(chunk, end.is_some()))?;
+        let Some((staging, end)) = staged.zip(end) else { return Ok(Answer::Done(pb::Done {})) };
+        let snapshot = Snapshot { meta: end.try_into()?, snapshot: SnapshotRows::Incoming(staging) };
+        let installed = self.core.raft.install_full_snapshot(leader, snapshot).await?;
+        self.core.metrics.snapshots_installed.inc();
+        Ok(Answer::Installed(installed.vote.into()))
+    }
+
+    /// Stores a chunk, and gives up the staged rows after the last.
+    fn stage(&self, chunk: pb::SnapshotChunk, is_last: bool) -> io::Result<Option<Box<dyn Staging>>> {
+        let fail = |error: &io::Error| self.core.fail(Fault::Storage(error.to_string()));
+        let (term, transfer) = (chunk.vote.unwrap_or_default().term, chunk.transfer);
+        let mut slot = self.incoming.lock();
+        if chunk.number == 0 && slot.as_ref().is_none_or(|old| old.transfer != transfer && old.term <= term) {
+            *slot = None;
+            *slot = Some(Incoming {
+                term,
+                transfer,
+                next: 0,
+                staging: self.core.disk.stage().inspect_err(fail)?,
+            });
+        }
+        let Some(incoming) = slot.as_mut().filter(|it| it.transfer == transfer && chunk.number <= it.next)
+        else {
+            return Err(io::Error::other("it is not receiving this snapshot"));
+        };
+        if chunk.number == incoming.next {
+            let rows = chunk.rows.into_iter().map(|row| (row.key, row.value));
+            let rows: Vec<_> = rows.collect();
+            if rows.iter().any(|(key, _)| !(1..=usize::from(u16::MAX)).contains(&key.len())) {
+                return Err(io::Error::other("the snapshot has a key that no node could store"));
+            }
+            incoming.staging.add(rows).inspect_err(fail)?;
+            incoming.next += 1;
+        }
+        Ok(slot.take_if(|_| is_last).map(|incoming| incoming.staging))
+    }
+}

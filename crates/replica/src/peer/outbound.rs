@@ -1,0 +1,171 @@
+//! openraft's network.
+
+use std::{io, sync::Arc, time::Duration};
+
+use openraft::{
+    RaftNetworkFactory, RaftNetworkV2,
+    errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
+    network::RPCOption,
+    raft::{
+        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+        TransferLeaderResponse, VoteRequest, VoteResponse,
+    },
+};
+
+use super::caller::{CALL_TIMEOUT, Caller, unexpected};
+use crate::{
+    NodeId,
+    pb::{self, reply::Answer, request::Call},
+    raft::{
+        state::{Snapshot, SnapshotRows, read_applied},
+        types::{Peer, Types, Vote},
+    },
+    rows::{Chunks, View},
+};
+
+/// Tries for each chunk of a snapshot, so that one lost message does not restart a long transfer.
+const CHUNK_ATTEMPTS: u32 = 5;
+/// The last chunk's reply waits for the receiver to sync and load the whole snapshot.
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub(crate) struct Network {
+    pub caller: Caller,
+    /// Cloned for as long as a snapshot is being sent, so its count tells whether one is.
+    pub sending_snapshot: Arc<()>,
+}
+
+pub(crate) struct Link {
+    caller: Caller,
+    sending_snapshot: std::sync::Weak<()>,
+    node: NodeId,
+    peer: Peer,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Link;
+
+    async fn new_client(&mut self, node: NodeId, peer: &Peer) -> Link {
+        let sending_snapshot = Arc::downgrade(&self.sending_snapshot);
+        Link { caller: self.caller.clone(), sending_snapshot, node, peer: peer.clone() }
+    }
+}
+
+fn unreachable(error: io::Error) -> Unreachable<Types> {
+    Unreachable::new(&error)
+}
+
+impl Link {
+    async fn call(&self, call: Call) -> Result<Answer, Unreachable<Types>> {
+        self.caller.call(self.node, &self.peer, call, CALL_TIMEOUT).await.map_err(unreachable)
+    }
+
+    async fn campaign(
+        &self,
+        rpc: VoteRequest<Types>,
+        pre_vote: bool,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let (vote, last) = (Some(rpc.vote.into()), rpc.last_log_id.map(Into::into));
+        let campaign = pb::Campaign { vote, last, pre_vote, transfer: rpc.leadership_transfer };
+        let Answer::Ballot(ballot) = self.call(Call::Campaign(campaign)).await? else {
+            return Err(unreachable(unexpected()).into());
+        };
+        let vote = Vote::from(ballot.vote.unwrap_or_default());
+        Ok(VoteResponse::new(vote, ballot.last.map(Into::into), ballot.granted))
+    }
+
+    async fn send_snapshot(&self, vote: Vote, view: View) -> io::Result<Vote> {
+        let _sending = self.sending_snapshot.upgrade();
+        let (transfer, applied) = (self.caller.host.random(), read_applied(&view)?);
+        let mut chunks = Chunks::new(view);
+        // Chunk 0 is empty, so that a follower that is down costs no reading.
+        let (mut number, mut rows, mut end) = (0, Vec::new(), None);
+        loop {
+            let patience = if end.is_some() { INSTALL_TIMEOUT } else { CALL_TIMEOUT * 2 };
+            let chunk = pb::SnapshotChunk { vote: Some(vote.into()), transfer, number, rows, end };
+            let mut attempts = if number == 0 { 1 } else { CHUNK_ATTEMPTS };
+            let answer = loop {
+                attempts -= 1;
+                match self.caller.call(self.node, &self.peer, Call::Snapshot(chunk.clone()), patience).await {
+                    Err(_) if attempts > 0 => {}
+                    answer => break answer?,
+                }
+            };
+            match answer {
+                Answer::Installed(vote) => return Ok(vote.into()),
+                Answer::Done(_) if chunk.end.is_none() => {}
+                _ => return Err(unexpected()),
+            }
+            number += 1;
+            rows = chunks.read()?.into_iter().map(|(key, value)| pb::Row { key, value }).collect();
+            end = rows.is_empty().then(|| applied.clone());
+        }
+    }
+}
+
+impl RaftNetworkV2<Types> for Link {
+    type SnapshotData = SnapshotRows;
+
+    async fn append_entries(
+        &mut self,
+        rpc: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        let append = pb::Append {
+            vote: Some(rpc.vote.into()),
+            previous: rpc.prev_log_id.map(Into::into),
+            entries: rpc.entries.iter().map(Into::into).collect(),
+            committed: rpc.leader_commit.map(Into::into),
+        };
+        Ok(match self.call(Call::Append(append)).await? {
+            Answer::Appended(pb::Appended { higher_vote: Some(vote), .. }) => {
+                AppendEntriesResponse::HigherVote(vote.into())
+            }
+            Answer::Appended(pb::Appended { conflict: true, .. }) => AppendEntriesResponse::Conflict,
+            Answer::Appended(_) => AppendEntriesResponse::Success,
+            _ => return Err(unreachable(unexpected()).into()),
+        })
+    }
+
+    async fn vote(
+        &mut self,
+        rpc: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.campaign(rpc, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        rpc: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.campaign(rpc, true).await
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let SnapshotRows::Outgoing(view) = snapshot.snapshot else {
+            return Err(unreachable(unexpected()).into());
+        };
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            sent = self.send_snapshot(vote, view) => Ok(SnapshotResponse::new(sent.map_err(unreachable)?)),
+        }
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        rpc: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let (from, last) = (Some((*rpc.from_leader()).into()), rpc.last_log_id().map(|&id| id.into()));
+        self.call(Call::TakeOver(pb::TakeOver { from, to: *rpc.to_node_id(), last })).await?;
+        Ok(Ok(()))
+    }
+}

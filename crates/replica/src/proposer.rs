@@ -1,0 +1,121 @@
+//! Packs the commands that arrive together into one entry, and hands each writer its own reply.
+//!
+//! While an entry is in flight, new commands queue and become the next one. So an idle node adds no delay, and a
+//! busy one pays for Raft and for fsync once a round, however many writers there are.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream::FuturesUnordered};
+use openraft::errors::{ClientWriteError, RaftError};
+use prost::Message;
+use shardwright_host::Task;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+    time::{Instant, sleep_until, timeout},
+};
+
+use crate::{core::Core, error::WriteError, machine::Replies, pb, raft::types::Batch};
+
+/// The bytes that may be queued or in flight. Beyond that, writes are refused.
+const BUDGET_BYTES: usize = 256 << 20;
+/// What a command costs beside its bytes.
+const OVERHEAD_BYTES: usize = 1024;
+/// An entry takes no further command once it is this large.
+const ENTRY_BYTES: usize = 512 << 10;
+/// How long the queue waits for the entry before it. Without a quorum, that entry never returns.
+const STALL: Duration = Duration::from_millis(50);
+/// After this, a write's outcome is reported as unknown.
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+type Waiter<R> = oneshot::Sender<Result<R, WriteError>>;
+
+struct Proposal<R> {
+    command: Bytes,
+    waiter: Waiter<R>,
+    budget: OwnedSemaphorePermit,
+}
+
+pub(crate) struct Proposer<R> {
+    queue: mpsc::UnboundedSender<Proposal<R>>,
+    budget: Arc<Semaphore>,
+    _task: Task,
+}
+
+impl<R: Send + 'static> Proposer<R> {
+    pub fn start(core: Arc<Core>) -> Self {
+        let (queue, queued) = mpsc::unbounded_channel();
+        Self {
+            queue,
+            budget: Arc::new(Semaphore::new(BUDGET_BYTES)),
+            _task: core.host.clone().task(run(core, queued)),
+        }
+    }
+
+    pub async fn write(&self, command: Bytes) -> Result<R, WriteError> {
+        let cost = u32::try_from(command.len() + OVERHEAD_BYTES).map_err(|_| WriteError::Overloaded)?;
+        let budget = self.budget.clone().try_acquire_many_owned(cost).map_err(|_| WriteError::Overloaded)?;
+        let (waiter, replied) = oneshot::channel();
+        self.queue.send(Proposal { command, waiter, budget }).map_err(|_| WriteError::NotLeader)?;
+        replied.await.unwrap_or(Err(WriteError::Unknown))
+    }
+}
+
+async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Proposal<R>>) {
+    let mut in_flight = FuturesUnordered::new();
+    let mut stalled_at = Instant::now();
+    loop {
+        let may_send = in_flight.is_empty() || Instant::now() >= stalled_at;
+        tokio::select! {
+            biased;
+            Some(()) = in_flight.next() => {}
+            first = queued.recv(), if may_send => {
+                let Some(first) = first else { return };
+                let (mut bytes, mut entry) = (first.command.len(), vec![first]);
+                while bytes < ENTRY_BYTES && let Ok(next) = queued.try_recv() {
+                    bytes += next.command.len();
+                    entry.push(next);
+                }
+                in_flight.push(send(&core, entry));
+                stalled_at = Instant::now() + STALL;
+            }
+            () = sleep_until(stalled_at), if !may_send => {}
+        }
+    }
+}
+
+async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
+    let (commands, waiters): (Vec<_>, Vec<_>) =
+        entry.into_iter().map(|p| (p.command, (p.waiter, p.budget))).unzip();
+    let committed = commit(core, commands, false).await;
+    let mut replies = committed.and_then(|(_, replies)| match replies.downcast::<Vec<R>>() {
+        Ok(replies) => Ok(replies.into_iter()),
+        Err(_) => Err(WriteError::Unknown),
+    });
+    for (waiter, _budget) in waiters {
+        let reply =
+            replies.as_mut().map_err(|error| *error).and_then(|all| all.next().ok_or(WriteError::Unknown));
+        waiter.send(reply).ok();
+    }
+}
+
+/// Runs one entry through Raft, and gives its index and its replies.
+pub(crate) async fn commit(
+    core: &Core,
+    commands: Vec<Bytes>,
+    audit: bool,
+) -> Result<(u64, Replies), WriteError> {
+    core.metrics.commands.inc_by(commands.len() as u64);
+    let started = Instant::now();
+    let batch =
+        Batch(pb::Batch { unix_millis: core.host.unix_millis(), commands, audit }.encode_to_vec().into());
+    match timeout(COMMIT_TIMEOUT, core.raft.client_write(batch)).await {
+        Ok(Ok(applied)) => {
+            core.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
+            Ok((applied.log_id.index, applied.data.ok_or(WriteError::Unknown)?))
+        }
+        // The one error that means that the entry was never appended.
+        Ok(Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_)))) => Err(WriteError::NotLeader),
+        _ => Err(WriteError::Unknown),
+    }
+}

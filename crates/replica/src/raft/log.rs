@@ -1,0 +1,261 @@
+//! openraft's log, on a [`Disk`].
+//!
+//! The newest entries stay in memory: they must be readable before they are synced, and they are the ones that
+//! replication and applying ask for. Every change goes to the disk in the order that it was made here.
+
+use std::{
+    collections::VecDeque,
+    fmt::Debug,
+    io,
+    ops::{Bound, Range, RangeBounds},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use openraft::{
+    EntryPayload, LogState, RaftLogReader,
+    storage::{IOFlushed, RaftLogStorage},
+};
+use parking_lot::Mutex;
+use prometheus_client::metrics::histogram::Histogram;
+use prost::Message;
+use shardwright_host::blocking;
+use tokio::{sync::oneshot, time::Instant};
+
+use super::types::{Entry, LogId, Types, Vote};
+use crate::{
+    disk::{Disk, LogWrite, Synced},
+    pb,
+    rows::decode,
+};
+
+/// Synced entries leave memory once it holds more than this.
+const TAIL_BYTES: usize = 2 << 20;
+/// An append to a follower stops growing at this size.
+const APPEND_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Log {
+    disk: Arc<dyn Disk>,
+    memory: Arc<Mutex<Memory>>,
+    /// How many writes the disk has confirmed.
+    synced_writes: Arc<AtomicU64>,
+    fsync_seconds: Histogram,
+}
+
+struct Memory {
+    marks: pb::LogMarks,
+    /// The end of the log. Each entry has the number of the write that stores it.
+    tail: VecDeque<(u64, Entry)>,
+    tail_bytes: usize,
+    writes: u64,
+}
+
+/// Roughly what an entry takes, in memory or on disk.
+pub(crate) fn size(entry: &Entry) -> usize {
+    match &entry.payload {
+        EntryPayload::Normal(batch) => 128 + batch.0.len(),
+        _ => 128,
+    }
+}
+
+fn after(id: Option<pb::LogId>) -> u64 {
+    id.map_or(0, |id| id.index + 1)
+}
+
+impl Memory {
+    fn keep(&mut self, wanted: impl Fn(u64) -> bool) {
+        self.tail.retain(|(_, entry)| wanted(entry.log_id.index));
+        self.tail_bytes = self.tail.iter().map(|(_, entry)| size(entry)).sum();
+    }
+}
+
+impl Log {
+    pub fn open(disk: Arc<dyn Disk>, fsync_seconds: Histogram) -> io::Result<Self> {
+        let marks = decode(disk.log_marks().unwrap_or_default())?;
+        let memory = Memory { marks, tail: VecDeque::new(), tail_bytes: 0, writes: 0 };
+        Ok(Self { disk, memory: Arc::new(Mutex::new(memory)), synced_writes: Arc::default(), fsync_seconds })
+    }
+
+    /// Squares the log with the state after a crash.
+    ///
+    /// An entry can be applied, on the word of a quorum, before this node's own copy is synced. The crash may then
+    /// leave an older leader's entries at that index. They were never committed, so they go.
+    pub async fn catch_up_with(&mut self, applied: LogId) -> io::Result<()> {
+        let purged = self.memory.lock().marks.purged;
+        let stored = self.read(applied.index..applied.index + 1, 1)?.pop().map(|entry| entry.log_id);
+        if after(purged) > applied.index || stored == Some(applied) {
+            return Ok(());
+        }
+        self.memory.lock().marks.last = None;
+        self.purge(applied).await
+    }
+
+    pub fn purged(&self) -> Option<LogId> {
+        self.memory.lock().marks.purged.map(Into::into)
+    }
+
+    /// The entries of `range` that the log has, stopping once they reach `max_bytes`.
+    pub fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
+        let (mut entries, mut bytes, mut next) = (Vec::new(), 0, range.start);
+        loop {
+            let memory = self.memory.lock();
+            let first = after(memory.marks.purged);
+            let end = range.end.min(after(memory.marks.last));
+            if next < first {
+                (entries, next) = (Vec::new(), first);
+            }
+            let tail_start = memory.tail.front().map_or(end, |(_, entry)| entry.log_id.index);
+            if next >= end || bytes >= max_bytes {
+                return Ok(entries);
+            }
+            if next >= tail_start {
+                for (_, entry) in memory.tail.iter().skip((next - tail_start) as usize) {
+                    if entry.log_id.index >= end || bytes >= max_bytes {
+                        break;
+                    }
+                    bytes += size(entry);
+                    entries.push(entry.clone());
+                }
+                return Ok(entries);
+            }
+            drop(memory);
+
+            let stored = match blocking(|| self.disk.read_log(next..end.min(tail_start), max_bytes - bytes)) {
+                Ok(stored) => stored,
+                // Purged meanwhile.
+                Err(_) if next < after(self.memory.lock().marks.purged) => continue,
+                Err(error) => return Err(error),
+            };
+            if stored.is_empty() {
+                return Ok(entries);
+            }
+            for encoded in stored {
+                let entry = Entry::try_from(decode::<pb::Entry>(encoded)?)?;
+                (bytes, next) = (bytes + size(&entry), entry.log_id.index + 1);
+                entries.push(entry);
+            }
+        }
+    }
+
+    fn store(&self, memory: &mut Memory, entries: &[Entry], discard_before: Option<u64>, synced: Synced) {
+        memory.writes += 1;
+        let (number, synced_writes) = (memory.writes, self.synced_writes.clone());
+        let encode = |entry: &Entry| (entry.log_id.index, pb::Entry::from(entry).encode_to_vec().into());
+        let entries = entries.iter().map(encode).collect();
+        let write = LogWrite { entries, discard_before, marks: memory.marks.encode_to_vec().into() };
+        let synced = move |result: io::Result<()>| {
+            if result.is_ok() {
+                synced_writes.store(number, Ordering::Release);
+            }
+            synced(result);
+        };
+        self.disk.write_log(write, Box::new(synced));
+    }
+
+    /// Changes the marks, and waits until that is durable.
+    async fn mark(&self, discard_before: Option<u64>, change: impl FnOnce(&mut Memory)) -> io::Result<()> {
+        let (synced, done) = oneshot::channel();
+        {
+            let mut memory = self.memory.lock();
+            change(&mut memory);
+            self.store(&mut memory, &[], discard_before, Box::new(|result| drop(synced.send(result))));
+        }
+        done.await.map_err(io::Error::other)?
+    }
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R>(&mut self, range: R) -> io::Result<Vec<Entry>>
+    where
+        R: RangeBounds<u64> + Clone + Debug + Send,
+    {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last + 1,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => u64::MAX,
+        };
+        self.read(start..end, usize::MAX)
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.read(start..end, APPEND_BYTES)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.memory.lock().marks.vote.map(Into::into))
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let pb::LogMarks { purged, last, .. } = self.memory.lock().marks;
+        Ok(LogState { last_purged_log_id: purged.map(Into::into), last_log_id: last.map(Into::into) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.mark(None, |memory| memory.marks.vote = Some((*vote).into())).await
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry, IntoIter: Send> + Send,
+    {
+        let entries: Vec<Entry> = entries.into_iter().collect();
+        let mut memory = self.memory.lock();
+        memory.marks.last = entries.last().map(|entry| entry.log_id.into()).or(memory.marks.last);
+        let (started, fsync_seconds) = (Instant::now(), self.fsync_seconds.clone());
+        let synced = move |result| {
+            flushed.io_completed(result);
+            fsync_seconds.observe(started.elapsed().as_secs_f64());
+        };
+        self.store(&mut memory, &entries, None, Box::new(synced));
+
+        let Memory { tail, tail_bytes, writes, .. } = &mut *memory;
+        let synced_writes = self.synced_writes.load(Ordering::Acquire);
+        while *tail_bytes > TAIL_BYTES
+            && let Some((_, oldest)) = tail.pop_front_if(|(write, _)| *write <= synced_writes)
+        {
+            *tail_bytes -= size(&oldest);
+        }
+        *tail_bytes += entries.iter().map(size).sum::<usize>();
+        tail.extend(entries.into_iter().map(|entry| (*writes, entry)));
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let last = last.map(pb::LogId::from);
+        self.mark(None, |memory| {
+            if after(last) < after(memory.marks.last) {
+                memory.marks.last =
+                    if after(last) < after(memory.marks.purged) { memory.marks.purged } else { last };
+                memory.keep(|index| index < after(last));
+            }
+        })
+        .await
+    }
+
+    async fn purge(&mut self, through: LogId) -> io::Result<()> {
+        self.mark(Some(through.index + 1), |memory| {
+            memory.marks.purged = Some(through.into());
+            if after(memory.marks.last) <= through.index + 1 {
+                memory.marks.last = memory.marks.purged;
+            }
+            memory.keep(|index| index > through.index);
+        })
+        .await
+    }
+}

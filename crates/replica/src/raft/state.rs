@@ -1,0 +1,209 @@
+//! openraft's state machine: applies entries to a machine's rows.
+//!
+//! The applied index is a row too, written in every commit, so any view of the rows is a complete snapshot.
+//! Building one therefore only syncs the state, which is what allows the log before it to go.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use futures::{Stream, TryStreamExt};
+use openraft::{
+    EntryPayload, RaftSnapshotBuilder,
+    storage::{ApplyResponder, EntryResponder, RaftStateMachine},
+};
+use prost::Message;
+use shardwright_host::blocking;
+
+use super::{
+    log,
+    types::{Entry, LogId, SnapshotMeta, StoredMembership, Types},
+};
+use crate::{
+    audit::Audits,
+    disk::{Disk, Staging},
+    machine::{AnyMachine, Replies, Stamp},
+    pb,
+    rows::{Chunks, View, decode},
+    txn::Txn,
+};
+
+pub(crate) const APPLIED_KEY: &[u8] = &[0];
+/// Work on more bytes than this moves off the threads that carry heartbeats.
+const HEAVY_BYTES: usize = 256 << 10;
+
+pub(crate) type Snapshot = openraft::type_config::alias::SnapshotOf<Types, SnapshotRows>;
+
+pub(crate) enum SnapshotRows {
+    Outgoing(View),
+    Incoming(Box<dyn Staging>),
+}
+
+pub(crate) struct StateMachine {
+    disk: Arc<dyn Disk>,
+    machine: Box<dyn AnyMachine>,
+    view: View,
+    applied: pb::Applied,
+    pub audits: Arc<Audits>,
+    /// The size of all entries applied since start-up, which paces log compaction.
+    pub applied_bytes: Arc<AtomicU64>,
+}
+
+pub(crate) fn read_applied(view: &View) -> io::Result<pb::Applied> {
+    decode(view.get(APPLIED_KEY)?.unwrap_or_default())
+}
+
+fn snapshot_of(view: View) -> io::Result<Snapshot> {
+    Ok(Snapshot { meta: read_applied(&view)?.try_into()?, snapshot: SnapshotRows::Outgoing(view) })
+}
+
+fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > HEAVY_BYTES { blocking(work) } else { work() }
+}
+
+type Waiter = (ApplyResponder<Types>, Option<Replies>);
+
+impl StateMachine {
+    pub fn open(disk: Arc<dyn Disk>, machine: Box<dyn AnyMachine>) -> io::Result<Self> {
+        let (view, applied) = (disk.view(), pb::Applied::default());
+        let mut state =
+            Self { disk, machine, view, applied, audits: Arc::default(), applied_bytes: Arc::default() };
+        state.reload()?;
+        Ok(state)
+    }
+
+    pub fn last_applied(&self) -> Option<LogId> {
+        self.applied.last.map(Into::into)
+    }
+
+    fn reload(&mut self) -> io::Result<()> {
+        self.view = self.disk.view();
+        self.applied = read_applied(&self.view)?;
+        self.machine.load(&self.view)?;
+        self.machine.publish(&self.view, &Default::default(), self.stamp());
+        Ok(())
+    }
+
+    fn stamp(&self) -> Stamp {
+        Stamp { term: self.applied.last.map_or(0, |last| last.term), unix_millis: self.applied.unix_millis }
+    }
+
+    /// Also tells whether the entry asks for an audit.
+    fn apply_entry(&mut self, txn: &mut Txn, entry: Entry) -> io::Result<(Option<Replies>, bool)> {
+        self.applied.last = Some(entry.log_id.into());
+        match entry.payload {
+            EntryPayload::Blank => {}
+            EntryPayload::Membership(membership) => {
+                self.applied.membership_id = self.applied.last;
+                self.applied.membership = Some((&membership).into());
+            }
+            EntryPayload::Normal(batch) => {
+                let batch: pb::Batch = decode(batch.0)?;
+                self.applied.unix_millis = self.applied.unix_millis.max(batch.unix_millis);
+                let stamp = self.stamp();
+                return Ok((Some(self.machine.apply_all(txn, stamp, batch.commands)?), batch.audit));
+            }
+        }
+        Ok((None, false))
+    }
+
+    /// Commits, shows the result to readers, and only then answers the writers.
+    fn commit(&mut self, mut txn: Txn, waiters: &mut Vec<Waiter>) -> io::Result<()> {
+        txn.put(APPLIED_KEY, self.applied.encode_to_vec());
+        let (bytes, changes) = (txn.written_bytes(), txn.into_changes());
+        sized(bytes, || self.disk.commit(&changes))?;
+        self.view = self.disk.view();
+        let stamp = self.stamp();
+        self.machine.publish(&self.view, &changes, stamp);
+        waiters.drain(..).for_each(|(waiter, replies)| waiter.send(replies));
+        Ok(())
+    }
+
+    /// Applies entries that are already at hand, in one commit.
+    pub fn replay(&mut self, entries: Vec<Entry>) -> io::Result<()> {
+        let mut txn = Txn::new(self.view.clone());
+        entries.into_iter().try_for_each(|entry| self.apply_entry(&mut txn, entry).map(drop))?;
+        self.commit(txn, &mut Vec::new())
+    }
+}
+
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotData = SnapshotRows;
+    type SnapshotBuilder = Syncer;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        let meta = SnapshotMeta::try_from(self.applied.clone())?;
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let (mut open, mut waiters) = (None, Vec::new());
+        while let Some((entry, waiter)) = entries.try_next().await? {
+            let mut txn = open.take().unwrap_or_else(|| Txn::new(self.view.clone()));
+            let (index, bytes) = (entry.log_id.index, log::size(&entry));
+            self.applied_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
+            let (replies, audit) = sized(bytes, || self.apply_entry(&mut txn, entry))?;
+            waiters.extend(waiter.map(|waiter| (waiter, replies)));
+            if !audit && txn.written_bytes() <= HEAVY_BYTES {
+                open = Some(txn);
+                continue;
+            }
+            self.commit(txn, &mut waiters)?;
+            if audit {
+                self.audits.start(index, self.view.clone());
+            }
+            tokio::task::yield_now().await;
+        }
+        open.map_or(Ok(()), |txn| self.commit(txn, &mut waiters))
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Syncer {
+        Syncer { disk: self.disk.clone(), view: self.view.clone() }
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, rows: SnapshotRows) -> io::Result<()> {
+        blocking(|| {
+            match rows {
+                SnapshotRows::Incoming(staging) => staging.install()?,
+                SnapshotRows::Outgoing(view) => Chunks::new(view).copy_to(self.disk.stage()?)?,
+            }
+            self.reload()
+        })
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        self.applied.last.map(|_| snapshot_of(self.view.clone())).transpose()
+    }
+}
+
+impl Chunks {
+    fn copy_to(mut self, mut staging: Box<dyn Staging>) -> io::Result<()> {
+        loop {
+            match self.read()? {
+                rows if rows.is_empty() => return staging.install(),
+                rows => staging.add(rows)?,
+            }
+        }
+    }
+}
+
+pub(crate) struct Syncer {
+    disk: Arc<dyn Disk>,
+    view: View,
+}
+
+impl RaftSnapshotBuilder<Types> for Syncer {
+    type SnapshotData = SnapshotRows;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        blocking(|| self.disk.sync_state())?;
+        snapshot_of(self.view.clone())
+    }
+}

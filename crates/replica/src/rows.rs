@@ -1,0 +1,80 @@
+//! Ordered rows: the form of every machine's state.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use bytes::Bytes;
+
+/// A key and its value.
+pub type Row = (Bytes, Bytes);
+/// Rows in key order.
+pub type Scan<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
+/// The state as of one log index. It never changes, however long it is held.
+pub type View = Arc<dyn Rows>;
+/// Writes by key. `None` deletes.
+pub type Changes = BTreeMap<Bytes, Option<Bytes>>;
+
+/// Read access to rows. Keys are 1 to 65,535 bytes long. A machine's keys start with a byte from 1 to 254.
+pub trait Rows: Send + Sync {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
+
+    /// The rows from `start` up to, and not including, `end`.
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_>;
+
+    /// The rows whose keys start with `prefix`.
+    fn scan_prefix(&self, prefix: &[u8]) -> Scan<'_> {
+        self.scan(prefix, &prefix_end(prefix))
+    }
+
+    /// The first rows of a range: at least one if there is one, and no more once they reach `bytes`.
+    fn chunk(&self, start: &[u8], end: &[u8], bytes: usize) -> io::Result<Vec<Row>> {
+        let (mut rows, mut total) = (Vec::new(), 0);
+        for row in self.scan(start, end) {
+            let (key, value) = row?;
+            total += key.len() + value.len();
+            rows.push((key, value));
+            if total >= bytes {
+                break;
+            }
+        }
+        Ok(rows)
+    }
+}
+
+/// The first key after all that start with `prefix`.
+pub fn prefix_end(prefix: &[u8]) -> Vec<u8> {
+    match prefix.iter().rposition(|&byte| byte < u8::MAX) {
+        Some(last) => [&prefix[..last], &[prefix[last] + 1]].concat(),
+        None => vec![u8::MAX],
+    }
+}
+
+/// The first key after `key`.
+pub fn successor(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}
+
+/// Decodes what a node wrote itself, where failure means damage.
+pub fn decode<M: prost::Message + Default>(bytes: Bytes) -> io::Result<M> {
+    M::decode(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Walks all the rows of a view, about a megabyte at a time, holding no iterator in between.
+pub(crate) struct Chunks {
+    view: View,
+    next: Vec<u8>,
+}
+
+impl Chunks {
+    pub fn new(view: View) -> Self {
+        Self { view, next: vec![0] }
+    }
+
+    /// Empty at the end.
+    pub fn read(&mut self) -> io::Result<Vec<Row>> {
+        let rows = shardwright_host::blocking(|| self.view.chunk(&self.next, &[u8::MAX], 1 << 20))?;
+        if let Some((last, _)) = rows.last() {
+            self.next = successor(last);
+        }
+        Ok(rows)
+    }
+}

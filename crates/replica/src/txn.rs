@@ -1,0 +1,112 @@
+//! Writes on top of a view.
+
+use std::{cmp::Ordering, io, iter, ops::Bound};
+
+use bytes::Bytes;
+
+use crate::rows::{Changes, Rows, Scan, View};
+
+/// A view, and the changes made to it so far. Reads see those changes.
+pub struct Txn {
+    base: View,
+    changes: Changes,
+    written_bytes: usize,
+}
+
+impl Txn {
+    pub fn new(base: View) -> Self {
+        Self { base, changes: Changes::new(), written_bytes: 0 }
+    }
+
+    pub fn put(&mut self, key: impl Into<Bytes>, value: impl Into<Bytes>) {
+        self.write(key.into(), Some(value.into()));
+    }
+
+    pub fn delete(&mut self, key: impl Into<Bytes>) {
+        self.write(key.into(), None);
+    }
+
+    fn write(&mut self, key: Bytes, value: Option<Bytes>) {
+        self.written_bytes += key.len() + value.as_ref().map_or(0, Bytes::len);
+        self.changes.insert(key, value);
+    }
+
+    pub(crate) fn written_bytes(&self) -> usize {
+        self.written_bytes
+    }
+
+    pub fn into_changes(self) -> Changes {
+        self.changes
+    }
+}
+
+impl Rows for Txn {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        match self.changes.get(key) {
+            Some(changed) => Ok(changed.clone()),
+            None => self.base.get(key),
+        }
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        let bounds = (Bound::Included(start), Bound::Excluded(end.max(start)));
+        let mut changes = self.changes.range::<[u8], _>(bounds).peekable();
+        let mut base = self.base.scan(start, end).peekable();
+        Box::new(iter::from_fn(move || {
+            loop {
+                let order = match (base.peek(), changes.peek()) {
+                    (Some(Ok((stored, _))), Some((changed, _))) => stored.cmp(changed),
+                    (None, Some(_)) => Ordering::Greater,
+                    _ => Ordering::Less,
+                };
+                match order {
+                    Ordering::Less => return base.next(),
+                    Ordering::Equal => drop(base.next()),
+                    Ordering::Greater => {}
+                }
+                if let (key, Some(value)) = changes.next()? {
+                    return Some(Ok((key.clone(), value.clone())));
+                }
+            }
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeMap, sync::Arc};
+
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
+
+    use super::*;
+    use crate::disk::MemoryRows;
+
+    #[test]
+    fn a_scan_sees_what_a_plain_map_would() {
+        for seed in 0..200 {
+            let mut rng = SmallRng::seed_from_u64(seed);
+            let mut model = BTreeMap::new();
+            let mut rows = MemoryRows::default();
+            for round in 0..3u8 {
+                let mut txn = Txn::new(Arc::new(rows.clone()));
+                for _ in 0..10 {
+                    let key = rng.random_range(1..12u8);
+                    if rng.random() {
+                        txn.put(vec![key], vec![round]);
+                        model.insert(key, round);
+                    } else {
+                        txn.delete(vec![key]);
+                        model.remove(&key);
+                    }
+                }
+                let (start, end) = (rng.random_range(1..12), rng.random_range(1..13));
+                let seen = txn.scan(&[start], &[end]).map(|row| row.map(|(k, v)| (k[0], v[0])).unwrap());
+                assert!(
+                    seen.eq(model.clone().into_iter().filter(|(k, _)| (start..end).contains(k))),
+                    "{seed}"
+                );
+                rows.apply(&txn.into_changes());
+            }
+        }
+    }
+}

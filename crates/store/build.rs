@@ -1,0 +1,9 @@
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let serde = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
+    let mut config = prost_build::Config::new();
+    for reported in [".store.Report", ".store.Node", ".store.Progress"] {
+        config.type_attribute(reported, serde);
+    }
+    Ok(config.bytes(["."]).compile_fds(protox::compile(["store.proto"], ["proto"])?)?)
+}

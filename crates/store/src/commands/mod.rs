@@ -1,0 +1,14 @@
+//! The Redis commands. Each is declared once, in [`table`], which drives parsing, routing and `COMMAND`.
+//!
+//! A command that writes is logged as its arguments and run on every replica, so what it does is frozen, like any
+//! other logged command. It checks everything before it changes anything: a refusal leaves no trace.
+
+pub(crate) mod args;
+mod counters;
+mod float;
+pub(crate) mod glob;
+mod hashes;
+mod keys;
+pub(crate) mod scan;
+mod strings;
+pub(crate) mod table;

@@ -1,0 +1,58 @@
+//! What SCAN, HSCAN and KEYS have in common.
+
+use bytes::Bytes;
+
+use super::{
+    args::{SYNTAX, excerpt, integer, word},
+    glob,
+};
+use crate::{
+    data::{Result, refuse},
+    resp::Reply,
+};
+
+const REDIS_TYPES: [&str; 6] = ["string", "hash", "list", "set", "zset", "stream"];
+
+pub struct ScanOptions {
+    pub count: usize,
+    pub pattern: Option<Bytes>,
+    pub kind: Option<String>,
+    pub values: bool,
+}
+
+impl ScanOptions {
+    pub fn parse(args: &[Bytes], of_hash: bool) -> Result<Self> {
+        let (mut options, mut args) =
+            (Self { count: 10, pattern: None, kind: None, values: true }, args.iter());
+        while let Some(arg) = args.next() {
+            let mut value = || args.next().ok_or(SYNTAX);
+            match word(arg).as_str() {
+                "count" => {
+                    options.count =
+                        usize::try_from(integer(value()?)?).ok().filter(|&n| n > 0).ok_or(SYNTAX)?
+                }
+                "match" => options.pattern = Some(value()?.clone()),
+                "type" if !of_hash => match value()? {
+                    kind if REDIS_TYPES.contains(&word(kind).as_str()) => options.kind = Some(word(kind)),
+                    kind => return refuse(format!("ERR unknown type name '{}'", excerpt(kind, 128))),
+                },
+                "novalues" if of_hash => options.values = false,
+                "novalues" => return refuse("ERR NOVALUES option can only be used in HSCAN"),
+                _ => return refuse(SYNTAX),
+            }
+        }
+        Ok(options)
+    }
+
+    pub fn matches(&self, name: &[u8]) -> bool {
+        self.pattern.as_ref().is_none_or(|pattern| **pattern == *b"*" || glob::matches(pattern, name))
+    }
+}
+
+pub fn cursor(arg: &[u8]) -> Result<u64> {
+    Ok(std::str::from_utf8(arg).ok().and_then(|text| text.parse().ok()).ok_or("ERR invalid cursor")?)
+}
+
+pub fn page(next: Option<u64>, items: Vec<Reply>) -> Reply {
+    Reply::Array(vec![next.unwrap_or(0).to_string().into(), Reply::Array(items)])
+}

@@ -1,0 +1,256 @@
+//! The keys of one area: their records, versions and deadlines.
+
+use std::io;
+
+use bytes::Bytes;
+use prost::Message;
+use shardwright_replica::{Rows, Txn, decode};
+
+use super::{
+    layout::{self, Table},
+    refusal::{Result, refuse},
+};
+use crate::{
+    limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES},
+    pb::{Record, Stats, record::Value},
+};
+
+pub(crate) struct Keyspace<'a> {
+    pub(super) txn: &'a mut Txn,
+    pub(super) area: u64,
+    /// The log's time. It alone decides whether a key has expired.
+    pub now: u64,
+    /// For a read outside the log, this node's clock if that is later. Otherwise `now`.
+    pub local_now: u64,
+    /// A key was read that has expired by `local_now` but not by `now`.
+    pub needs_later_time: bool,
+    /// Read when first needed, and written back by [`Keyspace::finish`].
+    stats: Option<(Stats, Stats)>,
+    reply_bytes: usize,
+}
+
+/// One key, looked up once and then read or written.
+pub(crate) struct Entry {
+    pub key: Bytes,
+    row: Bytes,
+    /// What is stored, even if it has expired.
+    stored: Option<Record>,
+    is_live: bool,
+}
+
+impl Entry {
+    pub fn record(&self) -> Option<&Record> {
+        self.stored.as_ref().filter(|_| self.is_live)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.is_live
+    }
+
+    pub fn value(&self) -> Option<&Value> {
+        self.record()?.value.as_ref()
+    }
+
+    /// Zero if it has no deadline, or does not exist.
+    pub fn expires_at(&self) -> u64 {
+        self.record().map_or(0, |record| record.expires_at)
+    }
+}
+
+impl Value {
+    pub fn type_name(&self) -> &'static str {
+        match self {
+            Self::Text(_) | Self::LongText(_) => "string",
+            Self::Hash(_) => "hash",
+        }
+    }
+
+    fn object(&self) -> Option<u64> {
+        match self {
+            Self::Text(_) => None,
+            Self::LongText(object) | Self::Hash(object) => Some(object.id),
+        }
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        match self {
+            Self::Text(text) => text.len() as u64,
+            Self::LongText(object) | Self::Hash(object) => object.bytes,
+        }
+    }
+}
+
+pub(crate) fn read_stats(rows: &dyn Rows, area: u64) -> io::Result<Stats> {
+    decode(rows.get(&layout::row(area, Table::Stats, 0, &[]))?.unwrap_or_default())
+}
+
+pub(super) fn check_length(name: &[u8]) -> Result<()> {
+    if name.len() <= MAX_KEY_BYTES {
+        Ok(())
+    } else {
+        refuse("ERR a key or field is larger than the limit of 16 KiB")
+    }
+}
+
+impl<'a> Keyspace<'a> {
+    pub fn new(txn: &'a mut Txn, area: u64, now: u64) -> Self {
+        Self { txn, area, now, local_now: now, needs_later_time: false, stats: None, reply_bytes: 0 }
+    }
+
+    pub fn finish(self) {
+        if let Some((_, stats)) = self.stats.filter(|(before, after)| before != after) {
+            self.txn.put(layout::row(self.area, Table::Stats, 0, &[]), stats.encode_to_vec());
+        }
+    }
+
+    pub fn stats(&mut self) -> io::Result<&mut Stats> {
+        let both = match self.stats {
+            Some(both) => both,
+            None => read_stats(self.txn, self.area).map(|stats| (stats, stats))?,
+        };
+        Ok(&mut self.stats.insert(both).1)
+    }
+
+    /// Counts bytes that are about to go into the reply.
+    pub(super) fn spend(&mut self, bytes: u64) -> Result<()> {
+        self.reply_bytes = self.reply_bytes.saturating_add(bytes as usize);
+        if self.reply_bytes <= MAX_REPLY_BYTES {
+            Ok(())
+        } else {
+            refuse("ERR the reply would be larger than the limit of 256 MiB")
+        }
+    }
+
+    fn is_live(&mut self, record: &Record) -> bool {
+        let has_passed = |time| record.expires_at != 0 && record.expires_at < time;
+        self.needs_later_time |= has_passed(self.local_now) && !has_passed(self.now);
+        !has_passed(self.now)
+    }
+
+    pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
+        check_length(key)?;
+        let row = Bytes::from(layout::row(self.area, Table::Keys, layout::key_position(key), key));
+        let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
+        Ok(Entry {
+            is_live: stored.as_ref().is_some_and(|record| self.is_live(record)),
+            key: key.clone(),
+            row,
+            stored,
+        })
+    }
+
+    /// A number that rises whenever the key is written, deleted or expires. While the key does not exist, it also
+    /// rises when one of the few keys that share its bucket is deleted.
+    pub fn version(&self, entry: &Entry) -> io::Result<u64> {
+        if let Some(record) = entry.record() {
+            return Ok(record.version);
+        }
+        let deleted: u64 =
+            decode(self.txn.get(&layout::deletion(self.area, &entry.key))?.unwrap_or_default())?;
+        Ok(deleted.max(entry.stored.as_ref().map_or(0, |expired| expired.version + 1)))
+    }
+
+    /// Sets the key's value and deadline, unlinking any other object that it had.
+    pub fn store(&mut self, entry: &mut Entry, value: Value, expires_at: u64) -> io::Result<()> {
+        let record = Record { version: self.version(entry)? + 1, expires_at, value: Some(value) };
+        self.txn.put(entry.row.clone(), record.encode_to_vec());
+        self.replace(entry, Some(record), false)
+    }
+
+    /// Tells whether the key existed.
+    pub fn remove(&mut self, entry: &mut Entry) -> io::Result<bool> {
+        let existed = entry.is_live;
+        self.take(entry, false)?;
+        Ok(existed)
+    }
+
+    /// Moves a value and its deadline to another key, without touching the value's rows.
+    pub fn rename(&mut self, from: &mut Entry, to: &mut Entry) -> io::Result<()> {
+        let (Some(value), expires_at) = (from.value().cloned(), from.expires_at()) else { return Ok(()) };
+        self.store(to, value, expires_at)?;
+        self.take(from, true)
+    }
+
+    fn take(&mut self, entry: &mut Entry, keep_object: bool) -> io::Result<()> {
+        if entry.stored.is_none() {
+            return Ok(());
+        }
+        entry.is_live = false;
+        self.txn.put(layout::deletion(self.area, &entry.key), self.version(entry)?.encode_to_vec());
+        self.txn.delete(entry.row.clone());
+        self.replace(entry, None, keep_object)
+    }
+
+    /// Brings the totals, the deadlines and the objects into line with a key's new record.
+    fn replace(&mut self, entry: &mut Entry, new: Option<Record>, keep_object: bool) -> io::Result<()> {
+        let facts = |record: &Option<Record>| {
+            let value = record.as_ref().and_then(|record| record.value.as_ref());
+            let bytes = value.map_or(0, |value| entry.key.len() as u64 + value.bytes());
+            (
+                u64::from(record.is_some()),
+                bytes,
+                record.as_ref().map_or(0, |it| it.expires_at),
+                value.and_then(Value::object),
+            )
+        };
+        let (old_keys, old_bytes, old_deadline, old_object) = facts(&entry.stored);
+        let (keys, bytes, deadline, object) = facts(&new);
+        if (keys, bytes) != (old_keys, old_bytes) {
+            let stats = self.stats()?;
+            (stats.keys, stats.bytes) = (stats.keys + keys - old_keys, stats.bytes + bytes - old_bytes);
+        }
+        if old_deadline != deadline && old_deadline != 0 {
+            self.txn.delete(layout::row(self.area, Table::Expiries, old_deadline, &entry.key));
+        }
+        if old_deadline != deadline && deadline != 0 {
+            self.txn.put(layout::row(self.area, Table::Expiries, deadline, &entry.key), Bytes::new());
+            let next = &mut self.stats()?.next_expiry;
+            *next = if *next == 0 { deadline } else { deadline.min(*next) };
+        }
+        if let Some(unlinked) = old_object.filter(|_| old_object != object && !keep_object) {
+            self.txn.put(layout::row(self.area, Table::Unlinked, unlinked, &[]), Bytes::new());
+            self.stats()?.unlinked += 1;
+        }
+        (entry.is_live, entry.stored) = (new.is_some(), new);
+        Ok(())
+    }
+
+    pub(super) fn new_object(&mut self) -> io::Result<u64> {
+        let stats = self.stats()?;
+        stats.last_object += 1;
+        Ok(stats.last_object)
+    }
+
+    /// Visits the live keys from position `from` on, until `budget` keys have been looked at. Gives the position to
+    /// go on from, unless the area has no more.
+    pub fn scan_keys(
+        &mut self,
+        from: u64,
+        budget: &mut usize,
+        mut visit: impl FnMut(Bytes, &Value) -> usize,
+    ) -> Result<Option<u64>> {
+        let (start, end) = (
+            layout::row(self.area, Table::Keys, from, &[]),
+            layout::row(self.area, Table::Keys, u64::MAX, &[]),
+        );
+        let (mut last, mut next, mut bytes, mut soonest) = (None, None, 0, u64::MAX);
+        for row in self.txn.scan(&start, &end) {
+            let (row, record) = row?;
+            let (position, key) = layout::parts(&row);
+            // Keys that share a position go in one step, because a cursor cannot point between them.
+            if (*budget == 0 && last != Some(position)) || bytes > MAX_REPLY_BYTES {
+                next = Some(position);
+                break;
+            }
+            (last, *budget) = (Some(position), budget.saturating_sub(1));
+            let Record { expires_at, value, .. } = decode(record)?;
+            if let Some(value) = value.filter(|_| expires_at == 0 || expires_at >= self.now) {
+                soonest = if expires_at == 0 { soonest } else { soonest.min(expires_at) };
+                bytes += visit(key, &value);
+            }
+        }
+        self.needs_later_time |= soonest < self.local_now;
+        self.spend(bytes as u64)?;
+        Ok(next)
+    }
+}

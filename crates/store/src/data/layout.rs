@@ -1,0 +1,72 @@
+//! Where everything is stored. Numbers are big-endian, so that keys sort as they do.
+
+use shardwright_placement::keys::slot_of_key;
+use xxhash_rust::xxh3::xxh3_64;
+
+/// `Meta`.
+pub const META: &[u8] = &[1];
+/// Then the shard's number: `Shard`.
+pub const SHARDS: &[u8] = &[2];
+/// `Topology`.
+pub const TOPOLOGY: &[u8] = &[3];
+/// Then the area's number: the key within it from which rows remain.
+pub const DROPPED: &[u8] = &[4];
+/// Then the area's number and a [`Table`].
+pub const AREAS: &[u8] = &[5];
+pub const AREA_PREFIX_BYTES: usize = 9;
+
+/// The kinds of row in an area.
+#[derive(Clone, Copy)]
+pub enum Table {
+    /// `Stats`.
+    Stats = 1,
+    /// By position and key: `Record`.
+    Keys = 2,
+    /// By object id, and then by piece number or by position and field.
+    Objects = 3,
+    /// By deadline and key: nothing.
+    Expiries = 4,
+    /// By object id: the key within the object from which rows remain.
+    Unlinked = 5,
+    /// By a few bits of a key's hash: a version above that of any such key that was deleted.
+    Deletions = 6,
+}
+
+/// A position fits in a SCAN cursor that even a double can hold: a slot, and this many bits of hash.
+pub const HASH_BITS: u32 = 38;
+const DELETION_BUCKETS: u64 = 1024;
+
+pub fn shard(number: u32) -> Vec<u8> {
+    [SHARDS, &number.to_be_bytes()].concat()
+}
+
+pub fn dropped(area: u64) -> Vec<u8> {
+    [DROPPED, &area.to_be_bytes()].concat()
+}
+
+pub fn in_area(area: u64, key: &[u8]) -> Vec<u8> {
+    [AREAS, &area.to_be_bytes(), key].concat()
+}
+
+/// A row of `table`, under a number and then any bytes.
+pub fn row(area: u64, table: Table, number: u64, rest: &[u8]) -> Vec<u8> {
+    [AREAS, &area.to_be_bytes(), &[table as u8], &number.to_be_bytes(), rest].concat()
+}
+
+/// The number and the rest of a key that [`row`] made.
+pub fn parts(key: &bytes::Bytes) -> (u64, bytes::Bytes) {
+    let rest = (AREA_PREFIX_BYTES + 1 + 8).min(key.len());
+    (key[..rest].last_chunk().map_or(0, |number| u64::from_be_bytes(*number)), key.slice(rest..))
+}
+
+pub fn field_position(field: &[u8]) -> u64 {
+    xxh3_64(field) >> (64 - HASH_BITS)
+}
+
+pub fn key_position(key: &[u8]) -> u64 {
+    (u64::from(slot_of_key(key)) << HASH_BITS) | field_position(key)
+}
+
+pub fn deletion(area: u64, key: &[u8]) -> Vec<u8> {
+    row(area, Table::Deletions, xxh3_64(key) % DELETION_BUCKETS, &[])
+}

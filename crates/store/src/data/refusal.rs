@@ -1,0 +1,33 @@
+//! Why a command has no result.
+
+use std::io;
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// The client gets this error, and every replica agrees on it. The command has changed nothing.
+    Refused(String),
+    /// This node's storage is broken.
+    Fault(io::Error),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Fault(error)
+    }
+}
+
+impl From<&str> for Failure {
+    fn from(message: &str) -> Self {
+        Self::Refused(message.to_owned())
+    }
+}
+
+pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T> {
+    Err(Failure::Refused(message.into()))
+}
+
+pub(super) fn wrong_type<T>() -> Result<T> {
+    refuse("WRONGTYPE Operation against a key holding the wrong kind of value")
+}

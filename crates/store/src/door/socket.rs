@@ -1,0 +1,80 @@
+//! A connection's two buffers.
+//!
+//! Many clients send a whole pipeline before they read any reply, so the server has to go on reading while replies
+//! wait. It does so up to a limit. Beyond that it only writes, and gives up on a client that takes nothing.
+
+use std::{future::poll_fn, io, pin::Pin, task::Poll, time::Duration};
+
+use bytes::BytesMut;
+use shardwright_host::net::Stream;
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    time::timeout,
+};
+use tokio_util::io::{poll_read_buf, poll_write_buf};
+
+const MAX_UNREAD_BYTES: usize = 64 << 20;
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const READ_BYTES: usize = 4 << 10;
+const BUSY_READ_BYTES: usize = 64 << 10;
+/// A buffer that has held more than this is let go once it is empty.
+const KEEP_BYTES: usize = 64 << 10;
+
+pub(super) struct Socket {
+    stream: Box<dyn Stream>,
+    pub input: BytesMut,
+    pub output: BytesMut,
+    /// The last read filled the buffer, so there is probably more.
+    pub is_busy: bool,
+    most_output: usize,
+}
+
+impl Socket {
+    pub fn new(stream: Box<dyn Stream>) -> Self {
+        Self { stream, input: BytesMut::new(), output: BytesMut::new(), is_busy: false, most_output: 0 }
+    }
+
+    /// Sends replies while it waits for more input. Gives false when the client has closed its side.
+    pub async fn read(&mut self) -> io::Result<bool> {
+        self.most_output = self.most_output.max(self.output.len());
+        if self.input.is_empty() && self.input.capacity() > KEEP_BYTES {
+            self.input = BytesMut::new();
+        }
+        if self.input.capacity() - self.input.len() < READ_BYTES / 4 {
+            self.input.reserve(if self.is_busy { BUSY_READ_BYTES } else { READ_BYTES });
+        }
+        let read = poll_fn(|cx| {
+            while !self.output.is_empty() {
+                match poll_write_buf(Pin::new(&mut self.stream), cx, &mut self.output)? {
+                    Poll::Ready(0) => return Poll::Ready(Err(io::Error::from(io::ErrorKind::WriteZero))),
+                    Poll::Ready(_) => {}
+                    Poll::Pending => break,
+                }
+            }
+            if self.output.is_empty() && std::mem::take(&mut self.most_output) > KEEP_BYTES {
+                self.output = BytesMut::new();
+            }
+            let _ = Pin::new(&mut self.stream).poll_flush(cx)?;
+            poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input)
+        });
+        let count = read.await?;
+        self.is_busy = self.input.len() == self.input.capacity();
+        Ok(count > 0)
+    }
+
+    /// Waits until the replies that the client has not taken are within their limit, or with `all`, are gone.
+    pub async fn drain(&mut self, all: bool) -> io::Result<()> {
+        self.most_output = self.most_output.max(self.output.len());
+        while self.output.len() > if all { 0 } else { MAX_UNREAD_BYTES } {
+            if timeout(STALL_TIMEOUT, self.stream.write_buf(&mut self.output)).await?? == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn close(&mut self) -> io::Result<()> {
+        self.drain(true).await?;
+        timeout(STALL_TIMEOUT, self.stream.shutdown()).await?
+    }
+}

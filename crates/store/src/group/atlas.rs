@@ -1,0 +1,222 @@
+//! The leader's knowledge of where every shard and every node is, which it keeps in the log for its followers.
+//!
+//! Holders come from the controller's routes. Each group's nodes and leader come from its report, through the
+//! controller; or, while that is out of reach, from asking the group itself.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use shardwright_client::{Client, Map};
+use shardwright_proto::{FromWire, model::Reports, v1};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    pb::{Node, Progress, Report, Topology, command::Kind},
+    shared::Shared,
+};
+
+const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
+/// After this long with no renewal, the controller counts as out of reach.
+const CONTROLLER_SILENCE: Duration = Duration::from_millis(2500);
+const REPORTS_WAIT: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// Changes that come within this time share a log entry.
+const COALESCE: Duration = Duration::from_millis(2);
+/// Keeps a report under its limit.
+const MAX_COPIES_REPORTED: usize = 24;
+
+#[derive(Default)]
+struct Known {
+    reports: BTreeMap<String, Report>,
+    /// Each shard's holder and epoch.
+    routes: Vec<(String, u64)>,
+}
+
+pub(super) struct Atlas {
+    shared: Arc<Shared>,
+    known: watch::Sender<Known>,
+    /// The shards being copied in.
+    pub copies: Mutex<BTreeMap<u32, Progress>>,
+    pub last_renewal: Mutex<Option<Instant>>,
+}
+
+impl Atlas {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let topology = shared.published.latest().state.topology.clone();
+        let name = |place: u32| {
+            topology.groups.get((place as usize).wrapping_sub(1)).map(|it| it.store_group.clone())
+        };
+        let known = Known {
+            reports: topology
+                .groups
+                .iter()
+                .map(|report| (report.store_group.clone(), report.clone()))
+                .collect(),
+            routes: topology
+                .holders
+                .iter()
+                .map(|&place| name(place).unwrap_or_default())
+                .zip(topology.epochs.clone())
+                .collect(),
+        };
+        Self {
+            shared,
+            known: watch::Sender::new(known),
+            copies: Mutex::default(),
+            last_renewal: Mutex::new(None),
+        }
+    }
+
+    /// The node port of a group's leader, once that is known.
+    pub async fn leader_of(&self, group: &str) -> String {
+        let address =
+            |known: &Known| known.reports.get(group).and_then(|it| Some(it.node(it.leader)?.address.clone()));
+        let mut known = self.known.subscribe();
+        let found = known.wait_for(|known| address(known).is_some()).await;
+        found.ok().and_then(|known| address(&known)).unwrap_or_default()
+    }
+
+    fn learn(&self, report: &Report) {
+        let report = report.addresses();
+        self.known.send_if_modified(|known| {
+            known.reports.insert(report.store_group.clone(), report.clone()) != Some(report)
+        });
+    }
+
+    /// Keeps this group's own report up to date.
+    pub async fn survey(&self) -> Infallible {
+        let (shared, group) = (&self.shared, &*self.shared.settings.group);
+        // The first round trusts the last leader's survey if it can, so that news of this one goes out at once.
+        let mut trusting = true;
+        loop {
+            let (status, last) =
+                (shared.replica.status().clone(), self.known.borrow().reports.get(group).cloned());
+            let reachable = shared.replica.member_reports();
+            let nodes = status.members.iter().map(async |member| {
+                let before = last.as_ref().and_then(|report| report.node(member.id)).cloned();
+                let up = reachable.iter().any(|it| it.member.id == member.id && it.reachable);
+                let node = match before {
+                    _ if member.id == status.id => Some(shared.describe_self()),
+                    Some(before) if trusting => Some(Node { up, ..before }),
+                    before => {
+                        let described = shared.describe(group, &member.address).await.and_then(|it| it.node);
+                        described
+                            .filter(|node| node.id == member.id)
+                            .or(before.map(|before| Node { up: false, ..before }))
+                    }
+                };
+                Node { id: member.id, address: member.address.clone(), ..node.unwrap_or_default() }
+            });
+            let nodes = join_all(nodes).await;
+            let (keys, bytes) = shared.or_fail(shared.published.latest().totals()).unwrap_or_default();
+            let copies = self.copies.lock().values().take(MAX_COPIES_REPORTED).copied().collect();
+            let report = Report {
+                store_group: group.to_owned(),
+                term: status.term,
+                leader: status.id,
+                nodes,
+                keys,
+                bytes,
+                copies,
+            };
+            self.learn(&report);
+            shared.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));
+            trusting = false;
+            sleep(SURVEY_INTERVAL).await;
+        }
+    }
+
+    /// Finds the other groups' leaders while the controller cannot say.
+    pub async fn probe(&self) -> Infallible {
+        loop {
+            sleep(SURVEY_INTERVAL).await;
+            if self.last_renewal.lock().is_some_and(|at| at.elapsed() < CONTROLLER_SILENCE) {
+                continue;
+            }
+            let topology = self.shared.published.latest().state.topology.clone();
+            let others = topology.groups.iter().filter(|it| it.store_group != *self.shared.settings.group);
+            let asked = others.flat_map(|it| {
+                it.nodes.iter().map(|node| self.shared.describe(&it.store_group, &node.address))
+            });
+            let mut reports: Vec<_> =
+                join_all(asked).await.into_iter().filter_map(|answer| answer?.report).collect();
+            reports.sort_by_key(|report| report.term);
+            reports.iter().for_each(|report| self.learn(report));
+        }
+    }
+
+    pub async fn follow_reports(&self, controller: &Client) -> Infallible {
+        let (mut cursor, wait_ms) = (0, REPORTS_WAIT.as_millis() as u64);
+        loop {
+            let request = v1::ReportsRequest { map: self.shared.settings.map.to_string(), cursor, wait_ms };
+            let Ok(news) =
+                controller.transport().poll(request, REPORTS_WAIT).await.and_then(Reports::from_wire)
+            else {
+                sleep(RETRY_PAUSE).await;
+                continue;
+            };
+            cursor = news.cursor;
+            for (group, json) in
+                news.reports.iter().filter(|(group, _)| **group != self.shared.settings.group)
+            {
+                Report::from_json(json)
+                    .iter()
+                    .filter(|it| it.store_group == **group)
+                    .for_each(|it| self.learn(it));
+            }
+        }
+    }
+
+    pub async fn follow_routes(&self, map: &Map) -> Infallible {
+        let mut router = loop {
+            match map.router().await {
+                Ok(router) => break router,
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        };
+        loop {
+            self.known.send_modify(|known| {
+                known.routes.resize(self.shared.published.latest().state.shards.len(), Default::default());
+                for (shard, known) in (0..).zip(&mut known.routes) {
+                    // Epochs only rise, so a view that is behind, or from an unrelated controller, teaches nothing.
+                    let route = router.route_shard(shard);
+                    if let Some(holder) = route.holder.filter(|_| route.epoch > known.1) {
+                        *known = (holder.to_string(), route.epoch);
+                    }
+                }
+            });
+            router.changed().await;
+        }
+    }
+
+    /// Logs the topology whenever it differs from what the log has.
+    pub async fn replicate(&self) -> Infallible {
+        let mut known = self.known.subscribe();
+        loop {
+            let topology = known.borrow_and_update().topology(&self.shared.settings.group);
+            let is_logged = *self.shared.published.latest().state.topology == topology;
+            if is_logged || self.shared.command(Kind::Topology(topology)).await.is_ok() {
+                known.changed().await.ok();
+            }
+            sleep(COALESCE).await;
+        }
+    }
+}
+
+impl Known {
+    fn topology(&self, own: &str) -> Topology {
+        let names = self.routes.iter().map(|(holder, _)| holder.as_str()).chain([own]);
+        let groups: BTreeMap<_, _> = names.filter_map(|name| Some((name, self.reports.get(name)?))).collect();
+        let places: BTreeMap<_, _> = groups.keys().copied().zip(1..).collect();
+        let (holders, epochs) = self
+            .routes
+            .iter()
+            .map(|(it, epoch)| places.get(it.as_str()).map_or((0, 0), |at| (*at, *epoch)))
+            .unzip();
+        Topology { groups: groups.into_values().cloned().collect(), holders, epochs }
+    }
+}

@@ -1,0 +1,150 @@
+//! From a logged command to its answer.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::RwLock;
+use prost::Message;
+use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
+use tokio::sync::watch;
+
+use super::{
+    outbox::Outbox,
+    requests::{RUN_REPLY_BYTES, run},
+    state::{Snapshot, State},
+};
+use crate::{
+    data::{Failure, Keyspace, clear, layout},
+    pb::{self, command::Kind},
+    resp::Reply,
+};
+
+/// Roughly the bytes of rows that one sweep deletes.
+const SWEEP_BUDGET: usize = 128 << 10;
+
+pub(crate) enum Answer {
+    /// For as many of the requests as were run.
+    Replies(Vec<Reply>),
+    Done,
+    Refused(&'static str),
+}
+
+/// How the rest of the node sees the machine.
+#[derive(Default)]
+pub(crate) struct Published {
+    latest: RwLock<Arc<Snapshot>>,
+    /// Signals each change of ownership or topology, which is what a held request waits for.
+    pub routing: watch::Sender<()>,
+    pub outbox: Outbox,
+}
+
+impl Published {
+    pub fn latest(&self) -> Arc<Snapshot> {
+        self.latest.read().clone()
+    }
+}
+
+pub(crate) struct StoreMachine {
+    state: State,
+    published: Arc<Published>,
+}
+
+impl StoreMachine {
+    pub fn new(published: Arc<Published>) -> Self {
+        Self { state: State::default(), published }
+    }
+
+    fn run_all(&self, txn: &mut Txn, now: u64, requests: &[pb::Request]) -> io::Result<Vec<Reply>> {
+        let (mut replies, mut bytes) = (Vec::with_capacity(requests.len()), 0);
+        for request in requests {
+            let Some(ran) = run(&self.state, txn, now, now, request)? else { break };
+            bytes += ran.reply.size();
+            replies.push(ran.reply);
+            if bytes >= RUN_REPLY_BYTES {
+                break;
+            }
+        }
+        Ok(replies)
+    }
+
+    fn sweep(&mut self, txn: &mut Txn, now: u64, shards: &[u32]) -> io::Result<()> {
+        let mut budget = SWEEP_BUDGET;
+        // A frozen shard is left alone: its last changes may already have been sent.
+        for areas in shards.iter().filter_map(|&shard| self.state.shards.get(shard as usize)?.served()) {
+            for area in [areas.keys, areas.retries] {
+                let mut space = Keyspace::new(txn, area, now.max(areas.clock_floor));
+                if let Err(Failure::Fault(error)) = space.sweep(&mut budget) {
+                    return Err(error);
+                }
+                space.finish();
+            }
+        }
+        let (mut budget, mut area) = (SWEEP_BUDGET, 0);
+        while budget > 0 && self.state.meta.dropped_areas > 0 {
+            let first = txn.scan(&layout::dropped(area), &prefix_end(layout::DROPPED)).next().transpose()?;
+            let Some((marker, from)) = first else { break };
+            area = marker.last_chunk().map_or(0, |number| u64::from_be_bytes(*number));
+            if clear(txn, marker, &from, &layout::in_area(area, &[]), &mut budget)? {
+                self.state.meta.dropped_areas -= 1;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Machine for StoreMachine {
+    type Reply = Answer;
+
+    fn load(&mut self, view: &View) -> io::Result<()> {
+        // A snapshot skips entries, so what changed in them is not known.
+        self.published.outbox.clear();
+        self.state = State::load(&**view)?;
+        Ok(())
+    }
+
+    fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<Answer> {
+        let kind = decode::<pb::Command>(command)?.kind;
+        let (meta, now) = (self.state.meta, stamp.unix_millis);
+        let result =
+            match kind.ok_or_else(|| io::Error::other("the log has a command from a newer release"))? {
+                Kind::Requests(all) => return Ok(Answer::Replies(self.run_all(txn, now, &all.requests)?)),
+                Kind::Transition(transition) => self.state.transition(txn, now, transition),
+                Kind::Sweep(sweep) => Ok(self.sweep(txn, now, &sweep.shards)?),
+                Kind::Flush(_) => self.state.flush(txn).then_some(()).ok_or("a shard is being handed off"),
+                Kind::Bind(binding) if meta.binding.is_none() => {
+                    self.state.meta.binding = Some(binding);
+                    self.state.shards = Arc::new(vec![pb::Shard::default(); binding.shards as usize]);
+                    Ok(())
+                }
+                Kind::Bind(binding) => {
+                    (meta.binding == Some(binding)).then_some(()).ok_or("it belongs to another map")
+                }
+                Kind::Topology(topology) => {
+                    txn.put(layout::TOPOLOGY, topology.encode_to_vec());
+                    self.state.topology = Arc::new(topology);
+                    Ok(())
+                }
+            };
+        if self.state.meta != meta {
+            txn.put(layout::META, self.state.meta.encode_to_vec());
+        }
+        Ok(result.map_or_else(Answer::Refused, |()| Answer::Done))
+    }
+
+    fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {
+        let next = Arc::new(Snapshot {
+            state: self.state.clone(),
+            rows: view.clone(),
+            unix_millis: stamp.unix_millis,
+        });
+        let last = self
+            .published
+            .outbox
+            .track(&next, changes, || std::mem::replace(&mut *self.published.latest.write(), next.clone()));
+        if !Arc::ptr_eq(&last.state.shards, &next.state.shards)
+            || !Arc::ptr_eq(&last.state.topology, &next.state.topology)
+        {
+            self.published.routing.send_replace(());
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! A store group's state machine.
+//!
+//! Ownership is part of it: a write is checked against it when it is applied, and a read sees ownership and data in
+//! one [`Snapshot`]. So no request, however long it was delayed, touches a shard after that shard's freeze.
+
+mod apply;
+mod census;
+pub(crate) mod outbox;
+mod requests;
+mod state;
+mod transitions;
+
+pub(crate) use apply::{Answer, Published, StoreMachine};
+pub use census::{Census, census, prepare_restored};
+pub(crate) use requests::{RUN_REPLY_BYTES, run};
+pub(crate) use state::{Snapshot, State};

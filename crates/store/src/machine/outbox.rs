@@ -1,0 +1,262 @@
+//! The holder's side of copying a shard while it is still served.
+//!
+//! A transfer makes one pass over the shard's rows, each chunk from the latest snapshot, and meanwhile notes the key
+//! of every row that changes. Then it sends those rows, again and again, until the shard is frozen and none is left.
+//! So what remains to be sent after the freeze is one round's writes, however large the shard is.
+//!
+//! The noted keys live only in this node's memory. If they are lost, or grow too many, the transfer is refused and
+//! the copy starts again: nothing is ever guessed.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    ops::Bound,
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use shardwright_host::blocking;
+use shardwright_replica::{Changes, prefix_end, successor};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
+
+use super::state::Snapshot;
+use crate::{
+    data::{layout, read_stats},
+    pb::{
+        Areas, Chunk, Pull,
+        chunk::{Phase, Row},
+    },
+};
+
+const CHUNK_BYTES: usize = 64 << 10;
+/// Changed rows go in larger chunks, so that they cannot fall behind the writes that change them.
+const CATCH_UP_BYTES: usize = 4 << 20;
+/// With no more changed rows than this waiting, the shard may be frozen.
+const SMALL_BACKLOG_ROWS: usize = 1024;
+const MAX_NOTED_BYTES: usize = 64 << 20;
+const NOTE_OVERHEAD_BYTES: usize = 64;
+/// How long a pull waits for something to change.
+const PULL_WAIT: Duration = Duration::from_millis(200);
+const FORGET_AFTER: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(crate) struct Outbox(Mutex<BTreeMap<u32, Arc<Transfer>>>);
+
+pub(crate) struct Transfer {
+    id: u64,
+    epoch: u64,
+    areas: Areas,
+    pub progress: watch::Sender<Progress>,
+    /// Held for the length of a pull.
+    sender: tokio::sync::Mutex<Sender>,
+}
+
+pub(crate) struct Progress {
+    /// Every change up to this snapshot has been noted.
+    snapshot: Arc<Snapshot>,
+    noted: BTreeSet<Bytes>,
+    noted_bytes: usize,
+    /// Once the shard is frozen: its time then.
+    frozen_at: Option<u64>,
+    first_pass_done: bool,
+    pub last_pull: Instant,
+    /// The target has committed the last chunk.
+    pub delivered: bool,
+}
+
+struct Sender {
+    /// The areas that the first pass has yet to finish, last first, each with the key to go on from.
+    unread: Vec<(u64, Vec<u8>)>,
+    /// The last chunk and its number, kept in case its reply was lost.
+    sent: Option<(u64, Chunk)>,
+}
+
+impl Progress {
+    pub fn is_nearly_done(&self) -> bool {
+        self.first_pass_done && self.noted.len() <= SMALL_BACKLOG_ROWS
+    }
+}
+
+impl Outbox {
+    pub(super) fn clear(&self) {
+        self.0.lock().clear();
+    }
+
+    pub fn find(&self, shard: u32, epoch: u64) -> Option<Arc<Transfer>> {
+        self.0.lock().get(&shard).filter(|transfer| transfer.epoch == epoch).cloned()
+    }
+
+    /// Notes `changes`, and runs `publish` with no transfer able to start in between.
+    pub(super) fn track<T>(
+        &self,
+        snapshot: &Arc<Snapshot>,
+        changes: &Changes,
+        publish: impl FnOnce() -> T,
+    ) -> T {
+        let mut transfers = self.0.lock();
+        transfers.retain(|&number, transfer| transfer.note(number, snapshot, changes));
+        publish()
+    }
+
+    /// `latest` gives the published snapshot.
+    pub async fn pull(
+        &self,
+        pull: Pull,
+        latest: impl FnOnce() -> Arc<Snapshot>,
+    ) -> io::Result<Result<Chunk, &'static str>> {
+        match self.open(pull, latest) {
+            Ok(transfer) => transfer.chunk(pull.number).await,
+            Err(refusal) => Ok(Err(refusal)),
+        }
+    }
+
+    fn open(
+        &self,
+        pull: Pull,
+        latest: impl FnOnce() -> Arc<Snapshot>,
+    ) -> Result<Arc<Transfer>, &'static str> {
+        let mut transfers = self.0.lock();
+        match transfers.get(&pull.shard) {
+            Some(transfer) if (transfer.id, transfer.epoch) == (pull.transfer, pull.epoch) => {
+                return Ok(transfer.clone());
+            }
+            Some(transfer) if transfer.epoch > pull.epoch => return Err("a later hand-off has begun"),
+            _ if pull.number > 0 => {
+                return Err("it has lost track of what changed, so the copy must start again");
+            }
+            _ => {}
+        }
+        let snapshot = latest();
+        let shard = snapshot.state.shards.get(pull.shard as usize).filter(|shard| shard.epoch < pull.epoch);
+        let areas = shard.and_then(|shard| shard.served()).ok_or("it does not serve the shard")?;
+        let progress = watch::Sender::new(Progress {
+            snapshot,
+            noted: BTreeSet::new(),
+            noted_bytes: 0,
+            frozen_at: None,
+            first_pass_done: false,
+            last_pull: Instant::now(),
+            delivered: false,
+        });
+        let unread = [areas.retries, areas.keys].map(|area| (area, layout::in_area(area, &[]))).into();
+        let sender = Sender { unread, sent: None }.into();
+        let transfer = Arc::new(Transfer { id: pull.transfer, epoch: pull.epoch, areas, progress, sender });
+        transfers.insert(pull.shard, transfer.clone());
+        Ok(transfer)
+    }
+}
+
+impl Transfer {
+    /// Tells whether the transfer can go on.
+    fn note(&self, number: u32, snapshot: &Arc<Snapshot>, changes: &Changes) -> bool {
+        let shard = &snapshot.state.shards[number as usize];
+        let Some(live) = shard.live.filter(|live| live.keys == self.areas.keys && shard.epoch <= self.epoch)
+        else {
+            return false;
+        };
+        self.progress.send_if_modified(|progress| {
+            let before = (progress.noted.len(), progress.frozen_at);
+            for area in [live.keys, live.retries] {
+                let (start, end) = (layout::in_area(area, &[]), layout::in_area(area + 1, &[]));
+                for (key, _) in
+                    changes.range::<[u8], _>((Bound::Included(&start[..]), Bound::Excluded(&end[..])))
+                {
+                    if progress.noted.insert(key.clone()) {
+                        progress.noted_bytes += key.len() + NOTE_OVERHEAD_BYTES;
+                    }
+                }
+            }
+            progress.snapshot = snapshot.clone();
+            progress.frozen_at = (shard.released == self.epoch).then_some(live.clock_floor);
+            before != (progress.noted.len(), progress.frozen_at)
+        });
+        let progress = self.progress.borrow();
+        progress.noted_bytes <= MAX_NOTED_BYTES && progress.last_pull.elapsed() < FORGET_AFTER
+    }
+
+    async fn chunk(&self, number: u64) -> io::Result<Result<Chunk, &'static str>> {
+        let mut sender = self.sender.lock().await;
+        match &sender.sent {
+            Some((last, chunk)) if *last == number => return Ok(Ok(chunk.clone())),
+            sent if sent.as_ref().map_or(0, |(last, _)| last + 1) != number => {
+                return Ok(Err("the request is out of order"));
+            }
+            _ => {}
+        }
+        let delivered = sender.sent.as_ref().is_some_and(|(_, chunk)| chunk.phase() == Phase::Last);
+        self.progress
+            .send_modify(|progress| (progress.last_pull, progress.delivered) = (Instant::now(), delivered));
+        if sender.unread.is_empty() && !delivered {
+            let mut progress = self.progress.subscribe();
+            timeout(PULL_WAIT, progress.wait_for(|it| !it.noted.is_empty() || it.frozen_at.is_some()))
+                .await
+                .ok();
+        }
+        // No await from here on: keys that are taken off the list must reach `sent`.
+        let chunk = if sender.unread.is_empty() {
+            self.changed_rows()?
+        } else {
+            blocking(|| self.next_rows(&mut sender))?
+        };
+        let chunk = Chunk { transfer: self.id, ..chunk };
+        sender.sent = Some((number, chunk.clone()));
+        Ok(Ok(chunk))
+    }
+
+    fn row(&self, key: &Bytes, value: Option<Bytes>) -> Row {
+        Row {
+            retries: key.starts_with(&layout::in_area(self.areas.retries, &[])),
+            key: key.slice(layout::AREA_PREFIX_BYTES..),
+            value,
+        }
+    }
+
+    fn next_rows(&self, sender: &mut Sender) -> io::Result<Chunk> {
+        let snapshot = self.progress.borrow().snapshot.clone();
+        let (mut chunk, mut room) = (Chunk::default(), CHUNK_BYTES);
+        while let Some((area, from)) = sender.unread.last_mut().filter(|_| room > 0) {
+            let rows = snapshot.rows.chunk(from, &prefix_end(&layout::in_area(*area, &[])), room)?;
+            room = room.saturating_sub(rows.iter().map(|(key, value)| key.len() + value.len()).sum());
+            match rows.last() {
+                Some((last, _)) if room == 0 => *from = successor(last),
+                _ => drop(sender.unread.pop()),
+            }
+            chunk.rows.extend(rows.into_iter().map(|(key, value)| self.row(&key, Some(value))));
+        }
+        chunk.total_bytes = read_stats(&*snapshot.rows, self.areas.keys)?.bytes;
+        self.progress.send_modify(|progress| progress.first_pass_done = sender.unread.is_empty());
+        if self.progress.borrow().is_nearly_done() {
+            chunk.set_phase(Phase::CaughtUp);
+        }
+        Ok(chunk)
+    }
+
+    fn changed_rows(&self) -> io::Result<Chunk> {
+        let (mut chunk, mut bytes) = (Chunk::default(), 0);
+        loop {
+            // A key is taken together with a snapshot that has every change noted for it so far.
+            let mut next = None;
+            self.progress.send_if_modified(|progress| {
+                let key = if bytes < CATCH_UP_BYTES { progress.noted.pop_first() } else { None };
+                progress.noted_bytes -= key.as_ref().map_or(0, |key| key.len() + NOTE_OVERHEAD_BYTES);
+                next = key.map(|key| (key, progress.snapshot.clone()));
+                chunk.clock_floor = progress.frozen_at.unwrap_or(0);
+                chunk.set_phase(match progress.frozen_at {
+                    Some(_) if progress.noted.is_empty() => Phase::Last,
+                    _ if progress.is_nearly_done() => Phase::CaughtUp,
+                    _ => Phase::CatchingUp,
+                });
+                next.is_none()
+            });
+            let Some((key, snapshot)) = next else { return Ok(chunk) };
+            let value = snapshot.rows.get(&key)?;
+            bytes += key.len() + value.as_ref().map_or(0, Bytes::len) + NOTE_OVERHEAD_BYTES;
+            chunk.rows.push(self.row(&key, value));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The part of the state that is kept in memory: which shards are here, and where the others are.
+
+use std::{io, sync::Arc};
+
+use prost::Message;
+use shardwright_placement::{Shard, keys::shard_of_slot};
+use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows};
+
+use crate::{
+    data::{layout, read_stats},
+    pb::{self, Areas},
+};
+
+#[derive(Clone, Default)]
+pub(crate) struct State {
+    pub meta: pb::Meta,
+    /// Empty until the group is bound to a map.
+    pub shards: Arc<Vec<pb::Shard>>,
+    pub topology: Arc<pb::Topology>,
+}
+
+/// The state and its rows as of one log index.
+pub(crate) struct Snapshot {
+    pub state: State,
+    pub rows: View,
+    /// The log's time.
+    pub unix_millis: u64,
+}
+
+impl Default for Snapshot {
+    fn default() -> Self {
+        Self { state: State::default(), rows: Arc::new(MemoryRows::default()), unix_millis: 0 }
+    }
+}
+
+impl Snapshot {
+    /// The keys and the bytes that the group serves.
+    pub fn totals(&self) -> io::Result<(u64, u64)> {
+        self.state.served().try_fold((0, 0), |(keys, bytes), (_, areas)| {
+            read_stats(&*self.rows, areas.keys).map(|stats| (keys + stats.keys, bytes + stats.bytes))
+        })
+    }
+}
+
+impl pb::Shard {
+    /// Its live copy, if that is being served.
+    pub fn served(&self) -> Option<Areas> {
+        self.live.filter(|_| self.serving != 0)
+    }
+}
+
+impl State {
+    pub(super) fn load(rows: &dyn Rows) -> io::Result<Self> {
+        let meta: pb::Meta = decode(rows.get(layout::META)?.unwrap_or_default())?;
+        let mut shards =
+            vec![pb::Shard::default(); meta.binding.map_or(0, |binding| binding.shards as usize)];
+        for row in rows.scan_prefix(layout::SHARDS) {
+            let (key, value) = row?;
+            let slot =
+                key.last_chunk().and_then(|number| shards.get_mut(u32::from_be_bytes(*number) as usize));
+            *slot.ok_or_else(|| io::Error::other("a stored shard is not in the map"))? = decode(value)?;
+        }
+        Ok(Self {
+            meta,
+            shards: Arc::new(shards),
+            topology: Arc::new(decode(rows.get(layout::TOPOLOGY)?.unwrap_or_default())?),
+        })
+    }
+
+    pub fn map_id(&self) -> u64 {
+        self.meta.binding.map_or(0, |binding| binding.map_id)
+    }
+
+    /// The shard that `slot` lies in, once the group knows its map.
+    pub fn shard_of(&self, slot: u16) -> Option<(Shard, &pb::Shard)> {
+        let number = shard_of_slot(slot, self.shards.len() as u32);
+        Some((number, self.shards.get(number as usize)?))
+    }
+
+    pub fn served(&self) -> impl Iterator<Item = (Shard, Areas)> {
+        (0..).zip(self.shards.iter()).filter_map(|(number, shard)| Some((number, shard.served()?)))
+    }
+
+    pub(super) fn put_shard(&mut self, txn: &mut Txn, number: Shard, shard: pb::Shard) {
+        txn.put(layout::shard(number), shard.encode_to_vec());
+        Arc::make_mut(&mut self.shards)[number as usize] = shard;
+    }
+
+    pub(super) fn new_area(&mut self) -> u64 {
+        self.meta.last_area += 1;
+        self.meta.last_area
+    }
+
+    /// Leaves an area to the sweeper.
+    pub(super) fn drop_area(&mut self, txn: &mut Txn, area: u64) {
+        txn.put(layout::dropped(area), Vec::new());
+        self.meta.dropped_areas += 1;
+    }
+}

@@ -1,0 +1,120 @@
+//! A shard's steps through a hand-off, on this group's side.
+//!
+//! Each names its epoch. One that is older than the last that was obeyed is refused, and a repeat changes nothing.
+//! A staged copy is invisible until it is installed, and installing replaces; it never merges.
+
+use shardwright_replica::Txn;
+
+use super::state::State;
+use crate::{
+    data::layout,
+    pb::{Areas, Chunk, Shard, Transition, chunk::Phase, shard::Staged, transition::Step},
+};
+
+/// The storage engine panics on a longer key. No shard has one, so only a faulty peer could send it.
+const MAX_ROW_KEY_BYTES: usize = 32 << 10;
+
+impl State {
+    pub(super) fn transition(
+        &mut self,
+        txn: &mut Txn,
+        now: u64,
+        transition: Transition,
+    ) -> Result<(), &'static str> {
+        let Transition { shard: number, epoch, step } = transition;
+        let before = *self.shards.get(number as usize).ok_or("there is no such shard")?;
+        let step = step.ok_or("the step is not known to this release")?;
+        let rank = match step {
+            Step::Stage(_) | Step::Fill(_) => 1,
+            Step::Freeze(_) => 2,
+            Step::Acquire(_) => 3,
+            Step::Drop(_) => 4,
+        };
+        if (epoch, rank) < (before.epoch, before.step) {
+            return Err("the order is out of date");
+        }
+        let mut shard = Shard { epoch, step: rank, ..before };
+        let staged = shard.staged.filter(|staged| staged.epoch == epoch);
+        match step {
+            Step::Stage(_) if staged.is_some_and(|staged| staged.sealed) => {
+                return Err("its copy is already complete");
+            }
+            Step::Stage(transfer) => {
+                let fresh = Staged { epoch, transfer, areas: Some(self.new_areas()), sealed: false };
+                self.discard(txn, shard.staged.replace(fresh).and_then(|old| old.areas));
+            }
+            Step::Fill(chunk) => shard.staged = Some(fill(txn, staged, chunk)?),
+            Step::Freeze(_) => {
+                let live = shard.live.as_mut().ok_or("it has no copy to release")?;
+                live.clock_floor = live.clock_floor.max(now);
+                (shard.serving, shard.released, shard.restored) = (0, epoch, 0);
+            }
+            Step::Acquire(_) if shard.serving == epoch => {}
+            Step::Acquire(has_source) => {
+                match staged {
+                    Some(Staged { sealed: true, areas, .. }) => {
+                        self.discard(txn, std::mem::replace(&mut shard.live, areas));
+                        shard.staged = None;
+                    }
+                    _ if has_source || staged.is_some() => return Err("it has no complete copy to serve"),
+                    _ => shard.live = shard.live.or_else(|| Some(self.new_areas())),
+                }
+                (shard.serving, shard.restored) = (epoch, 0);
+            }
+            Step::Drop(_) => {
+                self.discard(txn, shard.staged.take().and_then(|staged| staged.areas));
+                let was_released_now = shard.released == epoch;
+                self.discard(txn, shard.live.take_if(|_| was_released_now));
+            }
+        }
+        if shard != before {
+            self.put_shard(txn, number, shard);
+        }
+        Ok(())
+    }
+
+    /// Empties every served shard. Retry records stay. Tells whether it could: not while a shard is frozen, because
+    /// its keys would be neither here nor at its next holder to be flushed.
+    pub(super) fn flush(&mut self, txn: &mut Txn) -> bool {
+        let is_between_groups =
+            |it: &Shard| it.live != it.served() || it.staged.is_some_and(|staged| staged.sealed);
+        if self.shards.iter().any(is_between_groups) {
+            return false;
+        }
+        for (number, areas) in self.served().collect::<Vec<_>>() {
+            self.drop_area(txn, areas.keys);
+            let live = Some(Areas { keys: self.new_area(), ..areas });
+            self.put_shard(txn, number, Shard { live, ..self.shards[number as usize] });
+        }
+        true
+    }
+
+    fn new_areas(&mut self) -> Areas {
+        Areas { keys: self.new_area(), retries: self.new_area(), clock_floor: 0 }
+    }
+
+    pub(super) fn discard(&mut self, txn: &mut Txn, areas: Option<Areas>) {
+        areas
+            .into_iter()
+            .flat_map(|areas| [areas.keys, areas.retries])
+            .for_each(|area| self.drop_area(txn, area));
+    }
+}
+
+fn fill(txn: &mut Txn, staged: Option<Staged>, chunk: Chunk) -> Result<Staged, &'static str> {
+    let staged = staged
+        .filter(|it| it.transfer == chunk.transfer && !it.sealed)
+        .ok_or("the copy was started again")?;
+    if chunk.rows.iter().any(|row| row.key.len() > MAX_ROW_KEY_BYTES) {
+        return Err("a row's key is too long");
+    }
+    let (areas, sealed) = (staged.areas.unwrap_or_default(), chunk.phase() == Phase::Last);
+    for row in chunk.rows {
+        let key = layout::in_area(if row.retries { areas.retries } else { areas.keys }, &row.key);
+        match row.value {
+            Some(value) => txn.put(key, value),
+            None => txn.delete(key),
+        }
+    }
+    Ok(Staged { sealed, areas: Some(Areas { clock_floor: chunk.clock_floor, ..areas }), ..staged })
+}

@@ -1,0 +1,118 @@
+//! Replies, and their encoding in either protocol.
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Resp2,
+    Resp3,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Reply {
+    Status(&'static str),
+    /// Starts with its code, such as `ERR`.
+    Error(String),
+    Integer(i64),
+    Bulk(Bytes),
+    /// Lines for people, such as those of `INFO`.
+    Text(String),
+    Null,
+    NullArray,
+    Array(Vec<Reply>),
+    Set(Vec<Reply>),
+    /// Keys and values in turn.
+    Map(Vec<Reply>),
+    /// Already encoded, in RESP2 and in RESP3.
+    Encoded(Box<[Bytes; 2]>),
+}
+
+impl Reply {
+    pub const OK: Self = Self::Status("OK");
+
+    pub fn error(message: impl Into<String>) -> Self {
+        Self::Error(message.into())
+    }
+
+    pub fn map(entries: impl IntoIterator<Item = (&'static str, Self)>) -> Self {
+        Self::Map(entries.into_iter().flat_map(|(key, value)| [key.into(), value]).collect())
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Bulk(bytes) => bytes.len(),
+                Self::Encoded(both) => both[0].len(),
+                Self::Array(items) | Self::Set(items) | Self::Map(items) => {
+                    items.iter().map(Self::size).sum()
+                }
+                _ => 0,
+            }
+    }
+
+    pub fn encode(&self, protocol: Protocol, out: &mut BytesMut) {
+        fn header(out: &mut BytesMut, marker: u8, number: impl itoa::Integer) {
+            out.put_u8(marker);
+            line(out, itoa::Buffer::new().format(number).as_bytes());
+        }
+        fn line(out: &mut BytesMut, bytes: &[u8]) {
+            out.reserve(bytes.len() + 2);
+            out.put_slice(bytes);
+            out.put_slice(b"\r\n");
+        }
+        let resp3 = protocol == Protocol::Resp3;
+        match self {
+            Self::Status(text) => {
+                out.put_u8(b'+');
+                line(out, text.as_bytes());
+            }
+            // An error may quote its command, whose line ends would end the reply.
+            Self::Error(text) => line(out, format!("-{}", text.replace(['\r', '\n'], " ")).as_bytes()),
+            Self::Integer(number) => header(out, b':', *number),
+            Self::Bulk(bytes) => {
+                header(out, b'$', bytes.len());
+                line(out, bytes);
+            }
+            Self::Text(text) => {
+                let (marker, format) = if resp3 { (b'=', "txt:") } else { (b'$', "") };
+                header(out, marker, format.len() + text.len());
+                out.put_slice(format.as_bytes());
+                line(out, text.as_bytes());
+            }
+            Self::Null | Self::NullArray if resp3 => line(out, b"_"),
+            Self::Null => line(out, b"$-1"),
+            Self::NullArray => line(out, b"*-1"),
+            Self::Array(items) | Self::Set(items) | Self::Map(items) => {
+                match self {
+                    Self::Set(_) if resp3 => header(out, b'~', items.len()),
+                    Self::Map(_) if resp3 => header(out, b'%', items.len() / 2),
+                    _ => header(out, b'*', items.len()),
+                }
+                items.iter().for_each(|item| item.encode(protocol, out));
+            }
+            Self::Encoded(both) => out.put_slice(&both[usize::from(resp3)]),
+        }
+    }
+}
+
+macro_rules! replies {
+    ($($kind:ty: |$value:ident| $reply:expr;)*) => {$(
+        impl From<$kind> for Reply {
+            fn from($value: $kind) -> Self {
+                $reply
+            }
+        }
+    )*};
+}
+
+replies! {
+    i64: |number| Self::Integer(number);
+    u64: |number| Self::Integer(number as i64);
+    usize: |number| Self::Integer(number as i64);
+    bool: |flag| Self::Integer(flag.into());
+    Bytes: |bytes| Self::Bulk(bytes);
+    Option<Bytes>: |bytes| bytes.map_or(Self::Null, Self::Bulk);
+    String: |text| Self::Bulk(text.into());
+    &'static str: |text| Self::Bulk(text.into());
+}

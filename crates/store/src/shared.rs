@@ -1,0 +1,74 @@
+//! What the parts of a store node share.
+
+use std::{io, pin::pin, sync::Arc, time::Duration};
+
+use prost::Message;
+use shardwright_host::{Host, Secret};
+use shardwright_placement::Name;
+use shardwright_proto::access::Token;
+use shardwright_replica::{Replica, WriteError};
+use tokio::{sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    machine::{Answer, Published, StoreMachine},
+    pb::{self, command::Kind},
+};
+
+/// A write is given up on once this node has been without leadership for a few of these.
+const WRITE_CHECK: Duration = Duration::from_millis(500);
+const LEADERLESS_CHECKS: u32 = 3;
+
+/// What a store node is told, beyond what any replica is.
+#[derive(Debug, Clone)]
+pub struct StoreSettings {
+    pub map: Name,
+    pub group: Name,
+    /// Where Redis clients reach this node.
+    pub redis: String,
+    pub password: Option<Secret>,
+    /// For the node's own port: metrics, and changes of members.
+    pub tokens: Vec<Token>,
+    /// The bytes a second that this group may copy in.
+    pub migration_rate: Option<u64>,
+    pub max_connections: usize,
+}
+
+pub(crate) struct Shared {
+    pub host: Host,
+    pub replica: Replica<StoreMachine>,
+    pub published: Arc<Published>,
+    pub settings: StoreSettings,
+    /// The group's latest report, while this node leads.
+    pub report: watch::Sender<Option<pb::Report>>,
+    /// Cancelled when the node is about to stop.
+    pub closing: CancellationToken,
+}
+
+impl Shared {
+    pub async fn write(&self, kind: Kind) -> Result<Answer, WriteError> {
+        let mut write = pin!(self.replica.write(pb::Command { kind: Some(kind) }.encode_to_vec().into()));
+        // A deposed leader waits a moment for the real reply, which comes if its successor commits the entry.
+        let mut leaderless = 0;
+        while leaderless < LEADERLESS_CHECKS {
+            match timeout(WRITE_CHECK, &mut write).await {
+                Ok(written) => return written,
+                Err(_) => leaderless += u32::from(!self.replica.status().is_leader()),
+            }
+        }
+        Err(WriteError::Unknown)
+    }
+
+    /// Logs a command that has no reply but success or a reason.
+    pub async fn command(&self, kind: Kind) -> Result<(), String> {
+        match self.write(kind).await.map_err(|error| error.to_string())? {
+            Answer::Refused(reason) => Err(reason.to_owned()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops the node if a read outside the log failed.
+    pub fn or_fail<T>(&self, read: io::Result<T>) -> Option<T> {
+        read.map_err(|error| self.replica.fail(error.into())).ok()
+    }
+}

@@ -1,0 +1,116 @@
+//! One running store node.
+
+use std::{sync::Arc, time::Duration};
+
+use shardwright_client::Client;
+use shardwright_host::{
+    Host, PeerService, Task,
+    net::{Security, Stream, accept},
+};
+use shardwright_placement::Name;
+use shardwright_replica::{Fault, Node, Replica, Settings, disk::Disk};
+use tokio::{
+    net::TcpListener,
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    admin,
+    door::{Door, serve},
+    group::{Peers, lead},
+    machine::{Published, StoreMachine},
+    shared::{Shared, StoreSettings},
+};
+
+/// A fitting size for a store's log: seconds of writes at full speed, so a restarted node needs no snapshot.
+pub const LOG_BYTES: u64 = 64 << 20;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The purpose that a store node's [`Settings`] must have.
+pub fn purpose(map: &Name, group: &Name) -> String {
+    format!("store group {group} of map {map}")
+}
+
+/// A store node, without its sockets.
+pub struct Store {
+    shared: Arc<Shared>,
+    door: Arc<Door>,
+    leading: Task,
+}
+
+impl Store {
+    pub async fn start(
+        host: &Host,
+        replica: Settings,
+        disk: Arc<dyn Disk>,
+        settings: StoreSettings,
+        controller: Client,
+    ) -> Result<Self, Fault> {
+        let published = Arc::new(Published::default());
+        let replica = Replica::start(host, replica, disk, StoreMachine::new(published.clone())).await?;
+        let (report, closing) = (watch::Sender::new(None), CancellationToken::new());
+        let shared = Arc::new(Shared { host: host.clone(), replica, published, settings, report, closing });
+        Ok(Self {
+            door: Arc::new(Door::new(shared.clone())),
+            leading: host.task(lead(shared.clone(), controller)),
+            shared,
+        })
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.shared.replica
+    }
+
+    /// What the node's port must pass other nodes' requests to, whichever group they are of.
+    pub fn peer_service(&self) -> Arc<dyn PeerService> {
+        Arc::new(Peers(self.shared.clone()))
+    }
+
+    /// Health, metrics and administration, for the node's port.
+    pub fn router(&self) -> axum::Router {
+        admin::router(self.shared.clone(), self.door.clone())
+    }
+
+    /// Serves one Redis client until it goes, or until it is idle after `stop`.
+    pub fn serve_redis<S: Stream>(
+        &self,
+        stream: S,
+        stop: CancellationToken,
+    ) -> impl Future<Output = ()> + use<S> {
+        serve(self.door.clone(), Box::new(stream), stop)
+    }
+
+    /// Serves Redis clients until `stop` is cancelled and their commands in flight are answered.
+    pub async fn listen(self: Arc<Self>, listener: TcpListener, security: Security, stop: CancellationToken) {
+        let connections = TaskTracker::new();
+        while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
+            let (door, security, stop) = (self.door.clone(), security.clone(), stop.child_token());
+            connections.spawn(async move {
+                if let Ok(Ok((stream, _))) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await {
+                    serve(door, stream, stop).await;
+                }
+            });
+        }
+        drop(listener);
+        connections.close();
+        timeout(DRAIN_TIMEOUT, connections.wait()).await.ok();
+    }
+
+    /// The first half of a planned stop: passes leadership on, and goes on redirecting for `linger`.
+    pub async fn step_aside(&self, linger: Duration) {
+        self.shared.closing.cancel();
+        self.node().step_aside().await;
+        let has_others = self.node().status().members.len() > 1;
+        if has_others {
+            sleep(linger).await;
+        }
+    }
+
+    pub async fn stop(&self) -> Result<(), Fault> {
+        self.leading.abort();
+        self.node().stop().await
+    }
+}

@@ -1,0 +1,287 @@
+//! The commands that talk to a controller.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{ArgGroup, Args, Subcommand};
+use humantime::parse_duration;
+use shardwright_client::{Mode, Step};
+use shardwright_placement::Name;
+
+use super::values::{List, NamedServers, Placed, name};
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Add groups, and rebalance once
+    Join {
+        /// A group that has registered itself needs only its name
+        #[arg(required = true, value_name = "GROUP[=SERVER,…]")]
+        groups: Vec<NamedServers>,
+        /// Each group's share is in proportion to this
+        #[arg(long, default_value_t = 1)]
+        weight: u32,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Remove groups, and rebalance once
+    Leave {
+        #[arg(required = true, value_name = "GROUP")]
+        groups: Vec<List<Name>>,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Reassign one shard and nothing else
+    Move {
+        shard: u32,
+        #[arg(value_parser = name)]
+        group: Name,
+        /// Keep it there through later rebalancing
+        #[arg(long)]
+        pin: bool,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// End a shard's pin
+    Unpin {
+        shard: u32,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Change a group's servers or weight
+    #[command(group(ArgGroup::new("what").required(true).multiple(true).args(["servers", "weight"])))]
+    Update {
+        #[arg(value_parser = name)]
+        group: Name,
+        /// Its new addresses; nothing moves
+        #[arg(long, value_name = "SERVER,…")]
+        servers: Option<List<String>>,
+        /// Its new weight; the map is rebalanced
+        #[arg(long)]
+        weight: Option<u32>,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Move every shard off a group, and keep the group with weight 0
+    Drain {
+        #[arg(value_parser = name)]
+        group: Name,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Even out the map with the fewest moves
+    Rebalance {
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Add a version equal to an older one
+    Revert {
+        #[arg(id = "to", value_name = "VERSION")]
+        version: u64,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Show what it would take to match a TOML file
+    Plan {
+        /// Has a table [groups.NAME] for each group, with servers, weight and pins
+        file: PathBuf,
+        /// Groups that the file omits leave
+        #[arg(long)]
+        prune: bool,
+    },
+    /// Make the map match a TOML file, in one version
+    Apply {
+        /// Has a table [groups.NAME] for each group, with servers, weight and pins
+        file: PathBuf,
+        /// Groups that the file omits leave
+        #[arg(long)]
+        prune: bool,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Show a config
+    Query {
+        /// The newest if absent, -1 or higher than any
+        #[arg(id = "at", value_name = "VERSION", allow_negative_numbers = true)]
+        version: Option<i64>,
+    },
+    /// Print each new version as it is made
+    Watch {
+        /// Start after this version instead of the newest
+        #[arg(long, value_name = "VERSION")]
+        after: Option<u64>,
+    },
+    /// List versions, newest first
+    History {
+        /// Only what happened to this shard
+        #[arg(long)]
+        shard: Option<u32>,
+        /// Only versions below this one
+        #[arg(long, value_name = "VERSION")]
+        before: Option<u64>,
+        /// How many to list
+        #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=1000))]
+        limit: u32,
+    },
+    /// Compare two versions
+    Diff { from: u64, to: u64 },
+    /// Show a key's shard, its holder and their addresses
+    Locate { key: OsString },
+    /// Show holders against targets, and what each hand-off waits for
+    Status {
+        /// First wait until the map has settled
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Start no new hand-offs; failover goes on
+    Pause,
+    /// Start hand-offs again
+    Resume,
+    /// Forget old versions
+    Compact {
+        /// The oldest version to keep
+        #[arg(long, value_name = "VERSION")]
+        before: u64,
+    },
+    /// Create, list, change or delete maps
+    #[command(subcommand)]
+    Map(MapCommand),
+    /// List the hand-off steps that are waiting to be done
+    Orders {
+        /// Only this group's
+        #[arg(long, value_parser = name)]
+        group: Option<Name>,
+    },
+    /// Report a hand-off step as done, for a group that a script drives
+    Ack {
+        shard: u32,
+        /// prepare, release, acquire or drop
+        step: Step,
+        /// The order's epoch
+        #[arg(long)]
+        epoch: u64,
+        /// The group that did it
+        #[arg(long, value_parser = name)]
+        group: Option<Name>,
+        /// It failed, for this reason
+        #[arg(long, value_name = "REASON")]
+        failed: Option<String>,
+    },
+    /// Give up on a group of a durable map that is gone for good
+    Abandon {
+        #[arg(value_parser = name)]
+        group: Name,
+        /// Without this, only list what would be lost
+        #[arg(long)]
+        accept_data_loss: bool,
+        /// Why, for the history
+        #[arg(long, default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+    /// List or change the nodes of the controller or of a store group
+    Member {
+        #[command(subcommand)]
+        command: MemberCommand,
+        /// A store group, instead of the controller
+        #[arg(long, global = true, value_parser = name)]
+        group: Option<Name>,
+    },
+    /// Check quorum, coverage, single ownership and that replicas agree
+    Check,
+}
+
+#[derive(Args, Default)]
+pub struct ChangeFlags {
+    /// Show the plan, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Refuse unless this is the newest version
+    #[arg(long, value_name = "VERSION")]
+    pub if_version: Option<u64>,
+    /// Why, for the history
+    #[arg(long, value_name = "TEXT")]
+    pub reason: Option<String>,
+    /// Return only once the shards that move have arrived
+    #[arg(long)]
+    pub wait: bool,
+}
+
+#[derive(Subcommand)]
+pub enum MapCommand {
+    /// Create a map
+    Create {
+        #[arg(value_parser = name)]
+        name: Name,
+        /// How many; this can never be changed
+        #[arg(long, required_unless_present = "from")]
+        shards: Option<u32>,
+        /// table, leased or durable
+        #[arg(long, default_value = "table")]
+        mode: Mode,
+        /// Adopt an assignment, in the JSON that `query --json` prints
+        #[arg(long, value_name = "FILE")]
+        from: Option<PathBuf>,
+        #[command(flatten)]
+        settings: MapFlags,
+    },
+    /// List the maps
+    List,
+    /// Change a map's settings
+    #[command(mut_group("MapFlags", |group| group.required(true)))]
+    Update {
+        /// The map, if not given by --map
+        #[arg(value_parser = name)]
+        name: Option<Name>,
+        #[command(flatten)]
+        settings: MapFlags,
+    },
+    /// Delete a map and its history
+    Delete {
+        /// The map, if not given by --map
+        #[arg(value_parser = name)]
+        name: Option<Name>,
+    },
+}
+
+#[derive(Args)]
+pub struct MapFlags {
+    /// How long a worker may be silent [initially: 10s]
+    #[arg(long, value_parser = parse_duration)]
+    pub lease: Option<Duration>,
+    /// How long a restarting worker keeps its assignment [initially: 60s]
+    #[arg(long, value_parser = parse_duration)]
+    pub grace: Option<Duration>,
+    /// How long a worker may take to release a shard [initially: 60s]
+    #[arg(long, value_parser = parse_duration)]
+    pub release_timeout: Option<Duration>,
+    /// Grant shards that have no holder only while this many groups are there [initially: 0]
+    #[arg(long, value_name = "N")]
+    pub min_groups: Option<u32>,
+    /// Hand-offs in flight for each group [initially: 16]
+    #[arg(long, value_name = "N")]
+    pub max_handoffs: Option<u32>,
+}
+
+#[derive(Subcommand)]
+pub enum MemberCommand {
+    /// List the nodes
+    List,
+    /// Add a node that was started with --learner; it votes once it has caught up
+    Add {
+        #[arg(value_name = "ID=HOST:PORT")]
+        node: Placed,
+    },
+    /// Remove a node
+    Remove { id: u64 },
+    /// Swap a node for a new one that was started with --learner
+    Replace {
+        old: u64,
+        #[arg(value_name = "NEW=HOST:PORT")]
+        new: Placed,
+    },
+    /// Record that a node, with its data, now has another address
+    SetAddress {
+        #[arg(value_name = "ID=HOST:PORT")]
+        node: Placed,
+    },
+    /// Make a node the leader
+    TransferLeader { id: u64 },
+}

@@ -1,0 +1,176 @@
+//! The commands that keep running.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum, builder::FalseyValueParser};
+use humantime::parse_duration;
+use shardwright_host::net::Address;
+use shardwright_placement::Name;
+
+use super::{
+    global::secret,
+    values::{List, Placed, name},
+};
+
+#[derive(Args)]
+pub struct DevArgs {
+    /// Keep the data here, instead of in a temporary directory that is removed on exit
+    #[arg(long, env = "SHARDWRIGHT_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// The first of 12 consecutive loopback ports, for the controller and the store's nodes
+    #[arg(long, env = "SHARDWRIGHT_PORT", default_value_t = 7400, value_parser = clap::value_parser!(u16).range(1..65_500))]
+    pub port: u16,
+    /// The first of 9 consecutive loopback ports, for Redis clients
+    #[arg(long, env = "SHARDWRIGHT_REDIS_PORT", default_value_t = 6379, value_parser = clap::value_parser!(u16).range(1..65_500))]
+    pub redis_port: u16,
+}
+
+/// What a controller node and a store node have in common.
+#[derive(Args, Clone)]
+pub struct NodeArgs {
+    /// This node's number in its cluster [default: the data directory's, or 1]
+    #[arg(long, env = "SHARDWRIGHT_ID")]
+    pub id: Option<u64>,
+    /// Where it keeps its data [default: a directory under ./shardwright-data]
+    #[arg(long, env = "SHARDWRIGHT_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// Its port [default: its entry in --bootstrap, or 127.0.0.1:7400, and 7401 for a store]
+    #[arg(long, env = "SHARDWRIGHT_LISTEN", value_name = "HOST:PORT")]
+    pub listen: Option<Address>,
+    /// Where other nodes reach it [default: its entry in --bootstrap, or --listen]
+    #[arg(long, env = "SHARDWRIGHT_ADVERTISE", value_name = "HOST:PORT")]
+    pub advertise: Option<Address>,
+    /// The founders of a new cluster, this node included; ignored once it has one
+    #[arg(long, env = "SHARDWRIGHT_BOOTSTRAP", value_name = "ID=HOST:PORT,…")]
+    pub bootstrap: Option<List<Placed>>,
+    /// Start empty, and wait for `member add`
+    #[arg(long, env = "SHARDWRIGHT_LEARNER", value_parser = FalseyValueParser::new())]
+    pub learner: bool,
+    /// Keep this above a round trip plus an fsync; an election follows 9 to 12 missed ones
+    #[arg(long, env = "SHARDWRIGHT_HEARTBEAT", default_value = "50ms", value_parser = parse_duration)]
+    pub heartbeat: Duration,
+    /// The limit on client connections to each port
+    #[arg(long, env = "SHARDWRIGHT_MAX_CONNECTIONS", default_value_t = 10_000, value_name = "N")]
+    pub max_connections: u32,
+    /// More tokens: a TOML file of [tokens.NAME] tables with role, secret and maps
+    #[arg(long, env = "SHARDWRIGHT_TOKENS_FILE", value_name = "FILE")]
+    pub tokens_file: Option<PathBuf>,
+    /// This node's PEM certificate; needs --tls-key and --tls-ca
+    #[arg(long, env = "SHARDWRIGHT_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// Its PEM private key
+    #[arg(long, env = "SHARDWRIGHT_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// What nodes must know to call each other [default: derived from the token]
+    #[arg(long, env = "SHARDWRIGHT_CLUSTER_SECRET", hide_env_values = true, value_name = "SECRET")]
+    cluster_secret: Option<String>,
+    /// Read the cluster secret from a file
+    #[arg(long, env = "SHARDWRIGHT_CLUSTER_SECRET_FILE", value_name = "FILE")]
+    cluster_secret_file: Option<PathBuf>,
+    /// Listen beyond loopback with no authentication
+    #[arg(long, env = "SHARDWRIGHT_INSECURE", value_parser = FalseyValueParser::new())]
+    pub insecure: bool,
+}
+
+impl NodeArgs {
+    pub fn cluster_secret(&self) -> Result<Option<String>> {
+        secret(self.cluster_secret.as_ref(), self.cluster_secret_file.as_ref())
+    }
+
+    /// One founder of a cluster on loopback, with every other setting at its default.
+    pub fn founder(id: u64, founders: Vec<Placed>, data_dir: PathBuf) -> Self {
+        Self {
+            id: Some(id),
+            data_dir: Some(data_dir),
+            listen: None,
+            advertise: None,
+            bootstrap: Some(List(founders)),
+            learner: false,
+            heartbeat: shardwright_replica::Settings::HEARTBEAT,
+            max_connections: 10_000,
+            tokens_file: None,
+            tls_cert: None,
+            tls_key: None,
+            cluster_secret: None,
+            cluster_secret_file: None,
+            insecure: false,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct ControllerArgs {
+    #[command(flatten)]
+    pub node: NodeArgs,
+}
+
+#[derive(Args)]
+pub struct StoreArgs {
+    /// The group that this node belongs to
+    #[arg(long, env = "SHARDWRIGHT_GROUP", value_parser = name)]
+    pub group: Name,
+    /// The port for Redis clients
+    #[arg(long, env = "SHARDWRIGHT_REDIS", default_value = "127.0.0.1:6379", value_name = "HOST:PORT")]
+    pub redis: Address,
+    /// Where Redis clients reach it [default: --redis]
+    #[arg(long, env = "SHARDWRIGHT_ADVERTISE_REDIS", value_name = "HOST:PORT")]
+    pub advertise_redis: Option<Address>,
+    /// The memory for cached and newly written data
+    #[arg(long, env = "SHARDWRIGHT_CACHE", default_value = "64MiB", value_name = "SIZE")]
+    pub cache: ByteSize,
+    /// The most that this group copies in a second when shards move to it [default: no limit]
+    #[arg(long, env = "SHARDWRIGHT_MIGRATION_RATE", value_name = "SIZE")]
+    pub migration_rate: Option<ByteSize>,
+    /// The password for Redis AUTH [default: the token]
+    #[arg(long, env = "SHARDWRIGHT_PASSWORD", hide_env_values = true)]
+    pub password: Option<String>,
+    /// Read the password from a file
+    #[arg(long, env = "SHARDWRIGHT_PASSWORD_FILE", value_name = "FILE")]
+    pub password_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub node: NodeArgs,
+}
+
+impl StoreArgs {
+    pub fn password(&self) -> Result<Option<String>> {
+        secret(self.password.as_ref(), self.password_file.as_ref())
+    }
+}
+
+#[derive(Args)]
+pub struct WorkerArgs {
+    /// This worker's name in the map
+    #[arg(long, env = "SHARDWRIGHT_GROUP", value_parser = name)]
+    pub group: Name,
+    /// Its share is in proportion to this
+    #[arg(long, env = "SHARDWRIGHT_WEIGHT", default_value_t = 1)]
+    pub weight: u32,
+    /// Where routers should send its requests
+    #[arg(long, env = "SHARDWRIGHT_SERVERS", value_name = "SERVER,…")]
+    pub servers: Option<List<String>>,
+    /// What SIGTERM does; a second signal always means restart
+    #[arg(long, env = "SHARDWRIGHT_ON_TERM", default_value = "leave", ignore_case = true)]
+    pub on_term: OnTerm,
+    #[command(flatten)]
+    pub child: ChildArgs,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum OnTerm {
+    /// Hand every shard off, then exit
+    Leave,
+    /// Stop every child and exit, keeping the assignment for a successor
+    Restart,
+}
+
+#[derive(Args, Clone)]
+pub struct ChildArgs {
+    /// How long a child has between SIGTERM and SIGKILL, unless the lease ends sooner
+    #[arg(long, env = "SHARDWRIGHT_STOP_TIMEOUT", default_value = "10s", value_parser = parse_duration)]
+    pub stop_timeout: Duration,
+    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set
+    #[arg(last = true, required = true)]
+    pub command: Vec<OsString>,
+}

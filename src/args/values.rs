@@ -1,0 +1,67 @@
+//! Values as users type them: with stray spaces, and with a comma after the last item.
+
+use std::{fmt::Display, str::FromStr};
+
+use shardwright_host::net::Address;
+use shardwright_placement::Name;
+
+/// Items separated by commas.
+#[derive(Debug, Clone)]
+pub struct List<T>(pub Vec<T>);
+
+impl<T: FromStr<Err: Display>> FromStr for List<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        items
+            .map(|item| item.parse().map_err(|error: T::Err| error.to_string()))
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+/// `ID=HOST:PORT`.
+#[derive(Debug, Clone)]
+pub struct Placed {
+    pub id: u64,
+    pub address: Address,
+}
+
+impl FromStr for Placed {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (id, address) = text.split_once('=').ok_or("write ID=HOST:PORT, such as 1=127.0.0.1:7400")?;
+        let id = id.trim().parse().map_err(|_| format!("the node id {id:?} is not a number"))?;
+        Ok(Self { id, address: address.parse::<Address>().map_err(|error| error.to_string())? })
+    }
+}
+
+/// `NAME` or `NAME=SERVER,SERVER`.
+#[derive(Debug, Clone)]
+pub struct NamedServers {
+    pub name: Name,
+    pub servers: Vec<String>,
+}
+
+impl FromStr for NamedServers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (group, servers) = text.split_once('=').unwrap_or((text, ""));
+        let servers: Vec<String> = servers.parse::<List<_>>()?.0;
+        if let Some(other) =
+            servers.iter().find(|it| it.split_once('=').is_some_and(|(name, _)| Name::new(name).is_ok()))
+        {
+            return Err(format!(
+                "{other:?} looks like another group; put a space between groups, not a comma"
+            ));
+        }
+        Ok(Self { name: name(group)?, servers })
+    }
+}
+
+pub fn name(text: &str) -> Result<Name, String> {
+    Name::new(text.trim()).map_err(|error| error.to_string())
+}

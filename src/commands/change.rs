@@ -1,0 +1,145 @@
+//! Makes or previews one change, shows it, and waits for it.
+
+use std::env;
+
+use anyhow::Result;
+use shardwright_client::{Batch, Name, Outcome};
+
+use super::{context::Context, wait};
+use crate::{
+    args::ChangeFlags,
+    render::{self, changes, text::plain},
+};
+
+pub struct Intent {
+    batch: Batch,
+    /// Whether the planner chooses the moves.
+    balances: bool,
+    /// The groups that must hold nothing before `--wait` returns.
+    empties: Vec<Name>,
+}
+
+impl Intent {
+    pub fn balancing(batch: Batch) -> Self {
+        Self { batch, balances: true, empties: Vec::new() }
+    }
+
+    pub fn exact(batch: Batch) -> Self {
+        Self { balances: false, ..Self::balancing(batch) }
+    }
+
+    pub fn emptying(self, groups: impl IntoIterator<Item = Name>) -> Self {
+        Self { empties: groups.into_iter().collect(), ..self }
+    }
+}
+
+pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Result<()> {
+    let batch = flags.if_version.into_iter().fold(intent.batch.strict(), Batch::if_version);
+    let batch = flags.reason.into_iter().fold(batch, Batch::reason);
+    let outcome = if flags.dry_run { cx.map.plan(batch).await? } else { cx.map.apply(batch).await? };
+    match cx.global.json {
+        true => cx.show(&outcome, |_| String::new()),
+        false => render::print(&describe(cx, &outcome, intent.balances, flags.dry_run).await),
+    }
+    if flags.wait && !flags.dry_run {
+        // Asked for again, a change moves nothing, but its first shards may still be on their way.
+        let moved: Vec<_> = outcome.delta.moves.iter().map(|step| step.shard).collect();
+        let is_repeat = !outcome.changed && intent.empties.is_empty();
+        wait::until_settled(cx, (!is_repeat).then_some(&moved), &intent.empties).await?;
+        if !cx.global.json {
+            let names: Vec<_> = intent.empties.iter().map(Name::as_str).collect();
+            let safe = if names.is_empty() {
+                String::new()
+            } else {
+                format!(" It is safe to stop {}.", names.join(", "))
+            };
+            render::print(&format!("Settled.{safe}"));
+        }
+    }
+    Ok(())
+}
+
+async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: bool) -> String {
+    let (map, version) = (cx.map.name(), outcome.version);
+    let ignored = outcome.ignored.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
+    let ignored = (!ignored.is_empty()).then(|| format!("Already as asked: {ignored}."));
+    if !outcome.changed {
+        return [format!("Nothing to do: map {map} stays at version {version}.")]
+            .into_iter()
+            .chain(ignored)
+            .collect::<Vec<_>>()
+            .join("\n");
+    }
+    let base = version - 1;
+    let mut lines =
+        vec![format!("{} {map}, version {base} -> {version}", if dry_run { "Plan for map" } else { "Map" })];
+    // The change has been made, so failing to read the old config must not look like failure.
+    match cx.map.query_version(base).await {
+        Ok(before) => {
+            lines.extend(changes::groups(&before, &outcome.delta));
+            lines.push(changes::totals(outcome.delta.moves.len(), before.shards.len(), balances));
+        }
+        Err(_) => lines.push(changes::summary(&outcome.delta)),
+    }
+    lines.extend(ignored);
+    let arguments = env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    lines.extend(
+        dry_run.then(|| format!("Apply with: {}", plain(&applying_command(arguments.collect(), base)))),
+    );
+    lines.join("\n")
+}
+
+/// The command that was typed, turned into the one that makes exactly the change that it showed.
+fn applying_command(typed: Vec<String>, version: u64) -> String {
+    const LEFT_OUT: [&str; 2] = ["--if-version", "--token"];
+    let mut is_plan = !typed.iter().any(|word| word == "--dry-run");
+    let (mut words, mut typed) = (vec!["shardwright".to_owned()], typed.into_iter().peekable());
+    while let Some(word) = typed.next_if(|word| word != "--") {
+        match word.split_once('=') {
+            _ if word == "--dry-run" => {}
+            _ if LEFT_OUT.contains(&word.as_str()) => drop(typed.next()),
+            Some((flag, _)) if LEFT_OUT.contains(&flag) => {}
+            _ if is_plan && word == "plan" && words.last().is_none_or(|flag| flag != "--map") => {
+                is_plan = false;
+                words.push("apply".to_owned());
+            }
+            _ => words.push(word),
+        }
+    }
+    words.extend(["--if-version".to_owned(), version.to_string()].into_iter().chain(typed));
+    let is_bare = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "=,:./_-".contains(c))
+    };
+    let quote = |word: String| {
+        if is_bare(&word) { word } else { shlex::try_quote(&word).unwrap_or_default().into_owned() }
+    };
+    words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::applying_command;
+
+    #[test]
+    fn the_suggested_command_is_safe_to_paste() {
+        let suggest =
+            |typed: &[&str]| applying_command(typed.iter().map(|word| word.to_string()).collect(), 7);
+        assert_eq!(
+            suggest(&[
+                "--token",
+                "s3cret",
+                "join",
+                "a=h:1,h:2",
+                "--dry-run",
+                "--if-version=3",
+                "--reason",
+                "$(boom) now"
+            ]),
+            "shardwright join a=h:1,h:2 --reason '$(boom) now' --if-version 7"
+        );
+        assert_eq!(
+            suggest(&["--map", "plan", "plan", "plan"]),
+            "shardwright --map plan apply plan --if-version 7"
+        );
+    }
+}

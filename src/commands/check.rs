@@ -1,0 +1,143 @@
+//! `check`: quorum, coverage, single ownership, and that replicas agree.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+use shardwright_client::{Client, Health, Mode, Status};
+use shardwright_proto::v1;
+use shardwright_store::Report;
+
+use super::{context::Context, members::group_client};
+use crate::render::text::{count, ranges, table};
+
+/// Each replica reads all of its data.
+const AUDIT_TIMEOUT: Duration = Duration::from_secs(3600);
+
+#[derive(Serialize, Default)]
+struct Findings {
+    ok: bool,
+    checks: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    subject: String,
+    check: &'static str,
+    ok: bool,
+    detail: String,
+}
+
+impl Findings {
+    /// Tells whether the check passed.
+    fn add(&mut self, subject: &str, check: &'static str, result: Result<String>) -> bool {
+        let ok = result.is_ok();
+        let detail = result.unwrap_or_else(|error| format!("{error:#}"));
+        self.checks.push(Finding { subject: subject.to_owned(), check, ok, detail });
+        ok
+    }
+
+    /// Tells whether the cluster has a leader.
+    async fn add_cluster(&mut self, subject: &str, client: &Client) -> bool {
+        self.add(subject, "quorum", quorum(client).await);
+        let has_leader = client.cluster().await.is_ok_and(|cluster| cluster.leader.is_some());
+        if has_leader {
+            self.add(subject, "replicas", replicas(client).await);
+        }
+        has_leader
+    }
+}
+
+pub async fn run(cx: &Context<'_>) -> Result<()> {
+    let mut findings = Findings::default();
+    let maps = if findings.add_cluster("controller", &cx.client).await {
+        cx.client.maps().await?
+    } else {
+        Vec::new()
+    };
+    for map in maps.iter().filter(|map| cx.global.map.as_ref().is_none_or(|name| *name == map.name)) {
+        let (subject, status) =
+            (format!("map {}", map.name), cx.client.map(map.name.as_str()).status().await?);
+        findings.add(&subject, "coverage", coverage(&status));
+        let mut served = Vec::new();
+        for group in status.groups.iter().filter(|group| Report::from_json(&group.report).is_some()) {
+            let (subject, client) = (format!("group {}", group.name), group_client(cx, group)?);
+            if findings.add_cluster(&subject, &client).await {
+                let request = v1::RoutesRequest { map: map.name.to_string() };
+                served.push((group.name.as_str(), client.transport().call(request).await?.epochs));
+            }
+        }
+        if !served.is_empty() {
+            let routes = cx.client.transport().call(v1::RoutesRequest { map: map.name.to_string() }).await?;
+            findings.add(&subject, "ownership", ownership(&status, &routes.epochs, &served));
+        }
+    }
+    let failed = findings.checks.iter().filter(|finding| !finding.ok).count();
+    findings.ok = failed == 0;
+    cx.show(&findings, |findings| {
+        let row = |it: &Finding| {
+            [
+                if it.ok { "ok" } else { "FAILED" }.into(),
+                it.subject.clone(),
+                it.check.into(),
+                it.detail.clone(),
+            ]
+        };
+        table(["RESULT", "SUBJECT", "CHECK", "DETAIL"], findings.checks.iter().map(row))
+    });
+    ensure!(failed == 0, "{} failed", count(failed, "check"));
+    Ok(())
+}
+
+async fn quorum(client: &Client) -> Result<String> {
+    let cluster = client.cluster().await?;
+    let Some(leader) = cluster.leader else { bail!("node {} can reach no leader", cluster.id) };
+    let down: Vec<_> =
+        cluster.members.iter().filter(|member| member.reachable == Some(false)).map(|it| it.id).collect();
+    ensure!(down.is_empty(), "node {leader} leads, but cannot reach {down:?}");
+    Ok(format!("node {leader} leads {}", count(cluster.members.len(), "member")))
+}
+
+async fn replicas(client: &Client) -> Result<String> {
+    let audit = client.transport().call_within(v1::AuditRequest {}, AUDIT_TIMEOUT, AUDIT_TIMEOUT).await?;
+    let hashes: BTreeSet<_> = audit.replicas.iter().map(|replica| replica.hash.as_ref()).collect();
+    if let [Some(hash)] = hashes.into_iter().collect::<Vec<_>>()[..] {
+        return Ok(format!("all have hash {hash} at index {}", audit.index));
+    }
+    let each = audit.replicas.iter().map(|it| format!("node {}: {}{}", it.id, it.hash(), it.error()));
+    bail!("at index {}, {}", audit.index, each.collect::<Vec<_>>().join("; "))
+}
+
+fn coverage(status: &Status) -> Result<String> {
+    if status.groups.iter().all(|group| group.target == 0) {
+        return Ok("no group has joined".to_owned());
+    }
+    let down: Vec<_> =
+        status.groups.iter().filter(|it| it.health == Health::Silent).map(|it| &it.name).collect();
+    let is_bare =
+        |shard: &u32| status.holders[*shard as usize].as_ref().is_none_or(|holder| down.contains(&holder));
+    let bare: Vec<_> = (0..status.map.shards).filter(is_bare).collect();
+    ensure!(bare.is_empty(), "no live group holds {}", ranges(&bare));
+    let mode = if status.map.mode == Mode::Table { "assigned" } else { "held" };
+    Ok(format!("all {} are {mode}", count(status.holders.len(), "shard")))
+}
+
+/// Compares what store groups say that they serve with the ledger, read before and after they were asked.
+fn ownership(before: &Status, epochs_after: &[u64], served: &[(&str, Vec<u64>)]) -> Result<String> {
+    let at_rest = |shard: &usize| before.unsettled.binary_search(&(*shard as u32)).is_err();
+    for shard in (0..before.holders.len()).filter(at_rest) {
+        let claims = served
+            .iter()
+            .filter_map(|(group, epochs)| Some((*group, *epochs.get(shard).filter(|&&it| it > 0)?)));
+        for (group, epoch) in claims {
+            let (holder, latest) =
+                (before.holders[shard].as_deref(), epochs_after.get(shard).copied().unwrap_or(0));
+            // A stranger with an epoch at least the ledger's last one got the shard while it was being asked.
+            ensure!(
+                holder == Some(group) || epoch == latest,
+                "{group} serves shard {shard} at epoch {epoch}, and is not its holder"
+            );
+        }
+    }
+    Ok(format!("{} serve only what the ledger gives them", count(served.len(), "group")))
+}

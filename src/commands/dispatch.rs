@@ -1,0 +1,101 @@
+//! From each command to its requests.
+
+use std::os::unix::ffi::OsStrExt;
+
+use anyhow::Result;
+use shardwright_client::{Batch, Config, Group, MapSettings};
+use shardwright_proto::v1;
+
+use super::{
+    change::{Intent, change},
+    check,
+    context::Context,
+    handoffs, history, maps, members, wait, wanted,
+};
+use crate::{
+    args::{ChangeFlags, ClientCommand as Command, Global},
+    render::{status, tables},
+};
+
+pub async fn run(global: &Global, command: Command) -> Result<()> {
+    let cx = &Context::new(global)?;
+    let (map, batch) = (&cx.map, Batch::new());
+    match command {
+        Command::Join { groups, weight, flags } => {
+            let joins = groups
+                .into_iter()
+                .map(|group| (group.name.to_string(), Group::new(group.servers).with_weight(weight)));
+            change(
+                cx,
+                Intent::balancing(joins.fold(batch, |batch, (name, group)| batch.join(name, group))),
+                flags,
+            )
+            .await?;
+        }
+        Command::Leave { groups, flags } => {
+            let groups: Vec<_> = groups.into_iter().flat_map(|list| list.0).collect();
+            let batch = groups.iter().fold(batch, |batch, group| batch.leave(group.as_str()));
+            change(cx, Intent::balancing(batch).emptying(groups), flags).await?;
+        }
+        Command::Move { shard, group, pin, flags } => {
+            let batch =
+                if pin { batch.pin(shard, group.as_str()) } else { batch.move_shard(shard, group.as_str()) };
+            change(cx, Intent::exact(batch), flags).await?;
+        }
+        Command::Unpin { shard, flags } => change(cx, Intent::exact(batch.unpin(shard)), flags).await?,
+        Command::Update { group, servers, weight, flags } => {
+            let batch = batch.update(group.as_str(), servers.map(|list| list.0), weight);
+            change(cx, Intent::balancing(batch).emptying((weight == Some(0)).then_some(group)), flags)
+                .await?;
+        }
+        Command::Drain { group, flags } => {
+            change(
+                cx,
+                Intent::balancing(batch.update(group.as_str(), None, Some(0))).emptying([group]),
+                flags,
+            )
+            .await?;
+        }
+        Command::Rebalance { flags } => change(cx, Intent::balancing(batch.rebalance()), flags).await?,
+        Command::Revert { version, flags } => change(cx, Intent::exact(batch.revert(version)), flags).await?,
+        Command::Plan { file, prune } => {
+            wanted::apply(cx, &file, prune, ChangeFlags { dry_run: true, ..Default::default() }).await?;
+        }
+        Command::Apply { file, prune, flags } => wanted::apply(cx, &file, prune, flags).await?,
+        Command::Query { version } => {
+            let config: Config = cx.client.call(v1::QueryRequest { map: cx.map_name(), version }).await?;
+            cx.show(&config, |config| tables::config(map.name(), config));
+        }
+        Command::Watch { after } => history::watch(cx, after).await?,
+        Command::History { shard, before, limit } => history::list(cx, shard, before, limit).await?,
+        Command::Diff { from, to } => history::diff(cx, from, to).await?,
+        Command::Compact { before } => cx.show(&map.compact(before).await?, |info| {
+            format!("Map {} keeps versions {} to {}.", info.name, info.oldest_version, info.version)
+        }),
+        Command::Locate { key } => cx.show(&map.locate(key.as_bytes()).await?, tables::location),
+        Command::Status { wait } => {
+            let now = if wait { wait::until_settled(cx, None, &[]).await? } else { map.status().await? };
+            cx.show(&now, status::status);
+        }
+        Command::Pause => cx.show(&map.configure(MapSettings::new().paused(true)).await?, |info| {
+            format!(
+                "Map {} starts no new hand-offs. Those in flight finish, and failover goes on.",
+                info.name
+            )
+        }),
+        Command::Resume => cx.show(&map.configure(MapSettings::new().paused(false)).await?, |info| {
+            format!("Map {} starts hand-offs again.", info.name)
+        }),
+        Command::Map(command) => maps::run(cx, command).await?,
+        Command::Orders { group } => handoffs::orders(cx, group).await?,
+        Command::Ack { shard, step, epoch, group, failed } => {
+            handoffs::ack(cx, group, v1::Ack { shard, epoch, step: step.into(), error: failed }).await?;
+        }
+        Command::Abandon { group, accept_data_loss, reason } => {
+            handoffs::abandon(cx, &group, accept_data_loss, reason).await?
+        }
+        Command::Member { command, group } => members::run(cx, command, group).await?,
+        Command::Check => check::run(cx).await?,
+    }
+    Ok(())
+}

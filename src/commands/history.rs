@@ -1,0 +1,50 @@
+//! `history`, `diff` and `watch`.
+
+use anyhow::Result;
+use shardwright_client::HistoryPage;
+use shardwright_proto::v1;
+
+use super::context::Context;
+use crate::render::{
+    changes::{self, event_row},
+    text::{plain, table},
+};
+
+pub async fn list(cx: &Context<'_>, shard: Option<u32>, before: Option<u64>, limit: u32) -> Result<()> {
+    let request = |before, limit| v1::HistoryRequest { map: cx.map_name(), before, limit, shard };
+    let mut page: HistoryPage = cx.client.call(request(before, limit)).await?;
+    while page.next.is_some() && page.events.len() < limit as usize {
+        let more: HistoryPage = cx.client.call(request(page.next, limit - page.events.len() as u32)).await?;
+        page.events.extend(more.events);
+        page.next = more.next;
+    }
+    cx.show(&page, |page| match (&page.events[..], page.next) {
+        ([], _) => format!("Map {} has no such changes.", cx.map.name()),
+        (events, next) => {
+            let more = next.map(|next| format!("\nFor older ones, add --before {next}.")).unwrap_or_default();
+            table(["VERSION", "WHEN", "WHO", "CHANGE", "REASON"], events.iter().map(event_row)) + &more
+        }
+    });
+    Ok(())
+}
+
+pub async fn diff(cx: &Context<'_>, from: u64, to: u64) -> Result<()> {
+    let (difference, before) = (cx.map.diff(from, to).await?, cx.map.query_version(from).await?);
+    cx.show(&difference, |difference| {
+        let (map, delta) = (cx.map.name(), &difference.delta);
+        if delta.is_empty() {
+            return format!("Versions {from} and {to} of map {map} are the same.");
+        }
+        let (groups, totals) =
+            (changes::groups(&before, delta), changes::totals(delta.moves.len(), before.shards.len(), false));
+        format!("Map {map}, version {from} -> {to}\n{}\n{totals}", groups.join("\n"))
+    });
+    Ok(())
+}
+
+pub async fn watch(cx: &Context<'_>, after: Option<u64>) -> Result<()> {
+    let mut watch = cx.map.watch(after).await?;
+    loop {
+        cx.show(&watch.next().await?, |event| plain(event_row(event).join("  ").trim_end()));
+    }
+}

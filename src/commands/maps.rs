@@ -1,0 +1,68 @@
+//! `map create`, `list`, `update` and `delete`.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context as _, Result};
+use shardwright_client::{Config, MapSettings, Name, NewMap};
+use shardwright_proto::{model::MapList, v1};
+
+use super::context::Context;
+use crate::{
+    args::{MapCommand, MapFlags},
+    render::{tables, text::count},
+};
+
+pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
+    // Never the default map by default: these are not commands to run on the wrong one.
+    let named = |name: Option<Name>| {
+        let name = name.or(cx.global.map.clone()).context("name the map, as an argument or with --map")?;
+        anyhow::Ok(cx.client.map(name.as_str()))
+    };
+    match command {
+        MapCommand::Create { name, shards, mode, from, settings } => {
+            let adopted = from.as_deref().map(read_config).transpose()?;
+            let shards = shards.or(adopted.as_ref().map(|config| config.shards.len() as u32)).unwrap_or(0);
+            let map = adopted.iter().fold(NewMap::new(name.as_str(), shards, mode), NewMap::adopt);
+            cx.show(&cx.client.create_map(map.settings(settings.into())).await?, |info| {
+                let adopted =
+                    if adopted.is_some() { ", and adopted the assignment with no move" } else { "" };
+                format!(
+                    "Created map {name} with {} in {mode} mode{adopted}.",
+                    count(info.shards as usize, "shard")
+                )
+            });
+        }
+        MapCommand::List => {
+            cx.show(&cx.client.call::<_, MapList>(v1::ListMapsRequest {}).await?, |list| {
+                tables::maps(&list.maps)
+            });
+        }
+        MapCommand::Update { name, settings } => {
+            cx.show(&named(name)?.configure(settings.into()).await?, |info| {
+                tables::maps(std::slice::from_ref(info))
+            });
+        }
+        MapCommand::Delete { name } => {
+            cx.show(&named(name)?.delete().await?, |info| {
+                format!("Deleted map {} and its history.", info.name)
+            });
+        }
+    }
+    Ok(())
+}
+
+fn read_config(file: &Path) -> Result<Config> {
+    let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .with_context(|| format!("{} must hold JSON like that of `shardwright query --json`", file.display()))
+}
+
+impl From<MapFlags> for MapSettings {
+    fn from(flags: MapFlags) -> Self {
+        let settings = flags.lease.into_iter().fold(Self::new(), Self::lease);
+        let settings = flags.grace.into_iter().fold(settings, Self::grace);
+        let settings = flags.release_timeout.into_iter().fold(settings, Self::release_timeout);
+        let settings = flags.min_groups.into_iter().fold(settings, Self::min_groups);
+        flags.max_handoffs.into_iter().fold(settings, Self::max_handoffs)
+    }
+}

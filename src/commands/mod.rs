@@ -1,0 +1,14 @@
+//! The commands that talk to a controller.
+
+mod change;
+mod check;
+mod context;
+mod dispatch;
+mod handoffs;
+mod history;
+mod maps;
+mod members;
+mod wait;
+mod wanted;
+
+pub use dispatch::run;

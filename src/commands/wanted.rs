@@ -1,0 +1,82 @@
+//! `plan` and `apply`: the batch that takes a map to the state in a TOML file.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use anyhow::{Context as _, Result, bail};
+use serde::Deserialize;
+use shardwright_client::{Batch, Config, Group, Name};
+
+use super::{
+    change::{Intent, change},
+    context::Context,
+};
+use crate::{args::ChangeFlags, render};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Wanted {
+    groups: BTreeMap<Name, WantedGroup>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WantedGroup {
+    /// If absent, a group keeps the servers that it has or has registered.
+    servers: Option<Vec<String>>,
+    weight: Option<u32>,
+    #[serde(default)]
+    pins: Vec<u32>,
+}
+
+pub async fn apply(cx: &Context<'_>, file: &Path, prune: bool, mut flags: ChangeFlags) -> Result<()> {
+    let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let wanted: Wanted = toml::from_str(&text).with_context(|| {
+        format!(
+            "{} must have a [groups.NAME] table for each group, with servers, weight and pins",
+            file.display()
+        )
+    })?;
+    let current = cx.map.query().await?;
+    let omitted: Vec<_> =
+        current.groups.keys().filter(|name| !wanted.groups.contains_key(*name)).cloned().collect();
+    let (leaving, kept) = if prune { (omitted, Vec::new()) } else { (Vec::new(), omitted) };
+    let drained =
+        wanted.groups.iter().filter(|(_, group)| group.weight == Some(0)).map(|(name, _)| name.clone());
+    let emptied: Vec<_> = drained.chain(leaving.iter().cloned()).collect();
+    let batch = leaving.iter().fold(batch_to(wanted, &current)?, |batch, name| batch.leave(name.as_str()));
+
+    // The batch is right only for the config that it was worked out from.
+    flags.if_version.get_or_insert(current.version);
+    change(cx, Intent::balancing(batch.if_generation(current.generation)).emptying(emptied), flags).await?;
+    if !kept.is_empty() && !cx.global.json {
+        let names = kept.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
+        render::print(&format!("Not in the file, and kept: {names}. With --prune they leave."));
+    }
+    Ok(())
+}
+
+fn batch_to(wanted: Wanted, current: &Config) -> Result<Batch> {
+    let (mut batch, mut pins) = (Batch::new(), BTreeMap::new());
+    for (name, group) in &wanted.groups {
+        let weight = group.weight.unwrap_or(1);
+        let servers = group
+            .servers
+            .as_ref()
+            .map(|servers| servers.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>());
+        batch = match current.groups.contains_key(name) {
+            true => batch.update(name.as_str(), servers, Some(weight)),
+            false => batch.join(name.as_str(), Group::new(servers.unwrap_or_default()).with_weight(weight)),
+        };
+        for &shard in &group.pins {
+            if let Some(other) = pins.insert(shard, name).filter(|&other| other != name) {
+                bail!("the file pins shard {shard} to both {other} and {name}; keep one of them");
+            }
+        }
+    }
+    let is_described =
+        |shard: u32| current.shards[shard as usize].as_ref().is_some_and(|it| wanted.groups.contains_key(it));
+    let stale =
+        current.pins.iter().copied().filter(|&shard| is_described(shard) && !pins.contains_key(&shard));
+    let batch = stale.fold(batch, Batch::unpin);
+    Ok(pins.iter().fold(batch, |batch, (&shard, name)| batch.pin(shard, name.as_str())))
+}

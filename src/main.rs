@@ -1,0 +1,58 @@
+//! The `shardwright` binary.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `args` | the command line |
+//! | `commands` | what each client command asks of the controller |
+//! | `render` | results, for people |
+//! | `serve` | the server roles: sockets, signals and data directories |
+//! | `supervise` | `worker`: a child process for each shard |
+
+mod args;
+mod commands;
+mod render;
+mod serve;
+mod supervise;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use args::{Cli, Command};
+use clap::{CommandFactory, Parser};
+use tokio::runtime::Builder;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let json = cli.global.json;
+    run(cli).map_or_else(|error| render::failure(&error, json), |()| ExitCode::SUCCESS)
+}
+
+fn run(Cli { global, command }: Cli) -> Result<()> {
+    let is_server = matches!(command, Command::Dev(_) | Command::Controller(_) | Command::Store(_));
+    let runtime = if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() }
+        .enable_all()
+        .build()?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Dev(args) => serve::dev(&global, args).await,
+            Command::Controller(args) => serve::controller(&global, args).await,
+            Command::Store(args) => serve::store(&global, args).await,
+            Command::Worker(args) => supervise::worker(&global, args).await,
+            Command::Watchdog(args) => supervise::watchdog(args).await,
+            Command::Child(args) => supervise::become_child(&args),
+            Command::Client(command) => commands::run(&global, command).await,
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "shardwright", &mut script);
+                render::print(String::from_utf8(script)?.trim_end());
+                Ok(())
+            }
+            Command::Manual { directory } => Ok(clap_mangen::generate_to(Cli::command(), directory)?),
+        }
+    });
+    runtime.shutdown_background();
+    result
+}

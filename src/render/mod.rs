@@ -1,0 +1,9 @@
+//! Results, for people. Whatever came from a user or a server goes through [`text::plain`] on its way out.
+
+pub mod changes;
+mod output;
+pub mod status;
+pub mod tables;
+pub mod text;
+
+pub use output::{failure, print, show};

@@ -1,0 +1,108 @@
+//! A map's status: the verdict first, and then the evidence.
+
+use anstyle::AnsiColor;
+use bytesize::ByteSize;
+use shardwright_client::{GroupStatus, Handoff, Mode, Place, Status};
+use shardwright_store::Report;
+
+use super::text::{count, duration, or_dash, plain, ranges, table};
+
+const MAX_HANDOFF_LINES: usize = 20;
+
+pub fn status(status: &Status) -> String {
+    let map = &status.map;
+    let style = if status.verdict.starts_with("Settled") { AnsiColor::Green } else { AnsiColor::Yellow }
+        .on_default()
+        .bold();
+    let paused = if map.paused { ", paused" } else { "" };
+    let mut parts = vec![format!(
+        "{style}{}{style:#}\nMap {}, version {}: {} in {} mode{paused}",
+        plain(&status.verdict),
+        map.name,
+        map.version,
+        count(map.shards as usize, "shard"),
+        map.mode
+    )];
+    let reports: Vec<_> = status.groups.iter().map(|group| Report::from_json(&group.report)).collect();
+    if !status.groups.is_empty() {
+        let rows = status
+            .groups
+            .iter()
+            .zip(&reports)
+            .map(|(group, report)| group_row(map.mode, group, report.as_ref()));
+        parts.push(table(["GROUP", "WEIGHT", "TARGET", "HELD", "STATE", "KEYS", "BYTES", "SERVERS"], rows));
+    }
+    if !status.handoffs.is_empty() {
+        parts.push(handoffs(status, &reports));
+    }
+    parts.join("\n\n")
+}
+
+fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [String; 8] {
+    let state = match group.place {
+        _ if mode == Mode::Table => String::new(),
+        Place::Joined => group.health.to_string(),
+        Place::Leaving => format!("{}, leaving", group.health),
+        Place::Left => format!("{}, not joined", group.health),
+    };
+    let servers = report.map_or_else(
+        || group.servers.join(","),
+        |report| {
+            let note = |id, up| {
+                if id == report.leader {
+                    " (leader)"
+                } else if up {
+                    ""
+                } else {
+                    " (down)"
+                }
+            };
+            let nodes = report
+                .nodes
+                .iter()
+                .map(|node| format!("{}={}{}", node.id, node.redis, note(node.id, node.up)));
+            nodes.collect::<Vec<_>>().join(", ")
+        },
+    );
+    let (keys, bytes) =
+        report.map(|it| (it.keys.to_string(), ByteSize(it.bytes).to_string())).unwrap_or_default();
+    let [weight, target, held] = [group.weight, group.target, group.held].map(|number| number.to_string());
+    [group.name.to_string(), weight, target, held, state, keys, bytes, servers]
+}
+
+/// Hand-offs that are alike share a line.
+fn handoffs(status: &Status, reports: &[Option<Report>]) -> String {
+    let copies = || reports.iter().flatten().flat_map(|report| &report.copies);
+    let alike = |a: &Handoff, b: &Handoff| {
+        (&a.from, &a.to, a.step, &a.waits_for, &a.error) == (&b.from, &b.to, b.step, &b.waits_for, &b.error)
+    };
+    let runs: Vec<_> = status.handoffs.chunk_by(alike).take(MAX_HANDOFF_LINES).collect();
+    let row = |run: &&[Handoff]| {
+        let (first, shards) = (&run[0], run.iter().map(|handoff| handoff.shard).collect::<Vec<_>>());
+        let own =
+            copies().filter(|copy| run.iter().any(|it| (it.shard, it.epoch) == (copy.shard, copy.epoch)));
+        let (done, total) = own.fold((0, 0), |(done, total), copy| (done + copy.copied, total + copy.total));
+        [
+            ranges(&shards),
+            or_dash(first.from.as_ref()),
+            or_dash(first.to.as_ref()),
+            first.step.map_or("queued".to_owned(), |step| step.to_string()),
+            first.step.and(run.iter().map(|handoff| handoff.age_ms).max()).map(duration).unwrap_or_default(),
+            if total > 0 {
+                format!("{} of {}", ByteSize(done.min(total)), ByteSize(total))
+            } else {
+                String::new()
+            },
+            first.waits_for.clone(),
+            first.error.clone().unwrap_or_default(),
+        ]
+    };
+    let listed = table(
+        ["SHARDS", "FROM", "TO", "STEP", "FOR", "COPIED", "WAITS FOR", "LAST ERROR"],
+        runs.iter().map(row),
+    );
+    match status.unsettled.len() - runs.iter().map(|run| run.len()).sum::<usize>() {
+        0 => listed,
+        more => format!("{listed}\nand {more} more"),
+    }
+}

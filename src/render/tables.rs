@@ -1,0 +1,116 @@
+//! Configs, maps, orders and members.
+
+use std::collections::BTreeMap;
+
+use shardwright_client::{Cluster, Config, Location, MapInfo, Mode, Name, Order};
+
+use super::text::{all_ranges, count, duration, or_dash, plain, ranges, table};
+
+pub fn config(map: &str, config: &Config) -> String {
+    let mut shards = BTreeMap::<Option<&Name>, Vec<u32>>::new();
+    (0..)
+        .zip(&config.shards)
+        .for_each(|(shard, group)| shards.entry(group.as_ref()).or_default().push(shard));
+    let sizes = format!("{}, {}", count(config.shards.len(), "shard"), count(config.groups.len(), "group"));
+    let mut lines = vec![format!("Map {map}, version {}: {sizes}", config.version)];
+    let rows = config.groups.iter().map(|(name, group)| {
+        let own = shards.get(&Some(name)).map_or(&[][..], Vec::as_slice);
+        [
+            name.to_string(),
+            group.weight.to_string(),
+            own.len().to_string(),
+            ranges(own),
+            group.servers.join(","),
+        ]
+    });
+    lines.extend(
+        (!config.groups.is_empty()).then(|| table(["GROUP", "WEIGHT", "COUNT", "SHARDS", "SERVERS"], rows)),
+    );
+    lines.extend(shards.get(&None).map(|unassigned| format!("Unassigned: {}", ranges(unassigned))));
+    lines.extend(
+        (!config.pins.is_empty()).then(|| format!("Pinned: {}", all_ranges(&config.pins).join(", "))),
+    );
+    lines.join("\n")
+}
+
+pub fn maps(maps: &[MapInfo]) -> String {
+    let row = |map: &MapInfo| {
+        let unless_table = |text: String| if map.mode == Mode::Table { String::new() } else { text };
+        [
+            map.name.to_string(),
+            map.mode.to_string(),
+            map.shards.to_string(),
+            map.version.to_string(),
+            unless_table(duration(map.lease_ms)),
+            unless_table(duration(map.grace_ms)),
+            unless_table(map.min_groups.to_string()),
+            unless_table(format!("{}{}", map.max_handoffs, if map.paused { " (paused)" } else { "" })),
+        ]
+    };
+    let header = ["MAP", "MODE", "SHARDS", "VERSION", "LEASE", "GRACE", "MIN-GROUPS", "MAX-HANDOFFS"];
+    if maps.is_empty() { "There are no maps.".to_owned() } else { table(header, maps.iter().map(row)) }
+}
+
+pub fn location(location: &Location) -> String {
+    let Some(holder) = &location.holder else {
+        return format!("Shard {}, which no group holds.", location.shard);
+    };
+    let epoch = if location.epoch == 0 { String::new() } else { format!(" at epoch {}", location.epoch) };
+    let servers = if location.servers.is_empty() {
+        String::new()
+    } else {
+        format!(": {}", location.servers.join(", "))
+    };
+    plain(&format!("Shard {}, held by {holder}{epoch}{servers}", location.shard))
+}
+
+pub fn orders(orders: &[Order]) -> String {
+    let row = |order: &Order| {
+        let Order { shard, step, epoch, group, peer, servers, .. } = order;
+        [
+            shard.to_string(),
+            step.to_string(),
+            epoch.to_string(),
+            group.to_string(),
+            or_dash(peer.as_ref()),
+            servers.join(","),
+        ]
+    };
+    let header = ["SHARD", "STEP", "EPOCH", "GROUP", "PEER", "PEER-SERVERS"];
+    if orders.is_empty() {
+        "No orders are pending.".to_owned()
+    } else {
+        table(header, orders.iter().map(row))
+    }
+}
+
+pub fn cluster(cluster: &Cluster) -> String {
+    let verdict = match cluster.leader {
+        _ if cluster.members.is_empty() => return format!("Node {} has no cluster yet.", cluster.id),
+        Some(leader) => {
+            format!("Cluster {}, led by node {leader} in term {}", cluster.cluster_id, cluster.term)
+        }
+        None => format!("Cluster {} has no leader that node {} can reach", cluster.cluster_id, cluster.id),
+    };
+    let rows = cluster.members.iter().map(|member| {
+        let role = match member.voter {
+            true if cluster.leader == Some(member.id) => "leader",
+            true => "voter",
+            false => "learner",
+        };
+        let state = match member.reachable {
+            Some(true) => "up",
+            Some(false) => "unreachable",
+            None if member.id == cluster.id => "up",
+            None => "unknown",
+        };
+        [
+            member.id.to_string(),
+            member.address.clone(),
+            role.to_owned(),
+            state.to_owned(),
+            or_dash(member.lag.as_ref()),
+        ]
+    });
+    format!("{verdict}\n{}", table(["ID", "ADDRESS", "ROLE", "STATE", "LAG"], rows))
+}

@@ -1,0 +1,10 @@
+//! The server roles: sockets, signals and data directories around a controller or a store node.
+
+mod dev;
+mod node;
+pub mod process;
+mod roles;
+mod tokens;
+
+pub use dev::dev;
+pub use roles::{controller, store};

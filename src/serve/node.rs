@@ -1,0 +1,139 @@
+//! From a node's flags to its settings, its socket and its disk.
+
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use shardwright_host::{
+    Host, Secret, System, blocking,
+    net::{Address, Security, Tls},
+};
+use shardwright_proto::access::Token;
+use shardwright_replica::{Origin, Settings, disk::Directory};
+use tokio::net::TcpListener;
+
+use super::tokens;
+use crate::args::{Global, NodeArgs};
+
+/// What differs between a controller node and a store node.
+pub struct Role {
+    pub purpose: String,
+    /// Names the default data directory.
+    pub short_name: String,
+    pub default_port: u16,
+    pub log_bytes: u64,
+    pub cache_bytes: u64,
+}
+
+/// A node that has its port and its directory, and has not started.
+pub struct Prepared {
+    pub host: Host,
+    pub security: Security,
+    pub tokens: Vec<Token>,
+    pub settings: Settings,
+    pub disk: Arc<Directory>,
+    pub listener: TcpListener,
+    /// The names that requests may use for it, if they are limited.
+    pub names: Option<Vec<String>>,
+}
+
+/// Binds a port, and gives the address that others should use for it.
+pub async fn bind(address: &Address, flag: &str, is_protected: bool) -> Result<(TcpListener, Address)> {
+    let listener = TcpListener::bind((address.host.as_str(), address.port)).await;
+    let listener = listener.map_err(|error| {
+        anyhow::anyhow!("cannot listen on {address}: {error}. Choose another with {flag}")
+    })?;
+    let bound = listener.local_addr()?;
+    ensure!(
+        is_protected || bound.ip().is_loopback(),
+        "anyone who can reach {address} could read and change everything. Set SHARDWRIGHT_TOKEN, or pass --insecure"
+    );
+    Ok((listener, Address { port: bound.port(), ..address.clone() }))
+}
+
+pub fn is_wildcard(address: &Address) -> bool {
+    address.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
+}
+
+pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Prepared> {
+    ensure!(
+        !(args.learner && args.bootstrap.is_some()),
+        "a node either founds a cluster with --bootstrap or joins one with --learner"
+    );
+    let heartbeats = Duration::from_millis(5)..=Duration::from_secs(10);
+    ensure!(heartbeats.contains(&args.heartbeat), "--heartbeat must be from 5ms to 10s");
+    let founders = founders(args)?;
+    let is_me =
+        |address: &Address| [&args.advertise, &args.listen].iter().any(|mine| mine.as_ref() == Some(address));
+    let id = args.id.or(founders.iter().find(|(_, address)| is_me(address)).map(|(id, _)| *id));
+    let listed = founders.get(&id.unwrap_or(1));
+    if !founders.is_empty() && listed.is_none() {
+        bail!("--bootstrap does not list this node, whose --id is {}", id.unwrap_or(1));
+    }
+
+    let admin = global.token()?;
+    let tokens = tokens::load(admin.as_ref(), args.tokens_file.as_deref())?;
+    let security = Security {
+        tls: tls(global, args)?,
+        cluster_secret: args.cluster_secret()?.or(admin).map(Secret::new),
+    };
+    ensure!(
+        tokens.is_empty() || security.tls.is_some() || security.cluster_secret.is_some(),
+        "the tokens would protect nothing, because anyone could call as a node. Add --cluster-secret-file, or TLS"
+    );
+
+    let default = Address { host: "127.0.0.1".to_owned(), port: role.default_port };
+    let listen = args.listen.as_ref().or(listed).unwrap_or(&default);
+    let (listener, bound) = bind(listen, "--listen", args.insecure || !tokens.is_empty()).await?;
+    let address = args.advertise.as_ref().or(listed).unwrap_or(&bound);
+    let address = if is_wildcard(address) {
+        Address { port: address.port, ..default.clone() }
+    } else {
+        address.clone()
+    };
+    let names = (tokens.is_empty() && !args.insecure)
+        .then(|| vec!["localhost".to_owned(), bound.host, address.host.clone()]);
+
+    let default_dir =
+        || PathBuf::from("shardwright-data").join(format!("{}-{}", role.short_name, id.unwrap_or(1)));
+    let directory = args.data_dir.clone().unwrap_or_else(default_dir);
+    let disk = Arc::new(blocking(|| Directory::open(&directory, role.log_bytes, role.cache_bytes))?);
+    let origin = match founders.is_empty() {
+        true if args.learner => Origin::Learner,
+        true => Origin::Alone,
+        false => Origin::Founders(founders.iter().map(|(id, address)| (*id, address.to_string())).collect()),
+    };
+    let Role { purpose, log_bytes, .. } = role;
+    let settings =
+        Settings { purpose, id, address: address.to_string(), origin, heartbeat: args.heartbeat, log_bytes };
+    Ok(Prepared { host: System::host(security.clone()), security, tokens, settings, disk, listener, names })
+}
+
+fn founders(args: &NodeArgs) -> Result<BTreeMap<u64, Address>> {
+    let mut founders = BTreeMap::new();
+    for founder in args.bootstrap.iter().flat_map(|list| &list.0) {
+        ensure!(
+            founders.values().all(|other| *other != founder.address),
+            "--bootstrap lists {} twice",
+            founder.address
+        );
+        ensure!(
+            founders.insert(founder.id, founder.address.clone()).is_none(),
+            "--bootstrap lists node {} twice",
+            founder.id
+        );
+    }
+    Ok(founders)
+}
+
+fn tls(global: &Global, args: &NodeArgs) -> Result<Option<Tls>> {
+    let identity = args.tls_cert.as_deref().zip(args.tls_key.as_deref());
+    if identity.is_none() && global.tls_ca.is_none() {
+        return Ok(None);
+    }
+    let (ca, identity) = global
+        .tls_ca
+        .as_ref()
+        .zip(identity)
+        .context("TLS takes all of --tls-ca, --tls-cert and --tls-key")?;
+    Ok(Some(Tls::load(ca, Some(identity))?))
+}

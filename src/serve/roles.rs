@@ -1,0 +1,157 @@
+//! Starts a node of either role, and stops it in good order.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Result, ensure};
+use futures::future::{join_all, select_all};
+use shardwright_controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE};
+use shardwright_host::{Secret, Task, net::Server};
+use shardwright_replica::Node;
+use shardwright_store::{Store, StoreSettings};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    node::{Prepared, Role, bind, is_wildcard, prepare},
+    process::{self, Signals},
+};
+use crate::args::{ControllerArgs, Global, NodeArgs, StoreArgs};
+
+/// After passing leadership on, a store node keeps answering MOVED for this long, so that clients learn of its
+/// successor before their connections close.
+const STORE_LINGER: Duration = Duration::from_millis(1500);
+
+enum Kind {
+    Controller(Controller),
+    Store(Arc<Store>),
+}
+
+pub struct Running {
+    kind: Kind,
+    stop: CancellationToken,
+    ports: Vec<Task>,
+}
+
+pub async fn controller(global: &Global, args: ControllerArgs) -> Result<()> {
+    let mut signals = process::begin(global.json, "info")?;
+    run(vec![start_controller(global, &args.node).await?], &mut signals).await
+}
+
+pub async fn store(global: &Global, args: StoreArgs) -> Result<()> {
+    let mut signals = process::begin(global.json, "info")?;
+    run(vec![start_store(global, &args).await?], &mut signals).await
+}
+
+pub async fn start_controller(global: &Global, args: &NodeArgs) -> Result<Running> {
+    let (purpose, short_name) = (PURPOSE.to_owned(), PURPOSE.to_owned());
+    let role =
+        Role { purpose, short_name, default_port: 7400, log_bytes: LOG_BYTES, cache_bytes: CACHE_BYTES };
+    let Prepared { host, security, tokens, settings, disk, listener, names } =
+        prepare(global, args, role).await?;
+    let address = settings.address.clone();
+    let controller = Controller::start(&host, settings, disk, tokens).await?;
+    tracing::info!(node = controller.node().status().id, address, "the controller is listening");
+
+    let (http, peers) = (controller.router(names), controller.node().peer_service());
+    let (server, stop) = (
+        Server { http, peers, security, max_connections: args.max_connections as usize },
+        CancellationToken::new(),
+    );
+    Ok(Running {
+        ports: vec![host.task(server.run(listener, stop.clone()))],
+        kind: Kind::Controller(controller),
+        stop,
+    })
+}
+
+pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
+    let (group, map) = (args.group.clone(), global.map_or("kv").parse()?);
+    let role = Role {
+        purpose: shardwright_store::purpose(&map, &group),
+        short_name: format!("{map}-{group}"),
+        default_port: 7401,
+        log_bytes: shardwright_store::LOG_BYTES,
+        cache_bytes: args.cache.as_u64(),
+    };
+    ensure!(role.cache_bytes >= 8 << 20, "--cache must be at least 8MiB");
+    let password = args.password()?.or(global.token()?).map(Secret::new);
+    let (redis_listener, bound) =
+        bind(&args.redis, "--redis", args.node.insecure || password.is_some()).await?;
+    let Prepared { host, security, tokens, settings, disk, listener, .. } =
+        prepare(global, &args.node, role).await?;
+    let mut redis = args.advertise_redis.clone().unwrap_or(bound);
+    if is_wildcard(&redis) {
+        redis.host = settings.address.parse::<shardwright_host::net::Address>()?.host;
+    }
+
+    let max_connections = args.node.max_connections as usize;
+    let (address, controller) = (settings.address.clone(), global.client()?);
+    let own = StoreSettings {
+        map,
+        group,
+        redis: redis.to_string(),
+        password,
+        tokens,
+        migration_rate: args.migration_rate.map(|rate| rate.as_u64()).filter(|&rate| rate > 0),
+        max_connections,
+    };
+    let store = Arc::new(Store::start(&host, settings, disk, own, controller).await?);
+    tracing::info!(group = %args.group, node = store.node().status().id, address, %redis, "the store is listening");
+
+    let server = Server {
+        http: store.router(),
+        peers: store.peer_service(),
+        security: security.clone(),
+        max_connections,
+    };
+    let stop = CancellationToken::new();
+    let redis_port = store.clone().listen(redis_listener, security, stop.clone());
+    Ok(Running {
+        ports: vec![host.task(server.run(listener, stop.clone())), host.task(redis_port)],
+        kind: Kind::Store(store),
+        stop,
+    })
+}
+
+/// Serves until a signal comes or a node fails.
+pub async fn run(nodes: Vec<Running>, signals: &mut Signals) -> Result<()> {
+    tokio::select! {
+        (fault, ..) = select_all(nodes.iter().map(|running| Box::pin(running.node().failed()))) => return Err(fault.into()),
+        () = signals.next() => {}
+    }
+    // When the whole cluster stops together there is nobody to pass leadership to.
+    let planned = async {
+        if let [only] = &nodes[..] {
+            only.step_aside().await;
+        }
+    };
+    tokio::select! {
+        () = planned => {}
+        () = signals.next() => {}
+    }
+    join_all(nodes.into_iter().map(Running::stop)).await.into_iter().collect()
+}
+
+impl Running {
+    fn node(&self) -> &Node {
+        match &self.kind {
+            Kind::Controller(controller) => controller.node(),
+            Kind::Store(store) => store.node(),
+        }
+    }
+
+    async fn step_aside(&self) {
+        match &self.kind {
+            Kind::Controller(controller) => controller.step_aside().await,
+            Kind::Store(store) => store.step_aside(STORE_LINGER).await,
+        }
+    }
+
+    async fn stop(self) -> Result<()> {
+        self.stop.cancel();
+        join_all(self.ports).await;
+        match self.kind {
+            Kind::Controller(controller) => Ok(controller.stop().await?),
+            Kind::Store(store) => Ok(store.stop().await?),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The tokens that a server accepts.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Deserialize;
+use shardwright_host::Secret;
+use shardwright_placement::Name;
+use shardwright_proto::access::{Role, Token};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    tokens: BTreeMap<Name, Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    role: String,
+    secret: toml::Value,
+    #[serde(default)]
+    maps: Vec<Name>,
+}
+
+pub fn load(admin: Option<&String>, file: Option<&Path>) -> Result<Vec<Token>> {
+    let admin = admin.map(|secret| Token {
+        name: "admin".to_owned(),
+        role: Role::Admin,
+        secret: Secret::new(secret),
+    });
+    let listed =
+        file.map(|file| read(file).with_context(|| format!("cannot use the tokens in {}", file.display())));
+    Ok(admin.into_iter().chain(listed.transpose()?.into_iter().flatten()).collect())
+}
+
+fn read(file: &Path) -> Result<Vec<Token>> {
+    let text = fs::read_to_string(file)?;
+    // The parser's own message quotes the line, which may hold a secret.
+    let parsed: File = toml::from_str(&text).map_err(|error| {
+        let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
+        anyhow!("line {line} is wrong; each token is a [tokens.NAME] table with role, secret and, for a worker, maps")
+    })?;
+    if parsed.tokens.is_empty() {
+        bail!("it lists no token");
+    }
+    let token = |(name, Entry { role, secret, maps }): (Name, Entry)| {
+        let role = match (role.trim().to_ascii_lowercase().as_str(), maps.is_empty()) {
+            ("read", true) => Role::Read,
+            ("admin", true) => Role::Admin,
+            ("worker", false) => Role::Worker(maps),
+            _ => {
+                bail!("token {name} must have the role read or admin, or the role worker and a list of maps")
+            }
+        };
+        let secret = secret.as_str().map(str::trim).filter(|secret| !secret.is_empty());
+        let secret = secret.with_context(|| format!("the secret of token {name} must be text in quotes"))?;
+        Ok(Token { name: name.to_string(), role, secret: Secret::new(secret) })
+    };
+    parsed.tokens.into_iter().map(token).collect()
+}

@@ -1,0 +1,61 @@
+//! What a worker and its watchdog say to each other: lines of JSON on a socket.
+
+use std::{io, time::Duration};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
+    net::{UnixStream, unix::OwnedReadHalf},
+    sync::mpsc,
+};
+
+#[derive(Serialize, Deserialize)]
+pub enum ToWatchdog {
+    /// No child may be alive after this uptime.
+    LeasedUntil(Duration),
+    Start {
+        shard: u32,
+        epoch: u64,
+    },
+    Stop {
+        shard: u32,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToWorker {
+    /// The process group that now runs a shard, if one does.
+    Running {
+        shard: u32,
+        group: Option<i32>,
+    },
+    Stopped {
+        shard: u32,
+    },
+}
+
+pub struct Inbox(Lines<BufReader<OwnedReadHalf>>);
+
+impl Inbox {
+    /// `None` once the other process is gone.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> Option<T> {
+        serde_json::from_str(&self.0.next_line().await.ok()??).ok()
+    }
+}
+
+/// Sending never waits, so a stopped reader holds nothing up. Dropping every sender closes the socket.
+pub fn open<T: Serialize + Send + 'static>(
+    socket: std::os::unix::net::UnixStream,
+) -> io::Result<(mpsc::UnboundedSender<T>, Inbox)> {
+    socket.set_nonblocking(true)?;
+    let (reader, mut writer) = UnixStream::from_std(socket)?.into_split();
+    let (sender, mut queued) = mpsc::unbounded_channel::<T>();
+    tokio::spawn(async move {
+        while let Some(message) = queued.recv().await {
+            let line = serde_json::to_string(&message)? + "\n";
+            writer.write_all(line.as_bytes()).await?;
+        }
+        io::Result::Ok(())
+    });
+    Ok((sender, Inbox(BufReader::new(reader).lines())))
+}

@@ -1,0 +1,14 @@
+//! `shardwright worker`: one child process for each shard held.
+//!
+//! The children must be dead before the lease ends, even if the worker is killed or stopped. So the worker does not
+//! run them. It starts a watchdog, in another process group, and tells it which shards it holds and until when. The
+//! watchdog runs the children, and needs no further word to end them in time.
+
+mod child;
+mod messages;
+mod watchdog;
+mod worker;
+
+pub use child::become_child;
+pub use watchdog::watchdog;
+pub use worker::worker;

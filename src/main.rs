@@ -40,6 +40,7 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
             Command::Dev(args) => serve::dev(&global, args).await,
             Command::Controller(args) => serve::controller(&global, args).await,
             Command::Store(args) => serve::store(&global, args).await,
+            Command::Restore(args) => serve::restore(&args),
             Command::Worker(args) => supervise::worker(&global, args).await,
             Command::Watchdog(args) => supervise::watchdog(args).await,
             Command::Child(args) => supervise::become_child(&args),

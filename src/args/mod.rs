@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use clap::{Parser, Subcommand};
 pub use client::{ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand};
 pub use global::Global;
-pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, StoreArgs, WorkerArgs};
+pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs};
 pub use values::{List, Placed};
 
 /// A shard controller, and a sharded key-value store that speaks Redis Cluster.
@@ -37,6 +37,8 @@ pub enum Command {
     Worker(WorkerArgs),
     #[command(flatten)]
     Client(ClientCommand),
+    /// Start a new cluster from a surviving node's data, when its quorum is gone for good
+    Restore(RestoreArgs),
     /// Print a completion script for a shell
     Completions {
         #[arg(ignore_case = true)]

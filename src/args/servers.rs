@@ -140,6 +140,19 @@ impl StoreArgs {
 }
 
 #[derive(Args)]
+pub struct RestoreArgs {
+    /// The data directory of a stopped node
+    #[arg(value_name = "DIR")]
+    pub source: PathBuf,
+    /// Where to put the new node's data
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// The new node's id
+    #[arg(long, default_value_t = 1)]
+    pub id: u64,
+}
+
+#[derive(Args)]
 pub struct WorkerArgs {
     /// This worker's name in the map
     #[arg(long, env = "SHARDWRIGHT_GROUP", value_parser = name)]

@@ -3,8 +3,10 @@
 mod dev;
 mod node;
 pub mod process;
+mod restore;
 mod roles;
 mod tokens;
 
 pub use dev::dev;
+pub use restore::restore;
 pub use roles::{controller, store};

@@ -140,7 +140,7 @@ impl Transport {
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(200));
         let (mut in_doubt, mut failures) = (None, 0);
         loop {
-            let node = self.nodes.current();
+            let (node, began) = (self.nodes.current(), Instant::now());
             let silent = || CallError::Lost(format!("{} did not answer in time", node.address));
             let result = tokio::select! {
                 biased;
@@ -174,8 +174,11 @@ impl Transport {
                     tokio::time::timeout_at(deadline, backoff.pause(&self.host)).await.ok();
                 }
             }
+            // An attempt that the deadline would cut short could only turn "not applied" into "unknown".
+            let next_takes =
+                if in_doubt.is_none() && kind != Kind::Read { began.elapsed() } else { Duration::ZERO };
             // Once an attempt may have been logged, no later refusal shows that it was not.
-            if !error.is_transient() || Instant::now() >= deadline {
+            if !error.is_transient() || Instant::now() + next_takes >= deadline {
                 return Err(in_doubt.unwrap_or(error));
             }
         }

@@ -1,10 +1,10 @@
 //! One running controller node.
 
 use shardwright_proto::access::Token;
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use shardwright_host::{Host, Task};
-use shardwright_replica::{Fault, Node, Replica, Settings, Txn, disk::Disk};
+use shardwright_replica::{Fault, Node, Replica, Restore, Settings, disk::Disk};
 
 use crate::{
     gate, grpc, http,
@@ -64,7 +64,7 @@ impl Controller {
     }
 }
 
-/// Readies a backup's rows to be a new cluster's state.
-pub fn prepare_restored(txn: &mut Txn) -> io::Result<()> {
-    mark_restored(txn)
+/// Makes a new controller's storage from an old one's. It issues no epoch again, and trusts no holder that it had.
+pub fn restore(restore: Restore) -> Result<(), Fault> {
+    restore.run(ControllerMachine::new(Arc::default()), mark_restored)
 }

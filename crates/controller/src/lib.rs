@@ -16,4 +16,4 @@ mod ledger;
 mod machine;
 mod service;
 
-pub use controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE, prepare_restored};
+pub use controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE, restore};

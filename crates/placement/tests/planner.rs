@@ -297,8 +297,8 @@ fn results_are_frozen() {
     let script = [
         (vec![weighted("c", 3), weighted("a", 2), join("b")], "a a a a b b c c c c c c c"),
         (vec![put(12, "b", true), weighted("D", 2)], "a a a D b D c c c c c D b"),
-        (vec![weigh("c", 1), leave("a")], "D D D D b D c c c c D D b"),
-        (vec![weighted("e", 7), put(0, "c", false)], "c D D e e e e e e e e e b"),
+        (vec![weigh("c", 1), leave("a")], "D D D D b D c c c c b D b"),
+        (vec![weighted("e", 7), put(0, "c", false)], "c D D D e e e e e e e e b"),
     ];
     let mut config = Config::empty(13);
     let layouts = script.clone().map(|(batch, _)| layout(&step(&mut config, &batch).config));

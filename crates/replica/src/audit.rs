@@ -26,6 +26,11 @@ impl Audits {
         });
     }
 
+    /// Gives up on the audits in entries that this node will never apply, because its state already covers them.
+    pub fn skip_through(&self, index: u64) {
+        self.0.send_replace((index + 1, None));
+    }
+
     async fn hash(&self, index: u64, view: View) -> io::Result<()> {
         let (mut chunks, mut hash) = (Chunks::new(view), Xxh3::new());
         while self.0.borrow().0 == index {
@@ -45,7 +50,7 @@ impl Audits {
         Ok(())
     }
 
-    /// Waits for the hash at `index`. Gives `None` if a later audit replaced that one.
+    /// Waits for the hash at `index`. Gives `None` if that audit was skipped, or replaced by a later one.
     pub async fn result(&self, index: u64) -> Option<u64> {
         let mut latest = self.0.subscribe();
         let latest =

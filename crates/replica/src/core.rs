@@ -85,12 +85,7 @@ impl Core {
         let metrics = Metrics::default();
         let mut log = Log::open(disk.clone(), metrics.fsync_seconds.clone())?;
         let state = blocking(|| StateMachine::open(disk.clone(), machine))?;
-        if state.last_applied() < log.purged() {
-            return Err(Fault::Damaged(format!(
-                "the state in {} is older than its log reaches",
-                disk.place()
-            )));
-        }
+        log.check_reaches(state.last_applied())?;
         if let Some(applied) = state.last_applied() {
             log.catch_up_with(applied).await?;
         }

@@ -9,7 +9,9 @@ use crate::NodeId;
 pub enum Fault {
     #[error("storage failed: {0}. Make room or repair the disk, then start the node again")]
     Storage(String),
-    #[error("{0}. Replace this node with `shardwright member replace`, or restore a backup")]
+    #[error(
+        "{0}. Replace this node with `shardwright member replace`; if no quorum is left, `shardwright restore` another node's directory"
+    )]
     Damaged(String),
     #[error("{0} is in use by another process. Stop that one, or choose another --data-dir")]
     Locked(String),

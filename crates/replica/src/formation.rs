@@ -107,7 +107,7 @@ fn judge(me: &pb::Identity, wanted: &BTreeMap<NodeId, String>, id: NodeId, met: 
     } else if !met.bootstrap.iter().eq(wanted.keys()) {
         Meeting::Stranger(format!("its --bootstrap lists the nodes {:?}", met.bootstrap))
     } else if other.seed != me.seed {
-        Meeting::Stranger("it was not restored from the same backup as this node".to_owned())
+        Meeting::Stranger("it was not restored from the same source as this node".to_owned())
     } else {
         Meeting::Founder { disk: other.disk }
     }

@@ -22,10 +22,10 @@ pub mod resp;
 mod shared;
 mod store;
 
-pub use machine::{Census, census, prepare_restored};
+pub use machine::{Census, census};
 pub use pb::Report;
 pub use shared::StoreSettings;
-pub use store::{LOG_BYTES, Store, purpose};
+pub use store::{LOG_BYTES, Store, purpose, restore};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod pb {

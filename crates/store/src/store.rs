@@ -8,7 +8,7 @@ use shardwright_host::{
     net::{Security, Stream, accept},
 };
 use shardwright_placement::Name;
-use shardwright_replica::{Fault, Node, Replica, Settings, disk::Disk};
+use shardwright_replica::{Fault, Node, Replica, Restore, Settings, disk::Disk};
 use tokio::{
     net::TcpListener,
     sync::watch,
@@ -20,7 +20,7 @@ use crate::{
     admin,
     door::{Door, serve},
     group::{Peers, lead},
-    machine::{Published, StoreMachine},
+    machine::{Published, StoreMachine, prepare_restored},
     shared::{Shared, StoreSettings},
 };
 
@@ -32,6 +32,11 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// The purpose that a store node's [`Settings`] must have.
 pub fn purpose(map: &Name, group: &Name) -> String {
     format!("store group {group} of map {map}")
+}
+
+/// Makes a new group's storage from an old one's. It serves nothing until the controller grants it its shards.
+pub fn restore(restore: Restore) -> Result<(), Fault> {
+    restore.run(StoreMachine::new(Arc::default()), prepare_restored)
 }
 
 /// A store node, without its sockets.

@@ -46,8 +46,8 @@ pub(crate) struct Ledger {
     pub(super) parties: OrdMap<Name, Party>,
     pub(super) unsettled: OrdSet<Shard>,
     pub(super) timers: OrdSet<(u64, Shard)>,
-    /// Whether shards with no holder could be granted, as of the last advance.
-    pub(super) granting: bool,
+    /// Whether shards with no holder were kept from being granted, as of the last advance.
+    pub(super) withholding: bool,
     /// The groups whose waiting shards the next advance must look at.
     pub(super) awake: BTreeSet<Name>,
 }
@@ -70,7 +70,7 @@ impl Ledger {
                 entries.next_if(|(next, _)| *next == shard).map(|(_, entry)| entry).unwrap_or_default();
             ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), ..stored });
         }
-        ledger.granting = ledger.may_grant();
+        ledger.withholding = !ledger.may_grant();
         ledger.awake.clear();
         ledger
     }

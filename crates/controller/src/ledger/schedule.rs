@@ -42,9 +42,8 @@ impl Ledger {
     /// Fires due timers, starts every hand-off that can start, and forgets groups that are done.
     pub fn advance(&mut self, clock: &mut Clock) {
         self.fire_timers(clock);
-        let was_granting = self.granting;
-        self.granting = self.may_grant();
-        if self.granting && !was_granting {
+        let withholding = !self.may_grant();
+        if std::mem::replace(&mut self.withholding, withholding) && !withholding {
             self.awake.extend(self.parties.keys().cloned());
         }
 
@@ -110,7 +109,7 @@ impl Ledger {
         }
         let full = match from {
             None if self.rules.embargo_until > 0 => return Err(Obstacle::Embargo),
-            None if !self.granting => {
+            None if self.withholding => {
                 return Err(Obstacle::TooFewGroups {
                     present: self.groups_present(),
                     wanted: self.rules.min_groups,

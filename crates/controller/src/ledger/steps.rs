@@ -9,7 +9,7 @@ use super::{
 };
 
 const FIRST_RETRY_MS: u64 = 100;
-const LAST_RETRY_MS: u64 = 30_000;
+const LAST_RETRY_MS: u64 = 10_000;
 
 impl Entry {
     pub(super) fn order(

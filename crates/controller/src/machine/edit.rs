@@ -65,8 +65,10 @@ impl Run<'_> {
         if map.embargo_until <= clock.now {
             map.embargo_until = 0;
         }
-        map.ledger.set_rules(map.rules());
-        map.ledger.advance(&mut clock);
+        if map.mode != Mode::Table {
+            map.ledger.set_rules(map.rules());
+            map.ledger.advance(&mut clock);
+        }
         self.state.meta.counter = clock.counter;
         map.info.revision += 1;
 

@@ -17,6 +17,8 @@ mod maps;
 mod published;
 mod retries;
 mod state;
+#[cfg(test)]
+mod tests;
 mod workers;
 
 pub(crate) use apply::{ControllerMachine, mark_restored, preview};

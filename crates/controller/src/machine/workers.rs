@@ -252,7 +252,7 @@ fn check_may_attach(
         return refuse(
             Code::Forbidden,
             problem,
-            "check --endpoints, or restore the controller from a backup",
+            "check --endpoints, or `shardwright restore` the controller",
         );
     }
     if past.banned.contains(identity) {

@@ -120,10 +120,10 @@ fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
             Some(group) => (Some(group.clone()), format!("{group} to say what it holds, after the restore")),
             None => (None, "a group to claim it, after the restore".to_owned()),
         },
-        _ if entry.timer().is_some() => (None, "its next attempt".to_owned()),
         (_, Some(Obstacle::NoProcess(group))) => {
             (Some(group.clone()), format!("{group}, which is {}", health(&group)))
         }
+        _ if entry.timer().is_some() => (None, "its next attempt".to_owned()),
         (_, Some(Obstacle::AtCap(group))) => {
             (Some(group.clone()), format!("{group} to finish other hand-offs"))
         }

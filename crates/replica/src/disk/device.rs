@@ -32,7 +32,7 @@ pub trait Disk: Send + Sync + 'static {
     /// The marks of the last durable [`LogWrite`].
     fn log_marks(&self) -> Option<Bytes>;
 
-    /// Durable entries from the start of `range`: at least one, and no more once they reach `max_bytes`.
+    /// The first durable entries in `range`: at least one if there is one, and no more once they reach `max_bytes`.
     fn read_log(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>>;
 
     /// Returns at once. Writes become durable in the order given, and after a failure none does.

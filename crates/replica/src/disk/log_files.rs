@@ -81,9 +81,13 @@ impl LogFiles {
     }
 
     pub fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>> {
-        let mut entries = Vec::new();
+        let (mut entries, start) =
+            (Vec::new(), range.start.max(self.engine.first_index(LOG).unwrap_or(u64::MAX)));
+        if start >= range.end {
+            return Ok(Vec::new());
+        }
         self.engine
-            .fetch_entries_to::<Indexed>(LOG, range.start, range.end, Some(max_bytes), &mut entries)
+            .fetch_entries_to::<Indexed>(LOG, start, range.end, Some(max_bytes), &mut entries)
             .map_err(at(&self.path))?;
         Ok(entries.into_iter().map(|entry| Bytes::from(entry.value).slice(8..)).collect())
     }

@@ -91,7 +91,9 @@ impl Inbound {
                 Ok(Answer::Done(pb::Done {}))
             }
             Call::Audit(index) => match timeout(AUDIT_WAIT, self.core.audits.result(index)).await {
-                Ok(hash) => Ok(Answer::Hash(hash.ok_or("a later check replaced this one")?)),
+                Ok(hash) => {
+                    Ok(Answer::Hash(hash.ok_or("it was catching up, or another check began; try again")?))
+                }
                 Err(_) => Ok(Answer::Done(pb::Done {})),
             },
         }

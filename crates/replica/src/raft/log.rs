@@ -27,6 +27,7 @@ use tokio::{sync::oneshot, time::Instant};
 use super::types::{Entry, LogId, Types, Vote};
 use crate::{
     disk::{Disk, LogWrite, Synced},
+    error::Fault,
     pb,
     rows::decode,
 };
@@ -93,8 +94,12 @@ impl Log {
         self.purge(applied).await
     }
 
-    pub fn purged(&self) -> Option<LogId> {
-        self.memory.lock().marks.purged.map(Into::into)
+    /// Fails unless the log has every entry after `applied`.
+    pub fn check_reaches(&self, applied: Option<LogId>) -> Result<(), Fault> {
+        if applied >= self.memory.lock().marks.purged.map(Into::into) {
+            return Ok(());
+        }
+        Err(Fault::Damaged(format!("the state in {} is older than its log reaches", self.disk.place())))
     }
 
     /// The entries of `range` that the log has, stopping once they reach `max_bytes`.
@@ -130,7 +135,7 @@ impl Log {
                 Err(error) => return Err(error),
             };
             if stored.is_empty() {
-                return Ok(entries);
+                next = tail_start;
             }
             for encoded in stored {
                 let entry = Entry::try_from(decode::<pb::Entry>(encoded)?)?;

@@ -83,6 +83,7 @@ impl StateMachine {
     fn reload(&mut self) -> io::Result<()> {
         self.view = self.disk.view();
         self.applied = read_applied(&self.view)?;
+        self.audits.skip_through(self.applied.last.map_or(0, |last| last.index));
         self.machine.load(&self.view)?;
         self.machine.publish(&self.view, &Default::default(), self.stamp());
         Ok(())
@@ -172,7 +173,7 @@ impl RaftStateMachine<Types> for StateMachine {
         blocking(|| {
             match rows {
                 SnapshotRows::Incoming(staging) => staging.install()?,
-                SnapshotRows::Outgoing(view) => Chunks::new(view).copy_to(self.disk.stage()?)?,
+                SnapshotRows::Outgoing(view) => copy(view, self.disk.stage()?)?,
             }
             self.reload()
         })
@@ -183,13 +184,13 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 }
 
-impl Chunks {
-    fn copy_to(mut self, mut staging: Box<dyn Staging>) -> io::Result<()> {
-        loop {
-            match self.read()? {
-                rows if rows.is_empty() => return staging.install(),
-                rows => staging.add(rows)?,
-            }
+/// Makes the rows of `view` another disk's state.
+pub(crate) fn copy(view: View, mut staging: Box<dyn Staging>) -> io::Result<()> {
+    let mut chunks = Chunks::new(view);
+    loop {
+        match chunks.read()? {
+            rows if rows.is_empty() => return staging.install(),
+            rows => staging.add(rows)?,
         }
     }
 }

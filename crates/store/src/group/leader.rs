@@ -146,7 +146,7 @@ async fn find_map(shared: &Shared, controller: &Client) -> Result<Binding, End> 
     {
         return Err(retry(format!(
             "this controller does not have the map {name} that the group's data belongs to. Check --endpoints, or \
-             restore the controller from a backup"
+             `shardwright restore` the controller"
         )));
     }
     match info? {

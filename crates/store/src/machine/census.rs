@@ -29,8 +29,8 @@ pub fn census(rows: &dyn Rows) -> io::Result<Census> {
     Ok(Census { served, has_leftovers })
 }
 
-/// Readies a backup's rows to be a new group's state. It serves nothing until the controller grants it its shards.
-pub fn prepare_restored(txn: &mut Txn) -> io::Result<()> {
+/// Readies restored rows to be a new group's state. It serves nothing until the controller grants it its shards.
+pub(crate) fn prepare_restored(txn: &mut Txn) -> io::Result<()> {
     let mut state = State::load(txn)?;
     for (number, shard) in
         (0..).zip(state.shards.clone().iter()).filter(|(_, shard)| **shard != pb::Shard::default())

@@ -11,6 +11,7 @@ mod state;
 mod transitions;
 
 pub(crate) use apply::{Answer, Published, StoreMachine};
-pub use census::{Census, census, prepare_restored};
+pub(crate) use census::prepare_restored;
+pub use census::{Census, census};
 pub(crate) use requests::{RUN_REPLY_BYTES, run};
 pub(crate) use state::{Snapshot, State};

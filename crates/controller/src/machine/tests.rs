@@ -1,0 +1,161 @@
+//! Commands that no well-behaved leader would propose at that moment.
+
+use std::sync::Arc;
+
+use prost::Message;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use shardwright_proto::{
+    model::Mode,
+    stored::{self, operation::Kind, verdicts},
+    v1,
+};
+use shardwright_replica::{Machine, Stamp, Txn, View, disk::MemoryRows};
+
+use super::{ControllerMachine, Published, State};
+
+struct Bench {
+    machine: ControllerMachine,
+    published: Arc<Published>,
+    rows: MemoryRows,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let published = Arc::<Published>::default();
+        Self { machine: ControllerMachine::new(published.clone()), published, rows: MemoryRows::default() }
+    }
+
+    /// Tells whether the command was carried out.
+    fn apply(&mut self, term: u64, kind: Kind) -> bool {
+        let operation = stored::Operation { kind: Some(kind) }.encode_to_vec().into();
+        let command = stored::Command { operation, nonce: 7, ..Default::default() }.encode_to_vec();
+        let (mut txn, stamp) = (Txn::new(Arc::new(self.rows.clone())), Stamp { term, unix_millis: 1000 });
+        let reply = self.machine.apply(&mut txn, stamp, command.into()).expect("no command may stop a node");
+        let changes = txn.into_changes();
+        self.rows.apply(&changes);
+        self.machine.publish(&(Arc::new(self.rows.clone()) as View), &changes, stamp);
+        matches!(reply.result, Some(stored::reply::Result::Done(_)))
+    }
+}
+
+#[test]
+fn an_expiry_is_void_in_another_term_or_for_another_session() {
+    let mut bench = Bench::new();
+    let (map, mode) = ("jobs".to_owned(), Mode::Leased.into());
+    bench.apply(
+        1,
+        Kind::CreateMap(v1::CreateMapRequest { map: map.clone(), shards: 2, mode, ..Default::default() }),
+    );
+    bench.apply(
+        1,
+        Kind::Attach(v1::AttachRequest { map: map.clone(), group: "a".into(), ..Default::default() }),
+    );
+    let session = |bench: &Bench| {
+        Some(bench.published.latest().state.map("jobs").ok()?.ledger.party("a")?.record.session)
+    };
+    let attached = session(&bench).unwrap();
+    let expiry = |term, session| {
+        let verdict =
+            verdicts::Verdict { group: "a".into(), session, finding: verdicts::Finding::Expired.into() };
+        Kind::Verdicts(stored::Verdicts { map: map.clone(), term, verdicts: vec![verdict] })
+    };
+    // Decided in term 1, and proposed once the same node leads again.
+    bench.apply(3, expiry(1, attached));
+    bench.apply(3, expiry(3, attached - 1));
+    assert_eq!(session(&bench), Some(attached));
+    bench.apply(3, expiry(3, attached));
+    assert_eq!(session(&bench), None);
+}
+
+fn random_operation(rng: &mut SmallRng) -> Kind {
+    use v1::change::{self, Kind as Change};
+    let mut text = |choices: &[&str]| choices[rng.random_range(0..choices.len())].to_owned();
+    let (map, group) = (text(&["", "m", "m", "m", "\0"]), text(&["a", "a", "b", "b", "", ".."]));
+    let servers = vec![text(&["s:1", "s:1", "s:2", "\n"])];
+    let mut number = || [0, 1, 1, 2, 2, 3, 7, 7, u64::MAX][rng.random_range(0..9)];
+    let (n, small, flag, shard) = (number(), number() as u32, number() % 2 == 0, number() as u32);
+    let change = |kind| {
+        Kind::Batch(v1::BatchRequest {
+            map: map.clone(),
+            changes: vec![v1::Change { kind }],
+            ..Default::default()
+        })
+    };
+    match rng.random_range(0..15) {
+        0 => {
+            let shards = Some(v1::Assignment { groups: vec![group], shards: vec![shard; 2] });
+            let from = flag.then(|| v1::Config { shards, pins: vec![n as u32], ..Default::default() });
+            Kind::CreateMap(v1::CreateMapRequest {
+                map,
+                shards: small,
+                mode: n as i32,
+                from,
+                ..Default::default()
+            })
+        }
+        1 => Kind::DeleteMap(v1::DeleteMapRequest { map, request: None }),
+        2 => Kind::Compact(v1::CompactRequest { map, request: None, before: n }),
+        3 | 4 => change(Some(Change::Join(change::Join {
+            groups: [(group, v1::Group { servers, weight: Some(small) })].into(),
+        }))),
+        5 => change(Some(Change::Leave(change::Leave { groups: vec![group] }))),
+        6 => change(Some(Change::Move(change::Move { shard, group, pin: flag }))),
+        7 => change(flag.then_some(Change::Revert(n))),
+        8 | 9 => {
+            let holdings = vec![v1::Holding { shard, epoch: n }];
+            Kind::Attach(v1::AttachRequest {
+                map,
+                group,
+                servers,
+                weight: Some(small),
+                resume: flag,
+                holdings,
+                ..Default::default()
+            })
+        }
+        10 => {
+            let acks = (0..40)
+                .map(|epoch| v1::Ack { shard, epoch, step: small as i32, error: flag.then(String::new) })
+                .collect();
+            Kind::Ack(v1::AckRequest { map, group, incarnation: n, acks, request: None })
+        }
+        11 => Kind::Detach(v1::DetachRequest { map, group, incarnation: n, restart: flag }),
+        12 => Kind::Abandon(v1::AbandonRequest { map, group, accept_data_loss: flag, ..Default::default() }),
+        13 => {
+            let settings =
+                Some(v1::MapSettings { min_groups: Some(small), paused: Some(flag), ..Default::default() });
+            Kind::UpdateMap(v1::UpdateMapRequest { map, request: None, settings })
+        }
+        _ => Kind::Tick(stored::Tick {}),
+    }
+}
+
+#[test]
+fn any_command_applies_a_refusal_changes_nothing_and_the_rows_always_reload() {
+    let mut carried_out = 0;
+    for seed in 0..150 {
+        let (mut rng, mut bench) = (SmallRng::seed_from_u64(seed), Bench::new());
+        let (map, mode) = ("m".to_owned(), seed as i32 % 3);
+        bench.apply(1, Kind::CreateMap(v1::CreateMapRequest { map, shards: 3, mode, ..Default::default() }));
+        for _ in 0..60 {
+            let all_rows = |rows: &MemoryRows| {
+                shardwright_replica::Rows::scan(rows, &[0], &[255]).map(Result::unwrap).collect::<Vec<_>>()
+            };
+            let (before, operation) = (all_rows(&bench.rows), random_operation(&mut rng));
+            let done = bench.apply(1, operation.clone());
+            assert!(done || all_rows(&bench.rows) == before, "seed {seed}: {operation:?}");
+            carried_out += u32::from(done);
+
+            let (live, loaded) = (&bench.published.latest().state, State::load(&bench.rows).unwrap());
+            let facts = |state: &State| {
+                state
+                    .maps
+                    .values()
+                    .map(|it| (it.record(), it.config.clone(), it.ledger.clone()))
+                    .collect::<Vec<_>>()
+            };
+            assert_eq!((live.meta, facts(live)), (loaded.meta, facts(&loaded)), "seed {seed}: {operation:?}");
+        }
+    }
+    assert!(carried_out > 1500, "only {carried_out} commands were carried out");
+}

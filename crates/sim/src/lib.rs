@@ -1,0 +1,17 @@
+//! Runs whole clusters of production code on one thread, in virtual time.
+//!
+//! A [`World`] is a seeded source of randomness and a network that can lose, repeat, delay and cut off messages.
+//! Each [`Process`] in it is a `Host`, which can be paused or crashed between any two steps of any of its tasks.
+//! Only sockets, HTTP framing and the two storage engines are replaced.
+
+mod cluster;
+pub mod linearizability;
+mod network;
+mod process;
+mod workers;
+mod world;
+
+pub use cluster::{Cluster, Machine};
+pub use process::Process;
+pub use workers::{Service, Workers};
+pub use world::{Faults, World, simulate};

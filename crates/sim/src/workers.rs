@@ -1,0 +1,144 @@
+//! Workers of one map, under a watch that fails the run if two of them ever admit work for one shard.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use shardwright_client::{BoxError, Map, MapSettings, Mode, NewMap, Order, Shards, Step, Worker};
+use shardwright_host::Task;
+use tokio::time::sleep;
+
+use crate::{cluster::Cluster, process::Process};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(2);
+
+/// A service that does nothing, and takes a little time over it.
+#[derive(Clone, Default)]
+pub struct Service {
+    /// Every order that any worker has begun.
+    pub begun: Arc<Mutex<Vec<Order>>>,
+    /// A group and a step at which its callback hangs, for as long as this says so.
+    pub stall: Arc<Mutex<Option<(String, Step)>>>,
+    /// The same, for failing.
+    pub fail: Arc<Mutex<Option<(String, Step)>>>,
+}
+
+impl Service {
+    async fn step(&self, order: &Order) -> Result<(), BoxError> {
+        self.begun.lock().push(order.clone());
+        let this = Some((order.group.to_string(), order.step));
+        sleep(Duration::from_millis(5)).await;
+        while *self.stall.lock() == this {
+            sleep(Duration::from_millis(5)).await;
+        }
+        if *self.fail.lock() == this { Err("the disk is on fire".into()) } else { Ok(()) }
+    }
+}
+
+impl Shards for Service {
+    async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
+        self.step(order).await
+    }
+
+    async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
+        self.step(order).await
+    }
+
+    async fn release(&self, order: &Order) -> Result<(), BoxError> {
+        self.step(order).await
+    }
+
+    async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
+        self.step(order).await
+    }
+}
+
+type Started = Arc<Mutex<Vec<(Arc<Process>, Worker)>>>;
+
+pub struct Workers {
+    pub map: Map,
+    pub service: Service,
+    cluster: Cluster,
+    started: Started,
+    shards: u32,
+    _watch: Task,
+}
+
+impl Workers {
+    pub const LEASE: Duration = Duration::from_secs(2);
+
+    /// Creates the map `jobs`.
+    pub async fn new(cluster: &Cluster, shards: u32, mode: Mode, settings: MapSettings) -> Self {
+        cluster
+            .client
+            .create_map(NewMap::new("jobs", shards, mode).settings(settings.lease(Self::LEASE)))
+            .await
+            .unwrap();
+        let started = Started::default();
+        let watch = Task::new(tokio::spawn(watch(started.clone(), shards)));
+        Self {
+            map: cluster.client.map("jobs"),
+            service: Service::default(),
+            cluster: cluster.clone(),
+            started,
+            shards,
+            _watch: watch,
+        }
+    }
+
+    /// Starts a process for `group`, under that name.
+    pub async fn start(&self, group: &str) -> (Arc<Process>, Worker) {
+        self.start_at(group, &format!("{group}:80")).await
+    }
+
+    pub async fn start_at(&self, group: &str, server: &str) -> (Arc<Process>, Worker) {
+        let process = Process::new(&self.cluster.world, group);
+        let builder = Worker::builder(self.cluster.client_in(&process).map("jobs"), group)
+            .servers([server])
+            .identity(group);
+        let worker = builder.start(self.service.clone()).await.unwrap();
+        self.started.lock().push((process.clone(), worker.clone()));
+        (process, worker)
+    }
+
+    /// Each shard's admitting worker and epoch.
+    pub fn admitting(&self) -> Vec<Option<(String, u64)>> {
+        (0..self.shards).map(|shard| admitting(&self.started, shard)).collect()
+    }
+
+    /// Waits until the config has just these groups, and every shard is admitted by its target.
+    pub async fn settled(&self, groups: &[&str]) {
+        shardwright_testkit::eventually("the workers have settled", async || {
+            let config = self.map.query().await.ok()?;
+            let status = self.map.status().await.ok()?;
+            let admitted = self.admitting().into_iter().map(|it| it.map(|(group, _)| group));
+            let agree = admitted.eq(config.shards.iter().map(|target| target.as_deref().map(str::to_owned)));
+            (status.settled
+                && agree
+                && config.groups.keys().map(|name| name.as_str()).eq(groups.iter().copied()))
+            .then_some(())
+        })
+        .await;
+    }
+}
+
+/// A paused worker is asked too: it answers as it would on waking.
+fn admitting(started: &Started, shard: u32) -> Option<(String, u64)> {
+    let started = started.lock();
+    let alive = started.iter().filter(|(process, _)| !process.is_dead());
+    let all: Vec<_> = alive
+        .filter_map(|(process, worker)| Some((process.name.clone(), worker.guard(shard).ok()?.epoch())))
+        .collect();
+    assert!(all.len() <= 1, "shard {shard} is admitted by {all:?} at once");
+    all.into_iter().next()
+}
+
+async fn watch(started: Started, shards: u32) {
+    let mut last = BTreeMap::new();
+    loop {
+        for (shard, now) in (0..shards).filter_map(|shard| Some((shard, admitting(&started, shard)?))) {
+            let before = last.insert(shard, now.clone()).unwrap_or_default();
+            assert!(now == before || now.1 > before.1, "shard {shard} went from {before:?} to {now:?}");
+        }
+        sleep(WATCH_INTERVAL).await;
+    }
+}

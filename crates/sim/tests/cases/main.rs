@@ -1,0 +1,13 @@
+//! Whole clusters under faults, in virtual time.
+
+mod controller;
+mod handoff;
+mod membership;
+mod store;
+mod storm;
+
+use std::time::Duration;
+
+async fn sleep_ms(millis: u64) {
+    tokio::time::sleep(Duration::from_millis(millis)).await;
+}

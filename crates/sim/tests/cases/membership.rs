@@ -1,0 +1,113 @@
+//! Node identity, and changes of members.
+
+use shardwright_client::{Cluster as Members, Error, Group};
+use shardwright_proto::v1::{
+    MembersRequest,
+    members_request::{Change, Node, Replace},
+};
+use shardwright_replica::{Fault, Origin, disk::Disk};
+use shardwright_sim::{Cluster, simulate};
+
+use crate::sleep_ms;
+
+async fn change(cluster: &Cluster, change: Change) -> Result<Members, Error> {
+    cluster.client.call(MembersRequest { change: Some(change) }).await
+}
+
+fn node(id: u64) -> Node {
+    Node { id, address: format!("c{id}:7400") }
+}
+
+pub async fn transfer_to(cluster: &Cluster, name: &str) {
+    change(cluster, Change::TransferLeader(name[1..].parse().unwrap())).await.unwrap();
+    assert_eq!(cluster.leader("c").await, name);
+}
+
+async fn voters(cluster: &Cluster) -> Vec<u64> {
+    sleep_ms(200).await;
+    cluster
+        .client
+        .cluster()
+        .await
+        .unwrap()
+        .members
+        .iter()
+        .filter(|member| member.voter)
+        .map(|member| member.id)
+        .collect()
+}
+
+#[test]
+fn a_wiped_node_does_not_vote_and_says_how_to_replace_it() {
+    simulate(1, async |world| {
+        let cluster = Cluster::start(&world, 3).await;
+        let map = cluster.client.map("default");
+        map.join([("a", Group::default())]).await.unwrap();
+        cluster.install("c", 2, cluster.machine("c2").settings.origin).await;
+        let wiped = cluster.machine("c2");
+        let fault = wiped.node().failed().await;
+        assert!(matches!(fault, Fault::Wiped(2)) && fault.to_string().contains("member replace 2"));
+
+        // Even if it is left running, it is no help in an election.
+        map.join([("b", Group::default())]).await.unwrap();
+        let leader = cluster.leader("c").await;
+        cluster.crash(&leader);
+        sleep_ms(3000).await;
+        assert_eq!((cluster.client.cluster().await.unwrap().leader, wiped.disk.log_marks()), (None, None));
+
+        cluster.restart(&leader).await;
+        cluster.install("c", 4, Origin::Learner).await;
+        change(&cluster, Change::Replace(Replace { old: 2, new: Some(node(4)) })).await.unwrap();
+        assert_eq!(voters(&cluster).await, [1, 3, 4]);
+        cluster.assert_replicas_agree("c").await;
+    });
+}
+
+#[test]
+fn a_node_of_another_cluster_at_a_members_address_is_left_alone() {
+    simulate(2, async |world| {
+        let cluster = Cluster::start(&world, 3).await;
+        transfer_to(&cluster, "c1").await;
+        cluster.install("c", 3, Origin::Alone).await;
+        sleep_ms(1000).await;
+        let stranger = cluster.machine("c3");
+        let state = || {
+            (
+                stranger.disk.log_marks(),
+                stranger.disk.view().scan(&[0], &[255]).map(Result::unwrap).collect::<Vec<_>>(),
+            )
+        };
+        let before = state();
+        let ours = shardwright_client::Client::builder(["c1:7400"])
+            .host(shardwright_sim::Process::new(&world, "us").host());
+        let ours = ours.build().unwrap();
+        ours.map("default").join([("a", Group::default())]).await.unwrap();
+        sleep_ms(2000).await;
+        assert_eq!(state(), before);
+        assert_eq!(ours.cluster().await.unwrap().members[2].reachable, Some(false));
+    });
+}
+
+#[test]
+fn a_cluster_grows_from_one_node_and_refuses_to_lose_its_quorum() {
+    simulate(3, async |world| {
+        let cluster = Cluster::start(&world, 1).await;
+        cluster.client.map("default").join([("a", Group::default())]).await.unwrap();
+        assert!(change(&cluster, Change::Remove(1)).await.unwrap_err().message.contains("last voter"));
+        assert!(change(&cluster, Change::Add(node(2))).await.unwrap_err().message.contains("cannot reach"));
+        for id in [2, 3] {
+            cluster.install("c", id, Origin::Learner).await;
+            change(&cluster, Change::Add(node(id))).await.unwrap();
+        }
+        cluster.assert_replicas_agree("c").await;
+
+        cluster.crash("c3");
+        sleep_ms(1000).await;
+        assert!(change(&cluster, Change::Remove(2)).await.unwrap_err().message.contains("lose the quorum"));
+        cluster.restart("c3").await;
+        sleep_ms(1000).await;
+        transfer_to(&cluster, "c2").await;
+        change(&cluster, Change::Remove(2)).await.unwrap();
+        assert_eq!(voters(&cluster).await, [1, 3]);
+    });
+}

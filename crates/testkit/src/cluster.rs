@@ -1,0 +1,130 @@
+//! A controller and store groups as real processes on loopback.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    process::{Command, Output},
+    time::Duration,
+};
+
+use shardwright_client::{Client, Group, Health};
+use tempfile::TempDir;
+
+use crate::{
+    eventually,
+    process::{Process, free_address},
+};
+
+pub struct Cluster {
+    pub controllers: Vec<Process>,
+    pub addresses: Vec<String>,
+    /// Each group's nodes, with their Redis addresses.
+    pub stores: BTreeMap<String, Vec<(Process, String)>>,
+    pub client: Client,
+    binary: PathBuf,
+    /// Last, so that the processes are gone before it is.
+    directory: TempDir,
+}
+
+fn bootstrap(addresses: &[String]) -> String {
+    (1..).zip(addresses).map(|(id, address)| format!("{id}={address}")).collect::<Vec<_>>().join(",")
+}
+
+impl Cluster {
+    /// Starts a controller of `nodes` nodes, and waits until it has a leader.
+    pub async fn start(binary: impl AsRef<Path>, nodes: usize) -> Self {
+        let addresses: Vec<_> = (0..nodes).map(|_| free_address()).collect();
+        let client = Client::builder(&addresses).timeout(Duration::from_secs(120)).build().unwrap();
+        let (binary, directory) = (binary.as_ref().to_owned(), TempDir::new().unwrap());
+        let mut cluster =
+            Self { controllers: Vec::new(), stores: BTreeMap::new(), addresses, client, binary, directory };
+        let founders = bootstrap(&cluster.addresses);
+        cluster.controllers = (1..=nodes)
+            .map(|id| {
+                cluster.node(&format!("c{id}"), &format!("controller --id {id} --bootstrap {founders}"))
+            })
+            .collect();
+        cluster.client.maps().await.unwrap();
+        cluster
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// The binary, pointed at this controller, with `words` split at spaces as its arguments.
+    pub fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(&self.binary);
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SHARDWRIGHT_")) {
+            command.env_remove(name);
+        }
+        command
+            .env("SHARDWRIGHT_ENDPOINTS", self.addresses.join(","))
+            .env("SHARDWRIGHT_TIMEOUT", "120s")
+            .env("USER", "tester");
+        command.current_dir(self.directory.path()).args(words.split_whitespace());
+        command
+    }
+
+    pub fn spawn(&self, name: &str, command: Command) -> Process {
+        Process::start(command, &self.path(&format!("{name}.log")))
+    }
+
+    /// A server whose data directory is `name`.
+    pub fn node(&self, name: &str, words: &str) -> Process {
+        self.spawn(name, self.command(&format!("{words} --data-dir {name}")))
+    }
+
+    pub async fn try_run(&self, words: &str) -> Output {
+        tokio::process::Command::from(self.command(words)).output().await.unwrap()
+    }
+
+    /// Runs a command that must succeed, and gives its output.
+    pub async fn run(&self, words: &str) -> String {
+        let output = self.try_run(words).await;
+        assert!(output.status.success(), "`{words}` failed: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// The place of the controller's leader in `controllers`.
+    pub async fn leader(&self) -> usize {
+        eventually("the controller has a leader", async || {
+            Some(self.client.cluster().await.ok()?.leader? as usize - 1)
+        })
+        .await
+    }
+
+    /// Starts a store group, and waits until it has registered.
+    pub async fn add_store(&mut self, group: &str, nodes: usize, flags: &str) {
+        let founders = bootstrap(&(0..nodes).map(|_| free_address()).collect::<Vec<_>>());
+        let start = |id| {
+            let redis = free_address();
+            let words =
+                format!("store --group {group} --id {id} --bootstrap {founders} --redis {redis} {flags}");
+            (self.node(&format!("{group}-{id}"), &words), redis)
+        };
+        let started = (1..=nodes).map(start).collect();
+        self.stores.insert(group.to_owned(), started);
+        self.until_whole(group).await;
+    }
+
+    /// Waits until a store group reports every one of its nodes as up.
+    pub async fn until_whole(&self, group: &str) {
+        eventually("a store group is whole", async || {
+            let status = self.client.map("kv").status().await.ok()?;
+            let found = status.groups.iter().find(|it| *it.name == *group && it.health == Health::Up)?;
+            found.report["nodes"].as_array()?.iter().all(|node| node["up"] == true).then_some(())
+        })
+        .await;
+    }
+
+    /// Joins store groups, and waits until they serve.
+    pub async fn join_stores(&self, groups: &[&str]) {
+        self.client.map("kv").join(groups.iter().map(|group| (*group, Group::default()))).await.unwrap();
+        self.client.map("kv").settled().await.unwrap();
+    }
+
+    pub fn redis_addresses(&self) -> Vec<String> {
+        self.stores.values().flatten().map(|(_, address)| address.clone()).collect()
+    }
+}

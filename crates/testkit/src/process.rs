@@ -1,0 +1,104 @@
+//! A child process that does not outlive its test.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::atomic::{AtomicU16, Ordering},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// A loopback address that no other test uses, with a port below the ephemeral range.
+pub fn free_address() -> String {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let (next, [_, high, middle, low]) =
+        (NEXT.fetch_add(1, Ordering::Relaxed), std::process::id().to_be_bytes());
+    // Linux answers on all of 127/8, so there each process has an address of its own.
+    match cfg!(target_os = "linux") {
+        true => format!("127.{}.{middle}.{low}:{}", high + 1, 12_000 + next),
+        false => format!("127.0.0.1:{}", 12_000 + u16::from(low) * 70 + next),
+    }
+}
+
+pub struct Process {
+    command: Command,
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    /// Its output is appended to `log`.
+    pub fn start(mut command: Command, log: &Path) -> Self {
+        let file = File::options().create(true).append(true).open(log).unwrap();
+        command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
+        Self { child, command, log: log.to_owned() }
+    }
+
+    /// Starts it again with the same command line, killing it first if it runs.
+    pub fn restart(&mut self) {
+        self.kill();
+        self.child = self.command.spawn().unwrap();
+    }
+
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
+    fn signal(&mut self, signal: Signal) {
+        // Once it has been waited for, its id may be another process's.
+        if self.child.try_wait().unwrap().is_none() {
+            kill_process(Pid::from_child(&self.child), signal).unwrap();
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn resume(&mut self) {
+        self.signal(Signal::CONT);
+    }
+
+    /// Sends SIGTERM, and waits for it to exit.
+    pub async fn terminate(&mut self) -> ExitStatus {
+        self.signal(Signal::TERM);
+        self.exited().await
+    }
+
+    pub async fn exited(&mut self) -> ExitStatus {
+        crate::eventually("a process exits", async || self.child.try_wait().unwrap()).await
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    /// A size from `/proc`, such as `VmRSS` or `VmHWM`, in bytes.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+
+    /// The processor time that it has used, from `/proc`.
+    pub fn cpu(&self) -> Duration {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
+        let ticks = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+        Duration::from_millis(ticks.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>() * 10)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("--- {}\n{}", self.log.display(), self.log());
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Development tasks that need more than `cargo test` does: other programs, or a release build and time.
+
+mod bench;
+mod compat;
+mod examples;
+
+use std::{env, path::PathBuf, process::Command};
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+struct Cli {
+    /// Use the programs already built in this directory, instead of building for release
+    #[arg(long, global = true)]
+    built: Option<PathBuf>,
+    #[command(subcommand)]
+    task: Task,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Measure, and print ratios. Needs Linux
+    Bench { which: Vec<bench::Bench> },
+    /// Compare the store's replies with Valkey's. Needs valkey-server
+    Differential {
+        #[arg(long, default_value_t = 0)]
+        seed: u64,
+        #[arg(long, default_value_t = 30_000)]
+        commands: u32,
+    },
+    /// Run stock Redis clients and tools through a join, a leave and a rolling restart. Needs redis-py, ioredis,
+    /// valkey-cli and valkey-benchmark
+    Clients,
+    /// Run the two examples. Needs Python
+    Examples,
+}
+
+/// A path in the repository.
+fn source(path: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+fn build_for_release() -> Result<PathBuf> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let status =
+        cargo.args(["build", "--release", "--bins", "--examples"]).current_dir(source("")).status()?;
+    ensure!(status.success(), "the build failed");
+    Ok(env::current_exe()?.with_file_name("../release"))
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let cli = Cli::parse();
+    let built = cli.built.map_or_else(build_for_release, Ok)?.canonicalize()?;
+    let binary = built.join("shardwright");
+    match cli.task {
+        Task::Bench { which } => bench::run(&binary, which).await,
+        Task::Differential { seed, commands } => compat::differential(&binary, seed, commands).await,
+        Task::Clients => compat::clients(&binary).await,
+        Task::Examples => examples::run(&built).await,
+    }
+}

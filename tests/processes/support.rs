@@ -1,0 +1,45 @@
+use serde_json::Value;
+use shardwright_testkit::Cluster;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_shardwright");
+
+pub async fn cluster(nodes: usize) -> Cluster {
+    Cluster::start(BINARY, nodes).await
+}
+
+pub async fn json(cluster: &Cluster, words: &str) -> Value {
+    serde_json::from_str(&cluster.run(&format!("{words} --json")).await).unwrap()
+}
+
+/// Runs a command that must fail with `status`, and say `cause`.
+pub async fn refused(cluster: &Cluster, words: &str, status: i32, cause: &str) {
+    let output = cluster.try_run(words).await;
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(status) && said.contains(cause),
+        "`{words}` gave {}: {said}",
+        output.status
+    );
+}
+
+pub fn request(
+    method: &str,
+    url: &str,
+    headers: &[(&str, &str)],
+    body: &str,
+) -> ureq::http::Response<ureq::Body> {
+    let request = headers
+        .iter()
+        .fold(ureq::http::Request::builder(), |request, (name, value)| request.header(*name, *value));
+    let agent: ureq::Agent =
+        ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+    agent.run(request.method(method).uri(url).body(body).unwrap()).unwrap()
+}
+
+/// `line` is a method and a path.
+pub fn call(address: &str, line: &str, headers: &[(&str, &str)], body: &str) -> (u16, Value) {
+    let (method, path) = line.split_once(' ').unwrap();
+    let mut response = request(method, &format!("http://{address}{path}"), headers, body);
+    let text = response.body_mut().read_to_string().unwrap();
+    (response.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text)))
+}

@@ -4,12 +4,14 @@
 //! |---|---|
 //! | `args` | the command line |
 //! | `commands` | what each client command asks of the controller |
+//! | `process` | the log and signals |
 //! | `render` | results, for people |
 //! | `serve` | the server roles: sockets, signals and data directories |
 //! | `supervise` | `worker`: a child process for each shard |
 
 mod args;
 mod commands;
+mod process;
 mod render;
 mod serve;
 mod supervise;
@@ -40,7 +42,7 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
             Command::Dev(args) => serve::dev(&global, args).await,
             Command::Controller(args) => serve::controller(&global, args).await,
             Command::Store(args) => serve::store(&global, args).await,
-            Command::Restore(args) => serve::restore(&args),
+            Command::Restore(args) => serve::restore(&global, &args),
             Command::Worker(args) => supervise::worker(&global, args).await,
             Command::Watchdog(args) => supervise::watchdog(args).await,
             Command::Child(args) => supervise::become_child(&args),

@@ -186,6 +186,13 @@ pub enum ClientCommand {
     },
     /// Check quorum, coverage, single ownership and that replicas agree
     Check,
+    /// Save the controller to a file, while it serves
+    Backup {
+        file: PathBuf,
+        /// Also save every group of this store
+        #[arg(long, value_name = "MAP", value_parser = name)]
+        store: Option<Name>,
+    },
 }
 
 #[derive(Args, Default)]

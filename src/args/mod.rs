@@ -37,7 +37,7 @@ pub enum Command {
     Worker(WorkerArgs),
     #[command(flatten)]
     Client(ClientCommand),
-    /// Start a new cluster from a surviving node's data, when its quorum is gone for good
+    /// Start a new cluster from a backup, or from a surviving node's data
     Restore(RestoreArgs),
     /// Print a completion script for a shell
     Completions {

@@ -141,15 +141,21 @@ impl StoreArgs {
 
 #[derive(Args)]
 pub struct RestoreArgs {
-    /// The data directory of a stopped node
-    #[arg(value_name = "DIR")]
+    /// A backup, or the data directory of a stopped node
+    #[arg(value_name = "FILE|DIR")]
     pub source: PathBuf,
     /// Where to put the new node's data
     #[arg(long, value_name = "DIR")]
     pub data_dir: PathBuf,
+    /// Restore this store group, instead of the controller
+    #[arg(long, value_parser = name)]
+    pub group: Option<Name>,
     /// The new node's id
     #[arg(long, default_value_t = 1)]
     pub id: u64,
+    /// All the nodes of the new cluster; restore each from the same source [default: this one alone]
+    #[arg(long, value_name = "ID=HOST:PORT,…")]
+    pub bootstrap: Option<List<Placed>>,
 }
 
 #[derive(Args)]

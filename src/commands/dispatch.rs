@@ -7,6 +7,7 @@ use shardwright_client::{Batch, Config, Group, MapSettings};
 use shardwright_proto::v1;
 
 use super::{
+    backup,
     change::{Intent, change},
     check,
     context::Context,
@@ -95,6 +96,7 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             handoffs::abandon(cx, &group, accept_data_loss, reason).await?
         }
         Command::Member { command, group } => members::run(cx, command, group).await?,
+        Command::Backup { file, store } => backup::run(cx, &file, store).await?,
         Command::Check => check::run(cx).await?,
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! The commands that talk to a controller.
 
+mod backup;
 mod change;
 mod check;
 mod context;

@@ -8,13 +8,10 @@ use shardwright_client::{Client, Group, Health, Name};
 use shardwright_host::net::Address;
 use tokio::time::{sleep, timeout};
 
-use super::{
-    process,
-    roles::{Running, run, start_controller, start_store},
-};
+use super::roles::{Running, run, start_controller, start_store};
 use crate::{
     args::{DevArgs, Global, List, NodeArgs, Placed, StoreArgs},
-    render,
+    process, render,
 };
 
 const NODES: u16 = 3;

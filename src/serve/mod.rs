@@ -2,7 +2,6 @@
 
 mod dev;
 mod node;
-pub mod process;
 mod restore;
 mod roles;
 mod tokens;

@@ -12,7 +12,7 @@ use shardwright_replica::{Origin, Settings, disk::Directory};
 use tokio::net::TcpListener;
 
 use super::tokens;
-use crate::args::{Global, NodeArgs};
+use crate::args::{Global, List, NodeArgs, Placed};
 
 /// What differs between a controller node and a store node.
 pub struct Role {
@@ -61,7 +61,7 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
     );
     let heartbeats = Duration::from_millis(5)..=Duration::from_secs(10);
     ensure!(heartbeats.contains(&args.heartbeat), "--heartbeat must be from 5ms to 10s");
-    let founders = founders(args)?;
+    let founders = founders(args.bootstrap.as_ref())?;
     let is_me =
         |address: &Address| [&args.advertise, &args.listen].iter().any(|mine| mine.as_ref() == Some(address));
     let id = args.id.or(founders.iter().find(|(_, address)| is_me(address)).map(|(id, _)| *id));
@@ -108,9 +108,9 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
     Ok(Prepared { host: System::host(security.clone()), security, tokens, settings, disk, listener, names })
 }
 
-fn founders(args: &NodeArgs) -> Result<BTreeMap<u64, Address>> {
+pub fn founders(bootstrap: Option<&List<Placed>>) -> Result<BTreeMap<u64, Address>> {
     let mut founders = BTreeMap::new();
-    for founder in args.bootstrap.iter().flat_map(|list| &list.0) {
+    for founder in bootstrap.iter().flat_map(|list| &list.0) {
         ensure!(
             founders.values().all(|other| *other != founder.address),
             "--bootstrap lists {} twice",

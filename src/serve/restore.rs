@@ -1,43 +1,86 @@
-//! `restore`: a new cluster's data directory, from a surviving node's.
+//! `restore`: a new cluster's data directory, from a backup or from a surviving node's.
 
 use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use shardwright_controller::{CACHE_BYTES, PURPOSE};
 use shardwright_host::System;
-use shardwright_replica::{Restore, disk::Directory};
+use shardwright_replica::{
+    Fault,
+    backup::{Backup, Restore, Source},
+    disk::Directory,
+};
 
-use crate::{args::RestoreArgs, render};
+use super::node::founders;
+use crate::{
+    args::{Global, RestoreArgs},
+    render::{self, text::plain},
+};
 
-pub fn restore(RestoreArgs { source, data_dir, id }: &RestoreArgs) -> Result<()> {
-    ensure!(source.join("identity").exists(), "{} is not a node's data directory", source.display());
+fn open(path: &Path) -> Result<Arc<Directory>, Fault> {
+    Directory::open(path, shardwright_store::LOG_BYTES, CACHE_BYTES).map(Arc::new)
+}
+
+/// A backup is read to its end here, before anything is written.
+fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs) -> Result<Source> {
+    let is_wanted = |purpose: &str| match group {
+        Some(group) => shardwright_store::is_purpose_of(purpose, group),
+        None => purpose == PURPOSE,
+    };
+    if path.is_dir() {
+        ensure!(path.join("identity").exists(), "{} is not a node's data directory", path.display());
+        let source = Source::Node(open(path)?);
+        let purpose = source.purpose()?;
+        ensure!(
+            group.is_none() || is_wanted(&purpose),
+            "{} belongs to the {purpose}; check --group",
+            path.display()
+        );
+        return Ok(source);
+    }
+    let backup = Backup::open(path)?;
+    let all = || backup.purposes().collect::<Vec<_>>().join(", and the ");
+    let purpose = backup.purposes().find(|purpose| is_wanted(purpose)).map(str::to_owned);
+    let purpose =
+        purpose.with_context(|| format!("{} holds only the {}; check --group", path.display(), all()))?;
+    Ok(Source::Backup(backup, purpose))
+}
+
+pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
+    let (RestoreArgs { data_dir, id, .. }, founders) = (args, founders(args.bootstrap.as_ref())?);
+    ensure!(
+        founders.is_empty() || founders.contains_key(id),
+        "--bootstrap does not list this node, whose --id is {id}"
+    );
     let is_empty = fs::read_dir(data_dir).map_or(!data_dir.exists(), |mut entries| entries.next().is_none());
     ensure!(is_empty, "{} is not empty; choose a new --data-dir", data_dir.display());
+    let source = source(args)?;
+    let purpose = source.purpose()?;
 
     // Built beside its place and then renamed, so that an interrupted restore leaves nothing that would start.
-    let parent =
-        std::path::absolute(data_dir)?.parent().map(Path::to_owned).context("--data-dir has no parent")?;
-    fs::create_dir_all(&parent)?;
-    let draft = tempfile::TempDir::with_prefix_in(".restoring-", &parent)?;
-    let open = |path: &Path| Directory::open(path, shardwright_store::LOG_BYTES, CACHE_BYTES).map(Arc::new);
-    let built = draft.path().join("data");
-    let restore = Restore {
-        host: System::host(Default::default()),
-        source: open(source)?,
-        target: open(&built)?,
-        id: *id,
-    };
-    let purpose = restore.purpose()?;
+    let cannot_create = || format!("cannot create {}", data_dir.display());
+    let parent = std::path::absolute(data_dir)?.parent().map(Path::to_owned).with_context(cannot_create)?;
+    let draft =
+        fs::create_dir_all(&parent).and_then(|()| tempfile::TempDir::with_prefix_in(".restoring-", &parent));
+    let draft = draft.with_context(cannot_create)?;
+    let (built, nodes) = (draft.path().join("data"), founders.len().max(1));
+    let founders = founders.into_iter().map(|(id, address)| (id, address.to_string())).collect();
+    let restore =
+        Restore { host: System::host(Default::default()), source, target: open(&built)?, id: *id, founders };
     if purpose == PURPOSE {
         shardwright_controller::restore(restore)
     } else {
         shardwright_store::restore(restore)
     }?;
-    fs::rename(built, data_dir).with_context(|| format!("cannot create {}", data_dir.display()))?;
+    fs::rename(built, data_dir).with_context(cannot_create)?;
     fs::File::open(parent)?.sync_all()?;
-    render::print(&format!(
-        "Restored the {purpose} into {}, as node {id} of a new cluster.\nMake sure that no node of the old cluster runs again, then start this one.",
-        data_dir.display()
-    ));
+
+    let place = data_dir.display().to_string();
+    render::show(global.json, &json!({ "restored": purpose, "data_dir": place, "id": id }), |_| {
+        let done =
+            plain(&format!("Restored the {purpose} into {place}, as node {id} of a new cluster of {nodes}."));
+        format!("{done}\nMake sure that no node of the old cluster runs again, then start this one.")
+    });
     Ok(())
 }

@@ -10,11 +10,11 @@ use shardwright_replica::Node;
 use shardwright_store::{Store, StoreSettings};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    node::{Prepared, Role, bind, is_wildcard, prepare},
+use super::node::{Prepared, Role, bind, is_wildcard, prepare};
+use crate::{
+    args::{ControllerArgs, Global, NodeArgs, StoreArgs},
     process::{self, Signals},
 };
-use crate::args::{ControllerArgs, Global, NodeArgs, StoreArgs};
 
 /// After passing leadership on, a store node keeps answering MOVED for this long, so that clients learn of its
 /// successor before their connections close.

@@ -15,7 +15,7 @@ use super::{
     child::ProcessGroup,
     messages::{self, ToWatchdog, ToWorker},
 };
-use crate::{args::ChildArgs, serve::process};
+use crate::{args::ChildArgs, process};
 
 /// tokio's timers do not count suspend, so the clock that does is read at least this often.
 const CLOCK_CHECK: Duration = Duration::from_millis(200);

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     args::{Global, OnTerm, WorkerArgs},
-    serve::process::{self, Signals},
+    process::{self, Signals},
 };
 
 const SECRETS: [&str; 3] = ["SHARDWRIGHT_TOKEN", "SHARDWRIGHT_CLUSTER_SECRET", "SHARDWRIGHT_PASSWORD"];

@@ -6,7 +6,10 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::Host;
-use shardwright_proto::{CallError, Code, Error, MAX_REQUEST_BYTES, Rpc, headers, v1::RequestId};
+use shardwright_proto::{
+    BACKUP_PATH, CallError, Code, Error, MAX_REQUEST_BYTES, Rpc, headers,
+    v1::{self, RequestId},
+};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Streaming, metadata::MetadataMap};
 
@@ -84,6 +87,13 @@ impl Transport {
         let result = self.retry(attempt, Kind::of(R::WRITES, id.is_some()), patience, timeout).await;
         self.idle_ids.lock().extend(id);
         result
+    }
+
+    /// The leader's state, as a stream that cannot be resumed.
+    pub async fn backup(&self) -> Result<Streaming<v1::BackupChunk>, Error> {
+        // A follower's reply names the leader.
+        self.call(v1::ClusterRequest {}).await?;
+        Ok(self.open(BACKUP_PATH, v1::BackupRequest {}).await?.events)
     }
 
     /// Opens a stream on any node that will serve it.

@@ -1,10 +1,10 @@
 //! One running controller node.
 
-use shardwright_proto::access::Token;
+use shardwright_proto::{access::Token, v1};
 use std::sync::Arc;
 
 use shardwright_host::{Host, Task};
-use shardwright_replica::{Fault, Node, Replica, Restore, Settings, disk::Disk};
+use shardwright_replica::{Fault, Node, Replica, Settings, backup::Restore, disk::Disk};
 
 use crate::{
     gate, grpc, http,
@@ -49,6 +49,11 @@ impl Controller {
 
     pub fn node(&self) -> &Node {
         &self.service.replica
+    }
+
+    /// The orders of `map` that are pending as far as this node has applied.
+    pub fn pending_orders(&self, map: &str) -> Vec<v1::Order> {
+        self.service.pending_orders(map)
     }
 
     /// The first half of a planned stop: passes leadership on, and ends watches so that they resume elsewhere.

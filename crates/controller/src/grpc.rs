@@ -78,6 +78,7 @@ macro_rules! controller {
         impl Controller for Grpc {
             type WatchStream = Stream<Event>;
             type WatchRoutesStream = Stream<RoutesEvent>;
+            type BackupStream = Stream<BackupChunk>;
 
             $(async fn $method(&self, request: Request<$request>) -> Reply<$reply> {
                 self.call(request).await
@@ -93,6 +94,10 @@ macro_rules! controller {
             async fn watch(&self, request: Request<WatchRequest>) -> Reply<Stream<Event>> {
                 let (caller, request) = split(request)?;
                 Ok(Response::new(self.0.watch(&caller, request).await?.err_into().boxed()))
+            }
+
+            async fn backup(&self, request: Request<BackupRequest>) -> Reply<Stream<BackupChunk>> {
+                Ok(Response::new(self.0.backup(&split(request)?.0).await?.err_into().boxed()))
             }
 
             async fn watch_routes(&self, request: Request<RoutesRequest>) -> Reply<Stream<RoutesEvent>> {

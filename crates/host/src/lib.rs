@@ -5,11 +5,13 @@
 
 mod channel;
 pub mod net;
+mod plant;
 mod platform;
 mod secret;
 mod system;
 
 pub use channel::{Channel, Exchange, NetError};
+pub use plant::Bug;
 pub use platform::{Host, PeerService, Platform, Task, blocking};
 pub use secret::Secret;
 pub use system::System;

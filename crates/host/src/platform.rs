@@ -95,7 +95,6 @@ impl Host {
     }
 
     /// Starts a task that belongs to whoever holds the handle.
-    #[must_use]
     pub fn task<F: Future<Output: Send> + Send + 'static>(&self, future: F) -> Task<F::Output> {
         Task::new(self.spawn(future))
     }

@@ -10,7 +10,9 @@ mod wire;
 
 pub use error::{Code, Error};
 pub use pack::{Packer, pack_config, unpack_config};
-pub use rpc::{CallError, Connection, DEFAULT_MAP, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc, headers, map_name};
+pub use rpc::{
+    BACKUP_PATH, CallError, Connection, DEFAULT_MAP, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc, headers, map_name,
+};
 pub use wire::FromWire;
 
 /// The public messages, and the service.

@@ -19,6 +19,7 @@ pub const MAX_REQUEST_BYTES: usize = 64 << 20;
 pub const MAX_ORDERS: usize = 10_000;
 /// The map that a new controller has.
 pub const DEFAULT_MAP: &str = "default";
+pub const BACKUP_PATH: &str = "/shardwright.v1.Controller/Backup";
 /// Room for the largest config or routes.
 const MAX_REPLY_BYTES: usize = 512 << 20;
 

@@ -1,5 +1,6 @@
 //! A node's administration in the public API's messages. The controller and the store both offer it.
 
+use futures::Stream;
 use prometheus_client::{encoding::text, registry::Registry};
 use shardwright_host::net::Address;
 use shardwright_proto::{
@@ -8,6 +9,7 @@ use shardwright_proto::{
 };
 
 use crate::{
+    backup::Export,
     error::{MemberError, WriteError},
     membership::MemberChange,
     node::Node,
@@ -64,6 +66,17 @@ pub async fn audit(node: &Node) -> Result<v1::Audit, WriteError> {
         error: hash.err(),
     };
     Ok(v1::Audit { index, replicas: hashes.into_iter().map(replica).collect() })
+}
+
+/// `epochs` go in the first chunk.
+pub fn backup_chunks(
+    export: Export,
+    mut epochs: Vec<u64>,
+) -> impl Stream<Item = Result<v1::BackupChunk, Error>> {
+    futures::stream::iter(export.map(move |part| match part {
+        Ok(part) => Ok(v1::BackupChunk { part, epochs: std::mem::take(&mut epochs) }),
+        Err(error) => Err(Error::new(Code::Unavailable, format!("the node cannot read its state: {error}"))),
+    }))
 }
 
 /// The content type of [`render_metrics`].

@@ -28,7 +28,7 @@ use crate::{
         state::StateMachine,
         types::{Membership, Types},
     },
-    settings::Settings,
+    settings::{Origin, Settings},
     status::Status,
 };
 
@@ -76,12 +76,16 @@ impl Core {
     /// Recovers from `disk` and starts Raft, which stays passive until the node has a cluster.
     pub async fn start(
         host: Host,
-        settings: Settings,
+        mut settings: Settings,
         disk: Arc<dyn Disk>,
         machine: Box<dyn AnyMachine>,
     ) -> Result<Self, Fault> {
         let config = Arc::new(raft_config(&settings)?);
         let identity = Arc::new(Identity::open(disk.clone(), &settings, &host)?);
+        let planned = identity.get().planned.into_iter().map(|founder| (founder.id, founder.address));
+        if matches!(settings.origin, Origin::Alone) && planned.len() > 0 {
+            settings.origin = Origin::Founders(planned.collect());
+        }
         let metrics = Metrics::default();
         let mut log = Log::open(disk.clone(), metrics.fsync_seconds.clone())?;
         let state = blocking(|| StateMachine::open(disk.clone(), machine))?;

@@ -10,6 +10,7 @@
 
 pub mod api;
 mod audit;
+pub mod backup;
 mod barrier;
 mod core;
 pub mod disk;
@@ -25,7 +26,6 @@ mod peer;
 mod proposer;
 mod raft;
 mod replica;
-mod restore;
 mod rows;
 mod settings;
 mod status;
@@ -36,8 +36,8 @@ pub use machine::{Machine, Stamp};
 pub use membership::{MemberChange, MemberReport};
 pub use node::Node;
 pub use peer::PROTOCOL;
+pub use raft::state::applied_index;
 pub use replica::Replica;
-pub use restore::Restore;
 pub use rows::{Changes, Row, Rows, Scan, View, decode, prefix_end, successor};
 pub use settings::{Origin, Settings};
 pub use status::{Member, Status};

@@ -4,11 +4,12 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures::future::join_all;
 use prometheus_client::registry::Registry;
-use shardwright_host::{PeerService, Task, blocking};
+use shardwright_host::{Bug, PeerService, Task, blocking};
 use tokio::sync::watch;
 
 use crate::{
     NodeId,
+    backup::Export,
     barrier::Barrier,
     core::Core,
     error::{Fault, MemberError, NotLeader, WriteError},
@@ -69,7 +70,16 @@ impl Node {
     /// Proves that this node led at some moment after the call, and gives the term that it led in. The machine has
     /// by then published every write that was acknowledged before the call.
     pub async fn barrier(&self) -> Result<u64, NotLeader> {
+        if Bug::ReadWithoutBarrier.is_planted() && self.status().is_leader() {
+            return Ok(self.status().term);
+        }
         self.barrier.pass().await
+    }
+
+    /// The state with every write that was acknowledged before this call.
+    pub async fn export(&self) -> Result<Export, NotLeader> {
+        self.barrier().await?;
+        Ok(Export::new(self.core.identity.get(), self.core.disk.view()))
     }
 
     pub async fn change_members(&self, change: MemberChange) -> Result<(), MemberError> {

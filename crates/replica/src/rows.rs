@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
 
+use crate::pb;
+
 /// A key and its value.
 pub type Row = (Bytes, Bytes);
 /// Rows in key order.
@@ -56,6 +58,15 @@ pub fn successor(key: &[u8]) -> Vec<u8> {
 /// Decodes what a node wrote itself, where failure means damage.
 pub fn decode<M: prost::Message + Default>(bytes: Bytes) -> io::Result<M> {
     M::decode(bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+/// Rows from outside this node. The storage engine would panic on a key of the wrong length.
+pub(crate) fn checked_rows(rows: Vec<pb::Row>) -> io::Result<Vec<Row>> {
+    let check = |pb::Row { key, value }| match (1..=usize::from(u16::MAX)).contains(&key.len()) {
+        true => Ok((key, value)),
+        false => Err(io::Error::other("a row has a key that no node could store")),
+    };
+    rows.into_iter().map(check).collect()
 }
 
 /// Walks all the rows of a view, about a megabyte at a time, holding no iterator in between.

@@ -1,27 +1,48 @@
 //! A controller and store groups in a simulated world.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
-use shardwright_client::{Client, Group, Health, Mode, NewMap};
+use shardwright_client::{Client, Group, Health, Mode, NewMap, Status};
 use shardwright_controller::{Controller, PURPOSE};
+use shardwright_proto::v1;
 use shardwright_replica::{
     Node, Origin, Settings,
     disk::{Disk, MemoryDisk},
 };
 use shardwright_store::{Census, Store, StoreSettings, census};
-use shardwright_testkit::{ClusterClient, Connection, Dial, eventually};
+use shardwright_testkit::{ClusterClient, Connection, Dial, eventually, guarantee};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    ownership::Ownership,
     process::Process,
     world::{Listener, World},
 };
 
-/// Small, so that snapshots are frequent.
-const LOG_BYTES: u64 = 16 << 10;
-const SYNC_LATENCY: Duration = Duration::from_millis(2);
-const CONTROLLER: &str = "c";
+pub(crate) const CONTROLLER: &str = "c";
+/// Clients know the addresses of this many controller nodes beyond the founders.
+const SPARE_ENDPOINTS: u64 = 1;
+
+/// What every machine of a cluster is like.
+#[derive(Debug, Clone, Copy)]
+pub struct Hardware {
+    pub log_bytes: u64,
+    pub sync_latency: Duration,
+}
+
+impl Default for Hardware {
+    /// A small log, so that snapshots are frequent.
+    fn default() -> Self {
+        Self { log_bytes: 16 << 10, sync_latency: Duration::from_millis(2) }
+    }
+}
 
 enum Server {
     Controller(Controller),
@@ -34,7 +55,7 @@ pub struct Machine {
     pub disk: MemoryDisk,
     pub settings: Settings,
     pub process: Arc<Process>,
-    group: String,
+    pub group: String,
     server: Option<Arc<Server>>,
 }
 
@@ -44,6 +65,18 @@ impl Machine {
         match self.server.as_deref().expect("the machine is down") {
             Server::Controller(controller) => controller.node(),
             Server::Store(store) => store.node(),
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.server.is_some()
+    }
+
+    /// What a controller node has applied of a map's pending orders.
+    pub fn pending_orders(&self, map: &str) -> Vec<v1::Order> {
+        match self.server.as_deref() {
+            Some(Server::Controller(controller)) => controller.pending_orders(map),
+            _ => Vec::new(),
         }
     }
 
@@ -59,40 +92,55 @@ pub struct Cluster {
     pub client: Client,
     machines: Arc<Mutex<BTreeMap<String, Machine>>>,
     endpoints: Vec<String>,
+    hardware: Hardware,
+    ownership: Arc<Ownership>,
 }
 
-fn address(name: &str) -> String {
+pub(crate) fn address(name: &str) -> String {
     format!("{name}:7400")
 }
 
 impl Cluster {
     pub async fn start(world: &World, controllers: u64) -> Self {
-        let endpoints: Vec<_> = (1..=controllers).map(|id| address(&format!("{CONTROLLER}{id}"))).collect();
+        Self::start_on(world, controllers, Hardware::default()).await
+    }
+
+    pub async fn start_on(world: &World, controllers: u64, hardware: Hardware) -> Self {
+        let ids = 1..=controllers + SPARE_ENDPOINTS;
+        let endpoints: Vec<_> = ids.map(|id| address(&format!("{CONTROLLER}{id}"))).collect();
         let client = connect(&Process::new(world, "admin"), &endpoints);
-        let cluster = Self { world: world.clone(), client, machines: Arc::default(), endpoints };
+        let (machines, ownership) = Default::default();
+        let cluster = Self { world: world.clone(), client, machines, endpoints, hardware, ownership };
         cluster.found(CONTROLLER, controllers).await;
         cluster.client.maps().await.unwrap();
         cluster
     }
 
-    /// A controller, and store groups that share a map of `shards` shards. The first `joined` of them hold it.
+    /// A controller of three nodes, after [`Cluster::add_store`].
     pub async fn with_store(world: &World, shards: u32, groups: &[(&str, u64)], joined: usize) -> Self {
         let cluster = Self::start(world, 3).await;
-        cluster.client.create_map(NewMap::new("kv", shards, Mode::Durable)).await.unwrap();
+        cluster.add_store(shards, groups, joined).await;
+        cluster
+    }
+
+    /// Starts store groups that share a map of `shards` shards. The first `joined` of them hold it.
+    pub async fn add_store(&self, shards: u32, groups: &[(&str, u64)], joined: usize) {
+        self.client.create_map(NewMap::new("kv", shards, Mode::Durable)).await.unwrap();
         for (group, nodes) in groups {
-            cluster.found(group, *nodes).await;
+            self.found(group, *nodes).await;
         }
-        let map = cluster.client.map("kv");
-        let all_up = async || {
-            map.status()
-                .await
-                .ok()
-                .filter(|it| it.groups.iter().filter(|g| g.health == Health::Up).count() == groups.len())
+        let map = self.client.map("kv");
+        let all_up = |status: &Status| {
+            status.groups.iter().filter(|it| it.health == Health::Up).count() == groups.len()
         };
-        eventually("every group has registered", all_up).await;
+        eventually("every group has registered", async || map.status().await.ok().filter(all_up)).await;
         map.join(groups[..joined].iter().map(|(group, _)| (*group, Group::default()))).await.unwrap();
         map.settled().await.unwrap();
-        cluster
+    }
+
+    /// From now on, the run fails at the instant that two store groups serve one shard.
+    pub fn forbid_double_owners(&self) {
+        self.ownership.enforce();
     }
 
     /// Starts the founders of a cluster.
@@ -108,9 +156,16 @@ impl Cluster {
         let name = format!("{group}{id}");
         let purpose = if group == CONTROLLER { PURPOSE.to_owned() } else { format!("store {group}") };
         let (address, heartbeat) = (address(&name), Settings::HEARTBEAT);
-        let settings = Settings { purpose, id: Some(id), address, origin, heartbeat, log_bytes: LOG_BYTES };
+        let settings = Settings {
+            purpose,
+            id: Some(id),
+            address,
+            origin,
+            heartbeat,
+            log_bytes: self.hardware.log_bytes,
+        };
         let (disk, process) = (MemoryDisk::default(), Process::new(&self.world, &name));
-        disk.set_latency(SYNC_LATENCY);
+        disk.set_latency(self.hardware.sync_latency);
         let machine = Machine { disk, settings, process, group: group.to_owned(), server: None };
         let old = self.machines.lock().insert(name.clone(), machine);
         old.inspect(|old| old.process.kill());
@@ -140,6 +195,12 @@ impl Cluster {
         machine.server = None;
     }
 
+    /// Cuts the power, and forgets the machine.
+    pub fn scrap(&self, name: &str) {
+        self.crash(name);
+        self.machines.lock().remove(name);
+    }
+
     /// Starts a machine on its disk, crashing it first if it runs.
     pub async fn restart(&self, name: &str) {
         self.crash(name);
@@ -162,6 +223,11 @@ impl Cluster {
             };
             let store =
                 Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await.unwrap();
+            tokio::spawn(self.ownership.clone().follow(
+                machine.group.clone(),
+                machine.disk.clone(),
+                store.routing_changes(),
+            ));
             let (http, peers) = (store.router(), store.peer_service());
             (Server::Store(store), http, peers)
         };
@@ -175,36 +241,47 @@ impl Cluster {
             .insert(name.to_owned(), Machine { process, server: Some(Arc::new(server)), ..machine });
     }
 
+    /// The node of `group` that believes that it leads, in the highest term if several do.
+    pub fn apparent_leader(&self, group: &str) -> Option<String> {
+        let machines = self.machines.lock();
+        let running = machines.iter().filter(|(_, it)| it.group == group && it.is_running());
+        let leaders = running.filter(|(_, it)| it.node().status().is_leader());
+        leaders.max_by_key(|(_, it)| it.node().status().term).map(|(name, _)| name.clone())
+    }
+
     /// Waits until a node of `group` proves that it leads.
     pub async fn leader(&self, group: &str) -> String {
         eventually("there is a leader", async || {
-            let leads = |name: &String| {
-                Some(self.machine(name))
-                    .is_some_and(|it| it.server.is_some() && it.node().status().is_leader())
-            };
-            let name = self
-                .names(group)
-                .into_iter()
-                .filter(leads)
-                .max_by_key(|name| self.machine(name).node().status().term)?;
-            let machine = self.machine(&name);
-            tokio::time::timeout(Duration::from_millis(200), machine.node().barrier())
-                .await
-                .ok()?
-                .ok()
-                .map(|_| name)
+            let name = self.apparent_leader(group)?;
+            let proof = timeout(Duration::from_millis(200), self.machine(&name).node().barrier()).await;
+            proof.ok()?.ok().map(|_| name)
         })
         .await
     }
 
-    /// Panics unless every member of `group` has the same state at one index.
+    /// Compares the hashes that the members of `group` give for one index. Tells whether all gave one.
+    pub async fn audit(&self, group: &str) -> Option<bool> {
+        let leader = self.machine(&self.apparent_leader(group)?);
+        let (index, hashes) = timeout(Duration::from_secs(3), leader.node().audit()).await.ok()?.ok()?;
+        let distinct: BTreeSet<_> = hashes.values().flatten().collect();
+        guarantee!("replicas agree", distinct.len() <= 1, "{group} at index {index} has {hashes:?}");
+        Some(hashes.values().all(Result::is_ok))
+    }
+
     pub async fn assert_replicas_agree(&self, group: &str) {
-        let hashes = eventually("every replica gives its hash", async || {
-            let (_, hashes) = self.machine(&self.leader(group).await).node().audit().await.ok()?;
-            hashes.into_values().collect::<Result<Vec<_>, _>>().ok()
-        })
-        .await;
-        assert!(hashes.iter().all(|hash| *hash == hashes[0]), "the replicas of {group} differ: {hashes:?}");
+        eventually("every replica gives its hash", async || self.audit(group).await.filter(|&all| all)).await;
+    }
+
+    pub async fn until_no_leftovers(&self, groups: &[&str]) {
+        let names: Vec<_> = groups.iter().flat_map(|group| self.names(group)).collect();
+        let is_clean = |name: &String| !self.machine(name).census().has_leftovers;
+        eventually("no rows are left over", async || names.iter().all(is_clean).then_some(())).await;
+    }
+
+    /// A client that asks `node` first, and soon gives up.
+    pub fn hasty_client(&self, node: &str) -> Client {
+        let host = Process::new(&self.world, "observer").host();
+        Client::builder([address(node)]).timeout(Duration::from_secs(3)).host(host).build().unwrap()
     }
 
     /// A client of the controller, in `process`.
@@ -214,7 +291,7 @@ impl Cluster {
 
     /// A Redis connection to one machine. Cuts and losses do not reach it, but crashes and pauses do.
     pub fn connect(&self, name: &str) -> io::Result<Connection> {
-        let machine = self.machine(name);
+        let machine = self.machines.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;
         let Some(Server::Store(store)) = machine.server.as_deref() else {
             return Err(io::ErrorKind::ConnectionRefused.into());
         };
@@ -229,7 +306,7 @@ impl Cluster {
             let connection = cluster.connect(address.trim_end_matches(":6379"));
             Box::pin(async { connection })
         });
-        let stores = self.names("").into_iter().filter(|name| self.machine(name).group != CONTROLLER);
+        let stores = self.names("").into_iter().filter(|name| !name.starts_with(CONTROLLER));
         let mut client = ClusterClient::new(dial, stores.map(|name| format!("{name}:6379")).collect());
         client.reply_timeout = Duration::from_secs(4);
         client

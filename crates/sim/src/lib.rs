@@ -3,15 +3,18 @@
 //! A [`World`] is a seeded source of randomness and a network that can lose, repeat, delay and cut off messages.
 //! Each [`Process`] in it is a `Host`, which can be paused or crashed between any two steps of any of its tasks.
 //! Only sockets, HTTP framing and the two storage engines are replaced.
+//!
+//! The tests script particular faults. [`storm`] draws them from a seed.
 
 mod cluster;
-pub mod linearizability;
 mod network;
+mod ownership;
 mod process;
+pub mod storm;
 mod workers;
 mod world;
 
-pub use cluster::{Cluster, Machine};
+pub use cluster::{Cluster, Hardware, Machine};
 pub use process::Process;
 pub use workers::{Service, Workers};
 pub use world::{Faults, World, simulate};

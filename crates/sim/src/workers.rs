@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use shardwright_client::{BoxError, Map, MapSettings, Mode, NewMap, Order, Shards, Step, Worker};
 use shardwright_host::Task;
+use shardwright_testkit::{eventually, guarantee};
 use tokio::time::sleep;
 
 use crate::{cluster::Cluster, process::Process};
@@ -92,10 +93,10 @@ impl Workers {
 
     pub async fn start_at(&self, group: &str, server: &str) -> (Arc<Process>, Worker) {
         let process = Process::new(&self.cluster.world, group);
-        let builder = Worker::builder(self.cluster.client_in(&process).map("jobs"), group)
-            .servers([server])
-            .identity(group);
-        let worker = builder.start(self.service.clone()).await.unwrap();
+        let map = self.cluster.client_in(&process).map("jobs");
+        let builder = || Worker::builder(map.clone(), group).servers([server]).identity(group);
+        let worker =
+            eventually("a worker starts", async || builder().start(self.service.clone()).await.ok()).await;
         self.started.lock().push((process.clone(), worker.clone()));
         (process, worker)
     }
@@ -107,7 +108,7 @@ impl Workers {
 
     /// Waits until the config has just these groups, and every shard is admitted by its target.
     pub async fn settled(&self, groups: &[&str]) {
-        shardwright_testkit::eventually("the workers have settled", async || {
+        eventually("the workers have settled", async || {
             let config = self.map.query().await.ok()?;
             let status = self.map.status().await.ok()?;
             let admitted = self.admitting().into_iter().map(|it| it.map(|(group, _)| group));
@@ -128,7 +129,7 @@ fn admitting(started: &Started, shard: u32) -> Option<(String, u64)> {
     let all: Vec<_> = alive
         .filter_map(|(process, worker)| Some((process.name.clone(), worker.guard(shard).ok()?.epoch())))
         .collect();
-    assert!(all.len() <= 1, "shard {shard} is admitted by {all:?} at once");
+    guarantee!("one owner", all.len() <= 1, "shard {shard} is admitted by {all:?} at once");
     all.into_iter().next()
 }
 
@@ -137,7 +138,11 @@ async fn watch(started: Started, shards: u32) {
     loop {
         for (shard, now) in (0..shards).filter_map(|shard| Some((shard, admitting(&started, shard)?))) {
             let before = last.insert(shard, now.clone()).unwrap_or_default();
-            assert!(now == before || now.1 > before.1, "shard {shard} went from {before:?} to {now:?}");
+            guarantee!(
+                "epochs rise",
+                now == before || now.1 > before.1,
+                "shard {shard} went from {before:?} to {now:?}"
+            );
         }
         sleep(WATCH_INTERVAL).await;
     }

@@ -99,6 +99,15 @@ impl World {
         event.iter().for_each(|part| trace.update(part));
     }
 
+    /// A generator of its own for one part of a scenario.
+    pub fn fork_rng(&self) -> SmallRng {
+        SmallRng::from_rng(&mut *self.0.rng.lock())
+    }
+
+    pub fn choose<T: Clone>(&self, items: &[T]) -> T {
+        items[self.pick(0..items.len())].clone()
+    }
+
     pub fn set_faults(&self, faults: Faults) {
         *self.0.faults.lock() = faults;
     }

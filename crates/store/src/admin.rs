@@ -1,6 +1,6 @@
 //! What a store node answers on its own port, beside other nodes.
 //!
-//! It takes the controller's RPCs for members and audits, about its own group. `GetRoutes` gives the epoch at which
+//! It takes the controller's RPCs for members, audits and backups, about its own group. `GetRoutes` gives the epoch at which
 //! the group serves each shard. Only the leader answers those; a client that is told `unavailable` tries the next.
 
 use std::sync::Arc;
@@ -12,9 +12,10 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
+use futures::TryStreamExt;
 use prometheus_client::{metrics::gauge::ConstGauge, registry::Registry};
 use shardwright_proto::{
-    Code, Error, Rpc,
+    BACKUP_PATH, Code, Error, Rpc,
     access::{Caller, Need},
     v1,
 };
@@ -22,7 +23,9 @@ use shardwright_replica::api;
 use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
-use crate::{door::Door, shared::Shared};
+use crate::{door::Door, machine::census, shared::Shared};
+
+const MAX_REQUEST_BYTES: usize = 4096;
 
 pub(crate) fn router(shared: Arc<Shared>, door: Arc<Door>) -> Router {
     let routes = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready));
@@ -46,7 +49,7 @@ pub(crate) fn router(shared: Arc<Shared>, door: Arc<Door>) -> Router {
     let routes = rpc(routes, true, |shared, _: v1::AuditRequest| async move {
         api::audit(&shared.replica).await.map_err(not_leader)
     });
-    routes.with_state(shared)
+    routes.route(BACKUP_PATH, post(backup)).with_state(shared)
 }
 
 fn not_leader<T>(_: T) -> Error {
@@ -77,9 +80,33 @@ where
             let answered = answer(shared.clone(), request.into_inner());
             async move { Ok(tonic::Response::new(answered.await?)) }
         });
-        Grpc::new(ProstCodec::default()).max_decoding_message_size(4096).unary(service, request).await
+        Grpc::new(ProstCodec::default())
+            .max_decoding_message_size(MAX_REQUEST_BYTES)
+            .unary(service, request)
+            .await
     };
     routes.route(R::PATH, post(handler))
+}
+
+async fn backup(State(shared): State<Arc<Shared>>, request: Request) -> Response {
+    if let Err(error) = admit(&shared, request.headers(), Need::Admin) {
+        return tonic::Status::from(error).into_http();
+    }
+    let service = tower::service_fn(move |_: tonic::Request<v1::BackupRequest>| {
+        let shared = shared.clone();
+        async move {
+            let export = shared.replica.export().await.map_err(not_leader)?;
+            let served = shared.or_fail(census(&*export.view)).ok_or_else(|| not_leader(()))?.served;
+            let shards = 0..shared.published.latest().state.shards.len() as u32;
+            let epochs = shards.map(|shard| served.get(&shard).copied().unwrap_or(0)).collect();
+            Ok(tonic::Response::new(api::backup_chunks(export, epochs).err_into()))
+        }
+    });
+    Grpc::new(ProstCodec::default())
+        .max_decoding_message_size(MAX_REQUEST_BYTES)
+        .server_streaming(service, request)
+        .await
+        .into_response()
 }
 
 async fn ready(State(shared): State<Arc<Shared>>) -> (StatusCode, &'static str) {

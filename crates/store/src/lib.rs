@@ -25,7 +25,7 @@ mod store;
 pub use machine::{Census, census};
 pub use pb::Report;
 pub use shared::StoreSettings;
-pub use store::{LOG_BYTES, Store, purpose, restore};
+pub use store::{LOG_BYTES, Store, is_purpose_of, purpose, restore};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod pb {

@@ -8,7 +8,11 @@ use shardwright_host::{
     net::{Security, Stream, accept},
 };
 use shardwright_placement::Name;
-use shardwright_replica::{Fault, Node, Replica, Restore, Settings, disk::Disk};
+use shardwright_replica::{
+    Fault, Node, Replica, Settings,
+    backup::{Restore, Source},
+    disk::Disk,
+};
 use tokio::{
     net::TcpListener,
     sync::watch,
@@ -34,9 +38,15 @@ pub fn purpose(map: &Name, group: &Name) -> String {
     format!("store group {group} of map {map}")
 }
 
+pub fn is_purpose_of(purpose: &str, group: &Name) -> bool {
+    let map = purpose.rsplit(' ').next().and_then(|map| Name::new(map).ok());
+    map.is_some_and(|map| purpose == self::purpose(&map, group))
+}
+
 /// Makes a new group's storage from an old one's. It serves nothing until the controller grants it its shards.
 pub fn restore(restore: Restore) -> Result<(), Fault> {
-    restore.run(StoreMachine::new(Arc::default()), prepare_restored)
+    let is_backup = matches!(restore.source, Source::Backup(..));
+    restore.run(StoreMachine::new(Arc::default()), |txn| prepare_restored(txn, is_backup))
 }
 
 /// A store node, without its sockets.
@@ -72,6 +82,11 @@ impl Store {
     /// What the node's port must pass other nodes' requests to, whichever group they are of.
     pub fn peer_service(&self) -> Arc<dyn PeerService> {
         Arc::new(Peers(self.shared.clone()))
+    }
+
+    /// Signals whenever this node applies a change of who serves what.
+    pub fn routing_changes(&self) -> watch::Receiver<()> {
+        self.shared.published.routing.subscribe()
     }
 
     /// Health, metrics and administration, for the node's port.

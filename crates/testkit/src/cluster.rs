@@ -11,8 +11,10 @@ use shardwright_client::{Client, Group, Health};
 use tempfile::TempDir;
 
 use crate::{
-    eventually,
     process::{Process, free_address},
+    redis::{ClusterClient, dial_tcp},
+    switchboard::Switchboard,
+    waiting::eventually,
 };
 
 pub struct Cluster {
@@ -22,30 +24,45 @@ pub struct Cluster {
     pub stores: BTreeMap<String, Vec<(Process, String)>>,
     pub client: Client,
     binary: PathBuf,
+    switchboard: Option<Switchboard>,
     /// Last, so that the processes are gone before it is.
     directory: TempDir,
 }
 
-fn bootstrap(addresses: &[String]) -> String {
+/// A value for `--bootstrap`.
+pub fn bootstrap(addresses: &[String]) -> String {
     (1..).zip(addresses).map(|(id, address)| format!("{id}={address}")).collect::<Vec<_>>().join(",")
 }
 
 impl Cluster {
     /// Starts a controller of `nodes` nodes, and waits until it has a leader.
     pub async fn start(binary: impl AsRef<Path>, nodes: usize) -> Self {
+        Self::start_behind(binary, nodes, None).await
+    }
+
+    /// The same, with every call to a node's port going through `switchboard`.
+    pub async fn start_behind(
+        binary: impl AsRef<Path>,
+        nodes: usize,
+        switchboard: Option<Switchboard>,
+    ) -> Self {
         let addresses: Vec<_> = (0..nodes).map(|_| free_address()).collect();
         let client = Client::builder(&addresses).timeout(Duration::from_secs(120)).build().unwrap();
         let (binary, directory) = (binary.as_ref().to_owned(), TempDir::new().unwrap());
-        let mut cluster =
-            Self { controllers: Vec::new(), stores: BTreeMap::new(), addresses, client, binary, directory };
-        let founders = bootstrap(&cluster.addresses);
-        cluster.controllers = (1..=nodes)
-            .map(|id| {
-                cluster.node(&format!("c{id}"), &format!("controller --id {id} --bootstrap {founders}"))
-            })
-            .collect();
+        let (controllers, stores) = Default::default();
+        let mut cluster = Self { controllers, stores, addresses, client, binary, switchboard, directory };
+        let founder = |id| cluster.founder(&format!("c{id}"), "controller", id, &cluster.addresses);
+        cluster.controllers = (1..=nodes).map(founder).collect();
         cluster.client.maps().await.unwrap();
         cluster
+    }
+
+    fn founder(&self, name: &str, words: &str, id: usize, founders: &[String]) -> Process {
+        let words = format!("{words} --id {id} --bootstrap {}", bootstrap(founders));
+        let Some(board) = &self.switchboard else { return self.node(name, &words) };
+        let process = self.node(name, &format!("{words} --listen {}", board.relay(name, &founders[id - 1])));
+        board.register(name, &process);
+        process
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -96,12 +113,11 @@ impl Cluster {
 
     /// Starts a store group, and waits until it has registered.
     pub async fn add_store(&mut self, group: &str, nodes: usize, flags: &str) {
-        let founders = bootstrap(&(0..nodes).map(|_| free_address()).collect::<Vec<_>>());
+        let founders: Vec<_> = (0..nodes).map(|_| free_address()).collect();
         let start = |id| {
             let redis = free_address();
-            let words =
-                format!("store --group {group} --id {id} --bootstrap {founders} --redis {redis} {flags}");
-            (self.node(&format!("{group}-{id}"), &words), redis)
+            let words = format!("store --group {group} --redis {redis} {flags}");
+            (self.founder(&format!("{group}-{id}"), &words, id, &founders), redis)
         };
         let started = (1..=nodes).map(start).collect();
         self.stores.insert(group.to_owned(), started);
@@ -122,6 +138,14 @@ impl Cluster {
     pub async fn join_stores(&self, groups: &[&str]) {
         self.client.map("kv").join(groups.iter().map(|group| (*group, Group::default()))).await.unwrap();
         self.client.map("kv").settled().await.unwrap();
+    }
+
+    pub fn store_node(&mut self, group: &str, place: usize) -> &mut Process {
+        &mut self.stores.get_mut(group).unwrap()[place].0
+    }
+
+    pub fn redis(&self) -> ClusterClient {
+        ClusterClient::new(dial_tcp(), self.redis_addresses())
     }
 
     pub fn redis_addresses(&self) -> Vec<String> {

@@ -4,7 +4,10 @@ use std::{
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
-    sync::atomic::{AtomicU16, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicU16, AtomicU32, Ordering},
+    },
     time::Duration,
 };
 
@@ -26,6 +29,8 @@ pub struct Process {
     command: Command,
     child: Child,
     log: PathBuf,
+    /// Its process id, across restarts.
+    pub(crate) id: Arc<AtomicU32>,
 }
 
 impl Process {
@@ -36,13 +41,14 @@ impl Process {
         let child = command
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
-        Self { child, command, log: log.to_owned() }
+        Self { id: Arc::new(child.id().into()), child, command, log: log.to_owned() }
     }
 
     /// Starts it again with the same command line, killing it first if it runs.
     pub fn restart(&mut self) {
         self.kill();
         self.child = self.command.spawn().unwrap();
+        self.id.store(self.child.id(), Ordering::Relaxed);
     }
 
     pub fn kill(&mut self) {
@@ -71,8 +77,12 @@ impl Process {
         self.exited().await
     }
 
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub async fn exited(&mut self) -> ExitStatus {
-        crate::eventually("a process exits", async || self.child.try_wait().unwrap()).await
+        crate::waiting::eventually("a process exits", async || self.child.try_wait().unwrap()).await
     }
 
     pub fn log(&self) -> String {

@@ -11,6 +11,8 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
+use crate::{guarantee, waiting::PATIENCE};
+
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A reply, with the byte that marks its type.
@@ -29,6 +31,14 @@ impl Value {
 
     pub fn bytes(&self) -> Option<&[u8]> {
         if let Self::Blob(_, bytes) = self { Some(bytes) } else { None }
+    }
+
+    pub fn is_ok(&self) -> bool {
+        matches!(self, Self::Line(b'+', text) if text == "OK")
+    }
+
+    pub fn integer(&self) -> Option<i64> {
+        if let Self::Line(b':', text) = self { text.parse().ok() } else { None }
     }
 
     pub fn items(&self) -> &[Self] {
@@ -147,6 +157,16 @@ impl ClusterClient {
         }
     }
 
+    /// Another client of the same cluster.
+    pub fn fork(&self) -> Self {
+        Self::new(self.dial.clone(), self.seeds.clone())
+    }
+
+    /// The next command starts from the next seed.
+    pub fn forget_routes(&mut self) {
+        self.owners.clear();
+    }
+
     /// Runs a command on `key`. Gives `None` if its outcome is unknown, and CLUSTERDOWN if it was not run in time.
     pub async fn try_call<A: AsRef<[u8]>>(&mut self, key: &[u8], args: &[A]) -> Option<Value> {
         let (range, deadline) = (slot_of_key(key) / 64, Instant::now() + self.reply_timeout);
@@ -185,13 +205,18 @@ impl ClusterClient {
     /// Runs a command that is safe to repeat, until it has a reply. Its key is its second word, or its fifth in ONCE.
     pub async fn call<A: AsRef<[u8]>>(&mut self, args: &[A]) -> Value {
         let key = args[if args[0].as_ref() == b"ONCE" { 4 } else { 1 }].as_ref();
-        for _ in 0..20 {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
             match self.try_call(key, args).await {
                 Some(reply) if reply != "-CLUSTERDOWN" => return reply,
-                _ => {}
+                _ => guarantee!(
+                    "progress",
+                    Instant::now() < deadline,
+                    "no reply for key {}",
+                    key.escape_ascii()
+                ),
             }
         }
-        panic!("no reply for key {}", key.escape_ascii());
     }
 
     /// [`ClusterClient::call`], with the arguments separated by spaces.

@@ -1,10 +1,12 @@
 //! Development tasks that need more than `cargo test` does: other programs, or a release build and time.
 
 mod bench;
+mod chaos;
 mod compat;
 mod examples;
+mod systems;
 
-use std::{env, path::PathBuf, process::Command};
+use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
@@ -23,8 +25,21 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Task {
-    /// Measure, and print ratios. Needs Linux
+    /// Measure, and print ratios. Needs Linux, etcd and valkey-server
     Bench { which: Vec<bench::Bench> },
+    /// Run the simulator; `sim --help` has its options
+    #[command(disable_help_flag = true)]
+    Sim {
+        #[arg(allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// Run real processes under kill -9, SIGSTOP and partitions, and check what clients saw. Needs Linux
+    Chaos {
+        #[arg(long, default_value_t = 0)]
+        seed: u64,
+        #[arg(long = "for", default_value = "1m", value_parser = humantime::parse_duration)]
+        length: Duration,
+    },
     /// Compare the store's replies with Valkey's. Needs valkey-server
     Differential {
         #[arg(long, default_value_t = 0)]
@@ -46,8 +61,10 @@ fn source(path: &str) -> PathBuf {
 
 fn build_for_release() -> Result<PathBuf> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    let status =
-        cargo.args(["build", "--release", "--bins", "--examples"]).current_dir(source("")).status()?;
+    let status = cargo
+        .args(["build", "--quiet", "--release", "--bins", "--examples"])
+        .current_dir(source(""))
+        .status()?;
     ensure!(status.success(), "the build failed");
     Ok(env::current_exe()?.with_file_name("../release"))
 }
@@ -60,6 +77,8 @@ async fn main() -> Result<()> {
     match cli.task {
         Task::Bench { which } => bench::run(&binary, which).await,
         Task::Differential { seed, commands } => compat::differential(&binary, seed, commands).await,
+        Task::Sim { options } => Err(Command::new(built.join("shardwright-sim")).args(options).exec().into()),
+        Task::Chaos { seed, length } => chaos::run(&binary, seed, length).await,
         Task::Clients => compat::clients(&binary).await,
         Task::Examples => examples::run(&built).await,
     }

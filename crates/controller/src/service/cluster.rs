@@ -1,10 +1,14 @@
 //! The controller's own nodes.
 
+use futures::Stream;
 use shardwright_proto::access::{Caller, Need};
 use shardwright_proto::{Code, Error, v1::*};
 use shardwright_replica::{WriteError, api};
 
-use super::dispatch::{Handle, Service};
+use super::{
+    dispatch::{Handle, Service},
+    watch::Streamed,
+};
 use crate::failure::{Failure, Result};
 
 fn not_leader_or(error: Error) -> Failure {
@@ -51,5 +55,16 @@ impl Handle for AuditRequest {
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Audit> {
         api::audit(&service.replica).await.map_err(|_: WriteError| Failure::NotLeader)
+    }
+}
+
+impl Service {
+    pub async fn backup(
+        &self,
+        caller: &Caller,
+    ) -> Streamed<impl Stream<Item = Streamed<BackupChunk>> + use<>> {
+        caller.authorize(Need::Admin)?;
+        let export = self.replica.export().await.map_err(|not_leader| self.explain(not_leader.into()))?;
+        Ok(api::backup_chunks(export, Vec::new()))
     }
 }

@@ -72,6 +72,11 @@ impl Table {
 }
 
 impl Leases {
+    /// The last term that this node led in.
+    pub fn term(&self) -> u64 {
+        self.table.lock().term
+    }
+
     /// Extends the group's lease, unless its expiry has been decided. Tells whether it did.
     pub fn hear(&self, term: u64, map: &Map, group: &Name, party: &Party) -> Result<bool, NotLeader> {
         let mut table = self.table.lock();

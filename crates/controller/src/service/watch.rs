@@ -87,7 +87,7 @@ impl Follower {
     }
 }
 
-type Streamed<T> = std::result::Result<T, Error>;
+pub(super) type Streamed<T> = std::result::Result<T, Error>;
 
 impl Service {
     pub async fn watch(

@@ -3,6 +3,7 @@
 use shardwright_proto::access::{Caller, Need};
 use std::time::Duration;
 
+use shardwright_host::Bug;
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::{Code, Error, MAX_ORDERS, model::Place, v1};
 use tokio::{
@@ -23,6 +24,13 @@ const MAX_WAIT_MS: u64 = 60_000;
 impl Handle for v1::RenewRequest {
     fn need(&self) -> Need<'_> {
         Need::Work(&self.map)
+    }
+
+    fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
+        let is_deluded = Bug::RenewOnDeposedLeader.is_planted()
+            && !service.replica.status().is_leader()
+            && service.leases.term() == service.replica.status().term;
+        is_deluded.then(|| Ok(v1::Standing::default()))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {
@@ -56,6 +64,10 @@ impl Handle for v1::RenewRequest {
 }
 
 impl Service {
+    pub fn pending_orders(&self, map: &str) -> Vec<v1::Order> {
+        self.published.latest().state.map(map).map(|map| all_orders(map, 0).orders).unwrap_or_default()
+    }
+
     /// Waits for `changes`, and tells whether it came before `deadline`.
     async fn long_poll(&self, changes: &mut watch::Receiver<()>, deadline: Instant) -> Result<bool> {
         tokio::select! {
@@ -93,6 +105,14 @@ fn page<'a>(
     v1::Orders { orders: orders.collect(), cursor, place: place.into() }
 }
 
+fn all_orders(map: &Map, cursor: u64) -> v1::Orders {
+    let each =
+        map.ledger.parties().flat_map(|(group, _)| map.ledger.orders_of(group, cursor).take(MAX_ORDERS));
+    let mut orders: Vec<_> = each.collect();
+    orders.sort_unstable_by_key(|(_, order)| order.number);
+    page(map, orders.into_iter(), cursor, Place::Joined)
+}
+
 impl Handle for v1::OrdersRequest {
     fn need(&self) -> Need<'_> {
         Need::Read(&self.map)
@@ -103,13 +123,7 @@ impl Handle for v1::OrdersRequest {
         let map = service.read().await?.state.map(&self.map)?.clone();
         map.check_has_handoffs()?;
         if self.group.is_empty() {
-            let each = map
-                .ledger
-                .parties()
-                .flat_map(|(group, _)| map.ledger.orders_of(group, self.cursor).take(MAX_ORDERS));
-            let mut orders: Vec<_> = each.collect();
-            orders.sort_unstable_by_key(|(_, order)| order.number);
-            return Ok(page(&map, orders.into_iter(), self.cursor, Place::Joined));
+            return Ok(all_orders(&map, self.cursor));
         }
 
         let group = Name::new(&self.group)?;

@@ -8,6 +8,7 @@ mod server;
 
 pub use address::{Address, InvalidAddress};
 pub(crate) use http2::Http2;
+pub use peer::MAX_FRAME_BYTES;
 pub(crate) use peer::PeerPool;
 pub use security::{Security, Stream, Tls, TlsError};
 pub use server::{Server, accept};

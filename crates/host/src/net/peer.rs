@@ -19,7 +19,7 @@ pub(super) const FIRST_BYTE: u8 = 0;
 const WELCOME: u8 = 1;
 const REFUSED: u8 = 0;
 /// Room for the largest command or row, with a message around it.
-const MAX_FRAME_BYTES: usize = 320 << 20;
+pub const MAX_FRAME_BYTES: usize = 320 << 20;
 const MAX_IDLE_PER_ADDRESS: usize = 16;
 
 pub(super) type Connection = BufReader<Box<dyn Stream>>;

@@ -49,10 +49,12 @@ fn number(bytes: &[u8]) -> u64 {
     bytes.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
 }
 
+type Queued = (LogWrite, Synced);
+
 pub(super) struct LogFiles {
     path: PathBuf,
     engine: Arc<Engine>,
-    writer: Option<(mpsc::Sender<(LogWrite, Synced)>, JoinHandle<()>)>,
+    writer: Option<(mpsc::Sender<Queued>, JoinHandle<()>)>,
 }
 
 impl LogFiles {
@@ -156,7 +158,7 @@ struct Writer {
 }
 
 impl Writer {
-    fn run(mut self, queue: &mpsc::Receiver<(LogWrite, Synced)>) {
+    fn run(mut self, queue: &mpsc::Receiver<Queued>) {
         while let Ok(first) = queue.recv() {
             let size = |write: &LogWrite| write.entries.iter().map(|(_, entry)| entry.len()).sum::<usize>();
             let (mut bytes, mut writes, mut waiters) = (size(&first.0), vec![first.0], vec![first.1]);

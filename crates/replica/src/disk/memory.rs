@@ -59,6 +59,7 @@ struct Platter {
     latency: Duration,
     rows: MemoryRows,
     synced_rows: MemoryRows,
+    snapshots_installed: u64,
 }
 
 impl Platter {
@@ -99,6 +100,10 @@ impl MemoryDisk {
     /// The number of entries in the log.
     pub fn log_len(&self) -> usize {
         self.0.lock().log.len()
+    }
+
+    pub fn snapshots_installed(&self) -> u64 {
+        self.0.lock().snapshots_installed
     }
 
     async fn sync_log(self, host: Host) {
@@ -185,6 +190,7 @@ impl Staging for (MemoryDisk, MemoryRows) {
     fn install(self: Box<Self>) -> io::Result<()> {
         let (disk, rows) = *self;
         disk.0.lock().rows = rows;
+        disk.0.lock().snapshots_installed += 1;
         disk.sync_state()
     }
 }

@@ -21,7 +21,7 @@ use crate::{
         state::{Snapshot, SnapshotRows},
         types::Vote,
     },
-    rows::decode,
+    rows::{checked_rows, decode},
     settings::Origin,
 };
 
@@ -183,12 +183,7 @@ impl Inbound {
             return Err(io::Error::other("it is not receiving this snapshot"));
         };
         if chunk.number == incoming.next {
-            let rows = chunk.rows.into_iter().map(|row| (row.key, row.value));
-            let rows: Vec<_> = rows.collect();
-            if rows.iter().any(|(key, _)| !(1..=usize::from(u16::MAX)).contains(&key.len())) {
-                return Err(io::Error::other("the snapshot has a key that no node could store"));
-            }
-            incoming.staging.add(rows).inspect_err(fail)?;
+            incoming.staging.add(checked_rows(chunk.rows)?).inspect_err(fail)?;
             incoming.next += 1;
         }
         Ok(slot.take_if(|_| is_last).map(|incoming| incoming.staging))

@@ -21,7 +21,7 @@ use openraft::{
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
-use shardwright_host::blocking;
+use shardwright_host::{Bug, blocking};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::types::{Entry, LogId, Types, Vote};
@@ -223,8 +223,14 @@ impl RaftLogStorage<Types> for Log {
         let mut memory = self.memory.lock();
         memory.marks.last = entries.last().map(|entry| entry.log_id.into()).or(memory.marks.last);
         let (started, fsync_seconds) = (Instant::now(), self.fsync_seconds.clone());
+        let mut flushed = Some(flushed);
+        if let Some(early) = flushed.take_if(|_| Bug::AckBeforeFsync.is_planted()) {
+            early.io_completed(Ok(()));
+        }
         let synced = move |result| {
-            flushed.io_completed(result);
+            if let Some(flushed) = flushed {
+                flushed.io_completed(result);
+            }
             fsync_seconds.observe(started.elapsed().as_secs_f64());
         };
         self.store(&mut memory, &entries, None, Box::new(synced));

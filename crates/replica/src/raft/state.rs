@@ -57,6 +57,11 @@ pub(crate) fn read_applied(view: &View) -> io::Result<pb::Applied> {
     decode(view.get(APPLIED_KEY)?.unwrap_or_default())
 }
 
+/// The index of the last log entry that went into `view`.
+pub fn applied_index(view: &View) -> io::Result<u64> {
+    Ok(read_applied(view)?.last.map_or(0, |last| last.index))
+}
+
 fn snapshot_of(view: View) -> io::Result<Snapshot> {
     Ok(Snapshot { meta: read_applied(&view)?.try_into()?, snapshot: SnapshotRows::Outgoing(view) })
 }

@@ -28,12 +28,6 @@ async fn churn(map: &Map, count: u64) {
     }
 }
 
-/// A client that knows one node only.
-fn client_of(cluster: &Cluster, node: &str) -> Client {
-    let host = Process::new(&cluster.world, "observer").host();
-    Client::builder([format!("{node}:7400")]).host(host).timeout(Duration::from_secs(3)).build().unwrap()
-}
-
 /// One attempt at a Join, as request `number` of one client.
 async fn numbered_join(cluster: &Cluster, number: u64, group: &str) -> Result<v1::Outcome, Error> {
     let address = format!("{}:7400", cluster.leader("c").await);
@@ -165,7 +159,7 @@ fn a_deposed_leader_never_answers_with_an_old_version() {
             }
             churn(&map, 3).await;
             // The queries are waiting when it wakes, before it has noticed anything.
-            let stale = client_of(&cluster, &old).map("default");
+            let stale = cluster.hasty_client(&old).map("default");
             let wake = async {
                 sleep_ms(50).await;
                 process.resume();
@@ -182,7 +176,7 @@ fn a_failure_says_whether_the_write_may_have_happened() {
     simulate(4, async |world| {
         let cluster = Cluster::start(&world, 3).await;
         let leader = cluster.leader("c").await;
-        let map = client_of(&cluster, &leader).map("default");
+        let map = cluster.hasty_client(&leader).map("default");
         cluster.names("c").iter().filter(|name| **name != leader).for_each(|name| cluster.crash(name));
         // The first attempt enters the log. The later ones are turned away, which proves nothing about the first.
         assert!(map.join([("a", Group::default())]).await.unwrap_err().is_outcome_unknown());
@@ -294,7 +288,7 @@ fn a_follower_that_missed_the_log_catches_up_by_snapshot() {
         cluster.restart(&behind).await;
         cluster.assert_replicas_agree("c").await;
         crate::membership::transfer_to(&cluster, &behind).await;
-        assert_eq!(client_of(&cluster, &behind).map("default").query_version(2).await.unwrap(), early);
+        assert_eq!(cluster.hasty_client(&behind).map("default").query_version(2).await.unwrap(), early);
         assert_eq!(numbered_join(&cluster, 1, "z").await, Ok(first_reply));
         // It plans from a config that it loaded, and the others from one that they built up.
         map.apply(Batch::new().leave("a").join("y", Group::default().with_weight(3))).await.unwrap();

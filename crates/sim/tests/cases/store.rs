@@ -40,14 +40,6 @@ async fn assert_filled(cluster: &Cluster, count: u32) {
     }
 }
 
-pub async fn until_no_leftovers(cluster: &Cluster, groups: &[&str]) {
-    let names: Vec<_> = groups.iter().flat_map(|group| cluster.names(group)).collect();
-    eventually("no rows are left over", async || {
-        names.iter().all(|it| !cluster.machine(it).census().has_leftovers).then_some(())
-    })
-    .await;
-}
-
 #[test]
 fn once_gives_its_first_reply_after_the_shard_has_moved() {
     simulate(1, async |world| {
@@ -94,7 +86,7 @@ fn two_full_rounds_leave_no_rows_behind_and_logs_stay_bounded() {
                 move_key(&cluster, &key_in(shard), group).await;
             }
         }
-        until_no_leftovers(&cluster, &["a", "b", "d"]).await;
+        cluster.until_no_leftovers(&["a", "b", "d"]).await;
         assert_eq!(["a1", "b1", "d1"].map(|name| cluster.machine(name).census().served.len()), [0, 0, 4]);
         assert!(["a1", "b1", "d1"].iter().all(|name| cluster.machine(name).disk.log_len() < 300));
         assert_filled(&cluster, 600).await;

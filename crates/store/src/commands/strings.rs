@@ -138,11 +138,12 @@ pub fn getdel(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 
 pub fn getex(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let options = Options::parse(&args[2..], false)?;
+    let deadline = options.deadline(space.now, &args[0])?;
     let mut entry = space.entry(&args[1])?;
     let (Some(text), Some(value)) = (space.text(&entry)?, entry.value().cloned()) else {
         return Ok(Reply::Null);
     };
-    match options.deadline(space.now, &args[0])? {
+    match deadline {
         Some(deadline) if deadline <= space.now => drop(space.remove(&mut entry)?),
         Some(deadline) => space.store(&mut entry, value, deadline)?,
         None if options.expiry.is_some() && entry.expires_at() != 0 => space.store(&mut entry, value, 0)?,

@@ -131,7 +131,11 @@ impl Connection<'_> {
             // A web page can make a browser send HTTP here, with commands in the body.
             self.session.quit |=
                 [&b"post"[..], b"host:"].iter().any(|word| args[0].eq_ignore_ascii_case(word));
-            Reply::Error(error)
+            if !args[0].eq_ignore_ascii_case(b"exec") {
+                return Reply::Error(error);
+            }
+            (self.session.queued, self.session.watched) = Default::default();
+            Reply::Error(error.replacen("ERR", "EXECABORT Transaction discarded because of:", 1))
         })?;
         let is_open_to_all =
             matches!(spec.run, Run::Local(Local::Auth | Local::Hello | Local::Quit | Local::Reset));

@@ -15,7 +15,7 @@ use crate::{
     resp::{self, Protocol, Reply},
 };
 
-const MAX_NAME_BYTES: usize = 1024;
+const MAX_NAME_BYTES: usize = 32 << 10;
 
 impl Door {
     pub(super) fn local(&self, session: &mut Session, command: Local, args: &[Bytes]) -> Reply {
@@ -128,12 +128,15 @@ impl Door {
 }
 
 fn is_plain(text: &[u8]) -> bool {
-    text.len() <= MAX_NAME_BYTES && text.iter().all(u8::is_ascii_graphic)
+    text.iter().all(u8::is_ascii_graphic)
 }
 
 fn set_name(session: &mut Session, name: &Bytes) -> Answered {
     if !is_plain(name) {
         return Err("ERR Client names cannot contain spaces, newlines or special characters.".to_owned());
+    }
+    if name.len() > MAX_NAME_BYTES {
+        return Err("ERR a client name is larger than the limit of 32 KiB".to_owned());
     }
     session.name = (!name.is_empty()).then(|| Bytes::copy_from_slice(name));
     Ok(Reply::OK)

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use shardwright_client::{Order, Step, internal::Duty};
-use shardwright_host::Task;
+use shardwright_host::{Bug, Task};
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout, timeout_at},
@@ -63,6 +63,9 @@ impl Orders {
                 (now.delivered, now.last_pull)
             };
             if delivered {
+                if Bug::DeleteBeforeInstall.is_planted() {
+                    self.copier.step(shard, epoch, Logged::Drop(true)).await?;
+                }
                 return Ok(());
             }
             let heard = timeout_at(last_pull.max(frozen) + TARGET_SILENCE, progress.changed()).await;

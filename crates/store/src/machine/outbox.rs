@@ -17,7 +17,7 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use shardwright_host::blocking;
+use shardwright_host::{Bug, blocking};
 use shardwright_replica::{Changes, prefix_end, successor};
 use tokio::{
     sync::watch,
@@ -172,7 +172,9 @@ impl Transfer {
                 }
             }
             progress.snapshot = snapshot.clone();
-            progress.frozen_at = (shard.released == self.epoch).then_some(live.clock_floor);
+            let is_frozen =
+                shard.released == self.epoch || (Bug::IgnoreEpoch.is_planted() && shard.released != 0);
+            progress.frozen_at = is_frozen.then_some(live.clock_floor);
             before != (progress.noted.len(), progress.frozen_at)
         });
         let progress = self.progress.borrow();
@@ -203,7 +205,10 @@ impl Transfer {
         } else {
             blocking(|| self.next_rows(&mut sender))?
         };
-        let chunk = Chunk { transfer: self.id, ..chunk };
+        let mut chunk = Chunk { transfer: self.id, ..chunk };
+        if Bug::LeaveRetriesBehind.is_planted() {
+            chunk.rows.retain(|row| !row.retries);
+        }
         sender.sent = Some((number, chunk.clone()));
         Ok(Ok(chunk))
     }

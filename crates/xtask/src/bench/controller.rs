@@ -1,31 +1,20 @@
-//! What must not grow: a Move's cost with the map, and a node's memory and start-up with its history.
+//! What must grow slowly or not at all: the cost of a Move and of a Join with the map, and a node's memory and
+//! start-up with its history.
 
-use std::{path::Path, time::Duration};
+use std::{hint::black_box, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use shardwright_client::{Group, Map, Mode, NewMap};
+use shardwright_client::Map;
+use shardwright_placement::{Change, Config, Group, Name, plan};
 use shardwright_testkit::Cluster;
 
 use super::latencies::{Latencies, compare, compare_memory};
+use crate::systems::ours;
 
 const MOVES: u32 = 3000;
 const WRITERS: u32 = 100;
 const RESTARTS: usize = 5;
-
-/// All its shards start on `a`.
-async fn new_map(cluster: &Cluster, shards: u32) -> Result<Map> {
-    let map = cluster.client.map(
-        cluster
-            .client
-            .create_map(NewMap::new(format!("m{shards}"), shards, Mode::Table))
-            .await?
-            .name
-            .as_str(),
-    );
-    map.join([("a", Group::default()), ("b", Group::default().with_weight(0))]).await?;
-    Ok(map)
-}
 
 async fn flip(map: &Map, shard: u32, turn: u32) -> Result<()> {
     ensure!(map.move_shard(shard, ["b", "a"][turn as usize % 2]).await?.changed, "a Move changed nothing");
@@ -37,7 +26,7 @@ pub async fn move_cost(binary: &Path) -> Result<()> {
     let cluster = Cluster::start(binary, 3).await;
     let mut cases = Vec::new();
     for shards in [10, 1 << 20] {
-        cases.push((new_map(&cluster, shards).await?, shards, Latencies::default()));
+        cases.push((ours::table(&cluster, shards).await?, shards, Latencies::default()));
     }
     for turn in 0..MOVES {
         for (map, shards, latencies) in &mut cases {
@@ -52,7 +41,7 @@ pub async fn move_cost(binary: &Path) -> Result<()> {
 pub async fn history(binary: &Path) -> Result<()> {
     println!("History, one node: 100,000 versions and 1,000,000");
     let mut cluster = Cluster::start(binary, 1).await;
-    let (map, mut results) = (new_map(&cluster, WRITERS).await?, Vec::<(u64, u64, Duration)>::new());
+    let (map, mut results) = (ours::table(&cluster, WRITERS).await?, Vec::<(u64, u64, Duration)>::new());
     for more in [100_000, 900_000] {
         let writer = async |shard| {
             for turn in 0..more / WRITERS {
@@ -78,5 +67,31 @@ pub async fn history(binary: &Path) -> Result<()> {
     compare_memory("memory while writing", results[0].0, results[1].0);
     compare_memory("memory after a restart", results[0].1, results[1].1);
     compare("kill -9 to the first query, median", results[0].2, results[1].2);
+    Ok(())
+}
+
+pub async fn planner() -> Result<()> {
+    const GROUPS: usize = 10_000;
+    println!("One pass that copies and counts the assignment, and planning a Join; {GROUPS} groups");
+    let join = |number: usize| Ok(Change::Join(Name::new(&format!("g{number}"))?, Group::default()));
+    let (founders, newcomer) = ((0..GROUPS).map(join).collect::<Result<Vec<_>>>()?, [join(GROUPS)?]);
+    for shards in [250_000, 500_000, 1_000_000] {
+        let config = plan(&Config::empty(shards), &founders)?.config;
+        let (owners, mut passes, mut plans) =
+            (config.packed_owners(), Latencies::default(), Latencies::default());
+        let pass = || {
+            let (copy, mut counts) = (black_box(&owners).clone(), vec![0u32; GROUPS + 1]);
+            copy.iter().for_each(|&owner| counts[owner as usize] += 1);
+            (copy, counts)
+        };
+        for _ in 0..50 {
+            black_box(passes.time(async { pass() }).await);
+            ensure!(
+                plans.time(async { plan(&config, &newcomer) }).await?.delta.moves.len()
+                    == shards as usize / (GROUPS + 1)
+            );
+        }
+        compare(&format!("{shards} shards, median"), passes.quantile(0.5), plans.quantile(0.5));
+    }
     Ok(())
 }

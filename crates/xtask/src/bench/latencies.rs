@@ -13,6 +13,18 @@ impl Latencies {
         result
     }
 
+    pub fn push(&mut self, latency: Duration) {
+        self.0.push(latency);
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     /// 0.5 is the median, and 1 the longest.
     pub fn quantile(&self, quantile: f64) -> Duration {
         let mut sorted = self.0.clone();

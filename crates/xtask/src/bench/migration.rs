@@ -1,4 +1,4 @@
-//! Moves one shard between two groups of three nodes, while a client writes to it without rest.
+//! Moves shards between two groups of three nodes, while a client writes without rest.
 
 use std::{
     cell::Cell,
@@ -7,90 +7,149 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use futures::future::try_join;
-use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use shardwright_testkit::{Cluster, ClusterClient, dial_tcp};
+use futures::{FutureExt, future::try_join};
+use shardwright_client::shard_of_key;
+use shardwright_testkit::Cluster;
+use tokio::time::sleep;
 
 use super::latencies::{Latencies, compare, compare_memory};
 
+const SHARDS: u32 = 4;
 const VALUE_BYTES: usize = 4000;
 const VALUES_PER_MSET: usize = 50;
 /// A write that ends this close to the change of holder counts as held by the hand-off.
-const AROUND_HAND_OFF: Duration = Duration::from_millis(100);
+const AROUND_HAND_OFF: Duration = Duration::from_millis(20);
+const MOVES: usize = 3;
 
-struct Measured {
-    median: Duration,
-    at_hand_off: Duration,
-    longest: Duration,
-    took: Duration,
-    peak_memory: u64,
-}
-
-pub async fn pause(binary: &Path) -> Result<()> {
-    println!("Moving a shard under writes, with --cache 64MiB: 10 MB and 1 GB");
-    let (small, large) = (measure(binary, 10_000_000).await?, measure(binary, 1_000_000_000).await?);
-    compare("the move", small.took, large.took);
-    compare("a write meanwhile, median", small.median, large.median);
-    compare("the longest write at the hand-off", small.at_hand_off, large.at_hand_off);
-    compare("the longest write in the whole move", small.longest, large.longest);
-    compare_memory("the highest peak memory of a node", small.peak_memory, large.peak_memory);
-    Ok(())
-}
-
-async fn measure(binary: &Path, bytes: usize) -> Result<Measured> {
-    let mut cluster = Cluster::start(binary, 1).await;
-    cluster.run("map create kv --shards 1 --mode durable").await;
+/// The group `a` holds the shards 0 and 1, and `b` the other two. Shard 0 has `bytes` of random data.
+async fn start(binary: &Path, bytes: usize) -> Result<Cluster> {
+    let mut cluster = Cluster::start(binary, 3).await;
+    cluster.run(&format!("map create kv --shards {SHARDS} --mode durable")).await;
     for group in ["a", "b"] {
-        cluster.add_store(group, 3, "--cache 64MiB").await;
+        cluster.add_store(group, 3, "").await;
     }
     cluster.join_stores(&["a", "b"]).await;
-    let (mut redis, mut rng) =
-        (ClusterClient::new(dial_tcp(), cluster.redis_addresses()), SmallRng::seed_from_u64(0));
-    for batch in 0..bytes / VALUE_BYTES / VALUES_PER_MSET {
+    let mut redis = cluster.redis();
+    for tag in keys_in(&[0], "tag").take(bytes / VALUE_BYTES / VALUES_PER_MSET) {
         let mut args = vec![b"MSET".to_vec()];
         for number in 0..VALUES_PER_MSET {
             let mut value = vec![0; VALUE_BYTES];
-            rng.fill(&mut value[..]);
-            args.extend([format!("{{{batch}}}{number}").into_bytes(), value]);
+            rand::fill(&mut value[..]);
+            args.extend([format!("{{{tag}}}{number}").into_bytes(), value]);
         }
-        ensure!(redis.call(&args).await == "+OK");
+        ensure!(redis.call(&args).await.is_ok());
     }
+    Ok(cluster)
+}
 
-    let map = cluster.client.map("kv");
-    let (mut router, is_over, mut latencies, mut writes) =
-        (map.router().await?, Cell::new(false), Latencies::default(), Vec::new());
+fn keys_in(shards: &[u32], prefix: &str) -> impl Iterator<Item = String> {
+    (0..)
+        .map(move |n: u32| format!("{prefix}{n}"))
+        .filter(|key| shards.contains(&shard_of_key(key.as_bytes(), SHARDS)))
+}
+
+/// When each write to `shards` ended and how long it took, for as long as `meanwhile` runs.
+async fn writing<T>(
+    cluster: &Cluster,
+    shards: &[u32],
+    meanwhile: impl Future<Output = Result<T>>,
+) -> Result<(Vec<(Instant, Duration)>, T)> {
+    let (keys, is_over): (Vec<_>, _) = (keys_in(shards, "hot").take(100).collect(), Cell::new(false));
+    let mut redis = cluster.redis();
+    for key in &keys {
+        redis.call(&["SET", key, "first"]).await;
+    }
     let writer = async {
-        while !is_over.get() {
-            let (key, began) = (format!("hot{}", writes.len() % 1000), Instant::now());
-            ensure!(latencies.time(redis.call(&["SET", &key, "value"])).await == "+OK");
+        let mut writes = Vec::new();
+        for key in keys.iter().cycle().take_while(|_| !is_over.get()) {
+            let began = Instant::now();
+            ensure!(redis.call(&["SET", key, "value"]).await.is_ok());
             writes.push((Instant::now(), began.elapsed()));
         }
-        Ok(())
+        Ok(writes)
     };
-    let mover = async {
-        let started = Instant::now();
-        map.move_shard(0, "b").await?;
-        while router.route_shard(0).holder.as_deref() != Some("b") {
-            router.changed().await;
-        }
-        let changed = Instant::now();
-        tokio::time::sleep(AROUND_HAND_OFF).await;
-        is_over.set(true);
-        anyhow::Ok((changed, changed - started))
+    try_join(writer, async { meanwhile.await.inspect(|_| is_over.set(true)) }).await
+}
+
+/// Moves shard 0 to the other group. Gives when its holder changed, and how long that took.
+async fn hand_off(cluster: &Cluster) -> Result<(Instant, Duration)> {
+    let map = cluster.client.map("kv");
+    let (mut router, started) = (map.router().await?, Instant::now());
+    let target = if router.route_shard(0).holder.as_deref() == Some("a") { "b" } else { "a" };
+    map.move_shard(0, target).await?;
+    while router.route_shard(0).holder.as_deref() != Some(target) {
+        router.changed().await;
+    }
+    let changed = Instant::now();
+    sleep(AROUND_HAND_OFF * 5).await;
+    Ok((changed, changed - started))
+}
+
+#[derive(Default)]
+struct Moves {
+    took: Latencies,
+    writes: Latencies,
+    /// The longest write at each hand-off.
+    pauses: Latencies,
+}
+
+async fn move_under_writes(cluster: &Cluster, count: usize) -> Result<Moves> {
+    let mut moves = Moves::default();
+    for _ in 0..count {
+        let (writes, (changed, took)) = writing(cluster, &[0], hand_off(cluster)).await?;
+        let held = writes.iter().filter(|&&(ended, took)| {
+            ended + AROUND_HAND_OFF >= changed && ended - took <= changed + AROUND_HAND_OFF
+        });
+        moves.pauses.push(held.map(|(_, latency)| *latency).max().unwrap_or_default());
+        writes.iter().for_each(|(_, latency)| moves.writes.push(*latency));
+        moves.took.push(took);
+    }
+    Ok(moves)
+}
+
+pub async fn by_size(binary: &Path) -> Result<()> {
+    println!("Moving a shard under writes {MOVES} times, with the default cache of 64 MiB: 10 MB and 1 GB");
+    let mut results = Vec::new();
+    for bytes in [10_000_000, 1_000_000_000] {
+        let cluster = start(binary, bytes).await?;
+        let moves = move_under_writes(&cluster, MOVES).await?;
+        results.push((
+            moves,
+            cluster.stores.values().flatten().map(|(node, _)| node.memory("VmHWM")).max().unwrap_or(0),
+        ));
+    }
+    let [(small, small_peak), (large, large_peak)] = &results[..] else {
+        unreachable!("there are two sizes")
     };
-    let ((), (changed, took)) = try_join(writer, mover).await?;
-    let around = writes.iter().filter(|(ended, _)| *ended + AROUND_HAND_OFF >= changed);
-    Ok(Measured {
-        median: latencies.quantile(0.5),
-        at_hand_off: around.map(|(_, latency)| *latency).max().unwrap_or_default(),
-        longest: latencies.quantile(1.0),
-        took,
-        peak_memory: cluster
-            .stores
-            .values()
-            .flatten()
-            .map(|(node, _)| node.memory("VmHWM"))
-            .max()
-            .unwrap_or(0),
-    })
+    compare("the move, median", small.took.quantile(0.5), large.took.quantile(0.5));
+    compare("a write meanwhile, median", small.writes.quantile(0.5), large.writes.quantile(0.5));
+    compare("the pause at the hand-off, median", small.pauses.quantile(0.5), large.pauses.quantile(0.5));
+    compare("the pause at the hand-off, longest", small.pauses.quantile(1.0), large.pauses.quantile(1.0));
+    compare("the longest write at any time", small.writes.quantile(1.0), large.writes.quantile(1.0));
+    compare_memory("the highest peak memory of a node", *small_peak, *large_peak);
+    Ok(())
+}
+
+pub async fn disturbance(binary: &Path) -> Result<()> {
+    println!("A write's median, and the pause of a 1 MB shard in 20 hand-offs");
+    let moves = move_under_writes(&start(binary, 1_000_000).await?, 20).await?;
+    compare("median pause", moves.writes.quantile(0.5), moves.pauses.quantile(0.5));
+    compare("longest pause", moves.writes.quantile(0.5), moves.pauses.quantile(1.0));
+
+    println!("Writes to the other shards of both groups: at rest, and while a 100 MB shard moves");
+    let (cluster, mut rest, mut during) =
+        (start(binary, 100_000_000).await?, Latencies::default(), Latencies::default());
+    let mut took = Latencies::default();
+    for _ in 0..MOVES {
+        sleep(Duration::from_secs(5)).await;
+        let (writes, ()) = writing(&cluster, &[1, 2], sleep(Duration::from_secs(3)).map(Ok)).await?;
+        writes.iter().for_each(|(_, latency)| rest.push(*latency));
+        let (writes, (_, one)) = writing(&cluster, &[1, 2], hand_off(&cluster)).await?;
+        writes.iter().for_each(|(_, latency)| during.push(*latency));
+        took.push(one);
+    }
+    compare("median", rest.quantile(0.5), during.quantile(0.5));
+    compare("p99", rest.quantile(0.99), during.quantile(0.99));
+    println!("  the move, median: {:.1?}", took.quantile(0.5));
+    Ok(())
 }

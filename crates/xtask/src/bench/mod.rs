@@ -1,17 +1,41 @@
-//! Benchmarks. Each compares two cases within one run, on real processes with real disks.
+//! Benchmarks. Each compares cases within one run, on real processes with real disks.
 
 mod controller;
+mod elections;
 mod latencies;
+mod load;
 mod migration;
+mod scale;
+mod versus;
+mod watchers;
 mod workers;
 
 use std::path::Path;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Bench {
+    /// The store's SET and GET against etcd and Valkey
+    Store,
+    /// The controller's Move and Query against etcd
+    Controller,
+    /// A change reaching 1,000 watchers, against etcd
+    Watchers,
+    /// From killing the leader to the next write, against etcd
+    Election,
+    /// Five minutes at full load, which must cause no election
+    Steady,
+    /// The store with more keys, more data and more groups
+    Scale,
+    /// A hand-off's pause, and what a migration does to other shards
+    Handoff,
+    /// Moving a 1 GB shard under writes against a 10 MB one
+    Migration,
+    /// Planning a Join against one pass over the assignment
+    Planner,
     /// A Move on the largest map against one on a small map
     Move,
     /// Memory and restart time after 1,000,000 versions against 100,000
@@ -20,18 +44,26 @@ pub enum Bench {
     Workers,
     /// From killing a worker to its shards being served again
     Failover,
-    /// Moving a 1 GB shard under writes against a 10 MB one
-    Migration,
 }
 
 pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     for bench in if which.is_empty() { Bench::value_variants() } else { &which } {
         match bench {
+            Bench::Store => versus::store(binary).await?,
+            Bench::Controller => versus::controller(binary).await?,
+            Bench::Watchers => watchers::fan_out(binary).await?,
+            Bench::Election => elections::after_a_kill(binary).await?,
+            Bench::Steady => elections::under_load(binary).await?,
+            Bench::Scale => scale::run(binary).await?,
+            Bench::Handoff => migration::disturbance(binary).await?,
+            Bench::Migration => migration::by_size(binary).await?,
+            Bench::Planner => controller::planner().await?,
             Bench::Move => controller::move_cost(binary).await?,
             Bench::History => controller::history(binary).await?,
             Bench::Workers => workers::crowd(binary).await?,
             Bench::Failover => workers::failover(binary).await?,
-            Bench::Migration => migration::pause(binary).await?,
         }
     }
     Ok(())

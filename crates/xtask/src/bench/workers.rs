@@ -49,11 +49,6 @@ async fn until_admitted(worker: &Worker, shards: u32, count: usize) {
 
 pub async fn crowd(binary: &Path) -> Result<()> {
     println!("{WORKERS} workers, {SHARDS} shards, a lease of 10 s, three nodes");
-    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: files.maximum, ..files },
-    )?;
     let cluster = Cluster::start(binary, 3).await;
     let settings = MapSettings::new().min_groups(WORKERS as u32);
     cluster.client.create_map(NewMap::new("crowd", SHARDS, Mode::Leased).settings(settings)).await?;

@@ -1,12 +1,13 @@
 //! Sends the same random commands to the store and to Valkey in cluster mode, and compares the replies.
 
-use std::{collections::BTreeMap, path::Path, process::Command};
+use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Result, ensure};
 use rand::{SeedableRng, rngs::SmallRng};
 use shardwright_testkit::{Cluster, Connection, Process, Value, dial_tcp, eventually, free_address};
 
 use super::generator;
+use crate::systems::valkey;
 
 pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()> {
     let mut cluster = Cluster::start(binary, 1).await;
@@ -32,25 +33,9 @@ pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()>
 
 async fn start_valkey(cluster: &Cluster) -> (Process, String) {
     let address = free_address();
-    let (host, port) = address.split_once(':').unwrap_or_default();
-    let mut command = Command::new("valkey-server");
-    command.args([
-        "--bind",
-        host,
-        "--port",
-        port,
-        "--cluster-enabled",
-        "yes",
-        "--save",
-        "",
-        "--protected-mode",
-        "no",
-    ]);
     // The store's limit on a value, and a hash that keeps its order whatever is in it.
-    command
-        .args(["--proto-max-bulk-len", "16mb", "--hash-max-listpack-value", "1mb"])
-        .current_dir(cluster.path(""));
-    let process = cluster.spawn("valkey", command);
+    let flags = "--cluster-enabled yes --proto-max-bulk-len 16mb --hash-max-listpack-value 1mb";
+    let process = valkey::server(cluster, "valkey", &address, flags);
     let mut connection = eventually("Valkey listens", async || dial_tcp()(address.clone()).await.ok()).await;
     connection.run("CLUSTER ADDSLOTSRANGE 0 16383").await;
     eventually("Valkey serves", async || (connection.run("EXISTS k").await == ":0").then_some(())).await;

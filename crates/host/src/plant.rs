@@ -1,0 +1,44 @@
+//! Bugs that the simulator switches on, to prove that its checks would catch them. A release build has none.
+
+use std::cell::Cell;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bug {
+    /// A node that believes that it leads answers reads without asking a quorum.
+    ReadWithoutBarrier,
+    /// The log reports an entry as stored before it is synced.
+    AckBeforeFsync,
+    /// A hand-off does not copy the records of `ONCE`.
+    LeaveRetriesBehind,
+    /// The old holder deletes its copy before the new one has installed its own.
+    DeleteBeforeInstall,
+    /// A holder takes a release at any epoch for the release of this hand-off.
+    IgnoreEpoch,
+    /// A controller node renews leases until it hears of a later term.
+    RenewOnDeposedLeader,
+}
+
+thread_local! {
+    static PLANTED: Cell<Option<Bug>> = const { Cell::new(None) };
+}
+
+impl Bug {
+    pub const ALL: [Self; 6] = [
+        Self::ReadWithoutBarrier,
+        Self::AckBeforeFsync,
+        Self::LeaveRetriesBehind,
+        Self::DeleteBeforeInstall,
+        Self::IgnoreEpoch,
+        Self::RenewOnDeposedLeader,
+    ];
+
+    /// Switches on `bug`, and no other, for the code that runs on this thread.
+    pub fn plant(bug: Option<Self>) {
+        PLANTED.set(bug);
+    }
+
+    #[inline]
+    pub fn is_planted(self) -> bool {
+        cfg!(debug_assertions) && PLANTED.get() == Some(self)
+    }
+}

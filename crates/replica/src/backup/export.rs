@@ -1,0 +1,44 @@
+//! One cluster's state as a series of parts, read as they are asked for.
+
+use std::io;
+
+use bytes::Bytes;
+use prost::Message;
+
+use crate::{
+    pb::{self, backup_part::Kind},
+    rows::{Chunks, View},
+};
+
+pub struct Export {
+    /// The state that is exported.
+    pub view: View,
+    begin: Option<pb::Identity>,
+    /// Absent after the last part.
+    chunks: Option<Chunks>,
+}
+
+impl Export {
+    pub(crate) fn new(pb::Identity { purpose, cluster, .. }: pb::Identity, view: View) -> Self {
+        let begin = Some(pb::Identity { purpose, cluster, ..Default::default() });
+        Self { begin, chunks: Some(Chunks::new(view.clone())), view }
+    }
+}
+
+impl Iterator for Export {
+    type Item = io::Result<Bytes>;
+
+    fn next(&mut self) -> Option<io::Result<Bytes>> {
+        let kind = match self.begin.take() {
+            Some(identity) => Ok(Kind::Begin(identity)),
+            None => self.chunks.as_mut()?.read().map(|rows| match rows.is_empty() {
+                true => Kind::End(true),
+                false => Kind::Rows(pb::backup_part::Rows {
+                    rows: rows.into_iter().map(|(key, value)| pb::Row { key, value }).collect(),
+                }),
+            }),
+        };
+        self.chunks.take_if(|_| matches!(kind, Ok(Kind::End(_)) | Err(_)));
+        Some(kind.map(|kind| pb::BackupPart { kind: Some(kind) }.encode_to_vec().into()))
+    }
+}

@@ -1,0 +1,66 @@
+//! What a seed draws before it starts. Each leaves some kinds of fault out, because a run with all of them at once
+//! spends its time with no leader, and reaches little else.
+
+use std::time::Duration;
+
+use crate::{
+    cluster::Hardware,
+    world::{Faults, World},
+};
+
+pub(super) const GROUPS: [&str; 3] = ["a", "b", "d"];
+pub(super) const WORKERS: [&str; 2] = ["w1", "w2"];
+pub(super) const SHARDS: u32 = 4;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Fault {
+    /// One node loses power.
+    Crash,
+    /// A whole cluster does.
+    Outage,
+    Pause,
+    Isolation,
+    OneWayCut,
+    /// The controller's leader and a worker, on one side of a partition.
+    Split,
+    ClockStep,
+    /// A crash, or a change of mind, that waits for a hand-off to reach one of its steps.
+    Ambush,
+    WorkerCrash,
+    WorkerPause,
+}
+
+#[derive(Debug)]
+pub(super) struct Mix {
+    pub faults: Vec<Fault>,
+    pub rounds: u32,
+    pub network: Faults,
+    pub hardware: Hardware,
+    pub group_sizes: [u64; 3],
+    pub replaces_a_node: bool,
+    /// The longest pauses between a client's calls, and between changes of the map.
+    pub client_pause: Duration,
+    pub change_pause: Duration,
+}
+
+impl Mix {
+    pub fn draw(world: &World) -> Self {
+        use Fault::*;
+        let millis = |choices: &[u64]| Duration::from_millis(world.choose(choices));
+        let all = [Crash, Outage, Pause, Isolation, OneWayCut, Split, ClockStep, WorkerCrash, WorkerPause];
+        let rate = || world.choose(&[0.0, 0.0, 0.01, 0.05]);
+        Self {
+            faults: all.into_iter().filter(|_| world.chance(0.5)).chain([Ambush]).collect(),
+            rounds: world.pick(2..6),
+            network: Faults { loss: rate(), duplication: rate(), delay: millis(&[0, 2, 10]) },
+            hardware: Hardware {
+                log_bytes: world.choose(&[1 << 10, 4 << 10, 64 << 10]),
+                sync_latency: millis(&[1, 4, 30]),
+            },
+            group_sizes: [3, world.choose(&[1, 3]), 1],
+            replaces_a_node: world.chance(0.3),
+            client_pause: millis(&[60, 200]),
+            change_pause: millis(&[300, 1000]),
+        }
+    }
+}

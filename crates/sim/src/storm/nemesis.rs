@@ -1,0 +1,150 @@
+//! The faults.
+
+use std::time::Duration;
+
+use futures::future::join;
+use shardwright_client::{Batch, Step};
+use shardwright_proto::FromWire;
+use tokio::time::{sleep, timeout};
+
+use super::{
+    mix::{Fault, WORKERS},
+    report::Rare,
+    scene::Scene,
+};
+use crate::cluster::CONTROLLER;
+
+/// Long enough for an election and then a whole lease.
+const LONGEST_FAULT: Duration = Duration::from_millis(2200);
+const AMBUSH_WAIT: Duration = Duration::from_secs(1);
+
+impl Scene<'_> {
+    /// One or two faults, for a while, and then their repair.
+    pub async fn disturb(&self) {
+        let second = async {
+            if self.world.chance(0.3) {
+                self.sleep_up_to(LONGEST_FAULT / 4).await;
+                self.inflict(self.world.choose(&self.mix.faults)).await;
+            }
+        };
+        join(self.inflict(self.world.choose(&self.mix.faults)), second).await;
+        self.sleep_up_to(self.world.choose(&[LONGEST_FAULT / 10, LONGEST_FAULT, LONGEST_FAULT])).await;
+        self.heal().await;
+        self.sleep_up_to(LONGEST_FAULT / 3).await;
+    }
+
+    pub async fn heal(&self) {
+        self.note("heal");
+        self.world.heal();
+        for name in self.cluster.names("") {
+            match self.cluster.machine(&name) {
+                machine if machine.is_running() => machine.process.resume(),
+                _ => self.cluster.restart(&name).await,
+            }
+        }
+        self.crew.borrow().values().for_each(|(process, _)| process.resume());
+    }
+
+    /// A leader more often than not.
+    fn any_node(&self, group: &str) -> String {
+        let leader = self.cluster.apparent_leader(group).filter(|_| self.world.chance(0.6));
+        leader.unwrap_or_else(|| self.world.choose(&self.cluster.names(group)))
+    }
+
+    async fn inflict(&self, fault: Fault) {
+        let (world, cluster, group) = (&self.world, &self.cluster, self.any_cluster());
+        let (node, worker) = (self.any_node(group), world.choose(&WORKERS));
+        let note = |whom: &str| self.note(format_args!("{fault:?}: {whom}"));
+        match fault {
+            Fault::Crash => self.crash(&node),
+            Fault::Outage => cluster.names(group).iter().for_each(|name| self.crash(name)),
+            Fault::Pause => {
+                note(&node);
+                cluster.machine(&node).process.pause();
+            }
+            Fault::Isolation => {
+                note(&node);
+                world.separate(&node, "*");
+            }
+            Fault::OneWayCut => {
+                let other =
+                    world.choose(&["*".to_owned(), self.any_node(group), self.any_node(self.any_cluster())]);
+                let (from, to) = if world.chance(0.5) { (node, other) } else { (other, node) };
+                note(&format!("{from} to {to}"));
+                world.cut(&from, &to);
+            }
+            Fault::Split => {
+                let Some(leader) = cluster.apparent_leader(CONTROLLER) else { return };
+                note(&format!("{leader} and {worker}"));
+                let others = cluster.names("").into_iter().chain(WORKERS.map(str::to_owned));
+                for other in others.filter(|name| *name != leader && name != worker) {
+                    world.separate(&leader, &other);
+                    world.separate(worker, &other);
+                }
+                sleep(LONGEST_FAULT / 2).await;
+            }
+            Fault::ClockStep => {
+                let millis = world.pick(-60_000..60_000);
+                note(&format!("{node} by {millis} ms"));
+                cluster.machine(&node).process.step_clock(millis);
+            }
+            Fault::WorkerCrash => {
+                note(worker);
+                self.crew.borrow()[worker].0.kill();
+            }
+            Fault::WorkerPause => {
+                note(worker);
+                self.crew.borrow()[worker].0.pause();
+            }
+            Fault::Ambush => self.ambush().await,
+        }
+    }
+
+    fn crash(&self, node: &str) {
+        let machine = self.cluster.machine(node);
+        let leads = self.cluster.apparent_leader(&machine.group).as_deref() == Some(node);
+        let concerns = |group: &str| machine.group == CONTROLLER || machine.group == group;
+        let orders = self
+            .pending_orders()
+            .into_iter()
+            .filter(|it| leads && (concerns(&it.group) || concerns(&it.peer)));
+        let steps: std::collections::BTreeSet<_> =
+            orders.map(|it| Step::from_wire(it.step).unwrap()).collect();
+        self.note(format_args!("Crash: {node}, during {steps:?}"));
+        steps.into_iter().for_each(|step| self.reach(Rare::CrashDuring(step), 1));
+        self.cluster.crash(node);
+    }
+
+    async fn ambush(&self) {
+        let step =
+            self.world.choose(&[Step::Prepare, Step::Release, Step::Release, Step::Acquire, Step::Drop]);
+        let lying_in_wait = async {
+            loop {
+                match self.pending_orders().into_iter().find(|order| order.step == i32::from(step)) {
+                    Some(order) => return order,
+                    None => sleep(Duration::from_millis(2)).await,
+                }
+            }
+        };
+        let Ok(order) = timeout(AMBUSH_WAIT, lying_in_wait).await else { return };
+        self.sleep_up_to(self.mix.hardware.sync_latency * 2 + self.mix.network.delay).await;
+        if step == Step::Release && self.world.chance(0.5) {
+            self.note(format_args!("Ambush: shard {} back to {}", order.shard, order.group));
+            let change = self.configs.change(&self.map, Batch::new().move_shard(order.shard, &order.group));
+            let is_regrant = |it: &shardwright_proto::v1::Order| {
+                (it.shard, &it.group, it.step, &*it.peer)
+                    == (order.shard, &order.group, Step::Acquire.into(), "")
+            };
+            // Another fault may be keeping the controller down.
+            let mut change = std::pin::pin!(change);
+            if timeout(AMBUSH_WAIT, &mut change).await.is_err() {
+                self.heal().await;
+                change.await;
+            }
+            return self
+                .reach(Rare::TurnedBackAtRelease, self.pending_orders().iter().any(is_regrant).into());
+        }
+        let victim = self.world.choose(&[CONTROLLER, &order.group, &order.peer]);
+        self.cluster.apparent_leader(victim).inspect(|leader| self.crash(leader));
+    }
+}

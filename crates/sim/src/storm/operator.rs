@@ -1,0 +1,107 @@
+//! What goes on during the faults: changes of the map and of members, workers that come back, and checks.
+
+use std::time::Duration;
+
+use futures::{FutureExt, future::join_all};
+use shardwright_replica::{MemberChange, Origin};
+use shardwright_testkit::{eventually, guarantee};
+use tokio::time::{sleep, timeout};
+
+use super::{
+    mix::{GROUPS, WORKERS},
+    report::Rare,
+    scene::Scene,
+};
+use crate::cluster::{CONTROLLER, address};
+
+const GLANCE: Duration = Duration::from_millis(20);
+
+impl Scene<'_> {
+    pub async fn keep_changing(&self) {
+        let mut rng = self.world.fork_rng();
+        while !self.is_calm.get() {
+            self.configs.change(&self.map, self.configs.any_change(&GROUPS, &mut rng)).await;
+            self.sleep_up_to(self.mix.change_pause).await;
+        }
+    }
+
+    /// Asks any node, and does not wait long for one that is stopped before it asks the next.
+    pub async fn keep_querying(&self) {
+        let reader = async |_| {
+            while !self.is_calm.get() {
+                let node = self.world.choose(&self.cluster.names(CONTROLLER));
+                self.configs.query(&self.cluster.hasty_client(&node).map("kv")).await;
+                self.sleep_up_to(Duration::from_millis(600)).await;
+            }
+        };
+        join_all((0..3).map(reader)).await;
+    }
+
+    pub async fn keep_auditing(&self) {
+        while !self.is_calm.get() {
+            self.cluster.audit(self.any_cluster()).await;
+            self.sleep_up_to(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Starts a worker again after a crash, and now and then stops one in good order.
+    pub async fn keep_workers(&self) {
+        while !self.is_calm.get() {
+            self.sleep_up_to(Duration::from_secs(1)).await;
+            let name = self.world.choose(&WORKERS);
+            let (process, worker) = self.crew.borrow()[name].clone();
+            if !process.is_dead() && self.world.chance(0.2) {
+                let leaves = self.world.chance(0.5);
+                self.note(format_args!("{name} {}", if leaves { "leaves" } else { "restarts" }));
+                let stopping = async { if leaves { worker.leave().await } else { worker.restart().await } };
+                timeout(Duration::from_secs(1), stopping).await.ok();
+                process.kill();
+            }
+            self.revive_workers().await;
+        }
+    }
+
+    pub async fn revive_workers(&self) {
+        for name in WORKERS {
+            if self.crew.borrow()[name].0.is_dead() {
+                let started = self.workers.start(name).await;
+                self.crew.borrow_mut().insert(name, started);
+            }
+        }
+    }
+
+    pub async fn replace_a_node(&self) {
+        self.sleep_up_to(Duration::from_secs(2)).await;
+        let (group, old, new) = (self.world.choose(&[CONTROLLER, GROUPS[0]]), self.world.pick(1..=3), 4);
+        self.note(format_args!("{group}{new} is to replace {group}{old}"));
+        self.cluster.install(group, new, Origin::Learner).await;
+        let change = MemberChange::Replace { old, new, address: address(&format!("{group}{new}")) };
+        eventually("the node is replaced", async || {
+            let leader = self.cluster.machine(&self.cluster.apparent_leader(group)?);
+            timeout(Duration::from_secs(2), leader.node().change_members(change.clone())).await.ok()?.ok()
+        })
+        .await;
+        self.note(format_args!("{group}{old} is scrapped"));
+        self.cluster.scrap(&format!("{group}{old}"));
+        self.reach(Rare::NodeReplaced, 1);
+    }
+
+    /// Runs for as long as the scenario does.
+    pub async fn keep_watch(&self) -> ! {
+        let mut snapshots = 0;
+        loop {
+            let machines: Vec<_> =
+                self.cluster.names("").iter().map(|name| self.cluster.machine(name)).collect();
+            for machine in machines.iter().filter(|it| it.is_running()) {
+                let fault = machine.node().failed().now_or_never();
+                guarantee!("no node stops", fault.is_none(), "{} met {fault:?}", machine.process.name);
+            }
+            let stores = machines.into_iter().filter(|it| it.group != CONTROLLER);
+            let installed = stores.map(|it| it.disk.snapshots_installed()).sum();
+            if std::mem::replace(&mut snapshots, installed) < installed && !self.pending_orders().is_empty() {
+                self.reach(Rare::SnapshotDuringMigration, 1);
+            }
+            sleep(GLANCE).await;
+        }
+    }
+}

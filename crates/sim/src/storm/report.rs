@@ -1,0 +1,43 @@
+//! What a run leaves behind.
+
+use std::collections::BTreeMap;
+
+use shardwright_client::Step;
+
+/// States that a run has to be lucky to reach. A batch of seeds that never reaches one has not tested it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rare {
+    /// The holder, the target or the controller's leader crashed while this step of a store's hand-off was pending.
+    CrashDuring(Step),
+    TurnedBackAtRelease,
+    SnapshotDuringMigration,
+    LeaseExpired,
+    NodeReplaced,
+    UnknownOutcome,
+}
+
+impl Rare {
+    pub const ALL: [Self; 9] = [
+        Self::CrashDuring(Step::Prepare),
+        Self::CrashDuring(Step::Release),
+        Self::CrashDuring(Step::Acquire),
+        Self::CrashDuring(Step::Drop),
+        Self::TurnedBackAtRelease,
+        Self::SnapshotDuringMigration,
+        Self::LeaseExpired,
+        Self::NodeReplaced,
+        Self::UnknownOutcome,
+    ];
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// What was done to the cluster, and when.
+    pub trace: Vec<String>,
+    pub reached: BTreeMap<Rare, u64>,
+    pub calls: u64,
+    pub versions: u64,
+    /// Of every message and its time. Zero after a failure.
+    pub digest: u64,
+    pub failure: Option<String>,
+}

@@ -1,0 +1,158 @@
+//! The three phases.
+
+use std::{
+    cell::{Cell, RefCell},
+    panic::{self, AssertUnwindSafe},
+    sync::Once,
+};
+
+use futures::join;
+use shardwright_client::Batch;
+use shardwright_host::Bug;
+use shardwright_testkit::{eventually, guarantee};
+
+use super::{
+    mix::{GROUPS, SHARDS, WORKERS},
+    report::{Rare, Report},
+    scene::Scene,
+};
+use crate::{
+    cluster::CONTROLLER,
+    world::{Faults, simulate},
+};
+
+thread_local! {
+    /// Present during a run: the first panic on this thread, whichever task it was in.
+    static FIRST_PANIC: RefCell<Option<Option<String>>> = const { RefCell::new(None) };
+}
+
+fn capture_panics() {
+    let usual = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        FIRST_PANIC.with_borrow_mut(|run| match run {
+            Some(first) => drop(first.get_or_insert_with(|| info.to_string())),
+            None => usual(info),
+        });
+    }));
+}
+
+/// Runs one seed, with `bug` planted.
+pub fn run(seed: u64, bug: Option<Bug>) -> Report {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(capture_panics);
+    FIRST_PANIC.set(Some(None));
+    Bug::plant(bug);
+    let report = RefCell::new(Report::default());
+    let digest = panic::catch_unwind(AssertUnwindSafe(|| {
+        simulate(seed, async |world| {
+            let scene = Scene::set(world, &report).await;
+            tokio::select! {
+                biased;
+                never = scene.keep_watch() => never,
+                () = scene.play() => {}
+            }
+        })
+    }));
+    Bug::plant(None);
+    Report { digest: digest.unwrap_or(0), failure: FIRST_PANIC.take().flatten(), ..report.into_inner() }
+}
+
+impl Scene<'_> {
+    async fn play(&self) {
+        self.storm().await;
+        self.heal_a_quorum().await;
+        self.heal_all().await;
+    }
+
+    async fn storm(&self) {
+        self.world.set_faults(self.mix.network);
+        let is_replacing = Cell::new(self.mix.replaces_a_node);
+        let members = async {
+            if is_replacing.get() {
+                self.replace_a_node().await;
+                is_replacing.set(false);
+            }
+        };
+        let faults = async {
+            for _ in (0..).take_while(|&round| round < self.mix.rounds || is_replacing.get()) {
+                self.disturb().await;
+            }
+            self.world.set_faults(Faults::default());
+            self.is_calm.set(true);
+            self.keys.stop();
+            // Before anything has had time to recover, one node of each cluster that can spare it is lost.
+            for group in GROUPS.into_iter().chain([CONTROLLER]) {
+                if let nodes @ [_, _, _] = &self.cluster.names(group)[..] {
+                    self.lose(&self.world.choose(nodes));
+                }
+            }
+        };
+        let clients =
+            self.keys.run(|| self.cluster.redis(), self.world.pick(0..u64::MAX), self.mix.client_pause);
+        join!(
+            faults,
+            members,
+            clients,
+            self.keep_changing(),
+            self.keep_querying(),
+            self.keep_auditing(),
+            self.keep_workers()
+        );
+    }
+
+    fn lose(&self, node: &str) {
+        self.note(format_args!("{node} stays out"));
+        match self.world.pick(0..3) {
+            0 => self.cluster.crash(node),
+            1 => self.world.separate(node, "*"),
+            _ => self.cluster.machine(node).process.pause(),
+        }
+    }
+
+    async fn heal_a_quorum(&self) {
+        self.revive_workers().await;
+        let config = self.map.query().await.unwrap();
+        let other = config.groups.keys().find(|&group| Some(group) != config.shards[0].as_ref());
+        self.configs
+            .change(&self.map, other.iter().fold(Batch::new(), |it, to| it.move_shard(0, to.as_str())))
+            .await;
+        eventually("a quorum settles the map", async || self.map.status().await.ok().filter(|it| it.settled))
+            .await;
+        self.keys.touch_all(&mut self.cluster.redis()).await;
+        self.workers.settled(&WORKERS).await;
+    }
+
+    async fn heal_all(&self) {
+        self.heal().await;
+        eventually("no order is pending", async || {
+            self.map
+                .status()
+                .await
+                .ok()
+                .filter(|it| it.settled && it.groups.iter().all(|group| group.orders == 0))
+        })
+        .await;
+        self.cluster.until_no_leftovers(&GROUPS).await;
+        futures::future::join_all(
+            GROUPS.into_iter().chain([CONTROLLER]).map(|it| self.cluster.assert_replicas_agree(it)),
+        )
+        .await;
+        let served = |group| self.cluster.machine(&self.cluster.names(group)[0]).census().served.into_keys();
+        let mut served: Vec<_> = GROUPS.into_iter().flat_map(served).collect();
+        served.sort_unstable();
+        guarantee!("one owner", served.iter().copied().eq(0..SHARDS), "the groups serve {served:?}");
+
+        self.keys.check(&mut self.cluster.redis()).await;
+        let versions = self.configs.check(&self.map).await;
+        let (calls, unknown) = self.keys.counts();
+        let history = self.workers.map.history(None, None).await.unwrap();
+        self.reach(
+            Rare::LeaseExpired,
+            history.events.iter().filter(|it| it.reason.contains("expired")).count() as u64,
+        );
+        self.reach(Rare::UnknownOutcome, unknown as u64);
+        self.note(format_args!("checked {calls} calls and {versions} versions"));
+        let report = &mut *self.report.borrow_mut();
+        (report.calls, report.versions) = (calls as u64, versions);
+    }
+}

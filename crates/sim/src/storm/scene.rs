@@ -1,0 +1,90 @@
+//! What the parts of a storm share.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    sync::Arc,
+    time::Duration,
+};
+
+use shardwright_client::{Map, MapSettings, Mode, Worker};
+use shardwright_proto::v1;
+use shardwright_testkit::history::{ConfigHistory, KeyHistory};
+
+use super::{
+    mix::{GROUPS, Mix, SHARDS, WORKERS},
+    report::{Rare, Report},
+};
+use crate::{
+    cluster::{CONTROLLER, Cluster},
+    process::Process,
+    workers::Workers,
+    world::World,
+};
+
+pub(super) struct Scene<'a> {
+    pub world: World,
+    pub mix: Mix,
+    pub cluster: Cluster,
+    pub map: Map,
+    pub workers: Workers,
+    /// Each worker's latest process.
+    pub crew: RefCell<BTreeMap<&'static str, (Arc<Process>, Worker)>>,
+    pub keys: KeyHistory,
+    pub configs: ConfigHistory,
+    pub is_calm: Cell<bool>,
+    pub report: &'a RefCell<Report>,
+}
+
+impl<'a> Scene<'a> {
+    pub async fn set(world: World, report: &'a RefCell<Report>) -> Self {
+        let mix = Mix::draw(&world);
+        report.borrow_mut().trace.push(format!("{mix:?}"));
+        let cluster = Cluster::start_on(&world, 3, mix.hardware).await;
+        cluster.forbid_double_owners();
+        cluster.add_store(SHARDS, &GROUPS.into_iter().zip(mix.group_sizes).collect::<Vec<_>>(), 2).await;
+        let workers = Workers::new(&cluster, SHARDS, Mode::Leased, MapSettings::new()).await;
+        workers.map.configure(MapSettings::new().lease(Duration::from_secs(1))).await.unwrap();
+        let mut crew = BTreeMap::new();
+        for name in WORKERS {
+            crew.insert(name, workers.start(name).await);
+        }
+        // These four keys are in four shards.
+        let (map, keys) = (cluster.client.map("kv"), KeyHistory::new((0..4).map(|n| format!("key{n}"))));
+        let configs = ConfigHistory::new(&map).await;
+        Self {
+            world,
+            mix,
+            cluster,
+            map,
+            workers,
+            crew: crew.into(),
+            keys,
+            configs,
+            is_calm: false.into(),
+            report,
+        }
+    }
+
+    pub fn note(&self, event: impl std::fmt::Display) {
+        self.report.borrow_mut().trace.push(format!("{:8.3}s  {event}", self.world.now().as_secs_f64()));
+    }
+
+    pub fn reach(&self, rare: Rare, times: u64) {
+        *self.report.borrow_mut().reached.entry(rare).or_default() += times;
+    }
+
+    pub async fn sleep_up_to(&self, limit: Duration) {
+        tokio::time::sleep(limit.mul_f64(self.world.pick(0.01..1.0))).await;
+    }
+
+    pub fn any_cluster(&self) -> &'static str {
+        self.world.choose(&[CONTROLLER, CONTROLLER, GROUPS[0], GROUPS[0], GROUPS[1], GROUPS[2]])
+    }
+
+    /// Seen from inside the controller's leader, so that no fault hides them.
+    pub fn pending_orders(&self) -> Vec<v1::Order> {
+        let leader = self.cluster.apparent_leader(CONTROLLER);
+        leader.map(|name| self.cluster.machine(&name).pending_orders("kv")).unwrap_or_default()
+    }
+}

@@ -1,0 +1,20 @@
+//! Clients that record what they did and saw, and the checks on those records. The simulator and the fault runs on
+//! real processes use the same ones.
+
+mod configs;
+mod keys;
+mod linearizable;
+
+pub use configs::ConfigHistory;
+pub use keys::KeyHistory;
+
+/// What starts the message of a failed check, as opposed to that of any other panic.
+pub const VIOLATION: &str = "violation of";
+
+/// Fails the run unless a named guarantee holds.
+#[macro_export]
+macro_rules! guarantee {
+    ($name:literal, $holds:expr, $($detail:tt)+) => {
+        assert!($holds, "{} {}: {}", $crate::history::VIOLATION, $name, format_args!($($detail)+))
+    };
+}

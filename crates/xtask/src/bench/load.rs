@@ -1,0 +1,87 @@
+//! The load generator. Each client has a connection of its own, and sends its next request when it has a reply.
+
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+
+use super::latencies::Latencies;
+use crate::systems::{Driver, VALUE_BYTES};
+
+pub const KEYS: u32 = 10_000;
+const WARM_UP: Duration = Duration::from_millis(500);
+pub const RUN: Duration = Duration::from_secs(3);
+/// Each figure is the median of this many runs, and the systems take turns.
+pub const ROUNDS: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct Measured {
+    pub per_second: f64,
+    pub median: Duration,
+    pub p99: Duration,
+}
+
+impl fmt::Display for Measured {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.1}k/s, median {:.2?}, p99 {:.2?}", self.per_second / 1000.0, self.median, self.p99)
+    }
+}
+
+impl Measured {
+    pub fn median_of(runs: &[Self]) -> Self {
+        fn middle<T: PartialOrd + Copy>(values: impl Iterator<Item = T>) -> T {
+            let mut values: Vec<_> = values.collect();
+            values.sort_by(|a, b| a.partial_cmp(b).expect("no figure is NaN"));
+            values[values.len() / 2]
+        }
+        Self {
+            per_second: middle(runs.iter().map(|run| run.per_second)),
+            median: middle(runs.iter().map(|run| run.median)),
+            p99: middle(runs.iter().map(|run| run.p99)),
+        }
+    }
+}
+
+/// Runs `clients` clients for `length`, each on random keys out of `keys`.
+pub async fn drive<D: Driver>(
+    connect: impl AsyncFn(usize) -> Result<D>,
+    clients: usize,
+    keys: u32,
+    length: Duration,
+) -> Result<Measured> {
+    let mut drivers = Vec::new();
+    for number in 0..clients {
+        drivers.push(connect(number).await?);
+    }
+    let starts = Instant::now() + WARM_UP;
+    let client = |(seed, mut driver): (u64, D)| {
+        tokio::spawn(async move {
+            let (mut rng, mut latencies, mut value) =
+                (SmallRng::seed_from_u64(seed), Latencies::default(), [0; VALUE_BYTES]);
+            let mut began = Instant::now();
+            while began < starts + length {
+                rng.fill(&mut value);
+                driver.request(rng.random_range(0..keys), &value).await?;
+                let ended = Instant::now();
+                if began >= starts {
+                    latencies.push(ended - began);
+                }
+                began = ended;
+            }
+            anyhow::Ok(latencies)
+        })
+    };
+    let mut all = Latencies::default();
+    for latencies in try_join_all((0..).zip(drivers).map(client)).await? {
+        all.extend(latencies?);
+    }
+    Ok(Measured {
+        per_second: all.count() as f64 / length.as_secs_f64(),
+        median: all.quantile(0.5),
+        p99: all.quantile(0.99),
+    })
+}

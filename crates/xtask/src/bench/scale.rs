@@ -1,0 +1,34 @@
+//! The store with more keys, with more data than its cache, and with more groups.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
+use crate::systems::{Work, ours};
+
+/// At 116 bytes each, over three times the default cache of 64 MiB.
+const MANY_KEYS: u32 = 2_000_000;
+
+pub async fn run(binary: &Path) -> Result<()> {
+    println!("Store SET with 256 clients, and GET with 64");
+    let mut base = None;
+    for (groups, keys) in [(1, KEYS), (1, 10 * KEYS), (1, MANY_KEYS), (2, KEYS), (4, KEYS)] {
+        let cluster = ours::store(binary, groups).await;
+        let store = ours::primaries(&cluster).await?;
+        store.fill(keys).await?;
+        let (mut writes, mut reads) = (Vec::new(), Vec::new());
+        for _ in 0..ROUNDS {
+            writes.push(drive(async |_| store.connect(Work::Write).await, 256, keys, RUN).await?);
+            reads.push(drive(async |_| store.connect(Work::Read).await, 64, keys, RUN).await?);
+        }
+        let both = [writes, reads].map(|runs| Measured::median_of(&runs));
+        let peak =
+            cluster.stores.values().flatten().map(|(node, _)| node.memory("VmHWM") >> 20).max().unwrap_or(0);
+        println!("  groups: {groups}, keys: {keys}, peak memory of a node: {peak} MiB");
+        for ((name, measured), base) in ["SET", "GET"].into_iter().zip(both).zip(*base.get_or_insert(both)) {
+            println!("    {name} {measured}; {:.2}x the first", measured.per_second / base.per_second);
+        }
+    }
+    Ok(())
+}

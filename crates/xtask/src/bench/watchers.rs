@@ -1,0 +1,64 @@
+//! From sending a change to its reaching the last of many watchers, each with a connection to one of the nodes.
+
+use std::{path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+use shardwright_client::Client;
+use shardwright_testkit::Cluster;
+use tokio::{sync::mpsc, time::sleep};
+
+use super::latencies::{Latencies, compare};
+use crate::systems::{
+    Driver, VALUE_BYTES, Work,
+    etcd::Etcd,
+    ours::{self, ControllerDriver},
+};
+
+const WATCHERS: usize = 1000;
+const CHANGES: usize = 100;
+
+pub async fn fan_out(binary: &Path) -> Result<()> {
+    println!("A change reaching the last of {WATCHERS} watchers: etcd and Shardwright");
+    let cluster = Cluster::start(binary, 3).await;
+    let (etcd, map, (arrived, mut arrivals)) =
+        (Etcd::start(&cluster).await, ours::table(&cluster, 10).await?, mpsc::unbounded_channel());
+    let mut watchers = tokio::task::JoinSet::new();
+    for place in (0..3).cycle().take(WATCHERS) {
+        let (mut theirs, signal) = (etcd.connect(place, Work::Read).watch(0).await?, arrived.clone());
+        watchers.spawn(async move {
+            while let Ok(Some(watched)) = theirs.message().await {
+                watched.events.iter().for_each(|_| _ = signal.send(()));
+            }
+        });
+        let (mut ours, signal) =
+            (Client::new([&cluster.addresses[place]])?.map(map.name()).watch(None).await?, arrived.clone());
+        watchers.spawn(async move { while ours.next().await.is_ok() && signal.send(()).is_ok() {} });
+    }
+    let mut theirs = (etcd.connect(etcd.leader().await, Work::Write), Latencies::default());
+    let leader = &cluster.addresses[cluster.leader().await];
+    let mut ours = (ControllerDriver::connect(leader, &map, 0, Work::Write).await?, Latencies::default());
+    for _ in 0..CHANGES {
+        one_change(&mut theirs, &mut arrivals).await?;
+        one_change(&mut ours, &mut arrivals).await?;
+    }
+    compare("median", theirs.1.quantile(0.5), ours.1.quantile(0.5));
+    compare("p99", theirs.1.quantile(0.99), ours.1.quantile(0.99));
+    Ok(())
+}
+
+async fn one_change(
+    (writer, latencies): &mut (impl Driver, Latencies),
+    arrivals: &mut mpsc::UnboundedReceiver<()>,
+) -> Result<()> {
+    sleep(Duration::from_millis(50)).await;
+    let change = async {
+        writer.request(0, &[0; VALUE_BYTES]).await?;
+        for _ in 0..WATCHERS {
+            arrivals.recv().await;
+        }
+        Ok(())
+    };
+    tokio::time::timeout(Duration::from_secs(30), latencies.time(change))
+        .await
+        .context("a watcher missed a change")?
+}

@@ -1,0 +1,9 @@
+//! The systems that are compared, as three nodes each on loopback, with a client for each native protocol.
+
+mod driver;
+pub mod etcd;
+pub mod ours;
+pub mod resp;
+pub mod valkey;
+
+pub use driver::{Driver, VALUE_BYTES, Work};

@@ -1,0 +1,85 @@
+//! Shardwright at its defaults.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use shardwright_client::{Client, Group, Map, Mode, NewMap};
+use shardwright_testkit::{Cluster, dial_tcp, eventually};
+
+use super::{
+    driver::{Driver, Work},
+    resp::Primaries,
+};
+
+/// A controller of three nodes, and `groups` joined store groups of three, named from `g0` up.
+pub async fn store(binary: &Path, groups: usize) -> Cluster {
+    let (mut cluster, names) = (Cluster::start(binary, 3).await, ["g0", "g1", "g2", "g3"]);
+    for group in &names[..groups] {
+        cluster.add_store(group, 3, "").await;
+    }
+    cluster.join_stores(&names[..groups]).await;
+    cluster
+}
+
+/// The place of a store group's leader among its nodes.
+pub async fn store_leader(cluster: &Cluster, group: &str) -> usize {
+    eventually("a store group has a leader", async || {
+        for (place, (_, address)) in cluster.stores[group].iter().enumerate() {
+            let info = dial_tcp()(address.clone()).await.ok()?.run("INFO replication").await;
+            if String::from_utf8_lossy(info.bytes()?).contains("role:master") {
+                return Some(place);
+            }
+        }
+        None
+    })
+    .await
+}
+
+pub async fn primaries(cluster: &Cluster) -> Result<Primaries> {
+    let mut addresses = Vec::new();
+    for (group, nodes) in &cluster.stores {
+        addresses.push(nodes[store_leader(cluster, group).await].1.clone());
+    }
+    let holders = cluster.client.map("kv").status().await?.holders;
+    let places =
+        holders.iter().flatten().filter_map(|holder| cluster.stores.keys().position(|it| *it == **holder));
+    Ok(Primaries { addresses, places: places.collect(), must_wait: false })
+}
+
+/// A table map whose shards all start on `a`, and can be moved to `b`.
+pub async fn table(cluster: &Cluster, shards: u32) -> Result<Map> {
+    let name = format!("m{shards}");
+    cluster.client.create_map(NewMap::new(&name, shards, Mode::Table)).await?;
+    let map = cluster.client.map(name);
+    map.join([("a", Group::default()), ("b", Group::default().with_weight(0))]).await?;
+    Ok(map)
+}
+
+/// Moves one shard to and fro, or queries the newest config.
+pub struct ControllerDriver {
+    map: Map,
+    shard: u32,
+    is_on_a: bool,
+    work: Work,
+}
+
+impl ControllerDriver {
+    pub async fn connect(address: &str, map: &Map, shard: usize, work: Work) -> Result<Self> {
+        let map = Client::new([address])?.map(map.name());
+        let is_on_a = map.query().await?.shards[shard].as_deref() == Some("a");
+        Ok(Self { map, shard: shard as u32, is_on_a, work })
+    }
+}
+
+impl Driver for ControllerDriver {
+    async fn request(&mut self, _: u32, _: &[u8]) -> Result<()> {
+        if self.work == Work::Read {
+            ensure!(self.map.query().await?.version > 0, "the map is empty");
+            return Ok(());
+        }
+        self.is_on_a = !self.is_on_a;
+        let outcome = self.map.move_shard(self.shard, if self.is_on_a { "a" } else { "b" }).await?;
+        ensure!(outcome.changed, "a Move changed nothing");
+        Ok(())
+    }
+}

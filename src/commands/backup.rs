@@ -1,0 +1,143 @@
+//! `backup`: the controller, and with `--store` every group of one map.
+//!
+//! A node fixes its state when its stream opens. So hand-offs are held only until every group's stream is open and
+//! each shard is served in exactly one of them, and go on while the data is read.
+
+use std::{
+    fs::File,
+    io::BufWriter,
+    path::{self, Path},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use bytesize::ByteSize;
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream::BoxStream};
+use serde::Serialize;
+use shardwright_client::{Client, Health, Map, MapSettings, Mode, Name, Status};
+use shardwright_proto::{CallError, v1::BackupChunk};
+use shardwright_replica::backup::{Backup, BackupWriter};
+use shardwright_store::Report;
+use tempfile::NamedTempFile;
+use tokio::time::{Instant, sleep};
+
+use super::{context::Context, members::group_client};
+use crate::{process::Signals, render::text::ranges};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// One cluster's state, of which only the first chunk has been read.
+struct Opened {
+    epochs: Vec<u64>,
+    chunks: BoxStream<'static, Result<BackupChunk>>,
+}
+
+#[derive(Serialize)]
+struct Saved<'a> {
+    file: String,
+    bytes: u64,
+    holds: Vec<&'a str>,
+}
+
+pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", file.display());
+    ensure!(!file.is_dir(), "{} is a directory; name a file", file.display());
+    // An older backup of that name stays until this one is whole.
+    let folder = path::absolute(file)?.parent().map(Path::to_owned).with_context(cannot_write)?;
+    let (draft, mut signals) =
+        (NamedTempFile::with_prefix_in(".backup-", &folder).with_context(cannot_write)?, Signals::listen()?);
+
+    let mut clusters = vec![open(&cx.client).await?];
+    if let Some(store) = store {
+        let map = cx.client.map(store.as_str());
+        let must_pause = !store_status(&map).await?.map.paused;
+        let opening = async {
+            hold(&map, must_pause, true).await?;
+            open_groups(cx, &map).await
+        };
+        let groups = signals.unless_interrupted(opening).await;
+        hold(&map, must_pause, false)
+            .await
+            .with_context(|| format!("hand-offs are still held; run `shardwright resume --map {store}`"))?;
+        clusters.extend(groups?);
+    }
+    signals.unless_interrupted(write(draft.as_file(), clusters)).await?;
+
+    let (backup, bytes) = (Backup::open(draft.path())?, draft.as_file().metadata()?.len());
+    draft.persist(file).with_context(cannot_write)?;
+    File::open(folder)?.sync_all()?;
+    cx.show(
+        &Saved { file: file.display().to_string(), bytes, holds: backup.purposes().collect() },
+        |saved| {
+            format!("Wrote {} to {}:\n  the {}", ByteSize(bytes), saved.file, saved.holds.join("\n  the "))
+        },
+    );
+    Ok(())
+}
+
+async fn hold(map: &Map, is_ours_to_change: bool, paused: bool) -> Result<()> {
+    if is_ours_to_change {
+        map.configure(MapSettings::new().paused(paused)).await?;
+    }
+    Ok(())
+}
+
+async fn store_status(map: &Map) -> Result<Status> {
+    let status = map.status().await?;
+    ensure!(status.map.mode == Mode::Durable, "map {} is not a store's; check --store", map.name());
+    Ok(status)
+}
+
+async fn open(client: &Client) -> Result<Opened> {
+    let broke_off = |status| {
+        anyhow::Error::from(CallError::from(status).into_error(false)).context("the backup broke off")
+    };
+    let mut chunks = client.transport().backup().await?.map_err(broke_off).boxed();
+    let first = chunks.try_next().await?.context("a node sent an empty backup")?;
+    Ok(Opened {
+        epochs: first.epochs.clone(),
+        chunks: futures::stream::iter([Ok(first)]).chain(chunks).boxed(),
+    })
+}
+
+/// A hand-off that was already in flight can make a shard show in no group or in two, and then this tries again.
+async fn open_groups(cx: &Context<'_>, map: &Map) -> Result<Vec<Opened>> {
+    let deadline = Instant::now() + cx.client.transport().timeout;
+    loop {
+        let status = store_status(map).await?;
+        let groups = status.groups.iter().filter(|it| {
+            it.unfinished + it.target > 0
+                || Report::from_json(&it.report).is_some() && it.health == Health::Up
+        });
+        let opening = groups.map(async |group| {
+            async { open(&group_client(cx, group)?).await }
+                .await
+                .with_context(|| format!("cannot back up group {}", group.name))
+        });
+        let problem = match try_join_all(opening).await {
+            Ok(opened) => {
+                let copies =
+                    |shard: u32| opened.iter().filter(|it| it.epochs.get(shard as usize) > Some(&0)).count();
+                match &(0..status.map.shards).filter(|&shard| copies(shard) != 1).collect::<Vec<_>>()[..] {
+                    [] => return Ok(opened),
+                    shards => format!("no single group serves shards {}", ranges(shards)),
+                }
+            }
+            Err(error) => format!("{error:#}"),
+        };
+        if Instant::now() >= deadline {
+            bail!("{problem}. No backup was written. See `shardwright status --map {}`", map.name());
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+async fn write(file: &File, clusters: Vec<Opened>) -> Result<()> {
+    let mut writer = BackupWriter::new(BufWriter::new(file))?;
+    for Opened { mut chunks, .. } in clusters {
+        while let Some(chunk) = chunks.try_next().await? {
+            writer.add(&chunk.part).context("cannot write the backup")?;
+        }
+    }
+    writer.finish().and_then(|()| file.sync_all()).context("cannot write the backup")
+}

@@ -1,0 +1,59 @@
+// Requests to the controller that served the page. The only POST is a dry run.
+
+const TIMEOUT_MS = 20_000;
+
+/** The controller answered with an error. */
+export class Refusal extends Error {
+  /** @param {{code: string, message: string, help?: string}} error */
+  constructor({ code, message, help }) {
+    super(help ? `${message}; ${help}` : message);
+    this.code = code;
+  }
+}
+
+/** @param {string} token */
+export function useToken(token) {
+  sessionStorage.setItem("token", token.trim());
+}
+
+export function hasToken() {
+  return sessionStorage.getItem("token") !== null;
+}
+
+/**
+ * @template T
+ * @param {string} path
+ * @param {RequestInit} [options]
+ * @returns {Promise<T>}
+ */
+export async function ask(path, options) {
+  const headers = new Headers(hasToken() ? { authorization: `Bearer ${sessionStorage.getItem("token")}` } : {});
+  const response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const body = await response.json();
+  if (!response.ok) {
+    throw new Refusal(body.error);
+  }
+  return body;
+}
+
+/**
+ * @param {string} map
+ * @param {string} route
+ * @param {Record<string, number | null>} [query] A null is left out.
+ */
+export function pathOf(map, route, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value !== null);
+  return `maps/${encodeURIComponent(map)}/${route}?${given.map(([name, value]) => `${name}=${value}`).join("&")}`;
+}
+
+/**
+ * @param {string} map
+ * @param {string} route
+ * @param {number} version
+ * @param {object} change
+ * @returns {Promise<Delta>}
+ */
+export function dryRun(map, route, version, change) {
+  const path = `${pathOf(map, route, { if_version: version })}&dry_run=true`;
+  return ask(path, { method: "POST", body: JSON.stringify(change) });
+}

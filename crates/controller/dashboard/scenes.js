@@ -1,0 +1,63 @@
+// What there is to show: the map as it is, as it was at a version, or as it would be after a plan.
+
+import { summary } from "./words.js";
+
+/**
+ * @param {Status} status
+ * @param {Config} config
+ * @returns {Scene}
+ */
+export function live(status, config) {
+  return {
+    title: "Holders now",
+    note: "",
+    holders: status.holders,
+    moving: new Map(status.unsettled.map((shard) => [shard, config.shards[shard]])),
+    pins: new Set(config.pins),
+    groups: status.groups.map((it) => ({ ...it, before: it.held, after: it.target, status: it })),
+  };
+}
+
+/**
+ * @param {string} title
+ * @param {Omit<Config, "version">} after
+ * @param {Delta} delta What led to `after`.
+ * @returns {Scene}
+ */
+function changed(title, after, delta) {
+  const blank = { servers: [], weight: 0, before: 0, after: 0 };
+  const names = [...Object.keys(after.groups), ...delta.left].sort();
+  const described = new Map(Object.entries(after.groups));
+  /** @type {Map<Holder, GroupRow>} */
+  const rows = new Map(names.map((name) => [name, { ...blank, ...described.get(name), name }]));
+  const moving = new Map(delta.moves.map(({ shard, from }) => [shard, from]));
+  for (const [shard, holder] of after.shards.entries()) {
+    const [from, to] = [rows.get(moving.has(shard) ? (moving.get(shard) ?? null) : holder), rows.get(holder)];
+    if (from) from.before += 1;
+    if (to) to.after += 1;
+  }
+  const note = summary(delta) || "nothing changes";
+  return { title, note, holders: after.shards, moving, pins: new Set(after.pins), groups: [...rows.values()] };
+}
+
+/**
+ * @param {Config} config
+ * @param {Version} version
+ */
+export function past(config, version) {
+  return changed(`Targets at version ${config.version}`, config, version);
+}
+
+/**
+ * @param {Config} config
+ * @param {Delta} plan
+ */
+export function planned(config, plan) {
+  const [shards, unpinned] = [[...config.shards], new Set(plan.unpinned)];
+  for (const { shard, to } of plan.moves) {
+    shards[shard] = to;
+  }
+  const groups = { ...config.groups, ...plan.joined, ...plan.updated };
+  const pins = config.pins.filter((shard) => !unpinned.has(shard));
+  return changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins }, plan);
+}

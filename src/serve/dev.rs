@@ -110,6 +110,7 @@ fn welcome(args: &DevArgs, directory: &Path) -> String {
         "Shardwright is ready. Ctrl-C stops it.
 
   controller  {controllers} (gRPC and HTTP)
+  dashboard   http://127.0.0.1:{port}/
   store       127.0.0.1:{redis_port} to {last_redis} (Redis Cluster): groups g1 and g2, and the spare {SPARE}
   data        {directory}{kept}
 

@@ -1,8 +1,14 @@
 //! The binary, as real processes on loopback.
 
+mod backup;
 mod cli;
 mod crashes;
+#[cfg(target_os = "linux")]
+mod disk_faults;
+mod formats;
 mod http;
+mod load;
+mod operations;
 mod restore;
 mod security;
 mod store;

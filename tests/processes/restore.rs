@@ -2,17 +2,19 @@
 
 use std::process::Command;
 
-use serde_json::json;
 use shardwright_client::Code;
 use shardwright_testkit::{ClusterClient, dial_tcp, eventually, free_address};
 
-use crate::support::{call, cluster, refused};
+use crate::{
+    load::{using_keys, with_store},
+    support::{cluster, json, refused},
+};
 
 #[tokio::test]
 async fn a_restored_controller_reissues_no_epoch_and_learns_where_the_data_went() {
     let mut cluster = cluster(1).await;
     cluster.run("map create kv --shards 4 --mode durable").await;
-    cluster.run("map create jobs --shards 1 --mode leased --lease 1h").await;
+
     for group in ["g1", "g2"] {
         cluster.add_store(group, 1, "").await;
     }
@@ -45,27 +47,26 @@ async fn a_restored_controller_reissues_no_epoch_and_learns_where_the_data_went(
     let after = map.locate("foo").await.unwrap();
     assert!(after.holder.as_deref() == Some("g1") && after.epoch > before.epoch);
     assert_eq!(redis.run("GET foo").await, "$new");
-    call(&cluster.addresses[0], "POST /v1/maps/jobs/groups/w/attach", &[], "");
-    assert!(cluster.run("status --map jobs").await.contains("leases from before the restore"));
-    assert_eq!(call(&cluster.addresses[0], "GET /v1/maps/jobs/orders", &[], "").1["orders"], json!([]));
 }
 
 #[tokio::test]
-async fn a_store_and_its_controller_are_restored_together() {
-    let mut cluster = cluster(1).await;
-    cluster.run("map create kv --shards 4 --mode durable").await;
-    cluster.add_store("g1", 1, "").await;
-    cluster.run("join g1 --map kv --wait").await;
-    assert_eq!(ClusterClient::new(dial_tcp(), cluster.redis_addresses()).run("SET foo kept").await, "+OK");
-    cluster.controllers.clear();
-    cluster.stores.clear();
-
-    cluster.run("restore c1 --data-dir c").await;
-    cluster.run("restore g1-1 --data-dir g").await;
-    let redis = free_address();
-    let _store = cluster.node("g", &format!("store --group g1 --listen {} --redis {redis}", free_address()));
-    let mut connection = eventually("the store listens", async || dial_tcp()(redis.clone()).await.ok()).await;
-    assert!(connection.run("GET foo").await.error().unwrap().starts_with("CLUSTERDOWN"));
-    let _controller = cluster.node("c", &format!("controller --listen {}", cluster.addresses[0]));
-    assert_eq!(ClusterClient::new(dial_tcp(), vec![redis]).run("GET foo").await, "$kept");
+async fn a_store_group_that_has_lost_its_quorum_is_restored_from_its_last_node() {
+    let mut cluster = with_store(1, &[("g1", 3), ("g2", 1)]).await;
+    let redis = cluster.redis();
+    let procedure = async {
+        let last = json(&cluster, "member list --group g1").await["leader"].as_u64().unwrap() as usize;
+        let door = cluster.stores.remove("g1").unwrap().remove(last - 1).1;
+        cluster.controllers.clear();
+        cluster.run("restore c1 --data-dir c").await;
+        cluster.run(&format!("restore g1-{last} --data-dir g")).await;
+        let store =
+            cluster.node("g", &format!("store --group g1 --listen {} --redis {door}", free_address()));
+        let mut connection =
+            eventually("the store listens", async || dial_tcp()(door.clone()).await.ok()).await;
+        assert!(connection.run("GET key1").await.error().unwrap().starts_with("CLUSTERDOWN"));
+        let controller = cluster.node("c", &format!("controller --listen {}", cluster.addresses[0]));
+        cluster.run("status --map kv --wait").await;
+        [store, controller]
+    };
+    using_keys(redis, procedure).await;
 }

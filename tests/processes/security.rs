@@ -1,15 +1,22 @@
 //! Tokens, TLS and web pages.
 
-use std::fs;
+use std::{fs, sync::Arc};
+
+use shardwright_client::{Client, Code};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use shardwright_host::{
     Secret, System,
     net::{Security, Tls},
 };
-use shardwright_testkit::{dial_tcp, eventually, free_address};
+use shardwright_testkit::{
+    Cluster, ClusterClient, Connection, Dial, bootstrap, dial_tcp, eventually, free_address,
+};
 
-use crate::support::{call, cluster, refused};
+use crate::{
+    load::using_keys,
+    support::{call, cluster, refused},
+};
 
 const TOKENS: &str = "[tokens.viewer]\nrole = 'Read'\nsecret = 'r'\n[tokens.jobs]\nrole = 'worker'\nsecret = 'w'\nmaps = ['kv']\n";
 
@@ -41,10 +48,14 @@ async fn each_role_is_refused_what_it_may_not_do() {
         "POST /v1/maps/default/rebalance",
         "POST /v1/maps/default/groups/g/attach",
         "GET /healthz",
+        "GET /metrics",
+        "GET /",
     ];
-    for (token, expected) in
-        [("x", [401, 401, 401, 200]), ("r", [200, 403, 403, 200]), ("w", [403, 403, 403, 200])]
-    {
+    for (token, expected) in [
+        ("x", [401, 401, 401, 200, 401, 200]),
+        ("r", [200, 403, 403, 200, 200, 200]),
+        ("w", [403, 403, 403, 200, 403, 200]),
+    ] {
         assert_eq!(lines.map(|line| status(token, line)), expected, "token {token}");
     }
     let as_node =
@@ -77,37 +88,103 @@ async fn a_web_page_can_neither_change_nor_read_a_loopback_controller() {
     }
 }
 
-#[tokio::test]
-async fn with_tls_only_a_certified_caller_counts_as_a_node() {
-    let mut cluster = cluster(1).await;
-    let addresses = [free_address(), free_address()];
+/// Writes `ca.pem`, and `node.pem` and `node.key` for the host of `address`.
+fn certify(cluster: &Cluster, address: &str) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
-    let (authority, key) = (
-        CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(),
-        KeyPair::generate().unwrap(),
-    );
-    let host = addresses[0].split(':').next().unwrap().to_owned();
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let (key, host) = (KeyPair::generate().unwrap(), address.split(':').next().unwrap().to_owned());
     let certificate = CertificateParams::new([host]).unwrap().signed_by(&key, &authority).unwrap();
     for (name, pem) in
         [("ca.pem", authority.pem()), ("node.pem", certificate.pem()), ("node.key", key.serialize_pem())]
     {
         fs::write(cluster.path(name), pem).unwrap();
     }
-    let flags = format!(
-        "--bootstrap 1={},2={} --tls-ca ca.pem --tls-cert node.pem --tls-key node.key",
-        addresses[0], addresses[1]
+}
+
+#[tokio::test]
+async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_in_its_place() {
+    let mut cluster = cluster(1).await;
+    let [controllers, ports, doors] = [(); 3].map(|()| [(); 3].map(|()| free_address()));
+    certify(&cluster, &controllers[0]);
+    let secrets = [("admin", "admin-secret"), ("password", "redis-secret"), ("cluster", "cluster-secret")];
+    secrets
+        .iter()
+        .chain(&[("tokens.toml", TOKENS)])
+        .for_each(|(name, text)| fs::write(cluster.path(name), text).unwrap());
+    cluster.addresses = controllers.to_vec();
+    let client = "--tls-ca ca.pem --token-file admin";
+    let server = format!(
+        "{client} --tls-cert node.pem --tls-key node.key --tokens-file tokens.toml --cluster-secret-file cluster"
     );
-    let _nodes = [1, 2].map(|id| cluster.node(&format!("tls{id}"), &format!("controller --id {id} {flags}")));
-    cluster.addresses = addresses.to_vec();
-    cluster.run("join a --tls-ca ca.pem").await;
-    assert!(!cluster.try_run("query --timeout 500ms").await.status.success());
+    let store = format!("store --password-file password {server}");
+    let mut nodes = Vec::new();
+    for id in 1..=3 {
+        nodes.push(cluster.node(
+            &format!("t{id}"),
+            &format!("controller --id {id} --bootstrap {} {server}", bootstrap(&controllers)),
+        ));
+    }
+    cluster.run(&format!("map create kv --shards 4 --mode durable {client}")).await;
+    for (id, door) in (1..).zip(&doors) {
+        let words = format!("{store} --group g1 --id {id} --bootstrap {} --redis {door}", bootstrap(&ports));
+        nodes.push(cluster.node(&format!("s{id}"), &words));
+    }
+    nodes.push(cluster.node(
+        "spare",
+        &format!("{store} --group g2 --listen {} --redis {}", free_address(), free_address()),
+    ));
+    cluster.run(&format!("join g1 --map kv --wait {client}")).await;
 
     let (ca, pem, key) = (cluster.path("ca.pem"), cluster.path("node.pem"), cluster.path("node.key"));
-    for identity in [None, Some((&*pem, &*key))] {
-        let host =
-            System::host(Security { tls: Some(Tls::load(&ca, identity).unwrap()), cluster_secret: None });
-        assert_eq!(host.call_peer(&addresses[0], "R".into()).await.is_ok(), identity.is_some());
+    let security = |identity, secret: &str| Security {
+        tls: Some(Tls::load(&ca, identity).unwrap()),
+        cluster_secret: Some(Secret::new(secret)),
+    };
+    let plain_client = security(None, "");
+    let dial: Dial = Arc::new(move |address| {
+        let security = plain_client.clone();
+        Box::pin(async move {
+            let mut connection = Connection::new(security.connect(&address).await?);
+            assert_eq!(connection.call(&["AUTH", "redis-secret"]).await?, "+OK");
+            Ok(connection)
+        })
+    });
+    let migration = format!("join g2 --map kv --wait {client}");
+    using_keys(ClusterClient::new(dial, doors.to_vec()), cluster.run(&migration)).await;
+    cluster.run(&format!("backup all --store kv {client}")).await;
+
+    assert!(!cluster.try_run("query --token-file admin --timeout 500ms").await.status.success());
+    assert!(dial_tcp()(doors[0].clone()).await.unwrap().call(&["PING"]).await.is_err());
+    for token in ["r", "w"] {
+        for words in
+            ["backup stolen", "member transfer-leader 1", "member remove 1 --group g1", "pause --map kv"]
+        {
+            refused(&cluster, &format!("{words} --tls-ca ca.pem --token {token}"), 1, "use the admin token")
+                .await;
+        }
+        let group = Client::builder(&ports).tls_ca(&ca).token(token).build().unwrap();
+        assert_eq!(group.transport().backup().await.unwrap_err().code, Code::Forbidden);
+    }
+    let certified = Some((&*pem, &*key));
+    for (identity, secret, is_node) in [
+        (certified, "cluster-secret", true),
+        (None, "cluster-secret", false),
+        (certified, "admin-secret", false),
+    ] {
+        for (address, protocol) in [(&controllers[0], "R"), (&ports[0], "S")] {
+            let called = System::host(security(identity, secret)).call_peer(address, protocol.into()).await;
+            assert_eq!(called.is_ok(), is_node, "{identity:?} and {secret}");
+        }
+    }
+    assert!(nodes.iter().all(|node| secrets.iter().all(|(_, secret)| !node.log().contains(secret))));
+}
+
+#[tokio::test]
+async fn a_server_with_no_authentication_stays_on_loopback() {
+    let cluster = cluster(1).await;
+    for words in ["controller --listen 0.0.0.0:0", "store --group g --redis 0.0.0.0:0"] {
+        refused(&cluster, words, 1, "--insecure").await;
     }
 }

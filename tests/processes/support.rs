@@ -1,5 +1,5 @@
 use serde_json::Value;
-use shardwright_testkit::Cluster;
+use shardwright_testkit::{Cluster, eventually};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_shardwright");
 
@@ -42,4 +42,12 @@ pub fn call(address: &str, line: &str, headers: &[(&str, &str)], body: &str) -> 
     let mut response = request(method, &format!("http://{address}{path}"), headers, body);
     let text = response.body_mut().read_to_string().unwrap();
     (response.status().as_u16(), serde_json::from_str(&text).unwrap_or(Value::String(text)))
+}
+
+pub async fn until_ready(address: &str) {
+    let is_ready = async || {
+        tokio::net::TcpStream::connect(address).await.ok()?;
+        (call(address, "GET /readyz", &[], "").0 == 200).then_some(())
+    };
+    eventually("a node is ready", is_ready).await;
 }

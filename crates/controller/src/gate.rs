@@ -1,21 +1,23 @@
-//! What every request passes before it is routed: origin checks, authentication, and a bounded read of its body.
+//! What every request passes before it is routed: origin checks, authentication, and bounds on the memory of
+//! its body and its reply.
 
 use shardwright_proto::access::Caller;
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    body::Body,
+    body::{Body, HttpBody},
     extract::{DefaultBodyLimit, Request, State},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
+use futures::StreamExt;
 use http::{HeaderMap, HeaderValue, header, uri::Authority};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, BodyStream, StreamBody};
 use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, headers};
 use tokio::{
-    sync::{Semaphore, SemaphorePermit},
+    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     time::timeout,
 };
 
@@ -24,6 +26,8 @@ use crate::{http::Refused, service::Service};
 /// Bodies beyond their first few kilobytes share this much memory.
 const BODY_BUDGET_BYTES: usize = 192 << 20;
 const FREE_BODY_BYTES: usize = 16 << 10;
+/// The same for replies that their clients have not taken yet.
+const REPLY_BUDGET_BYTES: usize = 256 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Counts long polls, and so allows for the most groups that a map can have.
 const MAX_REQUESTS: usize = 150_000;
@@ -32,6 +36,7 @@ struct Gate {
     service: Arc<Service>,
     names: Option<Vec<String>>,
     bodies: Semaphore,
+    replies: Arc<Semaphore>,
     requests: Semaphore,
 }
 
@@ -43,7 +48,13 @@ pub(crate) fn protect(
     names: Option<Vec<String>>,
 ) -> Router {
     let (bodies, requests) = (Semaphore::new(BODY_BUDGET_BYTES), Semaphore::new(MAX_REQUESTS));
-    let gate = Arc::new(Gate { service, names, bodies, requests });
+    let gate = Arc::new(Gate {
+        service,
+        names,
+        bodies,
+        replies: Semaphore::new(REPLY_BUDGET_BYTES).into(),
+        requests,
+    });
     let guarded = guarded.layer(from_fn_with_state(gate.clone(), guard)).layer(DefaultBodyLimit::disable());
     guarded.merge(open.layer(from_fn_with_state(gate, check_origin_only))).fallback(no_such_route)
 }
@@ -88,6 +99,35 @@ fn overloaded(what: &str) -> Error {
         .with_help("try again")
 }
 
+/// Part of a reply, which counts against the budget until it has been sent.
+struct Unsent {
+    data: Bytes,
+    _memory: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
+/// A large reply breaks off when the budget is spent. It is too late for `overloaded`, which promises that nothing
+/// was changed.
+fn metered(body: Body, budget: &Arc<Semaphore>) -> Body {
+    if body.size_hint().upper().is_some_and(|bytes| bytes <= FREE_BODY_BYTES as u64) {
+        return body;
+    }
+    let budget = budget.clone();
+    Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
+        let mut frame = frame?;
+        if let Some(data) = frame.data_mut().filter(|data| data.len() > FREE_BODY_BYTES) {
+            let memory = budget.clone().try_acquire_many_owned(data.len().min(REPLY_BUDGET_BYTES) as u32)?;
+            *data = Bytes::from_owner(Unsent { data: data.clone(), _memory: memory });
+        }
+        Ok::<_, axum::BoxError>(frame)
+    })))
+}
+
 impl Gate {
     async fn pass(&self, request: Request, next: Next) -> Result<Response, Error> {
         self.check_origin(&request)?;
@@ -98,7 +138,8 @@ impl Gate {
         let late = |_| Error::invalid("the request's body took more than a minute to arrive");
         let (body, _memory) =
             timeout(BODY_TIMEOUT, self.read(&parts.headers, body)).await.map_err(late)??;
-        Ok(next.run(Request::from_parts(parts, body)).await)
+        let response = next.run(Request::from_parts(parts, body)).await;
+        Ok(response.map(|body| metered(body, &self.replies)))
     }
 
     /// A page on another origin may neither change nor read the controller.

@@ -3,12 +3,13 @@
 //! A read joins only a round that starts after it arrived. One that is already under way may have confirmed the
 //! leader before a write that the read must see.
 
-use std::{sync::Arc, time::Duration};
+use std::{iter, sync::Arc, time::Duration};
 
 use openraft::ReadPolicy;
 use shardwright_host::Task;
 use tokio::{
     sync::{mpsc, oneshot},
+    task::yield_now,
     time::timeout,
 };
 
@@ -40,6 +41,9 @@ impl Barrier {
 async fn run(core: Arc<Core>, mut queued: mpsc::Receiver<Waiter>) {
     let mut round = Vec::new();
     while queued.recv_many(&mut round, QUEUE).await > 0 {
+        // Reads that are already on this node's sockets join in.
+        yield_now().await;
+        round.extend(iter::from_fn(|| queued.try_recv().ok()).take(QUEUE));
         let result = match timeout(ROUND_TIMEOUT, core.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await
         {
             Ok(Ok(read)) => Ok(read.committed_leader_id().term),

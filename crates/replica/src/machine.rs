@@ -28,6 +28,8 @@ pub trait Machine: Send + Sync + 'static {
 /// Where a command stands in the log.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Stamp {
+    /// The entry that it shares with other commands.
+    pub index: u64,
     /// The term of the leader that proposed it.
     pub term: u64,
     /// The leader's wall clock, held back from ever decreasing along the log.

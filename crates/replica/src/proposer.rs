@@ -12,6 +12,7 @@ use prost::Message;
 use shardwright_host::Task;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+    task::yield_now,
     time::{Instant, sleep_until, timeout},
 };
 
@@ -71,6 +72,8 @@ async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Pr
             Some(()) = in_flight.next() => {}
             first = queued.recv(), if may_send => {
                 let Some(first) = first else { return };
+                // Commands that are already on this node's sockets join in.
+                yield_now().await;
                 let (mut bytes, mut entry) = (first.command.len(), vec![first]);
                 while bytes < ENTRY_BYTES && let Ok(next) = queued.try_recv() {
                     bytes += next.command.len();

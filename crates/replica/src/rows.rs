@@ -1,6 +1,6 @@
 //! Ordered rows: the form of every machine's state.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{cmp::Ordering, collections::BTreeMap, io, iter, sync::Arc};
 
 use bytes::Bytes;
 
@@ -42,6 +42,31 @@ pub trait Rows: Send + Sync {
     }
 }
 
+/// The rows of `base` once `changes`, which are in key order too, have been made.
+pub(crate) fn overlay<'a>(
+    base: Scan<'a>,
+    changes: impl Iterator<Item = (Bytes, Option<Bytes>)> + 'a,
+) -> Scan<'a> {
+    let (mut base, mut changes) = (base.peekable(), changes.fuse().peekable());
+    Box::new(iter::from_fn(move || {
+        loop {
+            let order = match (base.peek(), changes.peek()) {
+                (Some(Ok((stored, _))), Some((changed, _))) => stored.cmp(changed),
+                (None, Some(_)) => Ordering::Greater,
+                _ => Ordering::Less,
+            };
+            match order {
+                Ordering::Less => return base.next(),
+                Ordering::Equal => drop(base.next()),
+                Ordering::Greater => {}
+            }
+            if let (key, Some(value)) = changes.next()? {
+                return Some(Ok((key, value)));
+            }
+        }
+    }))
+}
+
 /// The first key after all that start with `prefix`.
 pub fn prefix_end(prefix: &[u8]) -> Vec<u8> {
     match prefix.iter().rposition(|&byte| byte < u8::MAX) {
@@ -62,7 +87,9 @@ pub fn decode<M: prost::Message + Default>(bytes: Bytes) -> io::Result<M> {
 
 /// Rows from outside this node. The storage engine would panic on a key of the wrong length.
 pub(crate) fn checked_rows(rows: Vec<pb::Row>) -> io::Result<Vec<Row>> {
-    let check = |pb::Row { key, value }| match (1..=usize::from(u16::MAX)).contains(&key.len()) {
+    let check = |pb::Row { key, value }| match key.first().is_some_and(|&first| first < u8::MAX)
+        && key.len() <= u16::MAX.into()
+    {
         true => Ok((key, value)),
         false => Err(io::Error::other("a row has a key that no node could store")),
     };

@@ -1,10 +1,10 @@
 //! Writes on top of a view.
 
-use std::{cmp::Ordering, io, iter, ops::Bound};
+use std::{io, ops::Bound};
 
 use bytes::Bytes;
 
-use crate::rows::{Changes, Rows, Scan, View};
+use crate::rows::{Changes, Rows, Scan, View, overlay};
 
 /// A view, and the changes made to it so far. Reads see those changes.
 pub struct Txn {
@@ -50,25 +50,8 @@ impl Rows for Txn {
 
     fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
         let bounds = (Bound::Included(start), Bound::Excluded(end.max(start)));
-        let mut changes = self.changes.range::<[u8], _>(bounds).peekable();
-        let mut base = self.base.scan(start, end).peekable();
-        Box::new(iter::from_fn(move || {
-            loop {
-                let order = match (base.peek(), changes.peek()) {
-                    (Some(Ok((stored, _))), Some((changed, _))) => stored.cmp(changed),
-                    (None, Some(_)) => Ordering::Greater,
-                    _ => Ordering::Less,
-                };
-                match order {
-                    Ordering::Less => return base.next(),
-                    Ordering::Equal => drop(base.next()),
-                    Ordering::Greater => {}
-                }
-                if let (key, Some(value)) = changes.next()? {
-                    return Some(Ok((key.clone(), value.clone())));
-                }
-            }
-        }))
+        let changes = self.changes.range::<[u8], _>(bounds).map(|(key, value)| (key.clone(), value.clone()));
+        overlay(self.base.scan(start, end), changes)
     }
 }
 

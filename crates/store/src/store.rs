@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use shardwright_client::Client;
 use shardwright_host::{
     Host, PeerService, Task,
-    net::{Security, Stream, accept},
+    net::{Lane, Security, Stream, accept},
 };
 use shardwright_placement::Name;
 use shardwright_replica::{
@@ -105,14 +105,14 @@ impl Store {
 
     /// Serves Redis clients until `stop` is cancelled and their commands in flight are answered.
     pub async fn listen(self: Arc<Self>, listener: TcpListener, security: Security, stop: CancellationToken) {
-        let connections = TaskTracker::new();
+        let (connections, lane) = (TaskTracker::new(), Lane::open());
         while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
             let (door, security, stop) = (self.door.clone(), security.clone(), stop.child_token());
-            connections.spawn(async move {
+            connections.spawn(lane.clone().run(async move {
                 if let Ok(Ok((stream, _))) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await {
                     serve(door, stream, stop).await;
                 }
-            });
+            }));
         }
         drop(listener);
         connections.close();

@@ -2,6 +2,7 @@
 
 mod bodies;
 mod configs;
+mod dashboard;
 mod extract;
 mod maps;
 mod router;

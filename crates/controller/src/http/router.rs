@@ -16,7 +16,7 @@ use shardwright_replica::api::METRICS_TYPE;
 use utoipa::{OpenApi, Path, openapi::HttpMethod};
 
 use super::{
-    configs,
+    configs, dashboard,
     extract::{Api, ErrorBody, Refused},
     maps, workers,
 };
@@ -73,11 +73,11 @@ pub(crate) fn api(service: Arc<Service>) -> Router {
 /// The routes that need none.
 pub(crate) fn open(service: Arc<Service>) -> Router {
     Router::new()
-        .route("/", get("This is a Shardwright controller. /openapi.json describes its API.\n"))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
         .route("/openapi.json", get(async || Json(document())))
         .with_state(service)
+        .merge(dashboard::routes())
 }
 
 async fn wrong_method(method: Method) -> impl IntoResponse {

@@ -84,7 +84,7 @@ impl Machine for ControllerMachine {
 /// What `operation` would reply if it were logged now.
 pub(crate) fn preview(snapshot: &Snapshot, operation: &Bytes) -> io::Result<stored::Reply> {
     let (mut state, mut txn) = (snapshot.state.clone(), Txn::new(snapshot.rows.clone()));
-    let stamp = Stamp { term: 0, unix_millis: snapshot.unix_millis };
+    let stamp = Stamp { unix_millis: snapshot.unix_millis, ..Stamp::default() };
     Run { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.reply_to(operation)
 }
 

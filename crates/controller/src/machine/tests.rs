@@ -29,7 +29,8 @@ impl Bench {
     fn apply(&mut self, term: u64, kind: Kind) -> bool {
         let operation = stored::Operation { kind: Some(kind) }.encode_to_vec().into();
         let command = stored::Command { operation, nonce: 7, ..Default::default() }.encode_to_vec();
-        let (mut txn, stamp) = (Txn::new(Arc::new(self.rows.clone())), Stamp { term, unix_millis: 1000 });
+        let (mut txn, stamp) =
+            (Txn::new(Arc::new(self.rows.clone())), Stamp { index: 1, term, unix_millis: 1000 });
         let reply = self.machine.apply(&mut txn, stamp, command.into()).expect("no command may stop a node");
         let changes = txn.into_changes();
         self.rows.apply(&changes);

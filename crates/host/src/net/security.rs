@@ -96,7 +96,7 @@ impl Tls {
 }
 
 impl Security {
-    pub(super) async fn connect(&self, address: &str) -> io::Result<Box<dyn Stream>> {
+    pub async fn connect(&self, address: &str) -> io::Result<Box<dyn Stream>> {
         let Address { host, port } = address.parse().map_err(io::Error::other)?;
         let connecting = async {
             let socket = TcpStream::connect((host.as_str(), port)).await?;

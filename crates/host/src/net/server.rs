@@ -4,7 +4,7 @@ use std::{io, pin::pin, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
+    rt::{TokioIo, TokioTimer},
     server::conn::auto::Builder,
     service::TowerToHyperService,
 };
@@ -17,6 +17,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
+    lane::Lane,
     peer::{self, Connection},
     security::{Security, Stream},
 };
@@ -59,12 +60,12 @@ impl Server {
     /// Serves until `stop` is cancelled and the requests in flight have ended.
     pub async fn run(self, listener: TcpListener, stop: CancellationToken) {
         let clients = Semaphore::new(self.max_connections);
-        let shared = Arc::new((self, clients));
+        let shared = Arc::new((self, clients, Lane::open()));
         let connections = TaskTracker::new();
         while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
             let (shared, stop) = (shared.clone(), stop.child_token());
             connections.spawn(async move {
-                if let Err(error) = shared.0.serve(socket, &shared.1, &stop).await {
+                if let Err(error) = shared.0.serve(socket, &shared.1, &shared.2, &stop).await {
                     tracing::debug!(%error, "a connection ended");
                 }
             });
@@ -78,6 +79,7 @@ impl Server {
         &self,
         socket: TcpStream,
         clients: &Semaphore,
+        lane: &Lane,
         stop: &CancellationToken,
     ) -> io::Result<()> {
         let opening = stop.run_until_cancelled(timeout(OPENING_TIMEOUT, self.open(socket)));
@@ -91,7 +93,7 @@ impl Server {
             return connection.shutdown().await;
         };
 
-        serve_http(connection, self.http.clone(), stop.clone()).await
+        lane.clone().run(serve_http(connection, self.http.clone(), lane.clone(), stop.clone())).await
     }
 
     /// Also tells whether the caller is a node.
@@ -109,10 +111,11 @@ impl Server {
 fn serve_http<S: Stream>(
     connection: S,
     router: axum::Router,
+    lane: Lane,
     stop: CancellationToken,
 ) -> BoxFuture<'static, io::Result<()>> {
     Box::pin(async move {
-        let mut builder = Builder::new(TokioExecutor::new());
+        let mut builder = Builder::new(lane);
         builder
             .http1()
             .timer(TokioTimer::new())

@@ -36,6 +36,8 @@ mirror! {
         version: u64,
         /// Names one unbroken history. A restore, or deleting and recreating the map, starts another.
         generation: u64,
+        /// Rises with every change to the map, its hand-offs' steps included. Poll it to learn when to read more.
+        revision: u64,
         /// Versions before this one were compacted.
         oldest_version: u64,
         /// Random. A restore keeps it; deleting and recreating the map does not.

@@ -1,99 +1,99 @@
-//! The machine's rows, in fjall.
+//! The machine's rows: a [`Buffer`] of the newest, over [`Tables`] on disk.
 //!
-//! Each set of rows is a database of its own in a numbered folder, and the file `current` names the one in use.
-//! Installing a snapshot rewrites that file, so it is atomic, and needs no range delete. The old folder is
-//! removed when its last view is dropped.
+//! A full buffer is written out in the background while the next one fills. It always holds whole commits, so after
+//! a crash the tables are the state as of some log index, and the log has the rest.
+//!
+//! Each set of tables is in a numbered folder, and the file `current` names the one in use. Installing a snapshot
+//! rewrites that file, so it is atomic, and needs no range delete.
 
 use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        Arc, LazyLock,
+        atomic::{AtomicU64, Ordering},
     },
+    thread,
 };
 
 use bytes::Bytes;
-use fjall::{
-    Database, Keyspace, KeyspaceCreateOptions, PersistMode, Readable, Snapshot,
-    config::{PartitioningPolicy, PinningPolicy},
-};
 use parking_lot::Mutex;
+use shardwright_host::blocking;
 
 use super::{
+    buffer::Buffer,
     device::Staging,
     files::{at, read_if_present, replace},
+    tables::Tables,
 };
 use crate::{
     error::Fault,
-    rows::{Changes, Row, Rows, Scan, View},
+    rows::{Changes, Row, View},
 };
 
 pub(super) struct StateFiles {
     path: PathBuf,
     cache_bytes: u64,
-    current: Mutex<Arc<Generation>>,
+    current: Mutex<Generation>,
     last_number: AtomicU64,
 }
 
+/// The writing of one buffer. Reading its result waits for it.
+type Flush = Arc<LazyLock<Result<(), String>, Box<dyn FnOnce() -> Result<(), String> + Send>>>;
+
 struct Generation {
-    number: u64,
-    rows: Keyspace,
-    database: Database,
-    /// Last, so that the database is closed before its folder is removed.
-    folder: Folder,
+    tables: Arc<Tables>,
+    buffer: Buffer,
+    buffer_bytes: usize,
+    /// One that failed stays here, so that every later commit fails too.
+    flush: Option<Flush>,
 }
 
-struct Folder {
-    path: PathBuf,
-    keep: AtomicBool,
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        if !*self.keep.get_mut() {
-            // Whatever stays is removed at the next start.
-            fs::remove_dir_all(&self.path).ok();
-        }
-    }
+fn wait_for(flush: Option<&Flush>) -> io::Result<()> {
+    flush.map_or(Ok(()), |flush| LazyLock::force(flush).clone().map_err(io::Error::other))
 }
 
 impl Generation {
-    fn open(parent: &Path, number: u64, cache_bytes: u64, keep: bool) -> io::Result<Self> {
-        let path = parent.join(number.to_string());
-        let database = Database::builder(&path)
-            .cache_size(cache_bytes / 2)
-            .max_journaling_size(64 << 20)
-            // The Raft log is what makes a write durable, so the journal need not reach the kernel at once.
-            .manual_journal_persist(true)
-            .open()
-            .map_err(at(&path))?;
-        // Filters and indexes go through the cache in pieces, so that memory does not grow with the data.
-        let options = || {
-            KeyspaceCreateOptions::default()
-                .max_memtable_size((cache_bytes / 8).clamp(1 << 20, 64 << 20))
-                .filter_block_pinning_policy(PinningPolicy::new([true, false]))
-                .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
-                .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
-        };
-        let rows = database.keyspace("rows", options).map_err(at(&path))?;
-        Ok(Self { number, rows, database, folder: Folder { path, keep: keep.into() } })
+    /// Half of the memory is for blocks read from disk, and a quarter for each of the two buffers.
+    fn open(parent: &Path, number: u64, cache_bytes: u64) -> io::Result<Self> {
+        let tables = Tables::open(parent.join(number.to_string()), cache_bytes / 2)?;
+        let buffer_bytes = (cache_bytes / 4).min(64 << 20) as usize;
+        Ok(Self { buffer: Buffer::over(tables.view()), tables, buffer_bytes, flush: None })
     }
 
-    fn write(&self, changes: impl Iterator<Item = (Bytes, Option<Bytes>)>) -> io::Result<()> {
-        let mut batch = self.database.batch();
-        for (key, value) in changes {
-            // Copied, because a slice would keep the whole message that it came in alive in the memtable.
-            match value {
-                Some(value) => batch.insert(&self.rows, &key[..], &value[..]),
-                None => batch.remove(&self.rows, &key[..]),
-            }
+    fn write<'a>(&mut self, changes: impl Iterator<Item = (&'a Bytes, Option<&'a Bytes>)>) -> io::Result<()> {
+        if self.flush.as_deref().and_then(LazyLock::get).is_some() {
+            self.finish_flush()?;
         }
-        batch.commit().map_err(at(&self.folder.path))
+        self.buffer.write(changes);
+        if self.buffer.bytes() >= self.buffer_bytes { blocking(|| self.start_flush()) } else { Ok(()) }
     }
 
-    fn sync(&self) -> io::Result<()> {
-        self.database.persist(PersistMode::SyncAll).map_err(at(&self.folder.path))
+    fn finish_flush(&mut self) -> io::Result<()> {
+        wait_for(self.flush.as_ref())?;
+        if self.flush.take().is_some() {
+            self.buffer.rebase(self.tables.view());
+        }
+        Ok(())
+    }
+
+    fn start_flush(&mut self) -> io::Result<()> {
+        self.finish_flush()?;
+        if self.buffer.bytes() == 0 {
+            return Ok(());
+        }
+        let (full, tables) = (self.buffer.latest(), self.tables.clone());
+        self.buffer = Buffer::over(full.clone());
+        let write = move || tables.write(full.changes(&[0], &[u8::MAX])).map_err(|error| error.to_string());
+        let flush = self.flush.insert(Arc::new(LazyLock::new(Box::new(write)))).clone();
+        thread::Builder::new().name("state writer".into()).spawn(move || wait_for(Some(&flush))).map(drop)
+    }
+}
+
+impl Drop for Generation {
+    /// No writing may go on once the directory is unlocked.
+    fn drop(&mut self) {
+        wait_for(self.flush.as_ref()).ok();
     }
 }
 
@@ -117,77 +117,105 @@ impl StateFiles {
             }
         }
         let number = named.unwrap_or(1);
-        let generation = Generation::open(path, number, cache_bytes, true)?;
-        generation.sync()?;
+        let current = Mutex::new(Generation::open(path, number, cache_bytes)?);
         replace(&pointer, number.to_string().as_bytes())?;
-        let current = Mutex::new(Arc::new(generation));
         Ok(Arc::new(Self { path: path.to_owned(), cache_bytes, current, last_number: number.into() }))
     }
 
-    fn current(&self) -> Arc<Generation> {
-        self.current.lock().clone()
-    }
-
     pub fn view(&self) -> View {
-        let generation = self.current();
-        Arc::new(Frozen { snapshot: generation.database.snapshot(), generation })
+        self.current.lock().buffer.latest()
     }
 
     pub fn commit(&self, changes: &Changes) -> io::Result<()> {
-        self.current().write(changes.iter().map(|(key, value)| (key.clone(), value.clone())))
+        self.current.lock().write(changes.iter().map(|(key, value)| (key, value.as_ref())))
     }
 
+    /// It waits without the lock, so commits go on meanwhile.
     pub fn sync(&self) -> io::Result<()> {
-        self.current().sync()
+        let under_way = || self.current.lock().flush.clone();
+        wait_for(under_way().as_ref())?;
+        self.current.lock().start_flush()?;
+        wait_for(under_way().as_ref())
     }
 
     pub fn stage(self: Arc<Self>) -> io::Result<Box<dyn Staging>> {
         let number = self.last_number.fetch_add(1, Ordering::Relaxed) + 1;
-        let generation = Generation::open(&self.path, number, self.cache_bytes, false)?;
-        Ok(Box::new(Staged { files: self, generation }))
+        let generation = Generation::open(&self.path, number, self.cache_bytes)?;
+        generation.tables.keep(false);
+        Ok(Box::new(Staged { files: self, number, generation }))
     }
 }
 
 struct Staged {
     files: Arc<StateFiles>,
+    number: u64,
     generation: Generation,
 }
 
 impl Staging for Staged {
     fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
-        self.generation.write(rows.into_iter().map(|(key, value)| (key, Some(value))))
+        self.generation.write(rows.iter().map(|(key, value)| (key, Some(value))))
     }
 
     fn install(self: Box<Self>) -> io::Result<()> {
-        let Self { files, generation } = *self;
-        generation.sync()?;
-        generation.folder.keep.store(true, Ordering::Relaxed);
-        replace(&files.path.join("current"), generation.number.to_string().as_bytes())?;
-        let old = std::mem::replace(&mut *files.current.lock(), Arc::new(generation));
-        old.folder.keep.store(false, Ordering::Relaxed);
+        let Self { files, number, mut generation } = *self;
+        generation.start_flush()?;
+        generation.finish_flush()?;
+        generation.tables.keep(true);
+        replace(&files.path.join("current"), number.to_string().as_bytes())?;
+        let old = std::mem::replace(&mut *files.current.lock(), generation);
+        old.tables.keep(false);
         Ok(())
     }
 }
 
-struct Frozen {
-    snapshot: Snapshot,
-    generation: Arc<Generation>,
-}
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
-impl Rows for Frozen {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        let value =
-            self.snapshot.get(&self.generation.rows, key).map_err(at(&self.generation.folder.path))?;
-        Ok(value.map(Bytes::from))
+    use super::*;
+    use crate::{disk::MemoryRows, rows::Rows};
+
+    fn all(rows: &dyn Rows) -> Vec<Row> {
+        rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()
     }
 
-    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        if start >= end {
-            return Box::new(std::iter::empty());
+    #[test]
+    fn views_never_change_and_a_crash_leaves_whole_commits_since_the_last_sync() {
+        for seed in 0..4 {
+            let (folder, mut rng) = (tempfile::TempDir::new().unwrap(), SmallRng::seed_from_u64(seed));
+            let open = || StateFiles::open(folder.path(), 64 << 10).unwrap();
+            let (mut files, mut model, mut held) = (open(), MemoryRows::default(), Vec::new());
+            let mut unsynced = vec![model.clone()];
+            for step in 0..600 {
+                let key = |rng: &mut SmallRng| Bytes::from(vec![rng.random_range(1..60)]);
+                let value = Bytes::from(step.to_string());
+                let changes = (0..4).map(|_| (key(&mut rng), rng.random_bool(0.7).then(|| value.clone())));
+                let changes = changes.collect();
+                files.commit(&changes).unwrap();
+                model.apply(&changes);
+                unsynced.push(model.clone());
+                held.push((files.view(), model.clone()));
+                held.retain(|_| rng.random_bool(0.8));
+                for (view, expected) in &held {
+                    let (start, end) = (key(&mut rng), key(&mut rng));
+                    assert_eq!(view.get(&start).unwrap(), expected.get(&start).unwrap());
+                    assert_eq!(
+                        view.chunk(&start, &end, 40).unwrap(),
+                        expected.chunk(&start, &end, 40).unwrap()
+                    );
+                }
+                if step % 170 == 0 {
+                    files.sync().unwrap();
+                    unsynced = vec![model.clone()];
+                } else if step % 190 == 0 {
+                    drop((files, std::mem::take(&mut held)));
+                    files = open();
+                    let found = all(&*files.view());
+                    model = unsynced.into_iter().find(|state| all(state) == found).expect("a state that was");
+                    unsynced = vec![model.clone()];
+                }
+            }
         }
-        Box::new(self.snapshot.range(&self.generation.rows, start..end).map(|row| {
-            let (key, value) = row.into_inner().map_err(at(&self.generation.folder.path))?;
-            Ok((key.into(), value.into()))
-        }))
     }
 }

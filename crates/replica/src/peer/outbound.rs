@@ -2,15 +2,21 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use futures::{
+    Stream, StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
 use openraft::{
     RaftNetworkFactory, RaftNetworkV2,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
-    network::RPCOption,
+    network::{RPCOption, stream_append_sequential},
     raft::{
-        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
-        TransferLeaderResponse, VoteRequest, VoteResponse,
+        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult,
+        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
+use tokio::time::timeout;
 
 use super::caller::{CALL_TIMEOUT, Caller, unexpected};
 use crate::{
@@ -27,6 +33,9 @@ use crate::{
 const CHUNK_ATTEMPTS: u32 = 5;
 /// The last chunk's reply waits for the receiver to sync and load the whole snapshot.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long news of a commit waits for the next entry, to travel with it.
+const COMMIT_LINGER: Duration = Duration::from_millis(1);
 
 #[derive(Clone)]
 pub(crate) struct Network {
@@ -125,6 +134,31 @@ impl RaftNetworkV2<Types> for Link {
             Answer::Appended(_) => AppendEntriesResponse::Success,
             _ => return Err(unreachable(unexpected()).into()),
         })
+    }
+
+    /// openraft follows each entry with an empty append that says it is committed. Under load the next entry would
+    /// queue behind that, and says the same.
+    fn stream_append<'s, S>(
+        &'s mut self,
+        appends: S,
+        option: RPCOption,
+    ) -> BoxFuture<
+        's,
+        Result<BoxStream<'s, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
+    >
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let merged = stream::unfold(appends.fuse(), |mut appends| async move {
+            let mut append = appends.next().await?;
+            if append.entries.is_empty()
+                && let Ok(Some(next)) = timeout(COMMIT_LINGER, appends.next()).await
+            {
+                append = next;
+            }
+            Some((append, appends))
+        });
+        stream_append_sequential(self, Box::pin(merged), option)
     }
 
     async fn vote(

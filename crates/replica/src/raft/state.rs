@@ -95,7 +95,8 @@ impl StateMachine {
     }
 
     fn stamp(&self) -> Stamp {
-        Stamp { term: self.applied.last.map_or(0, |last| last.term), unix_millis: self.applied.unix_millis }
+        let pb::LogId { term, index } = self.applied.last.unwrap_or_default();
+        Stamp { index, term, unix_millis: self.applied.unix_millis }
     }
 
     /// Also tells whether the entry asks for an audit.

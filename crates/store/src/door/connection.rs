@@ -4,12 +4,12 @@ use std::{
     collections::VecDeque,
     io,
     sync::{Arc, atomic::Ordering},
-    time::Duration,
 };
 
 use bytes::Bytes;
+use futures::FutureExt;
+use prost::Message;
 use shardwright_host::net::Stream;
-use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -30,7 +30,6 @@ use crate::{
 const MAX_LOT: usize = 1024;
 /// What a connection may send of one command before it has authenticated.
 const MAX_UNAUTHENTICATED_BYTES: usize = 16 << 10;
-const LAST_CHANCE: Duration = Duration::from_millis(100);
 
 struct Connection<'a> {
     door: &'a Door,
@@ -39,6 +38,8 @@ struct Connection<'a> {
     session: Session,
     share: Share<'a>,
     jobs: VecDeque<Job>,
+    /// The size of the commands that are gathered or running.
+    job_bytes: usize,
     /// The replies that are owed, in order. `None` stands for that of the next job.
     owed: VecDeque<Option<Reply>>,
 }
@@ -52,6 +53,7 @@ pub(crate) async fn serve(door: Arc<Door>, stream: Box<dyn Stream>, stop: Cancel
         session: Session::new(id, door.settings.password.is_none()),
         share: Share::new(&door),
         jobs: VecDeque::new(),
+        job_bytes: 0,
         owed: VecDeque::new(),
     };
     let served = match door.slots.try_acquire() {
@@ -104,7 +106,8 @@ impl Connection<'_> {
 
     /// Tells whether what this connection holds fits in the node's budget.
     fn account(&mut self) -> bool {
-        self.share.set(self.parser.pending_bytes() + self.session.held_bytes() + self.socket.output.len())
+        let requests = self.parser.pending_bytes() + self.job_bytes + self.session.held_bytes();
+        self.share.set(requests + self.socket.output.len())
     }
 
     fn send(&mut self, reply: &Reply) {
@@ -117,6 +120,7 @@ impl Connection<'_> {
             Ok((spec, args)) => self.dispatch(spec, args).await?,
             Err(error) => Err(self.session.reject(error)),
         };
+        self.job_bytes += outcome.as_ref().map_or(0, |job| job.request.encoded_len());
         let is_watch = outcome.as_ref().is_ok_and(|job| job.effect == Effect::Watches);
         self.owed.push_back(outcome.map(|job| self.jobs.push_back(job)).err());
         if is_watch || self.owed.len() >= MAX_LOT { self.settle().await } else { Ok(()) }
@@ -208,13 +212,14 @@ impl Connection<'_> {
             }
             owed.or_else(|| replies.next()).iter().for_each(|reply| self.send(reply));
         }
+        self.job_bytes = 0;
         self.keep_output_bounded().await
     }
 
     /// When the node is short of memory, a client that leaves replies unread loses its connection.
     async fn keep_output_bounded(&mut self) -> io::Result<()> {
         if !self.account() && !self.socket.output.is_empty() {
-            timeout(LAST_CHANCE, self.socket.drain(true)).await??;
+            self.socket.drain(true).now_or_never().ok_or(io::ErrorKind::OutOfMemory)??;
         }
         self.socket.drain(false).await
     }

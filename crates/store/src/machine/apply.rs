@@ -22,6 +22,9 @@ use crate::{
 /// Roughly the bytes of rows that one sweep deletes.
 const SWEEP_BUDGET: usize = 128 << 10;
 
+/// Once the replies of one entry are this large, its other requests are not run, and their connections send them again.
+const ENTRY_REPLY_BYTES: usize = 16 << 20;
+
 pub(crate) enum Answer {
     /// For as many of the requests as were run.
     Replies(Vec<Reply>),
@@ -47,23 +50,27 @@ impl Published {
 pub(crate) struct StoreMachine {
     state: State,
     published: Arc<Published>,
+    /// The entry being applied, and the size of its replies so far.
+    replied: (u64, usize),
 }
 
 impl StoreMachine {
     pub fn new(published: Arc<Published>) -> Self {
-        Self { state: State::default(), published }
+        Self { state: State::default(), published, replied: (0, 0) }
     }
 
-    fn run_all(&self, txn: &mut Txn, now: u64, requests: &[pb::Request]) -> io::Result<Vec<Reply>> {
-        let (mut replies, mut bytes) = (Vec::with_capacity(requests.len()), 0);
+    fn run_all(&mut self, txn: &mut Txn, stamp: Stamp, requests: &[pb::Request]) -> io::Result<Vec<Reply>> {
+        let before = if self.replied.0 == stamp.index { self.replied.1 } else { 0 };
+        let (mut replies, mut bytes, now) = (Vec::with_capacity(requests.len()), 0, stamp.unix_millis);
         for request in requests {
+            if bytes >= RUN_REPLY_BYTES || before >= ENTRY_REPLY_BYTES {
+                break;
+            }
             let Some(ran) = run(&self.state, txn, now, now, request)? else { break };
             bytes += ran.reply.size();
             replies.push(ran.reply);
-            if bytes >= RUN_REPLY_BYTES {
-                break;
-            }
         }
+        self.replied = (stamp.index, before + bytes);
         Ok(replies)
     }
 
@@ -105,26 +112,27 @@ impl Machine for StoreMachine {
     fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<Answer> {
         let kind = decode::<pb::Command>(command)?.kind;
         let (meta, now) = (self.state.meta, stamp.unix_millis);
-        let result =
-            match kind.ok_or_else(|| io::Error::other("the log has a command from a newer release"))? {
-                Kind::Requests(all) => return Ok(Answer::Replies(self.run_all(txn, now, &all.requests)?)),
-                Kind::Transition(transition) => self.state.transition(txn, now, transition),
-                Kind::Sweep(sweep) => Ok(self.sweep(txn, now, &sweep.shards)?),
-                Kind::Flush(_) => self.state.flush(txn).then_some(()).ok_or("a shard is being handed off"),
-                Kind::Bind(binding) if meta.binding.is_none() => {
-                    self.state.meta.binding = Some(binding);
-                    self.state.shards = Arc::new(vec![pb::Shard::default(); binding.shards as usize]);
-                    Ok(())
-                }
-                Kind::Bind(binding) => {
-                    (meta.binding == Some(binding)).then_some(()).ok_or("it belongs to another map")
-                }
-                Kind::Topology(topology) => {
-                    txn.put(layout::TOPOLOGY, topology.encode_to_vec());
-                    self.state.topology = Arc::new(topology);
-                    Ok(())
-                }
-            };
+        let result = match kind
+            .ok_or_else(|| io::Error::other("the log has a command from a newer release"))?
+        {
+            Kind::Requests(all) => return Ok(Answer::Replies(self.run_all(txn, stamp, &all.requests)?)),
+            Kind::Transition(transition) => self.state.transition(txn, now, transition),
+            Kind::Sweep(sweep) => Ok(self.sweep(txn, now, &sweep.shards)?),
+            Kind::Flush(_) => self.state.flush(txn).then_some(()).ok_or("a shard is being handed off"),
+            Kind::Bind(binding) if meta.binding.is_none() => {
+                self.state.meta.binding = Some(binding);
+                self.state.shards = Arc::new(vec![pb::Shard::default(); binding.shards as usize]);
+                Ok(())
+            }
+            Kind::Bind(binding) => {
+                (meta.binding == Some(binding)).then_some(()).ok_or("it belongs to another map")
+            }
+            Kind::Topology(topology) => {
+                txn.put(layout::TOPOLOGY, topology.encode_to_vec());
+                self.state.topology = Arc::new(topology);
+                Ok(())
+            }
+        };
         if self.state.meta != meta {
             txn.put(layout::META, self.state.meta.encode_to_vec());
         }

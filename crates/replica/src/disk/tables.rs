@@ -1,0 +1,113 @@
+//! One set of rows on disk: a fjall database in a folder of its own.
+//!
+//! Rows come in sorted runs, each of which becomes table files in one atomic, durable step. fjall's journal is not
+//! used: the Raft log already is one, and a second would double the writing and the time to start.
+
+use std::{
+    fs, io,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use fjall::{
+    Database, Keyspace, KeyspaceCreateOptions, Readable, Snapshot,
+    config::{PartitioningPolicy, PinningPolicy},
+};
+
+use super::files::at;
+use crate::rows::{Rows, Scan, View};
+
+/// With more new tables than this waiting to be merged, each further run is held back.
+const UNMERGED_TABLES: usize = 12;
+const STALL_PER_TABLE: Duration = Duration::from_millis(25);
+
+pub(super) struct Tables {
+    rows: Keyspace,
+    database: Database,
+    /// Last, so that the database is closed before its folder is removed.
+    folder: Folder,
+}
+
+struct Folder {
+    path: PathBuf,
+    keep: AtomicBool,
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if !*self.keep.get_mut() {
+            // Whatever stays is removed at the next start.
+            fs::remove_dir_all(&self.path).ok();
+        }
+    }
+}
+
+impl Tables {
+    pub fn open(path: PathBuf, cache_bytes: u64) -> io::Result<Arc<Self>> {
+        // fjall keeps the first of several workers for its journal's rows, and it spins while the others merge.
+        let database = Database::builder(&path).cache_size(cache_bytes).worker_threads(1).open();
+        let database = database.map_err(at(&path))?;
+        // Filters and indexes go through the cache in pieces, so that memory does not grow with the data.
+        let options = || {
+            KeyspaceCreateOptions::default()
+                .filter_block_pinning_policy(PinningPolicy::new([true, false]))
+                .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+                .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+        };
+        let rows = database.keyspace("rows", options).map_err(at(&path))?;
+        Ok(Arc::new(Self { rows, database, folder: Folder { path, keep: true.into() } }))
+    }
+
+    /// Whether the folder stays when the last view is dropped. At first it does.
+    pub fn keep(&self, keep: bool) {
+        self.folder.keep.store(keep, Ordering::Relaxed);
+    }
+
+    pub fn view(self: &Arc<Self>) -> View {
+        Arc::new(Frozen { snapshot: self.database.snapshot(), tables: self.clone() })
+    }
+
+    /// `changes` must be in key order.
+    pub fn write(&self, changes: impl Iterator<Item = (Bytes, Option<Bytes>)>) -> io::Result<()> {
+        thread::sleep(STALL_PER_TABLE * self.rows.l0_table_count().saturating_sub(UNMERGED_TABLES) as u32);
+        let ingest = || {
+            let mut run = self.rows.start_ingestion()?;
+            for (key, value) in changes {
+                match value {
+                    Some(value) => run.write(key, value)?,
+                    None => run.write_tombstone(key)?,
+                }
+            }
+            run.finish()
+        };
+        ingest().map_err(at(&self.folder.path))
+    }
+}
+
+struct Frozen {
+    snapshot: Snapshot,
+    tables: Arc<Tables>,
+}
+
+impl Rows for Frozen {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        let value = self.snapshot.get(&self.tables.rows, key).map_err(at(&self.tables.folder.path))?;
+        Ok(value.map(Bytes::from))
+    }
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        if start >= end {
+            return Box::new(std::iter::empty());
+        }
+        Box::new(self.snapshot.range(&self.tables.rows, start..end).map(|row| {
+            let (key, value) = row.into_inner().map_err(at(&self.tables.folder.path))?;
+            Ok((key.into(), value.into()))
+        }))
+    }
+}

@@ -1,0 +1,140 @@
+//! What a release stored must open in every later one.
+//!
+//! `tests/formats/N` has a controller's directory, a store node's and a backup of both, in format N. Never change
+//! or remove one. When the format version rises, run these tests once with `WRITE_FORMAT=1` and commit the new folder.
+
+use std::{fs, path::Path, process::Command};
+
+use serde_json::Value;
+use shardwright_host::System;
+use shardwright_replica::FORMAT;
+use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually, free_address};
+
+use crate::support::{call, cluster, json};
+
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
+/// What shows that the controller's state is whole.
+const QUESTIONS: [&str; 5] = ["query 0", "query 2", "query", "history", "history --map dbs --before 2"];
+
+fn tar(words: &[&str], directory: &Path) {
+    assert!(Command::new("tar").args(words).current_dir(directory).status().unwrap().success());
+}
+
+/// A controller and a store node, on the directories `c` and `s`.
+fn start(cluster: &mut Cluster) -> ([Process; 2], ClusterClient) {
+    cluster.addresses = vec![free_address()];
+    let (controller, door) = (format!("controller --listen {}", cluster.addresses[0]), free_address());
+    let store = format!("store --group g1 --listen {} --redis {door}", free_address());
+    ([cluster.node("c", &controller), cluster.node("s", &store)], ClusterClient::new(dial_tcp(), vec![door]))
+}
+
+async fn answers(cluster: &Cluster) -> Value {
+    futures::future::join_all(QUESTIONS.map(|words| json(cluster, words))).await.into()
+}
+
+fn retried_move(cluster: &Cluster) -> Value {
+    let (line, body) = ("POST /v1/maps/default/move", r#"{"shard": 9, "group": "a", "pin": true}"#);
+    call(&cluster.addresses[0], line, &[("Idempotency-Key", "kept")], body).1
+}
+
+/// Half of the state is in table files, from a planned stop, and half only in the log.
+async fn write(folder: &Path) {
+    let mut cluster = cluster(1).await;
+    let (mut nodes, mut redis) = start(&mut cluster);
+    cluster.run("map create kv --shards 4 --mode durable").await;
+    let has_registered = async || cluster.run("status --map kv").await.contains("g1").then_some(());
+    eventually("the store has registered", has_registered).await;
+    for words in ["join a=s1:80,s2:80 --reason first", "join b=s3:80 --weight 2", "join g1 --map kv --wait"] {
+        cluster.run(words).await;
+    }
+    for words in ["SET text short", "HSET hash a 1 b 2", "SET lease x PXAT 99999999999999", "SET gone x"] {
+        redis.run(words).await;
+    }
+    for node in &mut nodes {
+        assert!(node.terminate().await.success());
+        node.restart();
+    }
+    for words in ["map create dbs --shards 2 --mode durable", "join db1 --map dbs", "drain a"] {
+        cluster.run(words).await;
+    }
+    cluster.run("revert 2").await;
+    retried_move(&cluster);
+    for words in ["DEL gone", "SETRANGE long 20000 end", "HDEL hash a"] {
+        redis.run(words).await;
+    }
+    cluster.run("backup backup --store kv").await;
+    fs::create_dir_all(folder).unwrap();
+    fs::write(folder.join("answers.json"), format!("{:#}\n", answers(&cluster).await)).unwrap();
+    drop(nodes);
+    let archive = folder.join("data.tar.gz");
+    tar(
+        &["--owner=0", "--group=0", "--sparse", "-czf", archive.to_str().unwrap(), "c", "s", "backup"],
+        &cluster.path(""),
+    );
+}
+
+/// Whether `now` has all that `then` had. A later release may add fields, and a restore starts a new generation.
+fn includes(now: &Value, then: &Value) -> bool {
+    match (now, then) {
+        (Value::Object(now), Value::Object(then)) => then
+            .iter()
+            .all(|(name, then)| name == "generation" || now.get(name).is_some_and(|now| includes(now, then))),
+        (Value::Array(now), Value::Array(then)) => {
+            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| includes(now, then))
+        }
+        _ => now == then,
+    }
+}
+
+async fn open(folder: &Path, from_backup: bool) {
+    let mut cluster = cluster(1).await;
+    let archive = folder.join("data.tar.gz");
+    let parts = if from_backup { &["backup"][..] } else { &["c", "s"] };
+    tar(&[&["-xzf", archive.to_str().unwrap()], parts].concat(), &cluster.path(""));
+    if from_backup {
+        cluster.run("restore backup --data-dir c").await;
+        cluster.run("restore backup --data-dir s --group g1").await;
+    }
+    let (_nodes, mut redis) = start(&mut cluster);
+    let (now, then) = (answers(&cluster).await, fs::read(folder.join("answers.json")).unwrap());
+    assert!(includes(&now, &serde_json::from_slice(&then).unwrap()), "{now:#}");
+    assert_eq!(retried_move(&cluster)["version"], 5);
+    for (words, reply) in [
+        ("GET text", "$short"),
+        ("HGETALL hash", "*[$b, $2]"),
+        ("PEXPIRETIME lease", ":99999999999999"),
+        ("EXISTS gone", ":0"),
+        ("GETRANGE long 19999 -1", "$\\x00end"),
+        ("SET text new", "+OK"),
+    ] {
+        assert_eq!(redis.run(words).await, reply, "{words}");
+    }
+    if !from_backup {
+        assert_eq!(json(&cluster, "orders --map dbs").await["orders"][1]["step"], "prepare");
+    }
+}
+
+#[tokio::test]
+async fn every_released_format_opens() {
+    let folder = |format: u32| Path::new(FOLDER).join(format.to_string());
+    if std::env::var_os("WRITE_FORMAT").is_some() && !folder(FORMAT).exists() {
+        write(&folder(FORMAT)).await;
+    }
+    for format in 1..=FORMAT {
+        open(&folder(format), false).await;
+        open(&folder(format), true).await;
+    }
+}
+
+#[tokio::test]
+async fn a_node_refuses_a_peer_of_a_newer_format() {
+    let cluster = cluster(1).await;
+    // A Hello: field 1 is the sender's format, and field 5 an empty message.
+    let hello = async |format: u32| {
+        let request = vec![b'R', 0x08, format as u8, 0x2a, 0];
+        let reply = System::host(Default::default()).call_peer(&cluster.addresses[0], request.into()).await;
+        String::from_utf8_lossy(&reply.unwrap()).into_owned()
+    };
+    assert!(hello(FORMAT).await.contains("controller"));
+    assert!(hello(FORMAT + 1).await.contains("upgrade it"));
+}

@@ -16,7 +16,7 @@ mod render;
 mod serve;
 mod supervise;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, thread};
 
 use anyhow::Result;
 use args::{Cli, Command};
@@ -33,10 +33,15 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { global, command }: Cli) -> Result<()> {
-    let is_server = matches!(command, Command::Dev(_) | Command::Controller(_) | Command::Store(_));
-    let runtime = if is_server { Builder::new_multi_thread() } else { Builder::new_current_thread() }
-        .enable_all()
-        .build()?;
+    let mut builder = match command {
+        Command::Dev(_) | Command::Controller(_) | Command::Store(_) => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    if matches!(command, Command::Store(_)) {
+        // The other cores write the log, merge tables and run the kernel's side of every request.
+        builder.worker_threads(thread::available_parallelism()?.get().div_ceil(2));
+    }
+    let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
             Command::Dev(args) => serve::dev(&global, args).await,

@@ -61,7 +61,6 @@ async fn a_backup_of_a_store_whose_shards_are_moving_has_every_acknowledged_writ
             format!("store --group {group} --listen {} --redis {}", free_address(), doors[doors.len() - 1]);
         nodes.push(cluster.node(group, &words));
     }
-    // The controller was saved a moment before hand-offs were held, so they are not held now.
     cluster.run("status --map kv --wait").await;
     let mut redis = ClusterClient::new(dial_tcp(), doors);
     for key in 0..4 {

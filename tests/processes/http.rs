@@ -135,9 +135,22 @@ async fn every_failure_is_a_json_error_that_names_its_cause() {
             "the document refers to {name}, and lacks it"
         );
     }
-    assert!(
-        call(address, "GET /metrics", &[], "").1.as_str().unwrap().contains("shardwright_raft_is_leader 1")
-    );
+}
+
+#[tokio::test]
+async fn the_alert_rules_use_metrics_that_exist() {
+    let cluster = cluster(1).await;
+    cluster.run("map create dbs --shards 2 --mode durable").await;
+    cluster.run("join db --map dbs").await;
+    let metrics = call(&cluster.addresses[0], "GET /metrics", &[], "").1;
+    let metrics = metrics.as_str().unwrap();
+    assert!(metrics.contains("shardwright_handoffs{map=\"dbs\",step=\"prepare\"} 2"));
+    let words = include_str!("../../packaging/alerts.yml").split(|c: char| !c.is_alphanumeric() && c != '_');
+    let names: Vec<_> = words.filter(|word| word.starts_with("shardwright_")).collect();
+    assert!(names.len() > 5);
+    for name in names {
+        assert!(metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");
+    }
 }
 
 #[tokio::test]

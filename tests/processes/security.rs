@@ -2,9 +2,8 @@
 
 use std::{fs, sync::Arc};
 
-use shardwright_client::{Client, Code};
-
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use shardwright_client::{Client, Code};
 use shardwright_host::{
     Secret, System,
     net::{Security, Tls},

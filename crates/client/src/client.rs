@@ -13,7 +13,7 @@ use shardwright_proto::{
 };
 use tonic::metadata::MetadataMap;
 
-use crate::{map::Map, nodes::Nodes, settings::NewMap, transport::Transport};
+use crate::{nodes::Nodes, settings::NewMap, transport::Transport};
 
 /// A client of one controller. It connects when first used. Clones share their connections, and any number of
 /// tasks may call at once.
@@ -49,11 +49,6 @@ impl Client {
             tls_ca: None,
             host: None,
         }
-    }
-
-    /// A handle on the map of that name. Whether it exists shows on the first call.
-    pub fn map(&self, name: impl Into<String>) -> Map {
-        Map::new(self.clone(), name.into())
     }
 
     /// Creates a map.

@@ -16,11 +16,14 @@ pub struct Map {
     name: String,
 }
 
-impl Map {
-    pub(crate) fn new(client: Client, name: String) -> Self {
-        Self { client, name }
+impl Client {
+    /// A handle on the map of that name. Whether it exists shows on the first call.
+    pub fn map(&self, name: impl Into<String>) -> Map {
+        Map { client: self.clone(), name: name.into() }
     }
+}
 
+impl Map {
     /// The map's name.
     pub fn name(&self) -> &str {
         &self.name

@@ -1,9 +1,9 @@
 //! One running controller node.
 
-use shardwright_proto::{access::Token, v1};
 use std::sync::Arc;
 
 use shardwright_host::{Host, Task};
+use shardwright_proto::{access::Token, v1};
 use shardwright_replica::{Fault, Node, Replica, Settings, backup::Restore, disk::Disk};
 
 use crate::{

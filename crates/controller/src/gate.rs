@@ -1,7 +1,6 @@
 //! What every request passes before it is routed: origin checks, authentication, and bounds on the memory of
 //! its body and its reply.
 
-use shardwright_proto::access::Caller;
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
@@ -15,7 +14,7 @@ use bytes::{Bytes, BytesMut};
 use futures::StreamExt;
 use http::{HeaderMap, HeaderValue, header, uri::Authority};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, headers};
+use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, access::Caller, headers};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     time::timeout,

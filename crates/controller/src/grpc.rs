@@ -1,6 +1,5 @@
 //! The gRPC face of the service.
 
-use shardwright_proto::access::Caller;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -8,6 +7,7 @@ use axum::Router;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use shardwright_proto::{
     Code, Error, MAX_REQUEST_BYTES,
+    access::Caller,
     v1::{
         change::{self, Kind},
         controller_server::{Controller, ControllerServer},

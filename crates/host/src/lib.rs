@@ -12,6 +12,6 @@ mod system;
 
 pub use channel::{Channel, Exchange, NetError};
 pub use plant::Bug;
-pub use platform::{Host, PeerService, Platform, Task, blocking};
+pub use platform::{Host, PeerService, Platform, Task, blocking, sized};
 pub use secret::Secret;
 pub use system::System;

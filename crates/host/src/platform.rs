@@ -113,6 +113,11 @@ impl Deref for Host {
     }
 }
 
+/// Runs work on so many bytes: in place if they are few, and otherwise as [`blocking`] does.
+pub fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > 256 << 10 { blocking(work) } else { work() }
+}
+
 /// Runs work that may take milliseconds, without holding up the heartbeats that share its thread.
 pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {

@@ -141,4 +141,5 @@ macro_rules! mirror_enum {
     )*};
 }
 
-pub(crate) use {mirror, mirror_enum};
+pub(crate) use mirror;
+pub(crate) use mirror_enum;

@@ -231,11 +231,10 @@ impl Cluster {
             let (http, peers) = (store.router(), store.peer_service());
             (Server::Store(store), http, peers)
         };
-        self.world
-            .0
-            .listeners
-            .lock()
-            .insert(address(name), Listener { process: process.clone(), http, peers });
+        let owner = process.clone();
+        let listener =
+            Listener { name: name.to_owned(), host, is_dead: Arc::new(move || owner.is_dead()), http, peers };
+        self.world.0.listeners.lock().insert(address(name), listener);
         self.machines
             .lock()
             .insert(name.to_owned(), Machine { process, server: Some(Arc::new(server)), ..machine });

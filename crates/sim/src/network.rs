@@ -53,8 +53,7 @@ impl Link {
         T: Send + 'static,
         F: Future<Output = T> + Send + 'static,
     {
-        let listener =
-            self.world.0.listeners.lock().get(&self.address).filter(|it| !it.process.is_dead()).cloned();
+        let listener = self.world.0.listeners.lock().get(&self.address).filter(|it| !(it.is_dead)()).cloned();
         let Some(listener) = listener else {
             sleep(Duration::from_millis(1)).await;
             return Err(NetError::NotSent(format!("{} refused the connection", self.address)));
@@ -65,10 +64,10 @@ impl Link {
                 if after_ms > 0 {
                     sleep(Duration::from_millis(after_ms)).await;
                 }
-                let process = listener.process.clone();
-                (link.carry(&link.from, &process.name).await && !process.is_dead()).then_some(())?;
-                let reply = process.host().spawn(handle(listener)).await.ok()?;
-                link.carry(&process.name, &link.from).await.then_some(reply)
+                let Listener { name, host, is_dead, .. } = listener.clone();
+                (link.carry(&link.from, &name).await && !is_dead()).then_some(())?;
+                let reply = host.spawn(handle(listener)).await.ok()?;
+                link.carry(&name, &link.from).await.then_some(reply)
             })
         };
         let duplication = self.world.0.faults.lock().duplication;
@@ -92,8 +91,8 @@ impl Link {
 
     /// Passes a response's body on from inside the server's process, so that it ends with that process.
     fn relay(self, listener: &Listener, mut body: axum::body::Body) -> Body {
-        let ((frames, received), server) = (mpsc::channel(1), listener.process.name.clone());
-        listener.process.host().spawn(async move {
+        let ((frames, received), server) = (mpsc::channel(1), listener.name.clone());
+        listener.host.spawn(async move {
             let relaying = async {
                 while let Some(frame) = body.frame().await {
                     frames.send(frame).await.ok()?;

@@ -12,11 +12,9 @@ use rand::{
     distr::uniform::{SampleRange, SampleUniform},
     rngs::SmallRng,
 };
-use shardwright_host::PeerService;
+use shardwright_host::{Host, PeerService};
 use tokio::{runtime::Builder, time::Instant};
 use xxhash_rust::xxh3::Xxh3;
-
-use crate::process::Process;
 
 /// Virtual time after which a scenario counts as stuck.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
@@ -35,7 +33,9 @@ pub struct Faults {
 /// What listens at an address.
 #[derive(Clone)]
 pub(crate) struct Listener {
-    pub process: Arc<Process>,
+    pub name: String,
+    pub host: Host,
+    pub is_dead: Arc<dyn Fn() -> bool + Send + Sync>,
     pub http: axum::Router,
     pub peers: Arc<dyn PeerService>,
 }

@@ -17,6 +17,7 @@ mod door;
 mod group;
 mod limits;
 mod machine;
+mod rehearsal;
 mod report;
 pub mod resp;
 mod shared;
@@ -24,6 +25,7 @@ mod store;
 
 pub use machine::{Census, census};
 pub use pb::Report;
+pub use rehearsal::Rehearsal;
 pub use shared::StoreSettings;
 pub use store::{LOG_BYTES, Store, is_purpose_of, purpose, restore};
 

@@ -3,13 +3,17 @@
 mod bench;
 mod chaos;
 mod compat;
+mod dashboard;
 mod examples;
+mod overload;
+mod readme;
 mod systems;
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -52,6 +56,16 @@ enum Task {
     Clients,
     /// Run the two examples. Needs Python
     Examples,
+    /// Drive the dashboard in a headless browser. Needs chromium and playwright-core
+    Dashboard {
+        /// Save screenshots in this directory
+        #[arg(long)]
+        screenshots: Option<PathBuf>,
+    },
+    /// Crowd a controller and a store group with 10,000 connections and ill-behaved clients. Needs Linux
+    Overload,
+    /// Run the README's tour against `shardwright dev`, on its default ports. Needs curl and valkey-cli
+    Readme,
 }
 
 /// A path in the repository.
@@ -74,6 +88,8 @@ async fn main() -> Result<()> {
     let cli = Cli::parse();
     let built = cli.built.map_or_else(build_for_release, Ok)?.canonicalize()?;
     let binary = built.join("shardwright");
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     match cli.task {
         Task::Bench { which } => bench::run(&binary, which).await,
         Task::Differential { seed, commands } => compat::differential(&binary, seed, commands).await,
@@ -81,5 +97,8 @@ async fn main() -> Result<()> {
         Task::Chaos { seed, length } => chaos::run(&binary, seed, length).await,
         Task::Clients => compat::clients(&binary).await,
         Task::Examples => examples::run(&built).await,
+        Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,
+        Task::Overload => overload::run(&binary).await,
+        Task::Readme => readme::run(&built).await,
     }
 }

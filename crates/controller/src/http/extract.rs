@@ -1,6 +1,5 @@
 //! From HTTP requests to the service's, and from its results to responses. Every failure is the API's JSON error.
 
-use shardwright_proto::access::Caller;
 use std::{convert::Infallible, sync::Arc};
 
 use axum::{
@@ -15,7 +14,8 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use http::{StatusCode, header, request::Parts};
 use serde::{Serialize, de::DeserializeOwned};
-use shardwright_proto::{Code, Error, FromWire, v1::RequestId};
+use shardwright_host::sized;
+use shardwright_proto::{Code, Error, FromWire, access::Caller, v1::RequestId};
 use utoipa::ToSchema;
 
 use crate::service::{Handle, Service};
@@ -101,7 +101,8 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     async fn from_request(request: Request, state: &S) -> Result<Self, Refused> {
         let bytes = Bytes::from_request(request, state).await.map_err(|cause| invalid("the body", cause))?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let parsed = Json::from_bytes(if json.trim_ascii().is_empty() { b"{}" } else { json });
+        let parsed =
+            sized(json.len(), || Json::from_bytes(if json.trim_ascii().is_empty() { b"{}" } else { json }));
         let cause = |rejection: axum::extract::rejection::JsonRejection| {
             let text = rejection.body_text();
             text.split_once(": ").map_or(text.clone(), |(_, cause)| cause.to_owned())

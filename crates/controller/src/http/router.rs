@@ -1,6 +1,5 @@
 //! The list of routes, which also makes the OpenAPI document.
 
-use shardwright_proto::access::Need;
 use std::sync::Arc;
 
 use axum::{
@@ -11,7 +10,7 @@ use axum::{
 };
 use http::{Method, StatusCode, header};
 use serde_json::{Value, json};
-use shardwright_proto::Error;
+use shardwright_proto::{Error, access::Need};
 use shardwright_replica::api::METRICS_TYPE;
 use utoipa::{OpenApi, Path, openapi::HttpMethod};
 

@@ -1,11 +1,9 @@
 //! A map's life: creation, settings, compaction, restoration and deletion.
 
-use shardwright_placement::some_of;
-use shardwright_proto::{DEFAULT_MAP, map_name};
 use std::{ops::RangeInclusive, sync::Arc};
 
-use shardwright_placement::{Change, Name, limits::MAX_SHARDS};
-use shardwright_proto::{Code, Error, model::Mode, stored, unpack_config, v1};
+use shardwright_placement::{Change, Name, limits::MAX_SHARDS, some_of};
+use shardwright_proto::{Code, DEFAULT_MAP, Error, map_name, model::Mode, stored, unpack_config, v1};
 use shardwright_replica::prefix_end;
 
 use super::{

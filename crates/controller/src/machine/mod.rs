@@ -13,6 +13,7 @@ mod edit;
 mod garbage;
 pub(crate) mod history;
 mod keys;
+mod load;
 mod maps;
 mod published;
 mod retries;

@@ -1,19 +1,12 @@
-//! The part of the state that is kept in memory, and how it is loaded.
+//! The part of the state that is kept in memory.
 
-use shardwright_placement::some_of;
-use shardwright_proto::{DEFAULT_MAP, map_name};
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use imbl::OrdMap;
-use shardwright_placement::{Config, Name, Refusal};
-use shardwright_proto::{Code, Error, FromWire, model::Mode, stored, v1};
-use shardwright_replica::{Rows, decode};
+use shardwright_placement::{Config, Name, Refusal, some_of};
+use shardwright_proto::{Code, DEFAULT_MAP, Error, FromWire, map_name, model::Mode, stored, v1};
 
-use super::{
-    history,
-    keys::{self, Table},
-};
-use crate::ledger::{Entry, Ledger, Party, Rules};
+use crate::ledger::{Ledger, Party, Rules};
 
 #[derive(Clone, Default)]
 pub(crate) struct State {
@@ -36,16 +29,6 @@ pub(crate) struct Map {
 }
 
 impl State {
-    pub(super) fn load(rows: &dyn Rows) -> io::Result<Self> {
-        let mut state =
-            Self { meta: decode(rows.get(keys::META)?.unwrap_or_default())?, maps: OrdMap::new() };
-        for row in rows.scan_prefix(keys::MAPS) {
-            let map = Map::load(rows, decode(row?.1)?)?;
-            state.maps.insert(map.name.clone(), Arc::new(map));
-        }
-        Ok(state)
-    }
-
     /// False in a new or newly restored controller, until its first command.
     pub fn is_ready(&self) -> bool {
         self.meta.generation != 0 && !self.meta.restored
@@ -76,28 +59,6 @@ impl Map {
             ledger: Ledger::default(),
             info,
         })
-    }
-
-    fn load(rows: &dyn Rows, record: stored::Map) -> io::Result<Self> {
-        let mut map = Self::new(record).map_err(io::Error::other)?;
-        map.config = history::rebuild(rows, &map, map.info.version)?;
-        if map.mode == Mode::Table {
-            return Ok(map);
-        }
-        let (mut parties, mut entries) = (Vec::new(), Vec::new());
-        let prefix = keys::row(map.number, Table::Parties, &[]);
-        for row in rows.scan_prefix(&prefix) {
-            let (key, value) = row?;
-            let name = Name::new(&String::from_utf8_lossy(&key[prefix.len()..])).map_err(io::Error::other)?;
-            parties.push((name, decode(value)?));
-        }
-        for row in rows.scan_prefix(&keys::row(map.number, Table::Shards, &[])) {
-            let (key, value) = row?;
-            let shard = key.last_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
-            entries.push((shard, Entry::from_stored(decode(value)?).map_err(io::Error::other)?));
-        }
-        map.ledger = Ledger::load(map.rules(), &map.config, parties, entries);
-        Ok(map)
     }
 
     pub(super) fn record(&self) -> stored::Map {

@@ -1,8 +1,11 @@
 //! The controller's own nodes.
 
 use futures::Stream;
-use shardwright_proto::access::{Caller, Need};
-use shardwright_proto::{Code, Error, v1::*};
+use shardwright_proto::{
+    Code, Error,
+    access::{Caller, Need},
+    v1::*,
+};
 use shardwright_replica::{WriteError, api};
 
 use super::{

@@ -1,6 +1,5 @@
 //! Gets a request to where it can be answered: here if this node leads, and otherwise at the leader.
 
-use shardwright_proto::access::{Caller, Need, Token};
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
@@ -8,7 +7,9 @@ use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::Host;
 use shardwright_proto::{
-    CallError, Code, Connection, Error, Rpc, headers,
+    CallError, Code, Connection, Error, Rpc,
+    access::{Caller, Need, Token},
+    headers,
     stored::{self, operation::Kind, reply},
     v1::RequestId,
 };
@@ -20,7 +21,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::{MetadataMap, MetadataValue};
 
-use super::{leases::Leases, metrics::Metrics};
+use super::{counters::Counters, leases::Leases};
 use crate::{
     failure::{Failure, Result},
     machine::{ControllerMachine, Published, Snapshot},
@@ -59,7 +60,7 @@ pub(crate) struct Service {
     pub closing: CancellationToken,
     pub(super) published: Arc<Published>,
     pub(super) leases: Leases,
-    pub(super) metrics: Metrics,
+    pub(super) counters: Counters,
     pub(super) watches: Arc<Semaphore>,
     connections: Mutex<BTreeMap<String, Connection>>,
 }
@@ -78,7 +79,7 @@ impl Service {
             published,
             closing: CancellationToken::new(),
             leases: Leases::default(),
-            metrics: Metrics::default(),
+            counters: Counters::default(),
             watches: Arc::new(Semaphore::new(MAX_WATCHES)),
             connections: Mutex::default(),
         }
@@ -91,7 +92,7 @@ impl Service {
     pub async fn call<R: Handle>(&self, caller: &Caller, request: R) -> std::result::Result<R::Reply, Error> {
         let result =
             R::amend(self, self.route(caller, request).await).map_err(|failure| self.explain(failure));
-        self.metrics.count(R::PATH, result.as_ref().err());
+        self.counters.count(R::PATH, result.as_ref().err());
         result
     }
 

@@ -39,7 +39,7 @@ async fn lead_one_term(service: &Service) -> Result<()> {
             for (group, finding) in findings {
                 match finding {
                     Finding::Expired => {
-                        service.metrics.lease_expiries.inc();
+                        service.counters.lease_expiries.inc();
                         tracing::warn!(map, group, "a group's lease has expired");
                     }
                     Finding::Silent => tracing::warn!(map, group, "a group has gone silent"),

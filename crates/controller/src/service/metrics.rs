@@ -1,41 +1,23 @@
 //! The controller's Prometheus metrics.
 
 use prometheus_client::{
-    metrics::{counter::Counter, family::Family, gauge::Gauge},
+    metrics::{family::Family, gauge::Gauge},
     registry::Registry,
 };
-use shardwright_proto::{
-    Error,
-    model::{Mode, Step},
-};
+use shardwright_proto::model::{Mode, Step};
 
 use super::dispatch::Service;
-
-#[derive(Default)]
-pub(super) struct Metrics {
-    requests: Family<[(&'static str, &'static str); 2], Counter>,
-    pub lease_expiries: Counter,
-}
-
-impl Metrics {
-    pub fn count(&self, path: &'static str, error: Option<&Error>) {
-        let method = path.rsplit('/').next().unwrap_or(path);
-        self.requests
-            .get_or_create(&[("method", method), ("code", error.map_or("ok", |it| it.code.as_str()))])
-            .inc();
-    }
-}
 
 impl Service {
     /// The metrics in the text format. Those of maps come from the leader alone, so sums over nodes are right.
     pub fn render_metrics(&self) -> String {
         let mut registry = Registry::with_prefix("shardwright");
         self.replica.register_metrics(&mut registry);
-        registry.register("requests", "Requests by method and result", self.metrics.requests.clone());
+        registry.register("requests", "Requests by method and result", self.counters.requests.clone());
         registry.register(
             "lease_expiries",
             "Groups whose lease this node ended",
-            self.metrics.lease_expiries.clone(),
+            self.counters.lease_expiries.clone(),
         );
         let mut gauges = |name, help| {
             let family = Family::<Vec<(&'static str, String)>, Gauge>::default();

@@ -1,6 +1,7 @@
 //! The one implementation of each request, under both gRPC and HTTP.
 
 mod cluster;
+mod counters;
 mod dispatch;
 mod leader;
 mod leases;

@@ -2,8 +2,12 @@
 
 use prost::Message;
 use shardwright_host::blocking;
-use shardwright_proto::access::{Caller, Need};
-use shardwright_proto::{Code, pack_config, v1::*};
+use shardwright_proto::{
+    Code,
+    access::{Caller, Need},
+    pack_config,
+    v1::*,
+};
 
 use super::dispatch::{Handle, Service};
 use crate::{

@@ -1,10 +1,14 @@
 //! Where each shard is served. In a table map that is its target, and otherwise its holder in the ledger.
 
-use shardwright_proto::access::{Caller, Need};
 use std::collections::BTreeMap;
 
 use shardwright_placement::{Name, Shard, keys::shard_of_key};
-use shardwright_proto::{Packer, model::Mode, v1};
+use shardwright_proto::{
+    Packer,
+    access::{Caller, Need},
+    model::Mode,
+    v1,
+};
 
 use super::{
     dispatch::{Handle, Service},

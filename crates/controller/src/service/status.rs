@@ -1,12 +1,11 @@
 //! A map's status: target against holder, and for each shard that is not settled, what it waits for.
 
-use shardwright_placement::some_of;
-use shardwright_proto::access::{Caller, Need};
 use std::collections::{BTreeMap, BTreeSet};
 
-use shardwright_placement::{Name, Shard};
+use shardwright_placement::{Name, Shard, some_of};
 use shardwright_proto::{
     Packer,
+    access::{Caller, Need},
     model::{Health, Place, Step},
     v1,
 };

@@ -4,13 +4,13 @@
 //! skip or repeat, and a reader that stops costs no memory and delays nobody. A node that loses touch with the
 //! leader ends its watches, so that they resume on one that is up to date.
 
-use shardwright_proto::access::Caller;
 use std::sync::Arc;
 
 use futures::{Stream, stream::try_unfold};
 use shardwright_placement::Name;
 use shardwright_proto::{
     Code, Error,
+    access::Caller,
     v1::{self, routes_event::Kind},
 };
 use shardwright_replica::Status;

@@ -1,11 +1,15 @@
 //! The parts of the worker protocol that stay out of the log: renewals, reports and fetching orders.
 
-use shardwright_proto::access::{Caller, Need};
 use std::time::Duration;
 
 use shardwright_host::Bug;
 use shardwright_placement::{Name, Shard};
-use shardwright_proto::{Code, Error, MAX_ORDERS, model::Place, v1};
+use shardwright_proto::{
+    Code, Error, MAX_ORDERS,
+    access::{Caller, Need},
+    model::Place,
+    v1,
+};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},

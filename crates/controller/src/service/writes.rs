@@ -1,8 +1,12 @@
 //! The requests that go through the log.
 
 use shardwright_host::blocking;
-use shardwright_proto::access::{Caller, Need};
-use shardwright_proto::{Code, Error, Rpc, stored::operation::Kind, v1::*};
+use shardwright_proto::{
+    Code, Error, Rpc,
+    access::{Caller, Need},
+    stored::operation::Kind,
+    v1::*,
+};
 
 use super::dispatch::{Handle, Service, encode, open};
 use crate::{failure::Result, machine::preview};

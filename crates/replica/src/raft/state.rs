@@ -17,7 +17,7 @@ use openraft::{
     storage::{ApplyResponder, EntryResponder, RaftStateMachine},
 };
 use prost::Message;
-use shardwright_host::blocking;
+use shardwright_host::{blocking, sized};
 
 use super::{
     log,
@@ -33,8 +33,8 @@ use crate::{
 };
 
 pub(crate) const APPLIED_KEY: &[u8] = &[0];
-/// Work on more bytes than this moves off the threads that carry heartbeats.
-const HEAVY_BYTES: usize = 256 << 10;
+/// Entries stop sharing a commit once they have written this much.
+const COMMIT_BYTES: usize = 256 << 10;
 
 pub(crate) type Snapshot = openraft::type_config::alias::SnapshotOf<Types, SnapshotRows>;
 
@@ -64,10 +64,6 @@ pub fn applied_index(view: &View) -> io::Result<u64> {
 
 fn snapshot_of(view: View) -> io::Result<Snapshot> {
     Ok(Snapshot { meta: read_applied(&view)?.try_into()?, snapshot: SnapshotRows::Outgoing(view) })
-}
-
-fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes > HEAVY_BYTES { blocking(work) } else { work() }
 }
 
 type Waiter = (ApplyResponder<Types>, Option<Replies>);
@@ -158,7 +154,7 @@ impl RaftStateMachine<Types> for StateMachine {
             self.applied_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
             let (replies, audit) = sized(bytes, || self.apply_entry(&mut txn, entry))?;
             waiters.extend(waiter.map(|waiter| (waiter, replies)));
-            if !audit && txn.written_bytes() <= HEAVY_BYTES {
+            if !audit && txn.written_bytes() <= COMMIT_BYTES {
                 open = Some(txn);
                 continue;
             }

@@ -2,6 +2,7 @@
 //! written, and then its value.
 
 use bytes::Bytes;
+use shardwright_host::sized;
 use shardwright_replica::{Rows, prefix_end};
 
 use super::{
@@ -95,6 +96,11 @@ impl Keyspace<'_> {
 
     /// About `count` fields from position `from` on, in the order that they were added.
     pub fn scan_fields(&mut self, hash: &Object, from: u64, count: usize) -> Result<Page> {
+        let field_bytes = (hash.bytes / hash.fields.max(1)) as usize + 2 * ARGUMENT_OVERHEAD_BYTES;
+        sized(count.min(hash.fields as usize) * field_bytes, || self.read_fields(hash, from, count))
+    }
+
+    fn read_fields(&mut self, hash: &Object, from: u64, count: usize) -> Result<Page> {
         let all = layout::row(self.area, Table::Objects, hash.id, &[]);
         let (mut found, mut last, mut next, mut bytes) = (Vec::new(), None, None, 0);
         for row in self.txn.scan(&[&all[..], &from.to_be_bytes()].concat(), &prefix_end(&all)) {

@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use futures::FutureExt;
 use prost::Message;
-use shardwright_host::net::Stream;
+use shardwright_host::{net::Stream, sized};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -111,7 +111,7 @@ impl Connection<'_> {
     }
 
     fn send(&mut self, reply: &Reply) {
-        reply.encode(self.session.protocol, &mut self.socket.output);
+        sized(reply.size(), || reply.encode(self.session.protocol, &mut self.socket.output));
     }
 
     async fn take(&mut self, frame: Frame) -> io::Result<()> {

@@ -24,7 +24,7 @@ const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 const CONTROLLER_SILENCE: Duration = Duration::from_millis(2500);
 const REPORTS_WAIT: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// Changes that come within this time share a log entry.
+/// Changes that come within this time after one share the next log entry.
 const COALESCE: Duration = Duration::from_millis(2);
 /// Keeps a report under its limit.
 const MAX_COPIES_REPORTED: usize = 24;
@@ -199,10 +199,11 @@ impl Atlas {
         loop {
             let topology = known.borrow_and_update().topology(&self.shared.settings.group);
             let is_logged = *self.shared.published.latest().state.topology == topology;
-            if is_logged || self.shared.command(Kind::Topology(topology)).await.is_ok() {
+            let is_logged = is_logged || self.shared.command(Kind::Topology(topology)).await.is_ok();
+            sleep(COALESCE).await;
+            if is_logged {
                 known.changed().await.ok();
             }
-            sleep(COALESCE).await;
         }
     }
 }

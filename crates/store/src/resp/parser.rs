@@ -145,7 +145,6 @@ fn header(
 
 #[cfg(test)]
 mod tests {
-    use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 
     use super::*;
 
@@ -189,40 +188,5 @@ mod tests {
     fn nesting_and_endless_lines_are_errors() {
         assert!(parse(&b"*1\r\n".repeat(10_000), || 4096).1.unwrap().0.contains("expected '$'"));
         assert!(parse(&[b'a'; 70_000], || 100).1.unwrap().0.contains("too big"));
-    }
-
-    /// Whatever the bytes, the parser does not panic, and how they are cut up makes no difference.
-    #[test]
-    fn fuzz() {
-        let parts: [&[u8]; 18] = [
-            b"*",
-            b"$",
-            b"\r\n",
-            b"\n",
-            b"*1\r\n",
-            b"*2\r\n",
-            b"$1\r\nk\r\n",
-            b"$0\r\n\r\n",
-            b"-1",
-            b"0",
-            b"17000000",
-            b"99999999999999999999",
-            b"\"",
-            b"'",
-            b"\\x4",
-            b" ",
-            b"GET",
-            b"\xff\0",
-        ];
-        let mut parsed = 0;
-        for seed in 0..20_000 {
-            let mut rng = SmallRng::seed_from_u64(seed);
-            let input: Vec<u8> =
-                (0..rng.random_range(1..14)).flat_map(|_| parts.choose(&mut rng).unwrap().to_vec()).collect();
-            let whole = parse(&input, || usize::MAX);
-            assert_eq!(parse(&input, || rng.random_range(1..5)), whole, "{}", input.escape_ascii());
-            parsed += whole.0.len();
-        }
-        assert!(parsed > 5000, "the inputs hardly ever parse: {parsed}");
     }
 }

@@ -3,7 +3,6 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
-use shardwright_testkit::{Cluster, eventually};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -44,20 +43,12 @@ pub async fn after_a_kill(binary: &Path) -> Result<()> {
     Ok(())
 }
 
-async fn terms(cluster: &Cluster) -> (u64, u64) {
-    eventually("the terms are known", async || {
-        let store = cluster.client.map("kv").status().await.ok()?.groups[0].report["term"].as_u64()?;
-        Some((cluster.client.cluster().await.ok()?.term, store))
-    })
-    .await
-}
-
 pub async fn under_load(binary: &Path) -> Result<()> {
     println!("Store SET, 256 clients, for {STEADY:?}");
     let cluster = ours::store(binary, 1).await;
-    let (store, before) = (ours::primaries(&cluster).await?, terms(&cluster).await);
+    let (store, before) = (ours::primaries(&cluster).await?, ours::terms(&cluster).await);
     let measured = drive(async |_| store.connect(Work::Write).await, 256, KEYS, STEADY).await?;
-    let after = terms(&cluster).await;
+    let after = ours::terms(&cluster).await;
     let peak = cluster.stores["g0"].iter().map(|(node, _)| node.memory("VmHWM") >> 20).max().unwrap_or(0);
     println!("  {measured}; peak memory {peak} MiB; elections: {}", after.0 - before.0 + after.1 - before.1);
     ensure!(after == before, "there was an election");

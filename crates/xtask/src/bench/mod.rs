@@ -14,7 +14,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Bench {
@@ -47,8 +46,6 @@ pub enum Bench {
 }
 
 pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     for bench in if which.is_empty() { Bench::value_variants() } else { &which } {
         match bench {
             Bench::Store => versus::store(binary).await?,

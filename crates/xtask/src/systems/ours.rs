@@ -83,3 +83,12 @@ impl Driver for ControllerDriver {
         Ok(())
     }
 }
+
+/// The terms of the controller and of the first store group.
+pub async fn terms(cluster: &Cluster) -> (u64, u64) {
+    eventually("the terms are known", async || {
+        let store = cluster.client.map("kv").status().await.ok()?.groups[0].report["term"].as_u64()?;
+        Some((cluster.client.cluster().await.ok()?.term, store))
+    })
+    .await
+}

@@ -1,0 +1,57 @@
+//! Sets up a cluster with something of everything in it, for `scripts/dashboard.cjs` to look at.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use shardwright_client::{Batch, Group};
+use shardwright_testkit::{Cluster, eventually, free_address};
+use tokio::process::Command;
+
+use crate::source;
+
+const MARKUP: &str = "<img src=x onerror=alert(1)><b id=injected>";
+
+pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
+    let mut cluster = Cluster::start(binary, 3).await;
+    let batch = Batch::new().join("100", Group::new([MARKUP])).join("200", Group::new(["s2:80"]));
+    cluster.client.map("default").apply(batch.reason(MARKUP)).await?;
+    cluster.run("move 3 200 --pin").await;
+    cluster.run("map create huge --shards 1048576").await;
+    cluster.run("join a b c --map huge").await;
+    store_in_motion(&mut cluster).await?;
+
+    let guarded = free_address();
+    let _node = cluster.node("guarded", &format!("controller --listen {guarded} --token sesame"));
+    cluster.run(&format!("status --endpoints {guarded} --token sesame")).await;
+
+    let mut node = Command::new("node");
+    node.arg(source("crates/xtask/scripts/dashboard.cjs")).arg(binary);
+    node.args([&cluster.addresses[0], &guarded, MARKUP]).args(screenshots);
+    ensure!(node.status().await?.success(), "the dashboard failed a check");
+    Ok(())
+}
+
+/// Three groups with data, and a fourth that copies its share in so slowly that it stays in the act.
+async fn store_in_motion(cluster: &mut Cluster) -> Result<()> {
+    cluster.run("map create kv --shards 256 --mode durable --max-handoffs 64").await;
+    for (group, flags) in [("east-1", ""), ("east-2", ""), ("west-1", ""), ("west-2", "--migration-rate 8KB")]
+    {
+        cluster.add_store(group, 1, flags).await;
+    }
+    cluster.run("join east-1 east-2 --map kv --wait --reason launch").await;
+    cluster.run("join west-1 --map kv --wait --reason expansion").await;
+    cluster.run("move 17 west-1 --pin --map kv --wait --reason latency").await;
+    cluster.run("map update kv --max-handoffs 6").await;
+    let writer = async |first: usize| {
+        let (mut redis, value) = (cluster.redis(), "v".repeat(4000));
+        for number in (first..4000).step_by(40) {
+            ensure!(redis.call(&["SET", &format!("user:{number}"), &value]).await.is_ok());
+        }
+        Ok(())
+    };
+    futures::future::try_join_all((0..40).map(writer)).await?;
+    cluster.run("join west-2 --map kv --reason capacity").await;
+    let is_moving = async || cluster.client.map("kv").status().await.ok().filter(|it| it.in_flight > 0);
+    eventually("shards are moving", is_moving).await;
+    Ok(())
+}

@@ -1,0 +1,15 @@
+# promtool test rules packaging/alerts-test.yml
+rule_files: [alerts.yml]
+tests:
+  - name: an election and a long copy are no cause for alarm, and a lost quorum and a stuck release are
+    input_series:
+      - { series: 'shardwright_raft_has_leader{instance="elected"}', values: "1 0 1x8" }
+      - { series: 'shardwright_raft_has_leader{instance="cut-off"}', values: "1 0x9" }
+      - { series: 'shardwright_handoff_oldest_seconds{map="kv",step="prepare"}', values: "0+60x10" }
+      - { series: 'shardwright_handoff_oldest_seconds{map="kv",step="release"}', values: "0+60x10" }
+    promql_expr_test:
+      - expr: count by (alertname, instance, step) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{alertname="ShardwrightNoLeader",instance="cut-off"}', value: 1 }
+          - { labels: '{alertname="ShardwrightHandoffStuck",step="release"}', value: 1 }

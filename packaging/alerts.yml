@@ -1,0 +1,47 @@
+# Prometheus alert rules. Scrape /metrics on every node's own port, in jobs whose names start with "shardwright".
+groups:
+  - name: shardwright
+    rules:
+      - alert: ShardwrightNodeDown
+        expr: up{job=~"shardwright.*"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} does not answer. Start it, or replace it." }
+      - alert: ShardwrightNoLeader
+        expr: shardwright_raft_has_leader == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} reaches no leader. Run `shardwright check`." }
+      - alert: ShardwrightMemberUnreachable
+        expr: shardwright_raft_unreachable_members > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "The leader {{ $labels.instance }} cannot reach a member. Run `shardwright member list`." }
+      - alert: ShardwrightFrequentElections
+        expr: changes(shardwright_raft_term[15m]) > 5
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} keeps seeing elections. Check its network, or raise --heartbeat." }
+      - alert: ShardwrightSlowDisk
+        expr: histogram_quantile(0.99, rate(shardwright_raft_fsync_seconds_bucket[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "An fsync on {{ $labels.instance }} can outlast a heartbeat. Give it a faster disk." }
+      - alert: ShardwrightShardsUnserved
+        expr: shardwright_unserved_shards > 0 or shardwright_groups_down > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "Shards are not served. Run `shardwright status --map {{ $labels.map }}`." }
+      - alert: ShardwrightHandoffStuck
+        # A prepare copies data and a drop deletes it, so they may take long.
+        expr: shardwright_handoff_oldest_seconds{step=~"release|acquire"} > 120 or shardwright_handoff_oldest_seconds > 7200
+        labels: { severity: warning }
+        annotations: { summary: "A {{ $labels.step }} is not finishing. Run `shardwright status --map {{ $labels.map }}`." }
+      - alert: ShardwrightLeasesExpiring
+        expr: increase(shardwright_lease_expiries_total[15m]) > 5
+        labels: { severity: warning }
+        annotations: { summary: "Workers keep losing their leases. Run `shardwright history` on their map." }
+      - alert: ShardwrightOverloaded
+        expr: rate(shardwright_requests_total{code="overloaded"}[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} is refusing {{ $labels.method }} requests." }

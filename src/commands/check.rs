@@ -7,12 +7,15 @@ use serde::Serialize;
 use shardwright_client::{Client, Health, Mode, Status};
 use shardwright_proto::v1;
 use shardwright_store::Report;
+use tokio::time::timeout;
 
 use super::{context::Context, members::group_client};
 use crate::render::text::{count, ranges, table};
 
 /// Each replica reads all of its data.
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(3600);
+
+const SPARE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Default)]
 struct Findings {
@@ -62,6 +65,12 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
         let mut served = Vec::new();
         for group in status.groups.iter().filter(|group| Report::from_json(&group.report).is_some()) {
             let (subject, client) = (format!("group {}", group.name), group_client(cx, group)?);
+            // A group with no shards may have been stopped on purpose.
+            let is_spare = group.target + group.unfinished == 0;
+            if is_spare && !timeout(SPARE_TIMEOUT, client.cluster()).await.is_ok_and(|answer| answer.is_ok())
+            {
+                continue;
+            }
             if findings.add_cluster(&subject, &client).await {
                 let request = v1::RoutesRequest { map: map.name.to_string() };
                 served.push((group.name.as_str(), client.transport().call(request).await?.epochs));

@@ -50,6 +50,10 @@ impl Audits {
         Ok(())
     }
 
+    pub fn has_reached(&self, index: u64) -> bool {
+        self.0.borrow().0 >= index
+    }
+
     /// Waits for the hash at `index`. Gives `None` if that audit was skipped, or replaced by a later one.
     pub async fn result(&self, index: u64) -> Option<u64> {
         let mut latest = self.0.subscribe();

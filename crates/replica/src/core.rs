@@ -96,12 +96,14 @@ impl Core {
 
         let (audits, applied_bytes) = (state.audits.clone(), state.applied_bytes.clone());
         let caller = Caller::new(host.clone(), identity.clone());
-        let network = Network { caller: caller.clone(), sending_snapshot: Arc::new(()) };
+        let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
+        let network =
+            Network { caller: caller.clone(), status: status.subscribe(), sending_snapshot: Arc::new(()) };
         let sending_snapshot = Arc::downgrade(&network.sending_snapshot);
         let raft = Raft::new(identity.node, config, network, log, state).await;
         Ok(Self {
             raft: raft.map_err(|error| Fault::Storage(error.to_string()))?,
-            status: watch::Sender::new(Status { id: identity.node, ..Status::default() }),
+            status,
             fault: watch::Sender::new(None),
             refresh: Notify::new(),
             changing_members: tokio::sync::Mutex::new(()),

@@ -14,7 +14,7 @@ use openraft::{
     ChangeMembers, RaftMetrics, ServerState,
     errors::{ClientWriteError, RaftError},
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     NodeId,
@@ -119,10 +119,16 @@ pub(crate) async fn change(core: &Core, change: MemberChange) -> Result<(), Memb
 /// The disk id of node `id` of this cluster at `address`. With an `invitation`, an empty learner joins first.
 async fn identify(core: &Core, id: NodeId, address: &str, invitation: u64) -> Result<u64, MemberError> {
     let purpose = &core.settings.purpose;
-    let found = match core.caller.hello(id, address, pb::Hello { invitation, purpose: purpose.clone() }).await
-    {
-        Ok(introduction) => introduction.identity.unwrap_or_default(),
-        Err(error) => return refuse(format!("cannot reach node {id} at {address}: {error}. Start it first")),
+    // It may have been started only a moment ago.
+    let deadline = Instant::now() + STEP_TIMEOUT;
+    let found = loop {
+        match core.caller.hello(id, address, pb::Hello { invitation, purpose: purpose.clone() }).await {
+            Ok(introduction) => break introduction.identity.unwrap_or_default(),
+            Err(_) if Instant::now() < deadline => sleep(POLL_INTERVAL * 10).await,
+            Err(error) => {
+                return refuse(format!("cannot reach node {id} at {address}: {error}. Start it first"));
+            }
+        }
     };
     if found.node != id || found.purpose != *purpose {
         return refuse(format!(

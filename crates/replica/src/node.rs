@@ -25,8 +25,8 @@ use crate::{
     status::Status,
 };
 
-/// How many times the leader asks for a replica's hash while it is being computed, at a second each.
-const AUDIT_POLLS: usize = 3600;
+/// How many times the leader asks for a replica's hash while it is being computed, which makes an hour.
+const AUDIT_POLLS: usize = 720;
 
 /// One member of a Raft cluster.
 pub struct Node {

@@ -25,8 +25,8 @@ use crate::{
     settings::Origin,
 };
 
-/// How long one request may wait for an audit. The leader asks again.
-pub(crate) const AUDIT_WAIT: Duration = Duration::from_secs(1);
+/// How long one request may wait for an audit. The leader asks again if the hashing has begun.
+pub(crate) const AUDIT_WAIT: Duration = Duration::from_secs(5);
 
 /// The reason goes back to the caller.
 type Answered = Result<Answer, Box<dyn Error + Send + Sync>>;
@@ -94,7 +94,8 @@ impl Inbound {
                 Ok(hash) => {
                     Ok(Answer::Hash(hash.ok_or("it was catching up, or another check began; try again")?))
                 }
-                Err(_) => Ok(Answer::Done(pb::Done {})),
+                Err(_) if self.core.audits.has_reached(index) => Ok(Answer::Done(pb::Done {})),
+                Err(_) => Err("it is behind; see `shardwright member list`".into()),
             },
         }
     }

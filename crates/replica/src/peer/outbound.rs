@@ -16,7 +16,7 @@ use openraft::{
         TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
-use tokio::time::timeout;
+use tokio::{sync::watch, time::timeout};
 
 use super::caller::{CALL_TIMEOUT, Caller, unexpected};
 use crate::{
@@ -27,6 +27,7 @@ use crate::{
         types::{Peer, Types, Vote},
     },
     rows::{Chunks, View},
+    status::Status,
 };
 
 /// Tries for each chunk of a snapshot, so that one lost message does not restart a long transfer.
@@ -40,12 +41,14 @@ const COMMIT_LINGER: Duration = Duration::from_millis(1);
 #[derive(Clone)]
 pub(crate) struct Network {
     pub caller: Caller,
+    pub status: watch::Receiver<Status>,
     /// Cloned for as long as a snapshot is being sent, so its count tells whether one is.
     pub sending_snapshot: Arc<()>,
 }
 
 pub(crate) struct Link {
     caller: Caller,
+    status: watch::Receiver<Status>,
     sending_snapshot: std::sync::Weak<()>,
     node: NodeId,
     peer: Peer,
@@ -56,7 +59,13 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, node: NodeId, peer: &Peer) -> Link {
         let sending_snapshot = Arc::downgrade(&self.sending_snapshot);
-        Link { caller: self.caller.clone(), sending_snapshot, node, peer: peer.clone() }
+        Link {
+            caller: self.caller.clone(),
+            status: self.status.clone(),
+            sending_snapshot,
+            node,
+            peer: peer.clone(),
+        }
     }
 }
 
@@ -65,8 +74,18 @@ fn unreachable(error: io::Error) -> Unreachable<Types> {
 }
 
 impl Link {
+    /// openraft keeps a link when its member's address changes.
+    fn peer(&self) -> Peer {
+        let status = self.status.borrow();
+        let listed = status.members.iter().find(|member| member.id == self.node);
+        Peer {
+            address: listed.map_or(&self.peer.address, |member| &member.address).clone(),
+            disk: self.peer.disk,
+        }
+    }
+
     async fn call(&self, call: Call) -> Result<Answer, Unreachable<Types>> {
-        self.caller.call(self.node, &self.peer, call, CALL_TIMEOUT).await.map_err(unreachable)
+        self.caller.call(self.node, &self.peer(), call, CALL_TIMEOUT).await.map_err(unreachable)
     }
 
     async fn campaign(
@@ -95,7 +114,8 @@ impl Link {
             let mut attempts = if number == 0 { 1 } else { CHUNK_ATTEMPTS };
             let answer = loop {
                 attempts -= 1;
-                match self.caller.call(self.node, &self.peer, Call::Snapshot(chunk.clone()), patience).await {
+                match self.caller.call(self.node, &self.peer(), Call::Snapshot(chunk.clone()), patience).await
+                {
                     Err(_) if attempts > 0 => {}
                     answer => break answer?,
                 }

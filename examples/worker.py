@@ -21,6 +21,7 @@ import uuid
 from typing import Any
 
 ENDPOINTS = os.environ.get("SHARDWRIGHT_ENDPOINTS", "127.0.0.1:7400").split(",")
+TRANSIENT = ("conflict", "overloaded", "unavailable", "unknown")
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS fences (shard INTEGER PRIMARY KEY, epoch INTEGER);
     CREATE TABLE IF NOT EXISTS ticks (shard INTEGER, epoch INTEGER, worker TEXT);
@@ -59,7 +60,7 @@ class Worker:
             error = json.load(refusal)["error"]
             if error["code"] == "lease_lost":
                 raise LeaseLost from refusal
-            if error["code"] not in ("conflict", "overloaded", "unavailable", "unknown"):
+            if error["code"] not in TRANSIENT:
                 sys.exit(error["message"])
         except OSError:
             pass

@@ -2,6 +2,7 @@
 rule_files: [alerts.yml]
 tests:
   - name: an election and a long copy are no cause for alarm, and a lost quorum and a stuck release are
+    interval: 1m
     input_series:
       - { series: 'shardwright_raft_has_leader{instance="elected"}', values: "1 0 1x8" }
       - { series: 'shardwright_raft_has_leader{instance="cut-off"}', values: "1 0x9" }

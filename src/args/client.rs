@@ -203,6 +203,9 @@ pub struct ChangeFlags {
     /// Refuse unless this is the newest version
     #[arg(long, value_name = "VERSION")]
     pub if_version: Option<u64>,
+    /// Refuse if the map was restored or recreated since it had this generation
+    #[arg(long, value_name = "GENERATION")]
+    pub if_generation: Option<u64>,
     /// Why, for the history
     #[arg(long, value_name = "TEXT")]
     pub reason: Option<String>,

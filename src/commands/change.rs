@@ -35,6 +35,7 @@ impl Intent {
 
 pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Result<()> {
     let batch = flags.if_version.into_iter().fold(intent.batch.strict(), Batch::if_version);
+    let batch = flags.if_generation.into_iter().fold(batch, Batch::if_generation);
     let batch = flags.reason.into_iter().fold(batch, Batch::reason);
     let outcome = if flags.dry_run { cx.map.plan(batch).await? } else { cx.map.apply(batch).await? };
     match cx.global.json {

@@ -1,6 +1,11 @@
 //! `restore`: a new cluster's data directory, from a backup or from a surviving node's.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{
+    fs::{self, DirBuilder},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -58,23 +63,29 @@ pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
     let source = source(args)?;
     let purpose = source.purpose()?;
 
-    // Built beside its place and then renamed, so that an interrupted restore leaves nothing that would start.
+    // Built in a folder of its own and then moved up, so that an interrupted restore leaves nothing that would start.
     let cannot_create = || format!("cannot create {}", data_dir.display());
-    let parent = std::path::absolute(data_dir)?.parent().map(Path::to_owned).with_context(cannot_create)?;
-    let draft =
-        fs::create_dir_all(&parent).and_then(|()| tempfile::TempDir::with_prefix_in(".restoring-", &parent));
-    let draft = draft.with_context(cannot_create)?;
-    let (built, nodes) = (draft.path().join("data"), founders.len().max(1));
+    DirBuilder::new().recursive(true).mode(0o700).create(data_dir).with_context(cannot_create)?;
+    let draft = tempfile::Builder::new()
+        .prefix(Directory::DRAFT)
+        .rand_bytes(0)
+        .tempdir_in(data_dir)
+        .with_context(cannot_create)?;
+    let nodes = founders.len().max(1);
     let founders = founders.into_iter().map(|(id, address)| (id, address.to_string())).collect();
-    let restore =
-        Restore { host: System::host(Default::default()), source, target: open(&built)?, id: *id, founders };
+    let restore = Restore {
+        host: System::host(Default::default()),
+        source,
+        target: open(draft.path())?,
+        id: *id,
+        founders,
+    };
     if purpose == PURPOSE {
         shardwright_controller::restore(restore)
     } else {
         shardwright_store::restore(restore)
     }?;
-    fs::rename(built, data_dir).with_context(cannot_create)?;
-    fs::File::open(parent)?.sync_all()?;
+    Directory::relocate(draft.path(), data_dir)?;
 
     let place = data_dir.display().to_string();
     render::show(global.json, &json!({ "restored": purpose, "data_dir": place, "id": id }), |_| {

@@ -15,6 +15,10 @@ use crate::{
 #[tokio::test]
 async fn a_backup_of_a_store_whose_shards_are_moving_has_every_acknowledged_write() {
     let mut cluster = with_store(3, &[("g1", 1), ("g2", 1)]).await;
+    cluster.run("map update kv --lease 2s").await;
+    cluster.add_store("retired", 1, "").await;
+    cluster.run("join retired --map kv --weight 0").await;
+    cluster.stores.remove("retired");
     let (map, counts, is_over) = (cluster.client.map("kv"), [(); 4].map(|()| Cell::new(0)), Cell::new(false));
     let writer = async |key: usize| {
         let mut redis = cluster.redis();

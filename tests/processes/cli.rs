@@ -117,6 +117,7 @@ async fn bad_input_names_its_cause_and_changes_nothing() {
         ("leave g1 --wait", 1, "but map jobs does"),
         ("drain g1", 1, "but map jobs does"),
         ("leave typo 100", 1, "has no group typo"),
+        ("join b --if-generation 1", 1, "was restored or recreated"),
         ("revert 9", 1, "has no version 9"),
         ("apply broken.toml", 1, "line 1"),
         ("apply typo.toml", 1, "unknown field `wieght`"),

@@ -74,7 +74,13 @@ impl Map {
     /// Follows the versions after `after`, or after the newest.
     pub async fn watch(&self, after: Option<u64>) -> Result<Watch, Error> {
         let MapInfo { version, generation, .. } = self.info().await?;
-        Watch::open(self.client.clone(), self.name.clone(), after.unwrap_or(version), generation).await
+        self.resume_watch(after.unwrap_or(version), generation).await
+    }
+
+    /// Follows the versions after one that you saved, with its generation. It fails with `version_conflict` if the
+    /// map has been restored or recreated since.
+    pub async fn resume_watch(&self, after: u64, generation: u64) -> Result<Watch, Error> {
+        Watch::open(self.client.clone(), self.name.clone(), after, generation).await
     }
 
     /// Up to 100 versions below `before`, newest first. With a `shard`, only what happened to it.

@@ -37,8 +37,9 @@ function draw() {
   if (now === null) return;
   const { status, config } = now;
   const scene = still ?? scenes.live(status, config);
-  showStatus(status);
+  // First, so that groups get their tags in the order of their names.
   showGroups(scene, status.mode !== "table");
+  showStatus(status);
   showGrid(scene);
   suggest(status.groups);
   fill("grid-title", scene.title);

@@ -8,7 +8,7 @@ const MAX_ROWS = 100;
 const SIGNS = { good: "✓", warn: "◐", bad: "✕", quiet: "○" };
 
 /**
- * @param {keyof SIGNS} mood
+ * @param {keyof typeof SIGNS} mood
  * @param {string} text
  */
 function signed(mood, text) {
@@ -26,7 +26,7 @@ function rest(total, shown) {
 /** @param {Status} status */
 export function showStatus(status) {
   const { verdict, mode, shards, version, paused } = status;
-  /** @type {[RegExp, keyof SIGNS][]} */
+  /** @type {[RegExp, keyof typeof SIGNS][]} */
   const moods = [[/^Settled:/, "good"], [/^(Degraded|Failing)/, "bad"], [/^Empty/, "quiet"]];
   const mood = moods.find(([start]) => start.test(verdict))?.[1] ?? "warn";
   byId("verdict").className = mood;

@@ -24,7 +24,7 @@ const COUNTS_SUSPEND: ClockId = ClockId::Monotonic;
 /// The operating system's clocks and TCP.
 pub struct System {
     security: Security,
-    peers: PeerPool,
+    peers: Arc<PeerPool>,
 }
 
 impl System {

@@ -23,7 +23,7 @@ use shardwright_replica::api;
 use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
-use crate::{door::Door, machine::census, shared::Shared};
+use crate::{door::Door, machine, shared::Shared};
 
 const MAX_REQUEST_BYTES: usize = 4096;
 
@@ -40,7 +40,7 @@ pub(crate) fn router(shared: Arc<Shared>, door: Arc<Door>) -> Router {
     });
     let routes = rpc(routes, false, |shared, _: v1::RoutesRequest| async move {
         shared.replica.barrier().await.map_err(not_leader)?;
-        let epochs = shared.published.latest().state.shards.iter().map(|shard| shard.serving).collect();
+        let epochs = shared.published.latest().state.epochs();
         Ok(v1::Routes { epochs, ..Default::default() })
     });
     let routes = rpc(routes, true, |shared, request: v1::MembersRequest| async move {
@@ -96,9 +96,8 @@ async fn backup(State(shared): State<Arc<Shared>>, request: Request) -> Response
         let shared = shared.clone();
         async move {
             let export = shared.replica.export().await.map_err(not_leader)?;
-            let served = shared.or_fail(census(&*export.view)).ok_or_else(|| not_leader(()))?.served;
-            let shards = 0..shared.published.latest().state.shards.len() as u32;
-            let epochs = shards.map(|shard| served.get(&shard).copied().unwrap_or(0)).collect();
+            let epochs =
+                shared.or_fail(machine::State::load(&*export.view)).ok_or_else(|| not_leader(()))?.epochs();
             Ok(tonic::Response::new(api::backup_chunks(export, epochs).err_into()))
         }
     });

@@ -33,7 +33,7 @@ pub const LOG_BYTES: u64 = 64 << 20;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The purpose that a store node's [`Settings`] must have.
+/// The purpose that a store node's [`Settings`] must have. Directories and backups store it, so it never changes.
 pub fn purpose(map: &Name, group: &Name) -> String {
     format!("store group {group} of map {map}")
 }

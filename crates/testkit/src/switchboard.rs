@@ -1,12 +1,13 @@
-//! Partitions between real processes, with no privileges. Each node advertises a relay, which learns from `/proc`
+//! Partitions between real processes, with no privileges. Each node advertises a relay, which asks the kernel
 //! which of our processes is calling, and holds the bytes back for as long as the two are cut off.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
+    net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicU32, AtomicU64, Ordering},
     },
 };
 
@@ -24,6 +25,7 @@ pub struct Switchboard {
     ids: Arc<Mutex<BTreeMap<String, Arc<AtomicU32>>>>,
     /// What the first sends to the second does not arrive.
     cuts: watch::Sender<BTreeSet<(String, String)>>,
+    held: Arc<AtomicU64>,
 }
 
 impl Switchboard {
@@ -33,6 +35,11 @@ impl Switchboard {
 
     pub fn heal(&self) {
         self.cuts.send_modify(BTreeSet::clear);
+    }
+
+    /// How many messages a cut has held back so far.
+    pub fn held(&self) -> u64 {
+        self.held.load(Ordering::Relaxed)
     }
 
     pub(crate) fn register(&self, name: &str, process: &Process) {
@@ -72,6 +79,7 @@ impl Switchboard {
         let (mut cuts, mut buffer) = (self.cuts.subscribe(), vec![0; 64 << 10]);
         loop {
             let count = from.read(&mut buffer).await?;
+            self.held.fetch_add(cuts.borrow().contains(&way).into(), Ordering::Relaxed);
             cuts.wait_for(|cuts| !cuts.contains(&way)).await.ok();
             if count == 0 {
                 return Ok(());
@@ -80,20 +88,35 @@ impl Switchboard {
         }
     }
 
+    /// The process that has the other end of `socket`.
     fn caller(&self, socket: &TcpStream) -> Option<String> {
-        let [theirs, ours] =
-            [socket.peer_addr().ok()?, socket.local_addr().ok()?].map(|it| format!(":{:04X}", it.port()));
-        let table = fs::read_to_string("/proc/net/tcp").ok()?;
-        let mut rows = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-        let row = rows.find(|row| row[1].ends_with(&theirs) && row[2].ends_with(&ours) && row[9] != "0")?;
-        let wanted = format!("socket:[{}]", row[9]);
-        let has_it = |id: &AtomicU32| {
-            let files =
-                fs::read_dir(format!("/proc/{}/fd", id.load(Ordering::Relaxed))).into_iter().flatten();
-            files
-                .flatten()
-                .any(|file| fs::read_link(file.path()).is_ok_and(|target| target.as_os_str() == &*wanted))
-        };
+        let ends = (socket.peer_addr().ok()?, socket.local_addr().ok()?);
+        let has_it =
+            |id: &AtomicU32| sockets_of(id.load(Ordering::Relaxed)).is_some_and(|all| all.contains(&ends));
         self.ids.lock().iter().find(|(_, id)| has_it(id)).map(|(name, _)| name.clone())
     }
+}
+
+/// The two ends of each TCP connection of a child process.
+#[cfg(target_os = "linux")]
+fn sockets_of(id: u32) -> Option<Vec<(SocketAddr, SocketAddr)>> {
+    use rustix::{
+        io::Errno,
+        process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
+    };
+
+    let process = pidfd_open(Pid::from_raw(id as i32)?, PidfdFlags::empty()).ok()?;
+    let ends = |file: fs::DirEntry| {
+        fs::read_link(file.path()).ok()?.to_str()?.strip_prefix("socket:")?;
+        let copy = pidfd_getfd(&process, file.file_name().to_str()?.parse().ok()?, PidfdGetfdFlags::empty());
+        assert!(!matches!(copy, Err(Errno::NOSYS)), "partitions need the system call pidfd_getfd");
+        let socket = std::net::TcpStream::from(copy.ok()?);
+        Some((socket.local_addr().ok()?, socket.peer_addr().ok()?))
+    };
+    Some(fs::read_dir(format!("/proc/{id}/fd")).ok()?.flatten().filter_map(ends).collect())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn sockets_of(_: u32) -> Option<Vec<(SocketAddr, SocketAddr)>> {
+    panic!("partitions need Linux")
 }

@@ -27,7 +27,7 @@ after(() => browser.close());
  */
 function onPage(title, place, check) {
   test(title, async () => {
-    const [page, url] = [await browser.newPage({ viewport: { width: 1360, height: 900 } }), new URL(`http://${place}`)];
+    const [page, url] = [await browser.newPage({ viewport: { width: 1360, height: 940 } }), new URL(`http://${place}`)];
     /** @type {string[]} */
     const mishaps = [];
     page.setDefaultTimeout(120_000);

@@ -56,6 +56,9 @@ pub async fn run(binary: &Path, seed: u64, length: Duration) -> Result<()> {
         }
         println!("after round {number} of {rounds}: {tally:?}");
     }
+    let was_cut = tally.contains_key("Isolate");
+    ensure!(board.held() > 0 || !was_cut, "the partitions held nothing back");
+    println!("partitions held back {} messages", board.held());
     println!("chaos: {rounds} passed, 0 failed");
     Ok(())
 }

@@ -20,15 +20,18 @@ impl Ledger {
 
     /// Forgets all that may have changed since the backup: holders, orders and incarnations.
     pub fn distrust(&mut self, shards: u32, clock: &mut Clock) {
-        let (durable, in_use) = (self.rules.durable, !self.parties.is_empty());
+        let (durable, before) = (self.rules.durable, self.parties.clone());
+        let in_use = !before.is_empty();
         for shard in 0..shards {
             self.update(shard, |entry| {
                 *entry =
                     Entry { target: entry.target.take(), unclaimed: durable && in_use, ..Entry::default() };
             });
         }
-        for (group, party) in self.parties.clone() {
-            let expected = durable && party.health() != Health::Unattached;
+        for (group, party) in before {
+            // A spare or a drained group may be gone for good. If it took shards later, they wait for its claim anyway.
+            let matters = party.has_shards() || party.weight > Some(0);
+            let expected = durable && matters && party.health() != Health::Unattached;
             let session = clock.next();
             self.update_party(&group, |record| {
                 (record.session, record.incarnation, record.silent) = (session, 0, false);

@@ -5,12 +5,16 @@
 //! its bytes. A connection carries one call at a time, so a large message never delays a heartbeat, and a call
 //! wakes no task but its own.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes, BytesMut};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, BufReader},
+    sync::oneshot,
+    time::timeout,
+};
 
 use super::security::{Security, Stream};
 use crate::{platform::PeerService, secret::Secret};
@@ -20,6 +24,7 @@ const WELCOME: u8 = 1;
 const REFUSED: u8 = 0;
 /// Room for the largest command or row, with a message around it.
 pub const MAX_FRAME_BYTES: usize = 320 << 20;
+const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_IDLE_PER_ADDRESS: usize = 16;
 
 pub(super) type Connection = BufReader<Box<dyn Stream>>;
@@ -77,15 +82,15 @@ pub(crate) struct PeerPool {
 }
 
 impl PeerPool {
-    pub fn new(security: Security) -> Self {
-        Self { security, idle: Mutex::default() }
+    pub fn new(security: Security) -> Arc<Self> {
+        Arc::new(Self { security, idle: Mutex::default() })
     }
 
-    pub async fn call(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
+    pub async fn call(self: &Arc<Self>, address: &str, request: Bytes) -> io::Result<Bytes> {
         let idle = self.idle.lock().get_mut(address).and_then(Vec::pop);
         let mut connection = match idle {
             Some(connection) => connection,
-            None => self.open(address).await?,
+            None => self.open_for_anyone(address.to_owned()).await.map_err(io::Error::other)??,
         };
         let exchange = async {
             write_frame(&mut connection, request).await?;
@@ -93,13 +98,30 @@ impl PeerPool {
         };
         // If the node restarted, its other idle connections are dead too.
         let reply = exchange.await.inspect_err(|_| drop(self.idle.lock().remove(address)))?;
+        self.keep(address, connection);
+        Ok(reply)
+    }
+
+    fn keep(&self, address: &str, connection: Connection) {
         let mut idle = self.idle.lock();
         match idle.get_mut(address) {
             Some(pool) if pool.len() < MAX_IDLE_PER_ADDRESS => pool.push(connection),
             Some(_) => {}
             None => drop(idle.insert(address.to_owned(), vec![connection])),
         }
-        Ok(reply)
+    }
+
+    /// Opening takes several round trips, and a heartbeat waits for only one. So a connection whose caller has given
+    /// up is kept for the next.
+    fn open_for_anyone(self: &Arc<Self>, address: String) -> oneshot::Receiver<io::Result<Connection>> {
+        let (pool, (caller, opened)) = (self.clone(), oneshot::channel());
+        tokio::spawn(async move {
+            let connection = async { timeout(OPEN_TIMEOUT, pool.open(&address)).await? }.await;
+            if let Err(Ok(connection)) = caller.send(connection) {
+                pool.keep(&address, connection);
+            }
+        });
+        opened
     }
 
     async fn open(&self, address: &str) -> io::Result<Connection> {
@@ -111,5 +133,37 @@ impl PeerPool {
             REFUSED => Err(io::Error::other("it refused this node's certificate or cluster secret")),
             _ => Err(io::Error::other("it is not a Shardwright node, or it differs from this one in TLS")),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::{net::TcpListener, time::sleep};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn calls_get_through_although_opening_outlasts_each_of_them() {
+        const PATIENCE: Duration = Duration::from_millis(20);
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, pool) =
+            (listener.local_addr().unwrap().to_string(), PeerPool::new(Security::default()));
+        tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                tokio::spawn(async move {
+                    let mut connection: Connection = BufReader::new(Box::new(socket));
+                    sleep(PATIENCE * 3).await;
+                    admit(&mut connection, &Security::default(), true).await?;
+                    let request = read_frame(&mut connection).await?;
+                    write_frame(&mut connection, request).await
+                });
+            }
+        });
+        for _ in 0..500 {
+            if let Ok(reply) = timeout(PATIENCE, pool.call(&address, "echo".into())).await {
+                return assert_eq!(reply.unwrap(), "echo");
+            }
+        }
+        panic!("no call got through");
     }
 }

@@ -14,6 +14,7 @@ use tokio::{
     sync::Semaphore,
     time::{sleep, timeout},
 };
+use tokio_io_timeout::TimeoutWriter;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
@@ -27,6 +28,8 @@ use crate::platform::PeerService;
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long requests in flight may run on once the server is told to stop.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+/// A client that takes none of its reply for this long is disconnected.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_STREAMS_PER_CONNECTION: u32 = 8192;
 const MAX_BUFFER_BYTES: usize = 64 << 10;
 const TOO_MANY_CONNECTIONS: &str = concat!(
@@ -127,8 +130,9 @@ fn serve_http<S: Stream>(
             .keep_alive_interval(Duration::from_secs(30))
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
             .max_send_buf_size(MAX_BUFFER_BYTES);
-        let service = TowerToHyperService::new(router);
-        let mut serving = pin!(builder.serve_connection(TokioIo::new(connection), service));
+        let (service, mut connection) = (TowerToHyperService::new(router), TimeoutWriter::new(connection));
+        connection.set_timeout(Some(STALL_TIMEOUT));
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(Box::pin(connection)), service));
         if let Some(ended) = stop.run_until_cancelled(serving.as_mut()).await {
             return ended.map_err(io::Error::other);
         }

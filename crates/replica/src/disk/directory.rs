@@ -41,6 +41,9 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// The folder within a directory that a restore builds in. While it is there, the directory cannot be opened.
+    pub const DRAFT: &str = "restoring";
+
     /// Opens `path`, creating it if need be. `log_bytes` is that of the node's settings, and `cache_bytes`
     /// bounds the memory that the state may use.
     pub fn open(path: &Path, log_bytes: u64, cache_bytes: u64) -> Result<Self, Fault> {
@@ -67,14 +70,24 @@ impl Directory {
         let state = StateFiles::open(&path.join("state"), cache_bytes)?;
         Ok(Self { path, log, state, _lock: lock })
     }
+
+    /// Moves a closed directory's parts into an empty one, which cannot be opened until it has them all.
+    pub fn relocate(from: &Path, to: &Path) -> io::Result<()> {
+        for part in ["log", "state", "identity", "format"] {
+            let place = to.join(part);
+            fs::rename(from.join(part), &place).and_then(|()| sync_parent(&place)).map_err(at(&place))?;
+        }
+        sync_parent(&path::absolute(to)?)
+    }
 }
 
 fn check_format(directory: &Path) -> Result<(), Fault> {
     let path = directory.join("format");
     let Some(text) = read_if_present(&path)? else {
         let names = fs::read_dir(directory)?.flatten().map(|entry| entry.file_name());
-        if let Some(name) =
-            names.into_iter().find(|name| ["identity", "log", "state"].iter().any(|n| name == n))
+        if let Some(name) = names
+            .into_iter()
+            .find(|name| ["identity", "log", "state", Directory::DRAFT].iter().any(|n| name == n))
         {
             let place = directory.display();
             return Err(Fault::Mismatch(format!(

@@ -24,7 +24,7 @@ use raft_engine::{Command, Config, Engine, LogBatch, MessageExt, ReadableSize};
 
 use super::{
     device::{LogWrite, Synced},
-    files::{at, read_if_present, replace, seal, unseal},
+    files::{at, read_if_present, replace, seal, sync_parent, unseal},
 };
 use crate::error::Fault;
 
@@ -63,6 +63,8 @@ impl LogFiles {
     pub fn open(path: &Path, log_bytes: u64) -> Result<Self, Fault> {
         fs::create_dir_all(path).map_err(at(path))?;
         let side_path = path.join("synced");
+        // On a disk that cannot sync this gives an error, where raft-engine would abort.
+        sync_parent(&side_path).map_err(at(path))?;
         let side = read_if_present(&side_path)?;
         let synced_writes = side.as_deref().and_then(unseal).map_or(0, number);
         let engine = Arc::new(recover(path, log_bytes, synced_writes)?);
@@ -109,6 +111,10 @@ impl Drop for LogFiles {
         if let Some((queue, thread)) = self.writer.take() {
             drop(queue);
             thread.join().ok();
+        }
+        // Closing syncs each file, and a second panic would abort the process before it had said what is wrong.
+        if !catch_unwind(AssertUnwindSafe(|| self.engine.sync())).is_ok_and(|synced| synced.is_ok()) {
+            std::mem::forget(self.engine.clone());
         }
     }
 }

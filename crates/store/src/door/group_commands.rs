@@ -33,6 +33,7 @@ impl Door {
                 Err(Failure::Refused(error)) => Ok(Some(Reply::Error(error))),
                 Err(Failure::Fault(error)) => Err(error),
             };
+        let _turn = if command == GroupCommand::Keys { self.listing.acquire().await.ok() } else { None };
         let mut hold = Hold::default();
         loop {
             let leads =

@@ -23,6 +23,8 @@ pub(crate) struct Door {
     pub commands: Counter,
     pub unknown_outcomes: Counter,
     pub(super) slots: Semaphore,
+    /// KEYS reads a whole group, and several at once would fill the lane that every connection runs in.
+    pub(super) listing: Semaphore,
     pub(super) last_id: AtomicU64,
     pub(super) started: Duration,
     buffered: AtomicUsize,
@@ -34,6 +36,7 @@ impl Door {
             commands: Counter::default(),
             unknown_outcomes: Counter::default(),
             slots: Semaphore::new(shared.settings.max_connections),
+            listing: Semaphore::new(1),
             last_id: AtomicU64::new(0),
             started: shared.host.uptime(),
             buffered: AtomicUsize::new(0),

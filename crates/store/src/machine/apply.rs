@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::{
     outbox::Outbox,
-    requests::{RUN_REPLY_BYTES, run},
+    requests::{RUN_REPLY_BYTES, run, too_new},
     state::{Snapshot, State},
 };
 use crate::{
@@ -112,11 +112,11 @@ impl Machine for StoreMachine {
     fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<Answer> {
         let kind = decode::<pb::Command>(command)?.kind;
         let (meta, now) = (self.state.meta, stamp.unix_millis);
-        let result = match kind
-            .ok_or_else(|| io::Error::other("the log has a command from a newer release"))?
-        {
+        let result = match kind.ok_or_else(too_new)? {
             Kind::Requests(all) => return Ok(Answer::Replies(self.run_all(txn, stamp, &all.requests)?)),
-            Kind::Transition(transition) => self.state.transition(txn, now, transition),
+            Kind::Transition(pb::Transition { shard, epoch, step }) => {
+                self.state.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)
+            }
             Kind::Sweep(sweep) => Ok(self.sweep(txn, now, &sweep.shards)?),
             Kind::Flush(_) => self.state.flush(txn).then_some(()).ok_or("a shard is being handed off"),
             Kind::Bind(binding) if meta.binding.is_none() => {

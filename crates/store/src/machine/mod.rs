@@ -2,16 +2,19 @@
 //!
 //! Ownership is part of it: a write is checked against it when it is applied, and a read sees ownership and data in
 //! one [`Snapshot`]. So no request, however long it was delayed, touches a shard after that shard's freeze.
+//!
+//! The budgets in this module decide what a logged command does, so they are part of the log's format.
 
 mod apply;
 mod census;
 pub(crate) mod outbox;
 mod requests;
+mod restore;
 mod state;
 mod transitions;
 
 pub(crate) use apply::{Answer, Published, StoreMachine};
-pub(crate) use census::prepare_restored;
 pub use census::{Census, census};
 pub(crate) use requests::{RUN_REPLY_BYTES, run};
+pub(crate) use restore::prepare_restored;
 pub(crate) use state::{Snapshot, State};

@@ -52,6 +52,11 @@ pub(crate) fn run(
     Ok(Some(Ran { reply, needs_later_time }))
 }
 
+/// The leader knew the command, so skipping it would make this replica differ.
+pub(super) fn too_new() -> io::Error {
+    io::Error::other("the log has a command from a newer release")
+}
+
 fn answer(result: Result<Reply>) -> io::Result<Reply> {
     match result {
         Ok(reply) => Ok(reply),
@@ -63,8 +68,7 @@ fn answer(result: Result<Reply>) -> io::Result<Reply> {
 fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     match table::resolve(args).map(|spec| spec.run) {
         Ok(Run::Read(handler) | Run::Write(handler)) => handler(space, args),
-        // The leader checked it against its own table. Skipping it would make this replica differ.
-        _ => Err(io::Error::other("the log has a command from a newer release").into()),
+        _ => Err(too_new().into()),
     }
 }
 

@@ -50,7 +50,7 @@ impl pb::Shard {
 }
 
 impl State {
-    pub(super) fn load(rows: &dyn Rows) -> io::Result<Self> {
+    pub fn load(rows: &dyn Rows) -> io::Result<Self> {
         let meta: pb::Meta = decode(rows.get(layout::META)?.unwrap_or_default())?;
         let mut shards =
             vec![pb::Shard::default(); meta.binding.map_or(0, |binding| binding.shards as usize)];
@@ -79,6 +79,11 @@ impl State {
 
     pub fn served(&self) -> impl Iterator<Item = (Shard, Areas)> {
         (0..).zip(self.shards.iter()).filter_map(|(number, shard)| Some((number, shard.served()?)))
+    }
+
+    /// The epoch at which each shard is served here, or 0.
+    pub fn epochs(&self) -> Vec<u64> {
+        self.shards.iter().map(|shard| shard.serving).collect()
     }
 
     pub(super) fn put_shard(&mut self, txn: &mut Txn, number: Shard, shard: pb::Shard) {

@@ -8,7 +8,7 @@ use shardwright_replica::Txn;
 use super::state::State;
 use crate::{
     data::layout,
-    pb::{Areas, Chunk, Shard, Transition, chunk::Phase, shard::Staged, transition::Step},
+    pb::{Areas, Chunk, Shard, chunk::Phase, shard::Staged, transition::Step},
 };
 
 /// The storage engine panics on a longer key. No shard has one, so only a faulty peer could send it.
@@ -19,11 +19,12 @@ impl State {
         &mut self,
         txn: &mut Txn,
         now: u64,
-        transition: Transition,
+        number: u32,
+        epoch: u64,
+        step: Step,
     ) -> Result<(), &'static str> {
-        let Transition { shard: number, epoch, step } = transition;
         let before = *self.shards.get(number as usize).ok_or("there is no such shard")?;
-        let step = step.ok_or("the step is not known to this release")?;
+
         let rank = match step {
             Step::Stage(_) | Step::Fill(_) => 1,
             Step::Freeze(_) => 2,

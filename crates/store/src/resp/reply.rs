@@ -2,6 +2,8 @@
 
 use bytes::{BufMut, Bytes, BytesMut};
 
+const REPLY_OVERHEAD_BYTES: usize = 40;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
     Resp2,
@@ -38,9 +40,9 @@ impl Reply {
         Self::Map(entries.into_iter().flat_map(|(key, value)| [key.into(), value]).collect())
     }
 
-    /// Roughly the memory that it takes.
+    /// Roughly the memory that it takes. It decides where a logged run of requests stops, so it never changes.
     pub fn size(&self) -> usize {
-        size_of::<Self>()
+        REPLY_OVERHEAD_BYTES
             + match self {
                 Self::Bulk(bytes) => bytes.len(),
                 Self::Encoded(both) => both[0].len(),

@@ -1,8 +1,10 @@
 //! Node identity, and changes of members.
 
-use shardwright_client::{Cluster as Members, Error, Group};
+use std::time::Duration;
+
+use shardwright_client::{Error, Group};
 use shardwright_proto::v1::{
-    MembersRequest,
+    Cluster as Members, MembersRequest,
     members_request::{Change, Node, Replace},
 };
 use shardwright_replica::{Fault, Origin, disk::Disk};
@@ -10,8 +12,10 @@ use shardwright_sim::{Cluster, simulate};
 
 use crate::sleep_ms;
 
+/// With the patience of the command line.
 async fn change(cluster: &Cluster, change: Change) -> Result<Members, Error> {
-    cluster.client.call(MembersRequest { change: Some(change) }).await
+    let (request, patience) = (MembersRequest { change: Some(change) }, Duration::from_secs(15));
+    cluster.client.transport().call_within(request, patience, patience * 4).await
 }
 
 fn node(id: u64) -> Node {

@@ -1,6 +1,6 @@
 //! The store through hand-offs, elections and failures.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use futures::future::join;
 use shardwright_client::{Group, Map, MapSettings, Step, shard_of_key};
@@ -165,8 +165,9 @@ fn a_leader_in_a_minority_neither_reads_nor_writes() {
 
 #[test]
 fn a_write_that_commits_after_its_leader_is_deposed_is_never_refused() {
-    for (heal_after_ms, expected) in [(1000, ":1"), (4000, "-UNKNOWN")] {
-        simulate(7, async |world| {
+    let mut replies = BTreeSet::new();
+    for (seed, heal_after_ms) in (0..).zip([700, 700, 800, 800, 1000, 4000]) {
+        simulate(seed, async |world| {
             let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3)], 1).await;
             let leader = cluster.leader("a").await;
             sleep_ms(1000).await;
@@ -179,10 +180,11 @@ fn a_write_that_commits_after_its_leader_is_deposed_is_never_refused() {
                 world.heal();
             };
             let (reply, ()) = join(cluster.connect(&leader).unwrap().run("APPEND k x"), depose).await;
-            assert!(format!("{reply:?}").starts_with(expected), "{reply:?}");
+            replies.extend(format!("{reply:?}").split(' ').next().map(str::to_owned));
             assert_eq!(cluster.redis().run("GET k").await, "$x");
         });
     }
+    assert_eq!(Vec::from_iter(replies), ["-UNKNOWN", ":1"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde::Serialize;
 use shardwright_client::{Client, Health, Mode, Status};
 use shardwright_proto::v1;
 use shardwright_store::Report;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{context::Context, members::group_client};
 use crate::render::text::{count, ranges, table};
@@ -108,7 +108,15 @@ async fn quorum(client: &Client) -> Result<String> {
 }
 
 async fn replicas(client: &Client) -> Result<String> {
-    let audit = client.transport().call_within(v1::AuditRequest {}, AUDIT_TIMEOUT, AUDIT_TIMEOUT).await?;
+    let lost = async {
+        while client.cluster().await.is_ok_and(|cluster| cluster.leader.is_some()) {
+            sleep(Duration::from_secs(1)).await;
+        }
+    };
+    let audit = tokio::select! {
+        audit = client.transport().call_within(v1::AuditRequest {}, AUDIT_TIMEOUT, AUDIT_TIMEOUT) => audit?,
+        () = lost => bail!("the cluster lost its leader meanwhile; run `shardwright check` again"),
+    };
     let hashes: BTreeSet<_> = audit.replicas.iter().map(|replica| replica.hash.as_ref()).collect();
     if let [Some(hash)] = hashes.into_iter().collect::<Vec<_>>()[..] {
         return Ok(format!("all have hash {hash} at index {}", audit.index));

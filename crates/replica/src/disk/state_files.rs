@@ -24,7 +24,7 @@ use super::{
     buffer::Buffer,
     device::Staging,
     files::{at, read_if_present, replace},
-    tables::Tables,
+    tables::{Merger, Tables},
 };
 use crate::{
     error::Fault,
@@ -43,6 +43,7 @@ type Flush = Arc<LazyLock<Result<(), String>, Box<dyn FnOnce() -> Result<(), Str
 
 struct Generation {
     tables: Arc<Tables>,
+    merger: Merger,
     buffer: Buffer,
     buffer_bytes: usize,
     /// One that failed stays here, so that every later commit fails too.
@@ -58,7 +59,13 @@ impl Generation {
     fn open(parent: &Path, number: u64, cache_bytes: u64) -> io::Result<Self> {
         let tables = Tables::open(parent.join(number.to_string()), cache_bytes / 2)?;
         let buffer_bytes = (cache_bytes / 4).min(64 << 20) as usize;
-        Ok(Self { buffer: Buffer::over(tables.view()), tables, buffer_bytes, flush: None })
+        Ok(Self {
+            buffer: Buffer::over(tables.view()),
+            merger: Merger::start(tables.clone())?,
+            tables,
+            buffer_bytes,
+            flush: None,
+        })
     }
 
     fn write<'a>(&mut self, changes: impl Iterator<Item = (&'a Bytes, Option<&'a Bytes>)>) -> io::Result<()> {
@@ -73,6 +80,7 @@ impl Generation {
         wait_for(self.flush.as_ref())?;
         if self.flush.take().is_some() {
             self.buffer.rebase(self.tables.view());
+            self.merger.wake();
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
+        mpsc,
     },
     thread,
     time::Duration,
@@ -16,15 +17,18 @@ use std::{
 
 use bytes::Bytes;
 use fjall::{
-    Database, Keyspace, KeyspaceCreateOptions, Readable, Snapshot,
+    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, Readable, Snapshot,
+    compaction::Leveled,
     config::{PartitioningPolicy, PinningPolicy},
 };
 
 use super::files::at;
 use crate::rows::{Rows, Scan, View};
 
-/// With more new tables than this waiting to be merged, each further run is held back.
-const UNMERGED_TABLES: usize = 12;
+/// Each table is synced whole, and the log's next fsync waits behind that.
+const TABLE_BYTES: u64 = 16 << 20;
+/// Runs are merged once there are this many. With twice as many waiting, each further one is held back.
+const RUNS_PER_MERGE: u8 = 8;
 const STALL_PER_TABLE: Duration = Duration::from_millis(25);
 
 pub(super) struct Tables {
@@ -48,6 +52,10 @@ impl Drop for Folder {
     }
 }
 
+fn strategy() -> Arc<Leveled> {
+    Arc::new(Leveled::default().with_table_target_size(TABLE_BYTES).with_l0_threshold(RUNS_PER_MERGE))
+}
+
 impl Tables {
     pub fn open(path: PathBuf, cache_bytes: u64) -> io::Result<Arc<Self>> {
         // fjall keeps the first of several workers for its journal's rows, and it spins while the others merge.
@@ -56,6 +64,7 @@ impl Tables {
         // Filters and indexes go through the cache in pieces, so that memory does not grow with the data.
         let options = || {
             KeyspaceCreateOptions::default()
+                .compaction_strategy(strategy())
                 .filter_block_pinning_policy(PinningPolicy::new([true, false]))
                 .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
                 .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
@@ -75,7 +84,10 @@ impl Tables {
 
     /// `changes` must be in key order.
     pub fn write(&self, changes: impl Iterator<Item = (Bytes, Option<Bytes>)>) -> io::Result<()> {
-        thread::sleep(STALL_PER_TABLE * self.rows.l0_table_count().saturating_sub(UNMERGED_TABLES) as u32);
+        thread::sleep(
+            STALL_PER_TABLE
+                * self.rows.l0_table_count().saturating_sub(2 * usize::from(RUNS_PER_MERGE)) as u32,
+        );
         let ingest = || {
             let mut run = self.rows.start_ingestion()?;
             for (key, value) in changes {
@@ -87,6 +99,50 @@ impl Tables {
             run.finish()
         };
         ingest().map_err(at(&self.folder.path))
+    }
+
+    /// Takes one step of merging, and tells whether there may be another to take.
+    fn merge(&self) -> io::Result<bool> {
+        let (before, unseen) =
+            (self.database.seqno(), self.database.supervisor.snapshot_tracker.get_seqno_safe_to_gc());
+        self.rows.tree.compact(strategy(), unseen).map_err(at(&self.folder.path))?;
+        Ok(self.database.seqno() != before)
+    }
+}
+
+/// A thread that merges tables. fjall takes one step after each run, and a run makes work for several.
+pub(super) struct Merger {
+    wake: Option<mpsc::SyncSender<()>>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+impl Merger {
+    pub fn start(tables: Arc<Tables>) -> io::Result<Self> {
+        let (wake, woken) = mpsc::sync_channel(1);
+        let merge = move || {
+            // Whatever made a step fail makes the next write fail too, and that stops the node.
+            let step = || {
+                tables.merge().inspect_err(|error| tracing::warn!(%error, "cannot merge")).unwrap_or(false)
+            };
+            while woken.recv().is_ok() {
+                while woken.try_recv() != Err(mpsc::TryRecvError::Disconnected) && step() {}
+            }
+        };
+        Ok(Self {
+            wake: Some(wake),
+            thread: Some(thread::Builder::new().name("merger".into()).spawn(merge)?),
+        })
+    }
+
+    pub fn wake(&self) {
+        self.wake.iter().for_each(|wake| _ = wake.try_send(()));
+    }
+}
+
+impl Drop for Merger {
+    fn drop(&mut self) {
+        self.wake = None;
+        self.thread.take().map(thread::JoinHandle::join);
     }
 }
 

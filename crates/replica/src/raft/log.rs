@@ -161,12 +161,12 @@ impl Log {
     }
 
     /// Changes the marks, and waits until that is durable.
-    async fn mark(&self, discard_before: Option<u64>, change: impl FnOnce(&mut Memory)) -> io::Result<()> {
+    async fn mark(&self, change: impl FnOnce(&mut Memory)) -> io::Result<()> {
         let (synced, done) = oneshot::channel();
         {
             let mut memory = self.memory.lock();
             change(&mut memory);
-            self.store(&mut memory, &[], discard_before, Box::new(|result| drop(synced.send(result))));
+            self.store(&mut memory, &[], None, Box::new(|result| drop(synced.send(result))));
         }
         done.await.map_err(io::Error::other)?
     }
@@ -212,7 +212,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.mark(None, |memory| memory.marks.vote = Some((*vote).into())).await
+        self.mark(|memory| memory.marks.vote = Some((*vote).into())).await
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
@@ -249,7 +249,7 @@ impl RaftLogStorage<Types> for Log {
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let last = last.map(pb::LogId::from);
-        self.mark(None, |memory| {
+        self.mark(|memory| {
             if after(last) < after(memory.marks.last) {
                 memory.marks.last =
                     if after(last) < after(memory.marks.purged) { memory.marks.purged } else { last };
@@ -259,14 +259,16 @@ impl RaftLogStorage<Types> for Log {
         .await
     }
 
+    /// Raft sends no heartbeat while it waits for this, so it does not wait for the disk. A crash only brings the
+    /// entries back, and a failure shows in the next write.
     async fn purge(&mut self, through: LogId) -> io::Result<()> {
-        self.mark(Some(through.index + 1), |memory| {
-            memory.marks.purged = Some(through.into());
-            if after(memory.marks.last) <= through.index + 1 {
-                memory.marks.last = memory.marks.purged;
-            }
-            memory.keep(|index| index > through.index);
-        })
-        .await
+        let mut memory = self.memory.lock();
+        memory.marks.purged = Some(through.into());
+        if after(memory.marks.last) <= through.index + 1 {
+            memory.marks.last = memory.marks.purged;
+        }
+        memory.keep(|index| index > through.index);
+        self.store(&mut memory, &[], Some(through.index + 1), Box::new(drop));
+        Ok(())
     }
 }

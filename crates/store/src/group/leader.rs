@@ -8,8 +8,11 @@ use shardwright_client::{
 };
 use shardwright_placement::keys::SLOTS;
 use shardwright_proto::v1;
-use shardwright_replica::Fault;
-use tokio::time::sleep;
+use shardwright_replica::{Fault, Status};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use super::{atlas::Atlas, copy::Copier, orders::Orders, sweeper::sweep};
 use crate::{
@@ -18,6 +21,7 @@ use crate::{
 };
 
 const DEFAULT_SHARDS: u32 = 256;
+const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
 
 pub(crate) async fn lead(shared: Arc<Shared>, controller: Client) {
     let mut status = shared.replica.watch_status();
@@ -30,7 +34,7 @@ pub(crate) async fn lead(shared: Arc<Shared>, controller: Client) {
         let atlas = Arc::new(Atlas::new(shared.clone()));
         tokio::select! {
             biased;
-            () = async { drop(status.wait_for(|now| !now.is_leader() || now.term > term).await) } => {}
+            () = deposed(&mut status, term) => {}
             never = atlas.survey() => match never {},
             never = atlas.replicate() => match never {},
             never = atlas.probe() => match never {},
@@ -38,6 +42,19 @@ pub(crate) async fn lead(shared: Arc<Shared>, controller: Client) {
             fault = stay_attached(&shared, &atlas, &controller) => return shared.replica.fail(fault),
         }
         shared.report.send_replace(None);
+    }
+}
+
+/// A slow disk can put a leader out of touch for a moment, and that should not cost it the copies under way.
+async fn deposed(status: &mut watch::Receiver<Status>, term: u64) {
+    loop {
+        status.wait_for(|now| !now.is_leader() || now.term > term).await.ok();
+        let is_back = async {
+            status.wait_for(|now| now.is_leader() || now.term > term).await.is_ok_and(|now| now.term == term)
+        };
+        if timeout(OUT_OF_TOUCH, is_back).await != Ok(true) {
+            return;
+        }
     }
 }
 

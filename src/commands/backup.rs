@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use bytesize::ByteSize;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream::BoxStream};
 use serde::Serialize;
-use shardwright_client::{Client, Health, Map, MapSettings, Mode, Name, Status};
+use shardwright_client::{Client, Code, Health, Map, MapSettings, Mode, Name, Status};
 use shardwright_proto::{CallError, v1::BackupChunk};
 use shardwright_replica::backup::{Backup, BackupWriter};
 use shardwright_store::Report;
@@ -22,7 +22,10 @@ use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};
 
 use super::{context::Context, members::group_client};
-use crate::{process::Signals, render::text::ranges};
+use crate::{
+    process::Signals,
+    render::{self, text::ranges},
+};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -48,7 +51,7 @@ pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<(
         (NamedTempFile::with_prefix_in(".backup-", &folder).with_context(cannot_write)?, Signals::listen()?);
 
     let mut clusters = vec![open(&cx.client).await?];
-    if let Some(store) = store {
+    if let Some(store) = &store {
         let map = cx.client.map(store.as_str());
         let must_pause = !store_status(&map).await?.map.paused;
         let opening = async {
@@ -72,7 +75,25 @@ pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<(
             format!("Wrote {} to {}:\n  the {}", ByteSize(bytes), saved.file, saved.holds.join("\n  the "))
         },
     );
+    warn_of_other_stores(cx, store).await;
     Ok(())
+}
+
+async fn warn_of_other_stores(cx: &Context<'_>, saved: Option<Name>) {
+    let maps = cx.client.maps().await.unwrap_or_default().into_iter();
+    for name in maps
+        .filter(|map| map.mode == Mode::Durable)
+        .map(|map| map.name)
+        .filter(|name| saved.as_ref() != Some(name))
+    {
+        let groups =
+            cx.client.map(name.as_str()).status().await.map(|status| status.groups).unwrap_or_default();
+        if groups.iter().any(|group| Report::from_json(&group.report).is_some()) {
+            render::warn(&format!(
+                "the data of the store {name} is not in this backup; `--store {name}` saves it"
+            ));
+        }
+    }
 }
 
 async fn hold(map: &Map, is_ours_to_change: bool, paused: bool) -> Result<()> {
@@ -83,7 +104,12 @@ async fn hold(map: &Map, is_ours_to_change: bool, paused: bool) -> Result<()> {
 }
 
 async fn store_status(map: &Map) -> Result<Status> {
-    let status = map.status().await?;
+    let status = map.status().await.map_err(|error| match error.code {
+        Code::NotFound => {
+            error.with_help("--store takes a store's map, such as kv, and saves all of its groups")
+        }
+        _ => error,
+    })?;
     ensure!(status.map.mode == Mode::Durable, "map {} is not a store's; check --store", map.name());
     Ok(status)
 }

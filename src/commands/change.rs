@@ -3,12 +3,16 @@
 use std::env;
 
 use anyhow::Result;
-use shardwright_client::{Batch, Name, Outcome};
+use shardwright_client::{Batch, Health, Name, Outcome};
+use shardwright_placement::some_of;
 
 use super::{context::Context, wait};
 use crate::{
     args::ChangeFlags,
-    render::{self, changes, text::plain},
+    render::{
+        self, changes,
+        text::{count, plain},
+    },
 };
 
 pub struct Intent {
@@ -42,11 +46,12 @@ pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Res
         true => cx.show(&outcome, |_| String::new()),
         false => render::print(&describe(cx, &outcome, intent.balances, flags.dry_run).await),
     }
+    warn_of_strangers(cx, &outcome).await;
     if flags.wait && !flags.dry_run {
         // Asked for again, a change moves nothing, but its first shards may still be on their way.
         let moved: Vec<_> = outcome.delta.moves.iter().map(|step| step.shard).collect();
         let is_repeat = !outcome.changed && intent.empties.is_empty();
-        wait::until_settled(cx, (!is_repeat).then_some(&moved), &intent.empties).await?;
+        let status = wait::until_settled(cx, (!is_repeat).then_some(&moved), &intent.empties).await?;
         if !cx.global.json {
             let names: Vec<_> = intent.empties.iter().map(Name::as_str).collect();
             let safe = if names.is_empty() {
@@ -54,10 +59,32 @@ pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Res
             } else {
                 format!(" It is safe to stop {}.", names.join(", "))
             };
-            render::print(&format!("Settled.{safe}"));
+            render::print(&match status.unsettled.len() {
+                0 => format!("Settled.{safe}"),
+                others => {
+                    format!("Done, though `status` shows {} on the way.{safe}", count(others, "other shard"))
+                }
+            });
         }
     }
     Ok(())
+}
+
+/// A group may be joined before it is started, but more often its name was mistyped.
+async fn warn_of_strangers(cx: &Context<'_>, outcome: &Outcome) {
+    let bare: Vec<_> = outcome.delta.joined.iter().filter(|(_, group)| group.servers.is_empty()).collect();
+    if bare.is_empty() {
+        return;
+    }
+    let Ok(status) = cx.map.status().await else { return };
+    let running: Vec<_> =
+        status.groups.iter().filter(|it| it.health != Health::Unattached).map(|it| &it.name).collect();
+    for (name, _) in bare.into_iter().filter(|(name, _)| !running.is_empty() && !running.contains(name)) {
+        let known = some_of(running.iter());
+        render::warn(&format!(
+            "no process has registered as {name} (these have: {known}). If it is a typo, `leave` it"
+        ));
+    }
 }
 
 async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: bool) -> String {

@@ -156,5 +156,5 @@ fn ownership(before: &Status, epochs_after: &[u64], served: &[(&str, Vec<u64>)])
             );
         }
     }
-    Ok(format!("{} serve only what the ledger gives them", count(served.len(), "group")))
+    Ok(format!("nothing is served against the ledger in {}", count(served.len(), "group")))
 }

@@ -49,11 +49,19 @@ pub async fn run(cx: &Context<'_>, command: MemberCommand, group: Option<Name>) 
         MemberCommand::SetAddress { node: moved } => Change::SetAddress(node(moved)),
         MemberCommand::TransferLeader { id } => Change::TransferLeader(id),
     };
+    let removed = match &change {
+        Change::Remove(id) | Change::Replace(Replace { old: id, .. }) => Some(*id),
+        _ => None,
+    };
     let patience = if before.leader.is_some() { CHANGE_TIMEOUT } else { client.transport().timeout };
     let (request, timeout) =
         (v1::MembersRequest { change: Some(change) }, cx.global.timeout.unwrap_or(patience));
     let after = Cluster::from_wire(client.transport().call_within(request, CHANGE_PATIENCE, timeout).await?)?;
-    cx.show(&client.cluster().await.unwrap_or(after), tables::cluster);
+    cx.show(&client.cluster().await.unwrap_or(after), |cluster| {
+        let stop =
+            removed.map(|id| format!("\nNode {id} is no longer a member, and is not told so. Stop it."));
+        tables::cluster(cluster) + &stop.unwrap_or_default()
+    });
     Ok(())
 }
 

@@ -8,15 +8,20 @@ use shardwright_client::{Name, Status};
 use tokio::time::{Instant, sleep};
 
 use super::context::Context;
-use crate::render::text::{count, plain};
+use crate::render::{
+    self,
+    text::{count, plain},
+};
 
 const POLL: Duration = Duration::from_millis(50);
+/// Where there is no progress bar, a long wait says why after this, and then ever more rarely.
+const FIRST_NOTE: Duration = Duration::from_secs(5);
 
 /// Waits until `shards` (or else all shards) are settled, and nothing is held by or coming from `emptied`.
 pub async fn until_settled(cx: &Context<'_>, shards: Option<&Vec<u32>>, emptied: &[Name]) -> Result<Status> {
     let bar = ProgressBar::new(0)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?);
-    let started = Instant::now();
+    let (started, mut next_note) = (Instant::now(), FIRST_NOTE);
     loop {
         let asked = Instant::now();
         let waiting_for = match cx.map.status().await {
@@ -42,6 +47,10 @@ pub async fn until_settled(cx: &Context<'_>, shards: Option<&Vec<u32>>, emptied:
             );
         }
         bar.set_message(plain(&waiting_for));
+        if bar.is_hidden() && started.elapsed() >= next_note {
+            render::warn(&waiting_for);
+            next_note *= 2;
+        }
         // A large map's status is slow to make, and is asked for less often.
         sleep(POLL.max(asked.elapsed().min(POLL * 10) * 4)).await;
     }
@@ -53,5 +62,7 @@ fn remaining(status: &Status, shards: Option<&Vec<u32>>, emptied: &[Name]) -> us
         .iter()
         .filter(|shard| shards.is_none_or(|shards| shards.binary_search(shard).is_ok()));
     let groups = status.groups.iter().filter(|group| emptied.contains(&group.name));
-    ours.count().max(groups.map(|group| group.unfinished as usize).sum())
+    let awaited =
+        status.handoffs.iter().filter(|it| it.waits_on.as_ref().is_some_and(|group| emptied.contains(group)));
+    ours.count().max(awaited.count()).max(groups.map(|group| group.unfinished as usize).sum())
 }

@@ -6,4 +6,4 @@ pub mod status;
 pub mod tables;
 pub mod text;
 
-pub use output::{failure, print, show};
+pub use output::{failure, print, show, warn};

@@ -27,6 +27,12 @@ pub fn show<T: Serialize>(json: bool, result: &T, for_people: impl FnOnce(&T) ->
     });
 }
 
+/// A line on standard error, about something that does not stop the command.
+pub fn warn(text: &str) {
+    let yellow = AnsiColor::Yellow.on_default().bold();
+    writeln!(anstream::stderr(), "{yellow}note{yellow:#}: {}", plain(text)).ok();
+}
+
 pub fn failure(error: &anyhow::Error, json: bool) -> ExitCode {
     let refusal = error.downcast_ref::<Error>();
     if let Some(refusal) = refusal.filter(|_| json) {

@@ -2,13 +2,16 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 use shardwright_client::{Client, Group, Health, Name};
 use shardwright_host::net::Address;
 use tokio::time::{sleep, timeout};
 
-use super::roles::{Running, run, start_controller, start_store};
+use super::{
+    node::PortRefused,
+    roles::{Running, run, start_controller, start_store},
+};
 use crate::{
     args::{DevArgs, Global, List, NodeArgs, Placed, StoreArgs},
     process, render,
@@ -43,9 +46,13 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
     global.endpoints = List((0..NODES).map(|n| loopback(args.port + n)).collect());
     global.map = Some(Name::new(STORE_MAP)?);
 
-    let nodes = start(&global, &args, directory)
-        .await
-        .context("dev takes 12 ports from --port and 9 from --redis-port")?;
+    let nodes = start(&global, &args, directory).await.map_err(|error| {
+        let advice = "Move dev's 12 ports with --port, or its 9 for Redis with --redis-port";
+        match error.downcast::<PortRefused>() {
+            Ok(PortRefused { cause, .. }) => anyhow!("{cause}. {advice}"),
+            Err(error) => error,
+        }
+    })?;
     let client = global.client()?;
     tokio::select! {
         ready = timeout(READY_TIMEOUT, join_store(&client)) => ready.context("the store did not come up")??,

@@ -36,12 +36,22 @@ pub struct Prepared {
     pub names: Option<Vec<String>>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}. Choose another with {flag}")]
+pub struct PortRefused {
+    pub cause: String,
+    flag: &'static str,
+}
+
 /// Binds a port, and gives the address that others should use for it.
-pub async fn bind(address: &Address, flag: &str, is_protected: bool) -> Result<(TcpListener, Address)> {
+pub async fn bind(
+    address: &Address,
+    flag: &'static str,
+    is_protected: bool,
+) -> Result<(TcpListener, Address)> {
     let listener = TcpListener::bind((address.host.as_str(), address.port)).await;
-    let listener = listener.map_err(|error| {
-        anyhow::anyhow!("cannot listen on {address}: {error}. Choose another with {flag}")
-    })?;
+    let listener = listener
+        .map_err(|error| PortRefused { cause: format!("cannot listen on {address}: {error}"), flag })?;
     let bound = listener.local_addr()?;
     ensure!(
         is_protected || bound.ip().is_loopback(),

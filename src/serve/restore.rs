@@ -45,10 +45,10 @@ fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs) -> Result<Sourc
         return Ok(source);
     }
     let backup = Backup::open(path)?;
-    let all = || backup.purposes().collect::<Vec<_>>().join(", and the ");
+    let all = || backup.purposes().collect::<Vec<_>>().join("; the ");
     let purpose = backup.purposes().find(|purpose| is_wanted(purpose)).map(str::to_owned);
     let purpose =
-        purpose.with_context(|| format!("{} holds only the {}; check --group", path.display(), all()))?;
+        purpose.with_context(|| format!("check --group: {} holds only the {}", path.display(), all()))?;
     Ok(Source::Backup(backup, purpose))
 }
 
@@ -91,7 +91,10 @@ pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
     render::show(global.json, &json!({ "restored": purpose, "data_dir": place, "id": id }), |_| {
         let done =
             plain(&format!("Restored the {purpose} into {place}, as node {id} of a new cluster of {nodes}."));
-        format!("{done}\nMake sure that no node of the old cluster runs again, then start this one.")
+        let flags = if nodes > 1 { "the same --bootstrap" } else { "no --bootstrap" };
+        format!(
+            "{done}\nMake sure that no node of the old cluster runs again. Then start this one, with {flags}."
+        )
     });
     Ok(())
 }

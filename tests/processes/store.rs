@@ -49,6 +49,11 @@ async fn writes_survive_a_rate_limited_migration_and_kill_9_of_every_node() {
     assert_eq!(redis.run("STRLEN foo").await, ":300000");
     cluster.until_whole("g1").await;
     cluster.run("check").await;
+    for (words, note) in
+        [("backup saved --map kv", "`--store kv` saves it"), ("join g22 --map kv", "registered as g22")]
+    {
+        assert!(String::from_utf8(cluster.try_run(words).await.stderr).unwrap().contains(note), "{words}");
+    }
     assert!(cluster.run("member list --group g1").await.contains("leader"));
 }
 

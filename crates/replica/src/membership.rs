@@ -126,7 +126,9 @@ async fn identify(core: &Core, id: NodeId, address: &str, invitation: u64) -> Re
             Ok(introduction) => break introduction.identity.unwrap_or_default(),
             Err(_) if Instant::now() < deadline => sleep(POLL_INTERVAL * 10).await,
             Err(error) => {
-                return refuse(format!("cannot reach node {id} at {address}: {error}. Start it first"));
+                return refuse(format!(
+                    "cannot reach node {id} at {address}: {error}. Start it first, and give its --listen address"
+                ));
             }
         }
     };

@@ -92,6 +92,8 @@ impl<S: Shards> Life<S> {
                         "a shard could not be released, so the lease must run out",
                     ));
                 }
+                // Its own leaving ended the incarnation, and another call heard of that first.
+                End::Lapsed(_) if *self.wish.borrow() >= Wish::Leave && self.request.holdings.is_empty() => {}
                 End::Lapsed(cause) => {
                     tracing::warn!(group = self.request.group, cause, "the worker lost its shards")
                 }

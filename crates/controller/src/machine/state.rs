@@ -41,8 +41,9 @@ impl State {
         }
         let name = Name::new(name)?;
         let message = format!("there is no map {name} (the controller has {})", some_of(self.maps.keys()));
-        Err(Error::new(Code::NotFound, message)
-            .with_help(format!("create it with `shardwright map create {name} --shards N`")))
+        Err(Error::new(Code::NotFound, message).with_help(format!(
+            "a store creates its map once a group has started; for another, `shardwright map create {name} --shards N --mode MODE`"
+        )))
     }
 }
 

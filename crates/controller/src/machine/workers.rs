@@ -269,7 +269,7 @@ fn check_may_attach(
         return refuse(
             Code::Forbidden,
             problem,
-            "use another group name; if the data is gone, `shardwright abandon` it",
+            "use another group name, or --learner to add a store node; only if the data is gone, `shardwright abandon` it",
         );
     }
     if party.health() == Health::Up && !is_same_data {

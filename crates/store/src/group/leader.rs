@@ -122,7 +122,7 @@ async fn one_session(
     };
     let session =
         Session::attach(controller, request).await.map_err(|error| match (error.code, &error.help) {
-            (Code::Forbidden, Some(help)) => End::Fatal(format!("{error}. To go on, {help}")),
+            (Code::Forbidden, Some(help)) => End::Fatal(format!("{error}, so {help}")),
             _ => End::Retry(error),
         })?;
     if state.meta.binding.is_none() {

@@ -14,7 +14,9 @@ use crate::systems::ours;
 
 const MOVES: u32 = 3000;
 const WRITERS: u32 = 100;
-const RESTARTS: usize = 5;
+/// A start replays the log since it was last compacted, so the restarts are spread over a few of those cycles.
+const RESTARTS: usize = 15;
+const VERSIONS_BETWEEN_RESTARTS: u32 = 4000;
 
 async fn flip(map: &Map, shard: u32, turn: u32) -> Result<()> {
     ensure!(map.move_shard(shard, ["b", "a"][turn as usize % 2]).await?.changed, "a Move changed nothing");
@@ -42,16 +44,20 @@ pub async fn history(binary: &Path) -> Result<()> {
     println!("History, one node: 100,000 versions and 1,000,000");
     let mut cluster = Cluster::start(binary, 1).await;
     let (map, mut results) = (ours::table(&cluster, WRITERS).await?, Vec::<(u64, u64, Duration)>::new());
-    for more in [100_000, 900_000] {
+    let write = async |versions: u32| {
         let writer = async |shard| {
-            for turn in 0..more / WRITERS {
+            for turn in 0..versions / WRITERS {
                 flip(&map, shard, turn).await?;
             }
             anyhow::Ok(())
         };
-        try_join_all((0..WRITERS).map(writer)).await?;
+        try_join_all((0..WRITERS).map(writer)).await
+    };
+    for versions in [100_000, 1_000_000] {
+        write(versions - map.info().await?.version as u32).await?;
         let (working, mut restarts) = (cluster.controllers[0].memory("VmRSS"), Latencies::default());
         for _ in 0..RESTARTS {
+            write(VERSIONS_BETWEEN_RESTARTS).await?;
             cluster.controllers[0].restart();
             // Polled here, because the client's own backoff would blur the time.
             let listening = async {

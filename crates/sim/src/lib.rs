@@ -9,6 +9,7 @@
 mod cluster;
 mod network;
 mod ownership;
+mod panics;
 mod process;
 pub mod storm;
 mod workers;

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, ops::Range, process::ExitCode, thread};
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use parking_lot::Mutex;
 use shardwright_host::Bug;
-use shardwright_sim::storm::{self, Rare, Report};
+use shardwright_sim::storm::{self, Fault, Rare, Report};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -22,6 +22,9 @@ struct Cli {
     /// Switch a bug on, in a debug build
     #[arg(long, value_name = "BUG", value_parser = bug)]
     plant: Option<Bug>,
+    /// Inflict this kind of fault and no other
+    #[arg(long, value_name = "FAULT", ignore_case = true)]
+    only: Option<Fault>,
 }
 
 fn range(text: &str) -> Result<Range<u64>, &'static str> {
@@ -40,22 +43,25 @@ fn bug(name: &str) -> Result<Bug, String> {
 }
 
 /// Tells whether the seed passed.
-fn judge(seed: u64, plant: Option<Bug>, report: &Report) -> bool {
-    let command = match plant {
+fn judge(seed: u64, cli: &Cli, report: &Report) -> bool {
+    let only =
+        cli.only.and_then(|fault| fault.to_possible_value()).map(|it| format!(" --only {}", it.get_name()));
+    let only = only.unwrap_or_default();
+    let command = match cli.plant {
         Some(bug) => format!("cargo run --bin shardwright-sim -- --plant {bug:?}"),
         None => "cargo xtask sim".to_owned(),
     };
     report
         .failure
         .as_ref()
-        .inspect(|why| println!("seed {seed} {why}\nreplay: {command} --seed {seed}"))
+        .inspect(|why| println!("seed {seed} {why}\nreplay: {command}{only} --seed {seed}"))
         .is_none()
 }
 
-fn one(seed: u64, plant: Option<Bug>) -> bool {
-    let report = storm::run(seed, plant);
+fn one(seed: u64, cli: &Cli) -> bool {
+    let report = storm::run(seed, cli.plant, cli.only);
     println!("{}", report.trace.join("\n"));
-    let passed = judge(seed, plant, &report);
+    let passed = judge(seed, cli, &report);
     if passed {
         print_reached(&report.reached);
         println!("digest {:016x}", report.digest);
@@ -63,14 +69,15 @@ fn one(seed: u64, plant: Option<Bug>) -> bool {
     passed
 }
 
-fn many(seeds: Range<u64>, plant: Option<Bug>) -> bool {
+fn many(cli: &Cli) -> bool {
+    let seeds = cli.seeds.clone();
     let (count, queue, totals) =
         (seeds.end - seeds.start, Mutex::new(seeds), Mutex::new((Report::default(), 0)));
     let work = || {
         while let Some(seed) = { queue.lock().next() } {
-            let report = storm::run(seed, plant);
+            let report = storm::run(seed, cli.plant, cli.only);
             let (sum, failed) = &mut *totals.lock();
-            *failed += u64::from(!judge(seed, plant, &report));
+            *failed += u64::from(!judge(seed, cli, &report));
             (sum.calls, sum.versions) = (sum.calls + report.calls, sum.versions + report.versions);
             report
                 .reached
@@ -98,7 +105,7 @@ fn print_reached(reached: &BTreeMap<Rare, u64>) {
 }
 
 fn main() -> ExitCode {
-    let Cli { seed, seeds, plant } = Cli::parse();
-    let passed = seed.map_or_else(|| many(seeds, plant), |seed| one(seed, plant));
+    let cli = Cli::parse();
+    let passed = cli.seed.map_or_else(|| many(&cli), |seed| one(seed, &cli));
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

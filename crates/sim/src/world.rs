@@ -16,6 +16,8 @@ use shardwright_host::{Host, PeerService};
 use tokio::{runtime::Builder, time::Instant};
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::panics;
+
 /// Virtual time after which a scenario counts as stuck.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 
@@ -58,12 +60,11 @@ pub fn simulate(seed: u64, scenario: impl AsyncFnOnce(World)) -> u64 {
     if let Ok(filter) = tracing_subscriber::EnvFilter::try_from_env("SHARDWRIGHT_LOG") {
         tracing_subscriber::fmt().with_env_filter(filter).without_time().try_init().ok();
     }
+    panics::listen();
     let mut builder = Builder::new_current_thread();
     builder.enable_time().start_paused(true);
     #[cfg(tokio_unstable)]
-    builder
-        .rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_le_bytes()))
-        .unhandled_panic(tokio::runtime::UnhandledPanic::ShutdownRuntime);
+    builder.rng_seed(tokio::runtime::RngSeed::from_bytes(&seed.to_le_bytes()));
     builder.build().unwrap().block_on(async {
         let world = World(Arc::new(Inner {
             started: Instant::now(),
@@ -73,8 +74,17 @@ pub fn simulate(seed: u64, scenario: impl AsyncFnOnce(World)) -> u64 {
             cuts: Mutex::default(),
             listeners: Mutex::default(),
         }));
-        let finished = tokio::time::timeout(TIME_LIMIT, scenario(world.clone())).await;
-        assert!(finished.is_ok(), "seed {seed} was still running after {TIME_LIMIT:?} of virtual time");
+        let watching = async {
+            while world.now() < TIME_LIMIT {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                panics::check();
+            }
+        };
+        tokio::select! {
+            biased;
+            () = scenario(world.clone()) => panics::check(),
+            () = watching => panic!("seed {seed} was still running after {TIME_LIMIT:?} of virtual time"),
+        }
         world.0.listeners.lock().clear();
         world.0.trace.lock().digest()
     })

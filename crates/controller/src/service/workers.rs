@@ -19,7 +19,7 @@ use super::dispatch::{Handle, Service};
 use crate::{
     failure::{Failure, Result},
     ledger::Order,
-    machine::{Map, Topic},
+    machine::{Map, State, Topic},
 };
 
 const MAX_REPORT_BYTES: usize = 4 << 10;
@@ -31,10 +31,9 @@ impl Handle for v1::RenewRequest {
     }
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
-        let is_deluded = Bug::RenewOnDeposedLeader.is_planted()
-            && !service.replica.status().is_leader()
-            && service.leases.term() == service.replica.status().term;
-        is_deluded.then(|| Ok(v1::Standing::default()))
+        let is_deluded =
+            Bug::RenewOnDeposedLeader.is_planted() && service.leases.term() == service.replica.status().term;
+        is_deluded.then(|| service.renew(self, &service.published.latest().state, service.leases.term()))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {
@@ -45,29 +44,33 @@ impl Handle for v1::RenewRequest {
             )
             .into());
         }
-        let group = Name::new(&self.group)?;
-        let renew = |state: &crate::machine::State, term| -> Result<Place> {
-            let map = state.map(&self.map)?;
-            let party = map.attached(&group, self.incarnation)?;
-            if !service.leases.hear(term, map, &group, party)? {
-                return Err(map.lease_lost(&group).into());
-            }
-            Ok(party.place())
-        };
         // Heard at once as well, so that a slow barrier does not count against the worker.
         let term = service.replica.status().term;
-        renew(&service.published.latest().state, term).ok();
-
+        service.hear(self, &service.published.latest().state, term).ok();
         let (snapshot, term) = service.read_in_term().await?;
-        let place = renew(&snapshot.state, term)?;
-        if !self.report.is_empty() {
-            service.leases.publish(snapshot.state.map(&self.map)?, &group, &self.report);
-        }
-        Ok(v1::Standing { place: place.into() })
+        service.renew(self, &snapshot.state, term)
     }
 }
 
 impl Service {
+    fn hear(&self, request: &v1::RenewRequest, state: &State, term: u64) -> Result<Place> {
+        let (map, group) = (state.map(&request.map)?, Name::new(&request.group)?);
+        let party = map.attached(&group, request.incarnation)?;
+        if self.leases.hear(term, map, &group, party)? {
+            Ok(party.place())
+        } else {
+            Err(map.lease_lost(&group).into())
+        }
+    }
+
+    fn renew(&self, request: &v1::RenewRequest, state: &State, term: u64) -> Result<v1::Standing> {
+        let place = self.hear(request, state, term)?;
+        if !request.report.is_empty() {
+            self.leases.publish(state.map(&request.map)?, &Name::new(&request.group)?, &request.report);
+        }
+        Ok(v1::Standing { place: place.into() })
+    }
+
     pub fn pending_orders(&self, map: &str) -> Vec<v1::Order> {
         self.published.latest().state.map(map).map(|map| all_orders(map, 0).orders).unwrap_or_default()
     }

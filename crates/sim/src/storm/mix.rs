@@ -12,8 +12,8 @@ pub(super) const GROUPS: [&str; 3] = ["a", "b", "d"];
 pub(super) const WORKERS: [&str; 2] = ["w1", "w2"];
 pub(super) const SHARDS: u32 = 4;
 
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Fault {
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum Fault {
     /// One node loses power.
     Crash,
     /// A whole cluster does.
@@ -44,13 +44,14 @@ pub(super) struct Mix {
 }
 
 impl Mix {
-    pub fn draw(world: &World) -> Self {
+    pub fn draw(world: &World, only: Option<Fault>) -> Self {
         use Fault::*;
         let millis = |choices: &[u64]| Duration::from_millis(world.choose(choices));
         let all = [Crash, Outage, Pause, Isolation, OneWayCut, Split, ClockStep, WorkerCrash, WorkerPause];
         let rate = || world.choose(&[0.0, 0.0, 0.01, 0.05]);
+        let drawn = all.into_iter().filter(|_| world.chance(0.5)).chain([Ambush]).collect();
         Self {
-            faults: all.into_iter().filter(|_| world.chance(0.5)).chain([Ambush]).collect(),
+            faults: only.map_or(drawn, |only| vec![only]),
             rounds: world.pick(2..6),
             network: Faults { loss: rate(), duplication: rate(), delay: millis(&[0, 2, 10]) },
             hardware: Hardware {

@@ -14,5 +14,6 @@ mod report;
 mod run;
 mod scene;
 
+pub use mix::Fault;
 pub use report::{Rare, Report};
 pub use run::run;

@@ -74,6 +74,8 @@ impl Scene<'_> {
                 world.cut(&from, &to);
             }
             Fault::Split => {
+                // It is wasted on workers that are still getting over the last fault.
+                timeout(LONGEST_FAULT, self.workers.settled(&WORKERS)).await.ok();
                 let Some(leader) = cluster.apparent_leader(CONTROLLER) else { return };
                 note(&format!("{leader} and {worker}"));
                 let others = cluster.names("").into_iter().chain(WORKERS.map(str::to_owned));

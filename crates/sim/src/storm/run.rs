@@ -1,10 +1,6 @@
 //! The three phases.
 
-use std::{
-    cell::{Cell, RefCell},
-    panic::{self, AssertUnwindSafe},
-    sync::Once,
-};
+use std::cell::{Cell, RefCell};
 
 use futures::join;
 use shardwright_client::Batch;
@@ -12,49 +8,31 @@ use shardwright_host::Bug;
 use shardwright_testkit::{eventually, guarantee};
 
 use super::{
-    mix::{GROUPS, SHARDS, WORKERS},
+    mix::{Fault, GROUPS, SHARDS, WORKERS},
     report::{Rare, Report},
     scene::Scene,
 };
 use crate::{
     cluster::CONTROLLER,
+    panics,
     world::{Faults, simulate},
 };
 
-thread_local! {
-    /// Present during a run: the first panic on this thread, whichever task it was in.
-    static FIRST_PANIC: RefCell<Option<Option<String>>> = const { RefCell::new(None) };
-}
-
-fn capture_panics() {
-    let usual = panic::take_hook();
-    panic::set_hook(Box::new(move |info| {
-        FIRST_PANIC.with_borrow_mut(|run| match run {
-            Some(first) => drop(first.get_or_insert_with(|| info.to_string())),
-            None => usual(info),
-        });
-    }));
-}
-
-/// Runs one seed, with `bug` planted.
-pub fn run(seed: u64, bug: Option<Bug>) -> Report {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(capture_panics);
-    FIRST_PANIC.set(Some(None));
+/// Runs one seed, with `bug` planted, and with `only` in place of the kinds of fault that it draws.
+pub fn run(seed: u64, bug: Option<Bug>, only: Option<Fault>) -> Report {
     Bug::plant(bug);
     let report = RefCell::new(Report::default());
-    let digest = panic::catch_unwind(AssertUnwindSafe(|| {
+    let digest = panics::catch(|| {
         simulate(seed, async |world| {
-            let scene = Scene::set(world, &report).await;
+            let scene = Scene::set(world, only, &report).await;
             tokio::select! {
-                biased;
-                never = scene.keep_watch() => never,
-                () = scene.play() => {}
-            }
+            biased;
+            never = scene.keep_watch() => never,
+            () = scene.play() => {} }
         })
-    }));
+    });
     Bug::plant(None);
-    Report { digest: digest.unwrap_or(0), failure: FIRST_PANIC.take().flatten(), ..report.into_inner() }
+    Report { digest: digest.clone().unwrap_or(0), failure: digest.err(), ..report.into_inner() }
 }
 
 impl Scene<'_> {

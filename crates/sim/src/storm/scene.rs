@@ -12,7 +12,7 @@ use shardwright_proto::v1;
 use shardwright_testkit::history::{ConfigHistory, KeyHistory};
 
 use super::{
-    mix::{GROUPS, Mix, SHARDS, WORKERS},
+    mix::{Fault, GROUPS, Mix, SHARDS, WORKERS},
     report::{Rare, Report},
 };
 use crate::{
@@ -37,8 +37,8 @@ pub(super) struct Scene<'a> {
 }
 
 impl<'a> Scene<'a> {
-    pub async fn set(world: World, report: &'a RefCell<Report>) -> Self {
-        let mix = Mix::draw(&world);
+    pub async fn set(world: World, only: Option<Fault>, report: &'a RefCell<Report>) -> Self {
+        let mix = Mix::draw(&world, only);
         report.borrow_mut().trace.push(format!("{mix:?}"));
         let cluster = Cluster::start_on(&world, 3, mix.hardware).await;
         cluster.forbid_double_owners();
@@ -49,6 +49,7 @@ impl<'a> Scene<'a> {
         for name in WORKERS {
             crew.insert(name, workers.start(name).await);
         }
+        workers.settled(&WORKERS).await;
         // These four keys are in four shards.
         let (map, keys) = (cluster.client.map("kv"), KeyHistory::new((0..4).map(|n| format!("key{n}"))));
         let configs = ConfigHistory::new(&map).await;

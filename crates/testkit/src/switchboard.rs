@@ -4,11 +4,13 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
+    iter::repeat,
     net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering},
     },
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -16,13 +18,25 @@ use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::watch,
+    task::spawn_blocking,
 };
 
 use crate::process::{Process, free_address};
 
+/// A connection's local address and its peer's.
+type Ends = (SocketAddr, SocketAddr);
+
+/// Which process had each connection, as of some moment after `began`.
+#[derive(Default)]
+struct Survey {
+    began: Option<Instant>,
+    owners: BTreeMap<Ends, String>,
+}
+
 #[derive(Clone, Default)]
 pub struct Switchboard {
     ids: Arc<Mutex<BTreeMap<String, Arc<AtomicU32>>>>,
+    survey: Arc<tokio::sync::Mutex<Survey>>,
     /// What the first sends to the second does not arrive.
     cuts: watch::Sender<BTreeSet<(String, String)>>,
     held: Arc<AtomicU64>,
@@ -60,7 +74,7 @@ impl Switchboard {
     }
 
     async fn connect(self, mut near: TcpStream, callee: String, address: String) -> io::Result<()> {
-        let caller = self.caller(&near).unwrap_or_default();
+        let caller = self.caller(&near).await?.unwrap_or_default();
         let mut far = TcpStream::connect(address).await?;
         [&near, &far].into_iter().try_for_each(|socket| socket.set_nodelay(true))?;
         let ((near_in, near_out), (far_in, far_out)) = (near.split(), far.split());
@@ -89,17 +103,27 @@ impl Switchboard {
     }
 
     /// The process that has the other end of `socket`.
-    fn caller(&self, socket: &TcpStream) -> Option<String> {
-        let ends = (socket.peer_addr().ok()?, socket.local_addr().ok()?);
-        let has_it =
-            |id: &AtomicU32| sockets_of(id.load(Ordering::Relaxed)).is_some_and(|all| all.contains(&ends));
-        self.ids.lock().iter().find(|(_, id)| has_it(id)).map(|(name, _)| name.clone())
+    ///
+    /// A late heartbeat opens a new connection. So a survey must not hold up the relays, and it serves all the callers
+    /// that were waiting for it.
+    async fn caller(&self, socket: &TcpStream) -> io::Result<Option<String>> {
+        let (ends, asked) = ((socket.peer_addr()?, socket.local_addr()?), Instant::now());
+        let mut survey = self.survey.lock().await;
+        if survey.began < Some(asked) {
+            let (began, ids) = (Some(Instant::now()), self.ids.lock().clone());
+            let owned = |(name, id): (String, Arc<AtomicU32>)| {
+                sockets_of(id.load(Ordering::Relaxed)).into_iter().flatten().zip(repeat(name))
+            };
+            let owners = spawn_blocking(move || ids.into_iter().flat_map(owned).collect()).await?;
+            *survey = Survey { began, owners };
+        }
+        Ok(survey.owners.get(&ends).cloned())
     }
 }
 
 /// The two ends of each TCP connection of a child process.
 #[cfg(target_os = "linux")]
-fn sockets_of(id: u32) -> Option<Vec<(SocketAddr, SocketAddr)>> {
+fn sockets_of(id: u32) -> Option<Vec<Ends>> {
     use rustix::{
         io::Errno,
         process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open},
@@ -117,6 +141,6 @@ fn sockets_of(id: u32) -> Option<Vec<(SocketAddr, SocketAddr)>> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn sockets_of(_: u32) -> Option<Vec<(SocketAddr, SocketAddr)>> {
+fn sockets_of(_: u32) -> Option<Vec<Ends>> {
     panic!("partitions need Linux")
 }

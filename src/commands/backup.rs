@@ -14,12 +14,12 @@ use anyhow::{Context as _, Result, bail, ensure};
 use bytesize::ByteSize;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream::BoxStream};
 use serde::Serialize;
-use shardwright_client::{Client, Code, Health, Map, MapSettings, Mode, Name, Status};
+use shardwright_client::{Client, Code, GroupStatus, Health, Map, MapSettings, Mode, Name, Status};
 use shardwright_proto::{CallError, v1::BackupChunk};
 use shardwright_replica::backup::{Backup, BackupWriter};
 use shardwright_store::Report;
 use tempfile::NamedTempFile;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{context::Context, members::group_client};
 use crate::{
@@ -28,6 +28,8 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// After this, ask again whether the controller still counts a group with no shards as up. If not, it is left out.
+const EMPTY_GROUP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One cluster's state, of which only the first chunk has been read.
 struct Opened {
@@ -126,17 +128,21 @@ async fn open(client: &Client) -> Result<Opened> {
     })
 }
 
+fn has_shards(group: &GroupStatus) -> bool {
+    group.unfinished + group.target > 0
+}
+
 /// A hand-off that was already in flight can make a shard show in no group or in two, and then this tries again.
 async fn open_groups(cx: &Context<'_>, map: &Map) -> Result<Vec<Opened>> {
     let deadline = Instant::now() + cx.client.transport().timeout;
     loop {
         let status = store_status(map).await?;
         let groups = status.groups.iter().filter(|it| {
-            it.unfinished + it.target > 0
-                || Report::from_json(&it.report).is_some() && it.health == Health::Up
+            has_shards(it) || Report::from_json(&it.report).is_some() && it.health == Health::Up
         });
         let opening = groups.map(async |group| {
-            async { open(&group_client(cx, group)?).await }
+            let patience = if has_shards(group) { Duration::MAX } else { EMPTY_GROUP_PATIENCE };
+            async { timeout(patience, open(&group_client(cx, group)?)).await.context("it does not answer")? }
                 .await
                 .with_context(|| format!("cannot back up group {}", group.name))
         });

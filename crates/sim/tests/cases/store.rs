@@ -1,6 +1,6 @@
 //! The store through hand-offs, elections and failures.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use futures::future::join;
 use shardwright_client::{Group, Map, MapSettings, Step, shard_of_key};
@@ -165,26 +165,32 @@ fn a_leader_in_a_minority_neither_reads_nor_writes() {
 
 #[test]
 fn a_write_that_commits_after_its_leader_is_deposed_is_never_refused() {
-    let mut replies = BTreeSet::new();
-    for (seed, heal_after_ms) in (0..).zip([700, 700, 800, 800, 1000, 4000]) {
-        simulate(seed, async |world| {
-            let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3)], 1).await;
-            let leader = cluster.leader("a").await;
-            sleep_ms(1000).await;
-            // The entry reaches the followers, and their acknowledgements do not come back.
-            world.cut("*", &leader);
-            let depose = async {
-                sleep_ms(20).await;
-                world.cut(&leader, "*");
-                sleep_ms(heal_after_ms).await;
+    for (hears_its_successor, expected) in [(true, ":1"), (false, "-UNKNOWN")] {
+        for seed in 0..2 {
+            simulate(seed, async |world| {
+                let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3)], 1).await;
+                let leader = cluster.leader("a").await;
+                let process = cluster.machine(&leader).process;
+                sleep_ms(1000).await;
+                // The entry reaches the followers, and their acknowledgements do not come back.
+                world.cut("*", &leader);
+                let depose = async {
+                    sleep_ms(20).await;
+                    process.pause();
+                    if hears_its_successor {
+                        world.heal();
+                    }
+                    let successor = async || cluster.apparent_leader("a").filter(|it| *it != leader);
+                    eventually("another node leads", successor).await;
+                    process.resume();
+                };
+                let (reply, ()) = join(cluster.connect(&leader).unwrap().run("APPEND k x"), depose).await;
+                assert!(format!("{reply:?}").starts_with(expected), "{reply:?}");
                 world.heal();
-            };
-            let (reply, ()) = join(cluster.connect(&leader).unwrap().run("APPEND k x"), depose).await;
-            replies.extend(format!("{reply:?}").split(' ').next().map(str::to_owned));
-            assert_eq!(cluster.redis().run("GET k").await, "$x");
-        });
+                assert_eq!(cluster.redis().run("GET k").await, "$x");
+            });
+        }
     }
-    assert_eq!(Vec::from_iter(replies), ["-UNKNOWN", ":1"]);
 }
 
 #[test]

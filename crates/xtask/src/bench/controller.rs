@@ -46,7 +46,8 @@ pub async fn history(binary: &Path) -> Result<()> {
     let (map, mut results) = (ours::table(&cluster, WRITERS).await?, Vec::<(u64, u64, Duration)>::new());
     let write = async |versions: u32| {
         let writer = async |shard| {
-            for turn in 0..versions / WRITERS {
+            // An even number, so that the shard ends where it began.
+            for turn in 0..(versions / WRITERS).next_multiple_of(2) {
                 flip(&map, shard, turn).await?;
             }
             anyhow::Ok(())

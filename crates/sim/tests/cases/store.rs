@@ -164,6 +164,26 @@ fn a_leader_in_a_minority_neither_reads_nor_writes() {
 }
 
 #[test]
+fn nodes_that_are_cut_off_do_not_redirect_to_each_other() {
+    simulate(7, async |world| {
+        let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3), ("b", 3)], 2).await;
+        let (key, mut cut_off) = (key_in(0), Vec::new());
+        // Each misses the move of the shard into its own group.
+        for group in ["b", "a"] {
+            sleep_ms(1000).await;
+            let leader = cluster.leader(group).await;
+            world.separate(&leader, "*");
+            move_key(&cluster, &key, group).await;
+            cut_off.push(leader);
+        }
+        for node in cut_off {
+            let reply = cluster.connect(&node).unwrap().run(&format!("GET {key}")).await;
+            assert_eq!(reply, "-CLUSTERDOWN The cluster is down");
+        }
+    });
+}
+
+#[test]
 fn a_write_that_commits_after_its_leader_is_deposed_is_never_refused() {
     for (hears_its_successor, expected) in [(true, ":1"), (false, "-UNKNOWN")] {
         for seed in 0..2 {

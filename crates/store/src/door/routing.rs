@@ -64,6 +64,10 @@ pub(super) fn way(state: &State, own: &str, status: &Status, slot: u16) -> Way {
             moved(state.group(own).and_then(|it| it.node(status.leader?)))
         };
     }
+    // A node that is cut off has routes of any age, and two such nodes could send a client to and fro for ever.
+    if status.leader.is_none() {
+        return Way::Hold(NO_LEADER);
+    }
     let sealed_at = shard.staged.filter(|staged| staged.sealed).map_or(0, |staged| staged.epoch + 1);
     match state.route(number) {
         Some((group, epoch)) if group.store_group != own && epoch >= shard.released.max(sealed_at) => {

@@ -113,6 +113,18 @@ async fn a_store_group_changes_every_member() {
     using_keys(ClusterClient::new(dial_tcp(), doors.to_vec()), procedure).await;
 }
 
+/// A group's report to the controller lags, so a command may start from a list of nodes that lacks the leader.
+#[tokio::test]
+async fn any_one_node_of_a_group_leads_a_client_to_its_leader() {
+    let cluster = with_store(1, &[("g1", 3)]).await;
+    cluster.until_whole("g1").await;
+    for member in json(&cluster, "member list --group g1").await["members"].as_array().unwrap() {
+        let client = Client::builder([member["address"].as_str().unwrap()]).build().unwrap();
+        let from_leader = async || client.cluster().await.ok().filter(|group| group.leader == Some(group.id));
+        assert_eq!(eventually("the leader answers", from_leader).await.members.len(), 3);
+    }
+}
+
 #[tokio::test]
 async fn abandoning_a_group_loses_only_its_own_shards() {
     let mut cluster = cluster(1).await;

@@ -11,7 +11,7 @@ use shardwright_proto::{
     v1::{self, RequestId},
 };
 use tokio::time::{Instant, sleep, sleep_until};
-use tonic::{Streaming, metadata::MetadataMap};
+use tonic::{Response, Status, Streaming, metadata::MetadataMap};
 
 use crate::nodes::{Node, Nodes};
 
@@ -75,13 +75,12 @@ impl Transport {
         let attempt = |node: Arc<Node>| {
             let request = request.clone();
             async move {
-                let reply = node.connection.call(request, self.metadata.clone()).await?;
-                if let Some(leader) =
-                    reply.metadata().get(headers::LEADER).and_then(|value| value.to_str().ok())
-                {
+                let answer = node.connection.call(request, self.metadata.clone()).await;
+                let metadata = answer.as_ref().map_or_else(Status::metadata, Response::metadata);
+                if let Some(leader) = metadata.get(headers::LEADER).and_then(|value| value.to_str().ok()) {
                     self.nodes.follow(leader);
                 }
-                Ok(reply.into_inner())
+                Ok(answer?.into_inner())
             }
         };
         let result = self.retry(attempt, Kind::of(R::WRITES, id.is_some()), patience, timeout).await;

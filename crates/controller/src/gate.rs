@@ -14,7 +14,8 @@ use bytes::{Bytes, BytesMut};
 use futures::StreamExt;
 use http::{HeaderMap, HeaderValue, header, uri::Authority};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, access::Caller, headers};
+use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, access::Caller};
+use shardwright_replica::api;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     time::timeout,
@@ -85,10 +86,8 @@ async fn check_origin_only(State(gate): State<Arc<Gate>>, request: Request, next
 async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
     let grpc = is_grpc(request.headers());
     let mut response = gate.pass(request, next).await.unwrap_or_else(|error| refuse(grpc, error));
-    let status = gate.service.replica.status();
-    let leader = status.leader_address().filter(|_| grpc && !status.is_leader());
-    if let Some(address) = leader.and_then(|address| HeaderValue::from_str(address).ok()) {
-        response.headers_mut().insert(headers::LEADER, address);
+    if grpc {
+        api::name_leader(&gate.service.replica, response.headers_mut());
     }
     response
 }

@@ -34,7 +34,7 @@ pub mod headers {
     pub const USER: &str = "shardwright-user";
     /// In a request: a follower passed it on, so it must not be passed on again.
     pub const FORWARDED: &str = "shardwright-forwarded";
-    /// In a reply from a follower: the leader's address.
+    /// In a reply or a refusal from a follower: the leader's address.
     pub const LEADER: &str = "shardwright-leader";
 }
 
@@ -135,13 +135,10 @@ impl Connection {
         Self(Grpc::new(channel).max_decoding_message_size(MAX_REPLY_BYTES))
     }
 
-    pub async fn call<R: Rpc>(
-        &self,
-        request: R,
-        metadata: MetadataMap,
-    ) -> Result<Response<R::Reply>, CallError> {
+    /// A failure has metadata, as a reply does. [`CallError`] says what it means.
+    pub async fn call<R: Rpc>(&self, request: R, metadata: MetadataMap) -> tonic::Result<Response<R::Reply>> {
         let request = Request::from_parts(metadata, Default::default(), request);
-        Ok(self.0.clone().unary(request, PathAndQuery::from_static(R::PATH), ProstCodec::default()).await?)
+        self.0.clone().unary(request, PathAndQuery::from_static(R::PATH), ProstCodec::default()).await
     }
 
     /// Opens the stream at `path`.

@@ -1,10 +1,11 @@
 //! A node's administration in the public API's messages. The controller and the store both offer it.
 
 use futures::Stream;
+use http::{HeaderMap, HeaderValue};
 use prometheus_client::{encoding::text, registry::Registry};
 use shardwright_host::net::Address;
 use shardwright_proto::{
-    Code, Error,
+    Code, Error, headers,
     v1::{self, members_request::Change},
 };
 
@@ -29,6 +30,15 @@ pub fn describe(node: &Node) -> v1::Cluster {
         term: status.term,
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
         members: status.members.into_iter().map(member).collect(),
+    }
+}
+
+/// Has a follower's answer name its leader, which the caller may never have heard of.
+pub fn name_leader(node: &Node, answer: &mut HeaderMap) {
+    let status = node.status();
+    let leader = status.leader_address().filter(|_| !status.is_leader());
+    if let Some(address) = leader.and_then(|address| HeaderValue::from_str(address).ok()) {
+        answer.insert(headers::LEADER, address);
     }
 }
 

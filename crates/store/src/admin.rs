@@ -1,7 +1,7 @@
 //! What a store node answers on its own port, beside other nodes.
 //!
-//! It takes the controller's RPCs for members, audits and backups, about its own group. `GetRoutes` gives the epoch at which
-//! the group serves each shard. Only the leader answers those; a client that is told `unavailable` tries the next.
+//! It takes the controller's RPCs for members, audits and backups, about its own group. `GetRoutes` gives the epoch at
+//! which the group serves each shard. Only the leader answers those; a follower says `unavailable`, and names it.
 
 use std::sync::Arc;
 
@@ -76,14 +76,14 @@ where
         if let Err(error) = admit(&shared, request.headers(), need) {
             return tonic::Status::from(error).into_http();
         }
-        let service = tower::service_fn(move |request: tonic::Request<R>| {
+        let service = tower::service_fn(|request: tonic::Request<R>| {
             let answered = answer(shared.clone(), request.into_inner());
             async move { Ok(tonic::Response::new(answered.await?)) }
         });
-        Grpc::new(ProstCodec::default())
-            .max_decoding_message_size(MAX_REQUEST_BYTES)
-            .unary(service, request)
-            .await
+        let mut grpc = Grpc::new(ProstCodec::default()).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let mut response = grpc.unary(service, request).await;
+        api::name_leader(&shared.replica, response.headers_mut());
+        response
     };
     routes.route(R::PATH, post(handler))
 }

@@ -138,7 +138,7 @@ impl Service {
             biased;
             answer = connection.call(request.clone(), metadata) => match answer {
                 Ok(reply) => return Ok(reply.into_inner()),
-                Err(error) => error.into_error(R::WRITES),
+                Err(status) => CallError::from(status).into_error(R::WRITES),
             },
             lost = replaced => lost.into_error(R::WRITES),
         };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::{join, join_all};
 use shardwright_client::{Batch, Client, Code, Error, Group, Map, Mode, NewMap};
 use shardwright_proto::{
-    Connection,
+    CallError, Connection,
     v1::{self, change::Kind},
 };
 use shardwright_replica::disk::Disk;
@@ -40,7 +40,7 @@ async fn numbered_join(cluster: &Cluster, number: u64, group: &str) -> Result<v1
         .call(batch, Default::default())
         .await
         .map(|reply| reply.into_inner())
-        .map_err(|error| error.into_error(true))
+        .map_err(|status| CallError::from(status).into_error(true))
 }
 
 #[test]

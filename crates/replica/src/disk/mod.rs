@@ -7,6 +7,7 @@ mod files;
 mod log_files;
 mod memory;
 mod state_files;
+mod table_view;
 mod tables;
 
 pub use device::{Disk, LogWrite, Staging, Synced};

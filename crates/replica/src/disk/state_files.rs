@@ -38,8 +38,8 @@ pub(super) struct StateFiles {
     last_number: AtomicU64,
 }
 
-/// The writing of one buffer. Reading its result waits for it.
-type Flush = Arc<LazyLock<Result<(), String>, Box<dyn FnOnce() -> Result<(), String> + Send>>>;
+/// The writing of one buffer, which gives the tables with its rows in them. Reading that waits for it.
+type Flush = Arc<LazyLock<Result<View, String>, Box<dyn FnOnce() -> Result<View, String> + Send>>>;
 
 struct Generation {
     tables: Arc<Tables>,
@@ -50,8 +50,8 @@ struct Generation {
     flush: Option<Flush>,
 }
 
-fn wait_for(flush: Option<&Flush>) -> io::Result<()> {
-    flush.map_or(Ok(()), |flush| LazyLock::force(flush).clone().map_err(io::Error::other))
+fn wait_for(flush: Option<&Flush>) -> io::Result<Option<View>> {
+    flush.map(|flush| LazyLock::force(flush).clone().map_err(io::Error::other)).transpose()
 }
 
 impl Generation {
@@ -77,9 +77,9 @@ impl Generation {
     }
 
     fn finish_flush(&mut self) -> io::Result<()> {
-        wait_for(self.flush.as_ref())?;
-        if self.flush.take().is_some() {
-            self.buffer.rebase(self.tables.view());
+        if let Some(written) = wait_for(self.flush.as_ref())? {
+            self.flush = None;
+            self.buffer.rebase(written);
             self.merger.wake();
         }
         Ok(())
@@ -92,9 +92,13 @@ impl Generation {
         }
         let (full, tables) = (self.buffer.latest(), self.tables.clone());
         self.buffer = Buffer::over(full.clone());
-        let write = move || tables.write(full.changes(&[0], &[u8::MAX])).map_err(|error| error.to_string());
+        let write = move || {
+            tables.write(full.changes(&[0], &[u8::MAX])).map_err(|error| error.to_string())?;
+            Ok(tables.view())
+        };
         let flush = self.flush.insert(Arc::new(LazyLock::new(Box::new(write)))).clone();
-        thread::Builder::new().name("state writer".into()).spawn(move || wait_for(Some(&flush))).map(drop)
+        let write = move || drop(wait_for(Some(&flush)));
+        thread::Builder::new().name("state writer".into()).spawn(write).map(drop)
     }
 }
 
@@ -138,12 +142,18 @@ impl StateFiles {
         self.current.lock().write(changes.iter().map(|(key, value)| (key, value.as_ref())))
     }
 
-    /// It waits without the lock, so commits go on meanwhile.
+    /// It never waits with the lock: a commit that met it would stop its thread, and the heartbeats on it.
     pub fn sync(&self) -> io::Result<()> {
-        let under_way = || self.current.lock().flush.clone();
-        wait_for(under_way().as_ref())?;
-        self.current.lock().start_flush()?;
-        wait_for(under_way().as_ref())
+        let earlier = self.current.lock().flush.clone();
+        wait_for(earlier.as_ref())?;
+        let mut current = self.current.lock();
+        // A flush that has started since has every commit from before this call.
+        if current.flush.iter().all(|flush| earlier.iter().any(|earlier| Arc::ptr_eq(earlier, flush))) {
+            current.start_flush()?;
+        }
+        let latest = current.flush.clone();
+        drop(current);
+        wait_for(latest.as_ref()).map(drop)
     }
 
     pub fn stage(self: Arc<Self>) -> io::Result<Box<dyn Staging>> {
@@ -179,6 +189,8 @@ impl Staging for Staged {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
+
     use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
     use super::*;
@@ -186,6 +198,36 @@ mod tests {
 
     fn all(rows: &dyn Rows) -> Vec<Row> {
         rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()
+    }
+
+    #[test]
+    fn a_sync_that_meets_a_second_flush_holds_up_no_commit() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let files = StateFiles::open(folder.path(), 64 << 10).unwrap();
+        // It meets the test once when somebody waits for it, and again to finish.
+        let slow_flush = || {
+            let ours = Arc::new(Barrier::new(2));
+            let (theirs, view) = (ours.clone(), files.view());
+            let write = move || {
+                theirs.wait();
+                theirs.wait();
+                Ok(view)
+            };
+            files.current.lock().flush = Some(Arc::new(LazyLock::new(Box::new(write))));
+            ours
+        };
+        let first = slow_flush();
+        let was_locked = thread::scope(|scope| {
+            scope.spawn(|| files.sync().unwrap());
+            first.wait();
+            let second = slow_flush();
+            first.wait();
+            second.wait();
+            let was_locked = files.current.is_locked();
+            second.wait();
+            was_locked
+        });
+        assert!(!was_locked);
     }
 
     #[test]

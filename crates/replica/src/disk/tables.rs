@@ -17,13 +17,13 @@ use std::{
 
 use bytes::Bytes;
 use fjall::{
-    AbstractTree, Database, Keyspace, KeyspaceCreateOptions, Readable, Snapshot,
+    AbstractTree, Database, Keyspace, KeyspaceCreateOptions,
     compaction::Leveled,
     config::{PartitioningPolicy, PinningPolicy},
 };
 
-use super::files::at;
-use crate::rows::{Rows, Scan, View};
+use super::{files::at, table_view};
+use crate::rows::View;
 
 /// Each table is synced whole, and the log's next fsync waits behind that.
 const TABLE_BYTES: u64 = 16 << 20;
@@ -78,8 +78,11 @@ impl Tables {
         self.folder.keep.store(keep, Ordering::Relaxed);
     }
 
+    /// It may wait for the disk, and must not run beside a [`write`](Self::write).
     pub fn view(self: &Arc<Self>) -> View {
-        Arc::new(Frozen { snapshot: self.database.snapshot(), tables: self.clone() })
+        // While a snapshot is open, fjall keeps the view's files too. So they are deleted by a merge, not by a reader.
+        let keeps_open = (self.database.snapshot(), self.clone());
+        table_view::of(&self.rows.tree, self.folder.path.clone(), keeps_open)
     }
 
     /// `changes` must be in key order.
@@ -146,24 +149,25 @@ impl Drop for Merger {
     }
 }
 
-struct Frozen {
-    snapshot: Snapshot,
-    tables: Arc<Tables>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Rows for Frozen {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        let value = self.snapshot.get(&self.tables.rows, key).map_err(at(&self.tables.folder.path))?;
-        Ok(value.map(Bytes::from))
-    }
+    #[test]
+    fn a_view_is_read_while_a_merge_holds_the_lock() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let tables = Tables::open(folder.path().join("1"), 1 << 20).unwrap();
+        let (a, b) = (Bytes::from("a"), Bytes::from("b"));
+        tables.write([&a, &b].into_iter().map(|key| (key.clone(), Some(key.clone())))).unwrap();
+        tables.write([(a.clone(), None)].into_iter()).unwrap();
 
-    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        if start >= end {
-            return Box::new(std::iter::empty());
-        }
-        Box::new(self.snapshot.range(&self.tables.rows, start..end).map(|row| {
-            let (key, value) = row.into_inner().map_err(at(&self.tables.folder.path))?;
-            Ok((key.into(), value.into()))
-        }))
+        let (view, (done, read)) = (tables.view(), mpsc::channel());
+        let _merging = tables.rows.tree.get_version_history_lock();
+        thread::spawn(move || {
+            let all = view.chunk(b"a", b"z", 100).unwrap();
+            done.send((view.get(b"a").unwrap(), view.get(b"b").unwrap(), all))
+        });
+        let read = read.recv_timeout(Duration::from_secs(60)).expect("a read waits for the lock");
+        assert_eq!(read, (None, Some(b.clone()), vec![(b.clone(), b)]));
     }
 }

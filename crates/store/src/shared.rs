@@ -7,7 +7,10 @@ use shardwright_host::{Host, Secret};
 use shardwright_placement::Name;
 use shardwright_proto::access::Token;
 use shardwright_replica::{Replica, WriteError};
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -18,6 +21,7 @@ use crate::{
 /// A write is given up on once this node has been without leadership for a few of these.
 const WRITE_CHECK: Duration = Duration::from_millis(500);
 const LEADERLESS_CHECKS: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// What a store node is told, beyond what any replica is.
 #[derive(Debug, Clone)]
@@ -59,11 +63,16 @@ impl Shared {
         Err(WriteError::Unknown)
     }
 
-    /// Logs a command that has no reply but success or a reason.
+    /// Logs a command that has no reply but success or a reason, for work that is cancelled when this node's term ends.
     pub async fn command(&self, kind: Kind) -> Result<(), String> {
-        match self.write(kind).await.map_err(|error| error.to_string())? {
-            Answer::Refused(reason) => Err(reason.to_owned()),
-            _ => Ok(()),
+        loop {
+            match self.write(kind.clone()).await {
+                // A leader says so too while its quorum is slow, and that should not cost it a long copy.
+                Err(WriteError::NotLeader) => sleep(RETRY_PAUSE).await,
+                Err(error) => return Err(error.to_string()),
+                Ok(Answer::Refused(reason)) => return Err(reason.to_owned()),
+                Ok(_) => return Ok(()),
+            }
         }
     }
 

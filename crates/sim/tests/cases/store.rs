@@ -416,3 +416,24 @@ fn the_holder_serves_again_when_its_target_dies_after_preparing() {
         tokio::time::timeout(Duration::from_secs(5), assert_filled(&cluster, 20)).await.unwrap();
     });
 }
+
+#[test]
+fn a_copy_outlasts_a_second_in_which_its_leader_hears_no_quorum() {
+    simulate(14, async |world| {
+        let cluster = Cluster::with_store(&world, SHARDS, &[("a", 1), ("b", 3)], 1).await;
+        fill(&cluster, 20).await;
+        let leader = cluster.leader("b").await;
+        // The followers still hear their leader, so they elect no other.
+        cluster.names("b").iter().filter(|name| **name != leader).for_each(|name| world.cut(name, &leader));
+        sleep_ms(400).await;
+        kv(&cluster).join([("b", Group::default())]).await.unwrap();
+        for _ in 0..100 {
+            let handoffs = kv(&cluster).status().await.unwrap().handoffs;
+            assert_eq!((handoffs[0].step, &handoffs[0].error), (Some(Step::Prepare), &None));
+            sleep_ms(5).await;
+        }
+        world.heal();
+        kv(&cluster).settled().await.unwrap();
+        assert_filled(&cluster, 20).await;
+    });
+}

@@ -8,12 +8,16 @@ use shardwright_client::{Order, Step, internal::Duty};
 use shardwright_host::{Bug, Task};
 use tokio::{
     sync::oneshot,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::copy::Copier;
 use crate::{machine::outbox::Progress, pb::transition::Step as Logged};
 
+/// A large copy leaves the target's disks writing and merging tables, and a freeze would wait behind that at each of
+/// its fsyncs. So the target only follows changes for this fraction of the copy's time before it says it is ready.
+const SETTLING_DIVISOR: u32 = 8;
+const MAX_SETTLING: Duration = Duration::from_secs(10);
 /// How long a holder waits, still serving, for its target to catch up.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A target that has not pulled for this long is taken for gone. It is less than a client's request is held, so
@@ -37,9 +41,16 @@ impl Orders {
             (self.copier.clone(), oneshot::channel(), oneshot::channel());
         let copying = async move { drop(failure.send(copier.copy(shard, epoch, &source, signal).await)) };
         self.copies.lock().insert(shard, self.copier.shared.host.task(copying));
-        match caught_up.await {
-            Ok(()) => Ok(()),
-            Err(_) => failed.await.unwrap_or_else(|_| Err("the copy was stopped".to_owned())),
+        let started = Instant::now();
+        let settled = async {
+            caught_up.await.ok()?;
+            sleep(MAX_SETTLING.min(started.elapsed() / SETTLING_DIVISOR)).await;
+            Some(())
+        };
+        tokio::select! {
+            biased;
+            Some(()) = settled => Ok(()),
+            ended = failed => ended.unwrap_or_else(|_| Err("the copy was stopped".to_owned())),
         }
     }
 

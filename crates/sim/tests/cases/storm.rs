@@ -21,7 +21,7 @@ fn a_panic_in_a_task_that_nobody_awaits_fails_the_scenario() {
 }
 
 /// To save time, each search keeps to one kind of fault, and starts at a seed that catches the bug. After a change to
-/// the code it may take more seeds, and `--plant` with `--only` finds a new one to start from.
+/// the code it may take more seeds, and `--nocapture` shows a new one to start from.
 #[cfg(debug_assertions)]
 mod planted {
     use shardwright_host::Bug;
@@ -34,6 +34,7 @@ mod planted {
         let catches =
             |seed: &u64| super::run(*seed, Some(bug), Some(fault)).failure.is_some_and(|it| names_one(&it));
         let seed = (first_seed..first_seed + 300).find(catches).expect("no seed caught it");
+        println!("seed {seed} catches {bug:?}");
         assert_eq!(
             super::run(seed, None, Some(fault)).failure,
             None,
@@ -43,12 +44,12 @@ mod planted {
 
     #[test]
     fn reading_without_the_barrier() {
-        caught(Bug::ReadWithoutBarrier, Fault::Pause, 40, &["linearizable"]);
+        caught(Bug::ReadWithoutBarrier, Fault::Pause, 42, &["linearizable"]);
     }
 
     #[test]
     fn acknowledging_before_fsync() {
-        caught(Bug::AckBeforeFsync, Fault::Outage, 12, &["linearizable", "ONCE", "one content"]);
+        caught(Bug::AckBeforeFsync, Fault::Outage, 20, &["linearizable", "ONCE", "one content"]);
     }
 
     #[test]
@@ -63,7 +64,7 @@ mod planted {
 
     #[test]
     fn ignoring_an_epoch() {
-        caught(Bug::IgnoreEpoch, Fault::Ambush, 18, &["linearizable", "ONCE"]);
+        caught(Bug::IgnoreEpoch, Fault::Ambush, 27, &["linearizable", "ONCE"]);
     }
 
     #[test]

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = shardwright_fuzz::backup(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    shardwright_fuzz::backup(input);
+});

@@ -29,6 +29,7 @@ mod replica;
 mod rows;
 mod settings;
 mod status;
+pub mod transcript;
 mod txn;
 
 pub use error::{Fault, MemberError, NotLeader, WriteError};

@@ -11,6 +11,8 @@ mod apply;
 mod changes;
 mod edit;
 mod garbage;
+#[cfg(test)]
+mod golden;
 pub(crate) mod history;
 mod keys;
 mod load;

@@ -7,6 +7,8 @@
 
 mod apply;
 mod census;
+#[cfg(test)]
+mod golden;
 pub(crate) mod outbox;
 mod requests;
 mod restore;

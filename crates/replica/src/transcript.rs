@@ -1,0 +1,65 @@
+//! Golden tests for a state machine. A transcript records what a release did with a series of logged commands.
+//!
+//! Each line has four fields, separated by tabs: the log's time, the command in hex, a hash of the rows that the
+//! command changed, and its reply as text. Replicas on two releases stay equal only if both produce the same lines.
+
+use std::{fmt::Write, sync::Arc};
+
+use bytes::Bytes;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{Machine, Stamp, Txn, View, disk::MemoryRows};
+
+/// A machine on rows in memory, with no Raft around it. Every command is a log entry of its own, in term 1.
+pub struct Player<M: Machine> {
+    machine: M,
+    pub rows: MemoryRows,
+    index: u64,
+}
+
+impl<M: Machine> Player<M> {
+    pub fn new(machine: M) -> Self {
+        Self { machine, rows: MemoryRows::default(), index: 0 }
+    }
+
+    /// Applies one command. Returns its reply, and a hash of the rows that it changed.
+    pub fn apply(&mut self, unix_millis: u64, command: Bytes) -> (M::Reply, u64) {
+        self.index += 1;
+        let stamp = Stamp { index: self.index, term: 1, unix_millis };
+        let mut txn = Txn::new(Arc::new(self.rows.clone()));
+        let reply = self.machine.apply(&mut txn, stamp, command).expect("no command may stop a node");
+        let changes = txn.into_changes();
+        self.rows.apply(&changes);
+        self.machine.publish(&(Arc::new(self.rows.clone()) as View), &changes, stamp);
+
+        let mut hash = Xxh3::new();
+        for (key, value) in &changes {
+            hash.update(format!("{key:?}={value:?};").as_bytes());
+        }
+        (reply, hash.digest())
+    }
+
+    /// Applies one command, and returns its line of a transcript. `describe` turns the reply into one line of text.
+    pub fn record(&mut self, unix_millis: u64, command: Bytes, describe: fn(M::Reply) -> String) -> String {
+        let hex = command.iter().fold(String::new(), |mut hex, byte| {
+            write!(hex, "{byte:02x}").expect("writing to a string cannot fail");
+            hex
+        });
+        let (reply, rows_hash) = self.apply(unix_millis, command);
+        format!("{unix_millis}\t{hex}\t{rows_hash:016x}\t{}", describe(reply))
+    }
+
+    /// Applies every command of `transcript`, and returns them. Panics at the first line that comes out differently.
+    pub fn replay(&mut self, transcript: &str, describe: fn(M::Reply) -> String) -> Vec<Bytes> {
+        let replay_line = |(number, line): (usize, &str)| {
+            let (time, rest) = line.split_once('\t').expect("a line starts with a time");
+            let (hex, _) = rest.split_once('\t').expect("a command follows the time");
+            let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).expect("the command is in hex");
+            let command: Bytes = (0..hex.len()).step_by(2).map(byte).collect();
+            let actual = self.record(time.parse().expect("the time is a number"), command.clone(), describe);
+            assert_eq!(actual, line, "line {number} differs from what the release did, for {command:?}");
+            command
+        };
+        (1..).zip(transcript.lines()).map(replay_line).collect()
+    }
+}

@@ -62,8 +62,10 @@ async fn main() -> Result<(), BoxError> {
     };
     let endpoints = env::var("SHARDWRIGHT_ENDPOINTS").unwrap_or_else(|_| "127.0.0.1:7400".to_owned());
     let map = Client::new(endpoints.split(','))?.map("counters");
-    let (listener, mut terminate) = (TcpListener::bind(address).await?, signal(SignalKind::terminate())?);
-    let (router, counts) = (map.router().await?, Counts::default());
+    let listener = TcpListener::bind(address).await?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let router = map.router().await?;
+    let counts = Counts::default();
     let worker = Worker::builder(map, group).servers([address]).start(counts.clone()).await?;
     loop {
         tokio::select! {

@@ -49,8 +49,8 @@ pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<(
     ensure!(!file.is_dir(), "{} is a directory; name a file", file.display());
     // An older backup of that name stays until this one is whole.
     let folder = path::absolute(file)?.parent().map(Path::to_owned).with_context(cannot_write)?;
-    let (draft, mut signals) =
-        (NamedTempFile::with_prefix_in(".backup-", &folder).with_context(cannot_write)?, Signals::listen()?);
+    let draft = NamedTempFile::with_prefix_in(".backup-", &folder).with_context(cannot_write)?;
+    let mut signals = Signals::listen()?;
 
     let mut clusters = vec![open(&cx.client).await?];
     if let Some(store) = &store {
@@ -68,7 +68,8 @@ pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<(
     }
     signals.unless_interrupted(write(draft.as_file(), clusters)).await?;
 
-    let (backup, bytes) = (Backup::open(draft.path())?, draft.as_file().metadata()?.len());
+    let backup = Backup::open(draft.path())?;
+    let bytes = draft.as_file().metadata()?.len();
     draft.persist(file).with_context(cannot_write)?;
     File::open(folder)?.sync_all()?;
     cx.show(

@@ -46,7 +46,7 @@ pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Res
         true => cx.show(&outcome, |_| String::new()),
         false => render::print(&describe(cx, &outcome, intent.balances, flags.dry_run).await),
     }
-    warn_of_strangers(cx, &outcome).await;
+    warn_of_unregistered_groups(cx, &outcome).await;
     if flags.wait && !flags.dry_run {
         // Asked for again, a change moves nothing, but its first shards may still be on their way.
         let moved: Vec<_> = outcome.delta.moves.iter().map(|step| step.shard).collect();
@@ -71,7 +71,7 @@ pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Res
 }
 
 /// A group may be joined before it is started, but more often its name was mistyped.
-async fn warn_of_strangers(cx: &Context<'_>, outcome: &Outcome) {
+async fn warn_of_unregistered_groups(cx: &Context<'_>, outcome: &Outcome) {
     let bare: Vec<_> = outcome.delta.joined.iter().filter(|(_, group)| group.servers.is_empty()).collect();
     if bare.is_empty() {
         return;
@@ -88,7 +88,8 @@ async fn warn_of_strangers(cx: &Context<'_>, outcome: &Outcome) {
 }
 
 async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: bool) -> String {
-    let (map, version) = (cx.map.name(), outcome.version);
+    let map = cx.map.name();
+    let version = outcome.version;
     let ignored = outcome.ignored.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
     let ignored = (!ignored.is_empty()).then(|| format!("Already as asked: {ignored}."));
     if !outcome.changed {
@@ -121,7 +122,8 @@ async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: 
 fn applying_command(typed: Vec<String>, version: u64) -> String {
     const LEFT_OUT: [&str; 2] = ["--if-version", "--token"];
     let mut is_plan = !typed.iter().any(|word| word == "--dry-run");
-    let (mut words, mut typed) = (vec!["shardwright".to_owned()], typed.into_iter().peekable());
+    let mut words = vec!["shardwright".to_owned()];
+    let mut typed = typed.into_iter().peekable();
     while let Some(word) = typed.next_if(|word| word != "--") {
         match word.split_once('=') {
             _ if word == "--dry-run" => {}

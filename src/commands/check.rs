@@ -59,12 +59,13 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
         Vec::new()
     };
     for map in maps.iter().filter(|map| cx.global.map.as_ref().is_none_or(|name| *name == map.name)) {
-        let (subject, status) =
-            (format!("map {}", map.name), cx.client.map(map.name.as_str()).status().await?);
+        let subject = format!("map {}", map.name);
+        let status = cx.client.map(map.name.as_str()).status().await?;
         findings.add(&subject, "coverage", coverage(&status));
         let mut served = Vec::new();
         for group in status.groups.iter().filter(|group| Report::from_json(&group.report).is_some()) {
-            let (subject, client) = (format!("group {}", group.name), group_client(cx, group)?);
+            let subject = format!("group {}", group.name);
+            let client = group_client(cx, group)?;
             // A group with no shards may have been stopped on purpose.
             let is_spare = group.target + group.unfinished == 0;
             if is_spare && !timeout(SPARE_TIMEOUT, client.cluster()).await.is_ok_and(|answer| answer.is_ok())
@@ -147,8 +148,8 @@ fn ownership(before: &Status, epochs_after: &[u64], served: &[(&str, Vec<u64>)])
             .iter()
             .filter_map(|(group, epochs)| Some((*group, *epochs.get(shard).filter(|&&it| it > 0)?)));
         for (group, epoch) in claims {
-            let (holder, latest) =
-                (before.holders[shard].as_deref(), epochs_after.get(shard).copied().unwrap_or(0));
+            let holder = before.holders[shard].as_deref();
+            let latest = epochs_after.get(shard).copied().unwrap_or(0);
             // A stranger with an epoch at least the ledger's last one got the shard while it was being asked.
             ensure!(
                 holder == Some(group) || epoch == latest,

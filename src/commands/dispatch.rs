@@ -20,7 +20,8 @@ use crate::{
 
 pub async fn run(global: &Global, command: Command) -> Result<()> {
     let cx = &Context::new(global)?;
-    let (map, batch) = (&cx.map, Batch::new());
+    let map = &cx.map;
+    let batch = Batch::new();
     match command {
         Command::Join { groups, weight, flags } => {
             let joins = groups

@@ -24,7 +24,8 @@ pub async fn orders(cx: &Context<'_>, group: Option<Name>) -> Result<()> {
     while last_page == shardwright_proto::MAX_ORDERS {
         let more: Orders =
             cx.client.call(v1::OrdersRequest { cursor: all.cursor, ..request.clone() }).await?;
-        (all.cursor, last_page) = (more.cursor, more.orders.len());
+        all.cursor = more.cursor;
+        last_page = more.orders.len();
         all.orders.extend(more.orders);
     }
     cx.show(&all, |all| tables::orders(&all.orders));
@@ -32,7 +33,8 @@ pub async fn orders(cx: &Context<'_>, group: Option<Name>) -> Result<()> {
 }
 
 pub async fn ack(cx: &Context<'_>, group: Option<Name>, ack: v1::Ack) -> Result<()> {
-    let (shard, epoch) = (ack.shard, ack.epoch);
+    let shard = ack.shard;
+    let epoch = ack.epoch;
     let request =
         v1::AckRequest { map: cx.map_name(), group: text(group), acks: vec![ack], ..Default::default() };
     cx.show(&cx.client.call::<_, Acked>(request).await?, |acked| match acked.accepted {

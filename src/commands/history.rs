@@ -29,14 +29,16 @@ pub async fn list(cx: &Context<'_>, shard: Option<u32>, before: Option<u64>, lim
 }
 
 pub async fn diff(cx: &Context<'_>, from: u64, to: u64) -> Result<()> {
-    let (difference, before) = (cx.map.diff(from, to).await?, cx.map.query_version(from).await?);
+    let difference = cx.map.diff(from, to).await?;
+    let before = cx.map.query_version(from).await?;
     cx.show(&difference, |difference| {
-        let (map, delta) = (cx.map.name(), &difference.delta);
+        let map = cx.map.name();
+        let delta = &difference.delta;
         if delta.is_empty() {
             return format!("Versions {from} and {to} of map {map} are the same.");
         }
-        let (groups, totals) =
-            (changes::groups(&before, delta), changes::totals(delta.moves.len(), before.shards.len(), false));
+        let groups = changes::groups(&before, delta);
+        let totals = changes::totals(delta.moves.len(), before.shards.len(), false);
         format!("Map {map}, version {from} -> {to}\n{}\n{totals}", groups.join("\n"))
     });
     Ok(())

@@ -21,7 +21,7 @@ use crate::{
 
 /// A new node may have much to catch up on.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(600);
-const CHANGE_PATIENCE: Duration = Duration::from_secs(15);
+const CHANGE_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn run(cx: &Context<'_>, command: MemberCommand, group: Option<Name>) -> Result<()> {
     let client = match group {
@@ -54,9 +54,10 @@ pub async fn run(cx: &Context<'_>, command: MemberCommand, group: Option<Name>) 
         _ => None,
     };
     let patience = if before.leader.is_some() { CHANGE_TIMEOUT } else { client.transport().timeout };
-    let (request, timeout) =
-        (v1::MembersRequest { change: Some(change) }, cx.global.timeout.unwrap_or(patience));
-    let after = Cluster::from_wire(client.transport().call_within(request, CHANGE_PATIENCE, timeout).await?)?;
+    let request = v1::MembersRequest { change: Some(change) };
+    let timeout = cx.global.timeout.unwrap_or(patience);
+    let after =
+        Cluster::from_wire(client.transport().call_within(request, CHANGE_ATTEMPT_TIMEOUT, timeout).await?)?;
     cx.show(&client.cluster().await.unwrap_or(after), |cluster| {
         let stop =
             removed.map(|id| format!("\nNode {id} is no longer a member, and is not told so. Stop it."));

@@ -21,7 +21,8 @@ const FIRST_NOTE: Duration = Duration::from_secs(5);
 pub async fn until_settled(cx: &Context<'_>, shards: Option<&Vec<u32>>, emptied: &[Name]) -> Result<Status> {
     let bar = ProgressBar::new(0)
         .with_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?);
-    let (started, mut next_note) = (Instant::now(), FIRST_NOTE);
+    let started = Instant::now();
+    let mut next_note = FIRST_NOTE;
     loop {
         let asked = Instant::now();
         let waiting_for = match cx.map.status().await {

@@ -56,7 +56,8 @@ pub async fn apply(cx: &Context<'_>, file: &Path, prune: bool, mut flags: Change
 }
 
 fn batch_to(wanted: Wanted, current: &Config) -> Result<Batch> {
-    let (mut batch, mut pins) = (Batch::new(), BTreeMap::new());
+    let mut batch = Batch::new();
+    let mut pins = BTreeMap::new();
     for (name, group) in &wanted.groups {
         let weight = group.weight.unwrap_or(1);
         let servers = group

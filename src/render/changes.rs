@@ -25,8 +25,8 @@ pub fn groups(before: &Config, delta: &Delta) -> Vec<String> {
         lines.entry(name).or_default();
     }
     for (name, group) in &delta.updated {
-        let (notes, old) =
-            (&mut lines.entry(name).or_default().notes, before.groups.get(name).unwrap_or(group));
+        let notes = &mut lines.entry(name).or_default().notes;
+        let old = before.groups.get(name).unwrap_or(group);
         notes.extend(
             (old.weight != group.weight).then(|| format!("weight {} -> {}", old.weight, group.weight)),
         );
@@ -73,10 +73,8 @@ pub fn totals(moves: usize, shards: usize, fewest: bool) -> String {
     match moves {
         0 => "No shard moves.".to_owned(),
         _ => {
-            let (verb, fewest) = (
-                if moves == 1 { "moves" } else { "move" },
-                if fewest { ", the fewest possible" } else { "" },
-            );
+            let verb = if moves == 1 { "moves" } else { "move" };
+            let fewest = if fewest { ", the fewest possible" } else { "" };
             format!("{moves} of {} {verb}{fewest}.", count(shards, "shard"))
         }
     }

@@ -78,7 +78,8 @@ fn handoffs(status: &Status, reports: &[Option<Report>]) -> String {
     };
     let runs: Vec<_> = status.handoffs.chunk_by(alike).take(MAX_HANDOFF_LINES).collect();
     let row = |run: &&[Handoff]| {
-        let (first, shards) = (&run[0], run.iter().map(|handoff| handoff.shard).collect::<Vec<_>>());
+        let first = &run[0];
+        let shards = run.iter().map(|handoff| handoff.shard).collect::<Vec<_>>();
         let own =
             copies().filter(|copy| run.iter().any(|it| (it.shard, it.epoch) == (copy.shard, copy.epoch)));
         let (done, total) = own.fold((0, 0), |(done, total), copy| (done + copy.copied, total + copy.total));

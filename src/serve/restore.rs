@@ -53,7 +53,8 @@ fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs) -> Result<Sourc
 }
 
 pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
-    let (RestoreArgs { data_dir, id, .. }, founders) = (args, founders(args.bootstrap.as_ref())?);
+    let RestoreArgs { data_dir, id, .. } = args;
+    let founders = founders(args.bootstrap.as_ref())?;
     ensure!(
         founders.is_empty() || founders.contains_key(id),
         "--bootstrap does not list this node, whose --id is {id}"

@@ -42,7 +42,8 @@ pub async fn store(global: &Global, args: StoreArgs) -> Result<()> {
 }
 
 pub async fn start_controller(global: &Global, args: &NodeArgs) -> Result<Running> {
-    let (purpose, short_name) = (PURPOSE.to_owned(), PURPOSE.to_owned());
+    let purpose = PURPOSE.to_owned();
+    let short_name = PURPOSE.to_owned();
     let role =
         Role { purpose, short_name, default_port: 7400, log_bytes: LOG_BYTES, cache_bytes: CACHE_BYTES };
     let Prepared { host, security, tokens, settings, disk, listener, names } =
@@ -51,11 +52,10 @@ pub async fn start_controller(global: &Global, args: &NodeArgs) -> Result<Runnin
     let controller = Controller::start(&host, settings, disk, tokens).await?;
     tracing::info!(node = controller.node().status().id, address, "the controller is listening");
 
-    let (http, peers) = (controller.router(names), controller.node().peer_service());
-    let (server, stop) = (
-        Server { http, peers, security, max_connections: args.max_connections as usize },
-        CancellationToken::new(),
-    );
+    let http = controller.router(names);
+    let peers = controller.node().peer_service();
+    let server = Server { http, peers, security, max_connections: args.max_connections as usize };
+    let stop = CancellationToken::new();
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone()))],
         kind: Kind::Controller(controller),
@@ -64,7 +64,8 @@ pub async fn start_controller(global: &Global, args: &NodeArgs) -> Result<Runnin
 }
 
 pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
-    let (group, map) = (args.group.clone(), global.map_or("kv").parse()?);
+    let group = args.group.clone();
+    let map = global.map_or("kv").parse()?;
     let role = Role {
         purpose: shardwright_store::purpose(&map, &group),
         short_name: format!("{map}-{group}"),
@@ -84,7 +85,8 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     }
 
     let max_connections = args.node.max_connections as usize;
-    let (address, controller) = (settings.address.clone(), global.client()?);
+    let address = settings.address.clone();
+    let controller = global.client()?;
     let own = StoreSettings {
         map,
         group,
@@ -121,7 +123,7 @@ pub async fn run(nodes: Vec<Running>, signals: &mut Signals) -> Result<()> {
     // When the whole cluster stops together there is nobody to pass leadership to.
     let planned = async {
         if let [only] = &nodes[..] {
-            only.step_aside().await;
+            only.step_down().await;
         }
     };
     tokio::select! {
@@ -139,10 +141,10 @@ impl Running {
         }
     }
 
-    async fn step_aside(&self) {
+    async fn step_down(&self) {
         match &self.kind {
-            Kind::Controller(controller) => controller.step_aside().await,
-            Kind::Store(store) => store.step_aside(STORE_LINGER).await,
+            Kind::Controller(controller) => controller.step_down().await,
+            Kind::Store(store) => store.step_down(STORE_LINGER).await,
         }
     }
 

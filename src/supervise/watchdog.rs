@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, io, os::fd::AsFd, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use shardwright_client::internal::Backoff;
-use shardwright_host::{Host, System, Task};
+
+use shardwright_host::{Backoff, Host, System, Task};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, sleep, timeout},
@@ -43,29 +43,31 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (worker, mut inbox) = messages::open(io::stdin().as_fd().try_clone_to_owned()?.into())?;
     let host = System::host(Default::default());
-    let dog = Arc::new(Watchdog { host: host.clone(), args, deadlines: watch::Sender::default(), worker });
-    let (all, mut shards) = (CancellationToken::new(), BTreeMap::<u32, (CancellationToken, Task)>::new());
+    let shared = Arc::new(Watchdog { host: host.clone(), args, deadlines: watch::Sender::default(), worker });
+    let all = CancellationToken::new();
+    let mut shards = BTreeMap::<u32, (CancellationToken, Task)>::new();
 
     while let Some(message) = inbox.next().await {
         let (shard, epoch) = match message {
             ToWatchdog::Start { shard, epoch } => (shard, Some(epoch)),
             ToWatchdog::Stop { shard } => (shard, None),
             ToWatchdog::LeasedUntil(kill) => {
-                let notice = dog.args.stop_timeout.min(kill.saturating_sub(host.uptime()) / 6);
-                dog.deadlines.send_replace(Deadlines { term: kill - notice, kill });
+                let notice = shared.args.stop_timeout.min(kill.saturating_sub(host.uptime()) / 6);
+                shared.deadlines.send_replace(Deadlines { term: kill - notice, kill });
                 continue;
             }
         };
         let before = shards.remove(&shard).inspect(|(stop, _)| stop.cancel());
-        let (dog, stop) = (dog.clone(), all.child_token());
+        let shared = shared.clone();
+        let stop = all.child_token();
         let cancel = stop.clone();
         let task = host.task(async move {
             if let Some((_, before)) = before {
                 before.await.ok();
             }
             match epoch {
-                Some(epoch) => dog.keep_running(shard, epoch, &stop).await,
-                None => drop(dog.worker.send(ToWorker::Stopped { shard })),
+                Some(epoch) => shared.keep_running(shard, epoch, &stop).await,
+                None => drop(shared.worker.send(ToWorker::Stopped { shard })),
             }
         });
         shards.insert(shard, (cancel, task));
@@ -78,7 +80,8 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
 impl Watchdog {
     async fn keep_running(&self, shard: u32, epoch: u64, stop: &CancellationToken) {
         let new_backoff = || Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
-        let (mut backoff, mut deadlines) = (new_backoff(), self.deadlines.subscribe());
+        let mut backoff = new_backoff();
+        let mut deadlines = self.deadlines.subscribe();
         loop {
             let leased =
                 async { deadlines.wait_for(|deadlines| self.host.uptime() < deadlines.term).await.is_ok() };

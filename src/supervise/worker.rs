@@ -67,7 +67,8 @@ pub async fn worker(global: &Global, args: WorkerArgs) -> Result<()> {
     }
     command.spawn()?;
     drop(command);
-    let ((watchdog, inbox), (stopping, waiters)) = (messages::open(ours)?, mpsc::unbounded_channel());
+    let (watchdog, inbox) = messages::open(ours)?;
+    let (stopping, waiters) = mpsc::unbounded_channel();
 
     let builder = Worker::builder(map, args.group.as_str())
         .weight(args.weight)
@@ -106,7 +107,8 @@ async fn serve(worker: &Worker, on_term: OnTerm, signals: &mut Signals) -> Resul
 
 /// Returns if the watchdog dies, having killed what it left behind.
 async fn follow_watchdog(mut inbox: Inbox, mut waiters: mpsc::UnboundedReceiver<(u32, oneshot::Sender<()>)>) {
-    let (mut waiting, mut groups) = (BTreeMap::<u32, Vec<_>>::new(), BTreeMap::new());
+    let mut waiting = BTreeMap::<u32, Vec<_>>::new();
+    let mut groups = BTreeMap::new();
     while let Some(message) = inbox.next().await {
         while let Ok((shard, waiter)) = waiters.try_recv() {
             waiting.entry(shard).or_default().push(waiter);

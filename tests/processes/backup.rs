@@ -19,7 +19,9 @@ async fn a_backup_of_a_store_whose_shards_are_moving_has_every_acknowledged_writ
     cluster.add_store("retired", 1, "").await;
     cluster.run("join retired --map kv --weight 0").await;
     cluster.stores.remove("retired");
-    let (map, counts, is_over) = (cluster.client.map("kv"), [(); 4].map(|()| Cell::new(0)), Cell::new(false));
+    let map = cluster.client.map("kv");
+    let counts = [(); 4].map(|()| Cell::new(0));
+    let is_over = Cell::new(false);
     let writer = async |key: usize| {
         let mut redis = cluster.redis();
         while !is_over.get() {
@@ -46,27 +48,32 @@ async fn a_backup_of_a_store_whose_shards_are_moving_has_every_acknowledged_writ
     assert!(!map.info().await.unwrap().paused);
 
     cluster.store_node("g1", 0).kill();
-    let (saved, words) =
-        (fs::read(cluster.path("all.backup")).unwrap(), "backup all.backup --store kv --timeout 1s");
+    let saved = fs::read(cluster.path("all.backup")).unwrap();
+    let words = "backup all.backup --store kv --timeout 1s";
     refused(&cluster, words, 1, "No backup was written").await;
     assert!(fs::read(cluster.path("all.backup")).unwrap() == saved, "a failed backup replaced a good one");
     cluster.controllers.clear();
     cluster.stores.clear();
 
-    let (founders, mut nodes, mut doors) = (bootstrap(&cluster.addresses), Vec::new(), Vec::new());
+    let founders = bootstrap(&cluster.addresses);
+    let mut nodes = Vec::new();
+    let mut redis_addresses = Vec::new();
     for id in 1..=3 {
         cluster.run(&format!("restore all.backup --data-dir r{id} --id {id} --bootstrap {founders}")).await;
         nodes.push(cluster.node(&format!("r{id}"), &format!("controller --id {id} --bootstrap {founders}")));
     }
     for group in ["g1", "g2"] {
         cluster.run(&format!("restore all.backup --data-dir {group} --group {group}")).await;
-        doors.push(free_address());
-        let words =
-            format!("store --group {group} --listen {} --redis {}", free_address(), doors[doors.len() - 1]);
+        redis_addresses.push(free_address());
+        let words = format!(
+            "store --group {group} --listen {} --redis {}",
+            free_address(),
+            redis_addresses[redis_addresses.len() - 1]
+        );
         nodes.push(cluster.node(group, &words));
     }
     cluster.run("status --map kv --wait").await;
-    let mut redis = ClusterClient::new(dial_tcp(), doors);
+    let mut redis = ClusterClient::new(dial_tcp(), redis_addresses);
     for key in 0..4 {
         let restored = redis.run(&format!("ONCE restored 1 INCRBY key{key} 0")).await.integer().unwrap();
         assert!((before[key].get()..=counts[key].get()).contains(&restored), "key{key} is {restored}");
@@ -78,7 +85,8 @@ async fn a_backup_of_a_store_whose_shards_are_moving_has_every_acknowledged_writ
 #[tokio::test]
 async fn after_a_restore_clients_resynchronise_no_epoch_is_reissued_and_old_leases_are_waited_out() {
     let mut cluster = cluster(1).await;
-    let (map, address) = (cluster.client.map("default"), cluster.addresses[0].clone());
+    let map = cluster.client.map("default");
+    let address = cluster.addresses[0].clone();
     let grow_to = async |version| {
         for number in map.info().await.unwrap().version..version {
             map.join([(format!("g{number}"), Group::default())]).await.unwrap();
@@ -94,7 +102,8 @@ async fn after_a_restore_clients_resynchronise_no_epoch_is_reissued_and_old_leas
     grow_to(55).await;
     assert_eq!(["short", "long"].map(attach), [200, 200]);
     let lost_epoch = orders("long")[0]["epoch"].as_u64().unwrap();
-    let (mut watch, router) = (map.watch(None).await.unwrap(), map.router().await.unwrap());
+    let mut watch = map.watch(None).await.unwrap();
+    let router = map.router().await.unwrap();
 
     cluster.controllers[0].kill();
     cluster.run("restore controller.backup --data-dir new").await;

@@ -105,7 +105,8 @@ async fn bad_input_names_its_cause_and_changes_nothing() {
         ("broken.json", "{"),
     ];
     files.iter().for_each(|(name, text)| fs::write(cluster.path(name), text).unwrap());
-    let (taken, free) = (&cluster.addresses[0], free_address());
+    let taken = &cluster.addresses[0];
+    let free = free_address();
     let cases = [
         ("query --map nope", 1, "there is no map nope (the controller has default, jobs)"),
         ("move 3 400", 1, "has no group 400 (it has 100). Nothing was changed."),
@@ -155,8 +156,9 @@ async fn a_script_drives_an_adopted_durable_map() {
 
     // The first shard by hand, through each step.
     let first = json(&cluster, "orders --map dbs").await["orders"][0].clone();
-    let (shard, epoch, target) =
-        (first["shard"].as_u64().unwrap() as usize, &first["epoch"], first["group"].as_str().unwrap());
+    let shard = first["shard"].as_u64().unwrap() as usize;
+    let epoch = &first["epoch"];
+    let target = first["group"].as_str().unwrap();
     let mut expected = shards;
     for step in ["prepare", "release", "acquire", "drop"] {
         cluster.run(&format!("ack {shard} {step} --epoch {epoch} --map dbs")).await;

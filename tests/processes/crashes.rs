@@ -15,8 +15,9 @@ use crate::support::cluster;
 #[tokio::test]
 async fn killing_the_leader_and_then_every_node_loses_nothing() {
     let mut cluster = cluster(3).await;
-    let (map, acknowledged, is_over) =
-        (cluster.client.map("default"), RefCell::new(BTreeMap::new()), Cell::new(false));
+    let map = cluster.client.map("default");
+    let acknowledged = RefCell::new(BTreeMap::new());
+    let is_over = Cell::new(false);
     let writer = async |id: u32| {
         for number in (0..).take_while(|_| !is_over.get()) {
             let group = format!("w{id}-{number}");
@@ -42,7 +43,8 @@ async fn killing_the_leader_and_then_every_node_loses_nothing() {
     };
     join(join_all((0..6).map(writer)), killer).await;
 
-    let (acknowledged, mut history) = (acknowledged.into_inner(), map.watch(Some(0)).await.unwrap());
+    let acknowledged = acknowledged.into_inner();
+    let mut history = map.watch(Some(0)).await.unwrap();
     assert_eq!(map.query().await.unwrap().version, acknowledged.len() as u64);
     for (version, group) in acknowledged {
         let event = history.next().await.unwrap();

@@ -10,8 +10,8 @@ use crate::support::cluster;
 #[tokio::test]
 async fn a_node_acknowledges_nothing_that_its_disk_refuses_and_starts_again_once_that_is_over() {
     let cluster = cluster(1).await;
-    let (source, library) =
-        (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/faulty_disk.c"), cluster.path("f.so"));
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/faulty_disk.c");
+    let library = cluster.path("f.so");
     let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", source, "-o"];
     assert!(Command::new("cc").args(flags).arg(&library).status().unwrap().success());
 

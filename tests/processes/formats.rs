@@ -23,9 +23,13 @@ fn tar(words: &[&str], directory: &Path) {
 /// A controller and a store node, on the directories `c` and `s`.
 fn start(cluster: &mut Cluster) -> ([Process; 2], ClusterClient) {
     cluster.addresses = vec![free_address()];
-    let (controller, door) = (format!("controller --listen {}", cluster.addresses[0]), free_address());
-    let store = format!("store --group g1 --listen {} --redis {door}", free_address());
-    ([cluster.node("c", &controller), cluster.node("s", &store)], ClusterClient::new(dial_tcp(), vec![door]))
+    let controller = format!("controller --listen {}", cluster.addresses[0]);
+    let redis_address = free_address();
+    let store = format!("store --group g1 --listen {} --redis {redis_address}", free_address());
+    (
+        [cluster.node("c", &controller), cluster.node("s", &store)],
+        ClusterClient::new(dial_tcp(), vec![redis_address]),
+    )
 }
 
 async fn answers(cluster: &Cluster) -> Value {
@@ -33,7 +37,8 @@ async fn answers(cluster: &Cluster) -> Value {
 }
 
 fn retried_move(cluster: &Cluster) -> Value {
-    let (line, body) = ("POST /v1/maps/default/move", r#"{"shard": 9, "group": "a", "pin": true}"#);
+    let line = "POST /v1/maps/default/move";
+    let body = r#"{"shard": 9, "group": "a", "pin": true}"#;
     call(&cluster.addresses[0], line, &[("Idempotency-Key", "kept")], body).1
 }
 
@@ -96,7 +101,8 @@ async fn open(folder: &Path, from_backup: bool) {
         cluster.run("restore backup --data-dir s --group g1").await;
     }
     let (_nodes, mut redis) = start(&mut cluster);
-    let (now, then) = (answers(&cluster).await, fs::read(folder.join("answers.json")).unwrap());
+    let now = answers(&cluster).await;
+    let then = fs::read(folder.join("answers.json")).unwrap();
     assert!(includes(&now, &serde_json::from_slice(&then).unwrap()), "{now:#}");
     assert_eq!(retried_move(&cluster)["version"], 5);
     for (words, reply) in [

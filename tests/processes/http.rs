@@ -67,8 +67,8 @@ async fn watches_are_server_sent_events() {
     let cluster = cluster(1).await;
     let address = &cluster.addresses[0];
     cluster.run("join a=s:1").await;
-    let (versions, mut routes) =
-        (events(address, "/v1/maps/default/watch?after=0"), events(address, "/v1/maps/default/routes/watch"));
+    let versions = events(address, "/v1/maps/default/watch?after=0");
+    let mut routes = events(address, "/v1/maps/default/routes/watch");
     assert_eq!(routes.next().unwrap()["servers"], json!({"a": ["s:1"]}));
     cluster.run("join b=s:2 --weight 0").await;
     cluster.run("move 4 b").await;
@@ -157,7 +157,8 @@ async fn the_alert_rules_use_metrics_that_exist() {
 async fn nothing_sent_to_the_port_harms_the_node() {
     let cluster = cluster(1).await;
     let send = |bytes: &[u8]| {
-        let (mut socket, mut reply) = (TcpStream::connect(&cluster.addresses[0]).unwrap(), Vec::new());
+        let mut socket = TcpStream::connect(&cluster.addresses[0]).unwrap();
+        let mut reply = Vec::new();
         socket
             .write_all(bytes)
             .and_then(|()| socket.shutdown(Shutdown::Write))

@@ -42,7 +42,8 @@ pub async fn using_keys<T>(mut redis: ClusterClient, procedure: impl Future<Outp
 
 /// The same, with changes to `map` and queries of it.
 pub async fn changing<T>(map: Map, procedure: impl Future<Output = T>) -> T {
-    let (configs, is_over) = (ConfigHistory::new(&map).await, Cell::new(false));
+    let configs = ConfigHistory::new(&map).await;
+    let is_over = Cell::new(false);
     let changes = async {
         let mut rng = SmallRng::seed_from_u64(0);
         while !is_over.get() {

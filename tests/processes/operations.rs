@@ -22,7 +22,8 @@ async fn until_checked(cluster: &Cluster) {
 #[tokio::test]
 async fn a_rolling_restart_and_a_drain() {
     let mut cluster = with_store(3, &[("g1", 3), ("g2", 1)]).await;
-    let (redis, map) = (cluster.redis(), cluster.client.map("default"));
+    let redis = cluster.redis();
+    let map = cluster.client.map("default");
     let procedure = async {
         for (node, address) in cluster.controllers.iter_mut().zip(&cluster.addresses) {
             restart_in_good_order(node, address).await;
@@ -91,7 +92,8 @@ async fn change_every_member(
 
 #[tokio::test]
 async fn the_controller_changes_every_member() {
-    let (mut cluster, spare) = (cluster(1).await, [(); 4].map(|()| free_address()));
+    let mut cluster = cluster(1).await;
+    let spare = [(); 4].map(|()| free_address());
     cluster.addresses.extend(spare.clone());
     let map =
         Client::builder(&cluster.addresses).timeout(std::time::Duration::from_secs(120)).build().unwrap();
@@ -105,12 +107,13 @@ async fn the_controller_changes_every_member() {
 
 #[tokio::test]
 async fn a_store_group_changes_every_member() {
-    let (mut cluster, spare) = (with_store(1, &[("g1", 1)]).await, [(); 4].map(|()| free_address()));
+    let mut cluster = with_store(1, &[("g1", 1)]).await;
+    let spare = [(); 4].map(|()| free_address());
     let (first, address) = cluster.stores.remove("g1").unwrap().remove(0);
-    let doors = [address, free_address(), free_address(), free_address()];
-    let words = |id: usize| format!("store --group g1 --redis {}", doors[id - 1]);
+    let redis_addresses = [address, free_address(), free_address(), free_address()];
+    let words = |id: usize| format!("store --group g1 --redis {}", redis_addresses[id - 1]);
     let procedure = change_every_member(&cluster, first, words, ("--group g1", &spare));
-    using_keys(ClusterClient::new(dial_tcp(), doors.to_vec()), procedure).await;
+    using_keys(ClusterClient::new(dial_tcp(), redis_addresses.to_vec()), procedure).await;
 }
 
 /// A group's report to the controller lags, so a command may start from a list of nodes that lacks the leader.

@@ -35,7 +35,8 @@ async fn a_restored_controller_reissues_no_epoch_and_learns_where_the_data_went(
     let mut redis = ClusterClient::new(dial_tcp(), cluster.redis_addresses());
     assert_eq!(redis.run("SET foo new").await, "+OK");
     let map = cluster.client.map("kv");
-    let (before, mut watch) = (map.locate("foo").await.unwrap(), map.watch(None).await.unwrap());
+    let before = map.locate("foo").await.unwrap();
+    let mut watch = map.watch(None).await.unwrap();
     assert_eq!(before.holder.as_deref(), Some("g2"));
     cluster.controllers[0].kill();
     refused(&cluster, "restore old --data-dir c1", 1, "not empty").await;
@@ -55,14 +56,14 @@ async fn a_store_group_that_has_lost_its_quorum_is_restored_from_its_last_node()
     let redis = cluster.redis();
     let procedure = async {
         let last = json(&cluster, "member list --group g1").await["leader"].as_u64().unwrap() as usize;
-        let door = cluster.stores.remove("g1").unwrap().remove(last - 1).1;
+        let redis_address = cluster.stores.remove("g1").unwrap().remove(last - 1).1;
         cluster.controllers.clear();
         cluster.run("restore c1 --data-dir c").await;
         cluster.run(&format!("restore g1-{last} --data-dir g")).await;
-        let store =
-            cluster.node("g", &format!("store --group g1 --listen {} --redis {door}", free_address()));
+        let store = cluster
+            .node("g", &format!("store --group g1 --listen {} --redis {redis_address}", free_address()));
         let mut connection =
-            eventually("the store listens", async || dial_tcp()(door.clone()).await.ok()).await;
+            eventually("the store listens", async || dial_tcp()(redis_address.clone()).await.ok()).await;
         assert!(connection.run("GET key1").await.error().unwrap().starts_with("CLUSTERDOWN"));
         let controller = cluster.node("c", &format!("controller --listen {}", cluster.addresses[0]));
         cluster.run("status --map kv --wait").await;

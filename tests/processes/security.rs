@@ -24,7 +24,8 @@ async fn each_role_is_refused_what_it_may_not_do() {
     let mut cluster = cluster(1).await;
     fs::write(cluster.path("tokens.toml"), TOKENS).unwrap();
     fs::write(cluster.path("admin"), "a\r\n").unwrap();
-    let (address, redis) = (free_address(), free_address());
+    let address = free_address();
+    let redis = free_address();
     let _node = cluster.node(
         "guarded",
         &format!("controller --listen {address} --token-file admin --tokens-file tokens.toml"),
@@ -93,7 +94,8 @@ fn certify(cluster: &Cluster, address: &str) {
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
     let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let (key, host) = (KeyPair::generate().unwrap(), address.split(':').next().unwrap().to_owned());
+    let key = KeyPair::generate().unwrap();
+    let host = address.split(':').next().unwrap().to_owned();
     let certificate = CertificateParams::new([host]).unwrap().signed_by(&key, &authority).unwrap();
     for (name, pem) in
         [("ca.pem", authority.pem()), ("node.pem", certificate.pem()), ("node.key", key.serialize_pem())]
@@ -105,7 +107,7 @@ fn certify(cluster: &Cluster, address: &str) {
 #[tokio::test]
 async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_in_its_place() {
     let mut cluster = cluster(1).await;
-    let [controllers, ports, doors] = [(); 3].map(|()| [(); 3].map(|()| free_address()));
+    let [controllers, ports, redis_addresses] = [(); 3].map(|()| [(); 3].map(|()| free_address()));
     certify(&cluster, &controllers[0]);
     let secrets = [("admin", "admin-secret"), ("password", "redis-secret"), ("cluster", "cluster-secret")];
     secrets
@@ -126,8 +128,9 @@ async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_
         ));
     }
     cluster.run(&format!("map create kv --shards 4 --mode durable {client}")).await;
-    for (id, door) in (1..).zip(&doors) {
-        let words = format!("{store} --group g1 --id {id} --bootstrap {} --redis {door}", bootstrap(&ports));
+    for (id, redis_address) in (1..).zip(&redis_addresses) {
+        let words =
+            format!("{store} --group g1 --id {id} --bootstrap {} --redis {redis_address}", bootstrap(&ports));
         nodes.push(cluster.node(&format!("s{id}"), &words));
     }
     nodes.push(cluster.node(
@@ -136,7 +139,9 @@ async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_
     ));
     cluster.run(&format!("join g1 --map kv --wait {client}")).await;
 
-    let (ca, pem, key) = (cluster.path("ca.pem"), cluster.path("node.pem"), cluster.path("node.key"));
+    let ca = cluster.path("ca.pem");
+    let pem = cluster.path("node.pem");
+    let key = cluster.path("node.key");
     let security = |identity, secret: &str| Security {
         tls: Some(Tls::load(&ca, identity).unwrap()),
         cluster_secret: Some(Secret::new(secret)),
@@ -151,11 +156,11 @@ async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_
         })
     });
     let migration = format!("join g2 --map kv --wait {client}");
-    using_keys(ClusterClient::new(dial, doors.to_vec()), cluster.run(&migration)).await;
+    using_keys(ClusterClient::new(dial, redis_addresses.to_vec()), cluster.run(&migration)).await;
     cluster.run(&format!("backup all --store kv {client}")).await;
 
     assert!(!cluster.try_run("query --token-file admin --timeout 500ms").await.status.success());
-    assert!(dial_tcp()(doors[0].clone()).await.unwrap().call(&["PING"]).await.is_err());
+    assert!(dial_tcp()(redis_addresses[0].clone()).await.unwrap().call(&["PING"]).await.is_err());
     for token in ["r", "w"] {
         for words in
             ["backup stolen", "member transfer-leader 1", "member remove 1 --group g1", "pause --map kv"]

@@ -22,7 +22,8 @@ async fn writes_survive_a_rate_limited_migration_and_kill_9_of_every_node() {
     let mut redis = ClusterClient::new(dial_tcp(), cluster.redis_addresses());
     assert_eq!(redis.call(&["SET", "foo", &"v".repeat(300_000)]).await, "+OK");
 
-    let (written, is_over) = (Cell::new(0), Cell::new(false));
+    let written = Cell::new(0);
+    let is_over = Cell::new(false);
     let writer = async {
         while !is_over.get() {
             let number = written.get();
@@ -58,14 +59,15 @@ async fn writes_survive_a_rate_limited_migration_and_kill_9_of_every_node() {
 }
 
 #[tokio::test]
-async fn the_front_door_enforces_its_limits() {
+async fn the_redis_port_enforces_its_limits() {
     let mut cluster = cluster(1).await;
     cluster.run("map create kv --shards 1 --mode durable").await;
     cluster.add_store("g1", 1, "--max-connections 2").await;
     cluster.join_stores(&["g1"]).await;
     let address = cluster.redis_addresses().remove(0);
     let mut redis = dial_tcp()(address.clone()).await.unwrap();
-    let (long_key, long_value) = ("k".repeat((16 << 10) + 1), "v".repeat((16 << 20) + 1));
+    let long_key = "k".repeat((16 << 10) + 1);
+    let long_value = "v".repeat((16 << 20) + 1);
     for args in [["SET", &long_key, "v"], ["SET", "k", &long_value], ["HGET", "h", &long_key]] {
         assert!(redis.call(&args).await.unwrap().error().unwrap().contains("limit"));
     }

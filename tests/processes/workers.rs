@@ -31,14 +31,13 @@ fn worker(cluster: &Cluster, group: &str, flags: &str) -> Process {
 async fn running_on(cluster: &Cluster, groups: &[&str]) -> Vec<String> {
     let records = eventually("the children match the holders", async || {
         let map = cluster.client.map("jobs");
-        let (status, router) = (map.status().await.ok()?, map.router().await.ok()?);
+        let status = map.status().await.ok()?;
+        let router = map.router().await.ok()?;
         (status.settled && status.groups.iter().map(|it| it.name.as_str()).eq(groups.iter().copied()))
             .then_some(())?;
         let record = |shard| {
-            let (record, route) = (
-                fs::read_to_string(cluster.path(&format!("jobs-{shard}"))).ok()?,
-                router.route_shard(shard as u32),
-            );
+            let record = fs::read_to_string(cluster.path(&format!("jobs-{shard}"))).ok()?;
+            let route = router.route_shard(shard as u32);
             record.ends_with(&format!(" {} {}\n", route.epoch, route.holder?)).then_some(record)
         };
         (0..SHARDS).map(record).collect()

@@ -30,12 +30,10 @@ mod client;
 mod map;
 mod nodes;
 mod router;
-#[allow(missing_docs, reason = "public only through `internal`")]
 mod session;
 mod settings;
 #[cfg(feature = "testing")]
 pub mod testing;
-#[allow(missing_docs, reason = "public only through `internal`")]
 mod transport;
 mod watch;
 mod worker;
@@ -50,17 +48,8 @@ pub use shardwright_proto::{
     Code, Error,
     model::{
         Cluster, Config, Difference, Event, GroupStatus, Handoff, Health, HistoryPage, Location, MapInfo,
-        Member, Mode, Order, Outcome, Place, Status, Step,
+        Member, Mode, Order, Outcome, Place, Reports, Status, Step,
     },
 };
 pub use watch::Watch;
 pub use worker::{BoxError, Guard, NotServing, Shards, Worker, WorkerBuilder};
-
-/// For Shardwright's own crates. Anything here may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::{
-        session::{Duty, Session},
-        transport::{Backoff, Transport},
-    };
-}

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use shardwright_placement::Group;
-use shardwright_proto::{Error, model::*, v1};
+use shardwright_proto::{Error, FromWire, model::*, v1};
 
 use crate::{batch::Batch, client::Client, router::Router, settings::MapSettings, watch::Watch};
 
 const SETTLE_POLL: Duration = Duration::from_millis(50);
+const REPORTS_WAIT: Duration = Duration::from_secs(30);
 
 /// A handle on one map, from [`Client::map`].
 #[derive(Debug, Clone)]
@@ -136,6 +137,14 @@ impl Map {
         self.client
             .call(v1::LocateRequest { map: self.name.clone(), key: key.as_ref().to_vec().into() })
             .await
+    }
+
+    /// The reports that workers have published since the call that returned `cursor`. Start with 0, which gives them
+    /// all. If there are none, it waits up to 30 seconds for one.
+    pub async fn reports(&self, cursor: u64) -> Result<Reports, Error> {
+        let wait_ms = REPORTS_WAIT.as_millis() as u64;
+        let request = v1::ReportsRequest { map: self.name.clone(), cursor, wait_ms };
+        Reports::from_wire(self.client.transport().poll(request, REPORTS_WAIT).await?)
     }
 
     /// Loads the map's routes, and keeps them up to date.

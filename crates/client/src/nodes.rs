@@ -9,7 +9,7 @@ use tokio::{sync::Notify, time::Instant};
 
 /// A leader that could not be reached is not tried again on a follower's word for this long. Its advertised
 /// address may be one that only the other nodes can reach.
-const SHUN: Duration = Duration::from_secs(10);
+const AVOID_FOR: Duration = Duration::from_secs(10);
 /// Leaders that are learnt from followers, beyond the endpoints given.
 const MAX_LEARNT: usize = 16;
 
@@ -70,7 +70,7 @@ impl Nodes {
     pub fn follow(&self, leader: &str) {
         let (all, current) = &mut *self.known.lock();
         match all.iter().find(|node| node.address == leader) {
-            Some(node) if node.failed_at.lock().is_some_and(|at| at.elapsed() < SHUN) => {}
+            Some(node) if node.failed_at.lock().is_some_and(|at| at.elapsed() < AVOID_FOR) => {}
             Some(node) => *current = node.clone(),
             None => {
                 if all.len() == self.given + MAX_LEARNT {

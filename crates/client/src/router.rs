@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use shardwright_host::Task;
+use shardwright_host::{Backoff, Task};
 use shardwright_placement::{Name, keys::shard_of_key};
 use shardwright_proto::{
     Code, Error, FromWire,
@@ -11,10 +11,7 @@ use shardwright_proto::{
 };
 use tokio::sync::watch;
 
-use crate::{
-    client::Client,
-    transport::{Backoff, Subscription},
-};
+use crate::{client::Client, transport::Subscription};
 
 const PATH: &str = "/shardwright.v1.Controller/WatchRoutes";
 
@@ -24,7 +21,7 @@ const PATH: &str = "/shardwright.v1.Controller/WatchRoutes";
 /// The view can be a moment behind, so a holder must still check: see [`Worker::guard`](crate::Worker::guard).
 #[derive(Clone)]
 pub struct Router {
-    table: watch::Receiver<Table>,
+    table: watch::Receiver<RoutingTable>,
     _following: Arc<Task>,
 }
 
@@ -43,13 +40,13 @@ pub struct Route {
 }
 
 #[derive(Default)]
-struct Table {
+struct RoutingTable {
     version: u64,
     shards: Vec<(Option<Name>, u64)>,
     servers: BTreeMap<Name, Arc<[String]>>,
 }
 
-impl Table {
+impl RoutingTable {
     fn apply(&mut self, event: v1::RoutesEvent) -> Result<(), Error> {
         let (version, servers) = match event.kind {
             Some(Kind::Routes(routes)) => {
@@ -87,7 +84,7 @@ impl Router {
     pub(crate) async fn start(client: Client, map: String) -> Result<Self, Error> {
         let request = v1::RoutesRequest { map };
         let first = client.transport().open(PATH, request.clone()).await?;
-        let (sender, mut table) = watch::channel(Table::default());
+        let (sender, mut table) = watch::channel(RoutingTable::default());
         let following = client.transport().host.task(follow(client.clone(), request, first, sender));
         let loaded = tokio::time::timeout(client.transport().timeout, table.changed()).await;
         loaded
@@ -127,11 +124,12 @@ async fn follow(
     client: Client,
     request: v1::RoutesRequest,
     first: Subscription<v1::RoutesEvent>,
-    table: watch::Sender<Table>,
+    table: watch::Sender<RoutingTable>,
 ) {
     let transport = client.transport();
     let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
-    let (mut opened, mut backoff) = (Ok(first), new_backoff());
+    let mut opened = Ok(first);
+    let mut backoff = new_backoff();
     loop {
         let followed = async {
             let mut subscription = opened?;

@@ -6,36 +6,37 @@
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use shardwright_host::{Host, Task};
+use shardwright_host::{Backoff, Host, Task};
 use shardwright_proto::{
     Error, FromWire,
     model::{Attachment, Holding, Order, Orders, Place, Step},
     v1,
 };
 use tokio::{
-    sync::{Notify, mpsc, watch},
+    sync::{futures::Notified, mpsc, watch},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{client::Client, transport::Backoff};
+use crate::client::Client;
 
 const ORDERS_WAIT: Duration = Duration::from_secs(30);
 const MAX_ACKS: usize = 10_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a group does when it is told to.
-pub trait Duty: Send + Sync + 'static {
+pub trait OrderHandler: Send + Sync + 'static {
     /// The error is shown in the map's status.
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
 
-    /// A renewal succeeded that was sent at this uptime.
-    fn renewed(&self, _sent: Duration) {}
+    /// A renewal has succeeded. `sent` is the uptime at which it was sent.
+    fn renewed(&self, sent: Duration);
 
     /// JSON to publish with the next renewal.
-    fn report(&self) -> String {
-        String::new()
-    }
+    fn report(&self) -> String;
+
+    /// Resolves when the next renewal should be sent early.
+    fn renewal_requested(&self) -> Notified<'_>;
 }
 
 /// An attached process.
@@ -46,8 +47,6 @@ pub struct Session {
     /// The uptime from which the first lease counts.
     pub attached_at: Duration,
     pub place: watch::Sender<Place>,
-    /// Asks for a renewal now, to publish a report.
-    pub renew_now: Notify,
 }
 
 /// The task that carries out one shard's latest order.
@@ -58,10 +57,11 @@ struct Runner {
 
 impl Session {
     pub async fn attach(client: &Client, request: v1::AttachRequest) -> Result<Self, Error> {
-        let (attached_at, group) = (client.transport().host.uptime(), request.group.clone());
+        let attached_at = client.transport().host.uptime();
+        let group = request.group.clone();
         let attachment = client.call(request).await?;
         let place = watch::Sender::new(Place::Joined);
-        Ok(Self { client: client.clone(), group, attachment, attached_at, place, renew_now: Notify::new() })
+        Ok(Self { client: client.clone(), group, attachment, attached_at, place })
     }
 
     pub fn lease(&self) -> Duration {
@@ -79,7 +79,8 @@ impl Session {
     /// An acquire for each shard that a durable group held before this process attached.
     pub fn resumed(&self) -> Vec<Order> {
         let acquire = |&Holding { shard, epoch, .. }| {
-            let (group, step) = (self.group.clone(), Step::Acquire.into());
+            let group = self.group.clone();
+            let step = Step::Acquire.into();
             Order::from_wire(v1::Order { group, shard, epoch, step, ..Default::default() }).ok()
         };
         self.attachment.holdings.iter().filter_map(acquire).collect()
@@ -87,13 +88,13 @@ impl Session {
 
     /// Carries out `first`, and follows the protocol until the controller ends the incarnation. Dropping this stops
     /// every running order.
-    pub async fn run(&self, duty: Arc<dyn Duty>, first: Vec<Order>) -> Error {
+    pub async fn run(&self, handler: Arc<dyn OrderHandler>, first: Vec<Order>) -> Error {
         let (done, to_ack) = mpsc::unbounded_channel();
         let Err(error) = tokio::select! {
             biased;
-            ended = self.keep_renewing(&*duty) => ended,
+            ended = self.keep_renewing(&*handler) => ended,
             ended = self.keep_acknowledging(to_ack) => ended,
-            ended = self.keep_following(&duty, first, done) => ended,
+            ended = self.keep_following(&handler, first, done) => ended,
         };
         error
     }
@@ -106,7 +107,7 @@ impl Session {
     }
 
     /// Passes on an error that trying again cannot cure.
-    async fn forgive<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
+    async fn pause_if_transient<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
         match result {
             Err(error) if error.is_transient() => sleep(self.host().jitter(RETRY_PAUSE)).await,
             result => return result.map(Some),
@@ -114,17 +115,18 @@ impl Session {
         Ok(None)
     }
 
-    async fn keep_renewing(&self, duty: &dyn Duty) -> Result<Infallible, Error> {
+    async fn keep_renewing(&self, handler: &dyn OrderHandler) -> Result<Infallible, Error> {
         let interval = self.lease() / 5;
-        let patience = interval.clamp(Duration::from_millis(250), Duration::from_secs(1));
+        let attempt_timeout = interval.clamp(Duration::from_millis(250), Duration::from_secs(1));
         loop {
             let (map, group, incarnation) = self.names();
-            let (sent, request) =
-                (self.host().uptime(), v1::RenewRequest { map, group, incarnation, report: duty.report() });
-            let renewed = self.client.transport().call_within(request, patience, patience * 7).await;
-            if self.forgive(renewed).await?.is_some() {
-                duty.renewed(sent);
-                timeout((sent + interval).saturating_sub(self.host().uptime()), self.renew_now.notified())
+            let sent = self.host().uptime();
+            let request = v1::RenewRequest { map, group, incarnation, report: handler.report() };
+            let renewed =
+                self.client.transport().call_within(request, attempt_timeout, attempt_timeout * 7).await;
+            if self.pause_if_transient(renewed).await?.is_some() {
+                handler.renewed(sent);
+                timeout((sent + interval).saturating_sub(self.host().uptime()), handler.renewal_requested())
                     .await
                     .ok();
             }
@@ -142,7 +144,7 @@ impl Session {
             }
             let (map, group, incarnation) = self.names();
             let request = v1::AckRequest { map, group, incarnation, acks: acks.clone(), request: None };
-            if self.forgive(self.client.transport().call(request).await).await?.is_some() {
+            if self.pause_if_transient(self.client.transport().call(request).await).await?.is_some() {
                 acks.clear();
             }
         }
@@ -150,23 +152,26 @@ impl Session {
 
     async fn keep_following(
         &self,
-        duty: &Arc<dyn Duty>,
+        handler: &Arc<dyn OrderHandler>,
         mut orders: Vec<Order>,
         done: mpsc::UnboundedSender<v1::Ack>,
     ) -> Result<Infallible, Error> {
-        let (mut runners, mut cursor, mut prune_at) = (BTreeMap::<u32, Runner>::new(), 0, 0);
+        let mut runners = BTreeMap::<u32, Runner>::new();
+        let mut cursor = 0;
+        let mut prune_at = 0;
         loop {
             if runners.len() >= prune_at {
                 runners.retain(|_, runner| !runner.task.is_finished());
                 prune_at = 64 + 2 * runners.len();
             }
             for order in orders.drain(..) {
-                let (shard, superseded) = (order.shard, CancellationToken::new());
+                let shard = order.shard;
+                let superseded = CancellationToken::new();
                 let before =
                     runners.remove(&shard).inspect(|old| old.superseded.cancel()).map(|old| old.task);
                 let work = carry_out(
                     self.host().clone(),
-                    duty.clone(),
+                    handler.clone(),
                     before,
                     order,
                     superseded.clone(),
@@ -175,14 +180,16 @@ impl Session {
                 runners.insert(shard, Runner { superseded, task: self.host().task(work) });
             }
 
-            let ((map, group, incarnation), place) = (self.names(), Some((*self.place.borrow()).into()));
+            let (map, group, incarnation) = self.names();
+            let place = Some((*self.place.borrow()).into());
             let wait_ms = ORDERS_WAIT.as_millis() as u64;
             let request = v1::OrdersRequest { map, group, incarnation, cursor, wait_ms, place };
             if let Some(reply) =
-                self.forgive(self.client.transport().poll(request, ORDERS_WAIT).await).await?
+                self.pause_if_transient(self.client.transport().poll(request, ORDERS_WAIT).await).await?
             {
                 let reply = Orders::from_wire(reply)?;
-                (orders, cursor) = (reply.orders, reply.cursor);
+                orders = reply.orders;
+                cursor = reply.cursor;
                 self.place.send_if_modified(|place| std::mem::replace(place, reply.place) != reply.place);
             }
         }
@@ -191,7 +198,7 @@ impl Session {
 
 async fn carry_out(
     host: Host,
-    duty: Arc<dyn Duty>,
+    handler: Arc<dyn OrderHandler>,
     before: Option<Task>,
     order: Order,
     superseded: CancellationToken,
@@ -203,7 +210,7 @@ async fn carry_out(
     let Order { shard, epoch, step, .. } = order;
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
     while !superseded.is_cancelled() {
-        let performing = duty.clone().perform(order.clone());
+        let performing = handler.clone().perform(order.clone());
         let result = if step == Step::Prepare {
             superseded.run_until_cancelled(performing).await
         } else {

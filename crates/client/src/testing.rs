@@ -42,11 +42,12 @@ impl TestController {
             heartbeat: Settings::HEARTBEAT,
             log_bytes: LOG_BYTES,
         };
-        let (host, disk) = (System::host(Security::default()), Arc::new(MemoryDisk::default()));
+        let host = System::host(Security::default());
+        let disk = Arc::new(MemoryDisk::default());
         let controller =
             Controller::start(&host, settings, disk, Vec::new()).await.map_err(io::Error::other)?;
-        let (http, peers) =
-            (controller.router(Some(vec!["localhost".to_owned()])), controller.node().peer_service());
+        let http = controller.router(Some(vec!["localhost".to_owned()]));
+        let peers = controller.node().peer_service();
         let server = Server { http, peers, security: Security::default(), max_connections: 10_000 };
         let stop = CancellationToken::new();
         let serving = server.run(listener, stop.clone());

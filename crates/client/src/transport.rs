@@ -5,35 +5,18 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use prost::Message;
-use shardwright_host::Host;
+use shardwright_host::{Backoff, Host};
 use shardwright_proto::{
     BACKUP_PATH, CallError, Code, Error, MAX_REQUEST_BYTES, Rpc, headers,
     v1::{self, RequestId},
 };
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tonic::{Response, Status, Streaming, metadata::MetadataMap};
 
 use crate::nodes::{Node, Nodes};
 
 /// How long a first attempt may take. Each that times out doubles it.
-const PATIENCE: Duration = Duration::from_secs(3);
-
-/// Growing pauses, with jitter.
-pub struct Backoff {
-    next: Duration,
-    limit: Duration,
-}
-
-impl Backoff {
-    pub fn new(first: Duration, limit: Duration) -> Self {
-        Self { next: first, limit }
-    }
-
-    pub async fn pause(&mut self, host: &Host) {
-        sleep(host.jitter(self.next)).await;
-        self.next = self.limit.min(self.next * 2);
-    }
-}
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Calls to one controller.
 pub struct Transport {
@@ -51,19 +34,19 @@ impl Transport {
     }
 
     pub async fn call<R: Rpc>(&self, request: R) -> Result<R::Reply, Error> {
-        self.call_within(request, PATIENCE, self.timeout).await
+        self.call_within(request, ATTEMPT_TIMEOUT, self.timeout).await
     }
 
     /// A call that the controller may hold for `wait`.
     pub async fn poll<R: Rpc>(&self, request: R, wait: Duration) -> Result<R::Reply, Error> {
-        self.call_within(request, wait + PATIENCE, wait + self.timeout).await
+        self.call_within(request, wait + ATTEMPT_TIMEOUT, wait + self.timeout).await
     }
 
-    /// Tries another node after `patience`, and gives up after `timeout`.
+    /// Tries another node after `attempt_timeout`, and gives up after `timeout`.
     pub async fn call_within<R: Rpc>(
         &self,
         mut request: R,
-        patience: Duration,
+        attempt_timeout: Duration,
         timeout: Duration,
     ) -> Result<R::Reply, Error> {
         if request.encoded_len() > MAX_REQUEST_BYTES {
@@ -83,7 +66,7 @@ impl Transport {
                 Ok(answer?.into_inner())
             }
         };
-        let result = self.retry(attempt, Kind::of(R::WRITES, id.is_some()), patience, timeout).await;
+        let result = self.retry(attempt, Kind::of(R::WRITES, id.is_some()), attempt_timeout, timeout).await;
         self.idle_ids.lock().extend(id);
         result
     }
@@ -110,7 +93,7 @@ impl Transport {
                 })
             }
         };
-        self.retry(attempt, Kind::Read, PATIENCE, self.timeout).await
+        self.retry(attempt, Kind::Read, ATTEMPT_TIMEOUT, self.timeout).await
     }
 
     /// The next event, or `None` if the stream broke and should be opened again.
@@ -142,25 +125,27 @@ impl Transport {
         &self,
         attempt: impl Fn(Arc<Node>) -> F,
         kind: Kind,
-        mut patience: Duration,
+        mut attempt_timeout: Duration,
         timeout: Duration,
     ) -> Result<T, Error> {
         let deadline = Instant::now() + timeout;
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(200));
-        let (mut in_doubt, mut failures) = (None, 0);
+        let mut in_doubt = None;
+        let mut failures = 0;
         loop {
-            let (node, began) = (self.nodes.current(), Instant::now());
+            let node = self.nodes.current();
+            let began = Instant::now();
             let silent = || CallError::Lost(format!("{} did not answer in time", node.address));
             let result = tokio::select! {
                 biased;
                 result = attempt(node.clone()) => result,
                 () = node.hung.notified() => Err(silent()),
-                () = sleep_until(deadline.min(Instant::now() + patience)) => {
+                () = sleep_until(deadline.min(Instant::now() + attempt_timeout)) => {
                     if Instant::now() < deadline {
                         self.nodes.failed(&node);
                         node.hung.notify_waiters();
                     }
-                    patience *= 2;
+                    attempt_timeout *= 2;
                     Err(silent())
                 }
             };
@@ -170,7 +155,7 @@ impl Transport {
                     .with_help("start a controller with `shardwright dev` or `shardwright controller`, or check the endpoints"),
                 Err(error) => error.into_error(kind != Kind::Read),
             };
-            if kind.is_verdict(&error) {
+            if kind.is_final(&error) {
                 return Err(error);
             }
             if error.is_outcome_unknown() {
@@ -217,7 +202,7 @@ impl Kind {
     }
 
     /// Whether `error` is the logged reply to the request's id, and so speaks for its earlier attempts too.
-    fn is_verdict(self, error: &Error) -> bool {
+    fn is_final(self, error: &Error) -> bool {
         let before_the_log = matches!(error.code, Code::Unauthenticated | Code::Forbidden | Code::TooLarge);
         self == Self::ExactlyOnce && !error.is_transient() && !before_the_log
     }

@@ -7,9 +7,10 @@ use shardwright_proto::{access::Token, v1};
 use shardwright_replica::{Fault, Node, Replica, Settings, backup::Restore, disk::Disk};
 
 use crate::{
-    gate, grpc, http,
+    grpc, http,
     machine::{ControllerMachine, Published, mark_restored},
-    service::{Service, lead},
+    middleware,
+    service::{ReplicatedState, Service, all_orders, lead},
 };
 
 /// The purpose that a controller's [`Settings`] must have.
@@ -35,7 +36,8 @@ impl Controller {
     ) -> Result<Self, Fault> {
         let published = Arc::new(Published::default());
         let replica = Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
-        let service = Arc::new(Service::new(host.clone(), replica, published, tokens));
+        let service =
+            Arc::new(Service::new(ReplicatedState { host: host.clone(), replica, published }, tokens));
         Ok(Self { leading: host.task(lead(service.clone())), service })
     }
 
@@ -44,21 +46,22 @@ impl Controller {
     pub fn router(&self, names: Option<Vec<String>>) -> axum::Router {
         let guarded = http::api(self.service.clone()).merge(grpc::api(self.service.clone()));
         let open = http::open(self.service.clone()).merge(grpc::standard_services(self.service.clone()));
-        gate::protect(guarded, open, self.service.clone(), names)
+        middleware::protect(guarded, open, self.service.clone(), names)
     }
 
     pub fn node(&self) -> &Node {
-        &self.service.replica
+        self.service.node()
     }
 
     /// The orders of `map` that are pending as far as this node has applied.
     pub fn pending_orders(&self, map: &str) -> Vec<v1::Order> {
-        self.service.pending_orders(map)
+        let snapshot = self.service.state.local();
+        snapshot.state.map(map).map(|map| all_orders(map, 0).orders).unwrap_or_default()
     }
 
     /// The first half of a planned stop: passes leadership on, and ends watches so that they resume elsewhere.
-    pub async fn step_aside(&self) {
-        self.node().step_aside().await;
+    pub async fn step_down(&self) {
+        self.node().step_down().await;
         self.service.closing.cancel();
     }
 

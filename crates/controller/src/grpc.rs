@@ -21,7 +21,7 @@ use tonic_health::pb::{
     health_server::{Health as HealthService, HealthServer},
 };
 
-use crate::service::{Handle, Service};
+use crate::service::{self, Handle, Service};
 
 type Reply<T> = Result<Response<T>, tonic::Status>;
 type Stream<T> = BoxStream<'static, Result<T, tonic::Status>>;
@@ -93,16 +93,16 @@ macro_rules! controller {
 
             async fn watch(&self, request: Request<WatchRequest>) -> Reply<Stream<Event>> {
                 let (caller, request) = split(request)?;
-                Ok(Response::new(self.0.watch(&caller, request).await?.err_into().boxed()))
+                Ok(Response::new(service::watch_configs(&self.0, &caller, request).await?.err_into().boxed()))
             }
 
             async fn backup(&self, request: Request<BackupRequest>) -> Reply<Stream<BackupChunk>> {
-                Ok(Response::new(self.0.backup(&split(request)?.0).await?.err_into().boxed()))
+                Ok(Response::new(service::backup(&self.0, &split(request)?.0).await?.err_into().boxed()))
             }
 
             async fn watch_routes(&self, request: Request<RoutesRequest>) -> Reply<Stream<RoutesEvent>> {
                 let (caller, request) = split(request)?;
-                Ok(Response::new(self.0.watch_routes(&caller, request).await?.err_into().boxed()))
+                Ok(Response::new(service::watch_routes(&self.0, &caller, request).await?.err_into().boxed()))
             }
         }
     };
@@ -169,7 +169,7 @@ impl HealthService for Grpc {
     }
 
     async fn watch(&self, request: Request<HealthCheckRequest>) -> Reply<Self::WatchStream> {
-        let mut status = self.0.replica.watch_status();
+        let mut status = self.0.node().watch_status();
         status.mark_changed();
         let start = (self.0.clone(), request.into_inner().service, status);
         let changes = futures::stream::unfold(start, |(service, name, mut status)| async move {

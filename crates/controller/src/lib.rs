@@ -9,11 +9,11 @@
 
 mod controller;
 mod failure;
-mod gate;
 mod grpc;
 mod http;
 mod ledger;
 mod machine;
+mod middleware;
 mod service;
 
 pub use controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE, restore};

@@ -5,12 +5,14 @@ use shardwright_host::net::Address;
 use shardwright_placement::{Name, keys::shard_of_key};
 use shardwright_replica::backup::Backup;
 use shardwright_store::{
-    Rehearsal,
+    InMemoryStore,
     resp::{Frame, Parser, ProtocolError},
 };
 
 fn parse(input: &[u8], piece_bytes: usize) -> (Vec<Frame>, Option<ProtocolError>) {
-    let (mut parser, mut buffer, mut frames) = (Parser::default(), BytesMut::new(), Vec::new());
+    let mut parser = Parser::default();
+    let mut buffer = BytesMut::new();
+    let mut frames = Vec::new();
     for piece in input.chunks(piece_bytes) {
         buffer.extend_from_slice(piece);
         while let Some(parsed) = parser.next(&mut buffer).transpose() {
@@ -32,7 +34,7 @@ pub fn resp(input: &[u8]) -> bool {
 
 /// Options, numbers, floats and patterns: no command stops a node, and a refused one changes nothing.
 pub fn commands(input: &[u8]) -> bool {
-    let mut shard = Rehearsal::default();
+    let mut shard = InMemoryStore::default();
     let carried_out = |frame: &&Frame| matches!(frame, Frame::Command(args) if shard.run(args));
     parse(input, usize::MAX).0.iter().filter(carried_out).count() > 0
 }

@@ -3,6 +3,7 @@
 //! Code above this crate gets these from a [`Host`] and from `tokio::time`, never from the operating system.
 //! So the simulator can run that same code on one thread, in virtual time, and crash or pause it at will.
 
+mod backoff;
 mod channel;
 pub mod net;
 mod plant;
@@ -10,8 +11,9 @@ mod platform;
 mod secret;
 mod system;
 
+pub use backoff::Backoff;
 pub use channel::{Channel, Exchange, NetError};
 pub use plant::Bug;
-pub use platform::{Host, PeerService, Platform, Task, blocking, sized};
+pub use platform::{Host, PeerService, Platform, Task, blocking, offload_if_large};
 pub use secret::Secret;
 pub use system::System;

@@ -114,7 +114,7 @@ impl Deref for Host {
 }
 
 /// Runs work on so many bytes: in place if they are few, and otherwise as [`blocking`] does.
-pub fn sized<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+pub fn offload_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
     if bytes > 256 << 10 { blocking(work) } else { work() }
 }
 

@@ -84,7 +84,8 @@ fn quotas(shards: u32, weights: &[(Slot, u64)], tallies: &[Tally]) -> Vec<u32> {
         if quotas[slot] > 0 {
             continue;
         }
-        let (floor, remainder) = (left * weight / total, left * weight % total);
+        let floor = left * weight / total;
+        let remainder = left * weight % total;
         quotas[slot] = floor as u32;
         spare -= floor;
         if remainder > 0 {

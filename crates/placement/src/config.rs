@@ -128,7 +128,8 @@ impl Config {
         for (first, before, after) in self.seats.unshared(&next.seats) {
             for (shard, (old, new)) in (first..).zip(before.iter().zip(after)) {
                 if successors.as_ref().map_or(old.slot(), |slots| slots[old.slot()]) != new.slot() {
-                    let (from, to) = (self.name_in(old.slot()).cloned(), next.name_in(new.slot()).cloned());
+                    let from = self.name_in(old.slot()).cloned();
+                    let to = next.name_in(new.slot()).cloned();
                     delta.moves.push(Move { shard, from, to });
                 }
                 match (old.pinned(), new.pinned()) {

@@ -270,7 +270,8 @@ fn random_histories_match_brute_force() {
 fn neither_batch_order_nor_a_reload_changes_the_result() {
     for seed in 0..200 {
         let mut rng = SmallRng::seed_from_u64(seed);
-        let (mut straight, mut shuffled) = (Config::empty(23), Config::empty(23));
+        let mut straight = Config::empty(23);
+        let mut shuffled = Config::empty(23);
         for _ in 0..25 {
             let mut batch = [random_batch(&mut rng, 23), random_batch(&mut rng, 23)].concat();
             let groups = shuffled.groups().map(|(name, group)| (name.clone(), group.clone())).collect();

@@ -98,7 +98,8 @@ impl FromWire<Option<v1::Delta>> for Delta {
         delta.joined = FromWire::from_wire(wire.joined)?;
         delta.updated = FromWire::from_wire(wire.updated)?;
         delta.left = FromWire::from_wire(wire.left)?;
-        (delta.pinned, delta.unpinned) = (wire.pinned, wire.unpinned);
+        delta.pinned = wire.pinned;
+        delta.unpinned = wire.unpinned;
         Ok(delta)
     }
 }

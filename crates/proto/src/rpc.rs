@@ -148,8 +148,8 @@ impl Connection {
         request: R,
         metadata: MetadataMap,
     ) -> Result<Streaming<E>, CallError> {
-        let (request, path) =
-            (Request::from_parts(metadata, Default::default(), request), PathAndQuery::from_static(path));
+        let request = Request::from_parts(metadata, Default::default(), request);
+        let path = PathAndQuery::from_static(path);
         Ok(self.0.clone().server_streaming(request, path, ProstCodec::default()).await?.into_inner())
     }
 }

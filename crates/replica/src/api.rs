@@ -18,7 +18,8 @@ use crate::{
 
 /// The cluster as this node sees it.
 pub fn describe(node: &Node) -> v1::Cluster {
-    let (reports, status) = (node.member_reports(), node.status().clone());
+    let reports = node.member_reports();
+    let status = node.status().clone();
     let member = |member: crate::Member| {
         let report = reports.iter().find(|report| report.member.id == member.id);
         let (reachable, lag) = report.map(|report| (report.reachable, report.lag)).unzip();

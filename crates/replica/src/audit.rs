@@ -32,7 +32,8 @@ impl Audits {
     }
 
     async fn hash(&self, index: u64, view: View) -> io::Result<()> {
-        let (mut chunks, mut hash) = (Chunks::new(view), Xxh3::new());
+        let mut chunks = Chunks::new(view);
+        let mut hash = Xxh3::new();
         while self.0.borrow().0 == index {
             let rows = chunks.read()?;
             if rows.is_empty() {

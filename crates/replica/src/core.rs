@@ -94,7 +94,8 @@ impl Core {
             log.catch_up_with(applied).await?;
         }
 
-        let (audits, applied_bytes) = (state.audits.clone(), state.applied_bytes.clone());
+        let audits = state.audits.clone();
+        let applied_bytes = state.applied_bytes.clone();
         let caller = Caller::new(host.clone(), identity.clone());
         let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
         let network =
@@ -158,12 +159,13 @@ impl Core {
     }
 
     fn is_recent(&self, moment: Option<Instant>) -> bool {
-        moment.is_some_and(|moment| moment.elapsed() < self.settings.patience())
+        moment.is_some_and(|moment| moment.elapsed() < self.settings.silence_limit())
     }
 
     /// On the leader, whether `node` has answered lately.
     pub fn reaches(&self, metrics: &RaftMetrics<Types>, node: NodeId) -> bool {
         let answered = metrics.heartbeat.as_ref().and_then(|acks| *acks.get(&node)?);
-        node == self.identity.node || answered.is_some_and(|at| at.elapsed() < self.settings.patience() * 2)
+        node == self.identity.node
+            || answered.is_some_and(|at| at.elapsed() < self.settings.silence_limit() * 2)
     }
 }

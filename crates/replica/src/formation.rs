@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::{NodeId, core::Core, error::Fault, pb, raft::codec::peers, settings::Origin};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(5);
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Returns once the node has a cluster, or is waiting to be invited into one.
 pub(crate) async fn form(core: &Core) -> Result<(), Fault> {
@@ -53,7 +53,7 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
             me.node
         )));
     }
-    let mut complain_at = Instant::now() + COMPLAINT_INTERVAL;
+    let mut warn_at = Instant::now() + WARNING_INTERVAL;
     loop {
         let others = wanted.iter().filter(|&(&id, _)| id != me.node);
         let greet =
@@ -62,24 +62,24 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
         let mut missing = Vec::new();
         for (id, greeted) in join_all(others.map(|(id, address)| greet((id, address.as_str())))).await {
             match greeted
-                .map_or_else(|error| Meeting::Stranger(error.to_string()), |it| judge(&me, wanted, id, it))
+                .map_or_else(|error| Meeting::Mismatch(error.to_string()), |it| classify(&me, wanted, id, it))
             {
                 Meeting::Founder { disk } => drop(disks.insert(id, disk)),
                 Meeting::Formed(founders) => return Ok(founders),
                 Meeting::KnewAnotherDisk => return Err(Fault::Wiped(me.node)),
-                Meeting::Stranger(why) => missing.push(format!("node {id} at {}: {why}", wanted[&id])),
+                Meeting::Mismatch(why) => missing.push(format!("node {id} at {}: {why}", wanted[&id])),
             }
         }
         if missing.is_empty() {
             let member = |(id, disk)| pb::Member { id, address: wanted[&id].clone(), disk };
             return Ok(disks.into_iter().map(member).collect());
         }
-        if Instant::now() >= complain_at {
+        if Instant::now() >= warn_at {
             tracing::warn!(
                 "the cluster forms once all founders have met; waiting for {}",
                 missing.join("; ")
             );
-            complain_at += COMPLAINT_INTERVAL * 6;
+            warn_at += WARNING_INTERVAL * 6;
         }
         sleep(RETRY_INTERVAL).await;
     }
@@ -89,13 +89,18 @@ enum Meeting {
     Founder { disk: u64 },
     Formed(Vec<pb::Member>),
     KnewAnotherDisk,
-    Stranger(String),
+    Mismatch(String),
 }
 
-fn judge(me: &pb::Identity, wanted: &BTreeMap<NodeId, String>, id: NodeId, met: pb::Introduction) -> Meeting {
+fn classify(
+    me: &pb::Identity,
+    wanted: &BTreeMap<NodeId, String>,
+    id: NodeId,
+    met: pb::Introduction,
+) -> Meeting {
     let other = met.identity.unwrap_or_default();
     if other.purpose != me.purpose || other.node != id {
-        return Meeting::Stranger(format!("it is node {} of the {}", other.node, other.purpose));
+        return Meeting::Mismatch(format!("it is node {} of the {}", other.node, other.purpose));
     }
     let mut known = other.founders.iter().chain(&met.members);
     if other.founders.iter().any(|founder| (founder.id, founder.disk) == (me.node, me.disk)) {
@@ -103,11 +108,11 @@ fn judge(me: &pb::Identity, wanted: &BTreeMap<NodeId, String>, id: NodeId, met: 
     } else if known.any(|member| member.id == me.node) {
         Meeting::KnewAnotherDisk
     } else if other.cluster != 0 {
-        Meeting::Stranger("it belongs to a cluster that this node is no part of".to_owned())
+        Meeting::Mismatch("it belongs to a cluster that this node is no part of".to_owned())
     } else if !met.bootstrap.iter().eq(wanted.keys()) {
-        Meeting::Stranger(format!("its --bootstrap lists the nodes {:?}", met.bootstrap))
+        Meeting::Mismatch(format!("its --bootstrap lists the nodes {:?}", met.bootstrap))
     } else if other.seed != me.seed {
-        Meeting::Stranger("it was not restored from the same source as this node".to_owned())
+        Meeting::Mismatch("it was not restored from the same source as this node".to_owned())
     } else {
         Meeting::Founder { disk: other.disk }
     }

@@ -21,13 +21,15 @@ impl Identity {
         let stored = match disk.identity()? {
             Some(encoded) => decode(encoded)?,
             None => {
-                let (purpose, node) = (settings.purpose.clone(), settings.id.unwrap_or(1));
+                let purpose = settings.purpose.clone();
+                let node = settings.id.unwrap_or(1);
                 let fresh = pb::Identity { purpose, node, disk: host.random(), ..Default::default() };
                 disk.set_identity(fresh.encode_to_vec().into())?;
                 fresh
             }
         };
-        let (place, pb::Identity { purpose, node, .. }) = (disk.place(), &stored);
+        let place = disk.place();
+        let pb::Identity { purpose, node, .. } = &stored;
         if *purpose != settings.purpose || settings.id.is_some_and(|id| id != *node) {
             return Err(Fault::Mismatch(format!(
                 "{place} belongs to node {node} of the {purpose}. Start it with those flags, or choose another --data-dir"

@@ -179,21 +179,23 @@ async fn force_snapshot(core: &Core) -> Result<(), MemberError> {
 }
 
 async fn set_voters(core: &Core, add: Option<NodeId>, remove: Option<NodeId>) -> Result<(), MemberError> {
-    let (metrics, membership) = (core.raft_metrics(), core.membership());
+    let metrics = core.raft_metrics();
+    let membership = core.membership();
     let voters: BTreeSet<_> = membership.voter_ids().chain(add).filter(|&id| Some(id) != remove).collect();
     let (up, down): (Vec<_>, Vec<_>) = voters.iter().partition(|&&id| core.reaches(&metrics, id));
     if voters.is_empty() {
         return refuse("that is the cluster's last voter".to_owned());
     }
     if up.len() <= down.len() {
-        let (voters, down): (Vec<_>, Vec<NodeId>) = (voters.iter().collect(), down);
+        let voters: Vec<_> = voters.iter().collect();
+        let down: Vec<NodeId> = down;
         return refuse(format!(
             "that would lose the quorum: of the voters {voters:?}, {down:?} cannot be reached"
         ));
     }
     if remove == Some(core.identity.node) {
         // The next leader removes this node, so that the cluster is never without one.
-        hand_over(core).await?;
+        transfer_to_best_voter(core).await?;
         return Err(MemberError::NotLeader);
     }
     if !membership.voter_ids().eq(voters.iter().copied()) || membership.get_joint_config().len() > 1 {
@@ -228,16 +230,18 @@ async fn transfer(core: &Core, to: NodeId) -> Result<(), MemberError> {
     }
     // Writes stop until the transfer ends, so it only starts with a node that can finish it at once.
     let caught_up = |now: &RaftMetrics<Types>| stored_through(now, to) >= metrics.last_log_index;
-    if !core.reaches(&metrics, to) || until(core, core.settings.patience() * 3, caught_up).await.is_none() {
+    if !core.reaches(&metrics, to)
+        || until(core, core.settings.silence_limit() * 3, caught_up).await.is_none()
+    {
         return refuse(format!("node {to} cannot be reached or is behind, so it cannot lead now"));
     }
     core.raft.trigger().transfer_leader(to).await.ok();
-    let moved = until(core, core.settings.patience() * 6, |now| now.current_leader == Some(to)).await;
+    let moved = until(core, core.settings.silence_limit() * 6, |now| now.current_leader == Some(to)).await;
     moved.ok_or_else(|| MemberError::Unfinished(format!("node {to} has not taken over")))
 }
 
 /// Passes leadership to the voter with the most entries, if this node leads and there is another.
-pub(crate) async fn hand_over(core: &Core) -> Result<(), MemberError> {
+pub(crate) async fn transfer_to_best_voter(core: &Core) -> Result<(), MemberError> {
     let metrics = core.raft_metrics();
     let others =
         metrics.membership_config.voter_ids().filter(|&id| id != metrics.id && core.reaches(&metrics, id));
@@ -249,9 +253,9 @@ pub(crate) async fn hand_over(core: &Core) -> Result<(), MemberError> {
 
 /// What a leader puts right unasked: a change of voters that its predecessor left half done, and its own address
 /// when it is the only member.
-pub(crate) async fn tidy(core: Arc<Core>) {
+pub(crate) async fn repair(core: Arc<Core>) {
     loop {
-        sleep(core.settings.patience()).await;
+        sleep(core.settings.silence_limit()).await;
         let (true, Ok(_idle)) = (core.status.borrow().is_leader(), core.changing_members.try_lock()) else {
             continue;
         };

@@ -13,7 +13,7 @@ use crate::{
     barrier::Barrier,
     core::Core,
     error::{Fault, MemberError, NotLeader, WriteError},
-    formation, keeper,
+    formation, housekeeping,
     membership::{self, MemberChange, MemberReport},
     pb::{reply::Answer, request::Call},
     peer::{
@@ -38,13 +38,14 @@ pub struct Node {
 
 impl Node {
     pub(crate) fn start(core: Arc<Core>) -> Self {
-        let (host, forming) = (&core.host, core.clone());
+        let host = &core.host;
+        let forming = core.clone();
         let tasks = [
             host.task(
                 async move { formation::form(&forming).await.unwrap_or_else(|fault| forming.fail(fault)) },
             ),
-            host.task(keeper::keep(core.clone())),
-            host.task(membership::tidy(core.clone())),
+            host.task(housekeeping::run(core.clone())),
+            host.task(membership::repair(core.clone())),
         ];
         Self {
             inbound: Arc::new(Inbound::new(core.clone())),
@@ -131,9 +132,9 @@ impl Node {
     }
 
     /// The first half of a planned stop: stands for no more elections, and passes leadership on if it can.
-    pub async fn step_aside(&self) {
+    pub async fn step_down(&self) {
         self.core.raft.runtime_config().elect(false);
-        if let Err(error) = membership::hand_over(&self.core).await {
+        if let Err(error) = membership::transfer_to_best_voter(&self.core).await {
             tracing::warn!(%error, "stopping without having passed leadership on");
         }
     }

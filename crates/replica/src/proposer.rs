@@ -74,7 +74,8 @@ async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Pr
                 let Some(first) = first else { return };
                 // Commands that are already on this node's sockets join in.
                 yield_now().await;
-                let (mut bytes, mut entry) = (first.command.len(), vec![first]);
+                let mut bytes = first.command.len();
+                let mut entry = vec![first];
                 while bytes < ENTRY_BYTES && let Ok(next) = queued.try_recv() {
                     bytes += next.command.len();
                     entry.push(next);

@@ -29,7 +29,8 @@ pub trait Rows: Send + Sync {
 
     /// The first rows of a range: at least one if there is one, and no more once they reach `bytes`.
     fn chunk(&self, start: &[u8], end: &[u8], bytes: usize) -> io::Result<Vec<Row>> {
-        let (mut rows, mut total) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut total = 0;
         for row in self.scan(start, end) {
             let (key, value) = row?;
             total += key.len() + value.len();
@@ -47,7 +48,8 @@ pub(crate) fn overlay<'a>(
     base: Scan<'a>,
     changes: impl Iterator<Item = (Bytes, Option<Bytes>)> + 'a,
 ) -> Scan<'a> {
-    let (mut base, mut changes) = (base.peekable(), changes.fuse().peekable());
+    let mut base = base.peekable();
+    let mut changes = changes.fuse().peekable();
     Box::new(iter::from_fn(move || {
         loop {
             let order = match (base.peek(), changes.peek()) {

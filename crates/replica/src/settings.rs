@@ -34,7 +34,7 @@ impl Settings {
     pub const HEARTBEAT: Duration = Duration::from_millis(50);
 
     /// The silence after which a node stops counting on its leader, or a leader on a follower.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn silence_limit(&self) -> Duration {
         self.heartbeat * 6
     }
 }

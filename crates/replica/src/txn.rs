@@ -82,7 +82,8 @@ mod tests {
                         model.remove(&key);
                     }
                 }
-                let (start, end) = (rng.random_range(1..12), rng.random_range(1..13));
+                let start = rng.random_range(1..12);
+                let end = rng.random_range(1..13);
                 let seen = txn.scan(&[start], &[end]).map(|row| row.map(|(k, v)| (k[0], v[0])).unwrap());
                 assert!(
                     seen.eq(model.clone().into_iter().filter(|(k, _)| (start..end).contains(k))),

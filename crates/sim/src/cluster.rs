@@ -15,7 +15,7 @@ use shardwright_replica::{
     Node, Origin, Settings,
     disk::{Disk, MemoryDisk},
 };
-use shardwright_store::{Census, Store, StoreSettings, census};
+use shardwright_store::{Inventory, Store, StoreSettings, inventory};
 use shardwright_testkit::{ClusterClient, Connection, Dial, eventually, guarantee};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -80,8 +80,8 @@ impl Machine {
         }
     }
 
-    pub fn census(&self) -> Census {
-        census(&*self.disk.view()).unwrap()
+    pub fn inventory(&self) -> Inventory {
+        inventory(&*self.disk.view()).unwrap()
     }
 }
 
@@ -155,7 +155,8 @@ impl Cluster {
     pub async fn install(&self, group: &str, id: u64, origin: Origin) {
         let name = format!("{group}{id}");
         let purpose = if group == CONTROLLER { PURPOSE.to_owned() } else { format!("store {group}") };
-        let (address, heartbeat) = (address(&name), Settings::HEARTBEAT);
+        let address = address(&name);
+        let heartbeat = Settings::HEARTBEAT;
         let settings = Settings {
             purpose,
             id: Some(id),
@@ -164,7 +165,8 @@ impl Cluster {
             heartbeat,
             log_bytes: self.hardware.log_bytes,
         };
-        let (disk, process) = (MemoryDisk::default(), Process::new(&self.world, &name));
+        let disk = MemoryDisk::default();
+        let process = Process::new(&self.world, &name);
         disk.set_latency(self.hardware.sync_latency);
         let machine = Machine { disk, settings, process, group: group.to_owned(), server: None };
         let old = self.machines.lock().insert(name.clone(), machine);
@@ -204,12 +206,15 @@ impl Cluster {
     /// Starts a machine on its disk, crashing it first if it runs.
     pub async fn restart(&self, name: &str) {
         self.crash(name);
-        let (machine, process) = (self.machine(name), Process::new(&self.world, name));
-        let (host, settings, disk) =
-            (process.host(), machine.settings.clone(), Arc::new(machine.disk.clone()));
+        let machine = self.machine(name);
+        let process = Process::new(&self.world, name);
+        let host = process.host();
+        let settings = machine.settings.clone();
+        let disk = Arc::new(machine.disk.clone());
         let (server, http, peers) = if machine.group == CONTROLLER {
             let controller = Controller::start(&host, settings, disk, Vec::new()).await.unwrap();
-            let (http, peers) = (controller.router(None), controller.node().peer_service());
+            let http = controller.router(None);
+            let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
         } else {
             let own = StoreSettings {
@@ -228,7 +233,8 @@ impl Cluster {
                 machine.disk.clone(),
                 store.routing_changes(),
             ));
-            let (http, peers) = (store.router(), store.peer_service());
+            let http = store.router();
+            let peers = store.peer_service();
             (Server::Store(store), http, peers)
         };
         let owner = process.clone();
@@ -273,7 +279,7 @@ impl Cluster {
 
     pub async fn until_no_leftovers(&self, groups: &[&str]) {
         let names: Vec<_> = groups.iter().flat_map(|group| self.names(group)).collect();
-        let is_clean = |name: &String| !self.machine(name).census().has_leftovers;
+        let is_clean = |name: &String| !self.machine(name).inventory().has_leftovers;
         eventually("no rows are left over", async || names.iter().all(is_clean).then_some(())).await;
     }
 

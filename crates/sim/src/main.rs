@@ -71,14 +71,16 @@ fn one(seed: u64, cli: &Cli) -> bool {
 
 fn many(cli: &Cli) -> bool {
     let seeds = cli.seeds.clone();
-    let (count, queue, totals) =
-        (seeds.end - seeds.start, Mutex::new(seeds), Mutex::new((Report::default(), 0)));
+    let count = seeds.end - seeds.start;
+    let queue = Mutex::new(seeds);
+    let totals = Mutex::new((Report::default(), 0));
     let work = || {
         while let Some(seed) = { queue.lock().next() } {
             let report = storm::run(seed, cli.plant, cli.only);
             let (sum, failed) = &mut *totals.lock();
             *failed += u64::from(!judge(seed, cli, &report));
-            (sum.calls, sum.versions) = (sum.calls + report.calls, sum.versions + report.versions);
+            sum.calls = sum.calls + report.calls;
+            sum.versions = sum.versions + report.versions;
             report
                 .reached
                 .into_iter()

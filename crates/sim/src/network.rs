@@ -59,7 +59,9 @@ impl Link {
             return Err(NetError::NotSent(format!("{} refused the connection", self.address)));
         };
         let deliver = |after_ms| {
-            let (link, listener, handle) = (self.clone(), listener.clone(), handle.clone());
+            let link = self.clone();
+            let listener = listener.clone();
+            let handle = handle.clone();
             tokio::spawn(async move {
                 if after_ms > 0 {
                     sleep(Duration::from_millis(after_ms)).await;
@@ -91,7 +93,8 @@ impl Link {
 
     /// Passes a response's body on from inside the server's process, so that it ends with that process.
     fn relay(self, listener: &Listener, mut body: axum::body::Body) -> Body {
-        let ((frames, received), server) = (mpsc::channel(1), listener.name.clone());
+        let (frames, received) = mpsc::channel(1);
+        let server = listener.name.clone();
         listener.host.spawn(async move {
             let relaying = async {
                 while let Some(frame) = body.frame().await {
@@ -124,8 +127,8 @@ impl Exchange for Link {
         self.world.record(&[&body]);
         let link = self.clone();
         self.exchange(move |listener: Listener| {
-            let (link, request) =
-                (link.clone(), Request::from_parts(head.clone(), axum::body::Body::from(body.clone())));
+            let link = link.clone();
+            let request = Request::from_parts(head.clone(), axum::body::Body::from(body.clone()));
             async move {
                 let Ok(response) = listener.http.clone().oneshot(request).await;
                 response.map(|body| link.relay(&listener, body))

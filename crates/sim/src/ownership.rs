@@ -14,7 +14,7 @@ use shardwright_replica::{
     applied_index,
     disk::{Disk, MemoryDisk},
 };
-use shardwright_store::census;
+use shardwright_store::inventory;
 use shardwright_testkit::guarantee;
 use tokio::sync::watch;
 
@@ -39,12 +39,14 @@ impl Ownership {
     /// Looks at a node's rows after each change, before any virtual time has passed.
     pub async fn follow(self: Arc<Self>, group: String, disk: MemoryDisk, mut changes: watch::Receiver<()>) {
         while changes.changed().await.is_ok() {
-            let (view, mut groups) = (disk.view(), self.groups.lock());
-            let (index, known) = (applied_index(&view).unwrap(), groups.entry(group.clone()).or_default());
+            let view = disk.view();
+            let mut groups = self.groups.lock();
+            let index = applied_index(&view).unwrap();
+            let known = groups.entry(group.clone()).or_default();
             if index <= known.index {
                 continue;
             }
-            *known = Served { index, epochs: census(&*view).unwrap().served };
+            *known = Served { index, epochs: inventory(&*view).unwrap().served };
             for shard in groups[&group].epochs.keys().filter(|_| self.is_enforced.load(Ordering::Relaxed)) {
                 let owners: Vec<_> =
                     groups.iter().filter_map(|(name, it)| Some((name, it.epochs.get(shard)?))).collect();

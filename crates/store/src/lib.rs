@@ -7,26 +7,32 @@
 //! | `data` | one shard's keys, as rows |
 //! | `commands` | the table of commands, and what each does to those keys |
 //! | `machine` | the replicated state: which shards are served here, and running requests on them |
-//! | `group` | what the nodes do between themselves: following orders, copying shards, sweeping |
-//! | `door` | client connections: pipelines, transactions, redirects and the cluster commands |
+//! | `node`, `published` | what the tasks of one node share: its Raft replica, and the latest applied state |
+//! | `server` | Redis clients' connections: pipelines, transactions, redirects and the cluster commands |
+//! | `group` | the leader's background work: following the controller's orders, copying shards in, sweeping |
+//! | `outbox` | the holder's side of a copy |
+//! | `admin` | health, metrics and administration, on the node's own port |
 
 mod admin;
 mod commands;
 mod data;
-mod door;
 mod group;
+mod in_memory;
 mod limits;
 mod machine;
-mod rehearsal;
+mod node;
+mod outbox;
+mod published;
 mod report;
 pub mod resp;
-mod shared;
+mod server;
+
 mod store;
 
-pub use machine::{Census, census};
+pub use in_memory::InMemoryStore;
+pub use machine::{Inventory, inventory};
+pub use node::StoreSettings;
 pub use pb::Report;
-pub use rehearsal::Rehearsal;
-pub use shared::StoreSettings;
 pub use store::{LOG_BYTES, Store, is_purpose_of, purpose, restore};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]

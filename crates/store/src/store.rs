@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use shardwright_client::Client;
 use shardwright_host::{
     Host, PeerService, Task,
-    net::{Lane, Security, Stream, accept},
+    net::{ClientScheduler, Security, Stream, accept},
 };
 use shardwright_placement::Name;
 use shardwright_replica::{
@@ -22,10 +22,11 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     admin,
-    door::{Door, serve},
     group::{Peers, lead},
-    machine::{Published, StoreMachine, prepare_restored},
-    shared::{Shared, StoreSettings},
+    machine::{StoreMachine, prepare_restored},
+    node::{StoreNode, StoreSettings},
+    published::Published,
+    server::{RedisServer, serve},
 };
 
 /// A fitting size for a store's log: seconds of writes at full speed, so a restarted node needs no snapshot.
@@ -46,13 +47,13 @@ pub fn is_purpose_of(purpose: &str, group: &Name) -> bool {
 /// Makes a new group's storage from an old one's. It serves nothing until the controller grants it its shards.
 pub fn restore(restore: Restore) -> Result<(), Fault> {
     let is_backup = matches!(restore.source, Source::Backup(..));
-    restore.run(StoreMachine::new(Arc::default()), |txn| prepare_restored(txn, is_backup))
+    restore.run(StoreMachine::new(Arc::new(Published::default())), |txn| prepare_restored(txn, is_backup))
 }
 
 /// A store node, without its sockets.
 pub struct Store {
-    shared: Arc<Shared>,
-    door: Arc<Door>,
+    node: Arc<StoreNode>,
+    server: Arc<RedisServer>,
     leading: Task,
 }
 
@@ -66,32 +67,33 @@ impl Store {
     ) -> Result<Self, Fault> {
         let published = Arc::new(Published::default());
         let replica = Replica::start(host, replica, disk, StoreMachine::new(published.clone())).await?;
-        let (report, closing) = (watch::Sender::new(None), CancellationToken::new());
-        let shared = Arc::new(Shared { host: host.clone(), replica, published, settings, report, closing });
+        let report = watch::Sender::new(None);
+        let closing = CancellationToken::new();
+        let node = Arc::new(StoreNode { host: host.clone(), replica, published, settings, report, closing });
         Ok(Self {
-            door: Arc::new(Door::new(shared.clone())),
-            leading: host.task(lead(shared.clone(), controller)),
-            shared,
+            server: Arc::new(RedisServer::new(node.clone())),
+            leading: host.task(lead(node.clone(), controller)),
+            node,
         })
     }
 
     pub fn node(&self) -> &Node {
-        &self.shared.replica
+        &self.node.replica
     }
 
     /// What the node's port must pass other nodes' requests to, whichever group they are of.
     pub fn peer_service(&self) -> Arc<dyn PeerService> {
-        Arc::new(Peers(self.shared.clone()))
+        Arc::new(Peers(self.node.clone()))
     }
 
     /// Signals whenever this node applies a change of who serves what.
     pub fn routing_changes(&self) -> watch::Receiver<()> {
-        self.shared.published.routing.subscribe()
+        self.node.published.routing.subscribe()
     }
 
     /// Health, metrics and administration, for the node's port.
     pub fn router(&self) -> axum::Router {
-        admin::router(self.shared.clone(), self.door.clone())
+        admin::router(self.node.clone(), self.server.clone())
     }
 
     /// Serves one Redis client until it goes, or until it is idle after `stop`.
@@ -100,17 +102,20 @@ impl Store {
         stream: S,
         stop: CancellationToken,
     ) -> impl Future<Output = ()> + use<S> {
-        serve(self.door.clone(), Box::new(stream), stop)
+        serve(self.server.clone(), Box::new(stream), stop)
     }
 
     /// Serves Redis clients until `stop` is cancelled and their commands in flight are answered.
     pub async fn listen(self: Arc<Self>, listener: TcpListener, security: Security, stop: CancellationToken) {
-        let (connections, lane) = (TaskTracker::new(), Lane::open());
+        let connections = TaskTracker::new();
+        let scheduler = ClientScheduler::for_current_runtime();
         while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
-            let (door, security, stop) = (self.door.clone(), security.clone(), stop.child_token());
-            connections.spawn(lane.clone().run(async move {
+            let server = self.server.clone();
+            let security = security.clone();
+            let stop = stop.child_token();
+            connections.spawn(scheduler.clone().run(async move {
                 if let Ok(Ok((stream, _))) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await {
-                    serve(door, stream, stop).await;
+                    serve(server, stream, stop).await;
                 }
             }));
         }
@@ -120,9 +125,9 @@ impl Store {
     }
 
     /// The first half of a planned stop: passes leadership on, and goes on redirecting for `linger`.
-    pub async fn step_aside(&self, linger: Duration) {
-        self.shared.closing.cancel();
-        self.node().step_aside().await;
+    pub async fn step_down(&self, linger: Duration) {
+        self.node.closing.cancel();
+        self.node().step_down().await;
         let has_others = self.node().status().members.len() > 1;
         if has_others {
             sleep(linger).await;

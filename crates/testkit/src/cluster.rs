@@ -48,7 +48,8 @@ impl Cluster {
     ) -> Self {
         let addresses: Vec<_> = (0..nodes).map(|_| free_address()).collect();
         let client = Client::builder(&addresses).timeout(Duration::from_secs(120)).build().unwrap();
-        let (binary, directory) = (binary.as_ref().to_owned(), TempDir::new().unwrap());
+        let binary = binary.as_ref().to_owned();
+        let directory = TempDir::new().unwrap();
         let (controllers, stores) = Default::default();
         let mut cluster = Self { controllers, stores, addresses, client, binary, switchboard, directory };
         let founder = |id| cluster.founder(&format!("c{id}"), "controller", id, &cluster.addresses);

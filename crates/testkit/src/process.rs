@@ -16,8 +16,8 @@ use rustix::process::{Pid, Signal, kill_process};
 /// A loopback address that no other test uses, with a port below the ephemeral range.
 pub fn free_address() -> String {
     static NEXT: AtomicU16 = AtomicU16::new(0);
-    let (next, [_, high, middle, low]) =
-        (NEXT.fetch_add(1, Ordering::Relaxed), std::process::id().to_be_bytes());
+    let next = NEXT.fetch_add(1, Ordering::Relaxed);
+    let [_, high, middle, low] = std::process::id().to_be_bytes();
     // Linux answers on all of 127/8, so there each process has an address of its own.
     match cfg!(target_os = "linux") {
         true => format!("127.{}.{middle}.{low}:{}", high + 1, 12_000 + next),

@@ -169,7 +169,8 @@ impl ClusterClient {
 
     /// Runs a command on `key`. Gives `None` if its outcome is unknown, and CLUSTERDOWN if it was not run in time.
     pub async fn try_call<A: AsRef<[u8]>>(&mut self, key: &[u8], args: &[A]) -> Option<Value> {
-        let (range, deadline) = (slot_of_key(key) / 64, Instant::now() + self.reply_timeout);
+        let range = slot_of_key(key) / 64;
+        let deadline = Instant::now() + self.reply_timeout;
         for hops in 0.. {
             let address = self.owners.remove(&range).unwrap_or_else(|| {
                 self.seeds.rotate_left(1);

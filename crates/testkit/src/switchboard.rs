@@ -62,8 +62,11 @@ impl Switchboard {
 
     /// Answers at `public` for the node `name`, and gives the address that the node itself must listen on.
     pub(crate) fn relay(&self, name: &str, public: &str) -> String {
-        let (board, name, private) = (self.clone(), name.to_owned(), free_address());
-        let (public, given) = (public.to_owned(), private.clone());
+        let board = self.clone();
+        let name = name.to_owned();
+        let private = free_address();
+        let public = public.to_owned();
+        let given = private.clone();
         tokio::spawn(async move {
             let listener = TcpListener::bind(public).await.unwrap();
             while let Ok((socket, _)) = listener.accept().await {
@@ -77,7 +80,8 @@ impl Switchboard {
         let caller = self.caller(&near).await?.unwrap_or_default();
         let mut far = TcpStream::connect(address).await?;
         [&near, &far].into_iter().try_for_each(|socket| socket.set_nodelay(true))?;
-        let ((near_in, near_out), (far_in, far_out)) = (near.split(), far.split());
+        let (near_in, near_out) = near.split();
+        let (far_in, far_out) = far.split();
         tokio::select! {
             ended = self.pump(near_in, far_out, (caller.clone(), callee.clone())) => ended,
             ended = self.pump(far_in, near_out, (callee, caller)) => ended,
@@ -90,7 +94,8 @@ impl Switchboard {
         mut to: impl AsyncWrite + Unpin,
         way: (String, String),
     ) -> io::Result<()> {
-        let (mut cuts, mut buffer) = (self.cuts.subscribe(), vec![0; 64 << 10]);
+        let mut cuts = self.cuts.subscribe();
+        let mut buffer = vec![0; 64 << 10];
         loop {
             let count = from.read(&mut buffer).await?;
             self.held.fetch_add(cuts.borrow().contains(&way).into(), Ordering::Relaxed);
@@ -107,10 +112,12 @@ impl Switchboard {
     /// A late heartbeat opens a new connection. So a survey must not hold up the relays, and it serves all the callers
     /// that were waiting for it.
     async fn caller(&self, socket: &TcpStream) -> io::Result<Option<String>> {
-        let (ends, asked) = ((socket.peer_addr()?, socket.local_addr()?), Instant::now());
+        let ends = (socket.peer_addr()?, socket.local_addr()?);
+        let asked = Instant::now();
         let mut survey = self.survey.lock().await;
         if survey.began < Some(asked) {
-            let (began, ids) = (Some(Instant::now()), self.ids.lock().clone());
+            let began = Some(Instant::now());
+            let ids = self.ids.lock().clone();
             let owned = |(name, id): (String, Arc<AtomicU32>)| {
                 sockets_of(id.load(Ordering::Relaxed)).into_iter().flatten().zip(repeat(name))
             };

@@ -36,14 +36,17 @@ enum Fault {
 type Tally = BTreeMap<String, u64>;
 
 pub async fn run(binary: &Path, seed: u64, length: Duration) -> Result<()> {
-    let (board, mut rng, mut tally) = (Switchboard::default(), SmallRng::seed_from_u64(seed), Tally::new());
+    let board = Switchboard::default();
+    let mut rng = SmallRng::seed_from_u64(seed);
+    let mut tally = Tally::new();
     let mut cluster = Cluster::start_behind(binary, 3, Some(board.clone())).await;
     cluster.run("map create kv --shards 8 --mode durable").await;
     for group in GROUPS {
         cluster.add_store(group, 3, "--migration-rate 2MB --cache 16MiB").await;
     }
     cluster.join_stores(&GROUPS[..2]).await;
-    let (mut redis, ballast) = (cluster.redis(), "b".repeat(BALLAST_BYTES));
+    let mut redis = cluster.redis();
+    let ballast = "b".repeat(BALLAST_BYTES);
     for key in 0..BALLAST_KEYS {
         ensure!(redis.call(&["SET", &format!("ballast{key}"), &ballast]).await == "+OK");
     }
@@ -71,10 +74,14 @@ async fn round(
     rng: &mut SmallRng,
     tally: &mut Tally,
 ) -> Result<()> {
-    let (map, ends, is_over) = (cluster.client.map("kv"), Instant::now() + length, Cell::new(false));
-    let (keys, configs) =
-        (KeyHistory::new((0..12).map(|n| format!("r{number}k{n}"))), ConfigHistory::new(&map).await);
-    let (seed, mut operator, redis) = (rng.random(), SmallRng::from_rng(rng), cluster.redis());
+    let map = cluster.client.map("kv");
+    let ends = Instant::now() + length;
+    let is_over = Cell::new(false);
+    let keys = KeyHistory::new((0..12).map(|n| format!("r{number}k{n}")));
+    let configs = ConfigHistory::new(&map).await;
+    let seed = rng.random();
+    let mut operator = SmallRng::from_rng(rng);
+    let redis = cluster.redis();
     let changes = async {
         while !is_over.get() {
             configs.change(&map, configs.any_change(&GROUPS, &mut operator)).await;
@@ -100,7 +107,8 @@ async fn round(
 
     eventually("the map settles", async || map.status().await.ok().filter(|it| it.settled)).await;
     keys.check(&mut cluster.redis()).await;
-    let (versions, (answered, unknown)) = (configs.check(&map).await, keys.counts());
+    let versions = configs.check(&map).await;
+    let (answered, unknown) = keys.counts();
     for (what, count) in
         [("versions", versions), ("calls", answered as u64), ("unknown outcomes", unknown as u64)]
     {

@@ -43,7 +43,8 @@ async fn store_in_motion(cluster: &mut Cluster) -> Result<()> {
     cluster.run("move 17 west-1 --pin --map kv --wait --reason latency").await;
     cluster.run("map update kv --max-handoffs 6").await;
     let writer = async |first: usize| {
-        let (mut redis, value) = (cluster.redis(), "v".repeat(4000));
+        let mut redis = cluster.redis();
+        let value = "v".repeat(4000);
         for number in (first..4000).step_by(40) {
             ensure!(redis.call(&["SET", &format!("user:{number}"), &value]).await.is_ok());
         }

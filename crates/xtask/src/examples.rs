@@ -28,7 +28,8 @@ async fn until_shared_by(cluster: &Cluster, map: &str, groups: usize) {
 }
 
 async fn ask(address: &str, key: &str) -> Result<String> {
-    let (mut socket, mut reply) = (BufReader::new(TcpStream::connect(address).await?), String::new());
+    let mut socket = BufReader::new(TcpStream::connect(address).await?);
+    let mut reply = String::new();
     socket.write_all(format!("{key}\n").as_bytes()).await?;
     socket.read_line(&mut reply).await?;
     Ok(reply.trim_end().to_owned())

@@ -69,7 +69,8 @@ async fn store(cluster: &Cluster) -> Result<()> {
     let unfinished = |bytes: usize| {
         [format!("*3\r\n$3\r\nSET\r\n$1\r\nk\r\n${bytes}\r\n").into_bytes(), vec![0; 4 << 20]].concat()
     };
-    let (allowed, too_large) = (unfinished(16 << 20), unfinished(17 << 20));
+    let allowed = unfinished(16 << 20);
+    let too_large = unfinished(17 << 20);
     besiege(
         &mut sockets,
         &[&b"GET large\r\n".repeat(50), &b"GETEX large\r\n".repeat(2), &allowed, &too_large],

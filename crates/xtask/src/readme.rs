@@ -9,7 +9,8 @@ use shardwright_testkit::{Process, eventually};
 use crate::source;
 
 pub async fn run(built: &Path) -> Result<()> {
-    let (readme, scratch) = (fs::read_to_string(source("README.md"))?, tempfile::TempDir::new()?);
+    let readme = fs::read_to_string(source("README.md"))?;
+    let scratch = tempfile::TempDir::new()?;
     let path = format!("{}:{}", built.display(), env::var("PATH")?);
     let start = |number: usize, line: &str| {
         let mut shell = Command::new("sh");

@@ -8,9 +8,9 @@ use shardwright_proto::{Code, Error, v1};
 use tokio::sync::watch;
 
 use super::{
+    driver::{Renewals, Timeouts},
     gates::{Gates, Guard, NotServing},
-    keeper::Timeouts,
-    lifecycle::{Life, Wish},
+    lifecycle::{Lifecycle, StopMode},
     shards::Shards,
 };
 use crate::map::Map;
@@ -50,9 +50,10 @@ use crate::map::Map;
 #[derive(Clone)]
 pub struct Worker {
     gates: Arc<Gates>,
-    wish: watch::Sender<Wish>,
+    renewals: Arc<Renewals>,
+    stop_mode: watch::Sender<StopMode>,
     ended: watch::Receiver<Option<Result<(), Error>>>,
-    _life: Arc<Task>,
+    _lifecycle: Arc<Task>,
 }
 
 /// Settings for a [`Worker`].
@@ -82,20 +83,30 @@ impl Worker {
         self.guard(shard_of_key(key.as_ref(), self.gates.count()))
     }
 
+    /// Sends the next renewal at once, so that a new [`Shards::report`] is published without delay.
+    pub fn renew_now(&self) {
+        self.renewals.requested.notify_one();
+    }
+
+    /// How long ago the controller last accepted a renewal or an attach, if it ever has.
+    pub fn since_renewal(&self) -> Option<Duration> {
+        self.renewals.last_success.lock().map(|at| at.elapsed())
+    }
+
     /// Leaves the map, and returns once every shard has been handed off. That waits on the other workers, so give
     /// it a timeout and call [`Worker::restart`] if that runs out.
     pub async fn leave(&self) -> Result<(), Error> {
-        self.stop(Wish::Leave).await
+        self.stop(StopMode::Leave).await
     }
 
     /// Releases every shard and ends this incarnation, but keeps the assignment for the map's grace period. A
     /// process that starts under the same name meanwhile gets the same shards, and nothing moves.
     pub async fn restart(&self) -> Result<(), Error> {
-        self.stop(Wish::Restart).await
+        self.stop(StopMode::Restart).await
     }
 
-    async fn stop(&self, wish: Wish) -> Result<(), Error> {
-        self.wish.send_modify(|current| *current = wish.max(*current));
+    async fn stop(&self, stop_mode: StopMode) -> Result<(), Error> {
+        self.stop_mode.send_modify(|current| *current = stop_mode.max(*current));
         self.stopped().await
     }
 
@@ -127,6 +138,13 @@ impl WorkerBuilder {
         self
     }
 
+    /// In a durable map, the [`MapInfo::id`](crate::MapInfo::id) that you stored with the group's data. A controller
+    /// whose map of this name is another one then refuses the worker.
+    pub fn map_id(mut self, id: u64) -> Self {
+        self.request.map_id = id;
+        self
+    }
+
     /// How long `prepare` may take. The default is an hour.
     pub fn prepare_timeout(mut self, timeout: Duration) -> Self {
         self.timeouts.prepare = timeout;
@@ -151,16 +169,19 @@ impl WorkerBuilder {
         map.client.transport().call(orders).await?;
         let host = map.client.transport().host.clone();
         let gates = Arc::new(Gates::new(host.clone(), map.info().await?.shards));
-        let ((wish, wished), (end, ended)) = (watch::channel(Wish::Serve), watch::channel(None));
-        let life = Life {
+        let (stop_mode, stop_requested) = watch::channel(StopMode::KeepRunning);
+        let (end, ended) = watch::channel(None);
+        let renewals = Arc::new(Renewals::default());
+        let lifecycle = Lifecycle {
+            renewals: renewals.clone(),
             client: map.client,
             request,
             service: Arc::new(service),
             gates: gates.clone(),
             timeouts,
-            wish: wished,
+            stop_mode: stop_requested,
         };
-        let life = host.task(async move { drop(end.send_replace(Some(life.run().await))) });
-        Ok(Worker { gates, wish, ended, _life: Arc::new(life) })
+        let lifecycle = host.task(async move { drop(end.send_replace(Some(lifecycle.run().await))) });
+        Ok(Worker { gates, renewals, stop_mode, ended, _lifecycle: Arc::new(lifecycle) })
     }
 }

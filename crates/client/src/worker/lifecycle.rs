@@ -1,10 +1,11 @@
 //! A worker's life: attach, serve, and after a lapse release everything and attach again.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use shardwright_host::Backoff;
 use shardwright_proto::{
     Code, Error,
-    model::{Mode, Place},
+    model::{Mode, Order, Place},
     v1,
 };
 use tokio::{
@@ -13,14 +14,13 @@ use tokio::{
 };
 
 use super::{
+    driver::{Renewals, ShardDriver, Timeouts},
     gates::Gates,
-    keeper::{Keeper, Timeouts},
     shards::Shards,
 };
 use crate::{
     client::Client,
-    session::{Duty, Session},
-    transport::Backoff,
+    session::{OrderHandler, Session},
 };
 
 /// tokio's timers do not count suspend, so the lease is looked at this often however far off its end is.
@@ -29,21 +29,26 @@ const DETACH_AFTER_LAPSE: Duration = Duration::from_secs(1);
 
 /// What the worker's owner wants. It only ever moves down this list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Wish {
-    Serve,
+pub(super) enum StopMode {
+    KeepRunning,
     Leave,
     Restart,
 }
 
-pub(super) struct Life<S> {
+pub(super) struct Lifecycle<S> {
     pub client: Client,
     pub request: v1::AttachRequest,
     pub service: Arc<S>,
     pub gates: Arc<Gates>,
+    pub renewals: Arc<Renewals>,
     pub timeouts: Timeouts,
-    pub wish: watch::Receiver<Wish>,
+    pub stop_mode: watch::Receiver<StopMode>,
 }
 
+/// A new session, and what [`Shards::holdings`] gave for it.
+type Attached = (Session, Option<BTreeMap<u32, u64>>);
+
+/// Why an incarnation is over.
 enum End {
     /// The group has left, and holds and owes nothing.
     Left,
@@ -52,13 +57,13 @@ enum End {
     Failed(Error),
 }
 
-impl<S: Shards> Life<S> {
+impl<S: Shards> Lifecycle<S> {
     pub async fn run(mut self) -> Result<(), Error> {
         loop {
-            let session = tokio::select! {
+            let (session, holdings) = tokio::select! {
                 biased;
-                () = self.wished(Wish::Leave) => return Ok(()),
-                session = self.attach() => session?,
+                () = self.stop_requested(StopMode::Leave) => return Ok(()),
+                attached = self.attach() => attached?,
             };
             let map = &session.attachment.map;
             if session.attachment.incarnation == 0 {
@@ -76,16 +81,27 @@ impl<S: Shards> Life<S> {
             }
 
             let lease = (map.mode == Mode::Leased).then(|| session.lease());
-            let keeper =
-                Arc::new(Keeper::new(self.service.clone(), self.gates.clone(), self.timeouts, lease));
-            keeper.renewed(session.attached_at);
-            let end = self.serve(&session, keeper.clone()).await;
-            self.request.holdings = keeper.holdings();
-            let released = keeper.release_all().await;
+            let driver = Arc::new(ShardDriver::new(
+                self.service.clone(),
+                self.gates.clone(),
+                self.renewals.clone(),
+                self.timeouts,
+                lease,
+            ));
+            driver.renewed(session.attached_at);
+            let mut to_acquire = session.resumed();
+            if let Some(holdings) = holdings {
+                // A shard that the service's data lacks stays closed. Acquiring it would serve it empty or stale.
+                let confirmed = to_acquire.drain(..).filter(|it| holdings.get(&it.shard) == Some(&it.epoch));
+                confirmed.for_each(|order| driver.resume(order));
+            }
+            let end = self.serve(&session, driver.clone(), to_acquire).await;
+            self.request.holdings = driver.holdings();
+            let released = driver.release_all().await;
             match end {
                 End::Failed(error) => return Err(error),
-                End::Left => return self.goodbye(&session, false).await,
-                End::Restart if released => return self.goodbye(&session, true).await,
+                End::Left => return self.detach(&session, false).await,
+                End::Restart if released => return self.detach(&session, true).await,
                 End::Restart => {
                     return Err(Error::new(
                         Code::Conflict,
@@ -93,7 +109,8 @@ impl<S: Shards> Life<S> {
                     ));
                 }
                 // Its own leaving ended the incarnation, and another call heard of that first.
-                End::Lapsed(_) if *self.wish.borrow() >= Wish::Leave && self.request.holdings.is_empty() => {}
+                End::Lapsed(_)
+                    if *self.stop_mode.borrow() >= StopMode::Leave && self.request.holdings.is_empty() => {}
                 End::Lapsed(cause) => {
                     tracing::warn!(group = self.request.group, cause, "the worker lost its shards")
                 }
@@ -105,20 +122,30 @@ impl<S: Shards> Life<S> {
         }
     }
 
-    async fn wished(&self, at_least: Wish) {
-        self.wish.clone().wait_for(|wish| *wish >= at_least).await.ok();
+    async fn stop_requested(&self, at_least: StopMode) {
+        self.stop_mode.clone().wait_for(|stop_mode| *stop_mode >= at_least).await.ok();
     }
 
-    async fn attach(&self) -> Result<Session, Error> {
+    async fn try_attach(&self) -> Result<Attached, Error> {
+        let holdings = self.service.holdings().await;
+        let holdings = holdings.map_err(|error| Error::new(Code::Unavailable, error.to_string()))?;
+        let mut request = self.request.clone();
+        if let Some(holdings) = &holdings {
+            request.holdings = holdings.iter().map(|(&shard, &epoch)| v1::Holding { shard, epoch }).collect();
+        }
+        Ok((Session::attach(&self.client, request).await?, holdings))
+    }
+
+    async fn attach(&self) -> Result<Attached, Error> {
         let host = &self.client.transport().host;
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
-        let mut complaint = String::new();
+        let mut last_logged = String::new();
         loop {
-            match Session::attach(&self.client, self.request.clone()).await {
-                Ok(session) => return Ok(session),
+            match self.try_attach().await {
+                Ok(attached) => return Ok(attached),
                 // A conflict is another process under this name, whose lease has yet to end.
                 Err(error) if error.is_transient() || error.code == Code::Conflict => {
-                    if std::mem::replace(&mut complaint, error.message.clone()) != error.message {
+                    if std::mem::replace(&mut last_logged, error.message.clone()) != error.message {
                         tracing::warn!(%error, "waiting to attach");
                     }
                     backoff.pause(host).await;
@@ -128,7 +155,7 @@ impl<S: Shards> Life<S> {
         }
     }
 
-    async fn serve(&self, session: &Session, duty: Arc<dyn Duty>) -> End {
+    async fn serve(&self, session: &Session, handler: Arc<dyn OrderHandler>, first: Vec<Order>) -> End {
         let lapse = async {
             while !self.gates.time_left().is_zero() {
                 sleep(self.gates.time_left().min(LEASE_CHECK)).await;
@@ -139,10 +166,10 @@ impl<S: Shards> Life<S> {
         };
         tokio::select! {
             biased;
-            () = self.wished(Wish::Restart) => End::Restart,
+            () = self.stop_requested(StopMode::Restart) => End::Restart,
             () = lapse => End::Lapsed("its lease ran out before the controller renewed it".to_owned()),
             left = self.until_left(session) => left.map_or_else(ended, |()| End::Left),
-            error = session.run(duty, session.resumed()) => ended(error),
+            error = session.run(handler, first) => ended(error),
         }
     }
 
@@ -153,7 +180,7 @@ impl<S: Shards> Life<S> {
         let is_leased = session.attachment.map.mode == Mode::Leased;
         tokio::select! {
             biased;
-            () = self.wished(Wish::Leave) => {}
+            () = self.stop_requested(StopMode::Leave) => {}
             _ = place.wait_for(|place| *place == Place::Left), if is_leased => return Ok(()),
         }
         loop {
@@ -167,7 +194,7 @@ impl<S: Shards> Life<S> {
         }
     }
 
-    async fn goodbye(&self, session: &Session, restart: bool) -> Result<(), Error> {
+    async fn detach(&self, session: &Session, restart: bool) -> Result<(), Error> {
         match session.detach(restart).await {
             Err(error) if restart && error.code != Code::LeaseLost => Err(error),
             _ => Ok(()),

@@ -1,8 +1,8 @@
 //! Holds shards for a service.
 
+mod driver;
 mod gates;
 mod handle;
-mod keeper;
 mod lifecycle;
 mod shards;
 

@@ -1,5 +1,7 @@
 //! What a service implements.
 
+use std::collections::BTreeMap;
+
 use shardwright_proto::model::Order;
 
 /// Any error. Its text is shown in the map's status.
@@ -30,6 +32,21 @@ pub trait Shards: Send + Sync + 'static {
     /// Delete what `prepare` staged at this epoch, or the copy that was released at this epoch.
     fn drop_shard(&self, _order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send {
         async { Ok(()) }
+    }
+
+    /// In a durable map: the epoch of each shard that your data says you serve. It is asked before each attach, and an
+    /// error puts the attach off. A controller that was restored from a backup learns from it where the data is.
+    ///
+    /// With `Some`, those shards are served again after an attach with no call to `acquire`. With `None`, the default,
+    /// `acquire` is called for each shard that the controller has on record for the group.
+    fn holdings(&self) -> impl Future<Output = Result<Option<BTreeMap<u32, u64>>, BoxError>> + Send {
+        async { Ok(None) }
+    }
+
+    /// Up to 4 KiB of JSON to publish with each renewal. It shows in the map's status and in
+    /// [`Map::reports`](crate::Map::reports). An empty string keeps the last report.
+    fn report(&self) -> String {
+        String::new()
     }
 
     /// The lease now lasts until this reading of the clock that counts suspend.

@@ -26,7 +26,8 @@ pub(super) struct ChangeParams {
 
 impl From<ChangeParams> for v1::ChangeOptions {
     fn from(ChangeParams { dry_run, if_version, if_generation, reason }: ChangeParams) -> Self {
-        let (dry_run, reason) = (dry_run.unwrap_or(false), reason.unwrap_or_default());
+        let dry_run = dry_run.unwrap_or(false);
+        let reason = reason.unwrap_or_default();
         Self { dry_run, if_version, if_generation, reason, strict: false }
     }
 }

@@ -10,6 +10,7 @@ use super::{
     bodies::*,
     extract::{Api, Body, NoParams, Path, Query, Refused, Reply, data, events},
 };
+use crate::service;
 
 async fn change(api: Api, map: String, params: ChangeParams, changes: Vec<Change>) -> Reply<Outcome> {
     let changes = changes.into_iter().map(Into::into).collect();
@@ -97,7 +98,7 @@ pub(super) async fn watch(
 ) -> Result<Response, Refused> {
     let request =
         v1::WatchRequest { map, after: api.last_event_id.or(params.after), generation: params.generation };
-    let versions = api.service.watch(&api.caller, request).await?;
+    let versions = service::watch_configs(&api.service, &api.caller, request).await?;
     Ok(events(
         versions
             .map(|event| Event::from_wire(event?).map(|event| data(&event).id(event.version.to_string()))),

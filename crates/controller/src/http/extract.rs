@@ -14,7 +14,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use http::{StatusCode, header, request::Parts};
 use serde::{Serialize, de::DeserializeOwned};
-use shardwright_host::sized;
+use shardwright_host::offload_if_large;
 use shardwright_proto::{Code, Error, FromWire, access::Caller, v1::RequestId};
 use utoipa::ToSchema;
 
@@ -101,8 +101,9 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     async fn from_request(request: Request, state: &S) -> Result<Self, Refused> {
         let bytes = Bytes::from_request(request, state).await.map_err(|cause| invalid("the body", cause))?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let parsed =
-            sized(json.len(), || Json::from_bytes(if json.trim_ascii().is_empty() { b"{}" } else { json }));
+        let parsed = offload_if_large(json.len(), || {
+            Json::from_bytes(if json.trim_ascii().is_empty() { b"{}" } else { json })
+        });
         let cause = |rejection: axum::extract::rejection::JsonRejection| {
             let text = rejection.body_text();
             text.split_once(": ").map_or(text.clone(), |(_, cause)| cause.to_owned())

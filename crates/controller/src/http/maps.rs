@@ -12,6 +12,7 @@ use shardwright_proto::{
 use utoipa::{IntoParams, ToSchema};
 
 use super::extract::{Api, Body, NoParams, Path, Query, Refused, Reply, data, events};
+use crate::service;
 
 /// serde cannot flatten a struct into one that refuses unknown fields.
 macro_rules! with_settings {
@@ -111,7 +112,7 @@ pub(super) async fn watch_routes(
     Path(map): Path<String>,
     _: NoParams,
 ) -> Result<Response, Refused> {
-    let routes = api.service.watch_routes(&api.caller, v1::RoutesRequest { map }).await?;
+    let routes = service::watch_routes(&api.service, &api.caller, v1::RoutesRequest { map }).await?;
     Ok(events(routes.map(|event| match event?.kind {
         Some(Kind::Routes(routes)) => Ok(data(&Routes::from_wire(routes)?)),
         Some(Kind::Changes(changes)) => Ok(data(&RouteChanges::from_wire(changes)?)),

@@ -94,7 +94,7 @@ async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, &'static str
 
 async fn metrics(api: Api) -> Result<impl IntoResponse, Refused> {
     api.caller.authorize(Need::ReadAll)?;
-    Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], api.service.render_metrics()))
+    Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], api.service.metrics.render(&api.service.state)))
 }
 
 /// The generated document, and what all routes have in common.

@@ -4,13 +4,13 @@ use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::Step;
 
 use super::{
-    book::{Clock, Ledger},
     entry::{Entry, Handoff},
+    state::{Clock, Ledger},
 };
 
 /// What became of the shards that a departed group had.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Estate {
+pub(crate) struct Revoked {
     /// Another group still had a frozen copy, and serves it again.
     pub recovered: Vec<Shard>,
     /// Nobody has them now.
@@ -19,7 +19,7 @@ pub(crate) struct Estate {
 
 impl Ledger {
     fn shards_of(&self, group: &Name) -> Vec<Shard> {
-        self.party(group).map_or_else(Vec::new, |party| party.shards.iter().copied().collect())
+        self.group(group).map_or_else(Vec::new, |group_state| group_state.shards.iter().copied().collect())
     }
 
     /// Turns back the hand-offs to a durable group that has stopped answering, so that their holders serve.
@@ -35,31 +35,33 @@ impl Ledger {
     }
 
     /// Takes everything from a group that certainly serves nothing, and forgives its drops.
-    pub fn dispossess(&mut self, group: &Name, clock: &mut Clock) -> Estate {
-        let (mut estate, durable) = (Estate::default(), self.rules.durable);
+    pub fn revoke_all(&mut self, group: &Name, clock: &mut Clock) -> Revoked {
+        let mut revoked = Revoked::default();
+        let durable = self.rules.durable;
         for shard in self.shards_of(group) {
             self.update(shard, |entry| {
                 let held = entry.holder_name() == Some(group);
-                entry.strike_out(group, durable, clock);
+                entry.remove_group(group, durable, clock);
                 match entry.holder {
-                    Some(_) if held => estate.recovered.push(shard),
-                    None if held => estate.lost.push(shard),
+                    Some(_) if held => revoked.recovered.push(shard),
+                    None if held => revoked.lost.push(shard),
                     _ => {}
                 }
             });
         }
-        estate
+        revoked
     }
 }
 
 impl Entry {
-    fn strike_out(&mut self, group: &Name, durable: bool, clock: &mut Clock) {
+    fn remove_group(&mut self, group: &Name, durable: bool, clock: &mut Clock) {
         let is_group = |name: &Option<Name>| name.as_ref() == Some(group);
         match self.handoff.clone() {
             Some(Handoff { step: Step::Acquire, epoch, from, to, .. }) if is_group(&to) => {
-                (self.holder, self.handoff) = (None, None);
+                self.holder = None;
+                self.handoff = None;
                 // The old holder has not been told to drop, so it has the shard as it was released.
-                if durable { self.regrant(from, clock) } else { self.owe(from, epoch, false, clock) }
+                if durable { self.regrant(from, clock) } else { self.order_drop(from, epoch, false, clock) }
             }
             Some(Handoff { step: Step::Acquire, from, .. }) if is_group(&from) => {
                 self.handoff.iter_mut().for_each(|handoff| handoff.from = None);
@@ -70,14 +72,16 @@ impl Entry {
             }
             Some(Handoff { epoch, from, to, .. }) if is_group(&from) => {
                 self.handoff = None;
-                self.owe(to, epoch, true, clock);
+                self.order_drop(to, epoch, true, clock);
             }
             Some(Handoff { to, .. }) if is_group(&to) => self.turn_back(clock),
             _ => {}
         }
         if self.holder_name() == Some(group) {
-            (self.holder, self.setback, self.unclaimed) = (None, None, false);
+            self.holder = None;
+            self.failure = None;
+            self.unclaimed = false;
         }
-        self.debts.retain(|debt| debt.group != *group);
+        self.pending_drops.retain(|pending| pending.group != *group);
     }
 }

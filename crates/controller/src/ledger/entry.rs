@@ -9,8 +9,8 @@ pub(crate) struct Entry {
     pub target: Option<Name>,
     pub holder: Option<Grant>,
     pub handoff: Option<Handoff>,
-    pub debts: Vec<Debt>,
-    pub setback: Option<Setback>,
+    pub pending_drops: Vec<PendingDrop>,
+    pub failure: Option<LastFailure>,
     /// After a restore: its holder is not known for certain, so it does not move.
     pub unclaimed: bool,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Handoff {
 
 /// A drop that is owed.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Debt {
+pub(crate) struct PendingDrop {
     pub group: Name,
     pub epoch: u64,
     pub order: u64,
@@ -47,7 +47,7 @@ pub(crate) struct Debt {
 }
 
 /// The last failure on the way to the target.
-pub(crate) type Setback = stored::shard::Setback;
+pub(crate) type LastFailure = stored::shard::LastFailure;
 
 /// An order that has not been acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,7 +61,7 @@ pub(crate) struct Order<'a> {
 }
 
 /// The way that a waiting shard has to go: from its holder to its target.
-pub(super) type Lane = (Option<Name>, Option<Name>);
+pub(super) type GroupPair = (Option<Name>, Option<Name>);
 
 impl Entry {
     pub fn holder_name(&self) -> Option<&Name> {
@@ -72,17 +72,19 @@ impl Entry {
         let step =
             self.handoff.as_ref().and_then(|Handoff { step, epoch, from, to, order, since, .. }| {
                 let (group, peer) = if *step == Step::Release { (from, to) } else { (to, from) };
-                let (group, peer) = (group.as_ref()?, peer.as_ref());
+                let group = group.as_ref()?;
+                let peer = peer.as_ref();
                 Some(Order { group, peer, number: *order, epoch: *epoch, step: *step, since: *since })
             });
-        let drops = self.debts.iter().map(|&Debt { ref group, epoch, order, since, .. }| Order {
-            group,
-            number: order,
-            epoch,
-            step: Step::Drop,
-            peer: None,
-            since,
-        });
+        let drops =
+            self.pending_drops.iter().map(|&PendingDrop { ref group, epoch, order, since, .. }| Order {
+                group,
+                number: order,
+                epoch,
+                step: Step::Drop,
+                peer: None,
+                since,
+            });
         step.into_iter().chain(drops)
     }
 
@@ -94,22 +96,25 @@ impl Entry {
     }
 
     pub fn is_settled(&self) -> bool {
-        let owes = self.debts.iter().any(|debt| !debt.staged);
+        let owes = self.pending_drops.iter().any(|pending| !pending.staged);
         self.handoff.is_none() && self.holder_name() == self.target.as_ref() && !owes && !self.unclaimed
     }
 
     /// Every group that holds, gives, takes or owes something here. A name may repeat.
-    pub(super) fn parties(&self) -> impl Iterator<Item = &Name> {
+    pub(super) fn groups(&self) -> impl Iterator<Item = &Name> {
         let ends = self.handoff.iter().flat_map(|handoff| handoff.from.iter().chain(&handoff.to));
-        self.holder_name().into_iter().chain(ends).chain(self.debts.iter().map(|debt| &debt.group))
+        self.holder_name()
+            .into_iter()
+            .chain(ends)
+            .chain(self.pending_drops.iter().map(|pending| &pending.group))
     }
 
     pub fn target_owes_a_drop(&self) -> bool {
-        self.debts.iter().any(|debt| Some(&debt.group) == self.target.as_ref())
+        self.pending_drops.iter().any(|pending| Some(&pending.group) == self.target.as_ref())
     }
 
     /// Its lane, if nothing about the shard itself keeps its hand-off from starting.
-    pub(super) fn lane(&self) -> Option<Lane> {
+    pub(super) fn pair(&self) -> Option<GroupPair> {
         let idle = self.handoff.is_none() && !self.unclaimed && self.timer().is_none();
         let misplaced = self.holder_name() != self.target.as_ref();
         (idle && misplaced && !self.target_owes_a_drop())
@@ -120,7 +125,7 @@ impl Entry {
     pub fn timer(&self) -> Option<u64> {
         let time = match &self.handoff {
             Some(handoff) => handoff.deadline,
-            None => self.setback.as_ref()?.retry_at,
+            None => self.failure.as_ref()?.retry_at,
         };
         (time > 0).then_some(time)
     }
@@ -128,7 +133,7 @@ impl Entry {
     pub fn to_stored(&self) -> stored::Shard {
         use stored::shard;
         let text = |name: &Option<Name>| name.as_deref().unwrap_or_default().to_owned();
-        let debt = |&Debt { ref group, epoch, order, since, staged }| shard::Debt {
+        let pending = |&PendingDrop { ref group, epoch, order, since, staged }| shard::PendingDrop {
             group: Name::to_string(group),
             epoch,
             order,
@@ -149,8 +154,8 @@ impl Entry {
                 since: it.since,
                 deadline: it.deadline,
             }),
-            debts: self.debts.iter().map(debt).collect(),
-            setback: self.setback.clone(),
+            pending_drops: self.pending_drops.iter().map(pending).collect(),
+            failure: self.failure.clone(),
             unclaimed: self.unclaimed,
         }
     }
@@ -160,18 +165,19 @@ impl Entry {
         let grant =
             |shard::Grant { group, epoch }| Ok::<_, Error>(Grant { group: Name::new(&group)?, epoch });
         let handoff = |shard::Handoff { step, epoch, from, to, order, since, deadline }| {
-            let (from, to) = (FromWire::from_wire(from)?, FromWire::from_wire(to)?);
+            let from = FromWire::from_wire(from)?;
+            let to = FromWire::from_wire(to)?;
             Ok::<_, Error>(Handoff { step: Step::from_wire(step)?, epoch, from, to, order, since, deadline })
         };
-        let debt = |shard::Debt { group, epoch, order, since, staged }| {
-            Ok(Debt { group: Name::new(&group)?, epoch, order, since, staged })
+        let pending = |shard::PendingDrop { group, epoch, order, since, staged }| {
+            Ok(PendingDrop { group: Name::new(&group)?, epoch, order, since, staged })
         };
         Ok(Self {
             target: None,
             holder: stored.holder.map(grant).transpose()?,
             handoff: stored.handoff.map(handoff).transpose()?,
-            debts: stored.debts.into_iter().map(debt).collect::<Result<_, Error>>()?,
-            setback: stored.setback,
+            pending_drops: stored.pending_drops.into_iter().map(pending).collect::<Result<_, Error>>()?,
+            failure: stored.failure,
             unclaimed: stored.unclaimed,
         })
     }

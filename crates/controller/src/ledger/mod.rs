@@ -16,17 +16,17 @@
 //! - Nobody is told to drop a copy until another group has acquired the shard, or the copy was only staged.
 //! - After [`Ledger::advance`], no hand-off that could start is waiting.
 
-mod book;
 mod departure;
 mod entry;
-mod party;
+mod group;
 mod recovery;
 mod schedule;
+mod state;
 mod steps;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use book::{Clock, Ledger, Rules};
 pub(crate) use entry::{Entry, Order};
-pub(crate) use party::Party;
+pub(crate) use group::GroupState;
 pub(crate) use schedule::Obstacle;
+pub(crate) use state::{Clock, Ledger, Rules};

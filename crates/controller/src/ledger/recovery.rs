@@ -4,8 +4,8 @@ use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::Health;
 
 use super::{
-    book::{Clock, Ledger},
     entry::{Entry, Grant},
+    state::{Clock, Ledger},
 };
 
 impl Ledger {
@@ -19,8 +19,9 @@ impl Ledger {
     }
 
     /// Forgets all that may have changed since the backup: holders, orders and incarnations.
-    pub fn distrust(&mut self, shards: u32, clock: &mut Clock) {
-        let (durable, before) = (self.rules.durable, self.parties.clone());
+    pub fn forget_holders(&mut self, shards: u32, clock: &mut Clock) {
+        let durable = self.rules.durable;
+        let before = self.groups.clone();
         let in_use = !before.is_empty();
         for shard in 0..shards {
             self.update(shard, |entry| {
@@ -28,20 +29,23 @@ impl Ledger {
                     Entry { target: entry.target.take(), unclaimed: durable && in_use, ..Entry::default() };
             });
         }
-        for (group, party) in before {
+        for (group, group_state) in before {
             // A spare or a drained group may be gone for good. If it took shards later, they wait for its claim anyway.
-            let matters = party.has_shards() || party.weight > Some(0);
-            let expected = durable && matters && party.health() != Health::Unattached;
+            let matters = group_state.has_shards() || group_state.weight > Some(0);
+            let expected = durable && matters && group_state.health() != Health::Unattached;
             let session = clock.next();
-            self.update_party(&group, |record| {
-                (record.session, record.incarnation, record.silent) = (session, 0, false);
-                (record.unreported, record.restarting) = (expected, expected);
+            self.update_group(&group, |record| {
+                record.session = session;
+                record.incarnation = 0;
+                record.silent = false;
+                record.unreported = expected;
+                record.restarting = expected;
             });
         }
     }
 
     pub fn unreported(&self) -> impl Iterator<Item = &Name> {
-        self.parties().filter(|(_, party)| party.record.unreported).map(|(group, _)| group)
+        self.groups().filter(|(_, group_state)| group_state.record.unreported).map(|(group, _)| group)
     }
 
     /// Takes a group's word for a shard whose holder is not known. The highest epoch wins.
@@ -56,7 +60,7 @@ impl Ledger {
     }
 
     /// Once every group has reported, grants each claimed shard to its claimant at a new epoch.
-    pub fn settle_claims(&mut self, clock: &mut Clock) {
+    pub fn grant_claims(&mut self, clock: &mut Clock) {
         if self.unreported().next().is_some() {
             return;
         }
@@ -71,7 +75,7 @@ impl Ledger {
     }
 
     /// Gives up on the shards assigned to `group` that nobody has claimed.
-    pub fn write_off_unclaimed(&mut self, group: &Name) -> Vec<Shard> {
+    pub fn give_up_unclaimed(&mut self, group: &Name) -> Vec<Shard> {
         let orphaned =
             |entry: &Entry| entry.unclaimed && entry.holder.is_none() && entry.target.as_ref() == Some(group);
         let shards: Vec<_> =

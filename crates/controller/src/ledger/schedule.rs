@@ -13,9 +13,9 @@ use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::{Health, Place, Step};
 
 use super::{
-    book::{Clock, Ledger},
-    entry::Lane,
-    party::Party,
+    entry::GroupPair,
+    group::GroupState,
+    state::{Clock, Ledger},
 };
 
 /// Shards that nobody serves do not queue behind the cap. This only bounds a group's pending orders.
@@ -26,7 +26,7 @@ const MAX_GRANTS_IN_FLIGHT: usize = 4096;
 pub(crate) enum Obstacle {
     Paused,
     /// Leases from before a restore may still run.
-    Embargo,
+    OldLeases,
     TooFewGroups {
         present: usize,
         wanted: u32,
@@ -42,19 +42,20 @@ impl Ledger {
     /// Fires due timers, starts every hand-off that can start, and forgets groups that are done.
     pub fn advance(&mut self, clock: &mut Clock) {
         self.fire_timers(clock);
-        let withholding = !self.may_grant();
-        if std::mem::replace(&mut self.withholding, withholding) && !withholding {
-            self.awake.extend(self.parties.keys().cloned());
+        let grants_blocked = !self.may_grant();
+        if std::mem::replace(&mut self.grants_blocked, grants_blocked) && !grants_blocked {
+            self.changed_groups.extend(self.groups.keys().cloned());
         }
 
-        let (awake, mut loads) = (std::mem::take(&mut self.awake), Loads::new());
+        let changed_groups = std::mem::take(&mut self.changed_groups);
+        let mut loads = Loads::new();
         let mut heads: BTreeSet<_> =
-            awake.iter().flat_map(|group| self.lane_heads(group, &mut loads)).collect();
-        while let Some((shard, lane)) = heads.pop_first() {
-            if self.check(&lane, &mut loads).is_err() {
+            changed_groups.iter().flat_map(|group| self.first_of_each_pair(group, &mut loads)).collect();
+        while let Some((shard, pair)) = heads.pop_first() {
+            if self.check(&pair, &mut loads).is_err() {
                 continue;
             }
-            let (from, to) = lane.clone();
+            let (from, to) = pair.clone();
             if from.is_some() {
                 for (group, other) in [(&from, &to), (&to, &from)] {
                     let Some(group) = group.as_ref().filter(|group| self.counts(group, other)) else {
@@ -66,32 +67,38 @@ impl Ledger {
             let step = if to.is_some() { Step::Prepare } else { Step::Release };
             self.update(shard, |entry| entry.order(step, clock.next(), from, to, clock));
             self.time_release(shard, clock);
-            let waiting = lane.0.as_ref().or(lane.1.as_ref()).and_then(|group| self.party(group));
-            let next = waiting.and_then(|party| party.waiting.get_next(&(lane.clone(), shard)));
-            heads.extend(next.filter(|(next, _)| *next == lane).map(|(_, shard)| (*shard, lane.clone())));
+            let waiting = pair.0.as_ref().or(pair.1.as_ref()).and_then(|group| self.group(group));
+            let next = waiting.and_then(|group_state| group_state.waiting.get_next(&(pair.clone(), shard)));
+            heads.extend(next.filter(|(next, _)| *next == pair).map(|(_, shard)| (*shard, pair.clone())));
         }
-        self.awake.clear();
+        self.changed_groups.clear();
 
-        let is_done = |party: &Party| party.place() == Place::Left && party.health() == Health::Unattached;
-        for group in awake {
-            if self.party(&group).is_some_and(is_done) {
-                self.parties.remove(&group);
+        let is_done = |group_state: &GroupState| {
+            group_state.place() == Place::Left && group_state.health() == Health::Unattached
+        };
+        for group in changed_groups {
+            if self.group(&group).is_some_and(is_done) {
+                self.groups.remove(&group);
             }
         }
     }
 
     /// The lowest waiting shard of each of the group's lanes that could be open.
-    fn lane_heads(&self, group: &Name, loads: &mut Loads) -> Vec<(Shard, Lane)> {
-        let Some(party) = self.party(group).filter(|party| !party.waiting.is_empty()) else {
+    fn first_of_each_pair(&self, group: &Name, loads: &mut Loads) -> Vec<(Shard, GroupPair)> {
+        let Some(group_state) = self.group(group).filter(|group_state| !group_state.waiting.is_empty())
+        else {
             return Vec::new();
         };
         let at_cap = self.is_at_cap(group, loads);
-        let (mut heads, mut next) = (Vec::new(), party.waiting.get_min());
+        let mut heads = Vec::new();
+        let mut next = group_state.waiting.get_min();
         // The lane with no source sorts first, and is the only one that the cap leaves open.
-        while let Some((lane, shard)) = next.filter(|(lane, _)| lane.0.is_none() || !at_cap) {
-            heads.push((*shard, lane.clone()));
-            next =
-                party.waiting.range((Bound::Excluded((lane.clone(), Shard::MAX)), Bound::Unbounded)).next();
+        while let Some((pair, shard)) = next.filter(|(pair, _)| pair.0.is_none() || !at_cap) {
+            heads.push((*shard, pair.clone()));
+            next = group_state
+                .waiting
+                .range((Bound::Excluded((pair.clone(), Shard::MAX)), Bound::Unbounded))
+                .next();
         }
         heads
     }
@@ -101,22 +108,22 @@ impl Ledger {
         self.check(&(from.cloned(), to.cloned()), &mut Loads::new()).err()
     }
 
-    fn check(&self, (from, to): &Lane, loads: &mut Loads) -> Result<(), Obstacle> {
+    fn check(&self, (from, to): &GroupPair, loads: &mut Loads) -> Result<(), Obstacle> {
         if let Some(absent) =
-            from.iter().chain(to).find(|group| !self.party(group).is_some_and(|it| self.is_there(it)))
+            from.iter().chain(to).find(|group| !self.group(group).is_some_and(|it| self.is_there(it)))
         {
             return Err(Obstacle::NoProcess(absent.clone()));
         }
         let full = match from {
-            None if self.rules.embargo_until > 0 => return Err(Obstacle::Embargo),
-            None if self.withholding => {
+            None if self.rules.no_grants_until > 0 => return Err(Obstacle::OldLeases),
+            None if self.grants_blocked => {
                 return Err(Obstacle::TooFewGroups {
                     present: self.groups_present(),
                     wanted: self.rules.min_groups,
                 });
             }
             None => {
-                to.iter().find(|group| self.party(group).is_some_and(|it| it.grants >= MAX_GRANTS_IN_FLIGHT))
+                to.iter().find(|group| self.group(group).is_some_and(|it| it.grants >= MAX_GRANTS_IN_FLIGHT))
             }
             Some(_) if self.rules.paused => return Err(Obstacle::Paused),
             Some(_) => from.iter().chain(to).find(|group| self.is_at_cap(group, loads)),
@@ -126,29 +133,33 @@ impl Ledger {
 
     fn is_at_cap(&self, group: &Name, loads: &mut Loads) -> bool {
         let load = *loads.entry(group.clone()).or_insert_with(|| {
-            let flights = self.party(group).into_iter().flat_map(|party| party.flights.values());
-            flights.filter(|other| self.counts(group, other)).count()
+            let in_flight =
+                self.group(group).into_iter().flat_map(|group_state| group_state.in_flight.values());
+            in_flight.filter(|other| self.counts(group, other)).count()
         });
         load >= self.rules.max_handoffs as usize
     }
 
     /// A hand-off that waits on a silent group does not use up the cap of one that is known to be up.
     fn counts(&self, group: &Name, other: &Option<Name>) -> bool {
-        let is_silent = |party: &Party| party.record.silent || party.record.restarting;
-        !(other.as_ref().and_then(|other| self.party(other)).is_some_and(is_silent)
-            && self.party(group).is_some_and(|party| party.health() == Health::Up))
+        let is_silent = |group_state: &GroupState| group_state.record.silent || group_state.record.restarting;
+        !(other.as_ref().and_then(|other| self.group(other)).is_some_and(is_silent)
+            && self.group(group).is_some_and(|group_state| group_state.health() == Health::Up))
     }
 
-    fn is_there(&self, party: &Party) -> bool {
-        if self.rules.durable { !party.is_down() } else { party.health() == Health::Up }
+    fn is_there(&self, group_state: &GroupState) -> bool {
+        if self.rules.durable { !group_state.is_down() } else { group_state.health() == Health::Up }
     }
 
     fn groups_present(&self) -> usize {
-        self.parties.values().filter(|party| party.weight > Some(0) && self.is_there(party)).count()
+        self.groups
+            .values()
+            .filter(|group_state| group_state.weight > Some(0) && self.is_there(group_state))
+            .count()
     }
 
     pub(super) fn may_grant(&self) -> bool {
         let enough = self.rules.min_groups == 0 || self.groups_present() >= self.rules.min_groups as usize;
-        enough && self.rules.embargo_until == 0
+        enough && self.rules.no_grants_until == 0
     }
 }

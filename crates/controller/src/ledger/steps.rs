@@ -4,8 +4,8 @@ use shardwright_placement::{Delta, Name, Shard};
 use shardwright_proto::model::Step;
 
 use super::{
-    book::{Clock, Ledger},
-    entry::{Debt, Entry, Grant, Handoff},
+    entry::{Entry, Grant, Handoff, PendingDrop},
+    state::{Clock, Ledger},
 };
 
 const FIRST_RETRY_MS: u64 = 100;
@@ -33,15 +33,15 @@ impl Entry {
         self.order(Step::Acquire, clock.next(), None, group, clock);
     }
 
-    pub(super) fn owe(&mut self, group: Option<Name>, epoch: u64, staged: bool, clock: &mut Clock) {
-        let debt = |group| Debt { group, epoch, order: clock.next(), since: clock.now, staged };
-        self.debts.extend(group.map(debt));
+    pub(super) fn order_drop(&mut self, group: Option<Name>, epoch: u64, staged: bool, clock: &mut Clock) {
+        let pending = |group| PendingDrop { group, epoch, order: clock.next(), since: clock.now, staged };
+        self.pending_drops.extend(group.map(pending));
     }
 
     /// Cancels a prepare or aborts a release. From the acquire step there is no way back.
     pub(super) fn turn_back(&mut self, clock: &mut Clock) {
         let Some(handoff) = self.handoff.take_if(|handoff| handoff.step != Step::Acquire) else { return };
-        self.owe(handoff.to, handoff.epoch, true, clock);
+        self.order_drop(handoff.to, handoff.epoch, true, clock);
         if handoff.step == Step::Release {
             self.regrant(handoff.from, clock);
         }
@@ -49,24 +49,24 @@ impl Entry {
 
     /// Records a failure. If the hand-off can be turned back, it is, and is tried again after a growing delay.
     pub(super) fn fail(&mut self, step: Step, error: String, clock: &mut Clock) {
-        let setback = self.setback.get_or_insert_default();
-        setback.error = error;
-        setback.count = setback.count.saturating_add(1);
+        let failure = self.failure.get_or_insert_default();
+        failure.error = error;
+        failure.count = failure.count.saturating_add(1);
         if matches!(step, Step::Prepare | Step::Release) {
-            setback.retry_at = clock.now + (FIRST_RETRY_MS << (setback.count - 1).min(16)).min(LAST_RETRY_MS);
+            failure.retry_at = clock.now + (FIRST_RETRY_MS << (failure.count - 1).min(16)).min(LAST_RETRY_MS);
             self.turn_back(clock);
         }
     }
 
     fn complete(&mut self, group: &Name, step: Step, clock: &mut Clock) {
         if step == Step::Drop {
-            return self.debts.retain(|debt| debt.group != *group);
+            return self.pending_drops.retain(|pending| pending.group != *group);
         }
         let Some(Handoff { epoch, from, to, .. }) = self.handoff.take() else { return };
         match step {
             Step::Prepare if from.is_some() => self.order(Step::Release, epoch, from, to, clock),
             Step::Prepare | Step::Release => self.order(Step::Acquire, epoch, from, to, clock),
-            Step::Acquire | Step::Drop => self.owe(from, epoch, false, clock),
+            Step::Acquire | Step::Drop => self.order_drop(from, epoch, false, clock),
         }
     }
 }
@@ -74,11 +74,11 @@ impl Entry {
 impl Ledger {
     /// Follows the config to its next version.
     pub fn follow(&mut self, delta: &Delta, clock: &mut Clock) {
-        self.enrol(delta, clock);
+        self.update_membership(delta, clock);
         for step in &delta.moves {
             self.update(step.shard, |entry| {
                 entry.target.clone_from(&step.to);
-                entry.setback = None;
+                entry.failure = None;
                 if entry.handoff.as_ref().is_some_and(|handoff| handoff.to != step.to) {
                     entry.turn_back(clock);
                 }
@@ -115,8 +115,8 @@ impl Ledger {
         let release =
             self.entry(shard).and_then(|entry| entry.orders().find(|order| order.step == Step::Release));
         if release
-            .and_then(|order| self.party(order.group))
-            .is_some_and(|party| party.record.incarnation != 0)
+            .and_then(|order| self.group(order.group))
+            .is_some_and(|group_state| group_state.record.incarnation != 0)
         {
             let deadline = clock.now + self.rules.release_timeout_ms;
             self.update(shard, |entry| {
@@ -132,7 +132,7 @@ impl Ledger {
                     Some(holder) => {
                         entry.fail(Step::Release, format!("{holder} did not release it in time"), clock)
                     }
-                    None => entry.setback.iter_mut().for_each(|setback| setback.retry_at = 0),
+                    None => entry.failure.iter_mut().for_each(|failure| failure.retry_at = 0),
                 }
             });
         }

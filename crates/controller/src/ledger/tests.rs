@@ -38,7 +38,8 @@ fn name(text: &str) -> Name {
 
 impl Model {
     fn new(shards: u32, durable: bool, max_handoffs: u32) -> Self {
-        let (config, mut ledger) = (Config::empty(shards), Ledger::default());
+        let config = Config::empty(shards);
+        let mut ledger = Ledger::default();
         ledger.set_rules(Rules { durable, max_handoffs, release_timeout_ms: 500, ..Rules::default() });
         Self {
             config,
@@ -59,7 +60,7 @@ impl Model {
         plan.delta
             .joined
             .keys()
-            .for_each(|group| self.ledger.update_party(group, |record| record.incarnation = 1));
+            .for_each(|group| self.ledger.update_group(group, |record| record.incarnation = 1));
         self.ledger.advance(&mut self.clock);
     }
 
@@ -72,15 +73,15 @@ impl Model {
     }
 
     fn set_silent(&mut self, group: &Name, silent: bool) {
-        if self.ledger.party(group).is_some() {
-            self.ledger.update_party(group, |record| record.silent = silent);
+        if self.ledger.group(group).is_some() {
+            self.ledger.update_group(group, |record| record.silent = silent);
             silent.then(|| self.ledger.stop_waiting_for(group, &mut self.clock));
             self.ledger.advance(&mut self.clock);
         }
     }
 
     fn pending(&self) -> Vec<Message> {
-        let orders = self.ledger.parties().flat_map(|(group, _)| self.ledger.orders_of(group, 0));
+        let orders = self.ledger.groups().flat_map(|(group, _)| self.ledger.orders_of(group, 0));
         orders.map(|(shard, order)| (order.group.clone(), shard, order.epoch, order.step)).collect()
     }
 
@@ -100,7 +101,8 @@ impl Model {
         match step {
             Prepare => local.staged = Some((*epoch, None)),
             Release => {
-                (local.serving, local.released_at) = (false, *epoch);
+                local.serving = false;
+                local.released_at = *epoch;
                 let others = self.groups.iter_mut().filter(|((_, other), _)| other == shard);
                 others
                     .filter_map(|(_, it)| it.staged.as_mut())
@@ -116,8 +118,10 @@ impl Model {
                     "{group} serves shard {shard} without its data"
                 );
                 assert!(epoch > last_epoch, "the epoch of shard {shard} fell");
-                (*writes, *last_epoch) = (*writes + 1, *epoch);
-                (local.serving, local.copy) = (true, Some(*writes));
+                *writes += 1;
+                *last_epoch = *epoch;
+                local.serving = true;
+                local.copy = Some(*writes);
             }
             Drop => (local.staged, local.copy) = (None, local.copy.filter(|_| local.released_at != *epoch)),
         }
@@ -165,15 +169,18 @@ impl Model {
     /// A replica that loads the stored rows must be the same as one that applied every command, and find nothing
     /// more to start.
     fn check_reload(&self) {
-        let parties =
-            self.ledger.parties().map(|(group, party)| (group.clone(), party.record.clone())).collect();
+        let groups = self
+            .ledger
+            .groups()
+            .map(|(group, group_state)| (group.clone(), group_state.record.clone()))
+            .collect();
         let entries = self
             .ledger
             .entries()
             .map(|(shard, entry)| (shard, Entry::from_stored(entry.to_stored()).unwrap()));
-        let (mut loaded, mut clock) =
-            (Ledger::load(self.ledger.rules, &self.config, parties, entries.collect()), self.clock);
-        loaded.awake.extend(loaded.parties.keys().cloned());
+        let mut loaded = Ledger::load(self.ledger.rules, &self.config, groups, entries.collect());
+        let mut clock = self.clock;
+        loaded.changed_groups.extend(loaded.groups.keys().cloned());
         loaded.advance(&mut clock);
         assert_eq!(loaded, self.ledger);
     }
@@ -278,8 +285,8 @@ fn abandoning_a_target_gives_the_shard_back_to_its_frozen_copy() {
         let order = model.only_order();
         assert!(model.obey(&order) && model.ack(&order, None));
     }
-    let estate = model.ledger.dispossess(&name("b"), &mut model.clock);
-    assert_eq!((estate.recovered, estate.lost), (vec![0], vec![1]));
+    let revoked = model.ledger.revoke_all(&name("b"), &mut model.clock);
+    assert_eq!((revoked.recovered, revoked.lost), (vec![0], vec![1]));
     assert!(model.obey(&model.only_order()));
     assert_eq!(model.servers(0), ["a"]);
 }
@@ -290,7 +297,8 @@ fn random_interleavings_keep_one_server_and_the_data_and_then_settle() {
         let mut rng = SmallRng::seed_from_u64(seed);
         let durable = seed % 2 == 0;
         let mut model = Model::new(5, durable, rng.random_range(1..4));
-        let (mut orders, mut acks) = (Vec::<Message>::new(), Vec::<Message>::new());
+        let mut orders = Vec::<Message>::new();
+        let mut acks = Vec::<Message>::new();
         let all = ["a", "b", "c"].map(name);
         for step in 0..250 {
             let group = &all[rng.random_range(0..all.len())];
@@ -303,7 +311,8 @@ fn random_interleavings_keep_one_server_and_the_data_and_then_settle() {
                     .or(list.last())
                     .cloned()
             };
-            let (order, ack) = (any(&orders), any(&acks));
+            let order = any(&orders);
+            let ack = any(&acks);
             match rng.random_range(0..40) {
                 0 | 1 => model.join(group),
                 2 => model.change(Change::Leave(group.clone())),
@@ -313,7 +322,7 @@ fn random_interleavings_keep_one_server_and_the_data_and_then_settle() {
                     // Its lease has ended: the process is gone, with all that was sent to it.
                     model.groups.retain(|(it, _), _| it != group);
                     model.change(Change::Leave(group.clone()));
-                    model.ledger.dispossess(group, &mut model.clock);
+                    model.ledger.revoke_all(group, &mut model.clock);
                     model.ledger.advance(&mut model.clock);
                     orders.retain(|order| order.0 != *group);
                 }

@@ -12,7 +12,7 @@ use shardwright_proto::{
 use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode};
 
 use super::{
-    edit::Run,
+    edit::Executor,
     garbage, keys,
     published::{Published, Snapshot},
     retries::{self, Seen, refusal},
@@ -44,23 +44,25 @@ impl Machine for ControllerMachine {
 
     fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<stored::Reply> {
         let command: stored::Command = decode(command)?;
-        let (meta, now) = (self.state.meta, stamp.unix_millis);
-        let mut run = Run { state: &mut self.state, txn, stamp, actor: &command.actor, nonce: command.nonce };
-        if !run.state.is_ready() {
-            settle(blocking(|| run.make_ready()).map(|()| Bytes::new()))?;
+        let meta = self.state.meta;
+        let now = stamp.unix_millis;
+        let mut executor =
+            Executor { state: &mut self.state, txn, stamp, actor: &command.actor, nonce: command.nonce };
+        if !executor.state.is_ready() {
+            to_reply(blocking(|| executor.make_ready()).map(|()| Bytes::new()))?;
         }
-        retries::expire(run.txn, &mut run.state.meta, now)?;
+        retries::expire(executor.txn, &mut executor.state.meta, now)?;
 
         let operation = &command.operation;
         let reply = match &command.request {
-            None => run.reply_to(operation)?,
-            Some(id) => match retries::look_up(run.txn, &run.state.meta, id, operation)? {
+            None => executor.reply_to(operation)?,
+            Some(id) => match retries::look_up(executor.txn, &executor.state.meta, id, operation)? {
                 Seen::Answer(reply) => reply,
                 Seen::New { known } => {
-                    let reply = run.reply_to(operation)?;
-                    retries::record(run.txn, id, operation, now, &reply);
+                    let reply = executor.reply_to(operation)?;
+                    retries::record(executor.txn, id, operation, now, &reply);
                     if !known {
-                        retries::admit(run.txn, &mut run.state.meta, id, now);
+                        retries::admit(executor.txn, &mut executor.state.meta, id, now);
                     }
                     reply
                 }
@@ -83,9 +85,10 @@ impl Machine for ControllerMachine {
 
 /// What `operation` would reply if it were logged now.
 pub(crate) fn preview(snapshot: &Snapshot, operation: &Bytes) -> io::Result<stored::Reply> {
-    let (mut state, mut txn) = (snapshot.state.clone(), Txn::new(snapshot.rows.clone()));
+    let mut state = snapshot.state.clone();
+    let mut txn = Txn::new(snapshot.rows.clone());
     let stamp = Stamp { unix_millis: snapshot.unix_millis, ..Stamp::default() };
-    Run { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.reply_to(operation)
+    Executor { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.reply_to(operation)
 }
 
 /// Flags rows that came from a backup, so that the first command distrusts them.
@@ -96,7 +99,7 @@ pub(crate) fn mark_restored(txn: &mut Txn) -> io::Result<()> {
 }
 
 /// Sorts a result into a reply, which every replica agrees on, or a fault of this node.
-fn settle(result: Result<Bytes>) -> io::Result<stored::Reply> {
+fn to_reply(result: Result<Bytes>) -> io::Result<stored::Reply> {
     match result {
         Ok(reply) => Ok(stored::Reply { result: Some(stored::reply::Result::Done(reply)) }),
         Err(Failure::Refused(Error { code, message, help, .. })) => {
@@ -109,11 +112,11 @@ fn settle(result: Result<Bytes>) -> io::Result<stored::Reply> {
     }
 }
 
-impl Run<'_> {
+impl Executor<'_> {
     fn reply_to(&mut self, operation: &Bytes) -> io::Result<stored::Reply> {
         let kind = decode::<stored::Operation>(operation.clone())?.kind;
         let kind = kind.ok_or_else(|| io::Error::other("the log has a command from a newer release"))?;
-        settle(if self.is_heavy(&kind) { blocking(|| self.execute(kind)) } else { self.execute(kind) })
+        to_reply(if self.is_heavy(&kind) { blocking(|| self.execute(kind)) } else { self.execute(kind) })
     }
 
     fn is_heavy(&self, kind: &Kind) -> bool {
@@ -143,7 +146,7 @@ impl Run<'_> {
             Kind::Ack(request) => encoded(self.ack(request)),
             Kind::Detach(request) => encoded(self.detach(request)),
             Kind::Abandon(request) => encoded(self.abandon(request)),
-            Kind::Verdicts(request) => encoded(self.verdicts(request)),
+            Kind::LeaseEvents(request) => encoded(self.apply_lease_events(request)),
             Kind::Tick(_) => encoded(self.tick()),
         }
     }

@@ -8,13 +8,13 @@ use shardwright_proto::{
 };
 
 use super::{
-    edit::{Edit, Run},
+    edit::{Edit, Executor},
     history,
     state::Map,
 };
 use crate::failure::Result;
 
-impl Run<'_> {
+impl Executor<'_> {
     pub fn batch(&mut self, request: v1::BatchRequest) -> Result<v1::Outcome> {
         let mut edit = self.edit(&request.map)?;
         let options = request.options.unwrap_or_default();
@@ -40,7 +40,7 @@ impl Run<'_> {
             }
         }
         for group in &plan.delta.left {
-            edit.remember(self.txn, group, |past| (past.dismissed, past.drained) = (true, false))?;
+            edit.update_former(self.txn, group, |former| (former.dismissed, former.drained) = (true, false))?;
         }
         let outcome = edit.commit(plan, &options.reason);
         self.save(edit);
@@ -55,10 +55,11 @@ impl Run<'_> {
         {
             Kind::Join(join) => {
                 for (name, group) in join.groups {
-                    let (name, mut group) = (Name::new(&name)?, Group::from_wire(group)?);
-                    match map.ledger.party(&name) {
+                    let name = Name::new(&name)?;
+                    let mut group = Group::from_wire(group)?;
+                    match map.ledger.group(&name) {
                         _ if !group.servers.is_empty() => {}
-                        Some(party) => group.servers.clone_from(&party.record.servers),
+                        Some(group_state) => group.servers.clone_from(&group_state.record.servers),
                         None if strict && map.config.group(&name).is_none() => {
                             self.check_not_registered(map, &name)?
                         }
@@ -76,7 +77,7 @@ impl Run<'_> {
             Kind::Update(v1::change::Update { group, weight, servers }) => {
                 let group = Name::new(&group)?;
                 if map.config.group(&group).is_none() {
-                    return Err(self.misdirected(map, &group).into());
+                    return Err(self.unknown_group(map, &group).into());
                 }
                 changes.push(Change::Update { group, weight, servers: servers.map(|list| list.servers) });
             }
@@ -101,17 +102,17 @@ impl Run<'_> {
 
     /// Notes an operator's Leave of a group that is out of the config for now, so that it does not come back.
     fn dismiss(&self, edit: &mut Edit, group: &Name, strict: bool) -> Result<()> {
-        if edit.past(self.txn, group)?.is_some() {
-            edit.remember(self.txn, group, |past| (past.dismissed, past.drained) = (true, false))?;
-        } else if strict && edit.map.config.group(group).is_none() && edit.map.ledger.party(group).is_none() {
-            return Err(self.misdirected(&edit.map, group).into());
+        if edit.former(self.txn, group)?.is_some() {
+            edit.update_former(self.txn, group, |former| (former.dismissed, former.drained) = (true, false))?;
+        } else if strict && edit.map.config.group(group).is_none() && edit.map.ledger.group(group).is_none() {
+            return Err(self.unknown_group(&edit.map, group).into());
         }
         Ok(())
     }
 
     /// The error for a group that `map` lacks, which names the map that has it.
-    pub fn misdirected(&self, map: &Map, group: &Name) -> Error {
-        let has_it = |other: &Map| other.config.group(group).is_some() || other.ledger.party(group).is_some();
+    pub fn unknown_group(&self, map: &Map, group: &Name) -> Error {
+        let has_it = |other: &Map| other.config.group(group).is_some() || other.ledger.group(group).is_some();
         let mut error = map.no_such_group(group);
         let Some(other) = self.state.maps.values().find(|other| other.name != map.name && has_it(other))
         else {
@@ -123,9 +124,10 @@ impl Run<'_> {
 
     fn check_not_registered(&self, map: &Map, group: &Name) -> std::result::Result<(), Error> {
         let has_it =
-            |other: &Map| other.ledger.party(group).is_some_and(|it| it.health() != Health::Unattached);
+            |other: &Map| other.ledger.group(group).is_some_and(|it| it.health() != Health::Unattached);
         self.state.maps.values().find(|other| has_it(other)).map_or(Ok(()), |other| {
-            let (there, here) = (&other.name, &map.name);
+            let there = &other.name;
+            let here = &map.name;
             Err(Error::new(
                 Code::Conflict,
                 format!("group {group} is registered with map {there}, not map {here}"),

@@ -9,7 +9,7 @@ use shardwright_replica::{Rows, Stamp, Txn, decode};
 
 use super::{
     history,
-    keys::{self, Table},
+    keys::{self, RowKind},
     state::{Map, State},
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
 const JSON_SAFE: u64 = (1 << 53) - 1;
 
 /// What an operation runs against.
-pub(super) struct Run<'a> {
+pub(super) struct Executor<'a> {
     pub state: &'a mut State,
     pub txn: &'a mut Txn,
     pub stamp: Stamp,
@@ -35,10 +35,10 @@ pub(super) struct Edit {
     before: Arc<Map>,
     actor: String,
     events: Vec<v1::Event>,
-    past: BTreeMap<Name, stored::Past>,
+    former: BTreeMap<Name, stored::FormerGroup>,
 }
 
-impl Run<'_> {
+impl Executor<'_> {
     /// Random, and never zero.
     pub fn random_id(&self) -> u64 {
         (self.nonce & JSON_SAFE).max(1)
@@ -55,15 +55,15 @@ impl Run<'_> {
             before,
             actor: self.actor.to_owned(),
             events: Vec::new(),
-            past: BTreeMap::new(),
+            former: BTreeMap::new(),
         }
     }
 
     /// Starts whatever hand-offs the edit made possible, and writes it all down.
     pub fn save(&mut self, edit: Edit) -> Arc<Map> {
-        let Edit { mut map, mut clock, before, events, past, .. } = edit;
-        if map.embargo_until <= clock.now {
-            map.embargo_until = 0;
+        let Edit { mut map, mut clock, before, events, former, .. } = edit;
+        if map.no_grants_until <= clock.now {
+            map.no_grants_until = 0;
         }
         if map.mode != Mode::Table {
             map.ledger.set_rules(map.rules());
@@ -84,12 +84,17 @@ impl Run<'_> {
             };
             write(keys::shard(map.number, shard), row(old), row(new));
         }
-        for (group, old, new) in map.ledger.parties_since(&before.ledger) {
-            let [old, new] = [old, new].map(|party| party.map(|party| party.record.encode_to_vec()));
-            write(keys::row(map.number, Table::Parties, group.as_bytes()), old, new);
+        for (group, old, new) in map.ledger.groups_since(&before.ledger) {
+            let [old, new] = [old, new]
+                .map(|group_state| group_state.map(|group_state| group_state.record.encode_to_vec()));
+            write(keys::row(map.number, RowKind::Groups, group.as_bytes()), old, new);
         }
-        for (group, past) in past {
-            write(keys::row(map.number, Table::Past, group.as_bytes()), None, Some(past.encode_to_vec()));
+        for (group, former) in former {
+            write(
+                keys::row(map.number, RowKind::FormerGroup, group.as_bytes()),
+                None,
+                Some(former.encode_to_vec()),
+            );
         }
         self.txn.put(keys::map(&map.name), map.record().encode_to_vec());
         let map = Arc::new(map);
@@ -105,7 +110,8 @@ impl Edit {
 
     /// Makes a plan the next version, unless it changes nothing.
     pub fn commit(&mut self, plan: Plan, reason: &str) -> v1::Outcome {
-        let (map, changed) = (&mut self.map, !plan.delta.is_empty());
+        let map = &mut self.map;
+        let changed = !plan.delta.is_empty();
         let delta = Some(v1::Delta::from(&plan.delta));
         if changed {
             map.config = plan.config;
@@ -127,24 +133,25 @@ impl Edit {
     }
 
     /// What is remembered of a group, if it was ever in the map and left.
-    pub fn past(&self, rows: &dyn Rows, group: &Name) -> io::Result<Option<stored::Past>> {
-        match self.past.get(group) {
-            Some(past) => Ok(Some(past.clone())),
-            None => {
-                rows.get(&keys::row(self.map.number, Table::Past, group.as_bytes()))?.map(decode).transpose()
-            }
+    pub fn former(&self, rows: &dyn Rows, group: &Name) -> io::Result<Option<stored::FormerGroup>> {
+        match self.former.get(group) {
+            Some(former) => Ok(Some(former.clone())),
+            None => rows
+                .get(&keys::row(self.map.number, RowKind::FormerGroup, group.as_bytes()))?
+                .map(decode)
+                .transpose(),
         }
     }
 
-    pub fn remember(
+    pub fn update_former(
         &mut self,
         rows: &dyn Rows,
         group: &Name,
-        note: impl FnOnce(&mut stored::Past),
+        note: impl FnOnce(&mut stored::FormerGroup),
     ) -> io::Result<()> {
-        let mut past = self.past(rows, group)?.unwrap_or_default();
-        note(&mut past);
-        self.past.insert(group.clone(), past);
+        let mut former = self.former(rows, group)?.unwrap_or_default();
+        note(&mut former);
+        self.former.insert(group.clone(), former);
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use shardwright_proto::{Code, Error, FromWire, pack_config, unpack_config, v1};
 use shardwright_replica::{Rows, Txn, decode, prefix_end};
 
 use super::{
-    keys::{self, Table},
+    keys::{self, RowKind},
     state::Map,
 };
 use crate::failure::Result;
@@ -40,7 +40,7 @@ pub(super) fn checkpoint(txn: &mut Txn, map: &Map, config: &Config, version: u64
 
 /// Reads a version that is known to be kept.
 pub(super) fn rebuild(rows: &dyn Rows, map: &Map, version: u64) -> io::Result<Config> {
-    let end = prefix_end(&keys::row(map.number, Table::Checkpoints, &[]));
+    let end = prefix_end(&keys::row(map.number, RowKind::Checkpoints, &[]));
     let (mut at, mut config) = match rows.scan(&keys::checkpoint(map.number, version), &end).next() {
         Some(row) => {
             let stored: v1::Config = decode(row?.1)?;

@@ -6,7 +6,7 @@ use shardwright_placement::Shard;
 pub(super) const META: &[u8] = &[1];
 /// Then the name: `Map`.
 pub(super) const MAPS: &[u8] = &[2];
-/// Then the map's number and a [`Table`].
+/// Then the map's number and a [`RowKind`].
 const MAP_ROWS: &[u8] = &[3];
 /// Then the client's id: `Retry`.
 const RETRIES: &[u8] = &[4];
@@ -17,17 +17,17 @@ const GARBAGE: &[u8] = &[6];
 
 /// The kinds of row that a map has.
 #[derive(Clone, Copy)]
-pub(super) enum Table {
+pub(super) enum RowKind {
     /// By version, inverted so that a forward scan finds the latest at or before a version: `Config`.
     Checkpoints = 1,
     /// By version: `Event`.
     Events = 2,
     /// By shard: `Shard`.
     Shards = 3,
-    /// By group: `Party`.
-    Parties = 4,
-    /// By group: `Past`.
-    Past = 5,
+    /// By group: `GroupState`.
+    Groups = 4,
+    /// By group: `FormerGroup`.
+    FormerGroup = 5,
 }
 
 pub(super) fn map(name: &str) -> Vec<u8> {
@@ -38,20 +38,20 @@ pub(super) fn map_rows(number: u64) -> Vec<u8> {
     [MAP_ROWS, &number.to_be_bytes()].concat()
 }
 
-pub(super) fn row(number: u64, table: Table, key: &[u8]) -> Vec<u8> {
-    [MAP_ROWS, &number.to_be_bytes(), &[table as u8], key].concat()
+pub(super) fn row(number: u64, kind: RowKind, key: &[u8]) -> Vec<u8> {
+    [MAP_ROWS, &number.to_be_bytes(), &[kind as u8], key].concat()
 }
 
 pub(super) fn checkpoint(number: u64, version: u64) -> Vec<u8> {
-    row(number, Table::Checkpoints, &(!version).to_be_bytes())
+    row(number, RowKind::Checkpoints, &(!version).to_be_bytes())
 }
 
 pub(super) fn event(number: u64, version: u64) -> Vec<u8> {
-    row(number, Table::Events, &version.to_be_bytes())
+    row(number, RowKind::Events, &version.to_be_bytes())
 }
 
 pub(super) fn shard(number: u64, shard: Shard) -> Vec<u8> {
-    row(number, Table::Shards, &shard.to_be_bytes())
+    row(number, RowKind::Shards, &shard.to_be_bytes())
 }
 
 pub(super) fn retry(client: &[u8]) -> Vec<u8> {

@@ -7,9 +7,9 @@ use shardwright_proto::{Code, DEFAULT_MAP, Error, map_name, model::Mode, stored,
 use shardwright_replica::prefix_end;
 
 use super::{
-    edit::Run,
+    edit::Executor,
     garbage, history,
-    keys::{self, Table},
+    keys::{self, RowKind},
     state::Map,
 };
 use crate::failure::Result;
@@ -17,7 +17,7 @@ use crate::failure::Result;
 const MAX_MAPS: usize = 4096;
 const DAY_MS: u64 = 86_400_000;
 
-impl Run<'_> {
+impl Executor<'_> {
     /// Does what a controller's first command, or its first since a restore, has to do before anything else.
     pub fn make_ready(&mut self) -> Result<()> {
         if self.state.meta.generation == 0 {
@@ -42,11 +42,12 @@ impl Run<'_> {
         let map = &mut edit.map;
         map.info.generation = self.new_generation();
         if map.mode == Mode::Leased {
-            let longest = map.ledger.parties().map(|(_, party)| party.record.lease_ms).max().unwrap_or(0);
-            map.embargo_until = self.stamp.unix_millis + longest.max(map.info.lease_ms);
+            let longest =
+                map.ledger.groups().map(|(_, group_state)| group_state.record.lease_ms).max().unwrap_or(0);
+            map.no_grants_until = self.stamp.unix_millis + longest.max(map.info.lease_ms);
         }
         if map.mode != Mode::Table {
-            map.ledger.distrust(map.info.shards, &mut edit.clock);
+            map.ledger.forget_holders(map.info.shards, &mut edit.clock);
         }
         self.save(edit);
     }
@@ -117,7 +118,7 @@ impl Run<'_> {
     pub fn delete_map(&mut self, request: v1::DeleteMapRequest) -> Result<v1::Map> {
         let map = self.state.map(&request.map)?.clone();
         let held = map.ledger.entries().any(|(_, entry)| entry.holder.is_some() || entry.unclaimed);
-        let groups = || some_of(map.ledger.parties().map(|(group, _)| group));
+        let groups = || some_of(map.ledger.groups().map(|(group, _)| group));
         let refusal = match map.mode {
             Mode::Durable if held => {
                 Some(("hold its data", "if the data is to go, `shardwright abandon` each group"))
@@ -141,13 +142,15 @@ impl Run<'_> {
 
     pub fn compact(&mut self, request: v1::CompactRequest) -> Result<v1::Map> {
         let mut edit = self.edit(&request.map)?;
-        let (map, before) = (&mut edit.map, request.before);
+        let map = &mut edit.map;
+        let before = request.before;
         if before > map.info.oldest_version {
             let config = history::config(self.txn, map, before)?;
             history::checkpoint(self.txn, map, &config, before);
-            let (meta, number) = (&mut self.state.meta, map.number);
+            let meta = &mut self.state.meta;
+            let number = map.number;
             let oldest = std::mem::replace(&mut map.info.oldest_version, before);
-            let checkpoints_end = prefix_end(&keys::row(number, Table::Checkpoints, &[]));
+            let checkpoints_end = prefix_end(&keys::row(number, RowKind::Checkpoints, &[]));
             garbage::discard(self.txn, meta, keys::checkpoint(number, before - 1), checkpoints_end);
             garbage::discard(self.txn, meta, keys::event(number, oldest), keys::event(number, before));
         }

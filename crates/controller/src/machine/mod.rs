@@ -15,7 +15,7 @@ mod garbage;
 mod golden;
 pub(crate) mod history;
 mod keys;
-mod load;
+
 mod maps;
 mod published;
 mod retries;

@@ -68,15 +68,17 @@ impl Published {
             return;
         }
         let wake = |topic: Topic| topics.senders.get(&topic).map(|sender| sender.send_replace(()));
-        let (old_maps, new_maps) = (&last.state.maps, &next.state.maps);
+        let old_maps = &last.state.maps;
+        let new_maps = &next.state.maps;
         for name in new_maps.keys().chain(old_maps.keys().filter(|name| !new_maps.contains_key(*name))) {
-            let (old, new) = (old_maps.get(name), new_maps.get(name));
+            let old = old_maps.get(name);
+            let new = new_maps.get(name);
             if old.zip(new).is_some_and(|(old, new)| Arc::ptr_eq(old, new)) {
                 continue;
             }
             wake(Topic::Map(name.clone()));
             let [old, new] = [old, new].map(|map| map.map(|map| map.ledger.clone()).unwrap_or_default());
-            for (group, _, _) in new.parties_since(&old) {
+            for (group, _, _) in new.groups_since(&old) {
                 wake(Topic::Group(name.clone(), group.clone()));
             }
         }

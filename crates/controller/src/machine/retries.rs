@@ -19,7 +19,7 @@ const MAX_RECORDS: u64 = 2_000_000;
 const EXPIRIES_PER_COMMAND: usize = 8;
 
 pub(super) enum Seen {
-    /// Run it. Tells whether the client has a record.
+    /// Executor it. Tells whether the client has a record.
     New {
         known: bool,
     },
@@ -52,7 +52,8 @@ pub(super) fn look_up(txn: &Txn, meta: &stored::Meta, id: &RequestId, operation:
 }
 
 pub(super) fn record(txn: &mut Txn, id: &RequestId, operation: &[u8], now: u64, reply: &stored::Reply) {
-    let (number, fingerprint) = (id.number, xxh3_64(operation));
+    let number = id.number;
+    let fingerprint = xxh3_64(operation);
     let record = stored::Retry { number, fingerprint, unix_millis: now, reply: Some(reply.clone()) };
     txn.put(keys::retry(id.client.as_bytes()), record.encode_to_vec());
 }
@@ -72,8 +73,8 @@ pub(super) fn expire(txn: &mut Txn, meta: &mut stored::Meta, now: u64) -> io::Re
             break;
         }
         // Starting from the last expiry skips the tombstones of all before it.
-        let (start, end) =
-            (keys::retry_expiry(meta.next_retry_expiry, &[]), prefix_end(keys::RETRY_EXPIRIES));
+        let start = keys::retry_expiry(meta.next_retry_expiry, &[]);
+        let end = prefix_end(keys::RETRY_EXPIRIES);
         let Some((key, _)) = txn.scan(&start, &end).next().transpose()? else { break };
         let Some((time, client)) = key[keys::RETRY_EXPIRIES.len()..].split_first_chunk() else { break };
         meta.next_retry_expiry = u64::from_be_bytes(*time);

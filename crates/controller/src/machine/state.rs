@@ -1,12 +1,17 @@
 //! The part of the state that is kept in memory.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use imbl::OrdMap;
 use shardwright_placement::{Config, Name, Refusal, some_of};
 use shardwright_proto::{Code, DEFAULT_MAP, Error, FromWire, map_name, model::Mode, stored, v1};
+use shardwright_replica::{Rows, decode};
 
-use crate::ledger::{Ledger, Party, Rules};
+use super::{
+    history,
+    keys::{self, RowKind},
+};
+use crate::ledger::{Entry, GroupState, Ledger, Rules};
 
 #[derive(Clone, Default)]
 pub(crate) struct State {
@@ -22,13 +27,24 @@ pub(crate) struct Map {
     /// The prefix of its rows. A map that is deleted and made again has another.
     pub number: u64,
     pub(super) replay_bytes: u64,
-    pub(super) embargo_until: u64,
+    pub(super) no_grants_until: u64,
     pub config: Config,
     /// Empty in a table map.
     pub ledger: Ledger,
 }
 
 impl State {
+    /// Rebuilds the state from its rows.
+    pub(super) fn load(rows: &dyn Rows) -> io::Result<Self> {
+        let mut state =
+            Self { meta: decode(rows.get(keys::META)?.unwrap_or_default())?, maps: OrdMap::new() };
+        for row in rows.scan_prefix(keys::MAPS) {
+            let map = Map::load(rows, decode(row?.1)?)?;
+            state.maps.insert(map.name.clone(), Arc::new(map));
+        }
+        Ok(state)
+    }
+
     /// False in a new or newly restored controller, until its first command.
     pub fn is_ready(&self) -> bool {
         self.meta.generation != 0 && !self.meta.restored
@@ -48,6 +64,29 @@ impl State {
 }
 
 impl Map {
+    fn load(rows: &dyn Rows, record: stored::Map) -> io::Result<Self> {
+        let mut map = Self::new(record).map_err(io::Error::other)?;
+        map.config = history::rebuild(rows, &map, map.info.version)?;
+        if map.mode == Mode::Table {
+            return Ok(map);
+        }
+        let mut groups = Vec::new();
+        let mut entries = Vec::new();
+        let prefix = keys::row(map.number, RowKind::Groups, &[]);
+        for row in rows.scan_prefix(&prefix) {
+            let (key, value) = row?;
+            let name = Name::new(&String::from_utf8_lossy(&key[prefix.len()..])).map_err(io::Error::other)?;
+            groups.push((name, decode(value)?));
+        }
+        for row in rows.scan_prefix(&keys::row(map.number, RowKind::Shards, &[])) {
+            let (key, value) = row?;
+            let shard = key.last_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
+            entries.push((shard, Entry::from_stored(decode(value)?).map_err(io::Error::other)?));
+        }
+        map.ledger = Ledger::load(map.rules(), &map.config, groups, entries);
+        Ok(map)
+    }
+
     pub(super) fn new(record: stored::Map) -> Result<Self, Error> {
         let info = record.info.unwrap_or_default();
         Ok(Self {
@@ -55,7 +94,7 @@ impl Map {
             mode: Mode::from_wire(info.mode)?,
             number: record.number,
             replay_bytes: record.replay_bytes,
-            embargo_until: record.embargo_until,
+            no_grants_until: record.no_grants_until,
             config: Config::empty(info.shards),
             ledger: Ledger::default(),
             info,
@@ -63,14 +102,15 @@ impl Map {
     }
 
     pub(super) fn record(&self) -> stored::Map {
-        let Self { number, replay_bytes, embargo_until, .. } = *self;
-        stored::Map { info: Some(self.info.clone()), number, replay_bytes, embargo_until }
+        let Self { number, replay_bytes, no_grants_until, .. } = *self;
+        stored::Map { info: Some(self.info.clone()), number, replay_bytes, no_grants_until }
     }
 
     pub(super) fn rules(&self) -> Rules {
         let v1::Map { paused, min_groups, max_handoffs, release_timeout_ms, .. } = self.info;
-        let (durable, embargo_until) = (self.mode == Mode::Durable, self.embargo_until);
-        Rules { durable, paused, min_groups, max_handoffs, release_timeout_ms, embargo_until }
+        let durable = self.mode == Mode::Durable;
+        let no_grants_until = self.no_grants_until;
+        Rules { durable, paused, min_groups, max_handoffs, release_timeout_ms, no_grants_until }
     }
 
     /// An error about this map. `problem` continues "map NAME …".
@@ -115,12 +155,12 @@ impl Map {
     }
 
     /// The group, if `incarnation` is its process.
-    pub fn attached(&self, group: &str, incarnation: u64) -> Result<&Party, Error> {
+    pub fn attached(&self, group: &str, incarnation: u64) -> Result<&GroupState, Error> {
         self.check_has_handoffs()?;
         let group = Name::new(group)?;
-        let party =
-            self.ledger.party(&group).filter(|it| incarnation != 0 && it.record.incarnation == incarnation);
-        party.ok_or_else(|| self.lease_lost(&group))
+        let group_state =
+            self.ledger.group(&group).filter(|it| incarnation != 0 && it.record.incarnation == incarnation);
+        group_state.ok_or_else(|| self.lease_lost(&group))
     }
 
     pub fn lease_lost(&self, group: &str) -> Error {

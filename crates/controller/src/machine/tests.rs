@@ -6,20 +6,20 @@ use prost::Message;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use shardwright_proto::{
     model::Mode,
-    stored::{self, operation::Kind, verdicts},
+    stored::{self, lease_events, operation::Kind},
     v1,
 };
 use shardwright_replica::{Machine, Stamp, Txn, View, disk::MemoryRows};
 
 use super::{ControllerMachine, Published, State};
 
-struct Bench {
+struct Fixture {
     machine: ControllerMachine,
     published: Arc<Published>,
     rows: MemoryRows,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let published = Arc::<Published>::default();
         Self { machine: ControllerMachine::new(published.clone()), published, rows: MemoryRows::default() }
@@ -29,8 +29,8 @@ impl Bench {
     fn apply(&mut self, term: u64, kind: Kind) -> bool {
         let operation = stored::Operation { kind: Some(kind) }.encode_to_vec().into();
         let command = stored::Command { operation, nonce: 7, ..Default::default() }.encode_to_vec();
-        let (mut txn, stamp) =
-            (Txn::new(Arc::new(self.rows.clone())), Stamp { index: 1, term, unix_millis: 1000 });
+        let mut txn = Txn::new(Arc::new(self.rows.clone()));
+        let stamp = Stamp { index: 1, term, unix_millis: 1000 };
         let reply = self.machine.apply(&mut txn, stamp, command.into()).expect("no command may stop a node");
         let changes = txn.into_changes();
         self.rows.apply(&changes);
@@ -41,40 +41,48 @@ impl Bench {
 
 #[test]
 fn an_expiry_is_void_in_another_term_or_for_another_session() {
-    let mut bench = Bench::new();
-    let (map, mode) = ("jobs".to_owned(), Mode::Leased.into());
-    bench.apply(
+    let mut fixture = Fixture::new();
+    let map = "jobs".to_owned();
+    let mode = Mode::Leased.into();
+    fixture.apply(
         1,
         Kind::CreateMap(v1::CreateMapRequest { map: map.clone(), shards: 2, mode, ..Default::default() }),
     );
-    bench.apply(
+    fixture.apply(
         1,
         Kind::Attach(v1::AttachRequest { map: map.clone(), group: "a".into(), ..Default::default() }),
     );
-    let session = |bench: &Bench| {
-        Some(bench.published.latest().state.map("jobs").ok()?.ledger.party("a")?.record.session)
+    let session = |fixture: &Fixture| {
+        Some(fixture.published.latest().state.map("jobs").ok()?.ledger.group("a")?.record.session)
     };
-    let attached = session(&bench).unwrap();
+    let attached = session(&fixture).unwrap();
     let expiry = |term, session| {
-        let verdict =
-            verdicts::Verdict { group: "a".into(), session, finding: verdicts::Finding::Expired.into() };
-        Kind::Verdicts(stored::Verdicts { map: map.clone(), term, verdicts: vec![verdict] })
+        let event = lease_events::LeaseEvent {
+            group: "a".into(),
+            session,
+            liveness: lease_events::Liveness::Expired.into(),
+        };
+        Kind::LeaseEvents(stored::LeaseEvents { map: map.clone(), term, events: vec![event] })
     };
     // Decided in term 1, and proposed once the same node leads again.
-    bench.apply(3, expiry(1, attached));
-    bench.apply(3, expiry(3, attached - 1));
-    assert_eq!(session(&bench), Some(attached));
-    bench.apply(3, expiry(3, attached));
-    assert_eq!(session(&bench), None);
+    fixture.apply(3, expiry(1, attached));
+    fixture.apply(3, expiry(3, attached - 1));
+    assert_eq!(session(&fixture), Some(attached));
+    fixture.apply(3, expiry(3, attached));
+    assert_eq!(session(&fixture), None);
 }
 
 fn random_operation(rng: &mut SmallRng) -> Kind {
     use v1::change::{self, Kind as Change};
     let mut text = |choices: &[&str]| choices[rng.random_range(0..choices.len())].to_owned();
-    let (map, group) = (text(&["", "m", "m", "m", "\0"]), text(&["a", "a", "b", "b", "", ".."]));
+    let map = text(&["", "m", "m", "m", "\0"]);
+    let group = text(&["a", "a", "b", "b", "", ".."]);
     let servers = vec![text(&["s:1", "s:1", "s:2", "\n"])];
     let mut number = || [0, 1, 1, 2, 2, 3, 7, 7, u64::MAX][rng.random_range(0..9)];
-    let (n, small, flag, shard) = (number(), number() as u32, number() % 2 == 0, number() as u32);
+    let n = number();
+    let small = number() as u32;
+    let flag = number() % 2 == 0;
+    let shard = number() as u32;
     let change = |kind| {
         Kind::Batch(v1::BatchRequest {
             map: map.clone(),
@@ -135,19 +143,24 @@ fn random_operation(rng: &mut SmallRng) -> Kind {
 fn any_command_applies_a_refusal_changes_nothing_and_the_rows_always_reload() {
     let mut carried_out = 0;
     for seed in 0..150 {
-        let (mut rng, mut bench) = (SmallRng::seed_from_u64(seed), Bench::new());
-        let (map, mode) = ("m".to_owned(), seed as i32 % 3);
-        bench.apply(1, Kind::CreateMap(v1::CreateMapRequest { map, shards: 3, mode, ..Default::default() }));
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let mut fixture = Fixture::new();
+        let map = "m".to_owned();
+        let mode = seed as i32 % 3;
+        fixture
+            .apply(1, Kind::CreateMap(v1::CreateMapRequest { map, shards: 3, mode, ..Default::default() }));
         for _ in 0..60 {
             let all_rows = |rows: &MemoryRows| {
                 shardwright_replica::Rows::scan(rows, &[0], &[255]).map(Result::unwrap).collect::<Vec<_>>()
             };
-            let (before, operation) = (all_rows(&bench.rows), random_operation(&mut rng));
-            let done = bench.apply(1, operation.clone());
-            assert!(done || all_rows(&bench.rows) == before, "seed {seed}: {operation:?}");
+            let before = all_rows(&fixture.rows);
+            let operation = random_operation(&mut rng);
+            let done = fixture.apply(1, operation.clone());
+            assert!(done || all_rows(&fixture.rows) == before, "seed {seed}: {operation:?}");
             carried_out += u32::from(done);
 
-            let (live, loaded) = (&bench.published.latest().state, State::load(&bench.rows).unwrap());
+            let live = &fixture.published.latest().state;
+            let loaded = State::load(&fixture.rows).unwrap();
             let facts = |state: &State| {
                 state
                     .maps

@@ -4,20 +4,20 @@ use shardwright_placement::{Change, Group, Name};
 use shardwright_proto::{
     Code, Error, FromWire,
     model::{Health, Mode, Place, Step},
-    stored::{self, verdicts::Finding},
+    stored::{self, lease_events::Liveness},
     v1,
 };
 
 use super::{
     changes::check_data_keeps_a_target,
-    edit::{Edit, Run},
+    edit::{Edit, Executor},
 };
 use crate::failure::Result;
 
 const MAX_IDENTITY_BYTES: usize = 128;
 const MAX_ERROR_CHARS: usize = 500;
 
-impl Run<'_> {
+impl Executor<'_> {
     pub fn attach(&mut self, request: v1::AttachRequest) -> Result<v1::Attachment> {
         let mut edit = self.edit(&request.map)?;
         edit.map.check_has_handoffs()?;
@@ -25,17 +25,19 @@ impl Run<'_> {
         Group::check_servers(&request.servers).map_err(|problem| {
             edit.map.error(Code::Invalid, format!("cannot take group {group}: {problem}"))
         })?;
-        let past = edit.past(self.txn, &group)?.unwrap_or_default();
-        check_may_attach(&edit, &group, &request, &past)?;
+        let former = edit.former(self.txn, &group)?.unwrap_or_default();
+        check_may_attach(&edit, &group, &request, &former)?;
 
-        let (leased, asked) = (edit.map.mode == Mode::Leased, request.weight.unwrap_or(1));
-        let asked_before = edit.map.ledger.party(&group).and_then(|party| party.record.asked_weight);
+        let leased = edit.map.mode == Mode::Leased;
+        let asked = request.weight.unwrap_or(1);
+        let asked_before =
+            edit.map.ledger.group(&group).and_then(|group_state| group_state.record.asked_weight);
         let change = match edit.map.config.group(&group) {
-            None if leased && request.resume && past.dismissed => {
+            None if leased && request.resume && former.dismissed => {
                 return Ok(v1::Attachment { map: Some(edit.map.info), ..Default::default() });
             }
             None => leased.then(|| {
-                let weight = if past.drained { 0 } else { asked };
+                let weight = if former.drained { 0 } else { asked };
                 Change::Join(group.clone(), Group::new(request.servers.clone()).with_weight(weight))
             }),
             // What an operator set stands, until the worker asks for something new. A drain stands even then.
@@ -52,17 +54,20 @@ impl Run<'_> {
         };
         edit.commit(edit.plan(change.as_slice())?, &format!("{group} attached"));
 
-        let (incarnation, lease_ms, session) = (self.random_id(), edit.map.info.lease_ms, edit.clock.next());
+        let incarnation = self.random_id();
+        let lease_ms = edit.map.info.lease_ms;
+        let session = edit.clock.next();
         let ledger = &mut edit.map.ledger;
-        let was_unreported = ledger.party(&group).is_some_and(|party| party.record.unreported);
-        ledger.update_party(&group, |record| {
+        let was_unreported = ledger.group(&group).is_some_and(|group_state| group_state.record.unreported);
+        ledger.update_group(&group, |record| {
             let servers = if request.servers.is_empty() {
                 std::mem::take(&mut record.servers)
             } else {
                 request.servers
             };
-            let (asked_weight, identity) = (Some(asked), request.identity);
-            *record = stored::Party {
+            let asked_weight = Some(asked);
+            let identity = request.identity;
+            *record = stored::GroupRecord {
                 servers,
                 session,
                 incarnation,
@@ -75,7 +80,7 @@ impl Run<'_> {
         let claims =
             request.holdings.iter().filter(|claim| ledger.claim(&group, claim.shard, claim.epoch)).count();
         if was_unreported || claims > 0 {
-            ledger.settle_claims(&mut edit.clock);
+            ledger.grant_claims(&mut edit.clock);
         }
         let map = self.save(edit);
         let holdings =
@@ -91,13 +96,15 @@ impl Run<'_> {
         if request.incarnation != 0 {
             map.attached(speaker.as_deref().unwrap_or_default(), request.incarnation)?;
         }
-        let (mut accepted, mut claimed) = (0, false);
+        let mut accepted = 0;
+        let mut claimed = false;
         for v1::Ack { shard, epoch, step, error } in &request.acks {
             let step = Step::from_wire(*step)?;
             map.check_shard(*shard)?;
             if let (Some(group), 0, Step::Acquire) = (&speaker, epoch, step) {
-                let wins = map.ledger.party(group).is_some() && map.ledger.claim(group, *shard, clock.next());
-                (accepted, claimed) = (accepted + u32::from(wins), claimed || wins);
+                let wins = map.ledger.group(group).is_some() && map.ledger.claim(group, *shard, clock.next());
+                accepted = accepted + u32::from(wins);
+                claimed = claimed || wins;
                 continue;
             }
             let addressee = map.ledger.addressee(*shard, *epoch, step);
@@ -105,7 +112,7 @@ impl Run<'_> {
                 continue;
             };
             if request.incarnation == 0
-                && map.ledger.party(group).is_some_and(|it| it.record.incarnation != 0)
+                && map.ledger.group(group).is_some_and(|it| it.record.incarnation != 0)
             {
                 let problem = format!(
                     "has a process attached as group {group}, and only it can acknowledge its orders"
@@ -116,7 +123,7 @@ impl Run<'_> {
             accepted += u32::from(map.ledger.ack(*shard, *epoch, step, error.as_deref(), clock));
         }
         if claimed {
-            map.ledger.settle_claims(clock);
+            map.ledger.grant_claims(clock);
         }
         self.save(edit);
         Ok(v1::Acked { accepted, ignored: request.acks.len() as u32 - accepted })
@@ -130,11 +137,11 @@ impl Run<'_> {
             self.withdraw(&mut edit, std::slice::from_ref(&group), &format!("{group} is stopping"))?;
         }
         if request.restart && edit.map.mode == Mode::Leased {
-            edit.map.ledger.dispossess(&group, &mut edit.clock);
+            edit.map.ledger.revoke_all(&group, &mut edit.clock);
         } else if request.restart {
             edit.map.ledger.stop_waiting_for(&group, &mut edit.clock);
         }
-        let place = edit.map.ledger.party(&group).map_or(Place::Left, |party| party.place());
+        let place = edit.map.ledger.group(&group).map_or(Place::Left, |group_state| group_state.place());
         if request.restart || place == Place::Left {
             edit.end_session(&group, place != Place::Left);
         }
@@ -147,44 +154,48 @@ impl Run<'_> {
         let plan = edit.plan(&groups.iter().cloned().map(Change::Leave).collect::<Vec<_>>())?;
         check_data_keeps_a_target(&edit.map, &plan)?;
         for group in &plan.delta.left {
-            let party = edit.map.ledger.party(group);
-            let drained = party.is_some_and(|it| it.weight == Some(0) && it.record.asked_weight != Some(0));
-            edit.remember(self.txn, group, |past| (past.drained, past.dismissed) = (drained, false))?;
+            let group_state = edit.map.ledger.group(group);
+            let drained =
+                group_state.is_some_and(|it| it.weight == Some(0) && it.record.asked_weight != Some(0));
+            edit.update_former(self.txn, group, |former| {
+                (former.drained, former.dismissed) = (drained, false)
+            })?;
         }
         edit.commit(plan, reason);
         Ok(())
     }
 
     /// Acts on what a leader concluded, if it did so in this very term and about these very sessions.
-    pub fn verdicts(&mut self, request: stored::Verdicts) -> Result<()> {
+    pub fn apply_lease_events(&mut self, request: stored::LeaseEvents) -> Result<()> {
         if request.term != self.stamp.term {
             return Ok(());
         }
         let mut edit = self.edit(&request.map)?;
         let mut expired = Vec::new();
-        for verdict in &request.verdicts {
-            let (group, Edit { map, clock, .. }) = (Name::new(&verdict.group)?, &mut edit);
-            let Some(party) = map.ledger.party(&group).filter(|it| it.record.session == verdict.session)
+        for event in &request.events {
+            let group = Name::new(&event.group)?;
+            let Edit { map, clock, .. } = &mut edit;
+            let Some(group_state) = map.ledger.group(&group).filter(|it| it.record.session == event.session)
             else {
                 continue;
             };
-            match verdict.finding() {
-                Finding::Expired if map.mode == Mode::Leased || party.place() == Place::Left => {
+            match event.liveness() {
+                Liveness::Expired if map.mode == Mode::Leased || group_state.place() == Place::Left => {
                     expired.push(group)
                 }
-                Finding::Expired => {}
-                Finding::Heard => map.ledger.update_party(&group, |record| record.silent = false),
-                Finding::Silent => {
-                    if party.health() == Health::Up {
+                Liveness::Expired => {}
+                Liveness::Heard => map.ledger.update_group(&group, |record| record.silent = false),
+                Liveness::Silent => {
+                    if group_state.health() == Health::Up {
                         map.ledger.stop_waiting_for(&group, clock);
                     }
-                    map.ledger.update_party(&group, |record| record.silent = true);
+                    map.ledger.update_group(&group, |record| record.silent = true);
                 }
             }
         }
         self.withdraw(&mut edit, &expired, "the lease expired")?;
         for group in &expired {
-            edit.map.ledger.dispossess(group, &mut edit.clock);
+            edit.map.ledger.revoke_all(group, &mut edit.clock);
             edit.end_session(group, false);
         }
         self.save(edit);
@@ -193,44 +204,48 @@ impl Run<'_> {
 
     pub fn abandon(&mut self, request: v1::AbandonRequest) -> Result<v1::Abandoned> {
         let mut edit = self.edit(&request.map)?;
-        let (group, Edit { map, clock, .. }) = (Name::new(&request.group)?, &mut edit);
+        let group = Name::new(&request.group)?;
+        let Edit { map, clock, .. } = &mut edit;
         if map.mode != Mode::Durable {
             let error = map.error(Code::Conflict, "is not durable, so no group has data to give up");
             return Err(error.with_help(format!("use `shardwright leave {group}{}`", map.flag())).into());
         }
-        let party = map.ledger.party(&group).ok_or_else(|| self.misdirected(map, &group))?;
-        if party.health() == Health::Up {
+        let group_state = map.ledger.group(&group).ok_or_else(|| self.unknown_group(map, &group))?;
+        if group_state.health() == Health::Up {
             let error = map.error(Code::Conflict, format!("still hears from group {group}"));
             return Err(error
                 .with_help("`leave` keeps its data; or stop it, and wait for status to show it silent")
                 .into());
         }
-        let identity = party.record.identity.clone();
-        let mut estate = map.ledger.dispossess(&group, clock);
-        estate.lost.extend(map.ledger.write_off_unclaimed(&group));
-        estate.lost.sort_unstable();
+        let identity = group_state.record.identity.clone();
+        let mut revoked = map.ledger.revoke_all(&group, clock);
+        revoked.lost.extend(map.ledger.give_up_unclaimed(&group));
+        revoked.lost.sort_unstable();
 
         let plan = edit.plan(&[Change::Leave(group.clone())])?;
         check_data_keeps_a_target(&edit.map, &plan)?;
         edit.commit(plan, if request.reason.is_empty() { "abandoned" } else { &request.reason });
-        edit.remember(self.txn, &group, |past| {
-            past.banned.extend(Some(identity).filter(|it| !it.is_empty()))
+        edit.update_former(self.txn, &group, |former| {
+            former.banned.extend(Some(identity).filter(|it| !it.is_empty()))
         })?;
         edit.end_session(&group, false);
-        edit.map.ledger.settle_claims(&mut edit.clock);
+        edit.map.ledger.grant_claims(&mut edit.clock);
         if request.accept_data_loss {
             self.save(edit);
         }
-        Ok(v1::Abandoned { done: request.accept_data_loss, recovered: estate.recovered, lost: estate.lost })
+        Ok(v1::Abandoned { done: request.accept_data_loss, recovered: revoked.recovered, lost: revoked.lost })
     }
 }
 
 impl Edit {
     fn end_session(&mut self, group: &Name, restarting: bool) {
         let session = self.clock.next();
-        self.map.ledger.update_party(group, |record| {
-            (record.session, record.incarnation, record.restarting) = (session, 0, restarting);
-            (record.silent, record.unreported) = (false, false);
+        self.map.ledger.update_group(group, |record| {
+            record.session = session;
+            record.incarnation = 0;
+            record.restarting = restarting;
+            record.silent = false;
+            record.unreported = false;
         });
     }
 }
@@ -239,9 +254,10 @@ fn check_may_attach(
     edit: &Edit,
     group: &Name,
     request: &v1::AttachRequest,
-    past: &stored::Past,
+    former: &stored::FormerGroup,
 ) -> Result<()> {
-    let (map, identity) = (&edit.map, &request.identity);
+    let map = &edit.map;
+    let identity = &request.identity;
     let refuse = |code, problem: String, help: &str| Err(map.error(code, problem).with_help(help).into());
     if identity.len() > MAX_IDENTITY_BYTES {
         return Err(Error::invalid(format!("an identity is at most {MAX_IDENTITY_BYTES} bytes")).into());
@@ -255,15 +271,16 @@ fn check_may_attach(
             "check --endpoints, or `shardwright restore` the controller",
         );
     }
-    if past.banned.contains(identity) {
+    if former.banned.contains(identity) {
         let problem = format!("has abandoned group {group} with this data, which is now out of date");
         return refuse(Code::Forbidden, problem, "start the group again on empty directories");
     }
-    let Some(party) = map.ledger.party(group) else { return Ok(()) };
+    let Some(group_state) = map.ledger.group(group) else { return Ok(()) };
     let is_same_data =
-        map.mode == Mode::Durable && !identity.is_empty() && *identity == party.record.identity;
-    let is_bound = map.mode == Mode::Durable && !party.record.identity.is_empty() && party.has_shards();
-    if is_bound && !is_same_data && !party.record.unreported {
+        map.mode == Mode::Durable && !identity.is_empty() && *identity == group_state.record.identity;
+    let is_bound =
+        map.mode == Mode::Durable && !group_state.record.identity.is_empty() && group_state.has_shards();
+    if is_bound && !is_same_data && !group_state.record.unreported {
         let problem =
             format!("has shards on group {group} with other data, so this process was wiped or is another");
         return refuse(
@@ -272,7 +289,7 @@ fn check_may_attach(
             "use another group name, or --learner to add a store node; only if the data is gone, `shardwright abandon` it",
         );
     }
-    if party.health() == Health::Up && !is_same_data {
+    if group_state.health() == Health::Up && !is_same_data {
         let problem = format!("already has a process attached as group {group}");
         return refuse(
             Code::Conflict,

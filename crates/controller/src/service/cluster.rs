@@ -25,18 +25,18 @@ impl Handle for ClusterRequest {
 
     /// With no leader, a node's own view is the best there is, and is just what an operator needs then.
     fn answer_anywhere(&self, service: &Service) -> Option<Result<Cluster>> {
-        let leaderless = service.replica.status().leader.is_none();
-        leaderless.then(|| Ok(api::describe(&service.replica)))
+        let leaderless = service.node().status().leader.is_none();
+        leaderless.then(|| Ok(api::describe(service.node())))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
-        Ok(api::describe(&service.replica))
+        Ok(api::describe(service.node()))
     }
 
     fn amend(service: &Service, answer: Result<Cluster>) -> Result<Cluster> {
         match answer {
-            Err(Failure::NotLeader) => Ok(api::describe(&service.replica)),
-            answer => answer.map(|cluster| Cluster { id: service.replica.status().id, ..cluster }),
+            Err(Failure::NotLeader) => Ok(api::describe(service.node())),
+            answer => answer.map(|cluster| Cluster { id: service.node().status().id, ..cluster }),
         }
     }
 }
@@ -47,7 +47,7 @@ impl Handle for MembersRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
-        api::change_members(&service.replica, self).await.map_err(not_leader_or)
+        api::change_members(service.node(), self).await.map_err(not_leader_or)
     }
 }
 
@@ -57,17 +57,16 @@ impl Handle for AuditRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Audit> {
-        api::audit(&service.replica).await.map_err(|_: WriteError| Failure::NotLeader)
+        api::audit(service.node()).await.map_err(|_: WriteError| Failure::NotLeader)
     }
 }
 
-impl Service {
-    pub async fn backup(
-        &self,
-        caller: &Caller,
-    ) -> Streamed<impl Stream<Item = Streamed<BackupChunk>> + use<>> {
-        caller.authorize(Need::Admin)?;
-        let export = self.replica.export().await.map_err(|not_leader| self.explain(not_leader.into()))?;
-        Ok(api::backup_chunks(export, Vec::new()))
-    }
+pub async fn backup(
+    service: &Service,
+    caller: &Caller,
+) -> Streamed<impl Stream<Item = Streamed<BackupChunk>> + use<>> {
+    caller.authorize(Need::Admin)?;
+    let export =
+        service.node().export().await.map_err(|not_leader| service.state.to_error(not_leader.into()))?;
+    Ok(api::backup_chunks(export, Vec::new()))
 }

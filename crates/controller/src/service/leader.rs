@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use shardwright_proto::stored::{operation::Kind, verdicts::Finding};
+use shardwright_proto::stored::{lease_events::Liveness, operation::Kind};
 use tokio::time::{Instant, sleep};
 
-use super::dispatch::{Service, encode};
+use super::{dispatch::Service, replicated::encode_operation};
 use crate::failure::{Failure, Result};
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -14,45 +14,48 @@ const STALL: Duration = Duration::from_secs(1);
 
 pub(crate) async fn lead(service: Arc<Service>) {
     loop {
-        service.replica.watch_status().wait_for(|status| status.is_leader()).await.ok();
+        service.node().watch_status().wait_for(|status| status.is_leader()).await.ok();
         if let Err(fault @ Failure::Fault(_)) = lead_one_term(&service).await {
-            service.explain(fault);
+            service.state.to_error(fault);
         }
         sleep(INTERVAL).await;
     }
 }
 
 async fn lead_one_term(service: &Service) -> Result<()> {
-    let (_, term) = service.read_in_term().await?;
-    service.leases.pardon();
+    let (_, term) = service.state.read_in_term().await?;
+    service.leases.extend_all();
     let mut last_round = Instant::now();
-    while Some(term) == Some(service.replica.status()).filter(|it| it.is_leader()).map(|it| it.term) {
+    while Some(term) == Some(service.node().status()).filter(|it| it.is_leader()).map(|it| it.term) {
         if std::mem::replace(&mut last_round, Instant::now()).elapsed() > STALL {
-            service.leases.pardon();
+            service.leases.extend_all();
         }
-        let snapshot = service.published.latest();
-        for verdicts in service.leases.judge(term, &snapshot.state) {
-            let map = verdicts.map.clone();
-            let findings: Vec<_> =
-                verdicts.verdicts.iter().map(|it| (it.group.clone(), it.finding())).collect();
-            service.propose::<()>("controller", None, encode(Kind::Verdicts(verdicts))).await?;
-            for (group, finding) in findings {
-                match finding {
-                    Finding::Expired => {
-                        service.counters.lease_expiries.inc();
+        let snapshot = service.state.local();
+        for events in service.leases.decide(term, &snapshot.state) {
+            let map = events.map.clone();
+            let changes: Vec<_> = events.events.iter().map(|it| (it.group.clone(), it.liveness())).collect();
+            service
+                .state
+                .propose::<()>("controller", None, encode_operation(Kind::LeaseEvents(events)))
+                .await?;
+            for (group, liveness) in changes {
+                match liveness {
+                    Liveness::Expired => {
+                        service.metrics.lease_expiries.inc();
                         tracing::warn!(map, group, "a group's lease has expired");
                     }
-                    Finding::Silent => tracing::warn!(map, group, "a group has gone silent"),
-                    Finding::Heard => tracing::info!(map, group, "a silent group is back"),
+                    Liveness::Silent => tracing::warn!(map, group, "a group has gone silent"),
+                    Liveness::Heard => tracing::info!(map, group, "a silent group is back"),
                 }
             }
         }
 
-        let (state, now) = (&snapshot.state, service.host.unix_millis().max(snapshot.unix_millis));
+        let state = &snapshot.state;
+        let now = service.state.host.unix_millis().max(snapshot.unix_millis);
         let timer_is_due =
             state.maps.values().filter_map(|map| map.ledger.next_timer()).any(|time| time <= now);
         if timer_is_due || state.meta.garbage_start < state.meta.garbage_end {
-            service.tick().await?;
+            service.state.tick().await?;
         }
         drop(snapshot);
         sleep(INTERVAL).await;

@@ -13,26 +13,26 @@ use shardwright_proto::{
     model::{Health, Mode, Place},
     stored::{
         self,
-        verdicts::{Finding, Verdict},
+        lease_events::{LeaseEvent, Liveness},
     },
 };
 use shardwright_replica::NotLeader;
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    ledger::Party,
+    ledger::GroupState,
     machine::{Map, State},
 };
 
 #[derive(Default)]
 pub(super) struct Leases {
-    table: Mutex<Table>,
+    all: Mutex<Contacts>,
     /// Signals each new report.
     pub reported: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct Table {
+struct Contacts {
     term: u64,
     /// By map number, and then by group.
     maps: BTreeMap<u64, BTreeMap<Name, Contact>>,
@@ -49,7 +49,7 @@ struct Contact {
     report: Option<(u64, String)>,
 }
 
-impl Table {
+impl Contacts {
     fn enter(&mut self, term: u64) -> Result<(), NotLeader> {
         if term > self.term {
             *self = Self { term, maps: BTreeMap::new(), last_report: term << 32 };
@@ -58,8 +58,8 @@ impl Table {
     }
 
     /// Callers may hold snapshots of different ages, so a contact only ever moves on to a later session.
-    fn contact(&mut self, map: &Map, group: &Name, party: &Party) -> Option<&mut Contact> {
-        let session = party.record.session;
+    fn contact(&mut self, map: &Map, group: &Name, group_state: &GroupState) -> Option<&mut Contact> {
+        let session = group_state.record.session;
         let fresh =
             |report| Contact { session, heard: Instant::now(), spoke: false, expiring: false, report };
         let contact =
@@ -74,22 +74,29 @@ impl Table {
 impl Leases {
     /// The last term that this node led in.
     pub fn term(&self) -> u64 {
-        self.table.lock().term
+        self.all.lock().term
     }
 
     /// Extends the group's lease, unless its expiry has been decided. Tells whether it did.
-    pub fn hear(&self, term: u64, map: &Map, group: &Name, party: &Party) -> Result<bool, NotLeader> {
-        let mut table = self.table.lock();
-        table.enter(term)?;
-        let Some(contact) = table.contact(map, group, party).filter(|contact| !contact.expiring) else {
+    pub fn record_renewal(
+        &self,
+        term: u64,
+        map: &Map,
+        group: &Name,
+        group_state: &GroupState,
+    ) -> Result<bool, NotLeader> {
+        let mut all = self.all.lock();
+        all.enter(term)?;
+        let Some(contact) = all.contact(map, group, group_state).filter(|contact| !contact.expiring) else {
             return Ok(false);
         };
-        (contact.heard, contact.spoke) = (Instant::now(), true);
+        contact.heard = Instant::now();
+        contact.spoke = true;
         Ok(true)
     }
 
     pub fn publish(&self, map: &Map, group: &Name, report: &str) {
-        let Table { maps, last_report, .. } = &mut *self.table.lock();
+        let Contacts { maps, last_report, .. } = &mut *self.all.lock();
         let Some(contact) = maps.get_mut(&map.number).and_then(|groups| groups.get_mut(group)) else {
             return;
         };
@@ -102,80 +109,83 @@ impl Leases {
 
     /// The reports published since `cursor`, and the cursor to ask with next.
     pub fn reports(&self, map: &Map, cursor: u64) -> (BTreeMap<String, String>, u64) {
-        let table = self.table.lock();
-        let cursor = if cursor > table.last_report { 0 } else { cursor };
-        let newer = table.maps.get(&map.number).into_iter().flatten().filter_map(|(group, contact)| {
+        let all = self.all.lock();
+        let cursor = if cursor > all.last_report { 0 } else { cursor };
+        let newer = all.maps.get(&map.number).into_iter().flatten().filter_map(|(group, contact)| {
             let (_, report) = contact.report.as_ref().filter(|(number, _)| *number > cursor)?;
             Some((group.to_string(), report.clone()))
         });
-        (newer.collect(), table.last_report)
+        (newer.collect(), all.last_report)
     }
 
     /// Starts every lease afresh: the leader was not listening, so silence proves nothing.
-    pub fn pardon(&self) {
-        let mut table = self.table.lock();
-        for contact in table.maps.values_mut().flat_map(BTreeMap::values_mut) {
-            (contact.heard, contact.spoke) = (Instant::now(), false);
+    pub fn extend_all(&self) {
+        let mut all = self.all.lock();
+        for contact in all.maps.values_mut().flat_map(BTreeMap::values_mut) {
+            contact.heard = Instant::now();
+            contact.spoke = false;
         }
     }
 
     /// What should be logged now. Whatever was decided and has not taken effect is decided again.
-    pub fn judge(&self, term: u64, state: &State) -> Vec<stored::Verdicts> {
-        let mut table = self.table.lock();
-        if table.enter(term).is_err() {
+    pub fn decide(&self, term: u64, state: &State) -> Vec<stored::LeaseEvents> {
+        let mut all = self.all.lock();
+        if all.enter(term).is_err() {
             return Vec::new();
         }
-        let (mut all, mut kept) = (Vec::new(), BTreeMap::new());
+        let mut decided = Vec::new();
+        let mut kept = BTreeMap::new();
         for map in state.maps.values().filter(|map| map.mode != Mode::Table) {
-            let mut verdicts = Vec::new();
-            for (group, party) in map.ledger.parties() {
-                let Some(contact) = table.contact(map, group, party) else { continue };
-                if let Some(finding) = contact.judge(map, party) {
-                    verdicts.push(Verdict {
+            let mut events = Vec::new();
+            for (group, group_state) in map.ledger.groups() {
+                let Some(contact) = all.contact(map, group, group_state) else { continue };
+                if let Some(liveness) = contact.decide(map, group_state) {
+                    events.push(LeaseEvent {
                         group: group.to_string(),
                         session: contact.session,
-                        finding: finding.into(),
+                        liveness: liveness.into(),
                     });
                 }
             }
-            let mut contacts = table.maps.remove(&map.number).unwrap_or_default();
+            let mut contacts = all.maps.remove(&map.number).unwrap_or_default();
             contacts.retain(|group, contact| {
-                contact.session > state.meta.counter || map.ledger.party(group).is_some()
+                contact.session > state.meta.counter || map.ledger.group(group).is_some()
             });
             kept.insert(map.number, contacts);
-            all.extend((!verdicts.is_empty()).then(|| stored::Verdicts {
+            decided.extend((!events.is_empty()).then(|| stored::LeaseEvents {
                 map: map.name.to_string(),
                 term,
-                verdicts,
+                events,
             }));
         }
         // What is left belongs to maps that were deleted, or that are newer than `state`.
-        kept.extend(table.maps.split_off(&(state.meta.counter + 1)));
-        table.maps = kept;
-        all
+        kept.extend(all.maps.split_off(&(state.meta.counter + 1)));
+        all.maps = kept;
+        decided
     }
 }
 
 impl Contact {
-    fn judge(&mut self, map: &Map, party: &Party) -> Option<Finding> {
+    fn decide(&mut self, map: &Map, group_state: &GroupState) -> Option<Liveness> {
         let quiet_for = |millis| self.heard.elapsed() >= Duration::from_millis(millis);
-        let lease_ms = match party.health() {
-            Health::Up | Health::Silent => party.record.lease_ms,
+        let lease_ms = match group_state.health() {
+            Health::Up | Health::Silent => group_state.record.lease_ms,
             Health::Restarting => map.info.grace_ms,
             Health::Unattached => map.info.lease_ms,
         };
         if map.mode == Mode::Leased {
             self.expiring |= quiet_for(lease_ms);
-            return self.expiring.then_some(Finding::Expired);
+            return self.expiring.then_some(Liveness::Expired);
         }
         // A durable group keeps what it holds for ever. Only one with nothing is forgotten.
-        match party.record.silent {
-            _ if party.place() == Place::Left && quiet_for(lease_ms + map.info.grace_ms) => {
-                Some(Finding::Expired)
+        match group_state.record.silent {
+            _ if group_state.place() == Place::Left && quiet_for(lease_ms + map.info.grace_ms) => {
+                Some(Liveness::Expired)
             }
-            true => (self.spoke && !quiet_for(lease_ms)).then_some(Finding::Heard),
-            false => (quiet_for(lease_ms) && (party.health() == Health::Up || party.has_flights()))
-                .then_some(Finding::Silent),
+            true => (self.spoke && !quiet_for(lease_ms)).then_some(Liveness::Heard),
+            false => (quiet_for(lease_ms)
+                && (group_state.health() == Health::Up || group_state.has_handoffs_in_flight()))
+            .then_some(Liveness::Silent),
         }
     }
 }

@@ -1,23 +1,39 @@
 //! The controller's Prometheus metrics.
 
 use prometheus_client::{
-    metrics::{family::Family, gauge::Gauge},
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
-use shardwright_proto::model::{Mode, Step};
+use shardwright_proto::{
+    Error,
+    model::{Mode, Step},
+};
 
-use super::dispatch::Service;
+use super::replicated::ReplicatedState;
 
-impl Service {
+/// What a node counts as it runs. Every other metric is read from the state when it is asked for.
+#[derive(Default)]
+pub(crate) struct Metrics {
+    requests: Family<[(&'static str, &'static str); 2], Counter>,
+    pub lease_expiries: Counter,
+}
+
+impl Metrics {
+    pub fn count_request(&self, path: &'static str, error: Option<&Error>) {
+        let method = path.rsplit('/').next().unwrap_or(path);
+        let code = error.map_or("ok", |error| error.code.as_str());
+        self.requests.get_or_create(&[("method", method), ("code", code)]).inc();
+    }
+
     /// The metrics in the text format. Those of maps come from the leader alone, so sums over nodes are right.
-    pub fn render_metrics(&self) -> String {
+    pub fn render(&self, state: &ReplicatedState) -> String {
         let mut registry = Registry::with_prefix("shardwright");
-        self.replica.register_metrics(&mut registry);
-        registry.register("requests", "Requests by method and result", self.counters.requests.clone());
+        state.replica.register_metrics(&mut registry);
+        registry.register("requests", "Requests by method and result", self.requests.clone());
         registry.register(
             "lease_expiries",
             "Groups whose lease this node ended",
-            self.counters.lease_expiries.clone(),
+            self.lease_expiries.clone(),
         );
         let mut gauges = |name, help| {
             let family = Family::<Vec<(&'static str, String)>, Gauge>::default();
@@ -32,8 +48,9 @@ impl Service {
         let handoffs = gauges("handoffs", "Orders that have not been acknowledged, by step");
         let oldest = gauges("handoff_oldest_seconds", "The age of the oldest such order, by step");
 
-        let (snapshot, now, leads) =
-            (self.published.latest(), self.host.unix_millis(), self.replica.status().is_leader());
+        let snapshot = state.local();
+        let now = state.host.unix_millis();
+        let leads = state.replica.status().is_leader();
         for map in snapshot.state.maps.values().filter(|_| leads) {
             // Names hold nothing that a label would have to escape.
             let label = vec![("map", map.name.to_string())];
@@ -47,7 +64,7 @@ impl Service {
                 .get_or_create(&label)
                 .set(entries().filter(|it| it.target.is_some() && !it.is_served()).count() as i64);
             down.get_or_create(&label)
-                .set(map.ledger.parties().filter(|(_, it)| it.is_down() && it.has_shards()).count() as i64);
+                .set(map.ledger.groups().filter(|(_, it)| it.is_down() && it.has_shards()).count() as i64);
             for step in [Step::Prepare, Step::Release, Step::Acquire, Step::Drop] {
                 let times = || {
                     entries().flat_map(|entry| entry.orders()).filter(|it| it.step == step).map(|it| it.since)

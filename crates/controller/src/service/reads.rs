@@ -22,12 +22,12 @@ const MAX_PAGE_BYTES: usize = 8 << 20;
 const HEAVY_SHARDS: u32 = 16_384;
 
 /// Runs work that grows with the size of `map`.
-pub(super) fn sized<T>(map: &machine::Map, work: impl FnOnce() -> T) -> T {
+pub(super) fn offload_if_large<T>(map: &machine::Map, work: impl FnOnce() -> T) -> T {
     if map.info.shards > HEAVY_SHARDS { blocking(work) } else { work() }
 }
 
 fn packed(snapshot: &Snapshot, map: &machine::Map, version: u64) -> Result<Config> {
-    sized(map, || {
+    offload_if_large(map, || {
         Ok(pack_config(&history::config(&*snapshot.rows, map, version)?, version, map.info.generation))
     })
 }
@@ -40,13 +40,13 @@ impl Handle for QueryRequest {
     /// A version never changes, so any node that has it may give it.
     fn answer_anywhere(&self, service: &Service) -> Option<Result<Config>> {
         let version = u64::try_from(self.version?).ok()?;
-        let snapshot = service.published.latest();
+        let snapshot = service.state.local();
         let map = snapshot.state.map(&self.map).ok().filter(|_| snapshot.state.is_ready())?;
         (version <= map.info.version).then(|| packed(&snapshot, map, version))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Config> {
-        let snapshot = service.read().await?;
+        let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
         let version = match self.version {
             None | Some(-1) => map.info.version,
@@ -67,8 +67,10 @@ impl Handle for DiffRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Difference> {
-        let snapshot = service.read().await?;
-        let (map, from, to) = (snapshot.state.map(&self.map)?, self.from, self.to);
+        let snapshot = service.state.read().await?;
+        let map = snapshot.state.map(&self.map)?;
+        let from = self.from;
+        let to = self.to;
         let config = |version| history::config(&*snapshot.rows, map, version);
         blocking(|| Ok(Difference { from, to, delta: Some((&config(from)?.delta_to(&config(to)?)).into()) }))
     }
@@ -93,7 +95,7 @@ impl Handle for HistoryRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<HistoryPage> {
-        let snapshot = service.read().await?;
+        let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
         self.shard.map_or(Ok(()), |shard| map.check_shard(shard))?;
         let limit =
@@ -101,7 +103,8 @@ impl Handle for HistoryRequest {
         let versions =
             map.info.oldest_version.max(1)..self.before.unwrap_or(u64::MAX).min(map.info.version + 1);
         blocking(|| {
-            let (mut page, mut bytes) = (HistoryPage::default(), 0);
+            let mut page = HistoryPage::default();
+            let mut bytes = 0;
             for version in versions.rev() {
                 if page.events.len() == limit || bytes >= MAX_PAGE_BYTES {
                     page.next = Some(version + 1);
@@ -124,7 +127,7 @@ impl Handle for GetMapRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Map> {
-        Ok(service.read().await?.state.map(&self.map)?.info.clone())
+        Ok(service.state.read().await?.state.map(&self.map)?.info.clone())
     }
 }
 
@@ -134,6 +137,8 @@ impl Handle for ListMapsRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<MapList> {
-        Ok(MapList { maps: service.read().await?.state.maps.values().map(|map| map.info.clone()).collect() })
+        Ok(MapList {
+            maps: service.state.read().await?.state.maps.values().map(|map| map.info.clone()).collect(),
+        })
     }
 }

@@ -12,7 +12,7 @@ use shardwright_proto::{
 
 use super::{
     dispatch::{Handle, Service},
-    reads::sized,
+    reads::offload_if_large,
 };
 use crate::{failure::Result, ledger::Entry, machine::Map};
 
@@ -29,7 +29,11 @@ pub(super) fn route(map: &Map, shard: Shard) -> Route<'_> {
 
 fn servers<'a>(map: &'a Map, group: &Name) -> &'a [String] {
     let listed = map.config.group(group).map(|group| &group.servers);
-    map.ledger.party(group).map(|party| &party.record.servers).or(listed).map_or(&[], Vec::as_slice)
+    map.ledger
+        .group(group)
+        .map(|group_state| &group_state.record.servers)
+        .or(listed)
+        .map_or(&[], Vec::as_slice)
 }
 
 fn listing(map: &Map, group: &Name) -> (String, v1::Servers) {
@@ -38,7 +42,7 @@ fn listing(map: &Map, group: &Name) -> (String, v1::Servers) {
 
 pub(super) fn all(map: &Map) -> v1::Routes {
     let groups =
-        map.config.groups().map(|(group, _)| group).chain(map.ledger.parties().map(|(group, _)| group));
+        map.config.groups().map(|(group, _)| group).chain(map.ledger.groups().map(|(group, _)| group));
     let (holders, epochs): (Vec<_>, _) = (0..map.info.shards).map(|shard| route(map, shard)).unzip();
     v1::Routes {
         version: map.info.version,
@@ -51,7 +55,9 @@ pub(super) fn all(map: &Map) -> v1::Routes {
 
 /// What differs between two states of one map, if anything that a router cares about does.
 pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
-    let (mut shards, mut servers, mut removed) = (Vec::new(), BTreeMap::new(), Vec::new());
+    let mut shards = Vec::new();
+    let mut servers = BTreeMap::new();
+    let mut removed = Vec::new();
     if new.mode == Mode::Table {
         let delta = old.config.delta_to(&new.config);
         shards.extend(delta.moves.iter().map(|step| step.shard));
@@ -61,7 +67,7 @@ pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
     let rerouted =
         new.ledger.entries_since(&old.ledger).filter(|&(_, old, new)| route_in(old) != route_in(new));
     shards.extend(rerouted.map(|(shard, ..)| shard));
-    for (group, before, after) in new.ledger.parties_since(&old.ledger) {
+    for (group, before, after) in new.ledger.groups_since(&old.ledger) {
         match after {
             None => removed.push(group.to_string()),
             Some(after) if before.is_some_and(|before| before.record.servers == after.record.servers) => {}
@@ -72,7 +78,8 @@ pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
         let (holder, epoch) = route(new, shard);
         v1::RouteChange { shard, holder: holder.map(Name::to_string).unwrap_or_default(), epoch }
     };
-    let (version, generation) = (new.info.version, new.info.generation);
+    let version = new.info.version;
+    let generation = new.info.generation;
     let changes: Vec<_> = shards.into_iter().map(change).collect();
     let is_same =
         changes.is_empty() && servers.is_empty() && removed.is_empty() && version == old.info.version;
@@ -85,9 +92,9 @@ impl Handle for v1::RoutesRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Routes> {
-        let snapshot = service.read().await?;
+        let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
-        Ok(sized(map, || all(map)))
+        Ok(offload_if_large(map, || all(map)))
     }
 }
 
@@ -97,7 +104,7 @@ impl Handle for v1::LocateRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Location> {
-        let snapshot = service.read().await?;
+        let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
         let shard = shard_of_key(&self.key, map.info.shards);
         let (holder, epoch) = route(map, shard);

@@ -12,12 +12,12 @@ use shardwright_proto::{
 
 use super::{
     dispatch::{Handle, Service},
-    reads::sized,
+    reads::offload_if_large,
     routes::route,
 };
 use crate::{
     failure::Result,
-    ledger::{Entry, Obstacle, Party},
+    ledger::{Entry, GroupState, Obstacle},
     machine::Map,
 };
 
@@ -29,10 +29,10 @@ impl Handle for v1::StatusRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Status> {
-        let snapshot = service.read().await?;
+        let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
-        let now = service.host.unix_millis().max(snapshot.unix_millis);
-        Ok(sized(map, || status(map, service.leases.reports(map, 0).0, now)))
+        let now = service.state.host.unix_millis().max(snapshot.unix_millis);
+        Ok(offload_if_large(map, || status(map, service.leases.reports(map, 0).0, now)))
     }
 }
 
@@ -40,9 +40,9 @@ fn status(map: &Map, reports: BTreeMap<String, String>, now: u64) -> v1::Status 
     let holders = Packer::assignment((0..map.info.shards).map(|shard| route(map, shard).0));
     let unsettled: Vec<_> =
         map.ledger.unsettled().filter_map(|shard| Some((shard, map.ledger.entry(shard)?))).collect();
-    let (flying, waiting): (Vec<_>, Vec<_>) =
+    let (in_flight, waiting): (Vec<_>, Vec<_>) =
         unsettled.iter().partition(|(_, entry)| active_order(entry).is_some());
-    let listed = flying.iter().chain(&waiting).take(MAX_HANDOFFS_LISTED);
+    let listed = in_flight.iter().chain(&waiting).take(MAX_HANDOFFS_LISTED);
     let mut status = v1::Status {
         map: Some(map.info.clone()),
         settled: unsettled.is_empty(),
@@ -50,7 +50,7 @@ fn status(map: &Map, reports: BTreeMap<String, String>, now: u64) -> v1::Status 
         groups: groups(map, &holders, reports),
         holders: Some(holders),
         handoffs: listed.map(|&&(shard, entry)| handoff(map, shard, entry, now)).collect(),
-        in_flight: flying.len() as u32,
+        in_flight: in_flight.len() as u32,
         unserved: unsettled.iter().filter(|(_, entry)| entry.target.is_some() && !entry.is_served()).count()
             as u32,
         unsettled: unsettled.into_iter().map(|(shard, _)| shard).collect(),
@@ -74,19 +74,21 @@ fn groups(
         listed().zip(tally(&map.config.packed_owners(), map.config.group_count())).collect();
     let held: BTreeMap<_, _> =
         holders.groups.iter().map(String::as_str).zip(tally(&holders.shards, holders.groups.len())).collect();
-    let names: BTreeSet<_> = listed().chain(map.ledger.parties().map(|(name, _)| name)).collect();
+    let names: BTreeSet<_> = listed().chain(map.ledger.groups().map(|(name, _)| name)).collect();
     let describe = |name: &Name| {
-        let (group, party) = (map.config.group(name), map.ledger.party(name));
-        let servers = party.map(|party| &party.record.servers).or(group.map(|group| &group.servers));
+        let group = map.config.group(name);
+        let group_state = map.ledger.group(name);
+        let servers =
+            group_state.map(|group_state| &group_state.record.servers).or(group.map(|group| &group.servers));
         v1::GroupStatus {
             name: name.to_string(),
             servers: servers.cloned().unwrap_or_default(),
             weight: group.map_or(0, |group| group.weight),
-            place: party.map_or(Place::Joined, Party::place).into(),
-            health: party.map_or(Health::Unattached, Party::health).into(),
+            place: group_state.map_or(Place::Joined, GroupState::place).into(),
+            health: group_state.map_or(Health::Unattached, GroupState::health).into(),
             target: targets.get(name).copied().unwrap_or(0),
             held: held.get(name.as_str()).copied().unwrap_or(0),
-            orders: party.map_or(0, Party::order_count) as u32,
+            orders: group_state.map_or(0, GroupState::order_count) as u32,
             unfinished: map.ledger.unfinished(name) as u32,
             report: reports.remove(name.as_str()).unwrap_or_default(),
         }
@@ -96,7 +98,8 @@ fn groups(
 
 /// The order that the shard waits on. Dropping what was only staged matters just when the target owes it.
 fn active_order(entry: &Entry) -> Option<crate::ledger::Order<'_>> {
-    let matters = |group: &Name| entry.debts.iter().any(|debt| debt.group == *group && !debt.staged);
+    let matters =
+        |group: &Name| entry.pending_drops.iter().any(|pending| pending.group == *group && !pending.staged);
     entry
         .orders()
         .find(|it| it.step != Step::Drop || matters(it.group) || Some(it.group) == entry.target.as_ref())
@@ -104,8 +107,8 @@ fn active_order(entry: &Entry) -> Option<crate::ledger::Order<'_>> {
 
 fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
     let text = |name: Option<&Name>| name.map(Name::to_string).unwrap_or_default();
-    let health = |group: &Name| map.ledger.party(group).map_or(Health::Unattached, Party::health);
-    let is_down = |group: &&Name| map.ledger.party(group).is_some_and(Party::is_down);
+    let health = |group: &Name| map.ledger.group(group).map_or(Health::Unattached, GroupState::health);
+    let is_down = |group: &&Name| map.ledger.group(group).is_some_and(GroupState::is_down);
     let order = active_order(entry);
     let (waits_on, waits_for) = match (order, map.ledger.obstacle(entry.holder_name(), entry.target.as_ref()))
     {
@@ -127,7 +130,7 @@ fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
             (Some(group.clone()), format!("{group} to finish other hand-offs"))
         }
         (_, Some(Obstacle::Paused)) => (None, "`shardwright resume`".to_owned()),
-        (_, Some(Obstacle::Embargo)) => (None, "leases from before the restore to end".to_owned()),
+        (_, Some(Obstacle::OldLeases)) => (None, "leases from before the restore to end".to_owned()),
         (_, Some(Obstacle::TooFewGroups { present, wanted })) => {
             (None, format!("{wanted} groups; {present} are there"))
         }
@@ -149,13 +152,14 @@ fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
         age_ms: order.map_or(0, |order| now.saturating_sub(order.since)),
         waits_on: text(waits_on.as_ref()),
         waits_for,
-        error: entry.setback.as_ref().map(|setback| setback.error.clone()),
+        error: entry.failure.as_ref().map(|failure| failure.error.clone()),
     }
 }
 
 fn verdict(map: &Map, status: &v1::Status) -> String {
-    let (shards, left) = (map.info.shards, status.unsettled.len());
-    let is_down = |group: &&v1::GroupStatus| map.ledger.party(&group.name).is_some_and(Party::is_down);
+    let shards = map.info.shards;
+    let left = status.unsettled.len();
+    let is_down = |group: &&v1::GroupStatus| map.ledger.group(&group.name).is_some_and(GroupState::is_down);
     let down: Vec<_> = status.groups.iter().filter(is_down).filter(|it| it.held + it.target > 0).collect();
     let stranded: u32 = down.iter().map(|group| group.held).sum();
     let unassigned = map.config.targets().filter(Option::is_none).count();

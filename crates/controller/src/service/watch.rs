@@ -15,11 +15,11 @@ use shardwright_proto::{
 };
 use shardwright_replica::Status;
 use tokio::{
-    sync::{OwnedSemaphorePermit, watch},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{Duration, sleep},
 };
 
-use super::{dispatch::Service, reads::sized, routes};
+use super::{dispatch::Service, reads::offload_if_large, routes};
 use crate::{
     failure::{Failure, Result},
     machine::{Map, Snapshot, Topic, history},
@@ -28,8 +28,27 @@ use crate::{
 /// A watch outlasts an election, but not this long without a leader.
 const LEADERLESS_LIMIT: Duration = Duration::from_secs(2);
 
+const MAX_WATCHES: usize = 100_000;
+
+/// Bounds the watches that are open on this node.
+pub(super) struct WatchLimit(Arc<Semaphore>);
+
+impl Default for WatchLimit {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_WATCHES)))
+    }
+}
+
+impl WatchLimit {
+    fn take_slot(&self) -> std::result::Result<OwnedSemaphorePermit, Error> {
+        self.0.clone().try_acquire_owned().map_err(|_| {
+            Error::new(Code::Overloaded, "this node has too many watches").with_help("use another node")
+        })
+    }
+}
+
 /// Follows one generation of one map on this node.
-struct Follower {
+struct Watcher {
     service: Arc<Service>,
     /// The map as the leader had it when the watch began.
     start: v1::Map,
@@ -39,15 +58,13 @@ struct Follower {
     _slot: OwnedSemaphorePermit,
 }
 
-impl Follower {
+impl Watcher {
     async fn new(service: &Arc<Service>, caller: &Caller, map: String) -> std::result::Result<Self, Error> {
         let start = service.call(caller, v1::GetMapRequest { map }).await?;
-        let full =
-            |_| Error::new(Code::Overloaded, "this node has too many watches").with_help("use another node");
         Ok(Self {
-            _slot: service.watches.clone().try_acquire_owned().map_err(full)?,
-            changes: service.published.subscribe(Topic::Map(Name::new(&start.name)?)),
-            status: service.replica.watch_status(),
+            _slot: service.watch_limit.take_slot()?,
+            changes: service.state.published.subscribe(Topic::Map(Name::new(&start.name)?)),
+            status: service.node().watch_status(),
             service: service.clone(),
             caught_up: false,
             start,
@@ -61,7 +78,7 @@ impl Follower {
     ) -> Result<T> {
         loop {
             self.changes.mark_unchanged();
-            let snapshot = self.service.published.latest();
+            let snapshot = self.service.state.local();
             let map = snapshot.state.map(&self.start.name);
             let position = |info: &v1::Map| (info.generation, info.revision);
             self.caught_up |= map.as_ref().is_ok_and(|map| position(&map.info) >= position(&self.start));
@@ -89,47 +106,44 @@ impl Follower {
 
 pub(super) type Streamed<T> = std::result::Result<T, Error>;
 
-impl Service {
-    pub async fn watch(
-        self: &Arc<Self>,
-        caller: &Caller,
-        request: v1::WatchRequest,
-    ) -> Streamed<impl Stream<Item = Streamed<v1::Event>> + use<>> {
-        let mut follower = Follower::new(self, caller, request.map).await?;
-        let first = request.after.unwrap_or(follower.start.version).saturating_add(1);
-        let check = |_: &Snapshot, map: &Arc<Map>| {
-            map.check_generation(request.generation)?;
-            Ok(Some(history::check_kept(map, first.min(map.info.version))?))
+/// Gives an event for each new version of a map.
+pub async fn watch_configs(
+    service: &Arc<Service>,
+    caller: &Caller,
+    request: v1::WatchRequest,
+) -> Streamed<impl Stream<Item = Streamed<v1::Event>> + use<>> {
+    let mut watcher = Watcher::new(service, caller, request.map).await?;
+    let first = request.after.unwrap_or(watcher.start.version).saturating_add(1);
+    let check = |_: &Snapshot, map: &Arc<Map>| {
+        map.check_generation(request.generation)?;
+        Ok(Some(history::check_kept(map, first.min(map.info.version))?))
+    };
+    watcher.next(check).await.map_err(|failure| service.state.to_error(failure))?;
+
+    Ok(try_unfold((watcher, first), |(mut watcher, version)| async move {
+        let read = |snapshot: &Snapshot, map: &Arc<Map>| {
+            (version <= map.info.version).then(|| history::event(&*snapshot.rows, map, version)).transpose()
         };
-        follower.next(check).await.map_err(|failure| self.explain(failure))?;
+        let event = watcher.next(read).await.map_err(|failure| watcher.service.state.to_error(failure))?;
+        Ok(Some((event, (watcher, version + 1))))
+    }))
+}
 
-        Ok(try_unfold((follower, first), |(mut follower, version)| async move {
-            let read = |snapshot: &Snapshot, map: &Arc<Map>| {
-                (version <= map.info.version)
-                    .then(|| history::event(&*snapshot.rows, map, version))
-                    .transpose()
-            };
-            let event = follower.next(read).await.map_err(|failure| follower.service.explain(failure))?;
-            Ok(Some((event, (follower, version + 1))))
-        }))
-    }
-
-    /// Changes that come faster than the reader takes them are merged.
-    pub async fn watch_routes(
-        self: &Arc<Self>,
-        caller: &Caller,
-        request: v1::RoutesRequest,
-    ) -> Streamed<impl Stream<Item = Streamed<v1::RoutesEvent>> + use<>> {
-        let follower = Follower::new(self, caller, request.map).await?;
-        Ok(try_unfold((follower, None::<Arc<Map>>), |(mut follower, mut seen)| async move {
-            let read = |_: &Snapshot, map: &Arc<Map>| {
-                Ok(match seen.replace(map.clone()) {
-                    None => Some(Kind::Routes(sized(map, || routes::all(map)))),
-                    Some(old) => routes::changes(&old, map).map(Kind::Changes),
-                })
-            };
-            let kind = follower.next(read).await.map_err(|failure| follower.service.explain(failure))?;
-            Ok(Some((v1::RoutesEvent { kind: Some(kind) }, (follower, seen))))
-        }))
-    }
+/// Changes that come faster than the reader takes them are merged.
+pub async fn watch_routes(
+    service: &Arc<Service>,
+    caller: &Caller,
+    request: v1::RoutesRequest,
+) -> Streamed<impl Stream<Item = Streamed<v1::RoutesEvent>> + use<>> {
+    let watcher = Watcher::new(service, caller, request.map).await?;
+    Ok(try_unfold((watcher, None::<Arc<Map>>), |(mut watcher, mut seen)| async move {
+        let read = |_: &Snapshot, map: &Arc<Map>| {
+            Ok(match seen.replace(map.clone()) {
+                None => Some(Kind::Routes(offload_if_large(map, || routes::all(map)))),
+                Some(old) => routes::changes(&old, map).map(Kind::Changes),
+            })
+        };
+        let kind = watcher.next(read).await.map_err(|failure| watcher.service.state.to_error(failure))?;
+        Ok(Some((v1::RoutesEvent { kind: Some(kind) }, (watcher, seen))))
+    }))
 }

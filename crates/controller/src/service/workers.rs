@@ -32,8 +32,8 @@ impl Handle for v1::RenewRequest {
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
         let is_deluded =
-            Bug::RenewOnDeposedLeader.is_planted() && service.leases.term() == service.replica.status().term;
-        is_deluded.then(|| service.renew(self, &service.published.latest().state, service.leases.term()))
+            Bug::RenewOnDeposedLeader.is_planted() && service.leases.term() == service.node().status().term;
+        is_deluded.then(|| renew(service, self, &service.state.local().state, service.leases.term()))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {
@@ -45,45 +45,40 @@ impl Handle for v1::RenewRequest {
             .into());
         }
         // Heard at once as well, so that a slow barrier does not count against the worker.
-        let term = service.replica.status().term;
-        service.hear(self, &service.published.latest().state, term).ok();
-        let (snapshot, term) = service.read_in_term().await?;
-        service.renew(self, &snapshot.state, term)
+        let term = service.node().status().term;
+        record_renewal(service, self, &service.state.local().state, term).ok();
+        let (snapshot, term) = service.state.read_in_term().await?;
+        renew(service, self, &snapshot.state, term)
     }
 }
 
-impl Service {
-    fn hear(&self, request: &v1::RenewRequest, state: &State, term: u64) -> Result<Place> {
-        let (map, group) = (state.map(&request.map)?, Name::new(&request.group)?);
-        let party = map.attached(&group, request.incarnation)?;
-        if self.leases.hear(term, map, &group, party)? {
-            Ok(party.place())
-        } else {
-            Err(map.lease_lost(&group).into())
-        }
+fn record_renewal(service: &Service, request: &v1::RenewRequest, state: &State, term: u64) -> Result<Place> {
+    let map = state.map(&request.map)?;
+    let group = Name::new(&request.group)?;
+    let group_state = map.attached(&group, request.incarnation)?;
+    if service.leases.record_renewal(term, map, &group, group_state)? {
+        Ok(group_state.place())
+    } else {
+        Err(map.lease_lost(&group).into())
     }
+}
 
-    fn renew(&self, request: &v1::RenewRequest, state: &State, term: u64) -> Result<v1::Standing> {
-        let place = self.hear(request, state, term)?;
-        if !request.report.is_empty() {
-            self.leases.publish(state.map(&request.map)?, &Name::new(&request.group)?, &request.report);
-        }
-        Ok(v1::Standing { place: place.into() })
+fn renew(service: &Service, request: &v1::RenewRequest, state: &State, term: u64) -> Result<v1::Standing> {
+    let place = record_renewal(service, request, state, term)?;
+    if !request.report.is_empty() {
+        service.leases.publish(state.map(&request.map)?, &Name::new(&request.group)?, &request.report);
     }
+    Ok(v1::Standing { place: place.into() })
+}
 
-    pub fn pending_orders(&self, map: &str) -> Vec<v1::Order> {
-        self.published.latest().state.map(map).map(|map| all_orders(map, 0).orders).unwrap_or_default()
-    }
-
-    /// Waits for `changes`, and tells whether it came before `deadline`.
-    async fn long_poll(&self, changes: &mut watch::Receiver<()>, deadline: Instant) -> Result<bool> {
-        tokio::select! {
-            biased;
-            () = sleep_until(deadline) => Ok(false),
-            _ = changes.changed() => Ok(true),
-            () = self.closing.cancelled() => Ok(false),
-            () = self.deposed() => Err(Failure::NotLeader),
-        }
+/// Waits for `changes`, and tells whether it came before `deadline`.
+async fn long_poll(service: &Service, changes: &mut watch::Receiver<()>, deadline: Instant) -> Result<bool> {
+    tokio::select! {
+        biased;
+        () = sleep_until(deadline) => Ok(false),
+        _ = changes.changed() => Ok(true),
+        () = service.closing.cancelled() => Ok(false),
+        () = service.state.deposed() => Err(Failure::NotLeader),
     }
 }
 
@@ -99,22 +94,22 @@ fn page<'a>(
 ) -> v1::Orders {
     let orders = orders.take(MAX_ORDERS).map(|(shard, order)| {
         cursor = order.number;
-        let peer = order.peer.and_then(|peer| map.ledger.party(peer));
+        let peer = order.peer.and_then(|peer| map.ledger.group(peer));
         v1::Order {
             group: order.group.to_string(),
             shard,
             epoch: order.epoch,
             step: order.step.into(),
             peer: order.peer.map(Name::to_string).unwrap_or_default(),
-            servers: peer.map(|party| party.record.servers.clone()).unwrap_or_default(),
+            servers: peer.map(|group_state| group_state.record.servers.clone()).unwrap_or_default(),
         }
     });
     v1::Orders { orders: orders.collect(), cursor, place: place.into() }
 }
 
-fn all_orders(map: &Map, cursor: u64) -> v1::Orders {
+pub fn all_orders(map: &Map, cursor: u64) -> v1::Orders {
     let each =
-        map.ledger.parties().flat_map(|(group, _)| map.ledger.orders_of(group, cursor).take(MAX_ORDERS));
+        map.ledger.groups().flat_map(|(group, _)| map.ledger.orders_of(group, cursor).take(MAX_ORDERS));
     let mut orders: Vec<_> = each.collect();
     orders.sort_unstable_by_key(|(_, order)| order.number);
     page(map, orders.into_iter(), cursor, Place::Joined)
@@ -127,29 +122,29 @@ impl Handle for v1::OrdersRequest {
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Orders> {
         let deadline = deadline(self.wait_ms);
-        let map = service.read().await?.state.map(&self.map)?.clone();
+        let map = service.state.read().await?.state.map(&self.map)?.clone();
         map.check_has_handoffs()?;
         if self.group.is_empty() {
             return Ok(all_orders(&map, self.cursor));
         }
 
         let group = Name::new(&self.group)?;
-        let mut changes = service.published.subscribe(Topic::Group(map.name.clone(), group.clone()));
+        let mut changes = service.state.published.subscribe(Topic::Group(map.name.clone(), group.clone()));
         drop(map);
         let mut known_place = self.place;
         loop {
             let orders = {
-                let snapshot = service.published.latest();
+                let snapshot = service.state.local();
                 let map = snapshot.state.map(&self.map)?;
                 if self.incarnation != 0 {
                     map.attached(&group, self.incarnation)?;
                 }
-                let place = map.ledger.party(&group).map_or(Place::Left, |party| party.place());
+                let place = map.ledger.group(&group).map_or(Place::Left, |group_state| group_state.place());
                 page(map, map.ledger.orders_of(&group, self.cursor), self.cursor, place)
             };
             let is_news =
                 !orders.orders.is_empty() || *known_place.get_or_insert(orders.place) != orders.place;
-            if is_news || !service.long_poll(&mut changes, deadline).await? {
+            if is_news || !long_poll(service, &mut changes, deadline).await? {
                 return Ok(orders);
             }
         }
@@ -162,11 +157,12 @@ impl Handle for v1::ReportsRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Reports> {
-        let (deadline, mut changes) = (deadline(self.wait_ms), service.leases.reported.subscribe());
-        let map = service.read().await?.state.map(&self.map)?.clone();
+        let deadline = deadline(self.wait_ms);
+        let mut changes = service.leases.reported.subscribe();
+        let map = service.state.read().await?.state.map(&self.map)?.clone();
         loop {
             let (reports, cursor) = service.leases.reports(&map, self.cursor);
-            if !reports.is_empty() || !service.long_poll(&mut changes, deadline).await? {
+            if !reports.is_empty() || !long_poll(service, &mut changes, deadline).await? {
                 return Ok(v1::Reports { reports, cursor });
             }
         }

@@ -8,7 +8,10 @@ use shardwright_proto::{
     v1::*,
 };
 
-use super::dispatch::{Handle, Service, encode, open};
+use super::{
+    dispatch::{Handle, Service},
+    replicated::{decode_reply, encode_operation},
+};
 use crate::{failure::Result, machine::preview};
 
 const MAX_CLIENT_ID_BYTES: usize = 256;
@@ -21,20 +24,18 @@ fn check_length(what: &str, text: &str, limit: usize) -> Result<()> {
     Err(Error::new(Code::TooLarge, format!("{what} may be up to {limit} bytes; nothing was changed")).into())
 }
 
-impl Service {
-    pub(super) async fn write<R: Rpc>(
-        &self,
-        caller: &Caller,
-        request: &R,
-        kind: fn(R) -> Kind,
-    ) -> Result<R::Reply> {
-        let mut request = request.clone();
-        let id = request.request_id().and_then(Option::take).filter(|id| !id.client.is_empty());
-        if let Some(id) = &id {
-            check_length("a client id or Idempotency-Key", &id.client, MAX_CLIENT_ID_BYTES)?;
-        }
-        self.propose(&caller.actor, id, encode(kind(request))).await
+async fn write<R: Rpc>(
+    service: &Service,
+    caller: &Caller,
+    request: &R,
+    kind: fn(R) -> Kind,
+) -> Result<R::Reply> {
+    let mut request = request.clone();
+    let id = request.request_id().and_then(Option::take).filter(|id| !id.client.is_empty());
+    if let Some(id) = &id {
+        check_length("a client id or Idempotency-Key", &id.client, MAX_CLIENT_ID_BYTES)?;
     }
+    service.state.propose(&caller.actor, id, encode_operation(kind(request))).await
 }
 
 macro_rules! logged {
@@ -46,7 +47,7 @@ macro_rules! logged {
             }
 
             async fn answer(&self, service: &Service, caller: &Caller) -> Result<Self::Reply> {
-                service.write(caller, self, Kind::$kind).await
+                write(service, caller, self, Kind::$kind).await
             }
         }
     )*};
@@ -75,10 +76,10 @@ impl Handle for BatchRequest {
         let (reason, dry_run) = self.options.as_ref().map_or(("", false), |it| (&it.reason, it.dry_run));
         check_length("a reason", reason, MAX_REASON_BYTES)?;
         if !dry_run {
-            return service.write(caller, self, Kind::Batch).await;
+            return write(service, caller, self, Kind::Batch).await;
         }
-        let snapshot = service.read().await?;
-        open(blocking(|| preview(&snapshot, &encode(Kind::Batch(self.clone()))))?)
+        let snapshot = service.state.read().await?;
+        decode_reply(blocking(|| preview(&snapshot, &encode_operation(Kind::Batch(self.clone()))))?)
     }
 }
 
@@ -89,6 +90,6 @@ impl Handle for AbandonRequest {
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Abandoned> {
         check_length("a reason", &self.reason, MAX_REASON_BYTES)?;
-        service.write(caller, self, Kind::Abandon).await
+        write(service, caller, self, Kind::Abandon).await
     }
 }

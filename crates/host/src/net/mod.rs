@@ -2,15 +2,15 @@
 
 mod address;
 mod http2;
-mod lane;
 mod peer;
+mod scheduler;
 mod security;
 mod server;
 
 pub use address::{Address, InvalidAddress};
 pub(crate) use http2::Http2;
-pub use lane::Lane;
 pub use peer::MAX_FRAME_BYTES;
 pub(crate) use peer::PeerPool;
+pub use scheduler::ClientScheduler;
 pub use security::{Security, Stream, Tls, TlsError};
 pub use server::{Server, accept};

@@ -114,7 +114,8 @@ impl PeerPool {
     /// Opening takes several round trips, and a heartbeat waits for only one. So a connection whose caller has given
     /// up is kept for the next.
     fn open_for_anyone(self: &Arc<Self>, address: String) -> oneshot::Receiver<io::Result<Connection>> {
-        let (pool, (caller, opened)) = (self.clone(), oneshot::channel());
+        let pool = self.clone();
+        let (caller, opened) = oneshot::channel();
         tokio::spawn(async move {
             let connection = async { timeout(OPEN_TIMEOUT, pool.open(&address)).await? }.await;
             if let Err(Ok(connection)) = caller.send(connection) {
@@ -146,8 +147,8 @@ mod tests {
     async fn calls_get_through_although_opening_outlasts_each_of_them() {
         const PATIENCE: Duration = Duration::from_millis(20);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, pool) =
-            (listener.local_addr().unwrap().to_string(), PeerPool::new(Security::default()));
+        let address = listener.local_addr().unwrap().to_string();
+        let pool = PeerPool::new(Security::default());
         tokio::spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
                 tokio::spawn(async move {

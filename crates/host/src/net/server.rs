@@ -18,8 +18,8 @@ use tokio_io_timeout::TimeoutWriter;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    lane::Lane,
     peer::{self, Connection},
+    scheduler::ClientScheduler,
     security::{Security, Stream},
 };
 use crate::platform::PeerService;
@@ -63,10 +63,11 @@ impl Server {
     /// Serves until `stop` is cancelled and the requests in flight have ended.
     pub async fn run(self, listener: TcpListener, stop: CancellationToken) {
         let clients = Semaphore::new(self.max_connections);
-        let shared = Arc::new((self, clients, Lane::open()));
+        let shared = Arc::new((self, clients, ClientScheduler::for_current_runtime()));
         let connections = TaskTracker::new();
         while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
-            let (shared, stop) = (shared.clone(), stop.child_token());
+            let shared = shared.clone();
+            let stop = stop.child_token();
             connections.spawn(async move {
                 if let Err(error) = shared.0.serve(socket, &shared.1, &shared.2, &stop).await {
                     tracing::debug!(%error, "a connection ended");
@@ -82,7 +83,7 @@ impl Server {
         &self,
         socket: TcpStream,
         clients: &Semaphore,
-        lane: &Lane,
+        scheduler: &ClientScheduler,
         stop: &CancellationToken,
     ) -> io::Result<()> {
         let opening = stop.run_until_cancelled(timeout(OPENING_TIMEOUT, self.open(socket)));
@@ -96,7 +97,10 @@ impl Server {
             return connection.shutdown().await;
         };
 
-        lane.clone().run(serve_http(connection, self.http.clone(), lane.clone(), stop.clone())).await
+        scheduler
+            .clone()
+            .run(serve_http(connection, self.http.clone(), scheduler.clone(), stop.clone()))
+            .await
     }
 
     /// Also tells whether the caller is a node.
@@ -114,11 +118,11 @@ impl Server {
 fn serve_http<S: Stream>(
     connection: S,
     router: axum::Router,
-    lane: Lane,
+    scheduler: ClientScheduler,
     stop: CancellationToken,
 ) -> BoxFuture<'static, io::Result<()>> {
     Box::pin(async move {
-        let mut builder = Builder::new(lane);
+        let mut builder = Builder::new(scheduler);
         builder
             .http1()
             .timer(TokioTimer::new())
@@ -130,7 +134,8 @@ fn serve_http<S: Stream>(
             .keep_alive_interval(Duration::from_secs(30))
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
             .max_send_buf_size(MAX_BUFFER_BYTES);
-        let (service, mut connection) = (TowerToHyperService::new(router), TimeoutWriter::new(connection));
+        let service = TowerToHyperService::new(router);
+        let mut connection = TimeoutWriter::new(connection);
         connection.set_timeout(Some(STALL_TIMEOUT));
         let mut serving = pin!(builder.serve_connection(TokioIo::new(Box::pin(connection)), service));
         if let Some(ended) = stop.run_until_cancelled(serving.as_mut()).await {

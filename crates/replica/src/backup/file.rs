@@ -33,8 +33,8 @@ impl<W: Write> BackupWriter<W> {
     /// Takes the next part of an [`Export`](super::Export).
     pub fn add(&mut self, part: &[u8]) -> io::Result<()> {
         self.checksum.update(part);
-        let (length, checksum) =
-            ((part.len() as u32).to_be_bytes(), self.checksum.clone().finalize().to_be_bytes());
+        let length = (part.len() as u32).to_be_bytes();
+        let checksum = self.checksum.clone().finalize().to_be_bytes();
         [&length, part, &checksum].into_iter().try_for_each(|bytes| self.out.write_all(bytes))
     }
 
@@ -110,7 +110,9 @@ fn parse(
     let damaged = |cause: &dyn ToString| {
         Fault::Mismatch(format!("{place} is damaged: {}. Use another backup", cause.to_string()))
     };
-    let (mut checksum, mut whole, mut open) = (Hasher::new(), Vec::new(), None);
+    let mut checksum = Hasher::new();
+    let mut whole = Vec::new();
+    let mut open = None;
     while let Some(part) = next_part(&mut input, &mut checksum).map_err(|cause| damaged(&cause))? {
         match (part.kind, &open) {
             (Some(Kind::Begin(identity)), None) => open = Some(identity),
@@ -134,7 +136,8 @@ fn next_part(input: &mut impl Read, checksum: &mut Hasher) -> io::Result<Option<
         input.read_exact(&mut bytes).map_err(|_| io::Error::other("it is cut short"))?;
         Ok(u32::from_be_bytes(bytes))
     }
-    let (length, mut part) = (number(input)?, Vec::new());
+    let length = number(input)?;
+    let mut part = Vec::new();
     if length as usize > MAX_FRAME_BYTES {
         return Err(io::Error::other("a length is wrong"));
     }
@@ -155,7 +158,8 @@ mod tests {
 
     #[test]
     fn any_changed_bit_and_any_other_length_is_refused() {
-        let (mut rows, mut file) = (MemoryRows::default(), Vec::new());
+        let mut rows = MemoryRows::default();
+        let mut file = Vec::new();
         rows.apply(&[("key".into(), Some("value".into()))].into());
         let mut writer = BackupWriter::new(&mut file).unwrap();
         for _ in 0..2 {

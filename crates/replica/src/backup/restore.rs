@@ -78,7 +78,8 @@ impl Restore {
             }
         };
         let view = self.target.view();
-        let (applied, mut txn) = (read_applied(&view)?, Txn::new(view));
+        let applied = read_applied(&view)?;
+        let mut txn = Txn::new(view);
         prepare(&mut txn)?;
         txn.put(
             APPLIED_KEY,

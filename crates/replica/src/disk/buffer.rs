@@ -23,7 +23,7 @@ const VALUE_OVERHEAD_BYTES: usize = 80;
 type Version = (u64, Option<Bytes>);
 
 #[derive(Default)]
-struct Table {
+struct Memtable {
     /// Oldest first.
     versions: HashMap<Bytes, Vec<Version>>,
     ordered: BTreeSet<Bytes>,
@@ -38,7 +38,7 @@ pub(super) struct Buffer {
 
 /// A buffer as of one commit.
 pub(super) struct Layer {
-    table: Arc<RwLock<Table>>,
+    table: Arc<RwLock<Memtable>>,
     commit: u64,
     below: View,
 }
@@ -69,7 +69,8 @@ impl Buffer {
 
     pub fn write<'a>(&mut self, changes: impl Iterator<Item = (&'a Bytes, Option<&'a Bytes>)>) {
         while self.views.pop_front_if(|(_, view)| view.strong_count() == 0).is_some() {}
-        let (oldest, commit) = (self.views.front().map_or(0, |(commit, _)| *commit), self.latest.commit + 1);
+        let oldest = self.views.front().map_or(0, |(commit, _)| *commit);
+        let commit = self.latest.commit + 1;
         let mut table = self.latest.table.write();
         for (key, value) in changes {
             // Copied, because a slice would keep the whole message that it came in alive.
@@ -102,7 +103,7 @@ impl Buffer {
 }
 
 impl Layer {
-    fn change_of(&self, table: &Table, key: &[u8]) -> Option<Option<Bytes>> {
+    fn change_of(&self, table: &Memtable, key: &[u8]) -> Option<Option<Bytes>> {
         let versions = table.versions.get(key)?;
         Some(versions[..written_by(versions, self.commit)].last()?.1.clone())
     }
@@ -113,7 +114,8 @@ impl Layer {
         start: &[u8],
         end: &[u8],
     ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> + use<'_> {
-        let (mut from, end) = (Bound::Included(Bytes::copy_from_slice(start)), end.to_vec());
+        let mut from = Bound::Included(Bytes::copy_from_slice(start));
+        let end = end.to_vec();
         iter::from_fn(move || {
             let table = self.table.read();
             let keys = table.ordered.range::<Bytes, _>((from.as_ref(), Bound::Unbounded));

@@ -58,7 +58,7 @@ impl Directory {
 
         // A node that has lost part of its storage may have forgotten a vote or an entry.
         let in_use = path.join("identity").exists();
-        for part in [LogFiles::SIGN_OF_LIFE, StateFiles::SIGN_OF_LIFE].map(|part| path.join(part)) {
+        for part in [LogFiles::REQUIRED_FILE, StateFiles::REQUIRED_FILE].map(|part| path.join(part)) {
             if in_use && !part.exists() {
                 return Err(Fault::Damaged(format!("{} is missing", part.display())));
             }

@@ -58,7 +58,7 @@ pub(super) struct LogFiles {
 }
 
 impl LogFiles {
-    pub const SIGN_OF_LIFE: &str = "log/synced";
+    pub const REQUIRED_FILE: &str = "log/synced";
 
     pub fn open(path: &Path, log_bytes: u64) -> Result<Self, Fault> {
         fs::create_dir_all(path).map_err(at(path))?;
@@ -85,8 +85,8 @@ impl LogFiles {
     }
 
     pub fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Bytes>> {
-        let (mut entries, start) =
-            (Vec::new(), range.start.max(self.engine.first_index(LOG).unwrap_or(u64::MAX)));
+        let mut entries = Vec::new();
+        let start = range.start.max(self.engine.first_index(LOG).unwrap_or(u64::MAX));
         if start >= range.end {
             return Ok(Vec::new());
         }
@@ -167,7 +167,9 @@ impl Writer {
     fn run(mut self, queue: &mpsc::Receiver<Queued>) {
         while let Ok(first) = queue.recv() {
             let size = |write: &LogWrite| write.entries.iter().map(|(_, entry)| entry.len()).sum::<usize>();
-            let (mut bytes, mut writes, mut waiters) = (size(&first.0), vec![first.0], vec![first.1]);
+            let mut bytes = size(&first.0);
+            let mut writes = vec![first.0];
+            let mut waiters = vec![first.1];
             while bytes < MAX_GROUP_BYTES
                 && let Ok((write, synced)) = queue.try_recv()
             {

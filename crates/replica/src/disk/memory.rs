@@ -47,10 +47,10 @@ impl Rows for MemoryRows {
 
 /// A disk that outlives the processes that use it. Clones are the same disk.
 #[derive(Clone, Default)]
-pub struct MemoryDisk(Arc<Mutex<Platter>>);
+pub struct MemoryDisk(Arc<Mutex<Contents>>);
 
 #[derive(Default)]
-struct Platter {
+struct Contents {
     identity: Option<Bytes>,
     log: BTreeMap<u64, Bytes>,
     marks: Option<Bytes>,
@@ -62,7 +62,7 @@ struct Platter {
     snapshots_installed: u64,
 }
 
-impl Platter {
+impl Contents {
     fn sync_one(&mut self) -> Option<Synced> {
         let (write, synced) = self.unsynced_log.pop_front()?;
         if let Some((first, _)) = write.entries.first() {
@@ -83,17 +83,17 @@ impl MemoryDisk {
         self.0.lock().latency = latency;
     }
 
-    /// Cuts the power, once the process that used the disk is dead. `luck` decides how much of what was never
+    /// Cuts the power, once the process that used the disk is dead. `seed` decides how much of what was never
     /// synced had reached the disk anyway.
-    pub fn crash(&self, luck: u64) {
-        let mut platter = self.0.lock();
-        for _ in 0..(luck / 2) % (platter.unsynced_log.len() as u64 + 1) {
-            platter.sync_one();
+    pub fn crash(&self, seed: u64) {
+        let mut contents = self.0.lock();
+        for _ in 0..(seed / 2) % (contents.unsynced_log.len() as u64 + 1) {
+            contents.sync_one();
         }
-        platter.unsynced_log.clear();
-        match luck % 2 {
-            0 => platter.rows = platter.synced_rows.clone(),
-            _ => platter.synced_rows = platter.rows.clone(),
+        contents.unsynced_log.clear();
+        match seed % 2 {
+            0 => contents.rows = contents.synced_rows.clone(),
+            _ => contents.synced_rows = contents.rows.clone(),
         }
     }
 
@@ -109,13 +109,13 @@ impl MemoryDisk {
     async fn sync_log(self, host: Host) {
         loop {
             let (count, latency) = {
-                let platter = self.0.lock();
-                (platter.unsynced_log.len(), platter.latency)
+                let contents = self.0.lock();
+                (contents.unsynced_log.len(), contents.latency)
             };
             tokio::time::sleep(host.jitter(latency)).await;
-            let mut platter = self.0.lock();
-            (0..count).filter_map(|_| platter.sync_one()).for_each(|synced| synced(Ok(())));
-            if platter.unsynced_log.is_empty() {
+            let mut contents = self.0.lock();
+            (0..count).filter_map(|_| contents.sync_one()).for_each(|synced| synced(Ok(())));
+            if contents.unsynced_log.is_empty() {
                 return;
             }
         }
@@ -150,14 +150,14 @@ impl Disk for MemoryDisk {
     }
 
     fn write_log(&self, write: LogWrite, synced: Synced) {
-        let mut platter = self.0.lock();
-        platter.unsynced_log.push_back((write, synced));
+        let mut contents = self.0.lock();
+        contents.unsynced_log.push_back((write, synced));
         match Host::current() {
-            Some(host) if platter.unsynced_log.len() == 1 => {
+            Some(host) if contents.unsynced_log.len() == 1 => {
                 drop(host.spawn(self.clone().sync_log(host.clone())))
             }
             Some(_) => {}
-            None => platter.sync_one().into_iter().for_each(|synced| synced(Ok(()))),
+            None => contents.sync_one().into_iter().for_each(|synced| synced(Ok(()))),
         }
     }
 
@@ -171,8 +171,8 @@ impl Disk for MemoryDisk {
     }
 
     fn sync_state(&self) -> io::Result<()> {
-        let mut platter = self.0.lock();
-        platter.synced_rows = platter.rows.clone();
+        let mut contents = self.0.lock();
+        contents.synced_rows = contents.rows.clone();
         Ok(())
     }
 

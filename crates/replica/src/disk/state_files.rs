@@ -90,7 +90,8 @@ impl Generation {
         if self.buffer.bytes() == 0 {
             return Ok(());
         }
-        let (full, tables) = (self.buffer.latest(), self.tables.clone());
+        let full = self.buffer.latest();
+        let tables = self.tables.clone();
         self.buffer = Buffer::over(full.clone());
         let write = move || {
             tables.write(full.changes(&[0], &[u8::MAX])).map_err(|error| error.to_string())?;
@@ -110,7 +111,7 @@ impl Drop for Generation {
 }
 
 impl StateFiles {
-    pub const SIGN_OF_LIFE: &str = "state/current";
+    pub const REQUIRED_FILE: &str = "state/current";
 
     pub fn open(path: &Path, cache_bytes: u64) -> Result<Arc<Self>, Fault> {
         fs::create_dir_all(path).map_err(at(path))?;
@@ -207,7 +208,8 @@ mod tests {
         // It meets the test once when somebody waits for it, and again to finish.
         let slow_flush = || {
             let ours = Arc::new(Barrier::new(2));
-            let (theirs, view) = (ours.clone(), files.view());
+            let theirs = ours.clone();
+            let view = files.view();
             let write = move || {
                 theirs.wait();
                 theirs.wait();
@@ -233,9 +235,12 @@ mod tests {
     #[test]
     fn views_never_change_and_a_crash_leaves_whole_commits_since_the_last_sync() {
         for seed in 0..4 {
-            let (folder, mut rng) = (tempfile::TempDir::new().unwrap(), SmallRng::seed_from_u64(seed));
+            let folder = tempfile::TempDir::new().unwrap();
+            let mut rng = SmallRng::seed_from_u64(seed);
             let open = || StateFiles::open(folder.path(), 64 << 10).unwrap();
-            let (mut files, mut model, mut held) = (open(), MemoryRows::default(), Vec::new());
+            let mut files = open();
+            let mut model = MemoryRows::default();
+            let mut held = Vec::new();
             let mut unsynced = vec![model.clone()];
             for step in 0..600 {
                 let key = |rng: &mut SmallRng| Bytes::from(vec![rng.random_range(1..60)]);
@@ -248,7 +253,8 @@ mod tests {
                 held.push((files.view(), model.clone()));
                 held.retain(|_| rng.random_bool(0.8));
                 for (view, expected) in &held {
-                    let (start, end) = (key(&mut rng), key(&mut rng));
+                    let start = key(&mut rng);
+                    let end = key(&mut rng);
                     assert_eq!(view.get(&start).unwrap(), expected.get(&start).unwrap());
                     assert_eq!(
                         view.chunk(&start, &end, 40).unwrap(),

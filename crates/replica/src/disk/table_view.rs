@@ -27,8 +27,8 @@ struct TableView<Get, Range, Kept> {
 pub(super) fn of(tree: &AnyTree, folder: PathBuf, kept: impl Send + Sync + 'static) -> View {
     let levels = tree.current_version();
     let get = move |key: &[u8]| {
-        let (hash, newest_first) =
-            (standard_bloom::Builder::get_hash(key), levels.iter_levels().flat_map(|level| level.iter()));
+        let hash = standard_bloom::Builder::get_hash(key);
+        let newest_first = levels.iter_levels().flat_map(|level| level.iter());
         let mut tables = newest_first.filter_map(|run| run.get_for_key(key));
         tables.find_map(|table| table.get(key, SeqNo::MAX, hash).transpose())
     };

@@ -106,8 +106,8 @@ impl Tables {
 
     /// Takes one step of merging, and tells whether there may be another to take.
     fn merge(&self) -> io::Result<bool> {
-        let (before, unseen) =
-            (self.database.seqno(), self.database.supervisor.snapshot_tracker.get_seqno_safe_to_gc());
+        let before = self.database.seqno();
+        let unseen = self.database.supervisor.snapshot_tracker.get_seqno_safe_to_gc();
         self.rows.tree.compact(strategy(), unseen).map_err(at(&self.folder.path))?;
         Ok(self.database.seqno() != before)
     }
@@ -157,11 +157,13 @@ mod tests {
     fn a_view_is_read_while_a_merge_holds_the_lock() {
         let folder = tempfile::TempDir::new().unwrap();
         let tables = Tables::open(folder.path().join("1"), 1 << 20).unwrap();
-        let (a, b) = (Bytes::from("a"), Bytes::from("b"));
+        let a = Bytes::from("a");
+        let b = Bytes::from("b");
         tables.write([&a, &b].into_iter().map(|key| (key.clone(), Some(key.clone())))).unwrap();
         tables.write([(a.clone(), None)].into_iter()).unwrap();
 
-        let (view, (done, read)) = (tables.view(), mpsc::channel());
+        let view = tables.view();
+        let (done, read) = mpsc::channel();
         let _merging = tables.rows.tree.get_version_history_lock();
         thread::spawn(move || {
             let all = view.chunk(b"a", b"z", 100).unwrap();

@@ -38,15 +38,15 @@ impl Caller {
         node: NodeId,
         peer: &Peer,
         call: Call,
-        patience: Duration,
+        time_limit: Duration,
     ) -> io::Result<Answer> {
         let cluster = self.identity.cluster();
         let request = pb::Request { format: FORMAT, cluster, node, disk: peer.disk, call: Some(call) };
         let mut encoded = Vec::with_capacity(1 + request.encoded_len());
         encoded.push(PROTOCOL);
         request.encode(&mut encoded)?;
-        let patience = patience + Duration::from_micros(encoded.len() as u64 / 4);
-        let reply = timeout(patience, self.host.call_peer(&peer.address, encoded.into())).await??;
+        let time_limit = time_limit + Duration::from_micros(encoded.len() as u64 / 4);
+        let reply = timeout(time_limit, self.host.call_peer(&peer.address, encoded.into())).await??;
         match decode::<pb::Reply>(reply)?.answer.ok_or_else(unexpected)? {
             Answer::Refused(reason) => Err(io::Error::other(reason)),
             answer => Ok(answer),

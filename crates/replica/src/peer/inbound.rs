@@ -78,14 +78,15 @@ impl Inbound {
             Call::Hello(hello) => self.introduce(&request, &hello),
             Call::Append(append) => self.append(append).await,
             Call::Snapshot(chunk) => self.receive(chunk).await,
-            Call::Campaign(campaign) => {
-                let mut rpc = VoteRequest::new(vote(campaign.vote), campaign.last.map(Into::into));
-                rpc.leadership_transfer = campaign.transfer;
-                let cast = if campaign.pre_vote { raft.pre_vote(rpc).await? } else { raft.vote(rpc).await? };
-                let (vote, last) = (Some(cast.vote.into()), cast.last_log_id.map(Into::into));
-                Ok(Answer::Ballot(pb::Ballot { vote, last, granted: cast.vote_granted }))
+            Call::RequestVote(asked) => {
+                let mut rpc = VoteRequest::new(vote(asked.vote), asked.last.map(Into::into));
+                rpc.leadership_transfer = asked.transfer;
+                let cast = if asked.pre_vote { raft.pre_vote(rpc).await? } else { raft.vote(rpc).await? };
+                let vote = Some(cast.vote.into());
+                let last = cast.last_log_id.map(Into::into);
+                Ok(Answer::VoteReply(pb::VoteReply { vote, last, granted: cast.vote_granted }))
             }
-            Call::TakeOver(pb::TakeOver { from, to, last }) => {
+            Call::TransferLeader(pb::TransferLeader { from, to, last }) => {
                 let rpc = TransferLeaderRequest::new(vote(from), to, last.map(Into::into));
                 raft.handle_transfer_leader(rpc).await??;
                 Ok(Answer::Done(pb::Done {}))
@@ -156,7 +157,8 @@ impl Inbound {
     }
 
     async fn receive(&self, mut chunk: pb::SnapshotChunk) -> Answered {
-        let (leader, end) = (vote(chunk.vote), chunk.end.take());
+        let leader = vote(chunk.vote);
+        let end = chunk.end.take();
         let staged = blocking(|| self.stage(chunk, end.is_some()))?;
         let Some((staging, end)) = staged.zip(end) else { return Ok(Answer::Done(pb::Done {})) };
         let snapshot = Snapshot { meta: end.try_into()?, snapshot: SnapshotRows::Incoming(staging) };
@@ -168,7 +170,8 @@ impl Inbound {
     /// Stores a chunk, and gives up the staged rows after the last.
     fn stage(&self, chunk: pb::SnapshotChunk, is_last: bool) -> io::Result<Option<Box<dyn Staging>>> {
         let fail = |error: &io::Error| self.core.fail(Fault::Storage(error.to_string()));
-        let (term, transfer) = (chunk.vote.unwrap_or_default().term, chunk.transfer);
+        let term = chunk.vote.unwrap_or_default().term;
+        let transfer = chunk.transfer;
         let mut slot = self.incoming.lock();
         if chunk.number == 0 && slot.as_ref().is_none_or(|old| old.transfer != transfer && old.term <= term) {
             *slot = None;

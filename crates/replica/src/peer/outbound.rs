@@ -88,33 +88,40 @@ impl Link {
         self.caller.call(self.node, &self.peer(), call, CALL_TIMEOUT).await.map_err(unreachable)
     }
 
-    async fn campaign(
+    async fn request_vote(
         &self,
         rpc: VoteRequest<Types>,
         pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let (vote, last) = (Some(rpc.vote.into()), rpc.last_log_id.map(Into::into));
-        let campaign = pb::Campaign { vote, last, pre_vote, transfer: rpc.leadership_transfer };
-        let Answer::Ballot(ballot) = self.call(Call::Campaign(campaign)).await? else {
+        let vote = Some(rpc.vote.into());
+        let last = rpc.last_log_id.map(Into::into);
+        let asked = pb::RequestVote { vote, last, pre_vote, transfer: rpc.leadership_transfer };
+        let Answer::VoteReply(reply) = self.call(Call::RequestVote(asked)).await? else {
             return Err(unreachable(unexpected()).into());
         };
-        let vote = Vote::from(ballot.vote.unwrap_or_default());
-        Ok(VoteResponse::new(vote, ballot.last.map(Into::into), ballot.granted))
+        let vote = Vote::from(reply.vote.unwrap_or_default());
+        Ok(VoteResponse::new(vote, reply.last.map(Into::into), reply.granted))
     }
 
     async fn send_snapshot(&self, vote: Vote, view: View) -> io::Result<Vote> {
         let _sending = self.sending_snapshot.upgrade();
-        let (transfer, applied) = (self.caller.host.random(), read_applied(&view)?);
+        let transfer = self.caller.host.random();
+        let applied = read_applied(&view)?;
         let mut chunks = Chunks::new(view);
         // Chunk 0 is empty, so that a follower that is down costs no reading.
-        let (mut number, mut rows, mut end) = (0, Vec::new(), None);
+        let mut number = 0;
+        let mut rows = Vec::new();
+        let mut end = None;
         loop {
-            let patience = if end.is_some() { INSTALL_TIMEOUT } else { CALL_TIMEOUT * 2 };
+            let time_limit = if end.is_some() { INSTALL_TIMEOUT } else { CALL_TIMEOUT * 2 };
             let chunk = pb::SnapshotChunk { vote: Some(vote.into()), transfer, number, rows, end };
             let mut attempts = if number == 0 { 1 } else { CHUNK_ATTEMPTS };
             let answer = loop {
                 attempts -= 1;
-                match self.caller.call(self.node, &self.peer(), Call::Snapshot(chunk.clone()), patience).await
+                match self
+                    .caller
+                    .call(self.node, &self.peer(), Call::Snapshot(chunk.clone()), time_limit)
+                    .await
                 {
                     Err(_) if attempts > 0 => {}
                     answer => break answer?,
@@ -186,7 +193,7 @@ impl RaftNetworkV2<Types> for Link {
         rpc: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.campaign(rpc, false).await
+        self.request_vote(rpc, false).await
     }
 
     async fn pre_vote(
@@ -194,7 +201,7 @@ impl RaftNetworkV2<Types> for Link {
         rpc: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.campaign(rpc, true).await
+        self.request_vote(rpc, true).await
     }
 
     async fn full_snapshot(
@@ -218,8 +225,9 @@ impl RaftNetworkV2<Types> for Link {
         rpc: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let (from, last) = (Some((*rpc.from_leader()).into()), rpc.last_log_id().map(|&id| id.into()));
-        self.call(Call::TakeOver(pb::TakeOver { from, to: *rpc.to_node_id(), last })).await?;
+        let from = Some((*rpc.from_leader()).into());
+        let last = rpc.last_log_id().map(|&id| id.into());
+        self.call(Call::TransferLeader(pb::TransferLeader { from, to: *rpc.to_node_id(), last })).await?;
         Ok(Ok(()))
     }
 }

@@ -104,13 +104,16 @@ impl Log {
 
     /// The entries of `range` that the log has, stopping once they reach `max_bytes`.
     pub fn read(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
-        let (mut entries, mut bytes, mut next) = (Vec::new(), 0, range.start);
+        let mut entries = Vec::new();
+        let mut bytes = 0;
+        let mut next = range.start;
         loop {
             let memory = self.memory.lock();
             let first = after(memory.marks.purged);
             let end = range.end.min(after(memory.marks.last));
             if next < first {
-                (entries, next) = (Vec::new(), first);
+                entries = Vec::new();
+                next = first;
             }
             let tail_start = memory.tail.front().map_or(end, |(_, entry)| entry.log_id.index);
             if next >= end || bytes >= max_bytes {
@@ -139,7 +142,8 @@ impl Log {
             }
             for encoded in stored {
                 let entry = Entry::try_from(decode::<pb::Entry>(encoded)?)?;
-                (bytes, next) = (bytes + size(&entry), entry.log_id.index + 1);
+                bytes = bytes + size(&entry);
+                next = entry.log_id.index + 1;
                 entries.push(entry);
             }
         }
@@ -147,7 +151,8 @@ impl Log {
 
     fn store(&self, memory: &mut Memory, entries: &[Entry], discard_before: Option<u64>, synced: Synced) {
         memory.writes += 1;
-        let (number, synced_writes) = (memory.writes, self.synced_writes.clone());
+        let number = memory.writes;
+        let synced_writes = self.synced_writes.clone();
         let encode = |entry: &Entry| (entry.log_id.index, pb::Entry::from(entry).encode_to_vec().into());
         let entries = entries.iter().map(encode).collect();
         let write = LogWrite { entries, discard_before, marks: memory.marks.encode_to_vec().into() };
@@ -222,7 +227,8 @@ impl RaftLogStorage<Types> for Log {
         let entries: Vec<Entry> = entries.into_iter().collect();
         let mut memory = self.memory.lock();
         memory.marks.last = entries.last().map(|entry| entry.log_id.into()).or(memory.marks.last);
-        let (started, fsync_seconds) = (Instant::now(), self.fsync_seconds.clone());
+        let started = Instant::now();
+        let fsync_seconds = self.fsync_seconds.clone();
         let mut flushed = Some(flushed);
         if let Some(early) = flushed.take_if(|_| Bug::AckBeforeFsync.is_planted()) {
             early.io_completed(Ok(()));

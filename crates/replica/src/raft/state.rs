@@ -17,7 +17,7 @@ use openraft::{
     storage::{ApplyResponder, EntryResponder, RaftStateMachine},
 };
 use prost::Message;
-use shardwright_host::{blocking, sized};
+use shardwright_host::{blocking, offload_if_large};
 
 use super::{
     log,
@@ -70,7 +70,8 @@ type Waiter = (ApplyResponder<Types>, Option<Replies>);
 
 impl StateMachine {
     pub fn open(disk: Arc<dyn Disk>, machine: Box<dyn AnyMachine>) -> io::Result<Self> {
-        let (view, applied) = (disk.view(), pb::Applied::default());
+        let view = disk.view();
+        let applied = pb::Applied::default();
         let mut state =
             Self { disk, machine, view, applied, audits: Arc::default(), applied_bytes: Arc::default() };
         state.reload()?;
@@ -117,8 +118,9 @@ impl StateMachine {
     /// Commits, shows the result to readers, and only then answers the writers.
     fn commit(&mut self, mut txn: Txn, waiters: &mut Vec<Waiter>) -> io::Result<()> {
         txn.put(APPLIED_KEY, self.applied.encode_to_vec());
-        let (bytes, changes) = (txn.written_bytes(), txn.into_changes());
-        sized(bytes, || self.disk.commit(&changes))?;
+        let bytes = txn.written_bytes();
+        let changes = txn.into_changes();
+        offload_if_large(bytes, || self.disk.commit(&changes))?;
         self.view = self.disk.view();
         let stamp = self.stamp();
         self.machine.publish(&self.view, &changes, stamp);
@@ -147,12 +149,14 @@ impl RaftStateMachine<Types> for StateMachine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let (mut open, mut waiters) = (None, Vec::new());
+        let mut open = None;
+        let mut waiters = Vec::new();
         while let Some((entry, waiter)) = entries.try_next().await? {
             let mut txn = open.take().unwrap_or_else(|| Txn::new(self.view.clone()));
-            let (index, bytes) = (entry.log_id.index, log::size(&entry));
+            let index = entry.log_id.index;
+            let bytes = log::size(&entry);
             self.applied_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
-            let (replies, audit) = sized(bytes, || self.apply_entry(&mut txn, entry))?;
+            let (replies, audit) = offload_if_large(bytes, || self.apply_entry(&mut txn, entry))?;
             waiters.extend(waiter.map(|waiter| (waiter, replies)));
             if !audit && txn.written_bytes() <= COMMIT_BYTES {
                 open = Some(txn);

@@ -52,8 +52,11 @@ impl Scene<'_> {
     }
 
     async fn inflict(&self, fault: Fault) {
-        let (world, cluster, group) = (&self.world, &self.cluster, self.any_cluster());
-        let (node, worker) = (self.any_node(group), world.choose(&WORKERS));
+        let world = &self.world;
+        let cluster = &self.cluster;
+        let group = self.any_cluster();
+        let node = self.any_node(group);
+        let worker = world.choose(&WORKERS);
         let note = |whom: &str| self.note(format_args!("{fault:?}: {whom}"));
         match fault {
             Fault::Crash => self.crash(&node),

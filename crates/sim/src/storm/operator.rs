@@ -72,7 +72,9 @@ impl Scene<'_> {
 
     pub async fn replace_a_node(&self) {
         self.sleep_up_to(Duration::from_secs(2)).await;
-        let (group, old, new) = (self.world.choose(&[CONTROLLER, GROUPS[0]]), self.world.pick(1..=3), 4);
+        let group = self.world.choose(&[CONTROLLER, GROUPS[0]]);
+        let old = self.world.pick(1..=3);
+        let new = 4;
         self.note(format_args!("{group}{new} is to replace {group}{old}"));
         self.cluster.install(group, new, Origin::Learner).await;
         let change = MemberChange::Replace { old, new, address: address(&format!("{group}{new}")) };

@@ -115,7 +115,8 @@ impl Scene<'_> {
             GROUPS.into_iter().chain([CONTROLLER]).map(|it| self.cluster.assert_replicas_agree(it)),
         )
         .await;
-        let served = |group| self.cluster.machine(&self.cluster.names(group)[0]).census().served.into_keys();
+        let served =
+            |group| self.cluster.machine(&self.cluster.names(group)[0]).inventory().served.into_keys();
         let mut served: Vec<_> = GROUPS.into_iter().flat_map(served).collect();
         served.sort_unstable();
         guarantee!("one owner", served.iter().copied().eq(0..SHARDS), "the groups serve {served:?}");
@@ -131,6 +132,7 @@ impl Scene<'_> {
         self.reach(Rare::UnknownOutcome, unknown as u64);
         self.note(format_args!("checked {calls} calls and {versions} versions"));
         let report = &mut *self.report.borrow_mut();
-        (report.calls, report.versions) = (calls as u64, versions);
+        report.calls = calls as u64;
+        report.versions = versions;
     }
 }

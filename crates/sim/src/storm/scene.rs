@@ -51,7 +51,8 @@ impl<'a> Scene<'a> {
         }
         workers.settled(&WORKERS).await;
         // These four keys are in four shards.
-        let (map, keys) = (cluster.client.map("kv"), KeyHistory::new((0..4).map(|n| format!("key{n}"))));
+        let map = cluster.client.map("kv");
+        let keys = KeyHistory::new((0..4).map(|n| format!("key{n}")));
         let configs = ConfigHistory::new(&map).await;
         Self {
             world,

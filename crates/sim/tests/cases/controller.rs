@@ -80,7 +80,8 @@ fn concurrent_changes_over_a_lossy_network_each_happen_once() {
             world.set_faults(Faults { loss: 0.1, duplication: 0.05, delay: Duration::from_millis(10) });
             let one_client = async |number: u32| {
                 let map = cluster.client_in(&Process::new(&world, "client")).map("default");
-                let (group, mut versions) = (format!("g{number}"), Vec::new());
+                let group = format!("g{number}");
+                let mut versions = Vec::new();
                 for _ in 0..3 {
                     for outcome in [
                         map.join([(&group, Group::default())]).await.unwrap(),
@@ -107,7 +108,8 @@ fn concurrent_changes_over_a_lossy_network_each_happen_once() {
 fn a_retry_after_the_leader_dies_gets_the_first_reply() {
     simulate(2, async |world| {
         let cluster = Cluster::start(&world, 3).await;
-        let (leader, map) = (cluster.leader("c").await, cluster.client.map("default"));
+        let leader = cluster.leader("c").await;
+        let map = cluster.client.map("default");
         let caller = Client::builder(
             [format!("{leader}:7400")]
                 .into_iter()
@@ -151,7 +153,8 @@ fn a_deposed_leader_never_answers_with_an_old_version() {
     for seed in 0..6 {
         simulate(seed, async |world| {
             let cluster = Cluster::start(&world, 3).await;
-            let (map, old) = (two_groups(&cluster).await, cluster.leader("c").await);
+            let map = two_groups(&cluster).await;
+            let old = cluster.leader("c").await;
             let process = cluster.machine(&old).process;
             cluster.names("c").iter().for_each(|other| world.separate(&old, other));
             if seed > 0 {
@@ -203,7 +206,8 @@ fn a_watch_has_no_gap_or_repeat_through_elections_while_another_is_not_read() {
     simulate(6, async |world| {
         let cluster = Cluster::start(&world, 3).await;
         let map = two_groups(&cluster).await;
-        let (mut reading, mut idle) = (map.watch(Some(0)).await.unwrap(), map.watch(Some(0)).await.unwrap());
+        let mut reading = map.watch(Some(0)).await.unwrap();
+        let mut idle = map.watch(Some(0)).await.unwrap();
         let changes = async {
             for _ in 0..4 {
                 churn(&map, 25).await;
@@ -227,7 +231,8 @@ fn at_the_edge_of_compaction_a_watch_gets_every_version_or_compacted() {
         let map = two_groups(&cluster).await;
         churn(&map, 29).await;
         let rows = || cluster.machine("c1").disk.view().scan(&[0], &[255]).count();
-        let (kept, rows_before) = (map.query_version(20).await.unwrap(), rows());
+        let kept = map.query_version(20).await.unwrap();
+        let rows_before = rows();
         map.compact(20).await.unwrap();
         assert_eq!(map.watch(Some(19)).await.unwrap().next().await.unwrap().version, 20);
         assert_eq!(map.watch(Some(18)).await.err().unwrap().code, Code::Compacted);
@@ -245,8 +250,9 @@ fn recreating_a_map_ends_its_watches_and_its_router_follows() {
     simulate(8, async |world| {
         let cluster = Cluster::start(&world, 1).await;
         let map = two_groups(&cluster).await;
-        let (mut watch, mut router, old) =
-            (map.watch(None).await.unwrap(), map.router().await.unwrap(), map.query().await.unwrap());
+        let mut watch = map.watch(None).await.unwrap();
+        let mut router = map.router().await.unwrap();
+        let old = map.query().await.unwrap();
         map.apply(Batch::new().move_shard(0, "b").update("b", Some(vec!["b:1".into()]), None)).await.unwrap();
         router.changed().await;
         assert_eq!(*router.route_shard(0).servers, ["b:1"]);
@@ -277,7 +283,8 @@ fn recreating_a_map_ends_its_watches_and_its_router_follows() {
 fn a_follower_that_missed_the_log_catches_up_by_snapshot() {
     simulate(9, async |world| {
         let cluster = Cluster::start(&world, 3).await;
-        let (map, leader) = (two_groups(&cluster).await, cluster.leader("c").await);
+        let map = two_groups(&cluster).await;
+        let leader = cluster.leader("c").await;
         let behind = cluster.names("c").into_iter().find(|name| *name != leader).unwrap();
         cluster.crash(&behind);
         let first_reply = numbered_join(&cluster, 1, "z").await.unwrap();

@@ -159,7 +159,8 @@ fn replacing_every_group_at_once_moves_each_shard_once() {
             MapSettings::new().max_handoffs(1),
         )
         .await;
-        let (old, new) = (["a", "b", "d"], ["x", "y", "z"]);
+        let old = ["a", "b", "d"];
+        let new = ["x", "y", "z"];
         for group in old.into_iter().chain(new) {
             workers.start(group).await;
         }
@@ -210,7 +211,8 @@ fn a_release_waits_for_guards_and_a_leave_for_the_hand_off() {
         let (_, workers) = leased(&world, MapSettings::new()).await;
         let (_, leaver) = workers.start("a").await;
         workers.settled(&["a"]).await;
-        let (guard, router) = (leaver.guard(5).unwrap(), workers.map.router().await.unwrap());
+        let guard = leaver.guard(5).unwrap();
+        let router = workers.map.router().await.unwrap();
         workers.start("b").await;
         sleep_ms(3000).await;
         assert_eq!(

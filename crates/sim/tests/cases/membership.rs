@@ -14,7 +14,8 @@ use crate::sleep_ms;
 
 /// With the patience of the command line.
 async fn change(cluster: &Cluster, change: Change) -> Result<Members, Error> {
-    let (request, patience) = (MembersRequest { change: Some(change) }, Duration::from_secs(15));
+    let request = MembersRequest { change: Some(change) };
+    let patience = Duration::from_secs(15);
     cluster.client.transport().call_within(request, patience, patience * 4).await
 }
 

@@ -44,7 +44,8 @@ async fn assert_filled(cluster: &Cluster, count: u32) {
 fn once_gives_its_first_reply_after_the_shard_has_moved() {
     simulate(1, async |world| {
         let cluster = Cluster::with_store(&world, SHARDS, &[("a", 1), ("b", 1)], 2).await;
-        let (key, mut redis) = (key_in(0), cluster.redis());
+        let key = key_in(0);
+        let mut redis = cluster.redis();
         cluster.connect("a1").unwrap().send(&[["ONCE", "c", "1", "APPEND", &key, "x"]]).await.unwrap();
         sleep_ms(100).await;
         move_key(&cluster, &key, "b").await;
@@ -87,7 +88,7 @@ fn two_full_rounds_leave_no_rows_behind_and_logs_stay_bounded() {
             }
         }
         cluster.until_no_leftovers(&["a", "b", "d"]).await;
-        assert_eq!(["a1", "b1", "d1"].map(|name| cluster.machine(name).census().served.len()), [0, 0, 4]);
+        assert_eq!(["a1", "b1", "d1"].map(|name| cluster.machine(name).inventory().served.len()), [0, 0, 4]);
         assert!(["a1", "b1", "d1"].iter().all(|name| cluster.machine(name).disk.log_len() < 300));
         assert_filled(&cluster, 600).await;
     });
@@ -136,7 +137,7 @@ fn a_replica_that_missed_hand_offs_catches_up_to_the_same_hash() {
         }
         cluster.restart("a3").await;
         cluster.assert_replicas_agree("a").await;
-        assert_eq!(cluster.machine("a3").census().served.into_keys().collect::<Vec<_>>(), [0, 3]);
+        assert_eq!(cluster.machine("a3").inventory().served.into_keys().collect::<Vec<_>>(), [0, 3]);
     });
 }
 
@@ -167,7 +168,8 @@ fn a_leader_in_a_minority_neither_reads_nor_writes() {
 fn nodes_that_are_cut_off_do_not_redirect_to_each_other() {
     simulate(7, async |world| {
         let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3), ("b", 3)], 2).await;
-        let (key, mut cut_off) = (key_in(0), Vec::new());
+        let key = key_in(0);
+        let mut cut_off = Vec::new();
         // Each misses the move of the shard into its own group.
         for group in ["b", "a"] {
             sleep_ms(1000).await;
@@ -217,7 +219,8 @@ fn a_write_that_commits_after_its_leader_is_deposed_is_never_refused() {
 fn an_expired_key_stays_expired_whatever_the_clocks_say() {
     simulate(8, async |world| {
         let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3), ("b", 1)], 2).await;
-        let (key, mut redis) = (key_in(0), cluster.redis());
+        let key = key_in(0);
+        let mut redis = cluster.redis();
         redis.run(&format!("SET {key} v PX 5000")).await;
         redis.run(&format!("SET {{{key}}}swept v PX 100")).await;
         cluster.restart(&cluster.leader("a").await).await;
@@ -257,7 +260,8 @@ fn a_transaction_does_not_run_if_its_watched_key_was_touched() {
     simulate(9, async |world| {
         let cluster = Cluster::with_store(&world, SHARDS, &[("a", 1), ("b", 1)], 2).await;
         move_key(&cluster, "k", "a").await;
-        let (mut watcher, mut other) = (cluster.connect("a1").unwrap(), cluster.redis());
+        let mut watcher = cluster.connect("a1").unwrap();
+        let mut other = cluster.redis();
         for (setup, meddling, expected) in meddlings {
             other.run(setup).await;
             assert_eq!(watcher.run("WATCH k").await, "+OK");
@@ -285,8 +289,8 @@ fn odd_keys_and_large_values_move_intact() {
             (0..).map(|n: u32| n.to_string().into_bytes()).find(|key| slot_of_key(key) == slot).unwrap()
         };
         let keys = [in_slot(0), in_slot(16_383), Vec::new(), b"\0\xff\r\n".to_vec(), vec![0xff; 16 << 10]];
-        let (long, mut redis): (Vec<u8>, _) =
-            ((0..3_000_000u32).map(|n| (n % 251) as u8).collect(), cluster.redis());
+        let long: Vec<u8> = (0..3_000_000u32).map(|n| (n % 251) as u8).collect();
+        let mut redis = cluster.redis();
         for key in &keys {
             assert_eq!(redis.call(&[&b"SET"[..], key, key]).await, "+OK");
         }
@@ -361,7 +365,8 @@ fn a_pipeline_keeps_its_order_across_a_hand_off_or_an_election() {
     for seed in 0..4 {
         simulate(seed, async |world| {
             let cluster = Cluster::with_store(&world, SHARDS, &[("a", 3), ("b", 1)], 2).await;
-            let (key, leader) = (key_in(0), cluster.leader("a").await);
+            let key = key_in(0);
+            let leader = cluster.leader("a").await;
             let mut connection = cluster.connect(&leader).unwrap();
             // PING keeps the pipeline from being one entry.
             let round = [vec!["INCR", &key], vec!["GET", &key], vec!["PING"]];
@@ -370,10 +375,11 @@ fn a_pipeline_keeps_its_order_across_a_hand_off_or_an_election() {
             if seed % 2 == 0 {
                 move_key(&cluster, &key, "b").await
             } else {
-                cluster.machine(&leader).node().step_aside().await
+                cluster.machine(&leader).node().step_down().await
             }
 
-            let (mut count, mut turned_away) = (0, false);
+            let mut count = 0;
+            let mut turned_away = false;
             for place in 0..600 {
                 let reply = connection.receive().await.unwrap();
                 if place % 3 == 2 {
@@ -406,11 +412,11 @@ fn the_holder_serves_again_when_its_target_dies_after_preparing() {
         let releasing =
             async || kv(&cluster).status().await.ok().filter(|it| it.handoffs[0].step == Some(Step::Release));
         let shard = eventually("the target has prepared", releasing).await.handoffs[0].shard;
-        let epoch = cluster.machine("a1").census().served[&shard];
+        let epoch = cluster.machine("a1").inventory().served[&shard];
         cluster.crash("b1");
         world.heal();
         eventually("the hand-off is aborted", async || {
-            cluster.machine("a1").census().served.get(&shard).copied().filter(|&now| now > epoch)
+            cluster.machine("a1").inventory().served.get(&shard).copied().filter(|&now| now > epoch)
         })
         .await;
         tokio::time::timeout(Duration::from_secs(5), assert_filled(&cluster, 20)).await.unwrap();

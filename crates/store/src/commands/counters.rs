@@ -36,7 +36,8 @@ fn add_float(old: Option<Bytes>, amount: Option<Number>, not_a_number: &str) -> 
 
 fn increment(space: &mut Keyspace<'_>, key: &Bytes, amount: i64) -> Result<Reply> {
     let mut entry = space.entry(key)?;
-    let (sum, expires_at) = (add(numeral(space, &entry)?, amount, NOT_AN_INTEGER)?, entry.expires_at());
+    let sum = add(numeral(space, &entry)?, amount, NOT_AN_INTEGER)?;
+    let expires_at = entry.expires_at();
     space.set_text(&mut entry, sum.to_string().into(), expires_at)?;
     Ok(sum.into())
 }
@@ -59,14 +60,15 @@ pub fn decrby(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 
 pub fn incrbyfloat(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
-    let (sum, expires_at) =
-        (add_float(numeral(space, &entry)?, float::parse(&args[2]), NOT_A_FLOAT)?, entry.expires_at());
+    let sum = add_float(numeral(space, &entry)?, float::parse(&args[2]), NOT_A_FLOAT)?;
+    let expires_at = entry.expires_at();
     space.set_text(&mut entry, sum.clone(), expires_at)?;
     Ok(sum.into())
 }
 
 pub fn hincrby(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (amount, mut entry) = (integer(&args[3])?, space.entry(&args[1])?);
+    let amount = integer(&args[3])?;
+    let mut entry = space.entry(&args[1])?;
     let sum = add(space.field(&entry.hash()?, &args[2])?, amount, "ERR hash value is not an integer")?;
     space.set_fields(&mut entry, &[args[2].clone(), sum.to_string().into()])?;
     Ok(sum.into())

@@ -9,11 +9,15 @@ pub fn matches(mut pattern: &[u8], mut text: &[u8]) -> bool {
     let mut retry: Option<(&[u8], &[u8])> = None;
     while let Some((&byte, rest)) = text.split_first() {
         if let [b'*', after @ ..] = pattern {
-            (pattern, retry) = (after, Some((after, rest)));
+            pattern = after;
+            retry = Some((after, rest));
         } else if let Some(after) = step(pattern, byte) {
-            (pattern, text) = (after, rest);
+            pattern = after;
+            text = rest;
         } else if let Some((after, later)) = retry {
-            (pattern, text, retry) = (after, later, later.get(1..).map(|rest| (after, rest)));
+            pattern = after;
+            text = later;
+            retry = later.get(1..).map(|rest| (after, rest));
         } else {
             return false;
         }
@@ -39,7 +43,8 @@ fn step(pattern: &[u8], byte: u8) -> Option<&[u8]> {
             [from, b'-', to, rest @ ..] => (from.min(to), from.max(to), rest),
             [literal, rest @ ..] => (literal, literal, rest),
         };
-        (found, set) = (found || (*low..=*high).contains(&byte), rest);
+        found = found || (*low..=*high).contains(&byte);
+        set = rest;
     }
 }
 

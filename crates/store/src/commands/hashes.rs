@@ -83,7 +83,8 @@ pub fn hvals(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 }
 
 pub fn hscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (cursor, hash) = (scan::cursor(&args[2])?, space.entry(&args[1])?.hash()?);
+    let cursor = scan::cursor(&args[2])?;
+    let hash = space.entry(&args[1])?.hash()?;
     if hash.fields == 0 {
         return Ok(scan::page(None, Vec::new()));
     }

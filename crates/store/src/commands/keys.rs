@@ -29,7 +29,8 @@ pub fn type_of(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 }
 
 pub fn rename<const OVERWRITE: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (mut from, mut to) = (space.entry(&args[1])?, space.entry(&args[2])?);
+    let mut from = space.entry(&args[1])?;
+    let mut to = space.entry(&args[2])?;
     if !from.exists() {
         return refuse("ERR no such key");
     }

@@ -22,8 +22,8 @@ pub struct ScanOptions {
 
 impl ScanOptions {
     pub fn parse(args: &[Bytes], of_hash: bool) -> Result<Self> {
-        let (mut options, mut args) =
-            (Self { count: 10, pattern: None, kind: None, values: true }, args.iter());
+        let mut options = Self { count: 10, pattern: None, kind: None, values: true };
+        let mut args = args.iter();
         while let Some(arg) = args.next() {
             let mut value = || args.next().ok_or(SYNTAX);
             match word(arg).as_str() {

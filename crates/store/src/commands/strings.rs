@@ -33,7 +33,8 @@ struct Options<'a> {
 impl<'a> Options<'a> {
     /// An option may be repeated, but not contradicted.
     fn parse(args: &'a [Bytes], is_set: bool) -> Result<Self> {
-        let (mut options, mut args) = (Self::default(), args.iter());
+        let mut options = Self::default();
+        let mut args = args.iter();
         let mut expiry_word = None;
         while let Some(arg) = args.next() {
             let name = word(arg);
@@ -211,11 +212,13 @@ pub fn setrange(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 }
 
 pub fn getrange(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (start, end) = (integer(&args[2])?, integer(&args[3])?);
+    let start = integer(&args[2])?;
+    let end = integer(&args[3])?;
     let entry = space.entry(&args[1])?;
     let length = entry.text_len()?.unwrap_or(0) as i64;
     let from_start = |index: i64| if index < 0 { (length + index).max(0) } else { index };
-    let (first, last) = (from_start(start), from_start(end).min(length - 1));
+    let first = from_start(start);
+    let last = from_start(end).min(length - 1);
     let is_empty = first > last || (end < start && start < 0);
     Ok(if is_empty { Bytes::new() } else { space.text_range(&entry, first as usize..last as usize + 1)? }
         .into())

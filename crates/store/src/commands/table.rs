@@ -18,7 +18,7 @@ pub struct Spec {
     /// The number of arguments with the name, or the least number if negative.
     pub arity: i32,
     pub keys: Keys,
-    pub run: Run,
+    pub action: Action,
 }
 
 /// The first key, the last (-1 for the last argument) and the step between them. All zero for no keys.
@@ -26,7 +26,7 @@ pub struct Spec {
 pub struct Keys(pub i32, pub i32, pub i32);
 
 #[derive(Clone, Copy)]
-pub enum Run {
+pub enum Action {
     Read(Handler),
     Write(Handler),
     /// About all the shards that this group serves.
@@ -82,7 +82,7 @@ const PAIRS: Keys = Keys(1, -1, 2);
 
 macro_rules! table {
     ($($name:literal $arity:literal $keys:expr, $kind:ident($run:expr);)*) => {
-        &[$(Spec { name: $name, arity: $arity, keys: $keys, run: Run::$kind($run) },)*]
+        &[$(Spec { name: $name, arity: $arity, keys: $keys, action: Action::$kind($run) },)*]
     };
 }
 

@@ -2,13 +2,13 @@
 //! written, and then its value.
 
 use bytes::Bytes;
-use shardwright_host::sized;
+use shardwright_host::offload_if_large;
 use shardwright_replica::{Rows, prefix_end};
 
 use super::{
+    failure::{Result, wrong_type},
     keyspace::{Entry, Keyspace, check_length},
-    layout::{self, Table},
-    refusal::{Result, wrong_type},
+    layout::{self, RowKind},
 };
 use crate::{
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_REPLY_BYTES},
@@ -41,14 +41,14 @@ impl Keyspace<'_> {
     fn field_row(&self, hash: &Object, field: &[u8]) -> Result<(Vec<u8>, Option<Bytes>)> {
         check_length(field)?;
         let place = [&layout::field_position(field).to_be_bytes(), field].concat();
-        let key = layout::row(self.area, Table::Objects, hash.id, &place);
+        let key = layout::row(self.area, RowKind::Objects, hash.id, &place);
         let row = if hash.fields == 0 { None } else { self.txn.get(&key)? };
         Ok((key, row))
     }
 
     pub fn field(&mut self, hash: &Object, field: &[u8]) -> Result<Option<Bytes>> {
         let value = self.field_row(hash, field)?.1.map(|row| split(&row).1);
-        self.spend(value.as_ref().map_or(0, Bytes::len) as u64)?;
+        self.count_reply_bytes(value.as_ref().map_or(0, Bytes::len) as u64)?;
         Ok(value)
     }
 
@@ -63,7 +63,8 @@ impl Keyspace<'_> {
         for [field, value] in pairs.as_chunks().0 {
             let (key, old) = self.field_row(&hash, field)?;
             let (number, old_value) = old.as_ref().map(split).unwrap_or_else(|| {
-                (hash.fields, hash.last_field) = (hash.fields + 1, hash.last_field + 1);
+                hash.fields += 1;
+                hash.last_field += 1;
                 hash.bytes += field.len() as u64;
                 (Bytes::copy_from_slice(&hash.last_field.to_be_bytes()), Bytes::new())
             });
@@ -82,8 +83,8 @@ impl Keyspace<'_> {
         for field in fields {
             if let (key, Some(old)) = self.field_row(&hash, field)? {
                 self.txn.delete(key);
-                (hash.fields, hash.bytes) =
-                    (hash.fields - 1, hash.bytes - (field.len() + split(&old).1.len()) as u64);
+                hash.fields -= 1;
+                hash.bytes = hash.bytes - (field.len() + split(&old).1.len()) as u64;
             }
         }
         match hash.fields {
@@ -97,12 +98,17 @@ impl Keyspace<'_> {
     /// About `count` fields from position `from` on, in the order that they were added.
     pub fn scan_fields(&mut self, hash: &Object, from: u64, count: usize) -> Result<Page> {
         let field_bytes = (hash.bytes / hash.fields.max(1)) as usize + 2 * ARGUMENT_OVERHEAD_BYTES;
-        sized(count.min(hash.fields as usize) * field_bytes, || self.read_fields(hash, from, count))
+        offload_if_large(count.min(hash.fields as usize) * field_bytes, || {
+            self.read_fields(hash, from, count)
+        })
     }
 
     fn read_fields(&mut self, hash: &Object, from: u64, count: usize) -> Result<Page> {
-        let all = layout::row(self.area, Table::Objects, hash.id, &[]);
-        let (mut found, mut last, mut next, mut bytes) = (Vec::new(), None, None, 0);
+        let all = layout::row(self.area, RowKind::Objects, hash.id, &[]);
+        let mut found = Vec::new();
+        let mut last = None;
+        let mut next = None;
+        let mut bytes = 0;
         for row in self.txn.scan(&[&all[..], &from.to_be_bytes()].concat(), &prefix_end(&all)) {
             let (key, row) = row?;
             let (position, field) = split(&layout::parts(&key).1);
@@ -111,10 +117,11 @@ impl Keyspace<'_> {
                 next = position;
                 break;
             }
-            (last, bytes) = (position, bytes + field.len() + row.len() + 2 * ARGUMENT_OVERHEAD_BYTES);
+            last = position;
+            bytes = bytes + field.len() + row.len() + 2 * ARGUMENT_OVERHEAD_BYTES;
             found.push((split(&row), field));
         }
-        self.spend(bytes as u64)?;
+        self.count_reply_bytes(bytes as u64)?;
         found.sort_unstable_by(|((a, _), _), ((b, _), _)| a.cmp(b));
         Ok((found.into_iter().map(|((_, value), field)| (field, value)).collect(), next))
     }

@@ -7,8 +7,8 @@ use prost::Message;
 use shardwright_replica::{Rows, Txn, decode};
 
 use super::{
-    layout::{self, Table},
-    refusal::{Result, refuse},
+    failure::{Result, refuse},
+    layout::{self, RowKind},
 };
 use crate::{
     limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES},
@@ -81,7 +81,7 @@ impl Value {
 }
 
 pub(crate) fn read_stats(rows: &dyn Rows, area: u64) -> io::Result<Stats> {
-    decode(rows.get(&layout::row(area, Table::Stats, 0, &[]))?.unwrap_or_default())
+    decode(rows.get(&layout::row(area, RowKind::Stats, 0, &[]))?.unwrap_or_default())
 }
 
 pub(super) fn check_length(name: &[u8]) -> Result<()> {
@@ -99,7 +99,7 @@ impl<'a> Keyspace<'a> {
 
     pub fn finish(self) {
         if let Some((_, stats)) = self.stats.filter(|(before, after)| before != after) {
-            self.txn.put(layout::row(self.area, Table::Stats, 0, &[]), stats.encode_to_vec());
+            self.txn.put(layout::row(self.area, RowKind::Stats, 0, &[]), stats.encode_to_vec());
         }
     }
 
@@ -112,7 +112,7 @@ impl<'a> Keyspace<'a> {
     }
 
     /// Counts bytes that are about to go into the reply.
-    pub(super) fn spend(&mut self, bytes: u64) -> Result<()> {
+    pub(super) fn count_reply_bytes(&mut self, bytes: u64) -> Result<()> {
         self.reply_bytes = self.reply_bytes.saturating_add(bytes as usize);
         if self.reply_bytes <= MAX_REPLY_BYTES {
             Ok(())
@@ -129,7 +129,7 @@ impl<'a> Keyspace<'a> {
 
     pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
         check_length(key)?;
-        let row = Bytes::from(layout::row(self.area, Table::Keys, layout::key_position(key), key));
+        let row = Bytes::from(layout::row(self.area, RowKind::Keys, layout::key_position(key), key));
         let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
         Ok(Entry {
             is_live: stored.as_ref().is_some_and(|record| self.is_live(record)),
@@ -197,21 +197,23 @@ impl<'a> Keyspace<'a> {
         let (keys, bytes, deadline, object) = facts(&new);
         if (keys, bytes) != (old_keys, old_bytes) {
             let stats = self.stats()?;
-            (stats.keys, stats.bytes) = (stats.keys + keys - old_keys, stats.bytes + bytes - old_bytes);
+            stats.keys = stats.keys + keys - old_keys;
+            stats.bytes = stats.bytes + bytes - old_bytes;
         }
         if old_deadline != deadline && old_deadline != 0 {
-            self.txn.delete(layout::row(self.area, Table::Expiries, old_deadline, &entry.key));
+            self.txn.delete(layout::row(self.area, RowKind::Expiries, old_deadline, &entry.key));
         }
         if old_deadline != deadline && deadline != 0 {
-            self.txn.put(layout::row(self.area, Table::Expiries, deadline, &entry.key), Bytes::new());
+            self.txn.put(layout::row(self.area, RowKind::Expiries, deadline, &entry.key), Bytes::new());
             let next = &mut self.stats()?.next_expiry;
             *next = if *next == 0 { deadline } else { deadline.min(*next) };
         }
         if let Some(unlinked) = old_object.filter(|_| old_object != object && !keep_object) {
-            self.txn.put(layout::row(self.area, Table::Unlinked, unlinked, &[]), Bytes::new());
+            self.txn.put(layout::row(self.area, RowKind::Unlinked, unlinked, &[]), Bytes::new());
             self.stats()?.unlinked += 1;
         }
-        (entry.is_live, entry.stored) = (new.is_some(), new);
+        entry.is_live = new.is_some();
+        entry.stored = new;
         Ok(())
     }
 
@@ -229,11 +231,12 @@ impl<'a> Keyspace<'a> {
         budget: &mut usize,
         mut visit: impl FnMut(Bytes, &Value) -> usize,
     ) -> Result<Option<u64>> {
-        let (start, end) = (
-            layout::row(self.area, Table::Keys, from, &[]),
-            layout::row(self.area, Table::Keys, u64::MAX, &[]),
-        );
-        let (mut last, mut next, mut bytes, mut soonest) = (None, None, 0, u64::MAX);
+        let start = layout::row(self.area, RowKind::Keys, from, &[]);
+        let end = layout::row(self.area, RowKind::Keys, u64::MAX, &[]);
+        let mut last = None;
+        let mut next = None;
+        let mut bytes = 0;
+        let mut soonest = u64::MAX;
         for row in self.txn.scan(&start, &end) {
             let (row, record) = row?;
             let (position, key) = layout::parts(&row);
@@ -242,7 +245,8 @@ impl<'a> Keyspace<'a> {
                 next = Some(position);
                 break;
             }
-            (last, *budget) = (Some(position), budget.saturating_sub(1));
+            last = Some(position);
+            *budget = budget.saturating_sub(1);
             let Record { expires_at, value, .. } = decode(record)?;
             if let Some(value) = value.filter(|_| expires_at == 0 || expires_at >= self.now) {
                 soonest = if expires_at == 0 { soonest } else { soonest.min(expires_at) };
@@ -250,7 +254,7 @@ impl<'a> Keyspace<'a> {
             }
         }
         self.needs_later_time |= soonest < self.local_now;
-        self.spend(bytes as u64)?;
+        self.count_reply_bytes(bytes as u64)?;
         Ok(next)
     }
 }

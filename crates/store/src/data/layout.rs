@@ -11,13 +11,13 @@ pub const SHARDS: &[u8] = &[2];
 pub const TOPOLOGY: &[u8] = &[3];
 /// Then the area's number: the key within it from which rows remain.
 pub const DROPPED: &[u8] = &[4];
-/// Then the area's number and a [`Table`].
+/// Then the area's number and a [`RowKind`].
 pub const AREAS: &[u8] = &[5];
 pub const AREA_PREFIX_BYTES: usize = 9;
 
 /// The kinds of row in an area.
 #[derive(Clone, Copy)]
-pub enum Table {
+pub enum RowKind {
     /// `Stats`.
     Stats = 1,
     /// By position and key: `Record`.
@@ -48,9 +48,9 @@ pub fn in_area(area: u64, key: &[u8]) -> Vec<u8> {
     [AREAS, &area.to_be_bytes(), key].concat()
 }
 
-/// A row of `table`, under a number and then any bytes.
-pub fn row(area: u64, table: Table, number: u64, rest: &[u8]) -> Vec<u8> {
-    [AREAS, &area.to_be_bytes(), &[table as u8], &number.to_be_bytes(), rest].concat()
+/// A row of `kind`, under a number and then any bytes.
+pub fn row(area: u64, kind: RowKind, number: u64, rest: &[u8]) -> Vec<u8> {
+    [AREAS, &area.to_be_bytes(), &[kind as u8], &number.to_be_bytes(), rest].concat()
 }
 
 /// The number and the rest of a key that [`row`] made.
@@ -68,5 +68,5 @@ pub fn key_position(key: &[u8]) -> u64 {
 }
 
 pub fn deletion(area: u64, key: &[u8]) -> Vec<u8> {
-    row(area, Table::Deletions, xxh3_64(key) % DELETION_BUCKETS, &[])
+    row(area, RowKind::Deletions, xxh3_64(key) % DELETION_BUCKETS, &[])
 }

@@ -6,13 +6,13 @@
 //! A hash has a row for each field, and a long string a row for each piece, under an object id. Deleting either only
 //! unlinks the id. So no command reads or writes more than it names.
 
+mod failure;
 mod fields;
 mod keyspace;
 pub(crate) mod layout;
-mod refusal;
 mod sweep;
 mod text;
 
+pub(crate) use failure::{Failure, Result, refuse};
 pub(crate) use keyspace::{Entry, Keyspace, read_stats};
-pub(crate) use refusal::{Failure, Result, refuse};
 pub(crate) use sweep::clear;

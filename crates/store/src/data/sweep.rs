@@ -4,9 +4,9 @@ use bytes::Bytes;
 use shardwright_replica::{Rows, Txn, prefix_end, successor};
 
 use super::{
+    failure::Result,
     keyspace::Keyspace,
-    layout::{self, Table},
-    refusal::Result,
+    layout::{self, RowKind},
 };
 use crate::pb::Stats;
 
@@ -28,29 +28,30 @@ pub(crate) fn clear(
     prefix: &[u8],
     budget: &mut usize,
 ) -> std::io::Result<bool> {
-    let (mut doomed, mut finished) = (Vec::new(), true);
+    let mut keys = Vec::new();
+    let mut finished = true;
     for row in txn.scan(&[prefix, from].concat(), &prefix_end(prefix)) {
         let (key, value) = row?;
         *budget = budget.saturating_sub(ROW_COST + value.len());
-        doomed.push(key);
+        keys.push(key);
         if *budget == 0 {
             finished = false;
             break;
         }
     }
     *budget = budget.saturating_sub(ROW_COST);
-    match doomed.last() {
+    match keys.last() {
         Some(last) if !finished => txn.put(marker, successor(&last[prefix.len()..])),
         _ => txn.delete(marker),
     }
-    doomed.into_iter().for_each(|key| txn.delete(key));
+    keys.into_iter().for_each(|key| txn.delete(key));
     Ok(finished)
 }
 
 impl Keyspace<'_> {
-    fn first_row(&self, table: Table, from: u64) -> std::io::Result<Option<(Bytes, Bytes)>> {
+    fn first_row(&self, kind: RowKind, from: u64) -> std::io::Result<Option<(Bytes, Bytes)>> {
         self.txn
-            .scan(&layout::row(self.area, table, from, &[]), &layout::row(self.area, table, u64::MAX, &[]))
+            .scan(&layout::row(self.area, kind, from, &[]), &layout::row(self.area, kind, u64::MAX, &[]))
             .next()
             .transpose()
     }
@@ -59,7 +60,7 @@ impl Keyspace<'_> {
         while *budget > 0 && (1..self.now).contains(&self.stats()?.next_expiry) {
             let from = self.stats()?.next_expiry;
             let (start, end) =
-                [from, u64::MAX].map(|time| layout::row(self.area, Table::Expiries, time, &[])).into();
+                [from, u64::MAX].map(|time| layout::row(self.area, RowKind::Expiries, time, &[])).into();
             let rows = self
                 .txn
                 .scan(&start, &end)
@@ -79,9 +80,10 @@ impl Keyspace<'_> {
         }
         let mut object = 0;
         while *budget > 0 && self.stats()?.unlinked > 0 {
-            let Some((marker, from)) = self.first_row(Table::Unlinked, object)? else { break };
+            let Some((marker, from)) = self.first_row(RowKind::Unlinked, object)? else { break };
             object = layout::parts(&marker).0;
-            if clear(self.txn, marker, &from, &layout::row(self.area, Table::Objects, object, &[]), budget)? {
+            if clear(self.txn, marker, &from, &layout::row(self.area, RowKind::Objects, object, &[]), budget)?
+            {
                 self.stats()?.unlinked -= 1;
             }
         }

@@ -7,9 +7,9 @@ use bytes::{Bytes, BytesMut};
 use shardwright_replica::Rows;
 
 use super::{
+    failure::{Result, refuse, wrong_type},
     keyspace::{Entry, Keyspace},
-    layout::{self, Table},
-    refusal::{Result, refuse, wrong_type},
+    layout::{self, RowKind},
 };
 use crate::{
     limits::MAX_VALUE_BYTES,
@@ -33,7 +33,8 @@ impl Entry {
 fn pieces(range: Range<usize>) -> impl Iterator<Item = (u32, Range<usize>, usize)> {
     (range.start / PIECE_BYTES..range.end.div_ceil(PIECE_BYTES)).map(move |piece| {
         let base = piece * PIECE_BYTES;
-        let (start, end) = (range.start.max(base), range.end.min(base + PIECE_BYTES));
+        let start = range.start.max(base);
+        let end = range.end.min(base + PIECE_BYTES);
         (piece as u32, start - base..end - base, start - range.start)
     })
 }
@@ -47,7 +48,7 @@ fn overwrite(old: &[u8], offset: usize, data: &[u8]) -> Bytes {
 
 impl Keyspace<'_> {
     fn piece_key(&self, object: &Object, piece: u32) -> Vec<u8> {
-        layout::row(self.area, Table::Objects, object.id, &piece.to_be_bytes())
+        layout::row(self.area, RowKind::Objects, object.id, &piece.to_be_bytes())
     }
 
     pub fn text(&mut self, entry: &Entry) -> Result<Option<Bytes>> {
@@ -56,7 +57,7 @@ impl Keyspace<'_> {
 
     /// `range` must lie within the string.
     pub fn text_range(&mut self, entry: &Entry, range: Range<usize>) -> Result<Bytes> {
-        self.spend(range.len() as u64)?;
+        self.count_reply_bytes(range.len() as u64)?;
         let object = match entry.value() {
             Some(Value::Text(text)) => return Ok(text.slice(range)),
             Some(Value::LongText(object)) => object,
@@ -76,7 +77,7 @@ impl Keyspace<'_> {
         let value = if text.len() <= MAX_SHORT_BYTES {
             Value::Text(text)
         } else {
-            Value::LongText(self.spill(&text)?)
+            Value::LongText(self.new_long_text(&text)?)
         };
         Ok(self.store(entry, value, expires_at)?)
     }
@@ -92,7 +93,7 @@ impl Keyspace<'_> {
             Some(Value::LongText(object)) => Value::LongText(self.write_pieces(*object, offset, data)?),
             _ if length <= MAX_SHORT_BYTES => Value::Text(overwrite(short, offset, data)),
             _ => {
-                let object = self.spill(short)?;
+                let object = self.new_long_text(short)?;
                 Value::LongText(self.write_pieces(object, offset, data)?)
             }
         };
@@ -100,7 +101,7 @@ impl Keyspace<'_> {
         Ok(length)
     }
 
-    fn spill(&mut self, text: &[u8]) -> Result<Object> {
+    fn new_long_text(&mut self, text: &[u8]) -> Result<Object> {
         let object = Object { id: self.new_object()?, ..Object::default() };
         self.write_pieces(object, 0, text)
     }

@@ -8,13 +8,13 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::atlas::Atlas;
+use super::{peers::call_peer, topology::TopologyTracker};
 use crate::{
+    node::StoreNode,
     pb::{
         Chunk, Progress, Pull, Transition, chunk::Phase, command::Kind, peer_reply::Answer,
         peer_request::Call, transition::Step,
     },
-    shared::Shared,
 };
 
 const FIND_SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,15 +25,15 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// What all the copies into this group share.
 pub(super) struct Copier {
-    pub shared: Arc<Shared>,
-    pub atlas: Arc<Atlas>,
+    pub node: Arc<StoreNode>,
+    pub tracker: Arc<TopologyTracker>,
     /// First passes take turns, a chunk at a time, so that clients' writes queue behind one chunk at most. It holds
     /// the time before which the rate limit allows no more.
     turn: Mutex<Instant>,
 }
 
 /// Takes a copy off the report when its task ends.
-struct Listed<'a>(&'a Atlas, u32, u64);
+struct Listed<'a>(&'a TopologyTracker, u32, u64);
 
 impl Drop for Listed<'_> {
     fn drop(&mut self) {
@@ -42,12 +42,12 @@ impl Drop for Listed<'_> {
 }
 
 impl Copier {
-    pub fn new(shared: Arc<Shared>, atlas: Arc<Atlas>) -> Self {
-        Self { shared, atlas, turn: Mutex::new(Instant::now()) }
+    pub fn new(node: Arc<StoreNode>, tracker: Arc<TopologyTracker>) -> Self {
+        Self { node, tracker, turn: Mutex::new(Instant::now()) }
     }
 
     pub async fn step(&self, shard: u32, epoch: u64, step: Step) -> Result<(), String> {
-        self.shared.command(Kind::Transition(Transition { shard, epoch, step: Some(step) })).await
+        self.node.command(Kind::Transition(Transition { shard, epoch, step: Some(step) })).await
     }
 
     /// Copies until the holder has frozen the shard and knows that its last changes are here. Signals `caught_up` on
@@ -59,25 +59,28 @@ impl Copier {
         source: &str,
         caught_up: oneshot::Sender<()>,
     ) -> Result<(), String> {
-        let found = timeout(FIND_SOURCE_TIMEOUT, self.atlas.leader_of(source)).await;
+        let found = timeout(FIND_SOURCE_TIMEOUT, self.tracker.leader_of(source)).await;
         let address = found.map_err(|_| format!("group {source} has not said where its nodes are"))?;
-        let mut pull = Pull { shard, epoch, transfer: self.shared.host.random(), number: 0 };
+        let mut pull = Pull { shard, epoch, transfer: self.node.host.random(), number: 0 };
         self.step(shard, epoch, Step::Stage(pull.transfer)).await?;
 
-        let (_listed, mut progress) =
-            (Listed(&self.atlas, shard, epoch), Progress { shard, epoch, ..Progress::default() });
-        let (mut caught_up, mut phase) = (Some(caught_up), Phase::Copying);
+        let _listed = Listed(&self.tracker, shard, epoch);
+        let mut progress = Progress { shard, epoch, ..Progress::default() };
+        let mut caught_up = Some(caught_up);
+        let mut phase = Phase::Copying;
         while phase != Phase::Last {
             let chunk = self.pull(source, &address, pull).await?;
-            let (is_first_pass, bytes) = (phase == Phase::Copying, chunk.encoded_len() as u64);
-            (phase, pull.number) = (chunk.phase(), pull.number + 1);
-            (progress.copied, progress.total) =
-                (progress.copied + bytes, progress.total.max(chunk.total_bytes));
+            let is_first_pass = phase == Phase::Copying;
+            let bytes = chunk.encoded_len() as u64;
+            phase = chunk.phase();
+            pull.number += 1;
+            progress.copied += bytes;
+            progress.total = progress.total.max(chunk.total_bytes);
             if !chunk.rows.is_empty() || phase == Phase::Last {
                 let _turn = if is_first_pass { Some(self.take_turn(bytes).await) } else { None };
                 self.step(shard, epoch, Step::Fill(chunk)).await?;
             }
-            self.atlas.copies.lock().insert(shard, progress);
+            self.tracker.copies.lock().insert(shard, progress);
             caught_up.take_if(|_| phase == Phase::CaughtUp).map(|signal| signal.send(()));
         }
         // Asking for one more is what tells the holder. It may already have heard, and dropped the shard.
@@ -87,7 +90,7 @@ impl Copier {
 
     async fn take_turn(&self, bytes: u64) -> impl Sized {
         let mut turn = self.turn.lock().await;
-        if let Some(rate) = self.shared.settings.migration_rate {
+        if let Some(rate) = self.node.settings.migration_rate {
             sleep_until(*turn).await;
             *turn = Instant::now() + Duration::from_secs_f64(bytes as f64 / rate as f64);
         }
@@ -97,10 +100,14 @@ impl Copier {
     async fn pull(&self, source: &str, address: &str, pull: Pull) -> Result<Chunk, String> {
         let mut attempt = 0;
         loop {
-            match self
-                .shared
-                .call(source, address, Call::Pull(pull), FIRST_PULL_TIMEOUT * (1 << attempt))
-                .await
+            match call_peer(
+                &self.node,
+                source,
+                address,
+                Call::Pull(pull),
+                FIRST_PULL_TIMEOUT * (1 << attempt),
+            )
+            .await
             {
                 Ok(Ok(Answer::Chunk(chunk))) => return Ok(chunk),
                 Ok(answer) => {

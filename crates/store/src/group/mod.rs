@@ -1,12 +1,13 @@
 //! What a group's leader does besides serving clients. All of it starts afresh with each term, from the replicated
 //! state and from the controller's orders, so any crash is recovered from in the same way.
 
-mod atlas;
+mod binding;
 mod copy;
 mod leader;
 mod orders;
 mod peers;
 mod sweeper;
+mod topology;
 
 pub(crate) use leader::lead;
 pub(crate) use peers::Peers;

@@ -2,17 +2,16 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use shardwright_client::{Order, Step, internal::Duty};
+use shardwright_client::{BoxError, Client, Order, Shards};
 use shardwright_host::{Bug, Task};
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::copy::Copier;
-use crate::{machine::outbox::Progress, pb::transition::Step as Logged};
+use super::{binding::find_map, copy::Copier};
+use crate::{outbox::Progress, pb::transition::Step as Logged};
 
 /// A large copy leaves the target's disks writing and merging tables, and a freeze would wait behind that at each of
 /// its fsyncs. So the target only follows changes for this fraction of the copy's time before it says it is ready.
@@ -25,22 +24,29 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 const TARGET_SILENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Orders {
+    controller: Client,
     copier: Arc<Copier>,
     /// A copy outlives its prepare: it goes on until the holder has released.
     copies: Mutex<BTreeMap<u32, Task>>,
 }
 
 impl Orders {
-    pub fn new(copier: Copier) -> Self {
-        Self { copier: Arc::new(copier), copies: Mutex::default() }
+    pub fn new(controller: Client, copier: Copier) -> Self {
+        Self { controller, copier: Arc::new(copier), copies: Mutex::default() }
     }
 
-    async fn prepare(&self, Order { shard, epoch, peer, .. }: Order) -> Result<(), String> {
+    fn stop_copying(&self, shard: u32) {
+        self.copies.lock().remove(&shard);
+    }
+
+    /// Returns once the copy has nearly caught up with the holder.
+    async fn copy_in(&self, Order { shard, epoch, peer, .. }: Order) -> Result<(), String> {
         let Some(source) = peer else { return Ok(()) };
-        let (copier, (signal, caught_up), (failure, failed)) =
-            (self.copier.clone(), oneshot::channel(), oneshot::channel());
+        let copier = self.copier.clone();
+        let (signal, caught_up) = oneshot::channel();
+        let (failure, failed) = oneshot::channel();
         let copying = async move { drop(failure.send(copier.copy(shard, epoch, &source, signal).await)) };
-        self.copies.lock().insert(shard, self.copier.shared.host.task(copying));
+        self.copies.lock().insert(shard, self.copier.node.host.task(copying));
         let started = Instant::now();
         let settled = async {
             caught_up.await.ok()?;
@@ -54,8 +60,9 @@ impl Orders {
         }
     }
 
-    async fn release(&self, Order { shard, epoch, .. }: Order) -> Result<(), String> {
-        let transfer = self.copier.shared.published.outbox.find(shard, epoch);
+    /// Waits for the target to catch up, stops serving the shard, and waits for the target to commit the last changes.
+    async fn freeze_and_deliver(&self, Order { shard, epoch, .. }: Order) -> Result<(), String> {
+        let transfer = self.copier.node.published.outbox.find(shard, epoch);
         let mut progress = transfer
             .as_ref()
             .ok_or("the record of what changed during the copy was lost")?
@@ -85,26 +92,42 @@ impl Orders {
     }
 }
 
-impl Duty for Orders {
-    fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
-        Box::pin(async move {
-            self.copies.lock().remove(&order.shard);
-            match order.step {
-                Step::Prepare => self.prepare(order).await,
-                Step::Release => self.release(order).await,
-                Step::Acquire => {
-                    self.copier.step(order.shard, order.epoch, Logged::Acquire(order.peer.is_some())).await
-                }
-                Step::Drop => self.copier.step(order.shard, order.epoch, Logged::Drop(true)).await,
-            }
-        })
+impl Shards for Orders {
+    async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
+        self.stop_copying(order.shard);
+        Ok(self.copy_in(order.clone()).await?)
     }
 
-    fn renewed(&self, _: Duration) {
-        *self.copier.atlas.last_renewal.lock() = Some(Instant::now());
+    async fn release(&self, order: &Order) -> Result<(), BoxError> {
+        // With no peer, only the attachment has ended. The group still has the only copy, and goes on serving it.
+        if order.peer.is_none() {
+            return Ok(());
+        }
+        self.stop_copying(order.shard);
+        Ok(self.freeze_and_deliver(order.clone()).await?)
+    }
+
+    async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
+        self.stop_copying(order.shard);
+        Ok(self.copier.step(order.shard, order.epoch, Logged::Acquire(order.peer.is_some())).await?)
+    }
+
+    async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
+        self.stop_copying(order.shard);
+        Ok(self.copier.step(order.shard, order.epoch, Logged::Drop(true)).await?)
+    }
+
+    async fn holdings(&self) -> Result<Option<BTreeMap<u32, u64>>, BoxError> {
+        let node = &self.copier.node;
+        find_map(node, &self.controller).await?;
+        // A deposed leader must not take the attachment back from its successor.
+        node.replica.barrier().await?;
+        let snapshot = node.published.latest();
+        let epochs = snapshot.state.shards.iter().map(|shard| shard.serving.max(shard.restored));
+        Ok(Some((0..).zip(epochs).filter(|&(_, epoch)| epoch > 0).collect()))
     }
 
     fn report(&self) -> String {
-        self.copier.shared.report.borrow().as_ref().map(|report| report.to_json()).unwrap_or_default()
+        self.copier.node.report.borrow().as_ref().map(|report| report.to_json()).unwrap_or_default()
     }
 }

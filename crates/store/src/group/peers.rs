@@ -10,14 +10,14 @@ use shardwright_replica::{FORMAT, decode};
 use tokio::time::timeout;
 
 use crate::{
+    node::StoreNode,
     pb::{self, peer_reply::Answer, peer_request::Call},
-    shared::Shared,
 };
 
 const PROTOCOL: u8 = b'S';
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub(crate) struct Peers(pub Arc<Shared>);
+pub(crate) struct Peers(pub Arc<StoreNode>);
 
 #[async_trait]
 impl PeerService for Peers {
@@ -35,8 +35,9 @@ impl PeerService for Peers {
 
 impl Peers {
     async fn dispatch(&self, request: pb::PeerRequest) -> Result<Answer, &'static str> {
-        let Shared { published, settings, .. } = &*self.0;
-        let (ours, theirs) = (published.latest().state.map_id(), request.map_id);
+        let StoreNode { published, settings, .. } = &*self.0;
+        let ours = published.latest().state.map_id();
+        let theirs = request.map_id;
         if request.format > FORMAT {
             return Err("it runs an older release; upgrade it");
         }
@@ -56,36 +57,28 @@ impl Peers {
     }
 }
 
-impl Shared {
-    /// The outer error is the network's, and the inner one a refusal.
-    pub(super) async fn call(
-        &self,
-        group: &str,
-        address: &str,
-        call: Call,
-        limit: Duration,
-    ) -> io::Result<Result<Answer, String>> {
-        let map_id = self.published.latest().state.map_id();
-        let mut request = vec![PROTOCOL];
-        pb::PeerRequest { format: FORMAT, map_id, group: group.to_owned(), call: Some(call) }
-            .encode(&mut request)?;
-        let reply: pb::PeerReply =
-            decode(timeout(limit, self.host.call_peer(address, request.into())).await??)?;
-        Ok(match reply.answer {
-            Some(Answer::Refused(reason)) => Err(reason),
-            answer => answer.ok_or_else(|| "it gave no answer".to_owned()),
-        })
-    }
+/// The outer error is the network's, and the inner one a refusal.
+pub(super) async fn call_peer(
+    node: &StoreNode,
+    group: &str,
+    address: &str,
+    call: Call,
+    limit: Duration,
+) -> io::Result<Result<Answer, String>> {
+    let map_id = node.published.latest().state.map_id();
+    let mut request = vec![PROTOCOL];
+    pb::PeerRequest { format: FORMAT, map_id, group: group.to_owned(), call: Some(call) }
+        .encode(&mut request)?;
+    let reply: pb::PeerReply = decode(timeout(limit, node.host.call_peer(address, request.into())).await??)?;
+    Ok(match reply.answer {
+        Some(Answer::Refused(reason)) => Err(reason),
+        answer => answer.ok_or_else(|| "it gave no answer".to_owned()),
+    })
+}
 
-    pub(super) async fn describe(&self, group: &str, address: &str) -> Option<pb::Description> {
-        match self.call(group, address, Call::Describe(true), DESCRIBE_TIMEOUT).await {
-            Ok(Ok(Answer::Description(description))) => Some(description),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn describe_self(&self) -> pb::Node {
-        let (id, redis) = (self.replica.status().id, self.settings.redis.clone());
-        pb::Node { id, address: String::new(), redis, up: !self.closing.is_cancelled() }
+pub(super) async fn describe(node: &StoreNode, group: &str, address: &str) -> Option<pb::Description> {
+    match call_peer(node, group, address, Call::Describe(true), DESCRIBE_TIMEOUT).await {
+        Ok(Ok(Answer::Description(description))) => Some(description),
+        _ => None,
     }
 }

@@ -7,34 +7,34 @@ use tokio::time::{Instant, sleep};
 use crate::{
     data::read_stats,
     machine::Snapshot,
+    node::StoreNode,
     pb::{Sweep, command::Kind},
-    shared::Shared,
 };
 
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 /// The shards that one round looks at, so that a round costs the same in a map of any size.
 const SHARDS_PER_ROUND: usize = 1024;
 
-pub(super) async fn sweep(shared: &Shared) -> Infallible {
+pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     let mut next = 0;
     loop {
-        let mut shards: Vec<_> = shared.published.latest().state.served().map(|(shard, _)| shard).collect();
+        let mut shards: Vec<_> = node.published.latest().state.served().map(|(shard, _)| shard).collect();
         shards.retain(|&shard| shard >= next);
         next = shards.get(SHARDS_PER_ROUND).copied().unwrap_or(0);
         shards.truncate(SHARDS_PER_ROUND);
         // Only shards that were due stay on the list, and the list is made anew after a while.
         let round_ends = Instant::now() + IDLE_PAUSE;
         while Instant::now() < round_ends {
-            let snapshot = shared.published.latest();
-            let now = shared.host.unix_millis().max(snapshot.unix_millis);
-            shards.retain(|&shard| shared.or_fail(is_due(&snapshot, shard, now)).unwrap_or(false));
+            let snapshot = node.published.latest();
+            let now = node.host.unix_millis().max(snapshot.unix_millis);
+            shards.retain(|&shard| node.or_fail(is_due(&snapshot, shard, now)).unwrap_or(false));
             if shards.is_empty() && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;
                 break;
             }
             let started = Instant::now();
-            shared.command(Kind::Sweep(Sweep { shards: shards.clone() })).await.ok();
+            node.command(Kind::Sweep(Sweep { shards: shards.clone() })).await.ok();
             // Clients get at least half of the log's time.
             sleep(started.elapsed().max(Duration::from_millis(1))).await;
         }

@@ -3,14 +3,11 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
-use parking_lot::RwLock;
 use prost::Message;
 use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
-use tokio::sync::watch;
 
 use super::{
-    outbox::Outbox,
-    requests::{RUN_REPLY_BYTES, run, too_new},
+    requests::{BATCH_REPLY_BYTES, run, too_new},
     state::{Snapshot, State},
 };
 use crate::{
@@ -32,43 +29,39 @@ pub(crate) enum Answer {
     Refused(&'static str),
 }
 
-/// How the rest of the node sees the machine.
-#[derive(Default)]
-pub(crate) struct Published {
-    latest: RwLock<Arc<Snapshot>>,
-    /// Signals each change of ownership or topology, which is what a held request waits for.
-    pub routing: watch::Sender<()>,
-    pub outbox: Outbox,
-}
+/// Whoever shows the machine's state to the rest of the node.
+pub(crate) trait Publisher: Send + Sync {
+    /// `changes` are what differs from the snapshot before.
+    fn publish(&self, snapshot: Snapshot, changes: &Changes);
 
-impl Published {
-    pub fn latest(&self) -> Arc<Snapshot> {
-        self.latest.read().clone()
-    }
+    /// The rows were replaced as a whole, so the next snapshot may differ in any way from the last.
+    fn reset(&self);
 }
 
 pub(crate) struct StoreMachine {
     state: State,
-    published: Arc<Published>,
+    publisher: Arc<dyn Publisher>,
     /// The entry being applied, and the size of its replies so far.
     replied: (u64, usize),
 }
 
 impl StoreMachine {
-    pub fn new(published: Arc<Published>) -> Self {
-        Self { state: State::default(), published, replied: (0, 0) }
+    pub fn new(publisher: Arc<dyn Publisher>) -> Self {
+        Self { state: State::default(), publisher, replied: (0, 0) }
     }
 
     fn run_all(&mut self, txn: &mut Txn, stamp: Stamp, requests: &[pb::Request]) -> io::Result<Vec<Reply>> {
         let before = if self.replied.0 == stamp.index { self.replied.1 } else { 0 };
-        let (mut replies, mut bytes, now) = (Vec::with_capacity(requests.len()), 0, stamp.unix_millis);
+        let mut replies = Vec::with_capacity(requests.len());
+        let mut bytes = 0;
+        let now = stamp.unix_millis;
         for request in requests {
-            if bytes >= RUN_REPLY_BYTES || before >= ENTRY_REPLY_BYTES {
+            if bytes >= BATCH_REPLY_BYTES || before >= ENTRY_REPLY_BYTES {
                 break;
             }
-            let Some(ran) = run(&self.state, txn, now, now, request)? else { break };
-            bytes += ran.reply.size();
-            replies.push(ran.reply);
+            let Some(executed) = run(&self.state, txn, now, now, request)? else { break };
+            bytes += executed.result.size();
+            replies.push(executed.result);
         }
         self.replied = (stamp.index, before + bytes);
         Ok(replies)
@@ -86,7 +79,8 @@ impl StoreMachine {
                 space.finish();
             }
         }
-        let (mut budget, mut area) = (SWEEP_BUDGET, 0);
+        let mut budget = SWEEP_BUDGET;
+        let mut area = 0;
         while budget > 0 && self.state.meta.dropped_areas > 0 {
             let first = txn.scan(&layout::dropped(area), &prefix_end(layout::DROPPED)).next().transpose()?;
             let Some((marker, from)) = first else { break };
@@ -103,15 +97,15 @@ impl Machine for StoreMachine {
     type Reply = Answer;
 
     fn load(&mut self, view: &View) -> io::Result<()> {
-        // A snapshot skips entries, so what changed in them is not known.
-        self.published.outbox.clear();
+        self.publisher.reset();
         self.state = State::load(&**view)?;
         Ok(())
     }
 
     fn apply(&mut self, txn: &mut Txn, stamp: Stamp, command: Bytes) -> io::Result<Answer> {
         let kind = decode::<pb::Command>(command)?.kind;
-        let (meta, now) = (self.state.meta, stamp.unix_millis);
+        let meta = self.state.meta;
+        let now = stamp.unix_millis;
         let result = match kind.ok_or_else(too_new)? {
             Kind::Requests(all) => return Ok(Answer::Replies(self.run_all(txn, stamp, &all.requests)?)),
             Kind::Transition(pb::Transition { shard, epoch, step }) => {
@@ -140,19 +134,8 @@ impl Machine for StoreMachine {
     }
 
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {
-        let next = Arc::new(Snapshot {
-            state: self.state.clone(),
-            rows: view.clone(),
-            unix_millis: stamp.unix_millis,
-        });
-        let last = self
-            .published
-            .outbox
-            .track(&next, changes, || std::mem::replace(&mut *self.published.latest.write(), next.clone()));
-        if !Arc::ptr_eq(&last.state.shards, &next.state.shards)
-            || !Arc::ptr_eq(&last.state.topology, &next.state.topology)
-        {
-            self.published.routing.send_replace(());
-        }
+        let snapshot =
+            Snapshot { state: self.state.clone(), rows: view.clone(), unix_millis: stamp.unix_millis };
+        self.publisher.publish(snapshot, changes);
     }
 }

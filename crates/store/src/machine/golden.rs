@@ -7,7 +7,7 @@ use shardwright_replica::transcript::Player;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Answer, StoreMachine};
-use crate::resp::Protocol;
+use crate::{published::Published, resp::Protocol};
 
 const TRANSCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/formats/1/store.transcript");
 const MAX_SHOWN_BYTES: usize = 200;
@@ -29,6 +29,7 @@ pub(super) fn describe(answer: Answer) -> String {
 #[test]
 fn level_1_gives_the_rows_and_replies_of_release_0_1() {
     let transcript = std::fs::read_to_string(TRANSCRIPT).unwrap();
-    let commands = Player::new(StoreMachine::new(Arc::default())).replay(&transcript, describe);
+    let commands =
+        Player::new(StoreMachine::new(Arc::new(Published::default()))).replay(&transcript, describe);
     assert!(commands.len() > 1000);
 }

@@ -6,17 +6,17 @@
 //! The budgets in this module decide what a logged command does, so they are part of the log's format.
 
 mod apply;
-mod census;
 #[cfg(test)]
 mod golden;
-pub(crate) mod outbox;
+mod inventory;
+
 mod requests;
 mod restore;
 mod state;
 mod transitions;
 
-pub(crate) use apply::{Answer, Published, StoreMachine};
-pub use census::{Census, census};
-pub(crate) use requests::{RUN_REPLY_BYTES, run};
+pub(crate) use apply::{Answer, Publisher, StoreMachine};
+pub use inventory::{Inventory, inventory};
+pub(crate) use requests::{BATCH_REPLY_BYTES, Executed, run, watch};
 pub(crate) use restore::prepare_restored;
 pub(crate) use state::{Snapshot, State};

@@ -9,21 +9,27 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::state::State;
 use crate::{
-    commands::table::{self, Run},
+    commands::table::{self, Action},
     data::{Failure, Keyspace, Result, refuse},
     pb::{self, Areas},
     resp::{Protocol, Reply},
 };
 
 /// A run of requests stops once its replies are this large, and its connection sends the rest again.
-pub(crate) const RUN_REPLY_BYTES: usize = 4 << 20;
+pub(crate) const BATCH_REPLY_BYTES: usize = 4 << 20;
 const RETRY_KEEP_MS: u64 = 3_600_000;
 const MAX_RETRY_RECORDS_PER_SHARD: u64 = 1_000_000;
 
-pub(crate) struct Ran {
-    pub reply: Reply,
-    /// The reply may show a key that has expired by `local_now`.
+pub(crate) struct Executed<T> {
+    pub result: T,
+    /// The result may show a key that has expired by the reader's clock, though not yet by the log's time.
     pub needs_later_time: bool,
+}
+
+impl<T> Executed<T> {
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Executed<U> {
+        Executed { result: change(self.result), needs_later_time: self.needs_later_time }
+    }
 }
 
 /// Gives `None` if the request's shard is not served here. `now` is the log's time.
@@ -33,13 +39,13 @@ pub(crate) fn run(
     now: u64,
     local_now: u64,
     request: &pb::Request,
-) -> io::Result<Option<Ran>> {
+) -> io::Result<Option<Executed<Reply>>> {
     let Some((_, shard)) = state.shard_of(request.slot as u16) else { return Ok(None) };
     let Some(areas) = shard.served() else { return Ok(None) };
     let now = now.max(areas.clock_floor);
     if let Some(once) = &request.once {
         let reply = answer(run_once(txn, areas, now, once, &request.args))?;
-        return Ok(Some(Ran { reply, needs_later_time: false }));
+        return Ok(Some(Executed { result: reply, needs_later_time: false }));
     }
     let mut space = Keyspace::new(txn, areas.keys, now);
     space.local_now = local_now.max(now);
@@ -49,7 +55,32 @@ pub(crate) fn run(
     })?;
     let needs_later_time = space.needs_later_time;
     space.finish();
-    Ok(Some(Ran { reply, needs_later_time }))
+    Ok(Some(Executed { result: reply, needs_later_time }))
+}
+
+/// Reads the version of each key that is an argument of `request`, for WATCH. Gives `None` as [`run`] does.
+pub(crate) fn watch(
+    state: &State,
+    txn: &mut Txn,
+    now: u64,
+    local_now: u64,
+    request: &pb::Request,
+) -> io::Result<Option<Executed<Vec<pb::Watch>>>> {
+    let Some((_, shard)) = state.shard_of(request.slot as u16) else { return Ok(None) };
+    let Some(areas) = shard.served() else { return Ok(None) };
+    let mut space = Keyspace::new(txn, areas.keys, now.max(areas.clock_floor));
+    space.local_now = local_now.max(space.now);
+    let mut watches = Vec::with_capacity(request.args.len());
+    for key in &request.args {
+        let entry = space.entry(key).map_err(|failure| match failure {
+            Failure::Fault(error) => error,
+            Failure::Refused(reason) => io::Error::other(reason),
+        })?;
+        let version = space.version(&entry)?;
+        // The key is copied, because a slice would keep the connection's whole input buffer alive.
+        watches.push(pb::Watch { key: key.to_vec().into(), area: areas.keys, version, epoch: shard.serving });
+    }
+    Ok(Some(Executed { result: watches, needs_later_time: space.needs_later_time }))
 }
 
 /// The leader knew the command, so skipping it would make this replica differ.
@@ -66,8 +97,8 @@ fn answer(result: Result<Reply>) -> io::Result<Reply> {
 }
 
 fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    match table::resolve(args).map(|spec| spec.run) {
-        Ok(Run::Read(handler) | Run::Write(handler)) => handler(space, args),
+    match table::resolve(args).map(|spec| spec.action) {
+        Ok(Action::Read(handler) | Action::Write(handler)) => handler(space, args),
         _ => Err(too_new().into()),
     }
 }

@@ -81,6 +81,18 @@ impl State {
         (0..).zip(self.shards.iter()).filter_map(|(number, shard)| Some((number, shard.served()?)))
     }
 
+    /// What is known of a group's nodes.
+    pub fn group(&self, name: &str) -> Option<&pb::Report> {
+        self.topology.groups.iter().find(|report| report.store_group == name)
+    }
+
+    /// The group that the controller last named as a shard's holder, and the epoch of that grant.
+    pub fn holder(&self, shard: Shard) -> Option<(&pb::Report, u64)> {
+        let pb::Topology { groups, holders, epochs } = &*self.topology;
+        let place = (*holders.get(shard as usize)? as usize).checked_sub(1)?;
+        Some((groups.get(place)?, *epochs.get(shard as usize)?))
+    }
+
     /// The epoch at which each shard is served here, or 0.
     pub fn epochs(&self) -> Vec<u64> {
         self.shards.iter().map(|shard| shard.serving).collect()

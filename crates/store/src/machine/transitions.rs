@@ -48,7 +48,9 @@ impl State {
             Step::Freeze(_) => {
                 let live = shard.live.as_mut().ok_or("it has no copy to release")?;
                 live.clock_floor = live.clock_floor.max(now);
-                (shard.serving, shard.released, shard.restored) = (0, epoch, 0);
+                shard.serving = 0;
+                shard.released = epoch;
+                shard.restored = 0;
             }
             Step::Acquire(_) if shard.serving == epoch => {}
             Step::Acquire(has_source) => {
@@ -60,7 +62,8 @@ impl State {
                     _ if has_source || staged.is_some() => return Err("it has no complete copy to serve"),
                     _ => shard.live = shard.live.or_else(|| Some(self.new_areas())),
                 }
-                (shard.serving, shard.restored) = (epoch, 0);
+                shard.serving = epoch;
+                shard.restored = 0;
             }
             Step::Drop(_) => {
                 self.discard(txn, shard.staged.take().and_then(|staged| staged.areas));
@@ -109,7 +112,8 @@ fn fill(txn: &mut Txn, staged: Option<Staged>, chunk: Chunk) -> Result<Staged, &
     if chunk.rows.iter().any(|row| row.key.len() > MAX_ROW_KEY_BYTES) {
         return Err("a row's key is too long");
     }
-    let (areas, sealed) = (staged.areas.unwrap_or_default(), chunk.phase() == Phase::Last);
+    let areas = staged.areas.unwrap_or_default();
+    let sealed = chunk.phase() == Phase::Last;
     for row in chunk.rows {
         let key = layout::in_area(if row.retries { areas.retries } else { areas.keys }, &row.key);
         match row.value {

@@ -10,7 +10,8 @@ pub(super) fn split(mut line: &[u8]) -> Option<Vec<Bytes>> {
         if line.is_empty() {
             return Some(words);
         }
-        let (mut word, mut quote) = (Vec::new(), None);
+        let mut word = Vec::new();
+        let mut quote = None;
         loop {
             let (byte, used) = match (quote, line) {
                 (None, []) => break,

@@ -77,7 +77,8 @@ impl Parser {
                         )));
                     }
                     let Some(length) = header(input, "bulk", 0..=512 << 20)? else { return Ok(None) };
-                    (self.remaining, self.bulk) = (self.remaining - 1, Some(length as usize + 2));
+                    self.remaining -= 1;
+                    self.bulk = Some(length as usize + 2);
                     if let Some(refusal) = self.admit(length as usize) {
                         return Ok(Some(refusal));
                     }
@@ -86,7 +87,8 @@ impl Parser {
                     let Some(count) = header(input, "multibulk", i64::MIN..=i32::MAX.into())? else {
                         return Ok(None);
                     };
-                    (self.remaining, self.skipping) = (count.max(0) as usize, false);
+                    self.remaining = count.max(0) as usize;
+                    self.skipping = false;
                     self.args.reserve(self.remaining.min(16));
                 }
                 None => match self.inline(input)? {
@@ -109,7 +111,9 @@ impl Parser {
             }
             () => return None,
         };
-        (self.skipping, self.args, self.bytes) = (true, Vec::new(), 0);
+        self.skipping = true;
+        self.args = Vec::new();
+        self.bytes = 0;
         Some(Frame::TooLarge(error))
     }
 
@@ -150,7 +154,9 @@ mod tests {
 
     /// Feeds `input` in pieces of the sizes that `piece` gives.
     fn parse(mut input: &[u8], mut piece: impl FnMut() -> usize) -> (Vec<Frame>, Option<ProtocolError>) {
-        let (mut parser, mut buffer, mut frames) = (Parser::default(), BytesMut::new(), Vec::new());
+        let mut parser = Parser::default();
+        let mut buffer = BytesMut::new();
+        let mut frames = Vec::new();
         while !input.is_empty() {
             buffer.extend_from_slice(input.split_off(..piece().min(input.len())).unwrap());
             loop {

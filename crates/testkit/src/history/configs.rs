@@ -60,8 +60,10 @@ impl ConfigHistory {
 
     /// Call it once the changes have stopped. Gives the number of versions that were made.
     pub async fn check(&self, map: &Map) -> u64 {
-        let (newest, mut changes) = (map.query().await.unwrap().version, self.changes.take());
-        let (mut events, mut calls) = (map.watch(Some(self.first.version)).await.unwrap(), Vec::new());
+        let newest = map.query().await.unwrap().version;
+        let mut changes = self.changes.take();
+        let mut events = map.watch(Some(self.first.version)).await.unwrap();
+        let mut calls = Vec::new();
         let mut reasons = BTreeMap::new();
         for version in self.first.version + 1..=newest {
             let event = events.next().await.unwrap();

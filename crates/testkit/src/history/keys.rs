@@ -82,8 +82,10 @@ impl KeyHistory {
         }
         let mut repeatable = vec![None; self.keys.len()];
         for number in (1..).take_while(|_| !self.is_over.get()) {
-            let (key, began) = (rng.random_range(0..self.keys.len()), self.clock.tick());
-            let (name, token) = (self.keys[key].0.as_str(), format!("{id}.{number};"));
+            let key = rng.random_range(0..self.keys.len());
+            let began = self.clock.tick();
+            let name = self.keys[key].0.as_str();
+            let token = format!("{id}.{number};");
             if habit == Habit::Wandering {
                 redis.forget_routes();
             }

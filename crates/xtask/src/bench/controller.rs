@@ -43,7 +43,8 @@ pub async fn move_cost(binary: &Path) -> Result<()> {
 pub async fn history(binary: &Path) -> Result<()> {
     println!("History, one node: 100,000 versions and 1,000,000");
     let mut cluster = Cluster::start(binary, 1).await;
-    let (map, mut results) = (ours::table(&cluster, WRITERS).await?, Vec::<(u64, u64, Duration)>::new());
+    let map = ours::table(&cluster, WRITERS).await?;
+    let mut results = Vec::<(u64, u64, Duration)>::new();
     let write = async |versions: u32| {
         let writer = async |shard| {
             // An even number, so that the shard ends where it began.
@@ -56,7 +57,8 @@ pub async fn history(binary: &Path) -> Result<()> {
     };
     for versions in [100_000, 1_000_000] {
         write(versions - map.info().await?.version as u32).await?;
-        let (working, mut restarts) = (cluster.controllers[0].memory("VmRSS"), Latencies::default());
+        let working = cluster.controllers[0].memory("VmRSS");
+        let mut restarts = Latencies::default();
         for _ in 0..RESTARTS {
             write(VERSIONS_BETWEEN_RESTARTS).await?;
             cluster.controllers[0].restart();
@@ -81,13 +83,16 @@ pub async fn planner() -> Result<()> {
     const GROUPS: usize = 10_000;
     println!("One pass that copies and counts the assignment, and planning a Join; {GROUPS} groups");
     let join = |number: usize| Ok(Change::Join(Name::new(&format!("g{number}"))?, Group::default()));
-    let (founders, newcomer) = ((0..GROUPS).map(join).collect::<Result<Vec<_>>>()?, [join(GROUPS)?]);
+    let founders = (0..GROUPS).map(join).collect::<Result<Vec<_>>>()?;
+    let newcomer = [join(GROUPS)?];
     for shards in [250_000, 500_000, 1_000_000] {
         let config = plan(&Config::empty(shards), &founders)?.config;
-        let (owners, mut passes, mut plans) =
-            (config.packed_owners(), Latencies::default(), Latencies::default());
+        let owners = config.packed_owners();
+        let mut passes = Latencies::default();
+        let mut plans = Latencies::default();
         let pass = || {
-            let (copy, mut counts) = (black_box(&owners).clone(), vec![0u32; GROUPS + 1]);
+            let copy = black_box(&owners).clone();
+            let mut counts = vec![0u32; GROUPS + 1];
             copy.iter().for_each(|&owner| counts[owner as usize] += 1);
             (copy, counts)
         };

@@ -19,8 +19,9 @@ const STEADY: Duration = Duration::from_secs(300);
 pub async fn after_a_kill(binary: &Path) -> Result<()> {
     println!("From kill -9 of the leader to the next acknowledged write, {KILLS} times: etcd and the store");
     let mut cluster = ours::store(binary, 1).await;
-    let (mut etcd, mut theirs, mut own) =
-        (Etcd::start(&cluster).await, Latencies::default(), Latencies::default());
+    let mut etcd = Etcd::start(&cluster).await;
+    let mut theirs = Latencies::default();
+    let mut own = Latencies::default();
     for _ in 0..KILLS {
         let leader = etcd.leader().await;
         let mut client = etcd.connect((leader + 1) % 3, Work::Write);
@@ -31,7 +32,8 @@ pub async fn after_a_kill(binary: &Path) -> Result<()> {
         theirs.time(async { while !put().await {} }).await;
         etcd.nodes[leader].restart();
 
-        let (leader, mut client) = (ours::store_leader(&cluster, "g0").await, cluster.redis());
+        let leader = ours::store_leader(&cluster, "g0").await;
+        let mut client = cluster.redis();
         cluster.store_node("g0", leader).kill();
         ensure!(own.time(client.run("SET key value")).await.is_ok());
         cluster.store_node("g0", leader).restart();
@@ -46,7 +48,8 @@ pub async fn after_a_kill(binary: &Path) -> Result<()> {
 pub async fn under_load(binary: &Path) -> Result<()> {
     println!("Store SET, 256 clients, for {STEADY:?}");
     let cluster = ours::store(binary, 1).await;
-    let (store, before) = (ours::primaries(&cluster).await?, ours::terms(&cluster).await);
+    let store = ours::primaries(&cluster).await?;
+    let before = ours::terms(&cluster).await;
     let measured = drive(async |_| store.connect(Work::Write).await, 256, KEYS, STEADY).await?;
     let after = ours::terms(&cluster).await;
     let peak = cluster.stores["g0"].iter().map(|(node, _)| node.memory("VmHWM") >> 20).max().unwrap_or(0);

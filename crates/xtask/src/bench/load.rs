@@ -60,8 +60,9 @@ pub async fn drive<D: Driver>(
     let starts = Instant::now() + WARM_UP;
     let client = |(seed, mut driver): (u64, D)| {
         tokio::spawn(async move {
-            let (mut rng, mut latencies, mut value) =
-                (SmallRng::seed_from_u64(seed), Latencies::default(), [0; VALUE_BYTES]);
+            let mut rng = SmallRng::seed_from_u64(seed);
+            let mut latencies = Latencies::default();
+            let mut value = [0; VALUE_BYTES];
             let mut began = Instant::now();
             while began < starts + length {
                 rng.fill(&mut value);

@@ -54,7 +54,8 @@ async fn writing<T>(
     shards: &[u32],
     meanwhile: impl Future<Output = Result<T>>,
 ) -> Result<(Vec<(Instant, Duration)>, T)> {
-    let (keys, is_over): (Vec<_>, _) = (keys_in(shards, "hot").take(100).collect(), Cell::new(false));
+    let keys: Vec<_> = keys_in(shards, "hot").take(100).collect();
+    let is_over = Cell::new(false);
     let mut redis = cluster.redis();
     for key in &keys {
         redis.call(&["SET", key, "first"]).await;
@@ -74,7 +75,8 @@ async fn writing<T>(
 /// Moves shard 0 to the other group. Gives when its holder changed, and how long that took.
 async fn hand_off(cluster: &Cluster) -> Result<(Instant, Duration)> {
     let map = cluster.client.map("kv");
-    let (mut router, started) = (map.router().await?, Instant::now());
+    let mut router = map.router().await?;
+    let started = Instant::now();
     let target = if router.route_shard(0).holder.as_deref() == Some("a") { "b" } else { "a" };
     map.move_shard(0, target).await?;
     while router.route_shard(0).holder.as_deref() != Some(target) {
@@ -137,8 +139,9 @@ pub async fn disturbance(binary: &Path) -> Result<()> {
     compare("longest pause", moves.writes.quantile(0.5), moves.pauses.quantile(1.0));
 
     println!("Writes to the other shards of both groups: at rest, and while a 100 MB shard moves");
-    let (cluster, mut rest, mut during) =
-        (start(binary, 100_000_000).await?, Latencies::default(), Latencies::default());
+    let cluster = start(binary, 100_000_000).await?;
+    let mut rest = Latencies::default();
+    let mut during = Latencies::default();
     let mut took = Latencies::default();
     for _ in 0..MOVES {
         sleep(Duration::from_secs(5)).await;

@@ -17,7 +17,8 @@ pub async fn run(binary: &Path) -> Result<()> {
         let cluster = ours::store(binary, groups).await;
         let store = ours::primaries(&cluster).await?;
         store.fill(keys).await?;
-        let (mut writes, mut reads) = (Vec::new(), Vec::new());
+        let mut writes = Vec::new();
+        let mut reads = Vec::new();
         for _ in 0..ROUNDS {
             writes.push(drive(async |_| store.connect(Work::Write).await, 256, keys, RUN).await?);
             reads.push(drive(async |_| store.connect(Work::Read).await, 64, keys, RUN).await?);

@@ -21,8 +21,8 @@ fn report(title: &str, names: &[&str], runs: &[Vec<Measured>]) {
     let ours = Measured::median_of(&runs[0]);
     println!("  Shardwright: {ours}");
     for (name, theirs) in names.iter().zip(runs[1..].iter().map(|runs| Measured::median_of(runs))) {
-        let (rate, latency) =
-            (ours.per_second / theirs.per_second, ours.median.div_duration_f64(theirs.median));
+        let rate = ours.per_second / theirs.per_second;
+        let latency = ours.median.div_duration_f64(theirs.median);
         println!("  {name}: {theirs}; Shardwright has {rate:.2}x its rate and {latency:.2}x its median");
     }
 }
@@ -51,8 +51,9 @@ fn peak<'a>(nodes: impl IntoIterator<Item = &'a Process>) -> u64 {
 
 pub async fn store(binary: &Path) -> Result<()> {
     let cluster = ours::store(binary, 1).await;
-    let (etcd, valkey, store) =
-        (filled_etcd(&cluster).await?, Valkey::start(&cluster).await, ours::primaries(&cluster).await?);
+    let etcd = filled_etcd(&cluster).await?;
+    let valkey = Valkey::start(&cluster).await;
+    let store = ours::primaries(&cluster).await?;
     store.fill(KEYS).await?;
     valkey.primary.fill(KEYS).await?;
     for (title, work, clients) in
@@ -81,7 +82,8 @@ pub async fn store(binary: &Path) -> Result<()> {
 pub async fn controller(binary: &Path) -> Result<()> {
     const CLIENTS: usize = 64;
     let cluster = Cluster::start(binary, 3).await;
-    let (etcd, map) = (filled_etcd(&cluster).await?, ours::table(&cluster, CLIENTS as u32).await?);
+    let etcd = filled_etcd(&cluster).await?;
+    let map = ours::table(&cluster, CLIENTS as u32).await?;
     let leader = &cluster.addresses[cluster.leader().await];
     for (title, peer, work) in [("Move", "etcd's put", Work::Write), ("Query", "etcd's get", Work::Read)] {
         let mut runs = [(); 2].map(|()| Vec::new());

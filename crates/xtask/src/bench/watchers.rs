@@ -20,18 +20,20 @@ const CHANGES: usize = 100;
 pub async fn fan_out(binary: &Path) -> Result<()> {
     println!("A change reaching the last of {WATCHERS} watchers: etcd and Shardwright");
     let cluster = Cluster::start(binary, 3).await;
-    let (etcd, map, (arrived, mut arrivals)) =
-        (Etcd::start(&cluster).await, ours::table(&cluster, 10).await?, mpsc::unbounded_channel());
+    let etcd = Etcd::start(&cluster).await;
+    let map = ours::table(&cluster, 10).await?;
+    let (arrived, mut arrivals) = mpsc::unbounded_channel();
     let mut watchers = tokio::task::JoinSet::new();
     for place in (0..3).cycle().take(WATCHERS) {
-        let (mut theirs, signal) = (etcd.connect(place, Work::Read).watch(0).await?, arrived.clone());
+        let mut theirs = etcd.connect(place, Work::Read).watch(0).await?;
+        let signal = arrived.clone();
         watchers.spawn(async move {
             while let Ok(Some(watched)) = theirs.message().await {
                 watched.events.iter().for_each(|_| _ = signal.send(()));
             }
         });
-        let (mut ours, signal) =
-            (Client::new([&cluster.addresses[place]])?.map(map.name()).watch(None).await?, arrived.clone());
+        let mut ours = Client::new([&cluster.addresses[place]])?.map(map.name()).watch(None).await?;
+        let signal = arrived.clone();
         watchers.spawn(async move { while ours.next().await.is_ok() && signal.send(()).is_ok() {} });
     }
     let mut theirs = (etcd.connect(etcd.leader().await, Work::Write), Latencies::default());

@@ -52,7 +52,8 @@ pub async fn crowd(binary: &Path) -> Result<()> {
     let cluster = Cluster::start(binary, 3).await;
     let settings = MapSettings::new().min_groups(WORKERS as u32);
     cluster.client.create_map(NewMap::new("crowd", SHARDS, Mode::Leased).settings(settings)).await?;
-    let (map, started) = (cluster.client.map("crowd"), Instant::now());
+    let map = cluster.client.map("crowd");
+    let started = Instant::now();
     let mut workers: Vec<_> = stream::iter(0..WORKERS)
         .map(|number| start(&cluster, &map, number))
         .buffered(8)
@@ -63,7 +64,8 @@ pub async fn crowd(binary: &Path) -> Result<()> {
     println!("  first boot, to settled: {:.1?}", started.elapsed());
 
     let leader = &cluster.controllers[cluster.leader().await];
-    let (cpu, term) = (leader.cpu(), cluster.client.cluster().await?.term);
+    let cpu = leader.cpu();
+    let term = cluster.client.cluster().await?.term;
     sleep(IDLE).await;
     let busy = (leader.cpu() - cpu).div_duration_f64(IDLE) * 100.0;
     println!(
@@ -86,10 +88,12 @@ pub async fn crowd(binary: &Path) -> Result<()> {
 
 async fn renewal(binary: &Path) -> Result<()> {
     println!("An idle renewal: holding 1 shard and holding {SHARDS}");
-    let (cluster, mut cases) = (Cluster::start(binary, 3).await, Vec::new());
+    let cluster = Cluster::start(binary, 3).await;
+    let mut cases = Vec::new();
     let transport = cluster.client.transport();
     for shards in [1, SHARDS] {
-        let (map, group) = (format!("m{shards}"), "w".to_owned());
+        let map = format!("m{shards}");
+        let group = "w".to_owned();
         let settings = MapSettings::new().lease(Duration::from_secs(600));
         cluster.client.create_map(NewMap::new(&map, shards, Mode::Leased).settings(settings)).await?;
         let incarnation = transport
@@ -143,7 +147,8 @@ pub async fn failover(binary: &Path) -> Result<()> {
         .client
         .create_map(NewMap::new("jobs", 16, Mode::Leased).settings(MapSettings::new().lease(FAILOVER_LEASE)))
         .await?;
-    let (map, mut latencies) = (cluster.client.map("jobs"), Latencies::default());
+    let map = cluster.client.map("jobs");
+    let mut latencies = Latencies::default();
     let survivor = start(&cluster, &map, 0).await?;
     for round in 0..10 {
         let mut victim: Process =

@@ -94,7 +94,8 @@ async fn redis_crate_load(seed: &str, is_over: &Cell<bool>) -> Result<u64> {
     let mut rounds = 0;
     while !is_over.get() {
         let key = format!("rust:{}", rounds % 100);
-        let (counted, read): (u64, u64) = (connection.incr(&key, 1).await?, connection.get(&key).await?);
+        let counted: u64 = connection.incr(&key, 1).await?;
+        let read: u64 = connection.get(&key).await?;
         ensure!(
             counted == rounds / 100 + 1 && read == counted,
             "{key} is {counted} and then {read} in round {rounds}"

@@ -49,7 +49,8 @@ async fn compare(
     count: u32,
     differences: &mut BTreeMap<String, String>,
 ) -> Result<()> {
-    let (mut queued, mut is_in_step) = (None::<Vec<String>>, false);
+    let mut queued = None::<Vec<String>>;
+    let mut is_in_step = false;
     for _ in 0..count {
         if !is_in_step {
             for server in servers.iter_mut() {
@@ -67,7 +68,8 @@ async fn compare(
         {
             continue;
         }
-        let (ours, theirs) = (servers[0].call(&args).await?, servers[1].call(&args).await?);
+        let ours = servers[0].call(&args).await?;
+        let theirs = servers[1].call(&args).await?;
         is_in_step = match (name.as_str(), &queued) {
             ("exec", Some(names))
                 if !theirs.items().is_empty() && ours.items().len() == theirs.items().len() =>

@@ -67,7 +67,8 @@ impl Etcd {
         let members = peers.iter().enumerate().map(|(place, peer)| format!("etcd{place}=http://{peer}"));
         let members = members.collect::<Vec<_>>().join(",");
         let node = |place: usize| {
-            let (client, peer) = (&addresses[place], &peers[place]);
+            let client = &addresses[place];
+            let peer = &peers[place];
             let flags = format!(
                 "--name etcd{place} --initial-cluster {members} --listen-client-urls http://{client} \
                  --advertise-client-urls http://{client} --listen-peer-urls http://{peer} \
@@ -121,7 +122,8 @@ impl EtcdDriver {
     /// Returns once the watch is in place.
     pub async fn watch(mut self, number: u32) -> Result<Streaming<Watched>> {
         let create = NewWatch { create: Some(Key { key: key(number), value: Vec::new() }) };
-        let (requests, path) = (stream::iter([create]).chain(stream::pending()), "/etcdserverpb.Watch/Watch");
+        let requests = stream::iter([create]).chain(stream::pending());
+        let path = "/etcdserverpb.Watch/Watch";
         let opened =
             self.0.streaming(Request::new(requests), PathAndQuery::from_static(path), ProstCodec::default());
         let mut events: Streaming<Watched> = opened.await?.into_inner();

@@ -13,7 +13,8 @@ use super::{
 
 /// A controller of three nodes, and `groups` joined store groups of three, named from `g0` up.
 pub async fn store(binary: &Path, groups: usize) -> Cluster {
-    let (mut cluster, names) = (Cluster::start(binary, 3).await, ["g0", "g1", "g2", "g3"]);
+    let mut cluster = Cluster::start(binary, 3).await;
+    let names = ["g0", "g1", "g2", "g3"];
     for group in &names[..groups] {
         cluster.add_store(group, 3, "").await;
     }

@@ -35,7 +35,8 @@ impl Primaries {
     /// Writes the first `keys` keys.
     pub async fn fill(&self, keys: u32) -> Result<()> {
         let writer = async |first: u32| {
-            let (mut driver, mut value) = (self.connect(Work::Write).await?, [0; VALUE_BYTES]);
+            let mut driver = self.connect(Work::Write).await?;
+            let mut value = [0; VALUE_BYTES];
             for number in (first..keys).step_by(256) {
                 rand::fill(&mut value);
                 driver.request(number, &value).await?;
@@ -48,7 +49,8 @@ impl Primaries {
 
 impl Driver for RespDriver {
     async fn request(&mut self, number: u32, value: &[u8]) -> Result<()> {
-        let (key, Primaries { places, must_wait, .. }) = (key(number), &self.primaries);
+        let key = key(number);
+        let Primaries { places, must_wait, .. } = &self.primaries;
         let connection =
             &mut self.connections[places[shard_of_key(key.as_bytes(), places.len() as u32) as usize]];
         if self.work == Work::Read {

@@ -3,15 +3,15 @@
 //! On the leader they are linearizable. A follower answers the three reads from its own copy, as a Redis replica
 //! does, because there is no slot to redirect by.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use shardwright_host::blocking;
 use shardwright_placement::keys::{SLOTS, slots_of_shard};
 use shardwright_replica::{Txn, WriteError};
+use tokio::sync::Semaphore;
 
-use super::{
-    routing::{Hold, NO_LEADER},
-    shared::Door,
-};
+use super::routing::{NO_LEADER, RouteWait};
 use crate::{
     commands::{
         args::{SYNTAX, word},
@@ -21,35 +21,47 @@ use crate::{
     data::{Failure, Keyspace, Result, layout::HASH_BITS, refuse},
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_REPLY_BYTES},
     machine::{Answer, Snapshot},
+    node::StoreNode,
     pb::{Flush, command::Kind},
     resp::Reply,
 };
 
-impl Door {
-    pub(super) async fn group_command(&self, command: GroupCommand, args: &[Bytes]) -> Reply {
+pub(super) struct GroupCommands {
+    node: Arc<StoreNode>,
+    /// KEYS reads all of a group's keys, so only one runs at a time.
+    keys_turn: Semaphore,
+}
+
+impl GroupCommands {
+    pub fn new(node: Arc<StoreNode>) -> Self {
+        Self { node, keys_turn: Semaphore::new(1) }
+    }
+
+    pub async fn run(&self, command: GroupCommand, args: Vec<Bytes>) -> Reply {
+        let args = &args[..];
         let look =
             |snapshot: &Snapshot, local_now| match blocking(|| read(snapshot, local_now, command, args)) {
                 Ok(reply) => Ok(reply),
                 Err(Failure::Refused(error)) => Ok(Some(Reply::Error(error))),
                 Err(Failure::Fault(error)) => Err(error),
             };
-        let _turn = if command == GroupCommand::Keys { self.listing.acquire().await.ok() } else { None };
-        let mut hold = Hold::default();
+        let _turn = if command == GroupCommand::Keys { self.keys_turn.acquire().await.ok() } else { None };
+        let mut wait = RouteWait::default();
         loop {
             let leads =
-                Some(self.replica.status()).and_then(|status| status.leader.map(|_| status.is_leader()));
+                Some(self.node.replica.status()).and_then(|status| status.leader.map(|_| status.is_leader()));
             let reply = match (command, leads) {
                 (_, None) => None,
                 (GroupCommand::Flush, Some(true)) => self.flush(args).await,
                 (GroupCommand::Flush, Some(false)) => {
                     Some(Reply::error("READONLY You can't write against a read only replica."))
                 }
-                (_, Some(true)) => self.read(look).await,
-                (_, Some(false)) => self.or_fail(look(&self.published.latest(), 0)).flatten(),
+                (_, Some(true)) => self.node.read(look).await,
+                (_, Some(false)) => self.node.or_fail(look(&self.node.published.latest(), 0)).flatten(),
             };
             match reply {
                 Some(reply) => return reply,
-                None if hold.wait(self).await => {}
+                None if wait.until_change(&self.node).await => {}
                 None => return Reply::error(NO_LEADER),
             }
         }
@@ -61,7 +73,7 @@ impl Door {
         {
             return Some(Reply::error(SYNTAX));
         }
-        match self.write(Kind::Flush(Flush {})).await {
+        match self.node.write(Kind::Flush(Flush {})).await {
             Ok(Answer::Done) => Some(Reply::OK),
             Err(WriteError::Unknown) => {
                 Some(Reply::error("UNKNOWN the flush may or may not have taken effect"))
@@ -80,8 +92,11 @@ fn read(snapshot: &Snapshot, local_now: u64, command: GroupCommand, args: &[Byte
         }
         _ => return Ok(Some(snapshot.totals()?.0.into())),
     };
-    let (mut txn, mut budget) = (Txn::new(snapshot.rows.clone()), options.count);
-    let (mut keys, mut bytes, mut next) = (Vec::new(), 0, None);
+    let mut txn = Txn::new(snapshot.rows.clone());
+    let mut budget = options.count;
+    let mut keys = Vec::new();
+    let mut bytes = 0;
+    let mut next = None;
     let shards = snapshot.state.shards.len() as u32;
     let first_slot = (from >> HASH_BITS).min(SLOTS.into()) as u16;
     for (_, areas) in

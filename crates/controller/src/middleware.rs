@@ -32,7 +32,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Counts long polls, and so allows for the most groups that a map can have.
 const MAX_REQUESTS: usize = 150_000;
 
-struct Gate {
+struct Middleware {
     service: Arc<Service>,
     names: Option<Vec<String>>,
     bodies: Semaphore,
@@ -47,16 +47,18 @@ pub(crate) fn protect(
     service: Arc<Service>,
     names: Option<Vec<String>>,
 ) -> Router {
-    let (bodies, requests) = (Semaphore::new(BODY_BUDGET_BYTES), Semaphore::new(MAX_REQUESTS));
-    let gate = Arc::new(Gate {
+    let bodies = Semaphore::new(BODY_BUDGET_BYTES);
+    let requests = Semaphore::new(MAX_REQUESTS);
+    let middleware = Arc::new(Middleware {
         service,
         names,
         bodies,
         replies: Semaphore::new(REPLY_BUDGET_BYTES).into(),
         requests,
     });
-    let guarded = guarded.layer(from_fn_with_state(gate.clone(), guard)).layer(DefaultBodyLimit::disable());
-    guarded.merge(open.layer(from_fn_with_state(gate, check_origin_only))).fallback(no_such_route)
+    let guarded =
+        guarded.layer(from_fn_with_state(middleware.clone(), guard)).layer(DefaultBodyLimit::disable());
+    guarded.merge(open.layer(from_fn_with_state(middleware, check_origin_only))).fallback(no_such_route)
 }
 
 fn is_grpc(headers: &HeaderMap) -> bool {
@@ -76,18 +78,22 @@ async fn no_such_route(request: Request) -> Response {
     refuse(false, error.with_help("GET /openapi.json lists the routes"))
 }
 
-async fn check_origin_only(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
-    match gate.check_origin(&request) {
+async fn check_origin_only(
+    State(middleware): State<Arc<Middleware>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    match middleware.check_origin(&request) {
         Ok(()) => next.run(request).await,
         Err(error) => refuse(is_grpc(request.headers()), error),
     }
 }
 
-async fn guard(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+async fn guard(State(middleware): State<Arc<Middleware>>, request: Request, next: Next) -> Response {
     let grpc = is_grpc(request.headers());
-    let mut response = gate.pass(request, next).await.unwrap_or_else(|error| refuse(grpc, error));
+    let mut response = middleware.pass(request, next).await.unwrap_or_else(|error| refuse(grpc, error));
     if grpc {
-        api::name_leader(&gate.service.replica, response.headers_mut());
+        api::name_leader(middleware.service.node(), response.headers_mut());
     }
     response
 }
@@ -126,7 +132,7 @@ fn metered(body: Body, budget: &Arc<Semaphore>) -> Body {
     })))
 }
 
-impl Gate {
+impl Middleware {
     async fn pass(&self, request: Request, next: Next) -> Result<Response, Error> {
         self.check_origin(&request)?;
         let caller = Caller::authenticate(&self.service.tokens, request.headers())?;
@@ -178,7 +184,8 @@ impl Gate {
         if declared.is_some_and(|length| length > MAX_REQUEST_BYTES as u64) {
             return Err(too_large());
         }
-        let (mut whole, mut memory) = (BytesMut::new(), None::<SemaphorePermit<'_>>);
+        let mut whole = BytesMut::new();
+        let mut memory = None::<SemaphorePermit<'_>>;
         while let Some(frame) = body.frame().await {
             let frame =
                 frame.map_err(|error| Error::invalid(format!("the request's body broke off: {error}")))?;

@@ -7,22 +7,22 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use shardwright_client::{Client, Map};
-use shardwright_proto::{FromWire, model::Reports, v1};
+use shardwright_client::{Map, Worker};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
 
+use super::peers::describe;
 use crate::{
+    node::StoreNode,
     pb::{Node, Progress, Report, Topology, command::Kind},
-    shared::Shared,
 };
 
-const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
+const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 /// After this long with no renewal, the controller counts as out of reach.
-const CONTROLLER_SILENCE: Duration = Duration::from_millis(2500);
-const REPORTS_WAIT: Duration = Duration::from_secs(30);
+const CONTROLLER_SILENCE: Duration = Duration::from_secs(3);
+
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Changes that come within this time after one share the next log entry.
 const COALESCE: Duration = Duration::from_millis(2);
@@ -36,17 +36,17 @@ struct Known {
     routes: Vec<(String, u64)>,
 }
 
-pub(super) struct Atlas {
-    shared: Arc<Shared>,
+pub(super) struct TopologyTracker {
+    node: Arc<StoreNode>,
     known: watch::Sender<Known>,
     /// The shards being copied in.
     pub copies: Mutex<BTreeMap<u32, Progress>>,
-    pub last_renewal: Mutex<Option<Instant>>,
+    last_renewal: Mutex<Option<Instant>>,
 }
 
-impl Atlas {
-    pub fn new(shared: Arc<Shared>) -> Self {
-        let topology = shared.published.latest().state.topology.clone();
+impl TopologyTracker {
+    pub fn new(node: Arc<StoreNode>) -> Self {
+        let topology = node.published.latest().state.topology.clone();
         let name = |place: u32| {
             topology.groups.get((place as usize).wrapping_sub(1)).map(|it| it.store_group.clone())
         };
@@ -64,7 +64,7 @@ impl Atlas {
                 .collect(),
         };
         Self {
-            shared,
+            node,
             known: watch::Sender::new(known),
             copies: Mutex::default(),
             last_renewal: Mutex::new(None),
@@ -88,31 +88,32 @@ impl Atlas {
     }
 
     /// Keeps this group's own report up to date.
-    pub async fn survey(&self) -> Infallible {
-        let (shared, group) = (&self.shared, &*self.shared.settings.group);
+    pub async fn report_own_group(&self) -> Infallible {
+        let node = &self.node;
+        let group = &*self.node.settings.group;
         // The first round trusts the last leader's survey if it can, so that news of this one goes out at once.
         let mut trusting = true;
         loop {
-            let (status, last) =
-                (shared.replica.status().clone(), self.known.borrow().reports.get(group).cloned());
-            let reachable = shared.replica.member_reports();
+            let status = node.replica.status().clone();
+            let last = self.known.borrow().reports.get(group).cloned();
+            let reachable = node.replica.member_reports();
             let nodes = status.members.iter().map(async |member| {
                 let before = last.as_ref().and_then(|report| report.node(member.id)).cloned();
                 let up = reachable.iter().any(|it| it.member.id == member.id && it.reachable);
-                let node = match before {
-                    _ if member.id == status.id => Some(shared.describe_self()),
+                let listed = match before {
+                    _ if member.id == status.id => Some(node.describe_self()),
                     Some(before) if trusting => Some(Node { up, ..before }),
                     before => {
-                        let described = shared.describe(group, &member.address).await.and_then(|it| it.node);
+                        let described = describe(node, group, &member.address).await.and_then(|it| it.node);
                         described
                             .filter(|node| node.id == member.id)
                             .or(before.map(|before| Node { up: false, ..before }))
                     }
                 };
-                Node { id: member.id, address: member.address.clone(), ..node.unwrap_or_default() }
+                Node { id: member.id, address: member.address.clone(), ..listed.unwrap_or_default() }
             });
             let nodes = join_all(nodes).await;
-            let (keys, bytes) = shared.or_fail(shared.published.latest().totals()).unwrap_or_default();
+            let (keys, bytes) = node.or_fail(node.published.latest().totals()).unwrap_or_default();
             let copies = self.copies.lock().values().take(MAX_COPIES_REPORTED).copied().collect();
             let report = Report {
                 store_group: group.to_owned(),
@@ -124,23 +125,31 @@ impl Atlas {
                 copies,
             };
             self.learn(&report);
-            shared.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));
+            node.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));
             trusting = false;
-            sleep(SURVEY_INTERVAL).await;
+            sleep(REPORT_INTERVAL).await;
+        }
+    }
+
+    /// Tells [`probe`](Self::probe) when the controller last answered.
+    pub async fn note_renewals(&self, worker: &Worker) -> Infallible {
+        loop {
+            *self.last_renewal.lock() = worker.since_renewal().map(|age| Instant::now() - age);
+            sleep(REPORT_INTERVAL / 2).await;
         }
     }
 
     /// Finds the other groups' leaders while the controller cannot say.
     pub async fn probe(&self) -> Infallible {
         loop {
-            sleep(SURVEY_INTERVAL).await;
+            sleep(REPORT_INTERVAL).await;
             if self.last_renewal.lock().is_some_and(|at| at.elapsed() < CONTROLLER_SILENCE) {
                 continue;
             }
-            let topology = self.shared.published.latest().state.topology.clone();
-            let others = topology.groups.iter().filter(|it| it.store_group != *self.shared.settings.group);
+            let topology = self.node.published.latest().state.topology.clone();
+            let others = topology.groups.iter().filter(|it| it.store_group != *self.node.settings.group);
             let asked = others.flat_map(|it| {
-                it.nodes.iter().map(|node| self.shared.describe(&it.store_group, &node.address))
+                it.nodes.iter().map(|node| describe(&self.node, &it.store_group, &node.address))
             });
             let mut reports: Vec<_> =
                 join_all(asked).await.into_iter().filter_map(|answer| answer?.report).collect();
@@ -149,19 +158,16 @@ impl Atlas {
         }
     }
 
-    pub async fn follow_reports(&self, controller: &Client) -> Infallible {
-        let (mut cursor, wait_ms) = (0, REPORTS_WAIT.as_millis() as u64);
+    /// Learns each other group's nodes and leader from the reports that it sends the controller.
+    pub async fn follow_reports(&self, map: &Map) -> Infallible {
+        let mut cursor = 0;
         loop {
-            let request = v1::ReportsRequest { map: self.shared.settings.map.to_string(), cursor, wait_ms };
-            let Ok(news) =
-                controller.transport().poll(request, REPORTS_WAIT).await.and_then(Reports::from_wire)
-            else {
+            let Ok(news) = map.reports(cursor).await else {
                 sleep(RETRY_PAUSE).await;
                 continue;
             };
             cursor = news.cursor;
-            for (group, json) in
-                news.reports.iter().filter(|(group, _)| **group != self.shared.settings.group)
+            for (group, json) in news.reports.iter().filter(|(group, _)| **group != self.node.settings.group)
             {
                 Report::from_json(json)
                     .iter()
@@ -180,7 +186,7 @@ impl Atlas {
         };
         loop {
             self.known.send_modify(|known| {
-                known.routes.resize(self.shared.published.latest().state.shards.len(), Default::default());
+                known.routes.resize(self.node.published.latest().state.shards.len(), Default::default());
                 for (shard, known) in (0..).zip(&mut known.routes) {
                     // Epochs only rise, so a view that is behind, or from an unrelated controller, teaches nothing.
                     let route = router.route_shard(shard);
@@ -197,9 +203,9 @@ impl Atlas {
     pub async fn replicate(&self) -> Infallible {
         let mut known = self.known.subscribe();
         loop {
-            let topology = known.borrow_and_update().topology(&self.shared.settings.group);
-            let is_logged = *self.shared.published.latest().state.topology == topology;
-            let is_logged = is_logged || self.shared.command(Kind::Topology(topology)).await.is_ok();
+            let topology = known.borrow_and_update().topology(&self.node.settings.group);
+            let is_logged = *self.node.published.latest().state.topology == topology;
+            let is_logged = is_logged || self.node.command(Kind::Topology(topology)).await.is_ok();
             sleep(COALESCE).await;
             if is_logged {
                 known.changed().await.ok();

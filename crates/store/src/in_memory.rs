@@ -6,23 +6,23 @@ use bytes::Bytes;
 use shardwright_replica::{Txn, disk::MemoryRows};
 
 use crate::{
-    commands::table::{self, Run},
+    commands::table::{self, Action},
     data::{Failure, Keyspace},
 };
 
 #[derive(Default)]
-pub struct Rehearsal {
+pub struct InMemoryStore {
     rows: MemoryRows,
     now: u64,
 }
 
-impl Rehearsal {
+impl InMemoryStore {
     /// Tells whether the command was carried out. Panics if it would stop a node, or if it changed rows although it
     /// is a read or was refused.
     pub fn run(&mut self, args: &[Bytes]) -> bool {
-        let (handler, writes) = match table::resolve(args).map(|spec| spec.run) {
-            Ok(Run::Read(handler)) => (handler, false),
-            Ok(Run::Write(handler)) => (handler, true),
+        let (handler, writes) = match table::resolve(args).map(|spec| spec.action) {
+            Ok(Action::Read(handler)) => (handler, false),
+            Ok(Action::Write(handler)) => (handler, true),
             _ => return false,
         };
         self.now += 1;

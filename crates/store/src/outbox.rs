@@ -24,9 +24,9 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::state::Snapshot;
 use crate::{
     data::{layout, read_stats},
+    machine::Snapshot,
     pb::{
         Areas, Chunk, Pull,
         chunk::{Phase, Row},
@@ -162,7 +162,8 @@ impl Transfer {
         self.progress.send_if_modified(|progress| {
             let before = (progress.noted.len(), progress.frozen_at);
             for area in [live.keys, live.retries] {
-                let (start, end) = (layout::in_area(area, &[]), layout::in_area(area + 1, &[]));
+                let start = layout::in_area(area, &[]);
+                let end = layout::in_area(area + 1, &[]);
                 for (key, _) in
                     changes.range::<[u8], _>((Bound::Included(&start[..]), Bound::Excluded(&end[..])))
                 {
@@ -223,7 +224,8 @@ impl Transfer {
 
     fn next_rows(&self, sender: &mut Sender) -> io::Result<Chunk> {
         let snapshot = self.progress.borrow().snapshot.clone();
-        let (mut chunk, mut room) = (Chunk::default(), CHUNK_BYTES);
+        let mut chunk = Chunk::default();
+        let mut room = CHUNK_BYTES;
         while let Some((area, from)) = sender.unread.last_mut().filter(|_| room > 0) {
             let rows = snapshot.rows.chunk(from, &prefix_end(&layout::in_area(*area, &[])), room)?;
             room = room.saturating_sub(rows.iter().map(|(key, value)| key.len() + value.len()).sum());
@@ -242,7 +244,8 @@ impl Transfer {
     }
 
     fn changed_rows(&self) -> io::Result<Chunk> {
-        let (mut chunk, mut bytes) = (Chunk::default(), 0);
+        let mut chunk = Chunk::default();
+        let mut bytes = 0;
         loop {
             // A key is taken together with a snapshot that has every change noted for it so far.
             let mut next = None;

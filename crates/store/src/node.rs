@@ -14,8 +14,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    machine::{Answer, Published, StoreMachine},
+    machine::{Answer, Snapshot, StoreMachine},
     pb::{self, command::Kind},
+    published::Published,
 };
 
 /// A write is given up on once this node has been without leadership for a few of these.
@@ -38,7 +39,7 @@ pub struct StoreSettings {
     pub max_connections: usize,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct StoreNode {
     pub host: Host,
     pub replica: Replica<StoreMachine>,
     pub published: Arc<Published>,
@@ -49,7 +50,7 @@ pub(crate) struct Shared {
     pub closing: CancellationToken,
 }
 
-impl Shared {
+impl StoreNode {
     pub async fn write(&self, kind: Kind) -> Result<Answer, WriteError> {
         let mut write = pin!(self.replica.write(pb::Command { kind: Some(kind) }.encode_to_vec().into()));
         // A deposed leader waits a moment for the real reply, which comes if its successor commits the entry.
@@ -74,6 +75,27 @@ impl Shared {
                 Ok(_) => return Ok(()),
             }
         }
+    }
+
+    /// A linearizable read. Gives `None` if this node cannot prove that it leads.
+    ///
+    /// Only the log's time decides whether a key has expired, and that time stands still while nobody writes. So `look`
+    /// also gets this node's clock, and gives `None` if it meets a key that has expired by that clock alone. The node
+    /// then logs its clock's time and looks again. The key stays expired from then on, whatever any clock says later.
+    pub async fn read<T>(&self, look: impl Fn(&Snapshot, u64) -> io::Result<Option<T>>) -> Option<T> {
+        self.replica.barrier().await.ok()?;
+        if let Some(found) = self.or_fail(look(&self.published.latest(), self.host.unix_millis()))? {
+            return Some(found);
+        }
+        self.write(Kind::Requests(pb::Requests::default())).await.ok()?;
+        self.or_fail(look(&self.published.latest(), 0))?
+    }
+
+    /// This node, as its group reports it. The leader adds the address, which it knows from Raft.
+    pub fn describe_self(&self) -> pb::Node {
+        let id = self.replica.status().id;
+        let redis = self.settings.redis.clone();
+        pb::Node { id, address: String::new(), redis, up: !self.closing.is_cancelled() }
     }
 
     /// Stops the node if a read outside the log failed.

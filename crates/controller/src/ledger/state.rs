@@ -8,7 +8,7 @@ use shardwright_proto::{model::Step, stored};
 
 use super::{
     entry::{Entry, Order},
-    party::Party,
+    group::GroupState,
 };
 
 /// The map's settings, as far as the ledger obeys them.
@@ -20,7 +20,7 @@ pub(crate) struct Rules {
     pub max_handoffs: u32,
     pub release_timeout_ms: u64,
     /// Nothing is granted before this time. Zero for no such time.
-    pub embargo_until: u64,
+    pub no_grants_until: u64,
 }
 
 /// The log's time, and the controller's one rising counter.
@@ -43,26 +43,26 @@ impl Clock {
 pub(crate) struct Ledger {
     pub(super) rules: Rules,
     pub(super) entries: OrdMap<Shard, Entry>,
-    pub(super) parties: OrdMap<Name, Party>,
+    pub(super) groups: OrdMap<Name, GroupState>,
     pub(super) unsettled: OrdSet<Shard>,
     pub(super) timers: OrdSet<(u64, Shard)>,
     /// Whether shards with no holder were kept from being granted, as of the last advance.
-    pub(super) withholding: bool,
+    pub(super) grants_blocked: bool,
     /// The groups whose waiting shards the next advance must look at.
-    pub(super) awake: BTreeSet<Name>,
+    pub(super) changed_groups: BTreeSet<Name>,
 }
 
 impl Ledger {
     pub fn load(
         rules: Rules,
         config: &Config,
-        parties: Vec<(Name, stored::Party)>,
+        groups: Vec<(Name, stored::GroupRecord)>,
         entries: Vec<(Shard, Entry)>,
     ) -> Self {
         let mut ledger = Self { rules, ..Self::default() };
-        for (name, record) in parties {
+        for (name, record) in groups {
             let weight = config.group(&name).map(|group| group.weight);
-            ledger.parties.insert(name, Party { record, weight, ..Party::default() });
+            ledger.groups.insert(name, GroupState { record, weight, ..GroupState::default() });
         }
         let mut entries = entries.into_iter().peekable();
         for (shard, target) in (0..).zip(config.targets()) {
@@ -70,8 +70,8 @@ impl Ledger {
                 entries.next_if(|(next, _)| *next == shard).map(|(_, entry)| entry).unwrap_or_default();
             ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), ..stored });
         }
-        ledger.withholding = !ledger.may_grant();
-        ledger.awake.clear();
+        ledger.grants_blocked = !ledger.may_grant();
+        ledger.changed_groups.clear();
         ledger
     }
 
@@ -83,12 +83,12 @@ impl Ledger {
         self.entries.iter().map(|(shard, entry)| (*shard, entry))
     }
 
-    pub fn party(&self, group: &str) -> Option<&Party> {
-        self.parties.get(group)
+    pub fn group(&self, group: &str) -> Option<&GroupState> {
+        self.groups.get(group)
     }
 
-    pub fn parties(&self) -> impl Iterator<Item = (&Name, &Party)> {
-        self.parties.iter()
+    pub fn groups(&self) -> impl Iterator<Item = (&Name, &GroupState)> {
+        self.groups.iter()
     }
 
     pub fn unsettled(&self) -> impl Iterator<Item = Shard> {
@@ -96,14 +96,14 @@ impl Ledger {
     }
 
     pub fn next_timer(&self) -> Option<u64> {
-        let embargo = Some(self.rules.embargo_until).filter(|&time| time > 0);
-        self.timers.get_min().map(|(time, _)| *time).into_iter().chain(embargo).min()
+        let grants_resume = Some(self.rules.no_grants_until).filter(|&time| time > 0);
+        self.timers.get_min().map(|(time, _)| *time).into_iter().chain(grants_resume).min()
     }
 
     /// The pending orders of `group` whose numbers are above `cursor`, oldest first.
     pub fn orders_of<'a>(&'a self, group: &'a str, cursor: u64) -> impl Iterator<Item = (Shard, Order<'a>)> {
         let numbered =
-            self.party(group).into_iter().flat_map(move |it| it.orders.range(cursor.saturating_add(1)..));
+            self.group(group).into_iter().flat_map(move |it| it.orders.range(cursor.saturating_add(1)..));
         numbered.filter_map(|(&number, &shard)| {
             Some((shard, self.entry(shard)?.orders().find(|order| order.number == number)?))
         })
@@ -111,7 +111,7 @@ impl Ledger {
 
     /// The shards that `group` serves, with their epochs.
     pub fn holdings<'a>(&'a self, group: &'a str) -> impl Iterator<Item = (Shard, u64)> {
-        self.party(group).into_iter().flat_map(|party| &party.shards).filter_map(move |&shard| {
+        self.group(group).into_iter().flat_map(|group_state| &group_state.shards).filter_map(move |&shard| {
             let holder = self.entry(shard).filter(|entry| entry.is_served())?.holder.as_ref()?;
             (*holder.group == *group).then_some((shard, holder.epoch))
         })
@@ -119,8 +119,10 @@ impl Ledger {
 
     /// How many shards `group` still matters to. What it only staged does not count.
     pub fn unfinished(&self, group: &Name) -> usize {
-        let only_staged = |entry: &Entry| entry.debts.iter().any(|debt| debt.staged && debt.group == *group);
-        let shards = self.party(group).into_iter().flat_map(|party| &party.shards);
+        let only_staged = |entry: &Entry| {
+            entry.pending_drops.iter().any(|pending| pending.staged && pending.group == *group)
+        };
+        let shards = self.group(group).into_iter().flat_map(|group_state| &group_state.shards);
         shards.filter(|&&shard| !self.entry(shard).is_some_and(only_staged)).count()
     }
 
@@ -136,40 +138,40 @@ impl Ledger {
     }
 
     /// The same for parties.
-    pub fn parties_since<'a>(
+    pub fn groups_since<'a>(
         &'a self,
         earlier: &'a Self,
-    ) -> impl Iterator<Item = (&'a Name, Option<&'a Party>, Option<&'a Party>)> {
-        earlier.parties.diff(&self.parties).map(sides)
+    ) -> impl Iterator<Item = (&'a Name, Option<&'a GroupState>, Option<&'a GroupState>)> {
+        earlier.groups.diff(&self.groups).map(sides)
     }
 
     pub fn set_rules(&mut self, rules: Rules) {
         if std::mem::replace(&mut self.rules, rules) != rules {
-            self.awake.extend(self.parties.keys().cloned());
+            self.changed_groups.extend(self.groups.keys().cloned());
         }
     }
 
     /// Changes what is recorded of a group, adding the group if need be.
-    pub fn update_party(&mut self, group: &Name, change: impl FnOnce(&mut stored::Party)) {
-        let party = self.parties.entry(group.clone()).or_default();
-        change(&mut party.record);
+    pub fn update_group(&mut self, group: &Name, change: impl FnOnce(&mut stored::GroupRecord)) {
+        let group_state = self.groups.entry(group.clone()).or_default();
+        change(&mut group_state.record);
         // Whether it answers decides which hand-offs count toward its partners' caps.
-        self.awake.extend(party.flights.values().flatten().chain([group]).cloned());
+        self.changed_groups.extend(group_state.in_flight.values().flatten().chain([group]).cloned());
     }
 
     /// Takes in a new config's groups. Its moves come one by one, through `retarget`.
-    pub(super) fn enrol(&mut self, delta: &Delta, clock: &mut Clock) {
+    pub(super) fn update_membership(&mut self, delta: &Delta, clock: &mut Clock) {
         for (name, group) in delta.joined.iter().chain(&delta.updated) {
-            let party = self.parties.entry(name.clone()).or_default();
-            party.weight = Some(group.weight);
-            party.record.servers.clone_from(&group.servers);
-            if party.record.session == 0 {
-                party.record.session = clock.next();
+            let group_state = self.groups.entry(name.clone()).or_default();
+            group_state.weight = Some(group.weight);
+            group_state.record.servers.clone_from(&group.servers);
+            if group_state.record.session == 0 {
+                group_state.record.session = clock.next();
             }
         }
         for name in &delta.left {
-            self.parties.entry(name.clone()).or_default().weight = None;
-            self.awake.insert(name.clone());
+            self.groups.entry(name.clone()).or_default().weight = None;
+            self.changed_groups.insert(name.clone());
         }
     }
 
@@ -177,8 +179,8 @@ impl Ledger {
         let old = self.entries.get(&shard).cloned().unwrap_or_default();
         let mut new = old.clone();
         let result = change(&mut new);
-        if new.is_settled() && new.debts.is_empty() {
-            new.setback = None;
+        if new.is_settled() && new.pending_drops.is_empty() {
+            new.failure = None;
         }
         if new != old {
             self.index(shard, &old, false);
@@ -204,22 +206,22 @@ impl Ledger {
         if let Some(time) = entry.timer() {
             mark(&mut self.timers, (time, shard), present);
         }
-        for group in entry.parties() {
+        for group in entry.groups() {
             mark(&mut self.touch(group).shards, shard, present);
         }
         for order in entry.orders() {
             note(&mut self.touch(order.group).orders, order.number, shard, present);
         }
-        if let Some(lane) = entry.lane() {
-            for group in lane.0.iter().chain(&lane.1) {
-                mark(&mut self.touch(group).waiting, (lane.clone(), shard), present);
+        if let Some(pair) = entry.pair() {
+            for group in pair.0.iter().chain(&pair.1) {
+                mark(&mut self.touch(group).waiting, (pair.clone(), shard), present);
             }
         }
         match entry.handoff.as_ref().map(|handoff| (&handoff.from, &handoff.to, handoff.step)) {
             Some((Some(from), to, _)) => {
-                note(&mut self.touch(from).flights, shard, to.clone(), present);
+                note(&mut self.touch(from).in_flight, shard, to.clone(), present);
                 if let Some(to) = to {
-                    note(&mut self.touch(to).flights, shard, Some(from.clone()), present);
+                    note(&mut self.touch(to).in_flight, shard, Some(from.clone()), present);
                 }
             }
             Some((None, Some(to), Step::Prepare | Step::Acquire)) if present => self.touch(to).grants += 1,
@@ -228,9 +230,9 @@ impl Ledger {
         }
     }
 
-    fn touch(&mut self, group: &Name) -> &mut Party {
-        self.awake.insert(group.clone());
-        self.parties.entry(group.clone()).or_default()
+    fn touch(&mut self, group: &Name) -> &mut GroupState {
+        self.changed_groups.insert(group.clone());
+        self.groups.entry(group.clone()).or_default()
     }
 }
 

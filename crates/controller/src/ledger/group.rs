@@ -7,12 +7,12 @@ use shardwright_proto::{
     stored,
 };
 
-use super::entry::Lane;
+use super::entry::GroupPair;
 
 /// A group stays here, with its addresses, for as long as it is in the config, has a process, or holds or owes.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Party {
-    pub record: stored::Party,
+pub(crate) struct GroupState {
+    pub record: stored::GroupRecord,
     /// Its weight in the newest config, if it is in it.
     pub weight: Option<u32>,
     /// Its pending orders, by number.
@@ -20,14 +20,14 @@ pub(crate) struct Party {
     /// The shards that it holds, gives, takes or owes a drop for.
     pub(super) shards: OrdSet<Shard>,
     /// Its hand-offs that count toward a cap, with the group at the other end.
-    pub(super) flights: OrdMap<Shard, Option<Name>>,
+    pub(super) in_flight: OrdMap<Shard, Option<Name>>,
     /// How many shards are being granted to it with no source.
     pub(super) grants: usize,
     /// The shards that wait to leave it or to come to it.
-    pub(super) waiting: OrdSet<(Lane, Shard)>,
+    pub(super) waiting: OrdSet<(GroupPair, Shard)>,
 }
 
-impl Party {
+impl GroupState {
     pub fn place(&self) -> Place {
         match self.weight {
             Some(_) => Place::Joined,
@@ -38,9 +38,9 @@ impl Party {
 
     pub fn health(&self) -> Health {
         match self.record {
-            stored::Party { restarting: true, .. } => Health::Restarting,
-            stored::Party { incarnation: 0, .. } => Health::Unattached,
-            stored::Party { silent: true, .. } => Health::Silent,
+            stored::GroupRecord { restarting: true, .. } => Health::Restarting,
+            stored::GroupRecord { incarnation: 0, .. } => Health::Unattached,
+            stored::GroupRecord { silent: true, .. } => Health::Silent,
             _ => Health::Up,
         }
     }
@@ -58,7 +58,7 @@ impl Party {
         !self.shards.is_empty()
     }
 
-    pub fn has_flights(&self) -> bool {
-        !self.flights.is_empty()
+    pub fn has_handoffs_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
     }
 }

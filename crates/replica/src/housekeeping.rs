@@ -16,7 +16,7 @@ use crate::{
 /// follow the snapshot, its receiver would only need another.
 const SNAPSHOT_ALLOWANCE: u64 = 32;
 
-pub(crate) async fn keep(core: Arc<Core>) {
+pub(crate) async fn run(core: Arc<Core>) {
     let mut changes = core.raft.server_metrics();
     let mut compactor = Compactor::default();
     loop {
@@ -45,7 +45,7 @@ fn publish(core: &Core, metrics: &RaftMetrics<Types>) {
     let leads = metrics.state == ServerState::Leader;
     let in_touch = if leads {
         membership.voter_ids().eq([metrics.id])
-            || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < core.settings.patience())
+            || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < core.settings.silence_limit())
     } else {
         metrics.current_leader != Some(metrics.id) && core.hears_leader()
     };
@@ -91,14 +91,16 @@ struct Compactor {
 
 impl Compactor {
     async fn step(&mut self, core: &Core, metrics: &RaftMetrics<Types>) {
-        let (bytes, allowance) = (core.applied_bytes.load(Ordering::Relaxed), core.settings.log_bytes);
+        let bytes = core.applied_bytes.load(Ordering::Relaxed);
+        let allowance = core.settings.log_bytes;
         if core.is_sending_snapshot() && bytes - self.purged_at_bytes < allowance * SNAPSHOT_ALLOWANCE {
             self.synced_at_bytes = bytes;
         }
         if bytes - self.synced_at_bytes < allowance {
             return;
         }
-        (self.synced_at_bytes, self.purged_at_bytes) = (bytes, bytes);
+        self.synced_at_bytes = bytes;
+        self.purged_at_bytes = bytes;
         // openraft purges no further than its last snapshot, whatever it is asked.
         if let Some(index) = self.horizon.or(metrics.snapshot.map(|id| id.index)) {
             core.raft.trigger().purge_log(index).await.ok();

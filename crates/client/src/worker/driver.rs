@@ -11,13 +11,16 @@ use shardwright_proto::{
     model::{Order, Step},
     v1,
 };
-use tokio::time::timeout;
+use tokio::{
+    sync::{Notify, futures::Notified},
+    time::{Instant, timeout},
+};
 
 use super::{
     gates::Gates,
     shards::{BoxError, Shards},
 };
-use crate::session::Duty;
+use crate::session::OrderHandler;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Timeouts {
@@ -25,9 +28,17 @@ pub(super) struct Timeouts {
     pub step: Duration,
 }
 
-pub(super) struct Keeper<S> {
+/// What a worker's handle and its incarnations share about renewals.
+#[derive(Default)]
+pub(super) struct Renewals {
+    pub requested: Notify,
+    pub last_success: Mutex<Option<Instant>>,
+}
+
+pub(super) struct ShardDriver<S> {
     service: Arc<S>,
     gates: Arc<Gates>,
+    renewals: Arc<Renewals>,
     timeouts: Timeouts,
     /// How long after it was sent a renewal lets the worker serve. Absent in a durable map, where no timer can take
     /// a shard away.
@@ -44,16 +55,28 @@ async fn bounded(limit: Duration, call: impl Future<Output = Result<(), BoxError
     }
 }
 
-impl<S: Shards> Keeper<S> {
-    pub fn new(service: Arc<S>, gates: Arc<Gates>, timeouts: Timeouts, lease: Option<Duration>) -> Self {
+impl<S: Shards> ShardDriver<S> {
+    pub fn new(
+        service: Arc<S>,
+        gates: Arc<Gates>,
+        renewals: Arc<Renewals>,
+        timeouts: Timeouts,
+        lease: Option<Duration>,
+    ) -> Self {
         // The margin covers clocks that run at slightly different rates.
         let validity = lease.map(|lease| lease - lease / 10);
-        Self { service, gates, timeouts, validity, held: Mutex::new(Some(BTreeMap::new())) }
+        Self { service, gates, renewals, timeouts, validity, held: Mutex::new(Some(BTreeMap::new())) }
     }
 
     /// Runs `change` unless the incarnation has ended. A task that was told to stop may still take a step.
     fn while_attached(&self, change: impl FnOnce(&mut BTreeMap<u32, Order>)) -> Result<(), String> {
         self.held.lock().as_mut().map(change).ok_or_else(|| "the incarnation has ended".to_owned())
+    }
+
+    /// Opens the gate of a shard that the service says it already serves.
+    pub fn resume(&self, order: Order) {
+        self.gates.set(order.shard, order.epoch);
+        self.while_attached(|held| drop(held.insert(order.shard, order))).ok();
     }
 
     async fn acquire(&self, order: &Order) -> Result<(), String> {
@@ -82,7 +105,9 @@ impl<S: Shards> Keeper<S> {
         let held = self.held.lock().take().unwrap_or_default();
         held.keys().for_each(|&shard| self.gates.set(shard, 0));
         let releases = held.into_values().map(|mut order| async move {
-            (order.step, order.peer, order.servers) = (Step::Release, None, Vec::new());
+            order.step = Step::Release;
+            order.peer = None;
+            order.servers = Vec::new();
             let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
             let released = bounded(self.timeouts.step, async { self.service.release(&order).await }).await;
             if let Err(error) = &released {
@@ -94,7 +119,7 @@ impl<S: Shards> Keeper<S> {
     }
 }
 
-impl<S: Shards> Duty for Keeper<S> {
+impl<S: Shards> OrderHandler for ShardDriver<S> {
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
         Box::pin(async move {
             match order.step {
@@ -114,5 +139,14 @@ impl<S: Shards> Duty for Keeper<S> {
         let until = self.validity.map_or(Duration::MAX, |validity| sent + validity);
         self.gates.set_valid_until(until);
         self.service.leased_until(until);
+        *self.renewals.last_success.lock() = Some(Instant::now());
+    }
+
+    fn report(&self) -> String {
+        self.service.report()
+    }
+
+    fn renewal_requested(&self) -> Notified<'_> {
+        self.renewals.requested.notified()
     }
 }

@@ -9,14 +9,14 @@ use crate::data::layout;
 
 /// What a group's rows hold.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct Inventory {
     /// The shards that it serves, with their epochs.
     pub served: BTreeMap<u32, u64>,
     /// Whether it has any row of a copy that it does not serve: staged, frozen or not yet swept.
     pub has_leftovers: bool,
 }
 
-pub fn census(rows: &dyn Rows) -> io::Result<Census> {
+pub fn inventory(rows: &dyn Rows) -> io::Result<Inventory> {
     let state = State::load(rows)?;
     let served = state.served().map(|(number, _)| (number, state.shards[number as usize].serving)).collect();
     let mut areas: Vec<_> = state.served().flat_map(|(_, areas)| [areas.keys, areas.retries]).collect();
@@ -25,5 +25,5 @@ pub fn census(rows: &dyn Rows) -> io::Result<Census> {
         [0].into_iter().chain(areas.iter().map(|area| area + 1)).map(|area| layout::in_area(area, &[]));
     let ends = areas.iter().map(|&area| layout::in_area(area, &[])).chain([prefix_end(layout::AREAS)]);
     let has_leftovers = starts.zip(ends).any(|(start, end)| rows.scan(&start, &end).next().is_some());
-    Ok(Census { served, has_leftovers })
+    Ok(Inventory { served, has_leftovers })
 }

@@ -1,0 +1,117 @@
+//! Linearizable reads of the controller's state, and writes to it through the Raft log.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use prost::Message;
+use shardwright_host::Host;
+use shardwright_proto::{
+    Code, Error,
+    stored::{self, operation::Kind, reply},
+    v1::RequestId,
+};
+use shardwright_replica::{Replica, WriteError, decode};
+use tokio::time::timeout;
+
+use crate::{
+    failure::{Failure, Result},
+    machine::{ControllerMachine, Published, Snapshot},
+};
+
+/// How long a node that has lost touch with the quorum still waits for a write that is already under way.
+pub(super) const LOST_TOUCH_WAIT: Duration = Duration::from_secs(1);
+
+pub(crate) struct ReplicatedState {
+    pub host: Host,
+    pub replica: Replica<ControllerMachine>,
+    pub published: Arc<Published>,
+}
+
+impl ReplicatedState {
+    /// The state as far as this node has applied the log. It may be out of date.
+    pub fn local(&self) -> Arc<Snapshot> {
+        self.published.latest()
+    }
+
+    /// The error that a caller gets for `failure`. A storage fault also stops the node.
+    pub fn to_error(&self, failure: Failure) -> Error {
+        match failure {
+            Failure::Refused(error) => error,
+            Failure::NotLeader => Error::new(
+                Code::Unavailable,
+                "the controller has no leader that this node can reach; nothing was changed",
+            )
+            .with_help("check that a majority of its nodes are running: `shardwright member list`"),
+            Failure::Fault(error) => {
+                self.replica.fail(error.into());
+                Error::new(Code::Unavailable, "this node's storage has failed, and it is stopping")
+            }
+        }
+    }
+
+    /// The state with every write that was acknowledged before this call, and the term that this node leads in.
+    pub async fn read_in_term(&self) -> Result<(Arc<Snapshot>, u64)> {
+        let term = self.replica.barrier().await?;
+        if !self.published.latest().state.is_ready() {
+            self.tick().await.map_err(|_| Failure::NotLeader)?;
+        }
+        Ok((self.published.latest(), term))
+    }
+
+    pub async fn read(&self) -> Result<Arc<Snapshot>> {
+        Ok(self.read_in_term().await?.0)
+    }
+
+    pub async fn tick(&self) -> Result<()> {
+        self.propose("", None, encode_operation(Kind::Tick(stored::Tick {}))).await
+    }
+
+    /// Logs an operation, and gives its reply.
+    pub async fn propose<T: Message + Default>(
+        &self,
+        actor: &str,
+        request: Option<RequestId>,
+        operation: Bytes,
+    ) -> Result<T> {
+        let command =
+            stored::Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation };
+        let mut write = std::pin::pin!(self.replica.write(command.encode_to_vec().into()));
+        // A write on a leader that is cut off never returns by itself.
+        let written = tokio::select! {
+            biased;
+            written = &mut write => written,
+            () = self.deposed() => timeout(LOST_TOUCH_WAIT, write).await.unwrap_or(Err(WriteError::Unknown)),
+        };
+        match written {
+            Ok(reply) => decode_reply(reply),
+            Err(WriteError::NotLeader) => Err(Failure::NotLeader),
+            Err(error @ WriteError::Overloaded) => {
+                Err(Error::new(Code::Overloaded, format!("{error}; nothing was changed"))
+                    .with_help("try again")
+                    .into())
+            }
+            Err(error @ WriteError::Unknown) => {
+                Err(Error::new(Code::Unknown, format!("{error}, but may still take effect"))
+                    .with_help("retry it with the same Idempotency-Key, or look in the history")
+                    .into())
+            }
+        }
+    }
+
+    /// Resolves once this node no longer believes that it leads.
+    pub async fn deposed(&self) {
+        self.replica.watch_status().wait_for(|status| !status.is_leader()).await.ok();
+    }
+}
+
+pub(super) fn encode_operation(kind: Kind) -> Bytes {
+    stored::Operation { kind: Some(kind) }.encode_to_vec().into()
+}
+
+pub(super) fn decode_reply<T: Message + Default>(reply: stored::Reply) -> Result<T> {
+    match reply.result {
+        Some(reply::Result::Refused(refusal)) => Err(Error::from(refusal).into()),
+        Some(reply::Result::Done(encoded)) => Ok(decode(encoded)?),
+        None => Ok(T::default()),
+    }
+}

@@ -1,0 +1,118 @@
+//! Decides whether a slot's commands run on this node, are redirected, or wait.
+//!
+//! Stock clients do not agree on what to do with TRYAGAIN, so during an election or a hand-off a command waits here
+//! instead. During a hand-off, the old holder lets it wait until it knows a route at least as new as its own release.
+//! The target lets it wait from the moment that it has the last changes. So neither sends a client back to the other.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use shardwright_replica::Status;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use crate::{machine::State, node::StoreNode, pb, resp::Reply};
+
+/// Shorter than any stock client waits before it sends a command again.
+const MAX_WAIT: Duration = Duration::from_millis(1500);
+/// A leader that is passing leadership on refuses writes with no change in its status, so a wait also polls.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+pub(super) const NO_LEADER: &str = "CLUSTERDOWN The cluster is down";
+const NOT_SERVED: &str = "CLUSTERDOWN Hash slot not served";
+
+pub(super) enum Routing {
+    Here,
+    /// The client gets this error, which is MOVED or CLUSTERDOWN.
+    Refuse(Reply),
+    /// Nobody is known to serve the slot yet. The client gets this error if that lasts too long.
+    Wait(&'static str),
+}
+
+/// Routes the commands of one connection.
+#[derive(Default)]
+pub(super) struct Router {
+    /// The error that a command of the current pipeline got, by slot. The pipeline's later commands for that slot get
+    /// the same error. Otherwise they could take effect before the client has sent the first one again.
+    refused: BTreeMap<u16, Reply>,
+}
+
+impl Router {
+    pub fn route(&self, node: &StoreNode, state: &State, slot: u16) -> Routing {
+        match self.refused.get(&slot) {
+            Some(error) => Routing::Refuse(error.clone()),
+            None => route(state, &node.settings.group, &node.replica.status(), slot),
+        }
+    }
+
+    pub fn note_refusal(&mut self, slot: u16, error: &Reply) {
+        self.refused.insert(slot, error.clone());
+    }
+
+    pub fn end_pipeline(&mut self) {
+        self.refused.clear();
+    }
+}
+
+fn route(state: &State, own_group: &str, status: &Status, slot: u16) -> Routing {
+    let redirect_to = |node: Option<&pb::Node>| match node.filter(|node| !node.redis.is_empty()) {
+        Some(node) => {
+            Routing::Refuse(Reply::Error(format!("MOVED {slot} {}", node.redis.replace(['[', ']'], ""))))
+        }
+        None => Routing::Wait(NO_LEADER),
+    };
+    let Some((number, shard)) = state.shard_of(slot) else { return Routing::Wait(NOT_SERVED) };
+    if shard.serving != 0 && status.is_leader() {
+        return Routing::Here;
+    }
+    // A node that is cut off has routes of any age, and two such nodes could send a client to and fro for ever.
+    let Some(leader) = status.leader else { return Routing::Wait(NO_LEADER) };
+    if shard.serving != 0 {
+        return redirect_to(state.group(own_group).and_then(|group| group.node(leader)));
+    }
+    // A route below this epoch is from before a hand-off that this group is part of.
+    let incoming = shard.staged.filter(|staged| staged.sealed).map_or(0, |staged| staged.epoch + 1);
+    let lowest_epoch = shard.released.max(incoming);
+    match state.holder(number) {
+        Some((group, epoch)) if group.store_group != own_group && epoch >= lowest_epoch => {
+            redirect_to(group.node(group.leader))
+        }
+        _ => Routing::Wait(NOT_SERVED),
+    }
+}
+
+/// The time that commands have spent waiting for a leader or for their shard.
+#[derive(Default)]
+pub(super) struct RouteWait(Option<Waiting>);
+
+struct Waiting {
+    deadline: Instant,
+    routing: watch::Receiver<()>,
+    status: watch::Receiver<Status>,
+}
+
+impl RouteWait {
+    /// Returns true when the routing may have changed, and false once the commands have waited long enough.
+    pub async fn until_change(&mut self, node: &StoreNode) -> bool {
+        let Some(Waiting { deadline, routing, status }) = &mut self.0 else {
+            self.0 = Some(Waiting {
+                deadline: Instant::now() + MAX_WAIT,
+                routing: node.published.routing.subscribe(),
+                status: node.replica.watch_status(),
+            });
+            // The caller looks again at once, because a change may have come just before these subscriptions.
+            return true;
+        };
+        if Instant::now() >= *deadline {
+            return false;
+        }
+        tokio::select! {
+            biased;
+            _ = routing.changed() => {}
+            _ = status.changed() => {}
+            () = sleep(POLL_INTERVAL) => {}
+        }
+        true
+    }
+}

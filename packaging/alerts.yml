@@ -45,3 +45,8 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} is refusing {{ $labels.method }} requests." }
+      - alert: ShardwrightUpgradeNotFinished
+        expr: shardwright_feature_level < shardwright_max_feature_level
+        for: 7d
+        labels: { severity: info }
+        annotations: { summary: "{{ $labels.instance }} runs a release whose features are off. Run `shardwright upgrade status`." }

@@ -184,6 +184,9 @@ pub enum ClientCommand {
         #[arg(long, global = true, value_parser = name)]
         group: Option<Name>,
     },
+    /// Show which release each node runs, or finish an upgrade
+    #[command(subcommand)]
+    Upgrade(UpgradeCommand),
     /// Check quorum, coverage, single ownership and that replicas agree
     Check,
     /// Save the controller to a file, while it serves
@@ -294,4 +297,12 @@ pub enum MemberCommand {
     },
     /// Make a node the leader
     TransferLeader { id: u64 },
+}
+
+#[derive(Subcommand)]
+pub enum UpgradeCommand {
+    /// Show the feature level of the controller and of every store group, and each node's release
+    Status,
+    /// Turn on the new release's features, once every node runs it; no node can go back after this
+    Finish,
 }

@@ -8,7 +8,7 @@ mod values;
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-pub use client::{ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand};
+pub use client::{ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, UpgradeCommand};
 pub use global::Global;
 pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs};
 pub use values::{List, Placed};

@@ -16,7 +16,10 @@ use futures::{StreamExt, TryStreamExt, future::try_join_all, stream::BoxStream};
 use serde::Serialize;
 use shardwright_client::{Client, Code, GroupStatus, Health, Map, MapSettings, Mode, Name, Status};
 use shardwright_proto::{CallError, v1::BackupChunk};
-use shardwright_replica::backup::{Backup, BackupWriter};
+use shardwright_replica::{
+    Level,
+    backup::{Backup, BackupWriter},
+};
 use shardwright_store::Report;
 use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep, timeout};
@@ -33,6 +36,7 @@ const EMPTY_GROUP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One cluster's state, of which only the first chunk has been read.
 struct Opened {
+    format: Level,
     epochs: Vec<u64>,
     chunks: BoxStream<'static, Result<BackupChunk>>,
 }
@@ -121,9 +125,11 @@ async fn open(client: &Client) -> Result<Opened> {
     let broke_off = |status| {
         anyhow::Error::from(CallError::from(status).into_error(false)).context("the backup broke off")
     };
-    let mut chunks = client.transport().backup().await?.map_err(broke_off).boxed();
+    let mut chunks = client.transport().backup(Level::LATEST.number()).await?.map_err(broke_off).boxed();
     let first = chunks.try_next().await?.context("a node sent an empty backup")?;
     Ok(Opened {
+        // A later format is checked by `restore`, from the rows themselves.
+        format: Level::new(first.format).min(Level::LATEST),
         epochs: first.epochs.clone(),
         chunks: futures::stream::iter([Ok(first)]).chain(chunks).boxed(),
     })
@@ -166,7 +172,8 @@ async fn open_groups(cx: &Context<'_>, map: &Map) -> Result<Vec<Opened>> {
 }
 
 async fn write(file: &File, clusters: Vec<Opened>) -> Result<()> {
-    let mut writer = BackupWriter::new(BufWriter::new(file))?;
+    let format = clusters.iter().map(|cluster| cluster.format).max().unwrap_or_default();
+    let mut writer = BackupWriter::new(BufWriter::new(file), format)?;
     for Opened { mut chunks, .. } in clusters {
         while let Some(chunk) = chunks.try_next().await? {
             writer.add(&chunk.part).context("cannot write the backup")?;

@@ -11,7 +11,7 @@ use super::{
     change::{Intent, change},
     check,
     context::Context,
-    handoffs, history, maps, members, wait, wanted,
+    handoffs, history, maps, members, upgrade, wait, wanted,
 };
 use crate::{
     args::{ChangeFlags, ClientCommand as Command, Global},
@@ -98,6 +98,7 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
         }
         Command::Member { command, group } => members::run(cx, command, group).await?,
         Command::Backup { file, store } => backup::run(cx, &file, store).await?,
+        Command::Upgrade(command) => upgrade::run(cx, command).await?,
         Command::Check => check::run(cx).await?,
     }
     Ok(())

@@ -4,7 +4,10 @@ use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result};
 use shardwright_client::{Config, MapSettings, Name, NewMap};
-use shardwright_proto::{model::MapList, v1};
+use shardwright_proto::{
+    model::{ConfigInput, MapList},
+    v1,
+};
 
 use super::context::Context;
 use crate::{
@@ -53,7 +56,8 @@ pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
 
 fn read_config(file: &Path) -> Result<Config> {
     let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    serde_json::from_str::<ConfigInput>(text.trim_start_matches('\u{feff}'))
+        .map(Config::from)
         .with_context(|| format!("{} must hold JSON like that of `shardwright query --json`", file.display()))
 }
 

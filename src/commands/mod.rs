@@ -9,6 +9,7 @@ mod handoffs;
 mod history;
 mod maps;
 mod members;
+mod upgrade;
 mod wait;
 mod wanted;
 

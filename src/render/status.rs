@@ -3,6 +3,7 @@
 use anstyle::AnsiColor;
 use bytesize::ByteSize;
 use shardwright_client::{GroupStatus, Handoff, Mode, Place, Status};
+use shardwright_replica::Level;
 use shardwright_store::Report;
 
 use super::text::{count, duration, or_dash, plain, ranges, table};
@@ -34,6 +35,13 @@ pub fn status(status: &Status) -> String {
     }
     if !status.handoffs.is_empty() {
         parts.push(handoffs(status, &reports));
+    }
+    let levels = reports.iter().flatten().map(|report| report.level).chain([status.feature_level]);
+    if levels.map(Level::new).any(|level| level < Level::LATEST) {
+        parts.push(
+            "An upgrade is not finished, so some features are off. See `shardwright upgrade status`."
+                .to_owned(),
+        );
     }
     parts.join("\n\n")
 }

@@ -88,7 +88,12 @@ pub fn cluster(cluster: &Cluster) -> String {
     let verdict = match cluster.leader {
         _ if cluster.members.is_empty() => return format!("Node {} has no cluster yet.", cluster.id),
         Some(leader) => {
-            format!("Cluster {}, led by node {leader} in term {}", cluster.cluster_id, cluster.term)
+            format!(
+                "Cluster {}, led by node {leader} in term {}, at feature level {}",
+                cluster.cluster_id,
+                cluster.term,
+                cluster.level.max(1)
+            )
         }
         None => format!("Cluster {} has no leader that node {} can reach", cluster.cluster_id, cluster.id),
     };

@@ -4,6 +4,7 @@ use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
+use futures::future::join_all;
 use shardwright_client::{Client, Group, Health, Name};
 use shardwright_host::net::Address;
 use tokio::time::{sleep, timeout};
@@ -21,6 +22,7 @@ const NODES: u16 = 3;
 const JOINED: [&str; 2] = ["g1", "g2"];
 const SPARE: &str = "g3";
 const STORE_MAP: &str = "kv";
+const POLL: Duration = Duration::from_millis(50);
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn loopback(port: u16) -> Address {
@@ -54,8 +56,12 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
         }
     })?;
     let client = global.client()?;
+    let ready = async {
+        join_all(nodes.chunks(NODES.into()).map(raise_level)).await;
+        join_store(&client).await
+    };
     tokio::select! {
-        ready = timeout(READY_TIMEOUT, join_store(&client)) => ready.context("the store did not come up")??,
+        ready = timeout(READY_TIMEOUT, ready) => ready.context("the store did not come up")??,
         () = signals.next() => return Ok(()),
     }
     render::print(&welcome(&args, directory));
@@ -87,6 +93,18 @@ async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<Vec<
     Ok(nodes)
 }
 
+/// A `--data-dir` may be from an older release. All of a cluster's nodes are in this process, so it is safe to raise.
+async fn raise_level(cluster: &[Running]) {
+    loop {
+        for node in cluster.iter().map(Running::node) {
+            if node.status().is_leader() && node.finish_upgrade().await.is_ok() {
+                return;
+            }
+        }
+        sleep(POLL).await;
+    }
+}
+
 /// Waits for the groups to register, and joins them the first time.
 async fn join_store(client: &Client) -> Result<()> {
     let map = client.map(STORE_MAP);
@@ -95,7 +113,7 @@ async fn join_store(client: &Client) -> Result<()> {
             > JOINED.len()
     };
     while !map.status().await.is_ok_and(|status| registered(&status)) {
-        sleep(Duration::from_millis(50)).await;
+        sleep(POLL).await;
     }
     if map.info().await?.version == 0 {
         map.join(JOINED.map(|group| (group, Group::default()))).await?;

@@ -8,7 +8,7 @@ use shardwright_host::{
     net::{Address, Security, Tls},
 };
 use shardwright_proto::access::Token;
-use shardwright_replica::{Origin, Settings, disk::Directory};
+use shardwright_replica::{Level, Origin, Settings, disk::Directory};
 use tokio::net::TcpListener;
 
 use super::tokens;
@@ -113,8 +113,15 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
         false => Origin::Founders(founders.iter().map(|(id, address)| (*id, address.to_string())).collect()),
     };
     let Role { purpose, log_bytes, .. } = role;
-    let settings =
-        Settings { purpose, id, address: address.to_string(), origin, heartbeat: args.heartbeat, log_bytes };
+    let settings = Settings {
+        purpose,
+        id,
+        address: address.to_string(),
+        origin,
+        heartbeat: args.heartbeat,
+        log_bytes,
+        max_level: Level::LATEST,
+    };
     Ok(Prepared { host: System::host(security.clone()), security, tokens, settings, disk, listener, names })
 }
 

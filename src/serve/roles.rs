@@ -134,7 +134,7 @@ pub async fn run(nodes: Vec<Running>, signals: &mut Signals) -> Result<()> {
 }
 
 impl Running {
-    fn node(&self) -> &Node {
+    pub fn node(&self) -> &Node {
         match &self.kind {
             Kind::Controller(controller) => controller.node(),
             Kind::Store(store) => store.node(),

@@ -7,10 +7,7 @@ use serde_json::json;
 use shardwright_client::{Code, Group};
 use shardwright_testkit::{ClusterClient, bootstrap, dial_tcp, eventually, free_address};
 
-use crate::{
-    load::with_store,
-    support::{call, cluster, refused},
-};
+use crate::support::{call, cluster, refused, with_store};
 
 #[tokio::test]
 async fn a_backup_of_a_store_whose_shards_are_moving_has_every_acknowledged_write() {

@@ -1,13 +1,13 @@
 //! What a release stored must open in every later one.
 //!
 //! `tests/formats/N` has a controller's directory, a store node's and a backup of both, in format N. Never change
-//! or remove one. When the format version rises, run these tests once with `WRITE_FORMAT=1` and commit the new folder.
+//! or remove one. When a format is released, run these tests once with `WRITE_FORMAT=1` and commit the new folder.
 
 use std::{fs, path::Path, process::Command};
 
 use serde_json::Value;
 use shardwright_host::System;
-use shardwright_replica::FORMAT;
+use shardwright_replica::Level;
 use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually, free_address};
 
 use crate::support::{call, cluster, json};
@@ -118,17 +118,27 @@ async fn open(folder: &Path, from_backup: bool) {
     if !from_backup {
         assert_eq!(json(&cluster, "orders --map dbs").await["orders"][1]["step"], "prepare");
     }
+
+    // Opening it raises no level, and raising the level loses nothing.
+    let format: u64 = folder.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    let clusters = json(&cluster, "upgrade status").await["clusters"].clone();
+    assert_eq!([&clusters[0]["level"], &clusters[1]["level"]], [format, format]);
+    assert_eq!(json(&cluster, "upgrade finish").await["finished"], true);
+    assert_eq!(answers(&cluster).await, now);
+    assert_eq!(redis.run("HGETALL hash").await, "*[$b, $2]");
 }
 
 #[tokio::test]
 async fn every_released_format_opens() {
     let folder = |format: u32| Path::new(FOLDER).join(format.to_string());
-    if std::env::var_os("WRITE_FORMAT").is_some() && !folder(FORMAT).exists() {
-        write(&folder(FORMAT)).await;
+    let latest = Level::LATEST.number();
+    if std::env::var_os("WRITE_FORMAT").is_some() && !folder(latest).exists() {
+        write(&folder(latest)).await;
     }
-    for format in 1..=FORMAT {
-        open(&folder(format), false).await;
-        open(&folder(format), true).await;
+    // The latest format has no folder until it is released.
+    for format in (1..=latest).filter(|&format| format < latest || folder(format).exists()) {
+        let folder = folder(format);
+        futures::join!(open(&folder, false), open(&folder, true));
     }
 }
 
@@ -141,6 +151,6 @@ async fn a_node_refuses_a_peer_of_a_newer_format() {
         let reply = System::host(Default::default()).call_peer(&cluster.addresses[0], request.into()).await;
         String::from_utf8_lossy(&reply.unwrap()).into_owned()
     };
-    assert!(hello(FORMAT).await.contains("controller"));
-    assert!(hello(FORMAT + 1).await.contains("upgrade it"));
+    assert!(hello(Level::LATEST.number()).await.contains("controller"));
+    assert!(hello(Level::LATEST.number() + 1).await.contains("upgrade it"));
 }

@@ -7,7 +7,7 @@ mod crashes;
 mod disk_faults;
 mod formats;
 mod http;
-mod load;
+
 mod operations;
 mod restore;
 mod security;

@@ -1,12 +1,12 @@
 //! The routine procedures of `docs/operations.md`, under load.
 
 use shardwright_client::Client;
-use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually, free_address};
-
-use crate::{
-    load::{changing, using_keys, with_store},
-    support::{cluster, json, refused, until_ready},
+use shardwright_testkit::{
+    Cluster, ClusterClient, Process, dial_tcp, eventually, free_address,
+    history::{changing, using_keys},
 };
+
+use crate::support::{cluster, json, refused, until_ready, with_store};
 
 async fn restart_in_good_order(node: &mut Process, address: &str) {
     assert!(node.terminate().await.success());

@@ -3,12 +3,9 @@
 use std::process::Command;
 
 use shardwright_client::Code;
-use shardwright_testkit::{ClusterClient, dial_tcp, eventually, free_address};
+use shardwright_testkit::{ClusterClient, dial_tcp, eventually, free_address, history::using_keys};
 
-use crate::{
-    load::{using_keys, with_store},
-    support::{cluster, json, refused},
-};
+use crate::support::{cluster, json, refused, with_store};
 
 #[tokio::test]
 async fn a_restored_controller_reissues_no_epoch_and_learns_where_the_data_went() {

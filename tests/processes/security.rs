@@ -10,12 +10,10 @@ use shardwright_host::{
 };
 use shardwright_testkit::{
     Cluster, ClusterClient, Connection, Dial, bootstrap, dial_tcp, eventually, free_address,
+    history::using_keys,
 };
 
-use crate::{
-    load::using_keys,
-    support::{call, cluster, refused},
-};
+use crate::support::{call, cluster, refused};
 
 const TOKENS: &str = "[tokens.viewer]\nrole = 'Read'\nsecret = 'r'\n[tokens.jobs]\nrole = 'worker'\nsecret = 'w'\nmaps = ['kv']\n";
 
@@ -169,7 +167,7 @@ async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_
                 .await;
         }
         let group = Client::builder(&ports).tls_ca(&ca).token(token).build().unwrap();
-        assert_eq!(group.transport().backup().await.unwrap_err().code, Code::Forbidden);
+        assert_eq!(group.transport().backup(0).await.unwrap_err().code, Code::Forbidden);
     }
     let certified = Some((&*pem, &*key));
     for (identity, secret, is_node) in [

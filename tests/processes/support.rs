@@ -7,6 +7,17 @@ pub async fn cluster(nodes: usize) -> Cluster {
     Cluster::start(BINARY, nodes).await
 }
 
+/// A controller, and store groups of these sizes that share four shards.
+pub async fn with_store(controllers: usize, groups: &[(&str, usize)]) -> Cluster {
+    let mut cluster = cluster(controllers).await;
+    cluster.run("map create kv --shards 4 --mode durable").await;
+    for (group, nodes) in groups {
+        cluster.add_store(group, *nodes, "").await;
+    }
+    cluster.join_stores(&groups.iter().map(|(group, _)| *group).collect::<Vec<_>>()).await;
+    cluster
+}
+
 pub async fn json(cluster: &Cluster, words: &str) -> Value {
     serde_json::from_str(&cluster.run(&format!("{words} --json")).await).unwrap()
 }

@@ -8,7 +8,7 @@ use shardwright_host::{
 };
 use shardwright_proto::{
     Error, FromWire, Rpc, headers,
-    model::{Cluster, MapInfo, MapList},
+    model::{Cluster, MapInfo, Upgrade},
     v1,
 };
 use tonic::metadata::MetadataMap;
@@ -56,9 +56,27 @@ impl Client {
         self.call(map.0).await
     }
 
-    /// All maps, in name order.
+    /// All maps, in name order. A map in a mode that only a later release knows is left out, with a warning in the log.
     pub async fn maps(&self) -> Result<Vec<MapInfo>, Error> {
-        Ok(self.call::<_, MapList>(v1::ListMapsRequest {}).await?.maps)
+        let readable = |map: v1::Map| {
+            let name = map.name.clone();
+            MapInfo::from_wire(map)
+                .inspect_err(|error| tracing::warn!(map = name, %error, "skipping a map"))
+                .ok()
+        };
+        Ok(self.0.call(v1::ListMapsRequest {}).await?.maps.into_iter().filter_map(readable).collect())
+    }
+
+    /// The controller's feature level, and the release that each of its nodes runs.
+    pub async fn upgrade_status(&self) -> Result<Upgrade, Error> {
+        self.call(v1::UpgradeStatusRequest {}).await
+    }
+
+    /// Raises the controller to the highest feature level that its release knows. No node can go back to an older
+    /// release after that. It fails with [`Code::Conflict`](crate::Code::Conflict) while any node runs an older release
+    /// or cannot be reached, and is safe to repeat. Store groups are raised by `shardwright upgrade finish`.
+    pub async fn finish_upgrade(&self) -> Result<Upgrade, Error> {
+        self.call(v1::FinishUpgradeRequest {}).await
     }
 
     /// The controller's nodes. This answers even when there is no leader.

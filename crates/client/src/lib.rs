@@ -48,7 +48,7 @@ pub use shardwright_proto::{
     Code, Error,
     model::{
         Cluster, Config, Difference, Event, GroupStatus, Handoff, Health, HistoryPage, Location, MapInfo,
-        Member, Mode, Order, Outcome, Place, Reports, Status, Step,
+        Member, Mode, NodeRelease, Order, Outcome, Place, Reports, Status, Step, Upgrade,
     },
 };
 pub use watch::Watch;

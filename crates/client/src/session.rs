@@ -184,9 +184,16 @@ impl Session {
             let place = Some((*self.place.borrow()).into());
             let wait_ms = ORDERS_WAIT.as_millis() as u64;
             let request = v1::OrdersRequest { map, group, incarnation, cursor, wait_ms, place };
-            if let Some(reply) =
+            if let Some(mut reply) =
                 self.pause_if_transient(self.client.transport().poll(request, ORDERS_WAIT).await).await?
             {
+                let (known, unknown) =
+                    reply.orders.drain(..).partition(|order| Step::from_wire(order.step).is_ok());
+                reply.orders = known;
+                for v1::Order { shard, epoch, step, .. } in unknown {
+                    let error = Some("this worker is too old to know the step; upgrade it".to_owned());
+                    done.send(v1::Ack { shard, epoch, step, error }).ok();
+                }
                 let reply = Orders::from_wire(reply)?;
                 orders = reply.orders;
                 cursor = reply.cursor;

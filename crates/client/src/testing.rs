@@ -7,7 +7,7 @@ use shardwright_host::{
     System,
     net::{Security, Server},
 };
-use shardwright_replica::{Origin, Settings, disk::MemoryDisk};
+use shardwright_replica::{Level, Origin, Settings, disk::MemoryDisk};
 use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -41,6 +41,7 @@ impl TestController {
             origin: Origin::Alone,
             heartbeat: Settings::HEARTBEAT,
             log_bytes: LOG_BYTES,
+            max_level: Level::LATEST,
         };
         let host = System::host(Security::default());
         let disk = Arc::new(MemoryDisk::default());

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::{Backoff, Host};
 use shardwright_proto::{
-    BACKUP_PATH, CallError, Code, Error, MAX_REQUEST_BYTES, Rpc, headers,
+    BACKUP_PATH, CallError, Code, Connection, Error, MAX_REQUEST_BYTES, Rpc, headers,
     v1::{self, RequestId},
 };
 use tokio::time::{Instant, sleep_until};
@@ -71,11 +71,25 @@ impl Transport {
         result
     }
 
+    /// Asks the node at `address` once. Gives `None` if it answers, but is too old to know the request.
+    pub async fn ask_node<R: Rpc>(&self, address: &str, request: R) -> Result<Option<R::Reply>, Error> {
+        let connection = Connection::new(self.host.channel(address));
+        let answer =
+            tokio::time::timeout(ATTEMPT_TIMEOUT, connection.call(request, self.metadata.clone())).await;
+        match answer
+            .map_err(|_| Error::new(Code::Unavailable, format!("{address} did not answer in time")))?
+        {
+            Ok(reply) => Ok(Some(reply.into_inner())),
+            Err(status) if status.code() == tonic::Code::Unimplemented => Ok(None),
+            Err(status) => Err(CallError::from(status).into_error(R::WRITES)),
+        }
+    }
+
     /// The leader's state, as a stream that cannot be resumed.
-    pub async fn backup(&self) -> Result<Streaming<v1::BackupChunk>, Error> {
+    pub async fn backup(&self, max_format: u32) -> Result<Streaming<v1::BackupChunk>, Error> {
         // A follower's reply names the leader.
         self.call(v1::ClusterRequest {}).await?;
-        Ok(self.open(BACKUP_PATH, v1::BackupRequest {}).await?.events)
+        Ok(self.open(BACKUP_PATH, v1::BackupRequest { max_format }).await?.events)
     }
 
     /// Opens a stream on any node that will serve it.

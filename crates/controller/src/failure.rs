@@ -3,8 +3,8 @@
 use std::io;
 
 use shardwright_placement::InvalidName;
-use shardwright_proto::Error;
-use shardwright_replica::NotLeader;
+use shardwright_proto::{Code, Error};
+use shardwright_replica::{NotLeader, WriteError};
 
 #[derive(Debug)]
 pub(crate) enum Failure {
@@ -39,5 +39,19 @@ impl From<NotLeader> for Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::Fault(error)
+    }
+}
+
+impl From<WriteError> for Failure {
+    fn from(error: WriteError) -> Self {
+        Self::Refused(match error {
+            WriteError::NotLeader => return Self::NotLeader,
+            WriteError::LevelTooLow(_) => Error::new(Code::Conflict, error.to_string()),
+            WriteError::Overloaded => {
+                Error::new(Code::Overloaded, format!("{error}; nothing was changed")).with_help("try again")
+            }
+            WriteError::Unknown => Error::new(Code::Unknown, format!("{error}, but may still take effect"))
+                .with_help("retry it with the same Idempotency-Key, or look in the history"),
+        })
     }
 }

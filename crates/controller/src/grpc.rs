@@ -97,7 +97,8 @@ macro_rules! controller {
             }
 
             async fn backup(&self, request: Request<BackupRequest>) -> Reply<Stream<BackupChunk>> {
-                Ok(Response::new(service::backup(&self.0, &split(request)?.0).await?.err_into().boxed()))
+                let (caller, request) = split(request)?;
+                Ok(Response::new(service::backup(&self.0, &caller, request).await?.err_into().boxed()))
             }
 
             async fn watch_routes(&self, request: Request<RoutesRequest>) -> Reply<Stream<RoutesEvent>> {
@@ -133,6 +134,8 @@ controller! {
         get_cluster(ClusterRequest) -> Cluster;
         change_members(MembersRequest) -> Cluster;
         audit_replicas(AuditRequest) -> Audit;
+        get_upgrade_status(UpgradeStatusRequest) -> Upgrade;
+        finish_upgrade(FinishUpgradeRequest) -> Upgrade;
     }
     changes {
         join(JoinRequest { groups }) => Kind::Join(change::Join { groups });

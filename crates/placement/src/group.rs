@@ -9,7 +9,7 @@ use crate::{
 
 /// An owner of shards: where it can be reached, and how large a share it should get.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Group {
     /// Addresses for routers. The controller stores them and never connects to them.

@@ -76,6 +76,8 @@ rpcs! {
     "Abandon": AbandonRequest => Abandoned, writes: true, id: request;
     "Detach": DetachRequest => Standing, writes: true;
     "ChangeMembers": MembersRequest => Cluster, writes: true;
+    "FinishUpgrade": FinishUpgradeRequest => Upgrade, writes: true;
+    "GetUpgradeStatus": UpgradeStatusRequest => Upgrade, writes: false;
     "Query": QueryRequest => Config, writes: false;
     "History": HistoryRequest => HistoryPage, writes: false;
     "Diff": DiffRequest => Difference, writes: false;

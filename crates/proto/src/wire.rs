@@ -21,7 +21,7 @@ macro_rules! unchanged {
     )*};
 }
 
-unchanged!(bool, u32, u64, String, Option<bool>, Option<u64>, Option<String>);
+unchanged!(bool, u32, u64, String, Option<bool>, Option<u32>, Option<u64>, Option<String>);
 
 impl FromWire<String> for Name {
     fn from_wire(wire: String) -> Result<Self, Error> {
@@ -94,10 +94,13 @@ macro_rules! mirror {
 }
 
 /// Declares a public enum for a generated one, spelt in lower case in JSON and on the command line.
+///
+/// These enums are exhaustive, so no release may add to one. If a server does all the same, the value reads as the
+/// variant after `unknown as`, which is the one that promises least.
 macro_rules! mirror_enum {
     ($(
         $(#[$meta:meta])*
-        pub enum $name:ident { $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)* }
+        pub enum $name:ident $(, unknown as $fallback:ident)? { $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)* }
     )*) => {$(
         $(#[$meta])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -135,7 +138,7 @@ macro_rules! mirror_enum {
         impl $crate::wire::FromWire<i32> for $name {
             fn from_wire(wire: i32) -> Result<Self, $crate::error::Error> {
                 let known = [$(Self::$variant),*].into_iter().find(|&value| i32::from(value) == wire);
-                known.ok_or_else(|| $crate::error::Error::invalid(format!("{wire} is not a {}", stringify!($name))))
+                known$(.or(Some(Self::$fallback)))?.ok_or_else(|| $crate::error::Error::invalid(format!("{wire} is not a {}", stringify!($name))))
             }
         }
     )*};

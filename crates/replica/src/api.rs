@@ -12,8 +12,10 @@ use shardwright_proto::{
 use crate::{
     backup::Export,
     error::{MemberError, WriteError},
+    level::Level,
     membership::MemberChange,
     node::Node,
+    upgrade::{MemberRelease, Release},
 };
 
 /// The cluster as this node sees it.
@@ -29,6 +31,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
         id: status.id,
         leader: status.leader,
         term: status.term,
+        level: node.level().number(),
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
         members: status.members.into_iter().map(member).collect(),
     }
@@ -59,14 +62,42 @@ pub async fn change_members(node: &Node, request: &v1::MembersRequest) -> Result
         Change::SetAddress(node) => place(node).map(|(id, address)| MemberChange::SetAddress(id, address))?,
         Change::TransferLeader(id) => MemberChange::TransferLeader(*id),
     };
-    node.change_members(change).await.map_err(|error| match error {
+    node.change_members(change).await.map_err(to_error)?;
+    Ok(describe(node))
+}
+
+fn to_error(error: MemberError) -> Error {
+    match error {
         MemberError::NotLeader => Error::new(Code::Unavailable, error.to_string()),
         MemberError::NoSuchMember(_) => Error::new(Code::NotFound, error.to_string())
             .with_help("`shardwright member list` shows the members"),
         MemberError::Refused(_) => Error::new(Code::Conflict, error.to_string()),
         MemberError::Unfinished(_) => Error::new(Code::Unknown, error.to_string()),
-    })?;
-    Ok(describe(node))
+    }
+}
+
+/// The cluster's feature level and each member's release. Any node can answer.
+pub async fn upgrade_status(node: &Node) -> v1::Upgrade {
+    let members = node.releases().await;
+    let levels = members.iter().filter_map(|member| Some(member.release.as_ref().ok()?.level));
+    let level = levels.fold(node.level(), Level::max);
+    let describe = |MemberRelease { id, address, release }| match release {
+        Ok(Release { version, max_level, .. }) => v1::NodeRelease {
+            id,
+            address,
+            release: Some(version),
+            max_level: Some(max_level.number()),
+            error: None,
+        },
+        Err(error) => v1::NodeRelease { id, address, error: Some(error), ..Default::default() },
+    };
+    v1::Upgrade { level: level.number(), nodes: members.into_iter().map(describe).collect() }
+}
+
+/// Fails with [`Code::Unavailable`] if the leader has to be asked instead.
+pub async fn finish_upgrade(node: &Node) -> Result<v1::Upgrade, Error> {
+    node.finish_upgrade().await.map_err(to_error)?;
+    Ok(upgrade_status(node).await)
 }
 
 pub async fn audit(node: &Node) -> Result<v1::Audit, WriteError> {
@@ -84,8 +115,9 @@ pub fn backup_chunks(
     export: Export,
     mut epochs: Vec<u64>,
 ) -> impl Stream<Item = Result<v1::BackupChunk, Error>> {
+    let format = export.format.to_field();
     futures::stream::iter(export.map(move |part| match part {
-        Ok(part) => Ok(v1::BackupChunk { part, epochs: std::mem::take(&mut epochs) }),
+        Ok(part) => Ok(v1::BackupChunk { part, format, epochs: std::mem::take(&mut epochs) }),
         Err(error) => Err(Error::new(Code::Unavailable, format!("the node cannot read its state: {error}"))),
     }))
 }

@@ -18,7 +18,9 @@ use crate::{
     audit::Audits,
     disk::Disk,
     error::Fault,
+    formation::founding_level,
     identity::Identity,
+    level::Levels,
     machine::AnyMachine,
     metrics::Metrics,
     peer::{caller::Caller, outbound::Network},
@@ -37,6 +39,7 @@ pub(crate) struct Core {
     pub settings: Settings,
     pub identity: Arc<Identity>,
     pub disk: Arc<dyn Disk>,
+    pub levels: Arc<Levels>,
     pub raft: Raft,
     pub caller: Caller,
     pub audits: Arc<Audits>,
@@ -81,22 +84,28 @@ impl Core {
         machine: Box<dyn AnyMachine>,
     ) -> Result<Self, Fault> {
         let config = Arc::new(raft_config(&settings)?);
+        if disk.format() > settings.max_level {
+            return Err(Fault::NewerFormat { place: disk.place(), found: disk.format() });
+        }
+        let levels = Levels::new(disk.clone());
         let identity = Arc::new(Identity::open(disk.clone(), &settings, &host)?);
         let planned = identity.get().planned.into_iter().map(|founder| (founder.id, founder.address));
         if matches!(settings.origin, Origin::Alone) && planned.len() > 0 {
             settings.origin = Origin::Founders(planned.collect());
         }
         let metrics = Metrics::default();
-        let mut log = Log::open(disk.clone(), metrics.fsync_seconds.clone())?;
-        let state = blocking(|| StateMachine::open(disk.clone(), machine))?;
+        let mut log = Log::open(disk.clone(), levels.clone(), metrics.fsync_seconds.clone())?;
+        let state = blocking(|| StateMachine::open(disk.clone(), levels.clone(), machine))?;
         log.check_reaches(state.last_applied())?;
         if let Some(applied) = state.last_applied() {
             log.catch_up_with(applied).await?;
         }
+        // A crash may have come between raising the format and storing the entry that it was raised for.
+        levels.lower_format(log.highest_level().max(founding_level(&identity.get().founders)))?;
 
         let audits = state.audits.clone();
         let applied_bytes = state.applied_bytes.clone();
-        let caller = Caller::new(host.clone(), identity.clone());
+        let caller = Caller::new(host.clone(), identity.clone(), levels.clone());
         let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
         let network =
             Network { caller: caller.clone(), status: status.subscribe(), sending_snapshot: Arc::new(()) };
@@ -114,6 +123,7 @@ impl Core {
             settings,
             identity,
             disk,
+            levels,
             caller,
             audits,
             metrics,

@@ -2,7 +2,10 @@
 
 use std::io;
 
-use crate::NodeId;
+use crate::{
+    NodeId,
+    level::{Level, LevelTooLow},
+};
 
 /// A problem of this node alone, which it cannot go on from.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -17,9 +20,9 @@ pub enum Fault {
     Locked(String),
     #[error(
         "{place} is in format {found}, and this release reads up to {}. Run a newer release",
-        crate::FORMAT
+        Level::LATEST
     )]
-    NewerFormat { place: String, found: u32 },
+    NewerFormat { place: String, found: Level },
     /// The flags and the directory, or the flags of two founders, disagree.
     #[error("{0}")]
     Mismatch(String),
@@ -51,12 +54,15 @@ pub enum WriteError {
     /// It never entered the log.
     #[error("too many writes are waiting")]
     Overloaded,
+    /// It never entered the log.
+    #[error(transparent)]
+    LevelTooLow(#[from] LevelTooLow),
     /// It may have entered the log, and may yet be applied.
     #[error("the write was not confirmed by a quorum")]
     Unknown,
 }
 
-/// Why a change of members did not finish. Running it again is always safe.
+/// Why a change of members, or of the feature level, did not finish. Running it again is always safe.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum MemberError {
     #[error("this node is not the leader")]

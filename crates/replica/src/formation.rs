@@ -3,6 +3,9 @@
 //! Each founder asks the others for their disk ids. Once it has them all, the cluster's id is their hash: random,
 //! and the same for every founder. A founder that meets a formed cluster joins it only if its own disk is among
 //! the founders'. Otherwise it has been here before with another disk, and has forgotten how it voted.
+//!
+//! A cluster starts at the highest feature level that all its founders know. That level is in the hash too, so founders
+//! that disagree about it never take each other for members.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,7 +13,7 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{NodeId, core::Core, error::Fault, pb, raft::codec::peers, settings::Origin};
+use crate::{NodeId, core::Core, error::Fault, level::Level, pb, raft::codec::peers, settings::Origin};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
@@ -24,6 +27,7 @@ pub(crate) async fn form(core: &Core) -> Result<(), Fault> {
             Origin::Alone => meet(core, &BTreeMap::from([(identity.node, settings.address.clone())])).await?,
             Origin::Founders(founders) => meet(core, founders).await?,
         };
+        core.levels.raise_format(founding_level(&founders))?;
         identity.bind(cluster_id(&founders), founders)?;
     }
     // Every founder writes the same first entry before it lets Raft's messages in, so any majority of them can
@@ -42,7 +46,14 @@ fn cluster_id(founders: &[pb::Member]) -> u64 {
         .iter()
         .flat_map(|founder| [founder.id, founder.disk])
         .for_each(|n| hash.update(&n.to_be_bytes()));
+    if founding_level(founders) > Level::ONE {
+        hash.update(&founding_level(founders).number().to_be_bytes());
+    }
     hash.digest().max(1)
+}
+
+pub(crate) fn founding_level(founders: &[pb::Member]) -> Level {
+    Level::new(founders.first().map_or(0, |founder| founder.founding_level))
 }
 
 async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::Member>, Fault> {
@@ -60,18 +71,28 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
             |(&id, address)| async move { (id, core.caller.hello(id, address, pb::Hello::default()).await) };
         let mut disks = BTreeMap::from([(me.node, me.disk)]);
         let mut missing = Vec::new();
+        // Restored state keeps the level that it had.
+        let mut level = if me.seed == 0 { core.settings.max_level } else { Level::ONE };
         for (id, greeted) in join_all(others.map(|(id, address)| greet((id, address.as_str())))).await {
             match greeted
                 .map_or_else(|error| Meeting::Mismatch(error.to_string()), |it| classify(&me, wanted, id, it))
             {
-                Meeting::Founder { disk } => drop(disks.insert(id, disk)),
+                Meeting::Founder { disk, max_level } => {
+                    disks.insert(id, disk);
+                    level = level.min(max_level);
+                }
                 Meeting::Formed(founders) => return Ok(founders),
                 Meeting::KnewAnotherDisk => return Err(Fault::Wiped(me.node)),
                 Meeting::Mismatch(why) => missing.push(format!("node {id} at {}: {why}", wanted[&id])),
             }
         }
         if missing.is_empty() {
-            let member = |(id, disk)| pb::Member { id, address: wanted[&id].clone(), disk };
+            let member = |(id, disk)| pb::Member {
+                id,
+                address: wanted[&id].clone(),
+                disk,
+                founding_level: level.to_field(),
+            };
             return Ok(disks.into_iter().map(member).collect());
         }
         if Instant::now() >= warn_at {
@@ -86,7 +107,7 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
 }
 
 enum Meeting {
-    Founder { disk: u64 },
+    Founder { disk: u64, max_level: Level },
     Formed(Vec<pb::Member>),
     KnewAnotherDisk,
     Mismatch(String),
@@ -114,6 +135,6 @@ fn classify(
     } else if other.seed != me.seed {
         Meeting::Mismatch("it was not restored from the same source as this node".to_owned())
     } else {
-        Meeting::Founder { disk: other.disk }
+        Meeting::Founder { disk: other.disk, max_level: Level::new(met.max_level) }
     }
 }

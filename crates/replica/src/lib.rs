@@ -4,6 +4,7 @@
 //!   Anything else is a [`WriteError`], which says whether the write can still take effect.
 //! - A read is linearizable after [`Replica::barrier`], which asks a quorum. There are no lease reads.
 //! - A machine keeps all its state in ordered rows, so snapshots and replica hashes are written once, here.
+//! - Nodes of two releases can share a cluster, because of its feature [`Level`].
 //! - A local fault, such as a failed write to disk, stops the node: see [`Replica::failed`].
 //!
 //! This is the only crate that names openraft, raft-engine or fjall. None of their types is stored or sent.
@@ -18,6 +19,7 @@ mod error;
 mod formation;
 mod housekeeping;
 mod identity;
+mod level;
 mod machine;
 mod membership;
 mod metrics;
@@ -31,8 +33,10 @@ mod settings;
 mod status;
 pub mod transcript;
 mod txn;
+mod upgrade;
 
 pub use error::{Fault, MemberError, NotLeader, WriteError};
+pub use level::{Command, Level, LevelTooLow, RELEASE};
 pub use machine::{Machine, Stamp};
 pub use membership::{MemberChange, MemberReport};
 pub use node::Node;
@@ -43,12 +47,10 @@ pub use rows::{Changes, Row, Rows, Scan, View, decode, prefix_end, successor};
 pub use settings::{Origin, Settings};
 pub use status::{Member, Status};
 pub use txn::Txn;
+pub use upgrade::{FIRST_RELEASE, MemberRelease, Release};
 
 /// A node's number within its cluster.
 pub type NodeId = u64;
-
-/// The version of everything that nodes store and send each other. A node refuses any that is newer.
-pub const FORMAT: u32 = 1;
 
 mod pb {
     include!(concat!(env!("OUT_DIR"), "/replica.rs"));

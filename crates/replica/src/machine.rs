@@ -5,6 +5,7 @@ use std::{any::Any, io};
 use bytes::Bytes;
 
 use crate::{
+    level::Command,
     rows::{Changes, View},
     txn::Txn,
 };
@@ -14,6 +15,7 @@ use crate::{
 /// It reads no clock and does no I/O beyond its rows. A command that it dislikes gets a refusal as its reply.
 /// An `Err` means that this node's storage is broken, and stops the node.
 pub trait Machine: Send + Sync + 'static {
+    type Command: Command;
     type Reply: Send + Sync + 'static;
 
     /// Rebuilds whatever it keeps in memory: at start-up, and after a snapshot replaced the rows.

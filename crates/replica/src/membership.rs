@@ -23,6 +23,7 @@ use crate::{
     pb,
     raft::types::{Peer, Types},
     status::Member,
+    upgrade::Release,
 };
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -101,13 +102,13 @@ pub(crate) async fn change(core: &Core, change: MemberChange) -> Result<(), Memb
             set_voters(core, Some(new), Some(old)).await
         }
         MemberChange::SetAddress(id, address) => {
-            let disk = known(id)?.disk;
-            if identify(core, id, &address, 0).await? != disk {
+            let peer = known(id)?;
+            if identify(core, id, &address, 0).await? != peer.disk {
                 return refuse(format!(
                     "the node at {address} does not have the data directory of member {id}"
                 ));
             }
-            commit(core, ChangeMembers::SetNodes(BTreeMap::from([(id, Peer { address, disk })]))).await
+            commit(core, ChangeMembers::SetNodes(BTreeMap::from([(id, Peer { address, ..peer })]))).await
         }
         MemberChange::TransferLeader(id) => {
             known(id)?;
@@ -121,17 +122,26 @@ async fn identify(core: &Core, id: NodeId, address: &str, invitation: u64) -> Re
     let purpose = &core.settings.purpose;
     // It may have been started only a moment ago.
     let deadline = Instant::now() + STEP_TIMEOUT;
-    let found = loop {
+    let hello = async |invitation| loop {
         match core.caller.hello(id, address, pb::Hello { invitation, purpose: purpose.clone() }).await {
-            Ok(introduction) => break introduction.identity.unwrap_or_default(),
+            Ok(introduction) => break Ok(introduction),
             Err(_) if Instant::now() < deadline => sleep(POLL_INTERVAL * 10).await,
             Err(error) => {
-                return refuse(format!(
+                break refuse(format!(
                     "cannot reach node {id} at {address}: {error}. Start it first, and give its --listen address"
                 ));
             }
         }
     };
+    let Release { version, max_level, .. } = Release::from(&hello(0).await?);
+    let level = core.levels.format();
+    if max_level < level {
+        return refuse(format!(
+            "node {id} at {address} runs release {version}, which is too old for this cluster's feature level, \
+             {level}. Start it with the new release"
+        ));
+    }
+    let found = hello(invitation).await?.identity.unwrap_or_default();
     if found.node != id || found.purpose != *purpose {
         return refuse(format!(
             "{address} is node {} of the {}, not node {id} of the {purpose}",
@@ -155,7 +165,11 @@ async fn add_learner(core: &Core, id: NodeId, address: String) -> Result<(), Mem
         None => {
             let disk = identify(core, id, &address, core.identity.cluster()).await?;
             force_snapshot(core).await?;
-            commit(core, ChangeMembers::AddNodes(BTreeMap::from([(id, Peer { address, disk })]))).await?;
+            commit(
+                core,
+                ChangeMembers::AddNodes(BTreeMap::from([(id, Peer { address, disk, ..Peer::default() })])),
+            )
+            .await?;
         }
     }
     let goal = core.raft_metrics().last_log_index;
@@ -260,11 +274,12 @@ pub(crate) async fn repair(core: Arc<Core>) {
             continue;
         };
         let membership = core.membership();
-        let me = Peer { address: core.settings.address.clone(), disk: core.identity.disk_id };
+        let me = membership.get_node(&core.identity.node).cloned().unwrap_or_default();
+        let address = core.settings.address.clone();
         let change = match &membership.get_joint_config()[..] {
             [_, goal] => ChangeMembers::ReplaceAllVoters(goal.clone()),
-            _ if membership.nodes().count() == 1 && membership.get_node(&core.identity.node) != Some(&me) => {
-                ChangeMembers::SetNodes(BTreeMap::from([(core.identity.node, me)]))
+            _ if membership.nodes().count() == 1 && me.address != address => {
+                ChangeMembers::SetNodes(BTreeMap::from([(core.identity.node, Peer { address, ..me })]))
             }
             _ => continue,
         };

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::future::join_all;
-use prometheus_client::registry::Registry;
+use prometheus_client::{
+    metrics::{gauge::ConstGauge, info::Info},
+    registry::Registry,
+};
 use shardwright_host::{Bug, PeerService, Task, blocking};
 use tokio::sync::watch;
 
@@ -14,6 +17,7 @@ use crate::{
     core::Core,
     error::{Fault, MemberError, NotLeader, WriteError},
     formation, housekeeping,
+    level::{Level, LevelTooLow, RELEASE},
     membership::{self, MemberChange, MemberReport},
     pb::{reply::Answer, request::Call},
     peer::{
@@ -23,6 +27,7 @@ use crate::{
     proposer,
     raft::types::Peer,
     status::Status,
+    upgrade::{self, MemberRelease},
 };
 
 /// How many times the leader asks for a replica's hash while it is being computed, which makes an hour.
@@ -77,10 +82,43 @@ impl Node {
         self.barrier.pass().await
     }
 
-    /// The state with every write that was acknowledged before this call.
-    pub async fn export(&self) -> Result<Export, NotLeader> {
+    /// The state with every write that was acknowledged before this call, for a program that can write backups up to
+    /// `max_format`.
+    pub async fn export(&self, max_format: Level) -> Result<Export, NotLeader> {
         self.barrier().await?;
-        Ok(Export::new(self.core.identity.get(), self.core.disk.view()))
+        // The view is taken first, so that its level is at most the one that is read next.
+        let view = self.core.disk.view();
+        Ok(Export::new(self.core.identity.get(), view, self.core.levels.format(), max_format))
+    }
+
+    /// The feature level that this node has applied. The cluster's is the same, or has only just become higher.
+    pub fn level(&self) -> Level {
+        self.core.levels.applied()
+    }
+
+    /// The highest feature level that this node's binary knows.
+    pub fn max_level(&self) -> Level {
+        self.core.settings.max_level
+    }
+
+    /// Fails unless the cluster is at `needed` or above.
+    pub async fn require_level(&self, needed: Level) -> Result<(), WriteError> {
+        if self.level() < needed {
+            // A new leader may not have applied the raise yet.
+            self.barrier().await.map_err(|NotLeader| WriteError::NotLeader)?;
+        }
+        let current = self.level();
+        if current >= needed { Ok(()) } else { Err(LevelTooLow { needed, current }.into()) }
+    }
+
+    /// Asks each member which release it runs.
+    pub async fn releases(&self) -> Vec<MemberRelease> {
+        upgrade::releases(&self.core).await
+    }
+
+    /// Raises the cluster to this binary's highest level, unless a member is older or cannot be reached.
+    pub async fn finish_upgrade(&self) -> Result<(), MemberError> {
+        self.core.host.enter(upgrade::finish(&self.core)).await
     }
 
     pub async fn change_members(&self, change: MemberChange) -> Result<(), MemberError> {
@@ -94,7 +132,7 @@ impl Node {
 
     /// Has every member hash its state at one log index. Gives that index, and each one's hash or why it has none.
     pub async fn audit(&self) -> Result<(u64, BTreeMap<NodeId, Result<u64, String>>), WriteError> {
-        let (index, _) = proposer::commit(&self.core, Vec::new(), true).await?;
+        let (index, _) = proposer::commit(&self.core, proposer::batch(&self.core, Vec::new(), true)).await?;
         let membership = self.core.membership();
         let hashes =
             membership.nodes().map(|(&id, peer)| async move { (id, self.hash_of(id, peer, index).await) });
@@ -113,6 +151,14 @@ impl Node {
 
     pub fn register_metrics(&self, registry: &mut Registry) {
         self.core.metrics.register(registry);
+        let gauge = |level: Level| ConstGauge::new(i64::from(level.number()));
+        registry.register(
+            "feature_level",
+            "The feature level that this node has applied",
+            gauge(self.level()),
+        );
+        registry.register("max_feature_level", "The highest that its binary knows", gauge(self.max_level()));
+        registry.register("build", "The release that this node runs", Info::new([("release", RELEASE)]));
     }
 
     /// Stops the node for a fault that was met outside Raft, such as a failed read.

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::{core::Core, error::WriteError, machine::Replies, pb, raft::types::Batch};
+use crate::{core::Core, error::WriteError, machine::Replies, pb, raft::types::Payload};
 
 /// The bytes that may be queued or in flight. Beyond that, writes are refused.
 const BUDGET_BYTES: usize = 256 << 20;
@@ -91,10 +91,11 @@ async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Pr
 async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
     let (commands, waiters): (Vec<_>, Vec<_>) =
         entry.into_iter().map(|p| (p.command, (p.waiter, p.budget))).unzip();
-    let committed = commit(core, commands, false).await;
-    let mut replies = committed.and_then(|(_, replies)| match replies.downcast::<Vec<R>>() {
-        Ok(replies) => Ok(replies.into_iter()),
-        Err(_) => Err(WriteError::Unknown),
+    core.metrics.commands.inc_by(commands.len() as u64);
+    let committed = commit(core, batch(core, commands, false)).await;
+    let mut replies = committed.and_then(|(_, replies)| match replies.map(|it| it.downcast::<Vec<R>>()) {
+        Some(Ok(replies)) => Ok(replies.into_iter()),
+        _ => Err(WriteError::Unknown),
     });
     for (waiter, _budget) in waiters {
         let reply =
@@ -103,20 +104,18 @@ async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
     }
 }
 
-/// Runs one entry through Raft, and gives its index and its replies.
-pub(crate) async fn commit(
-    core: &Core,
-    commands: Vec<Bytes>,
-    audit: bool,
-) -> Result<(u64, Replies), WriteError> {
-    core.metrics.commands.inc_by(commands.len() as u64);
+/// Stamps `commands` with this node's clock.
+pub(crate) fn batch(core: &Core, commands: Vec<Bytes>, audit: bool) -> Payload {
+    Payload::Batch(pb::Batch { unix_millis: core.host.unix_millis(), commands, audit }.encode_to_vec().into())
+}
+
+/// Runs one entry through Raft. Gives its index and, for a batch, its replies.
+pub(crate) async fn commit(core: &Core, payload: Payload) -> Result<(u64, Option<Replies>), WriteError> {
     let started = Instant::now();
-    let batch =
-        Batch(pb::Batch { unix_millis: core.host.unix_millis(), commands, audit }.encode_to_vec().into());
-    match timeout(COMMIT_TIMEOUT, core.raft.client_write(batch)).await {
+    match timeout(COMMIT_TIMEOUT, core.raft.client_write(payload)).await {
         Ok(Ok(applied)) => {
             core.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
-            Ok((applied.log_id.index, applied.data.ok_or(WriteError::Unknown)?))
+            Ok((applied.log_id.index, applied.data))
         }
         // The one error that means that the entry was never appended.
         Ok(Err(RaftError::APIError(ClientWriteError::ForwardToLeader(_)))) => Err(WriteError::NotLeader),

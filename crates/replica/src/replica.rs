@@ -2,13 +2,13 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use bytes::Bytes;
 use shardwright_host::Host;
 
 use crate::{
     core::Core,
     disk::Disk,
     error::{Fault, WriteError},
+    level::Command,
     machine::Machine,
     node::Node,
     proposer::Proposer,
@@ -34,8 +34,11 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Replicates `command` and gives the machine's reply to it. Dropping the future does not take it back.
-    pub async fn write(&self, command: Bytes) -> Result<M::Reply, WriteError> {
-        self.proposer.write(command).await
+    ///
+    /// A command above the cluster's feature level is refused here, and never enters the log.
+    pub async fn write(&self, command: M::Command) -> Result<M::Reply, WriteError> {
+        self.node.require_level(command.level()).await?;
+        self.proposer.write(command.encode()).await
     }
 }
 

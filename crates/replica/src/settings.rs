@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::NodeId;
+use crate::{NodeId, level::Level};
 
 #[derive(Debug, Clone)]
 pub struct Settings {
@@ -17,6 +17,8 @@ pub struct Settings {
     pub heartbeat: Duration,
     /// The log is compacted each time it grows by this much, and keeps up to twice this for slow followers.
     pub log_bytes: u64,
+    /// Always [`Level::LATEST`], except where the simulator plays an older release.
+    pub max_level: Level,
 }
 
 /// How a node with an empty directory comes by a cluster. A node that has one ignores this.

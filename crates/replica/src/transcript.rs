@@ -8,25 +8,27 @@ use std::{fmt::Write, sync::Arc};
 use bytes::Bytes;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Machine, Stamp, Txn, View, disk::MemoryRows};
+use crate::{Level, Machine, Stamp, Txn, View, disk::MemoryRows};
 
 /// A machine on rows in memory, with no Raft around it. Every command is a log entry of its own, in term 1.
 pub struct Player<M: Machine> {
     machine: M,
     pub rows: MemoryRows,
+    /// The feature level that commands are applied at. It starts at 1.
+    pub level: Level,
     index: u64,
 }
 
 impl<M: Machine> Player<M> {
     pub fn new(machine: M) -> Self {
-        Self { machine, rows: MemoryRows::default(), index: 0 }
+        Self { machine, rows: MemoryRows::default(), level: Level::ONE, index: 0 }
     }
 
     /// Applies one command. Returns its reply, and a hash of the rows that it changed.
     pub fn apply(&mut self, unix_millis: u64, command: Bytes) -> (M::Reply, u64) {
         self.index += 1;
         let stamp = Stamp { index: self.index, term: 1, unix_millis };
-        let mut txn = Txn::new(Arc::new(self.rows.clone()));
+        let mut txn = Txn::at_level(Arc::new(self.rows.clone()), self.level);
         let reply = self.machine.apply(&mut txn, stamp, command).expect("no command may stop a node");
         let changes = txn.into_changes();
         self.rows.apply(&changes);

@@ -4,18 +4,36 @@ use std::{io, ops::Bound};
 
 use bytes::Bytes;
 
-use crate::rows::{Changes, Rows, Scan, View, overlay};
+use crate::{
+    level::Level,
+    rows::{Changes, Rows, Scan, View, overlay},
+};
 
 /// A view, and the changes made to it so far. Reads see those changes.
 pub struct Txn {
     base: View,
     changes: Changes,
     written_bytes: usize,
+    level: Level,
 }
 
 impl Txn {
+    /// A transaction at feature level 1. That is right for reads, which do the same at every level.
     pub fn new(base: View) -> Self {
-        Self { base, changes: Changes::new(), written_bytes: 0 }
+        Self::at_level(base, Level::ONE)
+    }
+
+    pub fn at_level(base: View, level: Level) -> Self {
+        Self { base, changes: Changes::new(), written_bytes: 0, level }
+    }
+
+    /// The cluster's feature level at this point of the log.
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    pub(crate) fn set_level(&mut self, level: Level) {
+        self.level = level;
     }
 
     pub fn put(&mut self, key: impl Into<Bytes>, value: impl Into<Bytes>) {

@@ -12,7 +12,7 @@ use shardwright_client::{Client, Group, Health, Mode, NewMap, Status};
 use shardwright_controller::{Controller, PURPOSE};
 use shardwright_proto::v1;
 use shardwright_replica::{
-    Node, Origin, Settings,
+    Level, Node, Origin, Settings,
     disk::{Disk, MemoryDisk},
 };
 use shardwright_store::{Inventory, Store, StoreSettings, inventory};
@@ -35,12 +35,14 @@ const SPARE_ENDPOINTS: u64 = 1;
 pub struct Hardware {
     pub log_bytes: u64,
     pub sync_latency: Duration,
+    /// The highest feature level that a new machine's binary knows. Level 1 plays release 0.1.
+    pub max_level: Level,
 }
 
 impl Default for Hardware {
     /// A small log, so that snapshots are frequent.
     fn default() -> Self {
-        Self { log_bytes: 16 << 10, sync_latency: Duration::from_millis(2) }
+        Self { log_bytes: 16 << 10, sync_latency: Duration::from_millis(2), max_level: Level::LATEST }
     }
 }
 
@@ -92,7 +94,7 @@ pub struct Cluster {
     pub client: Client,
     machines: Arc<Mutex<BTreeMap<String, Machine>>>,
     endpoints: Vec<String>,
-    hardware: Hardware,
+    hardware: Arc<Mutex<Hardware>>,
     ownership: Arc<Ownership>,
 }
 
@@ -110,7 +112,14 @@ impl Cluster {
         let endpoints: Vec<_> = ids.map(|id| address(&format!("{CONTROLLER}{id}"))).collect();
         let client = connect(&Process::new(world, "admin"), &endpoints);
         let (machines, ownership) = Default::default();
-        let cluster = Self { world: world.clone(), client, machines, endpoints, hardware, ownership };
+        let cluster = Self {
+            world: world.clone(),
+            client,
+            machines,
+            endpoints,
+            hardware: Arc::new(hardware.into()),
+            ownership,
+        };
         cluster.found(CONTROLLER, controllers).await;
         cluster.client.maps().await.unwrap();
         cluster
@@ -154,6 +163,7 @@ impl Cluster {
     /// Starts a machine with an empty disk, in place of any of that name.
     pub async fn install(&self, group: &str, id: u64, origin: Origin) {
         let name = format!("{group}{id}");
+        let hardware = *self.hardware.lock();
         let purpose = if group == CONTROLLER { PURPOSE.to_owned() } else { format!("store {group}") };
         let address = address(&name);
         let heartbeat = Settings::HEARTBEAT;
@@ -163,15 +173,32 @@ impl Cluster {
             address,
             origin,
             heartbeat,
-            log_bytes: self.hardware.log_bytes,
+            log_bytes: hardware.log_bytes,
+            max_level: hardware.max_level,
         };
         let disk = MemoryDisk::default();
         let process = Process::new(&self.world, &name);
-        disk.set_latency(self.hardware.sync_latency);
+        disk.set_latency(hardware.sync_latency);
         let machine = Machine { disk, settings, process, group: group.to_owned(), server: None };
         let old = self.machines.lock().insert(name.clone(), machine);
         old.inspect(|old| old.process.kill());
         self.restart(&name).await;
+    }
+
+    /// Chooses the binary of the machines that are installed from now on.
+    pub fn install_with(&self, max_level: Level) {
+        self.hardware.lock().max_level = max_level;
+    }
+
+    /// Restarts a machine on the binary that knows up to `max_level`. If that binary would refuse the machine's disk,
+    /// this does nothing and gives false.
+    pub async fn change_binary(&self, name: &str, max_level: Level) -> bool {
+        match self.machines.lock().get_mut(name).filter(|machine| machine.disk.format() <= max_level) {
+            Some(machine) => machine.settings.max_level = max_level,
+            None => return false,
+        }
+        self.restart(name).await;
+        true
     }
 
     pub fn machine(&self, name: &str) -> Machine {

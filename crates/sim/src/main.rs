@@ -7,6 +7,8 @@ use parking_lot::Mutex;
 use shardwright_host::Bug;
 use shardwright_sim::storm::{self, Fault, Rare, Report};
 
+mod planted;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -22,6 +24,9 @@ struct Cli {
     /// Switch a bug on, in a debug build
     #[arg(long, value_name = "BUG", value_parser = bug)]
     plant: Option<Bug>,
+    /// Check that the storm catches every planted bug, in a debug build
+    #[arg(long, exclusive = true)]
+    catch_planted: bool,
     /// Inflict this kind of fault and no other
     #[arg(long, value_name = "FAULT", ignore_case = true)]
     only: Option<Fault>,
@@ -34,9 +39,7 @@ fn range(text: &str) -> Result<Range<u64>, &'static str> {
 
 fn bug(name: &str) -> Result<Bug, String> {
     if !cfg!(debug_assertions) {
-        return Err(
-            "a release build has no bugs to plant; use `cargo run --bin shardwright-sim --`".to_owned()
-        );
+        return Err("a release build has no bugs to plant; use `cargo run -p shardwright-sim --`".to_owned());
     }
     let found = Bug::ALL.into_iter().find(|bug| format!("{bug:?}").eq_ignore_ascii_case(name));
     found.ok_or_else(|| format!("choose one of {:?}", Bug::ALL))
@@ -48,7 +51,7 @@ fn judge(seed: u64, cli: &Cli, report: &Report) -> bool {
         cli.only.and_then(|fault| fault.to_possible_value()).map(|it| format!(" --only {}", it.get_name()));
     let only = only.unwrap_or_default();
     let command = match cli.plant {
-        Some(bug) => format!("cargo run --bin shardwright-sim -- --plant {bug:?}"),
+        Some(bug) => format!("cargo run -p shardwright-sim -- --plant {bug:?}"),
         None => "cargo xtask sim".to_owned(),
     };
     report
@@ -108,6 +111,10 @@ fn print_reached(reached: &BTreeMap<Rare, u64>) {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let passed = cli.seed.map_or_else(|| many(&cli), |seed| one(seed, &cli));
+    let passed = match cli.seed {
+        _ if cli.catch_planted => planted::all_are_caught(),
+        Some(seed) => one(seed, &cli),
+        None => many(&cli),
+    };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -1,6 +1,6 @@
 //! What a store node answers on its own port, beside other nodes.
 //!
-//! It takes the controller's RPCs for members, audits and backups, about its own group. `GetRoutes` gives the epoch at
+//! It takes the controller's RPCs for members, upgrades, audits and backups, about its own group. `GetRoutes` gives the epoch at
 //! which the group serves each shard. Only the leader answers those; a follower says `unavailable`, and names it.
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use shardwright_proto::{
     access::{Caller, Need},
     v1,
 };
-use shardwright_replica::api;
+use shardwright_replica::{Level, api};
 use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
@@ -48,6 +48,12 @@ pub(crate) fn router(node: Arc<StoreNode>, server: Arc<RedisServer>) -> Router {
     });
     let routes = rpc(routes, true, |node, _: v1::AuditRequest| async move {
         api::audit(&node.replica).await.map_err(not_leader)
+    });
+    let routes = rpc(routes, false, |node, _: v1::UpgradeStatusRequest| async move {
+        Ok(api::upgrade_status(&node.replica).await)
+    });
+    let routes = rpc(routes, true, |node, _: v1::FinishUpgradeRequest| async move {
+        api::finish_upgrade(&node.replica).await
     });
     routes.route(BACKUP_PATH, post(backup)).with_state(node)
 }
@@ -92,10 +98,11 @@ async fn backup(State(node): State<Arc<StoreNode>>, request: Request) -> Respons
     if let Err(error) = admit(&node, request.headers(), Need::Admin) {
         return tonic::Status::from(error).into_http();
     }
-    let service = tower::service_fn(move |_: tonic::Request<v1::BackupRequest>| {
+    let service = tower::service_fn(move |request: tonic::Request<v1::BackupRequest>| {
         let node = node.clone();
         async move {
-            let export = node.replica.export().await.map_err(not_leader)?;
+            let export =
+                node.replica.export(Level::new(request.get_ref().max_format)).await.map_err(not_leader)?;
             let epochs =
                 node.or_fail(machine::State::load(&*export.view)).ok_or_else(|| not_leader(()))?.epochs();
             Ok(tonic::Response::new(api::backup_chunks(export, epochs).err_into()))

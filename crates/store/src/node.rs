@@ -2,7 +2,6 @@
 
 use std::{io, pin::pin, sync::Arc, time::Duration};
 
-use prost::Message;
 use shardwright_host::{Host, Secret};
 use shardwright_placement::Name;
 use shardwright_proto::access::Token;
@@ -52,7 +51,7 @@ pub(crate) struct StoreNode {
 
 impl StoreNode {
     pub async fn write(&self, kind: Kind) -> Result<Answer, WriteError> {
-        let mut write = pin!(self.replica.write(pb::Command { kind: Some(kind) }.encode_to_vec().into()));
+        let mut write = pin!(self.replica.write(kind));
         // A deposed leader waits a moment for the real reply, which comes if its successor commits the entry.
         let mut leaderless = 0;
         while leaderless < LEADERLESS_CHECKS {

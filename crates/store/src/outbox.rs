@@ -18,7 +18,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::{Bug, blocking};
-use shardwright_replica::{Changes, prefix_end, successor};
+use shardwright_replica::{Changes, Level, prefix_end, successor};
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
@@ -43,6 +43,9 @@ const NOTE_OVERHEAD_BYTES: usize = 64;
 /// How long a pull waits for something to change.
 const PULL_WAIT: Duration = Duration::from_millis(200);
 const FORGET_AFTER: Duration = Duration::from_secs(600);
+
+const TARGET_TOO_OLD: &str =
+    "the shard has data of a higher feature level than this group is at; run `shardwright upgrade finish`";
 
 #[derive(Default)]
 pub(crate) struct Outbox(Mutex<BTreeMap<u32, Arc<Transfer>>>);
@@ -74,6 +77,8 @@ struct Sender {
     unread: Vec<(u64, Vec<u8>)>,
     /// The last chunk and its number, kept in case its reply was lost.
     sent: Option<(u64, Chunk)>,
+    /// Rows were read and not sent, so the transfer can never be completed.
+    is_refused: bool,
 }
 
 impl Progress {
@@ -110,7 +115,7 @@ impl Outbox {
         latest: impl FnOnce() -> Arc<Snapshot>,
     ) -> io::Result<Result<Chunk, &'static str>> {
         match self.open(pull, latest) {
-            Ok(transfer) => transfer.chunk(pull.number).await,
+            Ok(transfer) => transfer.chunk(pull.number, Level::new(pull.level)).await,
             Err(refusal) => Ok(Err(refusal)),
         }
     }
@@ -144,7 +149,7 @@ impl Outbox {
             delivered: false,
         });
         let unread = [areas.retries, areas.keys].map(|area| (area, layout::in_area(area, &[]))).into();
-        let sender = Sender { unread, sent: None }.into();
+        let sender = Sender { unread, sent: None, is_refused: false }.into();
         let transfer = Arc::new(Transfer { id: pull.transfer, epoch: pull.epoch, areas, progress, sender });
         transfers.insert(pull.shard, transfer.clone());
         Ok(transfer)
@@ -182,9 +187,10 @@ impl Transfer {
         progress.noted_bytes <= MAX_NOTED_BYTES && progress.last_pull.elapsed() < FORGET_AFTER
     }
 
-    async fn chunk(&self, number: u64) -> io::Result<Result<Chunk, &'static str>> {
+    async fn chunk(&self, number: u64, target_level: Level) -> io::Result<Result<Chunk, &'static str>> {
         let mut sender = self.sender.lock().await;
         match &sender.sent {
+            _ if sender.is_refused => return Ok(Err(TARGET_TOO_OLD)),
             Some((last, chunk)) if *last == number => return Ok(Ok(chunk.clone())),
             sent if sent.as_ref().map_or(0, |(last, _)| last + 1) != number => {
                 return Ok(Err("the request is out of order"));
@@ -206,6 +212,12 @@ impl Transfer {
         } else {
             blocking(|| self.next_rows(&mut sender))?
         };
+        // Checked after the rows were read, so that it covers every one of them.
+        let snapshot = self.progress.borrow().snapshot.clone();
+        if Level::new(read_stats(&*snapshot.rows, self.areas.keys)?.level) > target_level {
+            sender.is_refused = true;
+            return Ok(Err(TARGET_TOO_OLD));
+        }
         let mut chunk = Chunk { transfer: self.id, ..chunk };
         if Bug::LeaveRetriesBehind.is_planted() {
             chunk.rows.retain(|row| !row.retries);

@@ -23,7 +23,8 @@ pub struct Cluster {
     /// Each group's nodes, with their Redis addresses.
     pub stores: BTreeMap<String, Vec<(Process, String)>>,
     pub client: Client,
-    binary: PathBuf,
+    /// What commands and new nodes run.
+    pub binary: PathBuf,
     switchboard: Option<Switchboard>,
     /// Last, so that the processes are gone before it is.
     directory: TempDir,
@@ -133,6 +134,14 @@ impl Cluster {
             found.report["nodes"].as_array()?.iter().all(|node| node["up"] == true).then_some(())
         })
         .await;
+    }
+
+    /// Waits until `map` is settled among this many groups.
+    pub async fn until_shared_by(&self, map: &str, groups: usize) {
+        let is_shared = async || {
+            self.client.map(map).status().await.ok().filter(|it| it.settled && it.groups.len() == groups)
+        };
+        eventually("the workers share the map", is_shared).await;
     }
 
     /// Joins store groups, and waits until they serve.

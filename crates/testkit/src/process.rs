@@ -33,11 +33,15 @@ pub struct Process {
     pub(crate) id: Arc<AtomicU32>,
 }
 
+fn send_output_to(log: &Path, command: &mut Command) {
+    let file = File::options().create(true).append(true).open(log).unwrap();
+    command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+}
+
 impl Process {
     /// Its output is appended to `log`.
     pub fn start(mut command: Command, log: &Path) -> Self {
-        let file = File::options().create(true).append(true).open(log).unwrap();
-        command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file);
+        send_output_to(log, &mut command);
         let child = command
             .spawn()
             .unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()));
@@ -49,6 +53,24 @@ impl Process {
         self.kill();
         self.child = self.command.spawn().unwrap();
         self.id.store(self.child.id(), Ordering::Relaxed);
+    }
+
+    /// Starts it again with the same arguments, environment and directory, as another program.
+    pub fn restart_as(&mut self, program: &Path) {
+        let mut command = Command::new(program);
+        command.args(self.command.get_args());
+        for (name, value) in self.command.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        if let Some(directory) = self.command.get_current_dir() {
+            command.current_dir(directory);
+        }
+        send_output_to(&self.log, &mut command);
+        self.command = command;
+        self.restart();
     }
 
     pub fn kill(&mut self) {

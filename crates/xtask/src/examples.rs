@@ -1,13 +1,12 @@
 //! Runs the examples as their readers would, and checks what they promise.
 
-use std::{path::Path, process::Command, time::Duration};
+use std::{path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 use shardwright_testkit::{Cluster, eventually, free_address};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
-    time::sleep,
 };
 
 use crate::source;
@@ -18,13 +17,6 @@ pub async fn run(built: &Path) -> Result<()> {
     python(&cluster).await?;
     println!("examples: 2 passed, 0 failed");
     Ok(())
-}
-
-async fn until_shared_by(cluster: &Cluster, map: &str, groups: usize) {
-    let is_shared = async || {
-        cluster.client.map(map).status().await.ok().filter(|it| it.settled && it.groups.len() == groups)
-    };
-    eventually("the workers share the map", is_shared).await;
 }
 
 async fn ask(address: &str, key: &str) -> Result<String> {
@@ -45,7 +37,7 @@ async fn counter(cluster: &Cluster, built: &Path) -> Result<()> {
             .env("SHARDWRIGHT_ENDPOINTS", &cluster.addresses[0]);
         cluster.spawn(&format!("counter{place}"), command)
     });
-    until_shared_by(cluster, "counters", 2).await;
+    cluster.until_shared_by("counters", 2).await;
     let holder =
         usize::from(cluster.client.map("counters").locate("apples").await?.servers[0] == addresses[1]);
     let redirect = format!("ask {}", addresses[holder]);
@@ -74,15 +66,18 @@ async fn python(cluster: &Cluster) -> Result<()> {
             .env("SHARDWRIGHT_ENDPOINTS", &cluster.addresses[0]);
         cluster.spawn(group, command)
     });
-    until_shared_by(cluster, "ticks", 2).await;
-    // A worker that is stopped in the middle of a write holds SQLite's lock, so this does not wait for the other.
+    cluster.until_shared_by("ticks", 2).await;
+    // A worker that is stopped in the middle of a write holds SQLite's lock, so the other may lose its lease too.
     a.pause();
-    sleep(Duration::from_secs(4)).await;
+    let has_expired = async || {
+        let status = cluster.client.map("ticks").status().await.ok()?;
+        status.groups.iter().all(|group| *group.name != *"a").then_some(())
+    };
+    eventually("the stopped worker's lease expires", has_expired).await;
     a.resume();
-    sleep(Duration::from_secs(1)).await;
-    until_shared_by(cluster, "ticks", 2).await;
+    cluster.until_shared_by("ticks", 2).await;
     ensure!(b.terminate().await.success(), "{}", b.log());
-    until_shared_by(cluster, "ticks", 1).await;
+    cluster.until_shared_by("ticks", 1).await;
     ensure!(a.terminate().await.success(), "{}", a.log());
 
     let checked =

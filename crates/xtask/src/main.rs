@@ -7,7 +7,9 @@ mod dashboard;
 mod examples;
 mod overload;
 mod readme;
+mod released;
 mod systems;
+mod upgrade;
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command, time::Duration};
 
@@ -54,6 +56,8 @@ enum Task {
     /// Run stock Redis clients and tools through a join, a leave and a rolling restart. Needs redis-py, ioredis,
     /// valkey-cli and valkey-benchmark
     Clients,
+    /// Upgrade a cluster of the last release, which is built from git history, under writes. Needs Python
+    Upgrade,
     /// Run the two examples. Needs Python
     Examples,
     /// Drive the dashboard in a headless browser. Needs chromium and playwright-core
@@ -73,11 +77,16 @@ fn source(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-fn build_for_release() -> Result<PathBuf> {
+fn cargo() -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    let status = cargo
-        .args(["build", "--quiet", "--release", "--bins", "--examples"])
-        .current_dir(source(""))
+    cargo.current_dir(source(""));
+    cargo
+}
+
+/// One package at a time, so that the product is built with its own features and no others.
+fn build_for_release(package: &str) -> Result<PathBuf> {
+    let status = cargo()
+        .args(["build", "--quiet", "--release", "--package", package, "--bins", "--examples"])
         .status()?;
     ensure!(status.success(), "the build failed");
     Ok(env::current_exe()?.with_file_name("../release"))
@@ -86,7 +95,8 @@ fn build_for_release() -> Result<PathBuf> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let cli = Cli::parse();
-    let built = cli.built.map_or_else(build_for_release, Ok)?.canonicalize()?;
+    let package = if matches!(cli.task, Task::Sim { .. }) { "shardwright-sim" } else { "shardwright" };
+    let built = cli.built.map_or_else(|| build_for_release(package), Ok)?.canonicalize()?;
     let binary = built.join("shardwright");
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
@@ -96,6 +106,7 @@ async fn main() -> Result<()> {
         Task::Sim { options } => Err(Command::new(built.join("shardwright-sim")).args(options).exec().into()),
         Task::Chaos { seed, length } => chaos::run(&binary, seed, length).await,
         Task::Clients => compat::clients(&binary).await,
+        Task::Upgrade => upgrade::run(&built).await,
         Task::Examples => examples::run(&built).await,
         Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,
         Task::Overload => overload::run(&binary).await,

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use shardwright_placement::{Group, Name};
-use shardwright_proto::v1::{
-    self,
-    change::{self, Kind},
+use shardwright_proto::{
+    model::GroupInput,
+    v1::{
+        self,
+        change::{self, Kind},
+    },
 };
 use utoipa::{IntoParams, ToSchema};
 
@@ -35,7 +38,8 @@ impl From<ChangeParams> for v1::ChangeOptions {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Join {
-    groups: BTreeMap<Name, Group>,
+    #[schema(value_type = BTreeMap<Name, Group>)]
+    groups: BTreeMap<Name, GroupInput>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -102,7 +106,10 @@ impl From<Change> for v1::Change {
     fn from(change: Change) -> Self {
         let kind = match change {
             Change::Join(Join { groups }) => Kind::Join(change::Join {
-                groups: groups.iter().map(|(name, it)| (name.to_string(), it.into())).collect(),
+                groups: groups
+                    .into_iter()
+                    .map(|(name, it)| (name.to_string(), (&Group::from(it)).into()))
+                    .collect(),
             }),
             Change::Leave(Leave { groups }) => {
                 Kind::Leave(change::Leave { groups: groups.iter().map(Name::to_string).collect() })

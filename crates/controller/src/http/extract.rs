@@ -150,3 +150,6 @@ pub(super) struct Nothing {}
 
 /// Refuses a query on a route that takes none. An ignored `?dry_run=true` would be a real change.
 pub(super) type NoParams = Query<Nothing>;
+
+/// Refuses a body with any field, for the same reason.
+pub(super) type NoBody = Body<Nothing>;

@@ -11,7 +11,7 @@ use shardwright_proto::{
 };
 use utoipa::{IntoParams, ToSchema};
 
-use super::extract::{Api, Body, NoParams, Path, Query, Refused, Reply, data, events};
+use super::extract::{Api, Body, NoBody, NoParams, Path, Query, Refused, Reply, data, events};
 use crate::service;
 
 /// serde cannot flatten a struct into one that refuses unknown fields.
@@ -44,7 +44,8 @@ with_settings! {
         shards: u32,
         mode: Option<Mode>,
         /// An assignment to adopt as version 1.
-        from: Option<Config>,
+        #[schema(value_type = Option<Config>)]
+        from: Option<ConfigInput>,
     }
     MapSettings {}
 }
@@ -58,7 +59,7 @@ pub(super) async fn create_map(api: Api, _: NoParams, Body(body): Body<NewMap>) 
         shards: body.shards,
         mode: body.mode.unwrap_or(Mode::Table).into(),
         settings: body.settings(),
-        from: body.from.as_ref().map(Into::into),
+        from: body.from.map(|config| (&Config::from(config)).into()),
     })
     .await
 }
@@ -141,4 +142,16 @@ pub(super) async fn locate(
 #[utoipa::path(get, path = "/v1/cluster", responses((status = 200, body = Cluster)))]
 pub(super) async fn cluster(api: Api, _: NoParams) -> Reply<Cluster> {
     api.call(v1::ClusterRequest {}).await
+}
+
+/// Read the controller's feature level, and the release that each of its nodes runs.
+#[utoipa::path(get, path = "/v1/upgrade", responses((status = 200, body = Upgrade)))]
+pub(super) async fn upgrade_status(api: Api, _: NoParams) -> Reply<Upgrade> {
+    api.call(v1::UpgradeStatusRequest {}).await
+}
+
+/// Raise the controller to the highest feature level that its release knows. No node can go back after that.
+#[utoipa::path(post, path = "/v1/upgrade/finish", responses((status = 200, body = Upgrade)))]
+pub(super) async fn finish_upgrade(api: Api, _: NoParams, _: NoBody) -> Reply<Upgrade> {
+    api.call(v1::FinishUpgradeRequest {}).await
 }

@@ -56,7 +56,8 @@ routes! {
     maps {
         create_map: __path_create_map, list_maps: __path_list_maps, get_map: __path_get_map,
         update_map: __path_update_map, delete_map: __path_delete_map, status: __path_status,
-        routes: __path_routes, watch_routes: __path_watch_routes, locate: __path_locate, cluster: __path_cluster
+        routes: __path_routes, watch_routes: __path_watch_routes, locate: __path_locate, cluster: __path_cluster,
+        upgrade_status: __path_upgrade_status, finish_upgrade: __path_finish_upgrade
     }
     workers {
         attach: __path_attach, renew: __path_renew, orders: __path_orders, all_orders: __path_all_orders,

@@ -9,9 +9,10 @@ use shardwright_proto::{
     Error,
     stored::{self, operation::Kind},
 };
-use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode};
+use shardwright_replica::{Changes, Level, Machine, Rows, Stamp, Txn, View, decode};
 
 use super::{
+    command::Command,
     edit::Executor,
     garbage, keys,
     published::{Published, Snapshot},
@@ -35,6 +36,7 @@ impl ControllerMachine {
 }
 
 impl Machine for ControllerMachine {
+    type Command = Command;
     type Reply = stored::Reply;
 
     fn load(&mut self, view: &View) -> io::Result<()> {
@@ -84,11 +86,11 @@ impl Machine for ControllerMachine {
 }
 
 /// What `operation` would reply if it were logged now.
-pub(crate) fn preview(snapshot: &Snapshot, operation: &Bytes) -> io::Result<stored::Reply> {
+pub(crate) fn preview(snapshot: &Snapshot, level: Level, operation: Kind) -> io::Result<stored::Reply> {
     let mut state = snapshot.state.clone();
-    let mut txn = Txn::new(snapshot.rows.clone());
+    let mut txn = Txn::at_level(snapshot.rows.clone(), level);
     let stamp = Stamp { unix_millis: snapshot.unix_millis, ..Stamp::default() };
-    Executor { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.reply_to(operation)
+    to_reply(Executor { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.execute(operation))
 }
 
 /// Flags rows that came from a backup, so that the first command distrusts them.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use shardwright_proto::stored::{self, reply};
-use shardwright_replica::transcript::Player;
+use shardwright_replica::{Level, decode, transcript::Player};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::ControllerMachine;
+use super::{ControllerMachine, level_of};
 
 const TRANSCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/formats/1/controller.transcript");
 
 /// A refusal is stored with its request's id, so even its wording must stay the same.
-pub(super) fn describe(reply: stored::Reply) -> String {
+fn describe(reply: stored::Reply) -> String {
     match reply.result.expect("every reply has a result") {
         reply::Result::Done(encoded) => format!("done {:016x}", xxh3_64(&encoded)),
         reply::Result::Refused(refusal) => {
@@ -25,4 +25,11 @@ fn level_1_gives_the_rows_and_replies_of_release_0_1() {
     let transcript = std::fs::read_to_string(TRANSCRIPT).unwrap();
     let commands = Player::new(ControllerMachine::new(Arc::default())).replay(&transcript, describe);
     assert!(commands.len() > 1000);
+
+    // A client of release 0.1 must never be told to wait for an upgrade.
+    for command in commands {
+        let operation = decode::<stored::Command>(command).unwrap().operation;
+        let kind = decode::<stored::Operation>(operation).unwrap().kind.unwrap();
+        assert_eq!(level_of(&kind), Level::ONE, "{kind:?}");
+    }
 }

@@ -9,6 +9,7 @@
 
 mod apply;
 mod changes;
+mod command;
 mod edit;
 mod garbage;
 #[cfg(test)]
@@ -25,5 +26,6 @@ mod tests;
 mod workers;
 
 pub(crate) use apply::{ControllerMachine, mark_restored, preview};
+pub(crate) use command::{Command, level_of};
 pub(crate) use published::{Published, Snapshot, Topic};
 pub(crate) use state::{Map, State};

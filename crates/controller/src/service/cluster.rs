@@ -6,7 +6,7 @@ use shardwright_proto::{
     access::{Caller, Need},
     v1::*,
 };
-use shardwright_replica::{WriteError, api};
+use shardwright_replica::{Level, WriteError, api};
 
 use super::{
     dispatch::{Handle, Service},
@@ -51,6 +51,31 @@ impl Handle for MembersRequest {
     }
 }
 
+impl Handle for UpgradeStatusRequest {
+    const NEEDS_LEADER: bool = false;
+
+    fn need(&self) -> Need<'_> {
+        Need::AnyToken
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Upgrade> {
+        Ok(api::upgrade_status(service.node()).await)
+    }
+}
+
+impl Handle for FinishUpgradeRequest {
+    /// A leader of an older release does not know this request, so a follower checks for that before it forwards.
+    const NEEDS_LEADER: bool = false;
+
+    fn need(&self) -> Need<'_> {
+        Need::Admin
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Upgrade> {
+        api::finish_upgrade(service.node()).await.map_err(not_leader_or)
+    }
+}
+
 impl Handle for AuditRequest {
     fn need(&self) -> Need<'_> {
         Need::Admin
@@ -64,9 +89,13 @@ impl Handle for AuditRequest {
 pub async fn backup(
     service: &Service,
     caller: &Caller,
+    request: BackupRequest,
 ) -> Streamed<impl Stream<Item = Streamed<BackupChunk>> + use<>> {
     caller.authorize(Need::Admin)?;
-    let export =
-        service.node().export().await.map_err(|not_leader| service.state.to_error(not_leader.into()))?;
+    let export = service
+        .node()
+        .export(Level::new(request.max_format))
+        .await
+        .map_err(|not_leader| service.state.to_error(not_leader.into()))?;
     Ok(api::backup_chunks(export, Vec::new()))
 }

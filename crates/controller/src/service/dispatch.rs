@@ -21,6 +21,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// A request that the service can answer. Each request type of the API implements it once, for both gRPC and HTTP.
 pub(crate) trait Handle: Rpc {
+    /// If false, [`answer`](Self::answer) is tried on any node, and a follower forwards only if it is told `NotLeader`.
+    const NEEDS_LEADER: bool = true;
+
     /// What the caller's token must allow.
     fn need(&self) -> Need<'_>;
 
@@ -82,6 +85,12 @@ impl Service {
         caller.authorize(request.need())?;
         if let Some(answer) = request.answer_anywhere(self) {
             return answer;
+        }
+        if !R::NEEDS_LEADER {
+            match request.answer(self, caller).await {
+                Err(Failure::NotLeader) => {}
+                answer => return answer,
+            }
         }
         let deadline = Instant::now() + ELECTION_WAIT;
         loop {

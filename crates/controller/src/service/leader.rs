@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use shardwright_proto::stored::{lease_events::Liveness, operation::Kind};
 use tokio::time::{Instant, sleep};
 
-use super::{dispatch::Service, replicated::encode_operation};
+use super::dispatch::Service;
 use crate::failure::{Failure, Result};
 
 const INTERVAL: Duration = Duration::from_millis(50);
@@ -34,10 +34,7 @@ async fn lead_one_term(service: &Service) -> Result<()> {
         for events in service.leases.decide(term, &snapshot.state) {
             let map = events.map.clone();
             let changes: Vec<_> = events.events.iter().map(|it| (it.group.clone(), it.liveness())).collect();
-            service
-                .state
-                .propose::<()>("controller", None, encode_operation(Kind::LeaseEvents(events)))
-                .await?;
+            service.state.propose::<()>("controller", None, Kind::LeaseEvents(events)).await?;
             for (group, liveness) in changes {
                 match liveness {
                     Liveness::Expired => {

@@ -46,6 +46,8 @@ struct Contact {
     /// Whether the group itself was heard, rather than given a fresh start.
     spoke: bool,
     expiring: bool,
+    /// When a renewal last succeeded.
+    renewed: Option<Instant>,
     report: Option<(u64, String)>,
 }
 
@@ -60,8 +62,14 @@ impl Contacts {
     /// Callers may hold snapshots of different ages, so a contact only ever moves on to a later session.
     fn contact(&mut self, map: &Map, group: &Name, group_state: &GroupState) -> Option<&mut Contact> {
         let session = group_state.record.session;
-        let fresh =
-            |report| Contact { session, heard: Instant::now(), spoke: false, expiring: false, report };
+        let fresh = |report| Contact {
+            session,
+            heard: Instant::now(),
+            spoke: false,
+            expiring: false,
+            renewed: None,
+            report,
+        };
         let contact =
             self.maps.entry(map.number).or_default().entry(group.clone()).or_insert_with(|| fresh(None));
         if contact.session < session {
@@ -95,16 +103,27 @@ impl Leases {
         Ok(true)
     }
 
+    /// Records a renewal that has succeeded, and the report that came with it. An empty report keeps the last one.
     pub fn publish(&self, map: &Map, group: &Name, report: &str) {
         let Contacts { maps, last_report, .. } = &mut *self.all.lock();
         let Some(contact) = maps.get_mut(&map.number).and_then(|groups| groups.get_mut(group)) else {
             return;
         };
-        if contact.report.as_ref().is_none_or(|(_, old)| old != report) {
+        contact.renewed = Some(Instant::now());
+        if !report.is_empty() && contact.report.as_ref().is_none_or(|(_, old)| old != report) {
             *last_report += 1;
             contact.report = Some((*last_report, report.to_owned()));
             self.reported.send_replace(());
         }
+    }
+
+    /// How long ago a renewal by `group` last succeeded, and its latest report.
+    pub fn last_renewal(&self, map: &Map, group: &Name) -> (Option<Duration>, String) {
+        let all = self.all.lock();
+        let Some(contact) = all.maps.get(&map.number).and_then(|groups| groups.get(group)) else {
+            return Default::default();
+        };
+        (contact.renewed.map(|at| at.elapsed()), contact.report.clone().unwrap_or_default().1)
     }
 
     /// The reports published since `cursor`, and the cursor to ask with next.

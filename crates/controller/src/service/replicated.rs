@@ -2,9 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use prost::Message;
-use shardwright_host::Host;
+use shardwright_host::{Host, blocking};
 use shardwright_proto::{
     Code, Error,
     stored::{self, operation::Kind, reply},
@@ -15,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::{
     failure::{Failure, Result},
-    machine::{ControllerMachine, Published, Snapshot},
+    machine::{Command, ControllerMachine, Published, Snapshot, level_of, preview},
 };
 
 /// How long a node that has lost touch with the quorum still waits for a write that is already under way.
@@ -63,7 +62,7 @@ impl ReplicatedState {
     }
 
     pub async fn tick(&self) -> Result<()> {
-        self.propose("", None, encode_operation(Kind::Tick(stored::Tick {}))).await
+        self.propose("", None, Kind::Tick(stored::Tick {})).await
     }
 
     /// Logs an operation, and gives its reply.
@@ -71,31 +70,24 @@ impl ReplicatedState {
         &self,
         actor: &str,
         request: Option<RequestId>,
-        operation: Bytes,
+        operation: Kind,
     ) -> Result<T> {
-        let command =
-            stored::Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation };
-        let mut write = std::pin::pin!(self.replica.write(command.encode_to_vec().into()));
+        let command = Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation };
+        let mut write = std::pin::pin!(self.replica.write(command));
         // A write on a leader that is cut off never returns by itself.
         let written = tokio::select! {
             biased;
             written = &mut write => written,
             () = self.deposed() => timeout(LOST_TOUCH_WAIT, write).await.unwrap_or(Err(WriteError::Unknown)),
         };
-        match written {
-            Ok(reply) => decode_reply(reply),
-            Err(WriteError::NotLeader) => Err(Failure::NotLeader),
-            Err(error @ WriteError::Overloaded) => {
-                Err(Error::new(Code::Overloaded, format!("{error}; nothing was changed"))
-                    .with_help("try again")
-                    .into())
-            }
-            Err(error @ WriteError::Unknown) => {
-                Err(Error::new(Code::Unknown, format!("{error}, but may still take effect"))
-                    .with_help("retry it with the same Idempotency-Key, or look in the history")
-                    .into())
-            }
-        }
+        decode_reply(written?)
+    }
+
+    /// What `operation` would reply if it were logged now.
+    pub async fn dry_run<T: Message + Default>(&self, operation: Kind) -> Result<T> {
+        self.replica.require_level(level_of(&operation)).await?;
+        let snapshot = self.read().await?;
+        decode_reply(blocking(|| preview(&snapshot, self.replica.level(), operation))?)
     }
 
     /// Resolves once this node no longer believes that it leads.
@@ -104,11 +96,7 @@ impl ReplicatedState {
     }
 }
 
-pub(super) fn encode_operation(kind: Kind) -> Bytes {
-    stored::Operation { kind: Some(kind) }.encode_to_vec().into()
-}
-
-pub(super) fn decode_reply<T: Message + Default>(reply: stored::Reply) -> Result<T> {
+fn decode_reply<T: Message + Default>(reply: stored::Reply) -> Result<T> {
     match reply.result {
         Some(reply::Result::Refused(refusal)) => Err(Error::from(refusal).into()),
         Some(reply::Result::Done(encoded)) => Ok(decode(encoded)?),

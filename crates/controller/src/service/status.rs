@@ -12,6 +12,7 @@ use shardwright_proto::{
 
 use super::{
     dispatch::{Handle, Service},
+    leases::Leases,
     reads::offload_if_large,
     routes::route,
 };
@@ -32,11 +33,12 @@ impl Handle for v1::StatusRequest {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
         let now = service.state.host.unix_millis().max(snapshot.unix_millis);
-        Ok(offload_if_large(map, || status(map, service.leases.reports(map, 0).0, now)))
+        let status = offload_if_large(map, || status(map, &service.leases, now));
+        Ok(v1::Status { feature_level: service.node().level().number(), ..status })
     }
 }
 
-fn status(map: &Map, reports: BTreeMap<String, String>, now: u64) -> v1::Status {
+fn status(map: &Map, leases: &Leases, now: u64) -> v1::Status {
     let holders = Packer::assignment((0..map.info.shards).map(|shard| route(map, shard).0));
     let unsettled: Vec<_> =
         map.ledger.unsettled().filter_map(|shard| Some((shard, map.ledger.entry(shard)?))).collect();
@@ -46,24 +48,21 @@ fn status(map: &Map, reports: BTreeMap<String, String>, now: u64) -> v1::Status 
     let mut status = v1::Status {
         map: Some(map.info.clone()),
         settled: unsettled.is_empty(),
-        verdict: String::new(),
-        groups: groups(map, &holders, reports),
+
+        groups: groups(map, &holders, leases),
         holders: Some(holders),
         handoffs: listed.map(|&&(shard, entry)| handoff(map, shard, entry, now)).collect(),
         in_flight: in_flight.len() as u32,
         unserved: unsettled.iter().filter(|(_, entry)| entry.target.is_some() && !entry.is_served()).count()
             as u32,
         unsettled: unsettled.into_iter().map(|(shard, _)| shard).collect(),
+        ..Default::default()
     };
     status.verdict = verdict(map, &status);
     status
 }
 
-fn groups(
-    map: &Map,
-    holders: &v1::Assignment,
-    mut reports: BTreeMap<String, String>,
-) -> Vec<v1::GroupStatus> {
+fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases) -> Vec<v1::GroupStatus> {
     let tally = |numbers: &[u32], names: usize| {
         let mut counts = vec![0; names + 1];
         numbers.iter().for_each(|&number| counts[number as usize] += 1);
@@ -80,6 +79,7 @@ fn groups(
         let group_state = map.ledger.group(name);
         let servers =
             group_state.map(|group_state| &group_state.record.servers).or(group.map(|group| &group.servers));
+        let (last_heard, report) = leases.last_renewal(map, name);
         v1::GroupStatus {
             name: name.to_string(),
             servers: servers.cloned().unwrap_or_default(),
@@ -90,7 +90,8 @@ fn groups(
             held: held.get(name.as_str()).copied().unwrap_or(0),
             orders: group_state.map_or(0, GroupState::order_count) as u32,
             unfinished: map.ledger.unfinished(name) as u32,
-            report: reports.remove(name.as_str()).unwrap_or_default(),
+            last_heard_ms: last_heard.map(|age| age.as_millis() as u64),
+            report,
         }
     };
     names.into_iter().map(describe).collect()

@@ -65,9 +65,7 @@ fn record_renewal(service: &Service, request: &v1::RenewRequest, state: &State, 
 
 fn renew(service: &Service, request: &v1::RenewRequest, state: &State, term: u64) -> Result<v1::Standing> {
     let place = record_renewal(service, request, state, term)?;
-    if !request.report.is_empty() {
-        service.leases.publish(state.map(&request.map)?, &Name::new(&request.group)?, &request.report);
-    }
+    service.leases.publish(state.map(&request.map)?, &Name::new(&request.group)?, &request.report);
     Ok(v1::Standing { place: place.into() })
 }
 

@@ -1,6 +1,5 @@
 //! The requests that go through the log.
 
-use shardwright_host::blocking;
 use shardwright_proto::{
     Code, Error, Rpc,
     access::{Caller, Need},
@@ -8,11 +7,8 @@ use shardwright_proto::{
     v1::*,
 };
 
-use super::{
-    dispatch::{Handle, Service},
-    replicated::{decode_reply, encode_operation},
-};
-use crate::{failure::Result, machine::preview};
+use super::dispatch::{Handle, Service};
+use crate::failure::Result;
 
 const MAX_CLIENT_ID_BYTES: usize = 256;
 const MAX_REASON_BYTES: usize = 1024;
@@ -35,7 +31,7 @@ async fn write<R: Rpc>(
     if let Some(id) = &id {
         check_length("a client id or Idempotency-Key", &id.client, MAX_CLIENT_ID_BYTES)?;
     }
-    service.state.propose(&caller.actor, id, encode_operation(kind(request))).await
+    service.state.propose(&caller.actor, id, kind(request)).await
 }
 
 macro_rules! logged {
@@ -78,8 +74,7 @@ impl Handle for BatchRequest {
         if !dry_run {
             return write(service, caller, self, Kind::Batch).await;
         }
-        let snapshot = service.state.read().await?;
-        decode_reply(blocking(|| preview(&snapshot, &encode_operation(Kind::Batch(self.clone()))))?)
+        service.state.dry_run(Kind::Batch(self.clone())).await
     }
 }
 

@@ -15,6 +15,30 @@ mirror! {
         cluster_id: String,
         /// Its nodes, by id.
         members: Vec<Member>,
+        /// Its feature level. 0 from a node of release 0.1, whose cluster is at level 1.
+        level: u32,
+    }
+
+    /// How far a cluster is through an upgrade.
+    pub struct Upgrade from v1::Upgrade {
+        /// Its feature level.
+        level: u32,
+        /// Its nodes, by id.
+        nodes: Vec<NodeRelease>,
+    }
+
+    /// The release that one node runs.
+    pub struct NodeRelease from v1::NodeRelease {
+        /// Its `--id`.
+        id: u64,
+        /// Where the other nodes reach it.
+        address: String,
+        /// Its version. Absent if it did not answer.
+        release: Option<String>,
+        /// The highest feature level that it knows. Absent if it did not answer.
+        max_level: Option<u32>,
+        /// Why it did not answer.
+        error: Option<String>,
     }
 
     /// A node of a cluster.

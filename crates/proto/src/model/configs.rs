@@ -64,7 +64,6 @@ mirror! {
 
     /// One version of a map. It never changes.
     #[derive(serde::Deserialize)]
-    #[serde(deny_unknown_fields)]
     pub struct Config from v1::Config {
         /// Its number.
         #[serde(default)]
@@ -151,5 +150,73 @@ impl From<&Config> for v1::Config {
             groups: config.groups.iter().map(|(name, group)| (name.to_string(), group.into())).collect(),
             pins: config.pins.clone(),
         }
+    }
+}
+
+/// A [`Group`] as a user wrote it. An unknown field is probably a typo there, so it is refused, whereas `Group` and
+/// `Config` ignore one because it may come from a later release.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GroupInput {
+    #[serde(default)]
+    servers: Vec<String>,
+    #[serde(default = "default_weight")]
+    weight: u32,
+}
+
+fn default_weight() -> u32 {
+    Group::default().weight
+}
+
+/// The same for a [`Config`].
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigInput {
+    #[serde(default)]
+    version: u64,
+    #[serde(default)]
+    generation: u64,
+    shards: Vec<Option<Name>>,
+    #[serde(default)]
+    groups: BTreeMap<Name, GroupInput>,
+    #[serde(default)]
+    pins: Vec<u32>,
+}
+
+#[doc(hidden)]
+impl From<GroupInput> for Group {
+    fn from(GroupInput { servers, weight }: GroupInput) -> Self {
+        Self::new(servers).with_weight(weight)
+    }
+}
+
+#[doc(hidden)]
+impl From<ConfigInput> for Config {
+    fn from(ConfigInput { version, generation, shards, groups, pins }: ConfigInput) -> Self {
+        let groups = groups.into_iter().map(|(name, group)| (name, group.into())).collect();
+        Self { version, generation, shards, groups, pins }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Health, Place, Status};
+
+    #[test]
+    fn what_a_later_release_may_add_is_tolerated_except_in_what_users_write() {
+        let json = r#"{"shards": ["a"], "groups": {"a": {"weight": 2, "zone": "east"}}, "standbys": []}"#;
+        assert_eq!(serde_json::from_str::<Config>(json).unwrap().groups["a"].weight, 2);
+        assert!(serde_json::from_str::<ConfigInput>(json).err().unwrap().to_string().contains("`zone`"));
+
+        let status = Status::from_wire(v1::Status {
+            map: Some(v1::Map { name: "m".into(), ..Default::default() }),
+            groups: vec![v1::GroupStatus { name: "a".into(), place: 9, health: 9, ..Default::default() }],
+            handoffs: vec![v1::Handoff { step: Some(9), ..Default::default() }],
+            ..Default::default()
+        })
+        .unwrap();
+        assert_eq!((status.groups[0].place, status.groups[0].health), (Place::Leaving, Health::Silent));
+        assert_eq!(status.handoffs[0].step, None);
     }
 }

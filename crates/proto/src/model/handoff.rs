@@ -25,7 +25,7 @@ mirror_enum! {
     }
 
     /// A group's place in its map.
-    pub enum Place {
+    pub enum Place, unknown as Leaving {
         /// It is in the newest config.
         Joined = "joined",
         /// It is not, but still holds or owes something.
@@ -35,7 +35,7 @@ mirror_enum! {
     }
 
     /// What the controller knows of a group's process.
-    pub enum Health {
+    pub enum Health, unknown as Silent {
         /// It has none.
         Unattached = "unattached",
         /// It is attached, and renewing.
@@ -50,7 +50,8 @@ mirror_enum! {
 #[doc(hidden)]
 impl FromWire<Option<i32>> for Option<Step> {
     fn from_wire(wire: Option<i32>) -> Result<Self, Error> {
-        wire.map(Step::from_wire).transpose()
+        // A step of a later release shows as none. `waits_for` still describes it.
+        Ok(wire.and_then(|step| Step::from_wire(step).ok()))
     }
 }
 
@@ -76,6 +77,8 @@ mirror! {
         in_flight: u32,
         /// How many shards have a target and are served by nobody.
         unserved: u32,
+        /// The controller's feature level. 0 from a node of release 0.1, whose cluster is at level 1.
+        feature_level: u32,
     }
 
     /// One group's part in a map.
@@ -98,6 +101,8 @@ mirror! {
         orders: u32,
         /// How many shards it holds, is handing off, or owes a drop of. At 0 it has nothing to lose.
         unfinished: u32,
+        /// How long ago its process last renewed. Absent if it has not done so since the controller's last election.
+        last_heard_ms: Option<u64>,
         /// What its process last published, or null.
         #[schema(value_type = Option<Object>)]
         report: serde_json::Value,

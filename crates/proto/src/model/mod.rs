@@ -4,8 +4,10 @@ mod cluster;
 mod configs;
 mod handoff;
 
-pub use cluster::{Audit, Cluster, Member, ReplicaHash};
-pub use configs::{Config, Difference, Event, HistoryPage, MapInfo, MapList, Mode, Outcome};
+pub use cluster::{Audit, Cluster, Member, NodeRelease, ReplicaHash, Upgrade};
+pub use configs::{
+    Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, MapInfo, MapList, Mode, Outcome,
+};
 pub use handoff::{
     Abandoned, Acked, Attachment, GroupStatus, Handoff, Health, Holding, Location, Order, Orders, Place,
     Reports, RouteChange, RouteChanges, Routes, Standing, Status, Step,

@@ -6,22 +6,34 @@ use bytes::Bytes;
 use prost::Message;
 
 use crate::{
+    level::Level,
     pb::{self, backup_part::Kind},
     rows::{Chunks, View},
 };
 
+/// What starts the note after a purpose. See [`Export::new`].
+pub(super) const FORMAT_NOTE: &str = " (in format ";
+
 pub struct Export {
     /// The state that is exported.
     pub view: View,
+    /// The lowest feature level that a binary must know to restore it.
+    pub format: Level,
     begin: Option<pb::Identity>,
     /// Absent after the last part.
     chunks: Option<Chunks>,
 }
 
 impl Export {
-    pub(crate) fn new(pb::Identity { purpose, cluster, .. }: pb::Identity, view: View) -> Self {
+    /// `max_format` is the highest that the program which writes the file knows. If that is too low, its header will
+    /// understate the format. The purpose then gets a note, so that no older release finds a cluster to restore.
+    pub(crate) fn new(identity: pb::Identity, view: View, format: Level, max_format: Level) -> Self {
+        let pb::Identity { mut purpose, cluster, .. } = identity;
+        if format > max_format {
+            purpose += &format!("{FORMAT_NOTE}{format}, which only a newer release can restore)");
+        }
         let begin = Some(pb::Identity { purpose, cluster, ..Default::default() });
-        Self { begin, chunks: Some(Chunks::new(view.clone())), view }
+        Self { begin, chunks: Some(Chunks::new(view.clone())), view, format }
     }
 }
 

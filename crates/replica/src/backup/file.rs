@@ -10,9 +10,10 @@ use std::{
 use crc32fast::Hasher;
 use shardwright_host::net::MAX_FRAME_BYTES;
 
+use super::export::FORMAT_NOTE;
 use crate::{
-    FORMAT,
     error::Fault,
+    level::Level,
     pb::{self, backup_part::Kind},
     rows::{Row, checked_rows, decode},
 };
@@ -25,8 +26,9 @@ pub struct BackupWriter<W> {
 }
 
 impl<W: Write> BackupWriter<W> {
-    pub fn new(mut out: W) -> io::Result<Self> {
-        writeln!(out, "{TITLE}{FORMAT}")?;
+    /// `format` is the highest among the exports that will be added.
+    pub fn new(mut out: W, format: Level) -> io::Result<Self> {
+        writeln!(out, "{TITLE}{format}")?;
         Ok(Self { out, checksum: Hasher::new() })
     }
 
@@ -103,7 +105,9 @@ fn parse(
         .ok()
         .and_then(|_| title.strip_prefix(TITLE)?.strip_suffix('\n')?.parse().ok());
     match format {
-        Some(found) if found > FORMAT => return Err(Fault::NewerFormat { place: place.to_owned(), found }),
+        Some(found) if Level::new(found) > Level::LATEST => {
+            return Err(Fault::NewerFormat { place: place.to_owned(), found: Level::new(found) });
+        }
         Some(1..) => {}
         _ => return Err(Fault::Mismatch(format!("{place} is not a file that `shardwright backup` wrote"))),
     }
@@ -115,7 +119,12 @@ fn parse(
     let mut open = None;
     while let Some(part) = next_part(&mut input, &mut checksum).map_err(|cause| damaged(&cause))? {
         match (part.kind, &open) {
-            (Some(Kind::Begin(identity)), None) => open = Some(identity),
+            (Some(Kind::Begin(mut identity)), None) => {
+                identity
+                    .purpose
+                    .truncate(identity.purpose.find(FORMAT_NOTE).unwrap_or(identity.purpose.len()));
+                open = Some(identity);
+            }
             (Some(Kind::Rows(part)), Some(identity)) => {
                 visit(identity, checked_rows(part.rows).map_err(|cause| damaged(&cause))?)?
             }
@@ -161,9 +170,9 @@ mod tests {
         let mut rows = MemoryRows::default();
         let mut file = Vec::new();
         rows.apply(&[("key".into(), Some("value".into()))].into());
-        let mut writer = BackupWriter::new(&mut file).unwrap();
+        let mut writer = BackupWriter::new(&mut file, Level::ONE).unwrap();
         for _ in 0..2 {
-            Export::new(pb::Identity::default(), Arc::new(rows.clone()))
+            Export::new(pb::Identity::default(), Arc::new(rows.clone()), Level::ONE, Level::ONE)
                 .for_each(|part| writer.add(&part.unwrap()).unwrap());
         }
         writer.finish().unwrap();

@@ -11,6 +11,7 @@ use crate::{
     NodeId,
     disk::Disk,
     error::Fault,
+    level::{Level, Levels},
     machine::Machine,
     metrics::Metrics,
     pb,
@@ -79,11 +80,17 @@ impl Restore {
         };
         let view = self.target.view();
         let applied = read_applied(&view)?;
-        let mut txn = Txn::new(view);
+        let level = Level::new(applied.level);
+        if level > Level::LATEST {
+            return Err(Fault::NewerFormat { place: format!("the {}", old.purpose), found: level });
+        }
+        self.target.set_format(level)?;
+        let mut txn = Txn::at_level(view, level);
         prepare(&mut txn)?;
         txn.put(
             APPLIED_KEY,
-            pb::Applied { unix_millis: applied.unix_millis, ..Default::default() }.encode_to_vec(),
+            pb::Applied { unix_millis: applied.unix_millis, level: applied.level, ..Default::default() }
+                .encode_to_vec(),
         );
         self.target.commit(&txn.into_changes())?;
         self.target.sync_state()?;
@@ -96,7 +103,7 @@ impl Restore {
             planned: self
                 .founders
                 .into_iter()
-                .map(|(id, address)| pb::Member { id, address, disk: 0 })
+                .map(|(id, address)| pb::Member { id, address, ..Default::default() })
                 .collect(),
             ..Default::default()
         };
@@ -108,8 +115,9 @@ impl Restore {
     fn copy_node(&self, disk: &Arc<dyn Disk>, machine: impl Machine) -> Result<pb::Identity, Fault> {
         let identity = identity_of(&**disk)?;
         copy(disk.view(), self.target.stage()?)?;
-        let log = Log::open(disk.clone(), Metrics::default().fsync_seconds)?;
-        let mut state = StateMachine::open(self.target.clone(), Box::new(machine))?;
+        let log = Log::open(disk.clone(), Levels::new(disk.clone()), Metrics::default().fsync_seconds)?;
+        let mut state =
+            StateMachine::open(self.target.clone(), Levels::new(self.target.clone()), Box::new(machine))?;
         log.check_reaches(state.last_applied())?;
         loop {
             let applied = state.last_applied();

@@ -4,7 +4,10 @@ use std::{io, ops::Range};
 
 use bytes::Bytes;
 
-use crate::rows::{Changes, Row, View};
+use crate::{
+    level::Level,
+    rows::{Changes, Row, View},
+};
 
 /// Called once a [`LogWrite`] is durable, or has failed.
 pub type Synced = Box<dyn FnOnce(io::Result<()>) + Send>;
@@ -23,6 +26,12 @@ pub struct LogWrite {
 pub trait Disk: Send + Sync + 'static {
     /// What to call it in a message.
     fn place(&self) -> String;
+
+    /// The lowest feature level that a binary must know to open this disk.
+    fn format(&self) -> Level;
+
+    /// Atomic, and durable on return.
+    fn set_format(&self, level: Level) -> io::Result<()>;
 
     fn identity(&self) -> io::Result<Option<Bytes>>;
 

@@ -3,7 +3,7 @@
 //! | Name | Holds |
 //! |---|---|
 //! | `lock` | nothing; the running node holds a lock on it |
-//! | `format` | the format version, as text |
+//! | `format` | the lowest feature level that a binary must know to open the directory, as text |
 //! | `identity` | the node, disk and cluster ids; written last when a directory is made |
 //! | `log/` | the Raft log |
 //! | `state/` | the machine's rows |
@@ -14,7 +14,10 @@ use std::{
     ops::Range,
     os::unix::fs::DirBuilderExt,
     path::{self, Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use bytes::Bytes;
@@ -26,14 +29,15 @@ use super::{
     state_files::StateFiles,
 };
 use crate::{
-    FORMAT,
     error::Fault,
+    level::Level,
     rows::{Changes, View},
 };
 
 /// Storage in a locked directory.
 pub struct Directory {
     path: PathBuf,
+    format: AtomicU32,
     log: LogFiles,
     state: Arc<StateFiles>,
     /// Last, so that it is released after the files are closed.
@@ -54,7 +58,7 @@ impl Directory {
             TryLockError::WouldBlock => Fault::Locked(path.display().to_string()),
             TryLockError::Error(error) => at(&path)(error).into(),
         })?;
-        check_format(&path)?;
+        let format = check_format(&path)?.number().into();
 
         // A node that has lost part of its storage may have forgotten a vote or an entry.
         let in_use = path.join("identity").exists();
@@ -68,7 +72,7 @@ impl Directory {
             return Err(Fault::Damaged(format!("{} is missing", path.join("identity").display())));
         }
         let state = StateFiles::open(&path.join("state"), cache_bytes)?;
-        Ok(Self { path, log, state, _lock: lock })
+        Ok(Self { path, format, log, state, _lock: lock })
     }
 
     /// Moves a closed directory's parts into an empty one, which cannot be opened until it has them all.
@@ -81,7 +85,8 @@ impl Directory {
     }
 }
 
-fn check_format(directory: &Path) -> Result<(), Fault> {
+/// A new directory starts in format 1, because it may be about to join a cluster that is at level 1.
+fn check_format(directory: &Path) -> Result<Level, Fault> {
     let path = directory.join("format");
     let Some(text) = read_if_present(&path)? else {
         let names = fs::read_dir(directory)?.flatten().map(|entry| entry.file_name());
@@ -95,20 +100,35 @@ fn check_format(directory: &Path) -> Result<(), Fault> {
             )));
         }
         sync_parent(directory)?;
-        return Ok(replace(&path, format!("{FORMAT}\n").as_bytes())?);
+        write_format(directory, Level::ONE)?;
+        return Ok(Level::ONE);
     };
-    match String::from_utf8_lossy(&text).trim().parse() {
-        Ok(found) if found > FORMAT => {
+    match String::from_utf8_lossy(&text).trim().parse().map(Level::new) {
+        Ok(found) if found > Level::LATEST => {
             Err(Fault::NewerFormat { place: directory.display().to_string(), found })
         }
-        Ok(_) => Ok(()),
+        Ok(found) => Ok(found),
         Err(_) => Err(Fault::Damaged(format!("{} does not hold a format version", path.display()))),
     }
+}
+
+fn write_format(directory: &Path, level: Level) -> io::Result<()> {
+    replace(&directory.join("format"), format!("{level}\n").as_bytes())
 }
 
 impl Disk for Directory {
     fn place(&self) -> String {
         self.path.display().to_string()
+    }
+
+    fn format(&self) -> Level {
+        Level::new(self.format.load(Ordering::Acquire))
+    }
+
+    fn set_format(&self, level: Level) -> io::Result<()> {
+        write_format(&self.path, level)?;
+        self.format.store(level.number(), Ordering::Release);
+        Ok(())
     }
 
     fn identity(&self) -> io::Result<Option<Bytes>> {

@@ -14,7 +14,10 @@ use parking_lot::Mutex;
 use shardwright_host::Host;
 
 use super::device::{Disk, LogWrite, Staging, Synced};
-use crate::rows::{Changes, Row, Rows, Scan, View};
+use crate::{
+    level::Level,
+    rows::{Changes, Row, Rows, Scan, View},
+};
 
 /// Rows in memory. A clone is a cheap, independent copy.
 #[derive(Clone, Default)]
@@ -51,6 +54,7 @@ pub struct MemoryDisk(Arc<Mutex<Contents>>);
 
 #[derive(Default)]
 struct Contents {
+    format: Level,
     identity: Option<Bytes>,
     log: BTreeMap<u64, Bytes>,
     marks: Option<Bytes>,
@@ -125,6 +129,15 @@ impl MemoryDisk {
 impl Disk for MemoryDisk {
     fn place(&self) -> String {
         "the disk in memory".to_owned()
+    }
+
+    fn format(&self) -> Level {
+        self.0.lock().format
+    }
+
+    fn set_format(&self, level: Level) -> io::Result<()> {
+        self.0.lock().format = level;
+        Ok(())
     }
 
     fn identity(&self) -> io::Result<Option<Bytes>> {

@@ -8,8 +8,9 @@ use tokio::time::timeout;
 
 use super::PROTOCOL;
 use crate::{
-    FORMAT, NodeId,
+    NodeId,
     identity::Identity,
+    level::{Level, Levels},
     pb::{self, reply::Answer, request::Call},
     raft::types::Peer,
     rows::decode,
@@ -22,6 +23,7 @@ pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct Caller {
     pub host: Host,
     identity: Arc<Identity>,
+    levels: Arc<Levels>,
 }
 
 pub(crate) fn unexpected() -> io::Error {
@@ -29,8 +31,8 @@ pub(crate) fn unexpected() -> io::Error {
 }
 
 impl Caller {
-    pub fn new(host: Host, identity: Arc<Identity>) -> Self {
-        Self { host, identity }
+    pub fn new(host: Host, identity: Arc<Identity>, levels: Arc<Levels>) -> Self {
+        Self { host, identity, levels }
     }
 
     pub async fn call(
@@ -41,7 +43,10 @@ impl Caller {
         time_limit: Duration,
     ) -> io::Result<Answer> {
         let cluster = self.identity.cluster();
-        let request = pb::Request { format: FORMAT, cluster, node, disk: peer.disk, call: Some(call) };
+        // Asking a node who it is changes nothing, so any release may answer.
+        let is_question = matches!(&call, Call::Hello(hello) if hello.invitation == 0);
+        let format = if is_question { Level::ONE } else { self.levels.format() }.number();
+        let request = pb::Request { format, cluster, node, disk: peer.disk, call: Some(call) };
         let mut encoded = Vec::with_capacity(1 + request.encoded_len());
         encoded.push(PROTOCOL);
         request.encode(&mut encoded)?;
@@ -55,7 +60,7 @@ impl Caller {
 
     /// Asks whoever is at `address` who it is.
     pub async fn hello(&self, node: NodeId, address: &str, hello: pb::Hello) -> io::Result<pb::Introduction> {
-        let peer = Peer { address: address.to_owned(), disk: 0 };
+        let peer = Peer { address: address.to_owned(), ..Peer::default() };
         match self.call(node, &peer, Call::Hello(hello), CALL_TIMEOUT).await? {
             Answer::Introduction(introduction) => Ok(introduction),
             _ => Err(unexpected()),

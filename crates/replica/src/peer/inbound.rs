@@ -12,10 +12,10 @@ use tokio::time::{Instant, timeout};
 
 use super::PROTOCOL;
 use crate::{
-    FORMAT,
     core::Core,
     disk::Staging,
     error::Fault,
+    level::{Level, RELEASE},
     pb::{self, reply::Answer, request::Call},
     raft::{
         state::{Snapshot, SnapshotRows},
@@ -66,8 +66,11 @@ impl Inbound {
     }
 
     async fn dispatch(&self, mut request: pb::Request) -> Answered {
-        if request.format > FORMAT {
-            return Err(format!("it reads formats up to {FORMAT}, not {}; upgrade it", request.format).into());
+        let max_level = self.core.settings.max_level;
+        if Level::new(request.format) > max_level {
+            return Err(
+                format!("it reads formats up to {max_level}, not {}; upgrade it", request.format).into()
+            );
         }
         let call = request.call.take().ok_or("it does not know this request; upgrade it")?;
         if !matches!(call, Call::Hello(_)) {
@@ -132,7 +135,14 @@ impl Inbound {
             _ => Vec::new(),
         };
         let members = pb::Membership::from(&self.core.membership()).members;
-        Ok(Answer::Introduction(pb::Introduction { identity: Some(identity.get()), bootstrap, members }))
+        Ok(Answer::Introduction(pb::Introduction {
+            identity: Some(identity.get()),
+            bootstrap,
+            members,
+            release: RELEASE.to_owned(),
+            max_level: settings.max_level.number(),
+            level: self.core.levels.applied().number(),
+        }))
     }
 
     async fn append(&self, append: pb::Append) -> Answered {
@@ -161,6 +171,8 @@ impl Inbound {
         let end = chunk.end.take();
         let staged = blocking(|| self.stage(chunk, end.is_some()))?;
         let Some((staging, end)) = staged.zip(end) else { return Ok(Answer::Done(pb::Done {})) };
+        let raised = blocking(|| self.core.levels.raise_format(Level::new(end.level)));
+        raised.inspect_err(|error| self.core.fail(Fault::Storage(error.to_string())))?;
         let snapshot = Snapshot { meta: end.try_into()?, snapshot: SnapshotRows::Incoming(staging) };
         let installed = self.core.raft.install_full_snapshot(leader, snapshot).await?;
         self.core.metrics.snapshots_installed.inc();

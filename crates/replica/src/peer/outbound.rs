@@ -78,10 +78,7 @@ impl Link {
     fn peer(&self) -> Peer {
         let status = self.status.borrow();
         let listed = status.members.iter().find(|member| member.id == self.node);
-        Peer {
-            address: listed.map_or(&self.peer.address, |member| &member.address).clone(),
-            disk: self.peer.disk,
-        }
+        Peer { address: listed.map_or(&self.peer.address, |member| &member.address).clone(), ..self.peer }
     }
 
     async fn call(&self, call: Call) -> Result<Answer, Unreachable<Types>> {

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, io};
 
 use openraft::{EntryPayload, impls::leader_id_std::LeaderId};
 
-use super::types::{Batch, Entry, LogId, Membership, Peer, SnapshotMeta, StoredMembership, Vote};
+use super::types::{Entry, LogId, Membership, Payload, Peer, SnapshotMeta, StoredMembership, Vote};
 use crate::{
     NodeId,
-    pb::{self, entry::Payload},
+    level::Level,
+    pb::{self, entry::Payload as Stored},
 };
 
 impl From<LogId> for pb::LogId {
@@ -37,8 +38,12 @@ impl From<pb::Vote> for Vote {
 impl From<&Membership> for pb::Membership {
     fn from(membership: &Membership) -> Self {
         let voters = membership.get_joint_config().iter();
-        let member =
-            |(&id, peer): (&NodeId, &Peer)| pb::Member { id, address: peer.address.clone(), disk: peer.disk };
+        let member = |(&id, peer): (&NodeId, &Peer)| pb::Member {
+            id,
+            address: peer.address.clone(),
+            disk: peer.disk,
+            founding_level: peer.founding_level.to_field(),
+        };
         Self {
             voters: voters.map(|ids| pb::membership::Voters { ids: ids.iter().copied().collect() }).collect(),
             members: membership.nodes().map(member).collect(),
@@ -47,7 +52,12 @@ impl From<&Membership> for pb::Membership {
 }
 
 pub(crate) fn peers(members: Vec<pb::Member>) -> BTreeMap<NodeId, Peer> {
-    members.into_iter().map(|pb::Member { id, address, disk }| (id, Peer { address, disk })).collect()
+    members
+        .into_iter()
+        .map(|pb::Member { id, address, disk, founding_level }| {
+            (id, Peer { address, disk, founding_level: Level::new(founding_level) })
+        })
+        .collect()
 }
 
 impl TryFrom<pb::Membership> for Membership {
@@ -66,8 +76,9 @@ impl From<&Entry> for pb::Entry {
     fn from(entry: &Entry) -> Self {
         let payload = match &entry.payload {
             EntryPayload::Blank => None,
-            EntryPayload::Normal(batch) => Some(Payload::Batch(batch.0.clone())),
-            EntryPayload::Membership(membership) => Some(Payload::Membership(membership.into())),
+            EntryPayload::Normal(Payload::Batch(batch)) => Some(Stored::Batch(batch.clone())),
+            EntryPayload::Normal(Payload::RaiseLevel(level)) => Some(Stored::RaiseLevel(level.number())),
+            EntryPayload::Membership(membership) => Some(Stored::Membership(membership.into())),
         };
         Self { id: Some(entry.log_id.into()), payload }
     }
@@ -79,8 +90,9 @@ impl TryFrom<pb::Entry> for Entry {
     fn try_from(entry: pb::Entry) -> io::Result<Self> {
         let payload = match entry.payload {
             None => EntryPayload::Blank,
-            Some(Payload::Batch(batch)) => EntryPayload::Normal(Batch(batch)),
-            Some(Payload::Membership(membership)) => EntryPayload::Membership(membership.try_into()?),
+            Some(Stored::Batch(batch)) => EntryPayload::Normal(Payload::Batch(batch)),
+            Some(Stored::RaiseLevel(level)) => EntryPayload::Normal(Payload::RaiseLevel(Level::new(level))),
+            Some(Stored::Membership(membership)) => EntryPayload::Membership(membership.try_into()?),
         };
         Ok(Self { log_id: entry.id.unwrap_or_default().into(), payload })
     }

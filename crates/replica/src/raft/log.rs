@@ -24,10 +24,11 @@ use prost::Message;
 use shardwright_host::{Bug, blocking};
 use tokio::{sync::oneshot, time::Instant};
 
-use super::types::{Entry, LogId, Types, Vote};
+use super::types::{Entry, LogId, Payload, Types, Vote, level_of};
 use crate::{
     disk::{Disk, LogWrite, Synced},
     error::Fault,
+    level::{Level, Levels},
     pb,
     rows::decode,
 };
@@ -40,6 +41,7 @@ const APPEND_BYTES: usize = 1 << 20;
 #[derive(Clone)]
 pub(crate) struct Log {
     disk: Arc<dyn Disk>,
+    levels: Arc<Levels>,
     memory: Arc<Mutex<Memory>>,
     /// How many writes the disk has confirmed.
     synced_writes: Arc<AtomicU64>,
@@ -57,7 +59,7 @@ struct Memory {
 /// Roughly what an entry takes, in memory or on disk.
 pub(crate) fn size(entry: &Entry) -> usize {
     match &entry.payload {
-        EntryPayload::Normal(batch) => 128 + batch.0.len(),
+        EntryPayload::Normal(Payload::Batch(batch)) => 128 + batch.len(),
         _ => 128,
     }
 }
@@ -74,10 +76,16 @@ impl Memory {
 }
 
 impl Log {
-    pub fn open(disk: Arc<dyn Disk>, fsync_seconds: Histogram) -> io::Result<Self> {
+    pub fn open(disk: Arc<dyn Disk>, levels: Arc<Levels>, fsync_seconds: Histogram) -> io::Result<Self> {
         let marks = decode(disk.log_marks().unwrap_or_default())?;
         let memory = Memory { marks, tail: VecDeque::new(), tail_bytes: 0, writes: 0 };
-        Ok(Self { disk, memory: Arc::new(Mutex::new(memory)), synced_writes: Arc::default(), fsync_seconds })
+        Ok(Self {
+            disk,
+            levels,
+            memory: Arc::new(Mutex::new(memory)),
+            synced_writes: Arc::default(),
+            fsync_seconds,
+        })
     }
 
     /// Squares the log with the state after a crash.
@@ -92,6 +100,11 @@ impl Log {
         }
         self.memory.lock().marks.last = None;
         self.purge(applied).await
+    }
+
+    /// The level of the last entry that raised it, whether or not that is committed.
+    pub fn highest_level(&self) -> Level {
+        Level::new(self.memory.lock().marks.raise_level)
     }
 
     /// Fails unless the log has every entry after `applied`.
@@ -225,6 +238,15 @@ impl RaftLogStorage<Types> for Log {
         I: IntoIterator<Item = Entry, IntoIter: Send> + Send,
     {
         let entries: Vec<Entry> = entries.into_iter().collect();
+        for entry in &entries {
+            let level = level_of(entry);
+            if level > self.highest_level().max(self.levels.applied()) {
+                blocking(|| self.levels.raise_format(level))?;
+                let marks = &mut self.memory.lock().marks;
+                marks.raise_index = entry.log_id.index;
+                marks.raise_level = level.number();
+            }
+        }
         let mut memory = self.memory.lock();
         memory.marks.last = entries.last().map(|entry| entry.log_id.into()).or(memory.marks.last);
         let started = Instant::now();
@@ -255,14 +277,20 @@ impl RaftLogStorage<Types> for Log {
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let last = last.map(pb::LogId::from);
+        let mut loses_raise = false;
         self.mark(|memory| {
             if after(last) < after(memory.marks.last) {
                 memory.marks.last =
                     if after(last) < after(memory.marks.purged) { memory.marks.purged } else { last };
                 memory.keep(|index| index < after(last));
             }
+            loses_raise = memory.marks.raise_level != 0 && memory.marks.raise_index >= after(last);
+            if loses_raise {
+                memory.marks = pb::LogMarks { raise_index: 0, raise_level: 0, ..memory.marks };
+            }
         })
-        .await
+        .await?;
+        if loses_raise { blocking(|| self.levels.lower_format(Level::ONE)) } else { Ok(()) }
     }
 
     /// Raft sends no heartbeat while it waits for this, so it does not wait for the disk. A crash only brings the

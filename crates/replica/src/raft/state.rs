@@ -21,11 +21,12 @@ use shardwright_host::{blocking, offload_if_large};
 
 use super::{
     log,
-    types::{Entry, LogId, SnapshotMeta, StoredMembership, Types},
+    types::{Entry, LogId, Payload, SnapshotMeta, StoredMembership, Types, level_of},
 };
 use crate::{
     audit::Audits,
     disk::{Disk, Staging},
+    level::{Level, Levels},
     machine::{AnyMachine, Replies, Stamp},
     pb,
     rows::{Chunks, View, decode},
@@ -48,6 +49,7 @@ pub(crate) struct StateMachine {
     machine: Box<dyn AnyMachine>,
     view: View,
     applied: pb::Applied,
+    levels: Arc<Levels>,
     pub audits: Arc<Audits>,
     /// The size of all entries applied since start-up, which paces log compaction.
     pub applied_bytes: Arc<AtomicU64>,
@@ -69,11 +71,18 @@ fn snapshot_of(view: View) -> io::Result<Snapshot> {
 type Waiter = (ApplyResponder<Types>, Option<Replies>);
 
 impl StateMachine {
-    pub fn open(disk: Arc<dyn Disk>, machine: Box<dyn AnyMachine>) -> io::Result<Self> {
+    pub fn open(disk: Arc<dyn Disk>, levels: Arc<Levels>, machine: Box<dyn AnyMachine>) -> io::Result<Self> {
         let view = disk.view();
         let applied = pb::Applied::default();
-        let mut state =
-            Self { disk, machine, view, applied, audits: Arc::default(), applied_bytes: Arc::default() };
+        let mut state = Self {
+            disk,
+            levels,
+            machine,
+            view,
+            applied,
+            audits: Arc::default(),
+            applied_bytes: Arc::default(),
+        };
         state.reload()?;
         Ok(state)
     }
@@ -85,10 +94,15 @@ impl StateMachine {
     fn reload(&mut self) -> io::Result<()> {
         self.view = self.disk.view();
         self.applied = read_applied(&self.view)?;
+        self.levels.set_applied(self.level());
         self.audits.skip_through(self.applied.last.map_or(0, |last| last.index));
         self.machine.load(&self.view)?;
         self.machine.publish(&self.view, &Default::default(), self.stamp());
         Ok(())
+    }
+
+    fn level(&self) -> Level {
+        Level::new(self.applied.level)
     }
 
     fn stamp(&self) -> Stamp {
@@ -99,14 +113,16 @@ impl StateMachine {
     /// Also tells whether the entry asks for an audit.
     fn apply_entry(&mut self, txn: &mut Txn, entry: Entry) -> io::Result<(Option<Replies>, bool)> {
         self.applied.last = Some(entry.log_id.into());
+        self.applied.level = self.level().max(level_of(&entry)).to_field();
+        txn.set_level(self.level());
         match entry.payload {
-            EntryPayload::Blank => {}
+            EntryPayload::Blank | EntryPayload::Normal(Payload::RaiseLevel(_)) => {}
             EntryPayload::Membership(membership) => {
                 self.applied.membership_id = self.applied.last;
                 self.applied.membership = Some((&membership).into());
             }
-            EntryPayload::Normal(batch) => {
-                let batch: pb::Batch = decode(batch.0)?;
+            EntryPayload::Normal(Payload::Batch(batch)) => {
+                let batch: pb::Batch = decode(batch)?;
                 self.applied.unix_millis = self.applied.unix_millis.max(batch.unix_millis);
                 let stamp = self.stamp();
                 return Ok((Some(self.machine.apply_all(txn, stamp, batch.commands)?), batch.audit));
@@ -121,6 +137,11 @@ impl StateMachine {
         let bytes = txn.written_bytes();
         let changes = txn.into_changes();
         offload_if_large(bytes, || self.disk.commit(&changes))?;
+        if self.level() > self.levels.applied() {
+            // Synced, so that a node which has once reported this level still has it after a crash.
+            blocking(|| self.disk.sync_state())?;
+            self.levels.set_applied(self.level());
+        }
         self.view = self.disk.view();
         let stamp = self.stamp();
         self.machine.publish(&self.view, &changes, stamp);

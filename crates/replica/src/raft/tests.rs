@@ -13,12 +13,24 @@ use super::{log::Log, state::StateMachine, types::Types};
 use crate::{
     Changes, Machine, Stamp, Txn, View,
     disk::{Directory, Disk, MemoryDisk},
+    level::{Command, Level, Levels},
     metrics::Metrics,
 };
 
 struct Idle;
 
+impl Command for Idle {
+    fn level(&self) -> Level {
+        Level::ONE
+    }
+
+    fn encode(self) -> Bytes {
+        Bytes::new()
+    }
+}
+
 impl Machine for Idle {
+    type Command = Self;
     type Reply = ();
 
     fn load(&mut self, _: &View) -> io::Result<()> {
@@ -38,8 +50,9 @@ impl StoreBuilder<Types, Log, StateMachine, TempDir> for Builder {
     async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
         let folder = TempDir::new().unwrap();
         let disk = self.0(&folder);
-        let log = Log::open(disk.clone(), Metrics::default().fsync_seconds).unwrap();
-        Ok((folder, log, StateMachine::open(disk, Box::new(Idle)).unwrap()))
+        let levels = Levels::new(disk.clone());
+        let log = Log::open(disk.clone(), levels.clone(), Metrics::default().fsync_seconds).unwrap();
+        Ok((folder, log, StateMachine::open(disk, levels, Box::new(Idle)).unwrap()))
     }
 }
 

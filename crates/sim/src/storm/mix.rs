@@ -3,6 +3,8 @@
 
 use std::time::Duration;
 
+use shardwright_replica::Level;
+
 use crate::{
     cluster::Hardware,
     world::{Faults, World},
@@ -57,6 +59,8 @@ impl Mix {
             hardware: Hardware {
                 log_bytes: world.choose(&[1 << 10, 4 << 10, 64 << 10]),
                 sync_latency: millis(&[1, 4, 30]),
+                // A cluster that starts on the old binary is upgraded during the storm.
+                max_level: world.choose(&[Level::ONE, Level::LATEST, Level::LATEST]),
             },
             group_sizes: [3, world.choose(&[1, 3]), 1],
             replaces_a_node: world.chance(0.3),

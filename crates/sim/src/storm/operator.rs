@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures::{FutureExt, future::join_all};
-use shardwright_replica::{MemberChange, Origin};
+use rand::seq::SliceRandom;
+use shardwright_replica::{Level, MemberChange, Origin, Settings, disk::Disk};
 use shardwright_testkit::{eventually, guarantee};
 use tokio::time::{sleep, timeout};
 
@@ -76,6 +77,7 @@ impl Scene<'_> {
         let old = self.world.pick(1..=3);
         let new = 4;
         self.note(format_args!("{group}{new} is to replace {group}{old}"));
+        self.cluster.install_with(Level::LATEST);
         self.cluster.install(group, new, Origin::Learner).await;
         let change = MemberChange::Replace { old, new, address: address(&format!("{group}{new}")) };
         eventually("the node is replaced", async || {
@@ -88,6 +90,64 @@ impl Scene<'_> {
         self.reach(Rare::NodeReplaced, 1);
     }
 
+    /// Upgrades one cluster after another: changes its nodes' binaries, now and then back again, and keeps trying to
+    /// raise its level whether or not they are ready.
+    pub async fn keep_upgrading(&self) {
+        let mut groups: Vec<_> = GROUPS.into_iter().chain([CONTROLLER]).collect();
+        groups.shuffle(&mut self.world.fork_rng());
+        for group in groups.into_iter().filter(|_| self.mix.hardware.max_level < Level::LATEST) {
+            while !self.is_calm.get() && !self.try_to_raise(group).await {
+                let names = self.cluster.names(group);
+                let is_old = |name: &&String| self.cluster.machine(name).settings.max_level < Level::LATEST;
+                match names.iter().find(is_old) {
+                    Some(name) if self.world.chance(0.8) => {
+                        self.note(format_args!("{name} gets the new binary"));
+                        self.cluster.change_binary(name, Level::LATEST).await;
+                    }
+                    _ if self.world.chance(0.3) => self.go_back(&self.world.choose(&names)).await,
+                    _ => {}
+                }
+                self.sleep_up_to(Duration::from_millis(500)).await;
+            }
+        }
+    }
+
+    async fn go_back(&self, name: &str) {
+        let was_new = self.cluster.machine(name).settings.max_level == Level::LATEST;
+        if was_new && self.cluster.change_binary(name, Level::ONE).await {
+            self.note(format_args!("{name} goes back to the old binary"));
+            self.reach(Rare::WentBack, 1);
+        }
+    }
+
+    async fn try_to_raise(&self, group: &str) -> bool {
+        let Some(leader) = self.cluster.apparent_leader(group).map(|name| self.cluster.machine(&name)) else {
+            return false;
+        };
+        let finishing = timeout(Duration::from_secs(1), leader.node().finish_upgrade());
+        let is_raised = leader.settings.max_level == Level::LATEST && matches!(finishing.await, Ok(Ok(())));
+        if is_raised {
+            self.note(format_args!("{group} is at level {}", Level::LATEST));
+            self.reach(Rare::LevelRaised, 1);
+        }
+        is_raised
+    }
+
+    /// A node that went back just as its cluster was raised is cut off. An operator would give it the new binary.
+    pub async fn upgrade_stragglers(&self) {
+        for name in self.cluster.names("") {
+            let machine = self.cluster.machine(&name);
+            let formats = self
+                .cluster
+                .names(&machine.group)
+                .into_iter()
+                .map(|it| self.cluster.machine(&it).disk.format());
+            if formats.max() > Some(machine.settings.max_level) {
+                self.cluster.change_binary(&name, Level::LATEST).await;
+            }
+        }
+    }
+
     /// Runs for as long as the scenario does.
     pub async fn keep_watch(&self) -> ! {
         let mut snapshots = 0;
@@ -97,6 +157,10 @@ impl Scene<'_> {
             for machine in machines.iter().filter(|it| it.is_running()) {
                 let fault = machine.node().failed().now_or_never();
                 guarantee!("no node stops", fault.is_none(), "{} met {fault:?}", machine.process.name);
+                let Settings { max_level, .. } = machine.settings;
+                let format = machine.disk.format();
+                let is_within = machine.node().level() <= format && format <= max_level;
+                guarantee!("feature level", is_within, "{} has format {format}", machine.process.name);
             }
             let stores = machines.into_iter().filter(|it| it.group != CONTROLLER);
             let installed = stores.map(|it| it.disk.snapshots_installed()).sum();

@@ -14,10 +14,14 @@ pub enum Rare {
     LeaseExpired,
     NodeReplaced,
     UnknownOutcome,
+    /// A node ran the new binary and then the old one again.
+    WentBack,
+    /// A feature level was raised while faults went on.
+    LevelRaised,
 }
 
 impl Rare {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::CrashDuring(Step::Prepare),
         Self::CrashDuring(Step::Release),
         Self::CrashDuring(Step::Acquire),
@@ -27,6 +31,8 @@ impl Rare {
         Self::LeaseExpired,
         Self::NodeReplaced,
         Self::UnknownOutcome,
+        Self::WentBack,
+        Self::LevelRaised,
     ];
 }
 

@@ -57,6 +57,7 @@ impl Scene<'_> {
             }
             self.world.set_faults(Faults::default());
             self.is_calm.set(true);
+            self.upgrade_stragglers().await;
             self.keys.stop();
             // Before anything has had time to recover, one node of each cluster that can spare it is lost.
             for group in GROUPS.into_iter().chain([CONTROLLER]) {
@@ -74,7 +75,8 @@ impl Scene<'_> {
             self.keep_changing(),
             self.keep_querying(),
             self.keep_auditing(),
-            self.keep_workers()
+            self.keep_workers(),
+            self.keep_upgrading()
         );
     }
 
@@ -101,6 +103,7 @@ impl Scene<'_> {
     }
 
     async fn heal_all(&self) {
+        self.upgrade_stragglers().await;
         self.heal().await;
         eventually("no order is pending", async || {
             self.map

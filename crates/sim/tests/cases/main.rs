@@ -5,6 +5,7 @@ mod handoff;
 mod membership;
 mod store;
 mod storm;
+mod upgrade;
 
 use std::time::Duration;
 

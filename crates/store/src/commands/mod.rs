@@ -4,6 +4,7 @@
 //! other logged command. It checks everything before it changes anything: a refusal leaves no trace.
 
 pub(crate) mod args;
+mod bits;
 mod counters;
 mod float;
 pub(crate) mod glob;

@@ -3,8 +3,9 @@
 use std::{collections::HashMap, sync::LazyLock};
 
 use bytes::Bytes;
+use shardwright_replica::Level;
 
-use super::{counters, hashes, keys, strings};
+use super::{bits, counters, hashes, keys, strings};
 use crate::{
     data::{Keyspace, Result},
     resp::Reply,
@@ -19,6 +20,8 @@ pub struct Spec {
     pub arity: i32,
     pub keys: Keys,
     pub action: Action,
+    /// The feature level from which a group takes it.
+    pub level: Level,
 }
 
 /// The first key, the last (-1 for the last argument) and the step between them. All zero for no keys.
@@ -81,94 +84,100 @@ const ALL: Keys = Keys(1, -1, 1);
 const PAIRS: Keys = Keys(1, -1, 2);
 
 macro_rules! table {
-    ($($name:literal $arity:literal $keys:expr, $kind:ident($run:expr);)*) => {
-        &[$(Spec { name: $name, arity: $arity, keys: $keys, action: Action::$kind($run) },)*]
+    ($($level:path { $($name:literal $arity:literal $keys:expr, $kind:ident($action:expr);)* })*) => {
+        &[$($(Spec { name: $name, arity: $arity, keys: $keys, action: Action::$kind($action), level: $level },)*)*]
     };
 }
 
 pub static COMMANDS: &[Spec] = table! {
-    "get" 2 ONE, Read(strings::get);
-    "set" -3 ONE, Write(strings::set);
-    "append" 3 ONE, Write(strings::append);
-    "setnx" 3 ONE, Write(strings::msetnx);
-    "setex" 4 ONE, Write(strings::setex::<1000>);
-    "psetex" 4 ONE, Write(strings::setex::<1>);
-    "getset" 3 ONE, Write(strings::getset);
-    "getdel" 2 ONE, Write(strings::getdel);
-    "getex" -2 ONE, Write(strings::getex);
-    "mget" -2 ALL, Read(strings::mget);
-    "mset" -3 PAIRS, Write(strings::mset);
-    "msetnx" -3 PAIRS, Write(strings::msetnx);
-    "strlen" 2 ONE, Read(strings::strlen);
-    "getrange" 4 ONE, Read(strings::getrange);
-    "setrange" 4 ONE, Write(strings::setrange);
-    "delifeq" 3 ONE, Write(strings::delifeq);
+    Level::ONE {
+        "get" 2 ONE, Read(strings::get);
+        "set" -3 ONE, Write(strings::set);
+        "append" 3 ONE, Write(strings::append);
+        "setnx" 3 ONE, Write(strings::msetnx);
+        "setex" 4 ONE, Write(strings::setex::<1000>);
+        "psetex" 4 ONE, Write(strings::setex::<1>);
+        "getset" 3 ONE, Write(strings::getset);
+        "getdel" 2 ONE, Write(strings::getdel);
+        "getex" -2 ONE, Write(strings::getex);
+        "mget" -2 ALL, Read(strings::mget);
+        "mset" -3 PAIRS, Write(strings::mset);
+        "msetnx" -3 PAIRS, Write(strings::msetnx);
+        "strlen" 2 ONE, Read(strings::strlen);
+        "getrange" 4 ONE, Read(strings::getrange);
+        "setrange" 4 ONE, Write(strings::setrange);
+        "delifeq" 3 ONE, Write(strings::delifeq);
 
-    "incr" 2 ONE, Write(counters::incr);
-    "decr" 2 ONE, Write(counters::decr);
-    "incrby" 3 ONE, Write(counters::incrby);
-    "decrby" 3 ONE, Write(counters::decrby);
-    "incrbyfloat" 3 ONE, Write(counters::incrbyfloat);
+        "incr" 2 ONE, Write(counters::incr);
+        "decr" 2 ONE, Write(counters::decr);
+        "incrby" 3 ONE, Write(counters::incrby);
+        "decrby" 3 ONE, Write(counters::decrby);
+        "incrbyfloat" 3 ONE, Write(counters::incrbyfloat);
 
-    "del" -2 ALL, Write(keys::del);
-    "unlink" -2 ALL, Write(keys::del);
-    "exists" -2 ALL, Read(keys::exists);
-    "type" 2 ONE, Read(keys::type_of);
-    "rename" 3 TWO, Write(keys::rename::<true>);
-    "renamenx" 3 TWO, Write(keys::rename::<false>);
-    "expire" -3 ONE, Write(keys::expire::<1000, true>);
-    "pexpire" -3 ONE, Write(keys::expire::<1, true>);
-    "expireat" -3 ONE, Write(keys::expire::<1000, false>);
-    "pexpireat" -3 ONE, Write(keys::expire::<1, false>);
-    "ttl" 2 ONE, Read(keys::ttl::<1000, true>);
-    "pttl" 2 ONE, Read(keys::ttl::<1, true>);
-    "expiretime" 2 ONE, Read(keys::ttl::<1000, false>);
-    "pexpiretime" 2 ONE, Read(keys::ttl::<1, false>);
-    "persist" 2 ONE, Write(keys::persist);
-    "scan" -2 NONE, Group(GroupCommand::Scan);
-    "keys" 2 NONE, Group(GroupCommand::Keys);
-    "dbsize" 1 NONE, Group(GroupCommand::DbSize);
-    "flushall" -1 NONE, Group(GroupCommand::Flush);
-    "flushdb" -1 NONE, Group(GroupCommand::Flush);
+        "del" -2 ALL, Write(keys::del);
+        "unlink" -2 ALL, Write(keys::del);
+        "exists" -2 ALL, Read(keys::exists);
+        "type" 2 ONE, Read(keys::type_of);
+        "rename" 3 TWO, Write(keys::rename::<true>);
+        "renamenx" 3 TWO, Write(keys::rename::<false>);
+        "expire" -3 ONE, Write(keys::expire::<1000, true>);
+        "pexpire" -3 ONE, Write(keys::expire::<1, true>);
+        "expireat" -3 ONE, Write(keys::expire::<1000, false>);
+        "pexpireat" -3 ONE, Write(keys::expire::<1, false>);
+        "ttl" 2 ONE, Read(keys::ttl::<1000, true>);
+        "pttl" 2 ONE, Read(keys::ttl::<1, true>);
+        "expiretime" 2 ONE, Read(keys::ttl::<1000, false>);
+        "pexpiretime" 2 ONE, Read(keys::ttl::<1, false>);
+        "persist" 2 ONE, Write(keys::persist);
+        "scan" -2 NONE, Group(GroupCommand::Scan);
+        "keys" 2 NONE, Group(GroupCommand::Keys);
+        "dbsize" 1 NONE, Group(GroupCommand::DbSize);
+        "flushall" -1 NONE, Group(GroupCommand::Flush);
+        "flushdb" -1 NONE, Group(GroupCommand::Flush);
 
-    "hset" -4 ONE, Write(hashes::hset);
-    "hmset" -4 ONE, Write(hashes::hmset);
-    "hsetnx" 4 ONE, Write(hashes::hsetnx);
-    "hget" 3 ONE, Read(hashes::hget);
-    "hmget" -3 ONE, Read(hashes::hmget);
-    "hdel" -3 ONE, Write(hashes::hdel);
-    "hgetall" 2 ONE, Read(hashes::hgetall);
-    "hkeys" 2 ONE, Read(hashes::hkeys);
-    "hvals" 2 ONE, Read(hashes::hvals);
-    "hlen" 2 ONE, Read(hashes::hlen);
-    "hexists" 3 ONE, Read(hashes::hexists);
-    "hstrlen" 3 ONE, Read(hashes::hstrlen);
-    "hincrby" 4 ONE, Write(counters::hincrby);
-    "hincrbyfloat" 4 ONE, Write(counters::hincrbyfloat);
-    "hscan" -3 ONE, Read(hashes::hscan);
+        "hset" -4 ONE, Write(hashes::hset);
+        "hmset" -4 ONE, Write(hashes::hmset);
+        "hsetnx" 4 ONE, Write(hashes::hsetnx);
+        "hget" 3 ONE, Read(hashes::hget);
+        "hmget" -3 ONE, Read(hashes::hmget);
+        "hdel" -3 ONE, Write(hashes::hdel);
+        "hgetall" 2 ONE, Read(hashes::hgetall);
+        "hkeys" 2 ONE, Read(hashes::hkeys);
+        "hvals" 2 ONE, Read(hashes::hvals);
+        "hlen" 2 ONE, Read(hashes::hlen);
+        "hexists" 3 ONE, Read(hashes::hexists);
+        "hstrlen" 3 ONE, Read(hashes::hstrlen);
+        "hincrby" 4 ONE, Write(counters::hincrby);
+        "hincrbyfloat" 4 ONE, Write(counters::hincrbyfloat);
+        "hscan" -3 ONE, Read(hashes::hscan);
 
-    "multi" 1 NONE, Control(Control::Multi);
-    "exec" 1 NONE, Control(Control::Exec);
-    "discard" 1 NONE, Control(Control::Discard);
-    "watch" -2 ALL, Control(Control::Watch);
-    "unwatch" 1 NONE, Local(Local::Unwatch);
-    "once" -5 Keys(4, 4, 1), Control(Control::Once);
+        "multi" 1 NONE, Control(Control::Multi);
+        "exec" 1 NONE, Control(Control::Exec);
+        "discard" 1 NONE, Control(Control::Discard);
+        "watch" -2 ALL, Control(Control::Watch);
+        "unwatch" 1 NONE, Local(Local::Unwatch);
+        "once" -5 Keys(4, 4, 1), Control(Control::Once);
 
-    "hello" -1 NONE, Local(Local::Hello);
-    "auth" -2 NONE, Local(Local::Auth);
-    "ping" -1 NONE, Local(Local::Ping);
-    "echo" 2 NONE, Local(Local::Echo);
-    "quit" -1 NONE, Local(Local::Quit);
-    "reset" 1 NONE, Local(Local::Reset);
-    "select" 2 NONE, Local(Local::Select);
-    "time" 1 NONE, Local(Local::Time);
-    "client" -2 NONE, Local(Local::Client);
-    "command" -1 NONE, Local(Local::Command);
-    "info" -1 NONE, Local(Local::Info);
-    "config" -2 NONE, Local(Local::Config);
-    "readonly" 1 NONE, Local(Local::NoEffect);
-    "readwrite" 1 NONE, Local(Local::NoEffect);
-    "cluster" -2 NONE, Local(Local::Cluster);
+        "hello" -1 NONE, Local(Local::Hello);
+        "auth" -2 NONE, Local(Local::Auth);
+        "ping" -1 NONE, Local(Local::Ping);
+        "echo" 2 NONE, Local(Local::Echo);
+        "quit" -1 NONE, Local(Local::Quit);
+        "reset" 1 NONE, Local(Local::Reset);
+        "select" 2 NONE, Local(Local::Select);
+        "time" 1 NONE, Local(Local::Time);
+        "client" -2 NONE, Local(Local::Client);
+        "command" -1 NONE, Local(Local::Command);
+        "info" -1 NONE, Local(Local::Info);
+        "config" -2 NONE, Local(Local::Config);
+        "readonly" 1 NONE, Local(Local::NoEffect);
+        "readwrite" 1 NONE, Local(Local::NoEffect);
+        "cluster" -2 NONE, Local(Local::Cluster);
+    }
+    Level::TWO {
+        "getbit" 3 ONE, Read(bits::getbit);
+        "setbit" 4 ONE, Write(bits::setbit);
+    }
 };
 
 /// The command of that name, in any letter case.
@@ -203,6 +212,14 @@ pub fn resolve(args: &[Bytes]) -> std::result::Result<&'static Spec, String> {
         Ok(spec)
     } else {
         Err(super::args::wrong_arity(spec.name))
+    }
+}
+
+impl Spec {
+    /// The feature level that a call needs. ONCE needs that of the command that it wraps.
+    pub fn level_with(&self, args: &[Bytes]) -> Level {
+        let wrapped = args.get(3).filter(|_| matches!(self.action, Action::Control(Control::Once)));
+        wrapped.and_then(|name| find(name)).map_or(self.level, |wrapped| wrapped.level)
     }
 }
 

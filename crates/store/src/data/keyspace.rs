@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::Bytes;
 use prost::Message;
-use shardwright_replica::{Rows, Txn, decode};
+use shardwright_replica::{Level, Rows, Txn, decode};
 
 use super::{
     failure::{Result, refuse},
@@ -109,6 +109,15 @@ impl<'a> Keyspace<'a> {
             None => read_stats(self.txn, self.area).map(|stats| (stats, stats))?,
         };
         Ok(&mut self.stats.insert(both).1)
+    }
+
+    /// Records that a command of `level` has written here, which keeps the shard from moving to a group below it.
+    pub fn note_level(&mut self, level: Level) -> io::Result<()> {
+        if level > Level::ONE {
+            let stats = self.stats()?;
+            stats.level = stats.level.max(level.number());
+        }
+        Ok(())
     }
 
     /// Counts bytes that are about to go into the reply.

@@ -61,7 +61,13 @@ impl Copier {
     ) -> Result<(), String> {
         let found = timeout(FIND_SOURCE_TIMEOUT, self.tracker.leader_of(source)).await;
         let address = found.map_err(|_| format!("group {source} has not said where its nodes are"))?;
-        let mut pull = Pull { shard, epoch, transfer: self.node.host.random(), number: 0 };
+        let mut pull = Pull {
+            shard,
+            epoch,
+            transfer: self.node.host.random(),
+            number: 0,
+            level: self.node.replica.level().to_field(),
+        };
         self.step(shard, epoch, Step::Stage(pull.transfer)).await?;
 
         let _listed = Listed(&self.tracker, shard, epoch);

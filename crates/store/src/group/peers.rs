@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::PeerService;
-use shardwright_replica::{FORMAT, decode};
+use shardwright_replica::{Level, decode};
 use tokio::time::timeout;
 
 use crate::{
@@ -38,7 +38,7 @@ impl Peers {
         let StoreNode { published, settings, .. } = &*self.0;
         let ours = published.latest().state.map_id();
         let theirs = request.map_id;
-        if request.format > FORMAT {
+        if Level::new(request.format) > self.0.replica.max_level() {
             return Err("it runs an older release; upgrade it");
         }
         if request.group != *settings.group || (ours != theirs && ours != 0 && theirs != 0) {
@@ -46,7 +46,7 @@ impl Peers {
         }
         match request.call.ok_or("it does not know this request; upgrade it")? {
             Call::Describe(_) => {
-                let report = self.0.report.borrow().clone();
+                let report = self.0.report.borrow().as_ref().map(pb::Report::addresses);
                 Ok(Answer::Description(pb::Description { node: Some(self.0.describe_self()), report }))
             }
             Call::Pull(pull) => {
@@ -67,7 +67,7 @@ pub(super) async fn call_peer(
 ) -> io::Result<Result<Answer, String>> {
     let map_id = node.published.latest().state.map_id();
     let mut request = vec![PROTOCOL];
-    pb::PeerRequest { format: FORMAT, map_id, group: group.to_owned(), call: Some(call) }
+    pb::PeerRequest { format: Level::ONE.number(), map_id, group: group.to_owned(), call: Some(call) }
         .encode(&mut request)?;
     let reply: pb::PeerReply = decode(timeout(limit, node.host.call_peer(address, request.into())).await??)?;
     Ok(match reply.answer {

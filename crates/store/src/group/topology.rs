@@ -123,6 +123,7 @@ impl TopologyTracker {
                 keys,
                 bytes,
                 copies,
+                level: node.replica.level().number(),
             };
             self.learn(&report);
             node.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));

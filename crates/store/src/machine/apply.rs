@@ -94,6 +94,7 @@ impl StoreMachine {
 }
 
 impl Machine for StoreMachine {
+    type Command = Kind;
     type Reply = Answer;
 
     fn load(&mut self, view: &View) -> io::Result<()> {

@@ -1,19 +1,24 @@
 //! At feature level 1, every command must change the same rows and give the same reply as it did in release 0.1.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::BytesMut;
-use shardwright_replica::transcript::Player;
+use shardwright_replica::{Command, Level, decode, transcript::Player};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Answer, StoreMachine};
-use crate::{published::Published, resp::Protocol};
+use crate::{
+    commands::table::{Action, COMMANDS},
+    pb::{self, command::Kind},
+    published::Published,
+    resp::Protocol,
+};
 
 const TRANSCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/formats/1/store.transcript");
 const MAX_SHOWN_BYTES: usize = 200;
 
 /// `ONCE` stores a reply in both protocols, so even an error's wording must stay the same.
-pub(super) fn describe(answer: Answer) -> String {
+fn describe(answer: Answer) -> String {
     let replies = match answer {
         Answer::Done => return "done".to_owned(),
         Answer::Refused(reason) => return format!("refused: {reason}"),
@@ -32,4 +37,21 @@ fn level_1_gives_the_rows_and_replies_of_release_0_1() {
     let commands =
         Player::new(StoreMachine::new(Arc::new(Published::default()))).replay(&transcript, describe);
     assert!(commands.len() > 1000);
+
+    // A client of release 0.1 must never be told to wait for an upgrade.
+    let mut unused: BTreeSet<_> = COMMANDS
+        .iter()
+        .filter(|spec| spec.level == Level::ONE && matches!(spec.action, Action::Read(_) | Action::Write(_)))
+        .map(|spec| spec.name.as_bytes().to_vec())
+        .collect();
+    for command in commands {
+        let kind = decode::<pb::Command>(command).unwrap().kind.unwrap();
+        assert_eq!(kind.level(), Level::ONE, "{kind:?}");
+        if let Kind::Requests(pb::Requests { requests }) = kind {
+            let names = requests.iter().filter_map(|request| request.args.first());
+            names.for_each(|name| _ = unused.remove(&name.to_ascii_lowercase()));
+        }
+    }
+    let unused: Vec<_> = unused.iter().map(|name| name.escape_ascii().to_string()).collect();
+    assert!(unused.is_empty(), "release 0.1 does not have {unused:?}, so they need a higher level");
 }

@@ -6,6 +6,7 @@
 //! The budgets in this module decide what a logged command does, so they are part of the log's format.
 
 mod apply;
+mod command;
 #[cfg(test)]
 mod golden;
 mod inventory;

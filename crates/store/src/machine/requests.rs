@@ -97,8 +97,14 @@ fn answer(result: Result<Reply>) -> io::Result<Reply> {
 }
 
 fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    match table::resolve(args).map(|spec| spec.action) {
-        Ok(Action::Read(handler) | Action::Write(handler)) => handler(space, args),
+    let spec = table::resolve(args).map_err(|_| too_new())?;
+    match spec.action {
+        Action::Read(handler) => handler(space, args),
+        Action::Write(handler) => {
+            let reply = handler(space, args)?;
+            space.note_level(spec.level)?;
+            Ok(reply)
+        }
         _ => Err(too_new().into()),
     }
 }

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use prost::Message;
 use shardwright_host::{net::Stream, offload_if_large};
+use shardwright_replica::LevelTooLow;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -182,7 +183,19 @@ impl Connection<'_> {
         if !self.session.authenticated && !is_open_to_all {
             return Err(Reply::error("NOAUTH Authentication required."));
         }
+        self.check_level(spec, &args)?;
         Ok((spec, args))
+    }
+
+    /// The log would refuse such a command too, but with it the rest of its batch.
+    fn check_level(&self, spec: &Spec, args: &[Bytes]) -> Result<(), Reply> {
+        let needed = spec.level_with(args);
+        let current = self.server.node.replica.level();
+        if needed <= current {
+            Ok(())
+        } else {
+            Err(Reply::Error(format!("ERR {}", LevelTooLow { needed, current })))
+        }
     }
 
     /// Whether the command goes into the open transaction instead of running now.

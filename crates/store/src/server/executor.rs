@@ -150,6 +150,7 @@ impl Executor {
         let replies = match self.node.write(Kind::Requests(pb::Requests { requests })).await {
             Ok(Answer::Replies(replies)) => replies,
             Err(WriteError::NotLeader) => Vec::new(),
+            Err(WriteError::LevelTooLow(error)) => vec![Reply::Error(format!("ERR {error}")); batch.len()],
             Err(WriteError::Overloaded) => vec![Reply::error(OVERLOADED); batch.len()],
             _ => {
                 self.unknown_outcomes.inc_by(batch.len() as u64);

@@ -4,9 +4,11 @@
 mod configs;
 mod keys;
 mod linearizable;
+mod load;
 
 pub use configs::ConfigHistory;
 pub use keys::KeyHistory;
+pub use load::{changing, using_keys};
 
 /// What starts the message of a failed check, as opposed to that of any other panic.
 pub const VIOLATION: &str = "violation of";

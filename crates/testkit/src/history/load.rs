@@ -5,26 +5,12 @@ use std::{cell::Cell, time::Duration};
 use futures::join;
 use rand::{SeedableRng, rngs::SmallRng};
 use shardwright_client::Map;
-use shardwright_testkit::{
-    Cluster, ClusterClient, eventually,
-    history::{ConfigHistory, KeyHistory},
-};
 use tokio::time::sleep;
 
-use crate::support::cluster;
+use super::{ConfigHistory, KeyHistory};
+use crate::{redis::ClusterClient, waiting::eventually};
 
 const PAUSE: Duration = Duration::from_millis(100);
-
-/// A controller, and store groups of these sizes that share four shards.
-pub async fn with_store(controllers: usize, groups: &[(&str, usize)]) -> Cluster {
-    let mut cluster = cluster(controllers).await;
-    cluster.run("map create kv --shards 4 --mode durable").await;
-    for (group, nodes) in groups {
-        cluster.add_store(group, *nodes, "").await;
-    }
-    cluster.join_stores(&groups.iter().map(|(group, _)| *group).collect::<Vec<_>>()).await;
-    cluster
-}
 
 /// Reads and writes keys of every shard during `procedure`, and checks that their history is linearizable.
 pub async fn using_keys<T>(mut redis: ClusterClient, procedure: impl Future<Output = T>) -> T {

@@ -1,0 +1,161 @@
+//! Feature levels. A machine whose binary knows only level 1 plays release 0.1.
+
+use shardwright_client::{Code, Group};
+use shardwright_replica::{Level, MemberChange, Origin, disk::Disk};
+use shardwright_sim::{Cluster, Hardware, World, simulate};
+use shardwright_testkit::eventually;
+
+use crate::sleep_ms;
+
+async fn old_controller(world: &World, nodes: u64) -> Cluster {
+    Cluster::start_on(world, nodes, Hardware { max_level: Level::ONE, ..Hardware::default() }).await
+}
+
+async fn upgrade_binaries(cluster: &Cluster, group: &str) {
+    for name in cluster.names(group) {
+        assert!(cluster.change_binary(&name, Level::LATEST).await);
+    }
+}
+
+async fn raise(cluster: &Cluster, group: &str) {
+    cluster.machine(&cluster.leader(group).await).node().finish_upgrade().await.unwrap();
+}
+
+fn formats(cluster: &Cluster, group: &str) -> Vec<u32> {
+    cluster.names(group).iter().map(|name| cluster.machine(name).disk.format().number()).collect()
+}
+
+#[test]
+fn a_cluster_starts_at_the_level_that_all_its_founders_know() {
+    simulate(1, async |world| {
+        let cluster = Cluster::start(&world, 3).await;
+        assert_eq!(
+            (cluster.client.cluster().await.unwrap().level, formats(&cluster, "c")),
+            (2, vec![2, 2, 2])
+        );
+
+        let founders = Origin::Founders([(1, "a1:7400".to_owned()), (2, "a2:7400".to_owned())].into());
+        cluster.install("a", 1, founders.clone()).await;
+        cluster.install_with(Level::ONE);
+        cluster.install("a", 2, founders).await;
+        cluster.assert_replicas_agree("a").await;
+        assert_eq!(formats(&cluster, "a"), [1, 1]);
+    });
+}
+
+#[test]
+fn finishing_names_each_member_that_is_old_or_unreachable_and_changes_nothing() {
+    simulate(2, async |world| {
+        let cluster = old_controller(&world, 3).await;
+        cluster.change_binary("c1", Level::LATEST).await;
+        cluster.crash("c3");
+        let refusal = cluster.hasty_client("c1").finish_upgrade().await.unwrap_err();
+        assert_eq!(refusal.code, Code::Conflict);
+        assert!(refusal.message.contains("node 2 at c2:7400 still runs"), "{refusal}");
+        assert!(refusal.message.contains("node 3 at c3:7400 cannot be reached"), "{refusal}");
+        assert_eq!(formats(&cluster, "c"), [1, 1, 1]);
+
+        upgrade_binaries(&cluster, "c").await;
+        for _ in 0..2 {
+            assert_eq!(cluster.client.finish_upgrade().await.unwrap().level, 2);
+        }
+        assert_eq!(formats(&cluster, "c"), [2, 2, 2]);
+        cluster.restart("c1").await;
+        assert_eq!(cluster.machine("c1").node().level(), Level::TWO);
+
+        cluster.install("c", 4, Origin::Learner).await;
+        let leader = cluster.machine(&cluster.leader("c").await);
+        let add = || leader.node().change_members(MemberChange::Add(4, "c4:7400".to_owned()));
+        assert!(add().await.unwrap_err().to_string().contains("too old"));
+        cluster.change_binary("c4", Level::LATEST).await;
+        add().await.unwrap();
+        assert_eq!(formats(&cluster, "c"), [2, 2, 2, 2]);
+    });
+}
+
+#[test]
+fn a_raise_that_is_never_committed_lets_every_node_go_back() {
+    simulate(3, async |world| {
+        let cluster = old_controller(&world, 3).await;
+        upgrade_binaries(&cluster, "c").await;
+        let name = cluster.leader("c").await;
+        let leader = cluster.machine(&name);
+        let isolate = async {
+            while leader.disk.format() == Level::ONE {
+                tokio::task::yield_now().await;
+                tokio::time::advance(std::time::Duration::from_micros(100)).await;
+            }
+            cluster.names("c").iter().filter(|other| **other != name).for_each(|other| cluster.crash(other));
+            sleep_ms(100).await;
+        };
+        tokio::select! {
+            ended = leader.node().finish_upgrade() => panic!("it gave {ended:?}"),
+            () = isolate => cluster.crash(&name),
+        }
+        for other in cluster.names("c").iter().filter(|other| **other != name) {
+            assert!(cluster.change_binary(other, Level::ONE).await);
+        }
+        cluster.client.map("default").join([("a", Group::default())]).await.unwrap();
+
+        cluster.restart(&name).await;
+        assert_eq!(leader.disk.format(), Level::TWO);
+        eventually("it can go back", async || cluster.change_binary(&name, Level::ONE).await.then_some(()))
+            .await;
+        cluster.assert_replicas_agree("c").await;
+    });
+}
+
+#[test]
+fn a_level_2_command_is_refused_in_every_form_until_its_group_is_raised() {
+    simulate(4, async |world| {
+        let cluster = old_controller(&world, 1).await;
+        cluster.add_store(1, &[("a", 1)], 1).await;
+        upgrade_binaries(&cluster, "a").await;
+        cluster.redis().run("SET other 1").await;
+        let mut redis = cluster.connect("a1").unwrap();
+        let is_refused =
+            |reply: shardwright_testkit::Value| reply.error().unwrap().contains("upgrade finish");
+        assert!(
+            is_refused(redis.run("SETBIT k 7 1").await)
+                && is_refused(redis.run("ONCE c 1 SETBIT k 7 1").await)
+        );
+        redis.run("MULTI").await;
+        redis.run("SET k x").await;
+        assert!(is_refused(redis.run("GETBIT k 7").await));
+        assert!(redis.run("EXEC").await.error().unwrap().starts_with("EXECABORT"));
+        assert_eq!(redis.run("EXISTS k").await, ":0");
+
+        raise(&cluster, "a").await;
+        assert_eq!(redis.run("SETBIT k 7 1").await, ":0");
+        assert_eq!(redis.run("GET k").await, "$\\x01");
+    });
+}
+
+#[test]
+fn only_shards_without_level_2_data_go_to_a_level_1_group() {
+    simulate(5, async |world| {
+        let cluster = old_controller(&world, 1).await;
+        cluster.add_store(2, &[("a", 1), ("b", 1)], 1).await;
+        upgrade_binaries(&cluster, "a").await;
+        raise(&cluster, "a").await;
+        let map = cluster.client.map("kv");
+        let mut redis = cluster.redis();
+        let marked = map.locate("foo").await.unwrap().shard;
+        assert_ne!(map.locate("bar").await.unwrap().shard, marked);
+        redis.run("SETBIT foo 7 1").await;
+        redis.run("SET bar plain").await;
+
+        map.apply(shardwright_client::Batch::new().leave("a").join("b", Group::default())).await.unwrap();
+        sleep_ms(3000).await;
+        let status = map.status().await.unwrap();
+        assert_eq!(status.unsettled, [marked]);
+        assert!(status.verdict.contains("run `shardwright upgrade finish`"), "{}", status.verdict);
+        assert_eq!(redis.run("GETBIT foo 7").await, ":1");
+
+        upgrade_binaries(&cluster, "b").await;
+        raise(&cluster, "b").await;
+        map.settled().await.unwrap();
+        assert_eq!(redis.run("GETBIT foo 7").await, ":1");
+        assert_eq!(redis.run("GET bar").await, "$plain");
+    });
+}

@@ -1,4 +1,6 @@
-//! What happens to a group's shards when it stops answering, or is gone.
+//! What happens to a group's shards and hand-offs when the group stops answering, or is gone.
+//!
+//! A durable group that is only silent keeps its shards. A group loses them only when it is known to serve nothing.
 
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::Step;
@@ -11,9 +13,9 @@ use super::{
 /// What became of the shards that a departed group had.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Revoked {
-    /// Another group still had a frozen copy, and serves it again.
+    /// The previous holder still had the copy that it released, and is told to serve it again.
     pub recovered: Vec<Shard>,
-    /// Nobody has them now.
+    /// These now have no holder.
     pub lost: Vec<Shard>,
 }
 
@@ -22,8 +24,8 @@ impl Ledger {
         self.group(group).map_or_else(Vec::new, |group_state| group_state.shards.iter().copied().collect())
     }
 
-    /// Turns back the hand-offs to a durable group that has stopped answering, so that their holders serve.
-    /// What it holds stays with it.
+    /// Cancels or aborts the hand-offs to a durable group that has stopped answering, so that their holders go on
+    /// serving. The group keeps the shards that it holds.
     pub fn stop_waiting_for(&mut self, group: &Name, clock: &mut Clock) {
         for shard in self.shards_of(group) {
             self.update(shard, |entry| {
@@ -34,7 +36,8 @@ impl Ledger {
         }
     }
 
-    /// Takes everything from a group that certainly serves nothing, and forgives its drops.
+    /// Takes every shard from `group`, and withdraws all its orders, including its drops. The caller must know that the
+    /// group serves nothing.
     pub fn revoke_all(&mut self, group: &Name, clock: &mut Clock) -> Revoked {
         let mut revoked = Revoked::default();
         let durable = self.rules.durable;
@@ -54,19 +57,21 @@ impl Ledger {
 }
 
 impl Entry {
+    /// Takes `group` out of this entry, whether it is the holder, one end of the hand-off, or owes a drop.
     fn remove_group(&mut self, group: &Name, durable: bool, clock: &mut Clock) {
         let is_group = |name: &Option<Name>| name.as_ref() == Some(group);
         match self.handoff.clone() {
             Some(Handoff { step: Step::Acquire, epoch, from, to, .. }) if is_group(&to) => {
                 self.holder = None;
                 self.handoff = None;
-                // The old holder has not been told to drop, so it has the shard as it was released.
+                // The old holder has not been told to drop, so it still has the copy that it released.
                 if durable { self.regrant(from, clock) } else { self.order_drop(from, epoch, false, clock) }
             }
             Some(Handoff { step: Step::Acquire, from, .. }) if is_group(&from) => {
                 self.handoff.iter_mut().for_each(|handoff| handoff.from = None);
             }
-            // A lease's end is as good as a release. But a durable target may lack the last changes.
+            // In a leased map, a holder that is gone counts as having released. In a durable map it does not, because
+            // the target may lack the holder's last changes.
             Some(Handoff { step: Step::Release, epoch, from, to, .. }) if is_group(&from) && !durable => {
                 self.order(Step::Acquire, epoch, None, to, clock);
             }

@@ -1,41 +1,49 @@
-//! One shard's line in the ledger.
+//! The ledger's record of one shard: its holder, its hand-off, and the drops that groups owe for it.
+//!
+//! Orders are not stored separately: [`Entry::orders`] derives them from the hand-off and the pending drops. All times
+//! are the log's time, in Unix milliseconds.
 
 use shardwright_placement::Name;
 use shardwright_proto::{Error, FromWire, model::Step, stored};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Entry {
-    /// A copy of what the newest config says. It is not stored.
+    /// The group that the newest config names. It is copied from the config, and is not stored with the entry.
     pub target: Option<Name>,
     pub holder: Option<Grant>,
     pub handoff: Option<Handoff>,
     pub pending_drops: Vec<PendingDrop>,
     pub failure: Option<LastFailure>,
-    /// After a restore: its holder is not known for certain, so it does not move.
+    /// Set by a restore of a durable map. The holder is not known for certain, so the shard is not routed or moved.
+    /// Meanwhile `holder` is the best claim so far.
     pub unclaimed: bool,
 }
 
+/// A shard's holder, and the epoch at which it was given the shard.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Grant {
     pub group: Name,
     pub epoch: u64,
 }
 
-/// At the acquire step, `to` is already the holder.
+/// A hand-off in flight. At the acquire step, `to` is already the holder.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Handoff {
     pub step: Step,
     pub epoch: u64,
+    /// The group that gives the shard up. `None` if no group does, as when the shard had no holder.
     pub from: Option<Name>,
+    /// The group that takes the shard. `None` if the shard has no target, and is only released.
     pub to: Option<Name>,
     /// The number of this step's order.
     pub order: u64,
+    /// When this step was ordered.
     pub since: u64,
-    /// When a release is given up on, or zero.
+    /// When the hand-off is aborted if the release is still pending. Zero for no deadline.
     pub deadline: u64,
 }
 
-/// A drop that is owed.
+/// An order to delete a copy of the shard, which `group` has not yet acknowledged.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct PendingDrop {
     pub group: Name,
@@ -46,21 +54,23 @@ pub(crate) struct PendingDrop {
     pub staged: bool,
 }
 
-/// The last failure on the way to the target.
+/// The last step that failed while the shard was moving to its current target, and when to try again.
 pub(crate) type LastFailure = stored::shard::LastFailure;
 
 /// An order that has not been acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Order<'a> {
     pub group: &'a Name,
+    /// Higher for later orders, so a worker can use it as a cursor.
     pub number: u64,
     pub epoch: u64,
     pub step: Step,
+    /// The group at the other end of the hand-off.
     pub peer: Option<&'a Name>,
     pub since: u64,
 }
 
-/// The way that a waiting shard has to go: from its holder to its target.
+/// The (holder, target) of a shard whose hand-off is waiting to start.
 pub(super) type GroupPair = (Option<Name>, Option<Name>);
 
 impl Entry {
@@ -68,6 +78,7 @@ impl Entry {
         self.holder.as_ref().map(|grant| &grant.group)
     }
 
+    /// The shard's pending orders: the current step of its hand-off, and then its drops.
     pub fn orders(&self) -> impl Iterator<Item = Order<'_>> {
         let step =
             self.handoff.as_ref().and_then(|Handoff { step, epoch, from, to, order, since, .. }| {
@@ -95,12 +106,13 @@ impl Entry {
             && self.handoff.as_ref().is_none_or(|it| it.step == Step::Prepare)
     }
 
+    /// Whether the target holds the shard, no hand-off is in flight, and the only drops owed are of staged copies.
     pub fn is_settled(&self) -> bool {
         let owes = self.pending_drops.iter().any(|pending| !pending.staged);
         self.handoff.is_none() && self.holder_name() == self.target.as_ref() && !owes && !self.unclaimed
     }
 
-    /// Every group that holds, gives, takes or owes something here. A name may repeat.
+    /// The holder, both ends of the hand-off, and every group that owes a drop. A name may repeat.
     pub(super) fn groups(&self) -> impl Iterator<Item = &Name> {
         let ends = self.handoff.iter().flat_map(|handoff| handoff.from.iter().chain(&handoff.to));
         self.holder_name()
@@ -113,7 +125,7 @@ impl Entry {
         self.pending_drops.iter().any(|pending| Some(&pending.group) == self.target.as_ref())
     }
 
-    /// Its lane, if nothing about the shard itself keeps its hand-off from starting.
+    /// The shard's (holder, target), if it needs a hand-off and nothing in this entry keeps one from starting.
     pub(super) fn pair(&self) -> Option<GroupPair> {
         let idle = self.handoff.is_none() && !self.unclaimed && self.timer().is_none();
         let misplaced = self.holder_name() != self.target.as_ref();
@@ -121,7 +133,7 @@ impl Entry {
             .then(|| (self.holder_name().cloned(), self.target.clone()))
     }
 
-    /// When it next needs attention without any message having come.
+    /// When the shard's timer fires: the deadline of its release, or the time to retry a failed hand-off.
     pub fn timer(&self) -> Option<u64> {
         let time = match &self.handoff {
             Some(handoff) => handoff.deadline,

@@ -1,4 +1,6 @@
-//! One group's line in the ledger, with indexes of the shards that concern it.
+//! The ledger's record of one group, with indexes of the shards that concern it.
+//!
+//! Only `record` is stored. The weight comes from the config, and the indexes are rebuilt from the shards' entries.
 
 use imbl::{OrdMap, OrdSet};
 use shardwright_placement::{Name, Shard};
@@ -9,7 +11,8 @@ use shardwright_proto::{
 
 use super::entry::GroupPair;
 
-/// A group stays here, with its addresses, for as long as it is in the config, has a process, or holds or owes.
+/// The ledger keeps a group, with its addresses, for as long as the group is in the config, has a process attached or
+/// restarting, or has a part in any shard.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct GroupState {
     pub record: stored::GroupRecord,
@@ -19,11 +22,12 @@ pub(crate) struct GroupState {
     pub(super) orders: OrdMap<u64, Shard>,
     /// The shards that it holds, gives, takes or owes a drop for.
     pub(super) shards: OrdSet<Shard>,
-    /// Its hand-offs that count toward a cap, with the group at the other end.
+    /// Its hand-offs that have a source group, each with the group at the other end. Only these can count toward
+    /// `max_handoffs`.
     pub(super) in_flight: OrdMap<Shard, Option<Name>>,
-    /// How many shards are being granted to it with no source.
+    /// How many hand-offs to it have no source group.
     pub(super) grants: usize,
-    /// The shards that wait to leave it or to come to it.
+    /// The shards whose hand-off from it or to it is waiting to start, sorted by (holder, target) and then by shard.
     pub(super) waiting: OrdSet<(GroupPair, Shard)>,
 }
 
@@ -45,7 +49,7 @@ impl GroupState {
         }
     }
 
-    /// Whether it has a process that is not answering. A group that a script drives is never down.
+    /// Whether its process is silent or restarting. A group that a script drives has no process, so it is never down.
     pub fn is_down(&self) -> bool {
         matches!(self.health(), Health::Restarting | Health::Silent)
     }

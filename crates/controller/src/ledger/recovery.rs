@@ -1,4 +1,8 @@
-//! Starts a ledger from something other than its own history: an adopted assignment, or a backup.
+//! Starts a ledger from an adopted assignment, or from a backup.
+//!
+//! Shards may have moved since a backup was taken, so a restored ledger trusts none of its holders. A leased map grants
+//! nothing until the old leases have run out. A durable map marks every shard as unclaimed, and waits for each group to
+//! report the shards that it holds and their epochs. The claim with the highest epoch is the latest grant, so it wins.
 
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::Health;
@@ -30,7 +34,8 @@ impl Ledger {
             });
         }
         for (group, group_state) in before {
-            // A spare or a drained group may be gone for good. If it took shards later, they wait for its claim anyway.
+            // Do not wait for a spare or a drained group, which may be gone for good. If it took shards after the
+            // backup, they stay unclaimed until it reports them.
             let matters = group_state.has_shards() || group_state.weight > Some(0);
             let expected = durable && matters && group_state.health() != Health::Unattached;
             let session = clock.next();
@@ -44,11 +49,13 @@ impl Ledger {
         }
     }
 
+    /// The groups that have yet to report what they hold, after a restore.
     pub fn unreported(&self) -> impl Iterator<Item = &Name> {
         self.groups().filter(|(_, group_state)| group_state.record.unreported).map(|(group, _)| group)
     }
 
-    /// Takes a group's word for a shard whose holder is not known. The highest epoch wins.
+    /// Records a group's claim to an unclaimed shard, unless an earlier claim has an epoch at least as high. Returns
+    /// whether it was recorded.
     pub fn claim(&mut self, group: &Name, shard: Shard, epoch: u64) -> bool {
         self.update(shard, |entry| {
             let wins = entry.unclaimed && entry.holder.as_ref().is_none_or(|rival| rival.epoch < epoch);
@@ -74,7 +81,8 @@ impl Ledger {
         }
     }
 
-    /// Gives up on the shards assigned to `group` that nobody has claimed.
+    /// Stops waiting for a claim to the shards that are assigned to `group` and that no group has claimed. Returns
+    /// those shards, which start again empty.
     pub fn give_up_unclaimed(&mut self, group: &Name) -> Vec<Shard> {
         let orphaned =
             |entry: &Entry| entry.unclaimed && entry.holder.is_none() && entry.target.as_ref() == Some(group);

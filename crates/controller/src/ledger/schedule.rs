@@ -1,8 +1,8 @@
-//! Which waiting hand-offs start.
+//! Decides which waiting hand-offs start.
 //!
-//! They start in ascending shard order, as far as the caps allow. Waiting shards are indexed by lane, and only the
-//! lanes of groups that something happened to are looked at, so an acknowledgement costs the same however many
-//! shards wait.
+//! They start in ascending shard order, as far as each group's cap (`max_handoffs`) allows. Waiting shards are indexed
+//! by their (holder, target) pair, because whatever blocks one shard of a pair blocks them all. An advance looks only
+//! at the pairs of groups that have changed, so an acknowledgement costs the same however many shards wait.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,7 +18,8 @@ use super::{
     state::{Clock, Ledger},
 };
 
-/// Shards that nobody serves do not queue behind the cap. This only bounds a group's pending orders.
+/// Granting a shard that has no holder is exempt from `max_handoffs`, because nobody serves the shard while it waits.
+/// This much higher limit only bounds a group's pending orders.
 const MAX_GRANTS_IN_FLIGHT: usize = 4096;
 
 /// Why a hand-off cannot start.
@@ -35,11 +36,11 @@ pub(crate) enum Obstacle {
     AtCap(Name),
 }
 
-/// The hand-offs that count toward each group's cap, worked out once for each advance.
+/// How many hand-offs count toward each group's cap. It is a cache that lasts for one advance.
 type Loads = BTreeMap<Name, usize>;
 
 impl Ledger {
-    /// Fires due timers, starts every hand-off that can start, and forgets groups that are done.
+    /// Fires due timers, starts every hand-off that can start, and forgets groups that have left and have no process.
     pub fn advance(&mut self, clock: &mut Clock) {
         self.fire_timers(clock);
         let grants_blocked = !self.may_grant();
@@ -83,7 +84,7 @@ impl Ledger {
         }
     }
 
-    /// The lowest waiting shard of each of the group's lanes that could be open.
+    /// The lowest waiting shard of each of the group's pairs, leaving out the pairs that its cap blocks.
     fn first_of_each_pair(&self, group: &Name, loads: &mut Loads) -> Vec<(Shard, GroupPair)> {
         let Some(group_state) = self.group(group).filter(|group_state| !group_state.waiting.is_empty())
         else {
@@ -92,7 +93,7 @@ impl Ledger {
         let at_cap = self.is_at_cap(group, loads);
         let mut heads = Vec::new();
         let mut next = group_state.waiting.get_min();
-        // The lane with no source sorts first, and is the only one that the cap leaves open.
+        // The pair with no holder sorts first, and is the only one that the cap does not block.
         while let Some((pair, shard)) = next.filter(|(pair, _)| pair.0.is_none() || !at_cap) {
             heads.push((*shard, pair.clone()));
             next = group_state
@@ -140,13 +141,15 @@ impl Ledger {
         load >= self.rules.max_handoffs as usize
     }
 
-    /// A hand-off that waits on a silent group does not use up the cap of one that is known to be up.
+    /// Whether a hand-off between `group` and `other` counts toward the cap of `group`. It does not if `group` is up
+    /// and `other` is silent or restarting, so that a dead group cannot block a live one's other hand-offs.
     fn counts(&self, group: &Name, other: &Option<Name>) -> bool {
         let is_silent = |group_state: &GroupState| group_state.record.silent || group_state.record.restarting;
         !(other.as_ref().and_then(|other| self.group(other)).is_some_and(is_silent)
             && self.group(group).is_some_and(|group_state| group_state.health() == Health::Up))
     }
 
+    /// Whether a group can take part in a hand-off. A durable group needs no process, because a script may drive it.
     fn is_there(&self, group_state: &GroupState) -> bool {
         if self.rules.durable { !group_state.is_down() } else { group_state.health() == Health::Up }
     }
@@ -158,6 +161,7 @@ impl Ledger {
             .count()
     }
 
+    /// Whether shards with no holder may be granted now.
     pub(super) fn may_grant(&self) -> bool {
         let enough = self.rules.min_groups == 0 || self.groups_present() >= self.rules.min_groups as usize;
         enough && self.rules.no_grants_until == 0

@@ -1,4 +1,6 @@
-//! The ledger's tables, and the one way to change an entry, which keeps every index in step.
+//! The ledger's tables and indexes.
+//!
+//! Every change to an entry goes through `Ledger::update`, which keeps the indexes consistent with the entries.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +13,7 @@ use super::{
     group::GroupState,
 };
 
-/// The map's settings, as far as the ledger obeys them.
+/// The map's settings that the ledger uses.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Rules {
     pub durable: bool,
@@ -19,11 +21,11 @@ pub(crate) struct Rules {
     pub min_groups: u32,
     pub max_handoffs: u32,
     pub release_timeout_ms: u64,
-    /// Nothing is granted before this time. Zero for no such time.
+    /// No shard is granted before this time, because leases from before a restore may still run. Zero for no limit.
     pub no_grants_until: u64,
 }
 
-/// The log's time, and the controller's one rising counter.
+/// The log's time in Unix milliseconds, and the counter that all epochs, order numbers and sessions come from.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Clock {
     pub now: u64,
@@ -38,7 +40,7 @@ impl Clock {
     }
 }
 
-/// A clone is cheap, and shares its tables with the original.
+/// The holders, hand-offs and groups of one map. A clone is cheap, and shares its tables with the original.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Ledger {
     pub(super) rules: Rules,
@@ -53,6 +55,7 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
+    /// Rebuilds a ledger and its indexes from stored rows. `entries` must be in ascending shard order.
     pub fn load(
         rules: Rules,
         config: &Config,
@@ -117,7 +120,8 @@ impl Ledger {
         })
     }
 
-    /// How many shards `group` still matters to. What it only staged does not count.
+    /// How many shards `group` holds, is handing off or taking, or owes a drop for. Drops of staged copies do not
+    /// count.
     pub fn unfinished(&self, group: &Name) -> usize {
         let only_staged = |entry: &Entry| {
             entry.pending_drops.iter().any(|pending| pending.staged && pending.group == *group)
@@ -137,7 +141,7 @@ impl Ledger {
         })
     }
 
-    /// The same for parties.
+    /// The groups that differ from those of an earlier clone, as they were and as they are.
     pub fn groups_since<'a>(
         &'a self,
         earlier: &'a Self,
@@ -155,11 +159,12 @@ impl Ledger {
     pub fn update_group(&mut self, group: &Name, change: impl FnOnce(&mut stored::GroupRecord)) {
         let group_state = self.groups.entry(group.clone()).or_default();
         change(&mut group_state.record);
-        // Whether it answers decides which hand-offs count toward its partners' caps.
+        // The group's health decides whether its hand-offs count toward the caps of the groups at their other ends, so
+        // the next advance must look at those groups too.
         self.changed_groups.extend(group_state.in_flight.values().flatten().chain([group]).cloned());
     }
 
-    /// Takes in a new config's groups. Its moves come one by one, through `retarget`.
+    /// Records the groups that a new config adds, updates or removes. `follow` applies the config's moves.
     pub(super) fn update_membership(&mut self, delta: &Delta, clock: &mut Clock) {
         for (name, group) in delta.joined.iter().chain(&delta.updated) {
             let group_state = self.groups.entry(name.clone()).or_default();
@@ -175,6 +180,7 @@ impl Ledger {
         }
     }
 
+    /// Changes one shard's entry, and updates every index to match.
     pub(super) fn update<T>(&mut self, shard: Shard, change: impl FnOnce(&mut Entry) -> T) -> T {
         let old = self.entries.get(&shard).cloned().unwrap_or_default();
         let mut new = old.clone();
@@ -193,6 +199,7 @@ impl Ledger {
         result
     }
 
+    /// Adds `entry` to every index if `present`, and otherwise removes it from them.
     fn index(&mut self, shard: Shard, entry: &Entry, present: bool) {
         fn mark<T: Ord + Clone>(set: &mut OrdSet<T>, item: T, present: bool) {
             drop(if present { set.insert(item) } else { set.remove(&item) });
@@ -230,6 +237,7 @@ impl Ledger {
         }
     }
 
+    /// The group's state, created if need be, and marked for the next advance to look at.
     fn touch(&mut self, group: &Name) -> &mut GroupState {
         self.changed_groups.insert(group.clone());
         self.groups.entry(group.clone()).or_default()

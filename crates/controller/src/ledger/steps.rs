@@ -1,4 +1,6 @@
-//! How one shard's hand-off goes forward, and how it is turned back.
+//! How one shard's hand-off goes from step to step, and how it is turned back.
+//!
+//! To turn a hand-off back is to cancel its prepare or abort its release, so that the shard stays with its holder.
 
 use shardwright_placement::{Delta, Name, Shard};
 use shardwright_proto::model::Step;
@@ -12,6 +14,7 @@ const FIRST_RETRY_MS: u64 = 100;
 const LAST_RETRY_MS: u64 = 10_000;
 
 impl Entry {
+    /// Sets the hand-off to `step`, under a new order number. Ordering an acquire also makes `to` the holder.
     pub(super) fn order(
         &mut self,
         step: Step,
@@ -28,7 +31,7 @@ impl Entry {
         self.handoff = (step != Step::Acquire || handoff.to.is_some()).then_some(handoff);
     }
 
-    /// Has `group` serve the copy that it already has, at a new epoch.
+    /// Orders `group` to serve the copy that it already has, at a new epoch.
     pub(super) fn regrant(&mut self, group: Option<Name>, clock: &mut Clock) {
         self.order(Step::Acquire, clock.next(), None, group, clock);
     }
@@ -38,7 +41,7 @@ impl Entry {
         self.pending_drops.extend(group.map(pending));
     }
 
-    /// Cancels a prepare or aborts a release. From the acquire step there is no way back.
+    /// Cancels a prepare or aborts a release. It does nothing at the acquire step, when the target may be serving.
     pub(super) fn turn_back(&mut self, clock: &mut Clock) {
         let Some(handoff) = self.handoff.take_if(|handoff| handoff.step != Step::Acquire) else { return };
         self.order_drop(handoff.to, handoff.epoch, true, clock);
@@ -58,6 +61,7 @@ impl Entry {
         }
     }
 
+    /// Records that `group` has done `step`, and orders the next step.
     fn complete(&mut self, group: &Name, step: Step, clock: &mut Clock) {
         if step == Step::Drop {
             return self.pending_drops.retain(|pending| pending.group != *group);
@@ -72,7 +76,7 @@ impl Entry {
 }
 
 impl Ledger {
-    /// Follows the config to its next version.
+    /// Applies a new config version: updates groups and targets, and turns back hand-offs to former targets.
     pub fn follow(&mut self, delta: &Delta, clock: &mut Clock) {
         self.update_membership(delta, clock);
         for step in &delta.moves {
@@ -86,13 +90,13 @@ impl Ledger {
         }
     }
 
-    /// The group that has this very order pending.
+    /// The group that has a pending order for exactly this shard, epoch and step.
     pub fn addressee(&self, shard: Shard, epoch: u64, step: Step) -> Option<&Name> {
         let order = self.entry(shard)?.orders().find(|order| (order.epoch, order.step) == (epoch, step))?;
         Some(order.group)
     }
 
-    /// Takes an acknowledgement, unless its order is no longer pending. Tells whether it did.
+    /// Applies an acknowledgement. Returns false, and changes nothing, if its order is no longer pending.
     pub fn ack(
         &mut self,
         shard: Shard,
@@ -110,7 +114,7 @@ impl Ledger {
         true
     }
 
-    /// Gives a release a deadline if a process is to do it. A script takes as long as it takes.
+    /// Sets the deadline of a pending release, if the holder has a process attached. A script has no time limit.
     pub(super) fn time_release(&mut self, shard: Shard, clock: &Clock) {
         let release =
             self.entry(shard).and_then(|entry| entry.orders().find(|order| order.step == Step::Release));
@@ -125,6 +129,7 @@ impl Ledger {
         }
     }
 
+    /// Aborts the releases that are overdue, and lets failed hand-offs start again once their delay has passed.
     pub(super) fn fire_timers(&mut self, clock: &mut Clock) {
         while let Some(&(_, shard)) = self.timers.get_min().filter(|(time, _)| *time <= clock.now) {
             self.update(shard, |entry| {

@@ -1,4 +1,4 @@
-//! The ledger against a model of groups that obey it, over a network that loses, delays and repeats.
+//! Tests the ledger against a model of groups that obey it, over a network that loses, delays and repeats messages.
 
 use std::collections::BTreeMap;
 
@@ -135,7 +135,7 @@ impl Model {
         accepted
     }
 
-    /// Every group but `dead` does as it is told until there is nothing to do. Gives the orders.
+    /// Has every group but `dead` carry out its orders until none is left. Returns the orders that were carried out.
     fn run(&mut self, dead: &str) -> Vec<Message> {
         let mut done = Vec::new();
         while let Some(order) = self.pending().into_iter().find(|order| *order.0 != *dead) {

@@ -1,9 +1,23 @@
-//! When the leader last heard from each group. None of this is logged: only the conclusions are.
+//! The leader's lease timers: when it last heard from each group, and the report that the group last sent.
 //!
-//! Why a lease is safe:
-//! - A renewal succeeds only after a read barrier, so any later leader was elected after the worker sent it.
-//! - A new leader starts every lease afresh, so it ends none before the worker's own count has run out.
-//! - Once an expiry is decided, no renewal of that session succeeds in this term; in any other, the expiry is void.
+//! These live only in the leader's memory, so a renewal writes nothing to the log. The leader logs only its decisions,
+//! as lease events: a group has expired, has gone silent, or has been heard again. Each event names the group's
+//! session, a number that rises whenever a process attaches as the group or its attachment ends.
+//!
+//! # Why a lease is safe
+//!
+//! A worker in a leased map serves for nine tenths of a lease, counted from when it *sent* its last successful renewal
+//! or its attach. The controller must not give its shards away before then, and three rules ensure that:
+//!
+//! 1. The leader counts a whole lease from when it *handled* the renewal, which is later. The spare tenth covers clocks
+//!    that run at different rates.
+//! 2. A renewal succeeds only after a read barrier, so any later leader was elected after the worker sent it. A new
+//!    leader starts every timer from zero, so it too waits a whole lease from a later moment.
+//! 3. Once the leader has decided that a session has expired, it refuses that session's renewals for the rest of its
+//!    term, even before the event is applied. The state machine ignores the event if it is logged in another term, in
+//!    which the worker may have renewed, or if the group has a new session by then.
+//!
+//! A durable map does not rely on timing for safety, because a silent group keeps its shards.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -31,27 +45,34 @@ pub(super) struct Leases {
     pub reported: watch::Sender<()>,
 }
 
+/// The lease timers of one term.
 #[derive(Default)]
 struct Contacts {
     term: u64,
     /// By map number, and then by group.
     maps: BTreeMap<u64, BTreeMap<Name, Contact>>,
-    /// Counts reports. The term is in its high bits, so a cursor from an earlier leader is below all of them.
+    /// The number of the latest report. The term is in its high bits, so a cursor from an earlier leader is lower than
+    /// every report of this term.
     last_report: u64,
 }
 
+/// What the leader knows of one session of one group.
 struct Contact {
     session: u64,
+    /// When the lease timer last started.
     heard: Instant,
-    /// Whether the group itself was heard, rather than given a fresh start.
+    /// Whether a renewal started the timer. If false, the leader started it without hearing from the group.
     spoke: bool,
+    /// The leader has decided that the lease has expired, and refuses further renewals.
     expiring: bool,
     /// When a renewal last succeeded.
     renewed: Option<Instant>,
+    /// The group's latest report, and its number.
     report: Option<(u64, String)>,
 }
 
 impl Contacts {
+    /// Forgets every timer if `term` is new. Fails if `term` is older than the one that the timers belong to.
     fn enter(&mut self, term: u64) -> Result<(), NotLeader> {
         if term > self.term {
             *self = Self { term, maps: BTreeMap::new(), last_report: term << 32 };
@@ -59,7 +80,8 @@ impl Contacts {
         if term == self.term { Ok(()) } else { Err(NotLeader) }
     }
 
-    /// Callers may hold snapshots of different ages, so a contact only ever moves on to a later session.
+    /// The group's contact, with a new timer if its session is new. Callers may hold snapshots of different ages, so
+    /// this returns `None` for a session that is older than the contact's.
     fn contact(&mut self, map: &Map, group: &Name, group_state: &GroupState) -> Option<&mut Contact> {
         let session = group_state.record.session;
         let fresh = |report| Contact {
@@ -137,7 +159,8 @@ impl Leases {
         (newer.collect(), all.last_report)
     }
 
-    /// Starts every lease afresh: the leader was not listening, so silence proves nothing.
+    /// Restarts every lease timer. The leader calls this after an election or a stall, when a group may have sent
+    /// renewals that it could not receive.
     pub fn extend_all(&self) {
         let mut all = self.all.lock();
         for contact in all.maps.values_mut().flat_map(BTreeMap::values_mut) {
@@ -146,7 +169,8 @@ impl Leases {
         }
     }
 
-    /// What should be logged now. Whatever was decided and has not taken effect is decided again.
+    /// The lease events that the leader should propose now. An event is returned on every call until it has been
+    /// applied. This also forgets the timers of groups and maps that no longer exist.
     pub fn decide(&self, term: u64, state: &State) -> Vec<stored::LeaseEvents> {
         let mut all = self.all.lock();
         if all.enter(term).is_err() {
@@ -177,7 +201,7 @@ impl Leases {
                 events,
             }));
         }
-        // What is left belongs to maps that were deleted, or that are newer than `state`.
+        // The remaining timers belong to maps that were deleted, or that are newer than `state`. Keep the newer ones.
         kept.extend(all.maps.split_off(&(state.meta.counter + 1)));
         all.maps = kept;
         decided
@@ -196,7 +220,7 @@ impl Contact {
             self.expiring |= quiet_for(lease_ms);
             return self.expiring.then_some(Liveness::Expired);
         }
-        // A durable group keeps what it holds for ever. Only one with nothing is forgotten.
+        // A durable group never loses its shards to a timer. It expires only once it has left and holds nothing.
         match group_state.record.silent {
             _ if group_state.place() == Place::Left && quiet_for(lease_ms + map.info.grace_ms) => {
                 Some(Liveness::Expired)

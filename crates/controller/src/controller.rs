@@ -15,9 +15,9 @@ use crate::{
 
 /// The purpose that a controller's [`Settings`] must have.
 pub const PURPOSE: &str = "controller";
-/// A fitting size for a controller's log.
+/// The recommended size of a controller's log.
 pub const LOG_BYTES: u64 = 4 << 20;
-/// A fitting size for a controller's cache.
+/// The recommended size of a controller's cache.
 pub const CACHE_BYTES: u64 = 16 << 20;
 
 /// A controller node, without its socket: whoever starts it serves [`Controller::router`] and the node's peers.
@@ -27,7 +27,7 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// With no `tokens`, every caller is an administrator.
+    /// Starts a node on `disk`. With no `tokens`, every caller is an administrator.
     pub async fn start(
         host: &Host,
         settings: Settings,
@@ -41,8 +41,8 @@ impl Controller {
         Ok(Self { leading: host.task(lead(service.clone())), service })
     }
 
-    /// gRPC and HTTP. If `names` is given, requests must be addressed to an IP address or to one of those names,
-    /// which keeps a web page from reaching a loopback controller through a name of its own.
+    /// The gRPC and HTTP routes. If `names` is given, requests must be addressed to an IP address or to one of those
+    /// names. That keeps a web page from reaching a loopback controller by DNS rebinding.
     pub fn router(&self, names: Option<Vec<String>>) -> axum::Router {
         let guarded = http::api(self.service.clone()).merge(grpc::api(self.service.clone()));
         let open = http::open(self.service.clone()).merge(grpc::standard_services(self.service.clone()));
@@ -72,7 +72,8 @@ impl Controller {
     }
 }
 
-/// Makes a new controller's storage from an old one's. It issues no epoch again, and trusts no holder that it had.
+/// Makes a new controller's storage from an old one's. The new controller never reissues an epoch, and forgets the
+/// recorded holders, which may have changed since.
 pub fn restore(restore: Restore) -> Result<(), Fault> {
     restore.run(ControllerMachine::new(Arc::default()), mark_restored)
 }

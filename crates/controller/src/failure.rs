@@ -8,7 +8,7 @@ use shardwright_replica::{NotLeader, WriteError};
 
 #[derive(Debug)]
 pub(crate) enum Failure {
-    /// The caller gets this. In the machine, every replica reaches the same one.
+    /// An error to return to the caller. If the state machine refuses a command, every replica does so identically.
     Refused(Error),
     /// Nothing was done, and the leader should be asked.
     NotLeader,

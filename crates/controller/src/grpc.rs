@@ -1,4 +1,4 @@
-//! The gRPC face of the service.
+//! The gRPC API. Each method passes its request to `service`.
 
 use std::sync::Arc;
 
@@ -54,6 +54,7 @@ pub(crate) fn standard_services(service: Arc<Service>) -> Router {
         .merge(route(reflection().build_v1alpha().expect(built)))
 }
 
+/// Separates a request into its message and the caller that the middleware authenticated.
 fn split<T>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
     let caller =

@@ -1,11 +1,12 @@
-//! The shard controller.
+//! The shard controller: a Raft cluster that assigns shards to groups, and moves them from one group to another.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `ledger` | who holds each shard, and the hand-offs between holders; pure |
+//! | `ledger` | records who holds each shard, and runs the hand-offs between holders; pure |
 //! | `machine` | the replicated state: maps, history, ledgers and retry records |
-//! | `service` | each request, once: authorises it, finds the leader, reads or proposes; and the leader's leases |
-//! | `grpc`, `http` | two thin faces of `service`, on one port |
+//! | `service` | authorises each request, finds the leader, and reads or proposes; also times the leases |
+//! | `grpc`, `http` | translate each protocol to calls on `service`; they share one port |
+//! | `middleware` | checks each request's origin and token, and bounds its memory |
 
 mod controller;
 mod failure;

@@ -1,5 +1,5 @@
-//! What every request passes before it is routed: origin checks, authentication, and bounds on the memory of
-//! its body and its reply.
+//! The checks that run before a request's handler: its origin, its token, and bounds on the memory of its body and its
+//! reply.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -23,13 +23,13 @@ use tokio::{
 
 use crate::{http::Refused, service::Service};
 
-/// Bodies beyond their first few kilobytes share this much memory.
+/// The memory that all request bodies share. A body of up to `FREE_BODY_BYTES` does not count.
 const BODY_BUDGET_BYTES: usize = 192 << 20;
 const FREE_BODY_BYTES: usize = 16 << 10;
-/// The same for replies that their clients have not taken yet.
+/// The memory that all replies share until their clients have read them.
 const REPLY_BUDGET_BYTES: usize = 256 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-/// Counts long polls, and so allows for the most groups that a map can have.
+/// The limit on requests in flight. Long polls count, so it must allow for the most groups that a map can have.
 const MAX_REQUESTS: usize = 150_000;
 
 struct Middleware {
@@ -115,8 +115,8 @@ impl AsRef<[u8]> for Unsent {
     }
 }
 
-/// A large reply breaks off when the budget is spent. It is too late for `overloaded`, which promises that nothing
-/// was changed.
+/// Counts a large reply against `budget`, and breaks the reply off if the budget is spent. It cannot answer
+/// `overloaded` instead: that code promises that nothing was changed, and the request has already run.
 fn metered(body: Body, budget: &Arc<Semaphore>) -> Body {
     if body.size_hint().upper().is_some_and(|bytes| bytes <= FREE_BODY_BYTES as u64) {
         return body;
@@ -170,6 +170,7 @@ impl Middleware {
             .with_help("use its IP address or its --advertise name, or give it a token"))
     }
 
+    /// Reads a whole body into memory. The permit is the body's share of the budget.
     async fn read(
         &self,
         headers: &HeaderMap,

@@ -1,4 +1,5 @@
-//! From HTTP requests to the service's, and from its results to responses. Every failure is the API's JSON error.
+//! Turns HTTP requests into the service's requests, and its results into responses. Every failure is sent as the API's
+//! JSON error.
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -20,7 +21,7 @@ use utoipa::ToSchema;
 
 use crate::service::{Handle, Service};
 
-/// A message may quote the request, which may be megabytes long.
+/// Error messages are cut to this length, because they may quote a request that is megabytes long.
 const MAX_MESSAGE_CHARS: usize = 400;
 
 /// A failure, as a response.
@@ -58,7 +59,7 @@ fn invalid(what: &str, cause: impl ToString) -> Refused {
     )
 }
 
-/// The service, as this request's caller may use it.
+/// What a handler needs to call the service: the authenticated caller, and the values of the request's headers.
 pub(super) struct Api {
     pub service: Arc<Service>,
     pub caller: Caller,

@@ -14,7 +14,8 @@ use utoipa::{IntoParams, ToSchema};
 use super::extract::{Api, Body, NoBody, NoParams, Path, Query, Refused, Reply, data, events};
 use crate::service;
 
-/// serde cannot flatten a struct into one that refuses unknown fields.
+/// Declares request bodies that include the map's settings. It is a macro because serde cannot flatten a struct into
+/// one that refuses unknown fields.
 macro_rules! with_settings {
     ($($name:ident { $($fields:tt)* })*) => {$(
         #[derive(Deserialize, ToSchema)]

@@ -1,4 +1,5 @@
-//! The HTTP face of the service. Each route is declared once, with the attribute that also documents it.
+//! The HTTP API, which passes each request to `service`. The attribute on a handler declares its route and also
+//! documents it in OpenAPI.
 
 mod bodies;
 mod configs;

@@ -98,7 +98,7 @@ async fn metrics(api: Api) -> Result<impl IntoResponse, Refused> {
     Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], api.service.metrics.render(&api.service.state)))
 }
 
-/// The generated document, and what all routes have in common.
+/// The OpenAPI document: what utoipa generates, plus the security, errors and parameters that all routes share.
 fn document() -> Value {
     let mut document = json!(Document::openapi());
     document["components"]["securitySchemes"] = json!({ "token": { "type": "http", "scheme": "bearer" } });

@@ -1,4 +1,6 @@
-//! From a logged command to its reply.
+//! Applies a logged command, and produces its reply.
+//!
+//! The result may depend only on the rows, the command and its stamp, so that every replica reaches the same one.
 
 use std::{io, sync::Arc};
 
@@ -21,7 +23,8 @@ use super::{
 };
 use crate::failure::{Failure, Result};
 
-/// An operation that may visit every shard of a map larger than this leaves the threads that carry heartbeats.
+/// A batch that may visit every shard of a map larger than this runs as blocking work, so that it does not delay Raft's
+/// heartbeats.
 const HEAVY_SHARDS: u32 = 4096;
 
 pub(crate) struct ControllerMachine {
@@ -93,14 +96,14 @@ pub(crate) fn preview(snapshot: &Snapshot, level: Level, operation: Kind) -> io:
     to_reply(Executor { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.execute(operation))
 }
 
-/// Flags rows that came from a backup, so that the first command distrusts them.
+/// Marks the rows as restored from a backup, so that the first command forgets the holders that they record.
 pub(crate) fn mark_restored(txn: &mut Txn) -> io::Result<()> {
     let meta: stored::Meta = decode(txn.get(keys::META)?.unwrap_or_default())?;
     txn.put(keys::META, stored::Meta { restored: true, ..meta }.encode_to_vec());
     Ok(())
 }
 
-/// Sorts a result into a reply, which every replica agrees on, or a fault of this node.
+/// Turns a success or a refusal into a reply, which every replica agrees on. `Err` is a fault of this node alone.
 fn to_reply(result: Result<Bytes>) -> io::Result<stored::Reply> {
     match result {
         Ok(reply) => Ok(stored::Reply { result: Some(stored::reply::Result::Done(reply)) }),
@@ -121,6 +124,7 @@ impl Executor<'_> {
         to_reply(if self.is_heavy(&kind) { blocking(|| self.execute(kind)) } else { self.execute(kind) })
     }
 
+    /// Whether the operation may be slow enough that it should run as blocking work.
     fn is_heavy(&self, kind: &Kind) -> bool {
         use shardwright_proto::v1::change::Kind::Move;
         let map = match kind {
@@ -153,6 +157,7 @@ impl Executor<'_> {
         }
     }
 
+    /// Fires the ledger timers that are due, and deletes some garbage.
     fn tick(&mut self) -> Result<()> {
         let now = self.stamp.unix_millis;
         let due =

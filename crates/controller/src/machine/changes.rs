@@ -91,7 +91,7 @@ impl Executor<'_> {
                     )
                     .into());
             }
-            // Before the old config is read, so that a batch cannot make the node read many.
+            // Refused before the old config is read, so that one batch cannot make the node rebuild many configs.
             Kind::Revert(_) if changes.iter().any(|change| matches!(change, Change::Revert(_))) => {
                 return Err(map.error(Code::Invalid, Refusal::RevertedTwice).into());
             }
@@ -100,7 +100,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Notes an operator's Leave of a group that is out of the config for now, so that it does not come back.
+    /// Records an operator's Leave of a group that has already dropped out of the config, such as by a lease expiry.
+    /// That keeps its worker from joining again when it resumes.
     fn dismiss(&self, edit: &mut Edit, group: &Name, strict: bool) -> Result<()> {
         if edit.former(self.txn, group)?.is_some() {
             edit.update_former(self.txn, group, |former| (former.dismissed, former.drained) = (true, false))?;
@@ -122,6 +123,7 @@ impl Executor<'_> {
         error.with_help(format!("add `--map {}`", other.name))
     }
 
+    /// Refuses a group that has a process in some other map, because the operator probably named the wrong map.
     fn check_not_registered(&self, map: &Map, group: &Name) -> std::result::Result<(), Error> {
         let has_it =
             |other: &Map| other.ledger.group(group).is_some_and(|it| it.health() != Health::Unattached);
@@ -137,7 +139,7 @@ impl Executor<'_> {
     }
 }
 
-/// In a durable map, a shard that has a holder must always have somewhere to go.
+/// Refuses a plan that would leave a durable map's shard with data but no target.
 pub(super) fn check_data_keeps_a_target(map: &Map, plan: &Plan) -> std::result::Result<(), Error> {
     let has_data =
         |shard| map.ledger.entry(shard).is_some_and(|entry| entry.holder.is_some() || entry.unclaimed);

@@ -1,4 +1,7 @@
-//! One operation's changes to one map: gathered on a clone, and written only when it has succeeded.
+//! One operation's changes to one map.
+//!
+//! They are made on a clone of the map, and written to the rows only by `Executor::save`. So an operation that is
+//! refused part of the way through changes nothing.
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
@@ -29,6 +32,7 @@ pub(super) struct Executor<'a> {
     pub nonce: u64,
 }
 
+/// A working copy of one map, with the history events and former-group records that saving it will write.
 pub(super) struct Edit {
     pub map: Map,
     pub clock: Clock,
@@ -39,7 +43,7 @@ pub(super) struct Edit {
 }
 
 impl Executor<'_> {
-    /// Random, and never zero.
+    /// An id that is random and never zero. It comes from the command's nonce, so every replica gets the same one.
     pub fn random_id(&self) -> u64 {
         (self.nonce & JSON_SAFE).max(1)
     }
@@ -59,7 +63,8 @@ impl Executor<'_> {
         }
     }
 
-    /// Starts whatever hand-offs the edit made possible, and writes it all down.
+    /// Starts the hand-offs that the edit made possible, writes the rows that changed, and puts the new map in the
+    /// state.
     pub fn save(&mut self, edit: Edit) -> Arc<Map> {
         let Edit { mut map, mut clock, before, events, former, .. } = edit;
         if map.no_grants_until <= clock.now {
@@ -156,6 +161,7 @@ impl Edit {
     }
 }
 
+/// Turns the planner's refusal into an API error, with a suggestion of what to do.
 fn explain(map: &Map, refusal: &Refusal) -> Error {
     let flag = map.flag();
     let (code, help) = match refusal {

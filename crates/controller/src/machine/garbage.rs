@@ -1,4 +1,4 @@
-//! Deletes compacted history and deleted maps in the background, so that no one entry is slow to apply.
+//! Deletes the rows of compacted history and deleted maps a chunk at a time, so that no log entry is slow to apply.
 
 use std::io;
 
@@ -17,6 +17,7 @@ pub(super) fn discard(txn: &mut Txn, meta: &mut stored::Meta, start: Vec<u8>, en
     meta.garbage_end += 1;
 }
 
+/// Deletes up to about `SWEEP_BYTES` of the oldest queued range.
 pub(super) fn sweep(txn: &mut Txn, meta: &mut stored::Meta) -> io::Result<()> {
     let key = keys::garbage(meta.garbage_start);
     let Some(mut garbage) = txn.get(&key)?.map(decode::<stored::Garbage>).transpose()? else { return Ok(()) };

@@ -1,8 +1,8 @@
-//! A map's versions on disk: one event each, and now and then a whole config.
+//! Stores a map's versions: an event with the delta of each version, and now and then a checkpoint of the whole config.
 //!
-//! A checkpoint is written once the events since the last one are as large as it would be. So checkpoints at most
-//! double what a change costs, and rebuilding any version reads at most two configs' worth, however long the
-//! history is.
+//! A checkpoint is written once the events since the last one add up to the size of the config. So checkpoints at most
+//! double what a change costs, and rebuilding any version reads at most two configs' worth, however long the history
+//! is.
 
 use std::io;
 
@@ -38,7 +38,8 @@ pub(super) fn checkpoint(txn: &mut Txn, map: &Map, config: &Config, version: u64
     txn.put(keys::checkpoint(map.number, version), pack_config(config, version, 0).encode_to_vec());
 }
 
-/// Reads a version that is known to be kept.
+/// Rebuilds a version from the latest checkpoint at or before it, and the events since. The caller must know that the
+/// version exists and has not been compacted.
 pub(super) fn rebuild(rows: &dyn Rows, map: &Map, version: u64) -> io::Result<Config> {
     let end = prefix_end(&keys::row(map.number, RowKind::Checkpoints, &[]));
     let (mut at, mut config) = match rows.scan(&keys::checkpoint(map.number, version), &end).next() {

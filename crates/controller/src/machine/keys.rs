@@ -1,32 +1,34 @@
-//! Where everything is stored. Numbers are big-endian, so that keys sort as they do.
+//! The keys of the controller's rows. Numbers are big-endian, so that keys sort in numeric order.
+//!
+//! Each comment says what follows the prefix in the key, and which protobuf message the row holds.
 
 use shardwright_placement::Shard;
 
-/// `Meta`.
+/// The whole key. Holds `Meta`.
 pub(super) const META: &[u8] = &[1];
-/// Then the name: `Map`.
+/// Followed by the map's name. Holds `Map`.
 pub(super) const MAPS: &[u8] = &[2];
-/// Then the map's number and a [`RowKind`].
+/// Followed by the map's number and a [`RowKind`].
 const MAP_ROWS: &[u8] = &[3];
-/// Then the client's id: `Retry`.
+/// Followed by the client's id. Holds `Retry`.
 const RETRIES: &[u8] = &[4];
-/// Then a time and the client's id: nothing. There is one for each `Retry`, at or before its expiry.
+/// Followed by a time and the client's id. Holds nothing. Each `Retry` has one, timed at or before its expiry.
 pub(super) const RETRY_EXPIRIES: &[u8] = &[5];
-/// Then a number: `Garbage`.
+/// Followed by a position in the queue of garbage. Holds `Garbage`.
 const GARBAGE: &[u8] = &[6];
 
 /// The kinds of row that a map has.
 #[derive(Clone, Copy)]
 pub(super) enum RowKind {
-    /// By version, inverted so that a forward scan finds the latest at or before a version: `Config`.
+    /// Followed by the version, inverted so that a forward scan finds the latest at or before it. Holds `Config`.
     Checkpoints = 1,
-    /// By version: `Event`.
+    /// Followed by the version. Holds `Event`.
     Events = 2,
-    /// By shard: `Shard`.
+    /// Followed by the shard. Holds `Shard`.
     Shards = 3,
-    /// By group: `GroupState`.
+    /// Followed by the group's name. Holds `GroupRecord`.
     Groups = 4,
-    /// By group: `FormerGroup`.
+    /// Followed by the group's name. Holds `FormerGroup`.
     FormerGroup = 5,
 }
 

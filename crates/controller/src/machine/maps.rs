@@ -1,4 +1,4 @@
-//! A map's life: creation, settings, compaction, restoration and deletion.
+//! Creates, configures, compacts, restores and deletes maps.
 
 use std::{ops::RangeInclusive, sync::Arc};
 
@@ -18,7 +18,8 @@ const MAX_MAPS: usize = 4096;
 const DAY_MS: u64 = 86_400_000;
 
 impl Executor<'_> {
-    /// Does what a controller's first command, or its first since a restore, has to do before anything else.
+    /// Runs before a new controller's first command, to create the default map, and before the first command after a
+    /// restore, to reset every map.
     pub fn make_ready(&mut self) -> Result<()> {
         if self.state.meta.generation == 0 {
             self.create_map(v1::CreateMapRequest {
@@ -28,7 +29,8 @@ impl Executor<'_> {
             })?;
         }
         if std::mem::take(&mut self.state.meta.restored) {
-            // Nobody knows how far the lost history counted, but it was by less than one a microsecond.
+            // Skip every number that the old controller may have issued after the backup. It issued fewer than one a
+            // microsecond, so the time in microseconds is above them all.
             self.state.meta.counter = self.state.meta.counter.max(self.stamp.unix_millis * 1000);
             for map in self.state.maps.values().cloned().collect::<Vec<_>>() {
                 self.restore(map);
@@ -37,6 +39,7 @@ impl Executor<'_> {
         Ok(())
     }
 
+    /// Starts a new generation of a restored map, and forgets its holders. A leased map also waits out the old leases.
     fn restore(&mut self, map: Arc<Map>) {
         let mut edit = self.edit_from(map);
         let map = &mut edit.map;
@@ -95,7 +98,7 @@ impl Executor<'_> {
                 ))
                 .into());
             }
-            // Joined first, because that is where groups are checked against the limits.
+            // Plan a Join of the groups and discard it, because only a Join checks groups against the limits.
             let adopted = unpack_config(from)?;
             let joins = adopted.groups().map(|(name, group)| Change::Join(name.clone(), group.clone()));
             edit.plan(&joins.collect::<Vec<_>>())?;
@@ -168,6 +171,7 @@ fn configure(info: &mut v1::Map, settings: v1::MapSettings) -> std::result::Resu
     Ok(())
 }
 
+/// Stores `value` in `field` if it is given, and refuses it if it is outside `range`.
 fn within<T>(
     name: &str,
     value: Option<T>,

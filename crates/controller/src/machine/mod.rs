@@ -1,8 +1,9 @@
 //! The controller's state machine.
 //!
-//! Rows are the truth. [`State`] is what requests need of them, in memory: each map's newest config and its ledger.
-//! It is made of persistent structures, so each applied batch publishes a [`Snapshot`] for the price of a few
-//! pointers, and readers never wait for the writer.
+//! All replicated state is stored as rows of an ordered key-value table. [`State`] is an in-memory copy of the part
+//! that requests need, and can always be rebuilt from the rows: each map's newest config, and its ledger (the record of
+//! who holds each shard). It is made of persistent data structures, so publishing a [`Snapshot`] after each applied
+//! batch copies only a few pointers, and readers never wait for the writer.
 //!
 //! An operation edits a clone of its map, and writes rows only once nothing can refuse it any more. A dry run is
 //! the same code on a snapshot, with the writes thrown away.

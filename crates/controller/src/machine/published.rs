@@ -1,4 +1,4 @@
-//! How readers see the machine: the latest snapshot, and a way to wait for the part that they care about.
+//! How readers see the state machine: they take the latest snapshot, and can wait for a map or a group to change.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,6 +17,7 @@ pub(crate) struct Snapshot {
     pub unix_millis: u64,
 }
 
+/// A part of the state that a reader can wait on.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
     Map(Name),
@@ -32,7 +33,7 @@ pub(crate) struct Published {
 #[derive(Default)]
 struct Topics {
     senders: BTreeMap<Topic, watch::Sender<()>>,
-    /// The count at which those that nobody waits on are next cleared out.
+    /// When there are this many senders, those with no receiver are removed.
     prune_at: usize,
 }
 
@@ -49,7 +50,7 @@ impl Published {
         self.latest.read().clone()
     }
 
-    /// Subscribe first and read `latest` second, and no change is missed.
+    /// Signals each change to `topic`. To miss no change, subscribe before calling `latest`.
     pub fn subscribe(&self, topic: Topic) -> watch::Receiver<()> {
         let mut topics = self.topics.lock();
         if topics.senders.len() >= topics.prune_at {
@@ -59,7 +60,7 @@ impl Published {
         topics.senders.entry(topic).or_default().subscribe()
     }
 
-    /// Replaces the snapshot, and wakes those who wait on what differs.
+    /// Replaces the snapshot, and wakes the subscribers of each topic that changed.
     pub(super) fn replace(&self, next: Snapshot) {
         let next = Arc::new(next);
         let last = std::mem::replace(&mut *self.latest.write(), next.clone());

@@ -1,4 +1,4 @@
-//! Exactly once: each client's latest request number, and the reply that it got.
+//! Makes a retried write run only once, by recording each client's latest request number and the reply that it got.
 //!
 //! Records expire by the log's time, long after any client has stopped retrying. A full table refuses new clients
 //! and never evicts, because evicting could run a request twice.
@@ -18,8 +18,9 @@ const MAX_RECORDS: u64 = 2_000_000;
 /// More than a command can add, so that expiry keeps up.
 const EXPIRIES_PER_COMMAND: usize = 8;
 
+/// Whether a request should run. If not, `Answer` holds the reply to its first attempt, or a refusal.
 pub(super) enum Seen {
-    /// Executor it. Tells whether the client has a record.
+    /// The request has not run, so the caller should run it. `known` is whether the client already has a record.
     New {
         known: bool,
     },
@@ -67,12 +68,13 @@ pub(super) fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now:
     meta.retry_records += 1;
 }
 
+/// Deletes a few expired records. If a client has written since its expiry was scheduled, the expiry is put off.
 pub(super) fn expire(txn: &mut Txn, meta: &mut stored::Meta, now: u64) -> io::Result<()> {
     for _ in 0..EXPIRIES_PER_COMMAND {
         if meta.retry_records == 0 || meta.next_retry_expiry > now {
             break;
         }
-        // Starting from the last expiry skips the tombstones of all before it.
+        // Scanning from the last expiry time skips the tombstones of the rows that were deleted before it.
         let start = keys::retry_expiry(meta.next_retry_expiry, &[]);
         let end = prefix_end(keys::RETRY_EXPIRIES);
         let Some((key, _)) = txn.scan(&start, &end).next().transpose()? else { break };

@@ -24,9 +24,11 @@ pub(crate) struct Map {
     pub name: Name,
     pub mode: Mode,
     pub info: v1::Map,
-    /// The prefix of its rows. A map that is deleted and made again has another.
+    /// Identifies the map in the keys of its rows. A map that is deleted and created again gets a new number.
     pub number: u64,
+    /// The size of the history events since the last checkpoint.
     pub(super) replay_bytes: u64,
+    /// After a restore, a leased map grants no shard before this time. Zero for no limit.
     pub(super) no_grants_until: u64,
     pub config: Config,
     /// Empty in a table map.
@@ -154,7 +156,7 @@ impl Map {
             .with_help("make another with `shardwright map create NAME --shards N --mode leased`"))
     }
 
-    /// The group, if `incarnation` is its process.
+    /// The group's state, if `incarnation` is the id of its attached process. Otherwise the error is `lease_lost`.
     pub fn attached(&self, group: &str, incarnation: u64) -> Result<&GroupState, Error> {
         self.check_has_handoffs()?;
         let group = Name::new(group)?;

@@ -1,4 +1,4 @@
-//! Commands that no well-behaved leader would propose at that moment.
+//! Applies stale and random commands, which a well-behaved leader would not propose, and checks that they do no harm.
 
 use std::sync::Arc;
 

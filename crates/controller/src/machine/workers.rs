@@ -1,4 +1,7 @@
-//! What workers do to a map (attach, acknowledge, detach), and what is done about those that stop.
+//! The logged operations of the worker protocol (attach, acknowledge, detach), and those that deal with a worker that
+//! has stopped (lease events, abandon). The `ledger` module defines incarnation, session, order and place.
+//!
+//! A group has at most one incarnation at a time. While it has one, no other caller can acknowledge its orders.
 
 use shardwright_placement::{Change, Group, Name};
 use shardwright_proto::{
@@ -18,6 +21,8 @@ const MAX_IDENTITY_BYTES: usize = 128;
 const MAX_ERROR_CHARS: usize = 500;
 
 impl Executor<'_> {
+    /// Makes the caller the group's process, with a new incarnation and session. In a leased map this also joins the
+    /// group to the config.
     pub fn attach(&mut self, request: v1::AttachRequest) -> Result<v1::Attachment> {
         let mut edit = self.edit(&request.map)?;
         edit.map.check_has_handoffs()?;
@@ -40,7 +45,8 @@ impl Executor<'_> {
                 let weight = if former.drained { 0 } else { asked };
                 Change::Join(group.clone(), Group::new(request.servers.clone()).with_weight(weight))
             }),
-            // What an operator set stands, until the worker asks for something new. A drain stands even then.
+            // A weight that an operator set stays until the worker asks for a different weight than it did before. An
+            // operator's drain stays even then.
             Some(listed) => {
                 let asks_anew =
                     asked_before.is_some_and(|before| before != asked && (listed.weight > 0 || before == 0));
@@ -101,6 +107,7 @@ impl Executor<'_> {
         for v1::Ack { shard, epoch, step, error } in &request.acks {
             let step = Step::from_wire(*step)?;
             map.check_shard(*shard)?;
+            // An acquire at epoch 0 answers no order. It is how a script claims a shard after a restore.
             if let (Some(group), 0, Step::Acquire) = (&speaker, epoch, step) {
                 let wins = map.ledger.group(group).is_some() && map.ledger.claim(group, *shard, clock.next());
                 accepted = accepted + u32::from(wins);
@@ -129,6 +136,8 @@ impl Executor<'_> {
         Ok(v1::Acked { accepted, ignored: request.acks.len() as u32 - accepted })
     }
 
+    /// With `restart`, ends the incarnation and keeps the group's assignment. Without it, takes the group out of the
+    /// config, and ends the incarnation only if the group has nothing left to hand off.
     pub fn detach(&mut self, request: v1::DetachRequest) -> Result<v1::Standing> {
         let mut edit = self.edit(&request.map)?;
         edit.map.attached(&request.group, request.incarnation)?;
@@ -165,7 +174,8 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Acts on what a leader concluded, if it did so in this very term and about these very sessions.
+    /// Applies the leader's decisions that groups have expired, gone silent or been heard again. It ignores a decision
+    /// from another term, or about another session, because the group may have renewed or attached since.
     pub fn apply_lease_events(&mut self, request: stored::LeaseEvents) -> Result<()> {
         if request.term != self.stamp.term {
             return Ok(());
@@ -202,6 +212,8 @@ impl Executor<'_> {
         Ok(())
     }
 
+    /// Removes a durable group for good, and bans its data from attaching again. Without `accept_data_loss`, it only
+    /// reports what would be lost.
     pub fn abandon(&mut self, request: v1::AbandonRequest) -> Result<v1::Abandoned> {
         let mut edit = self.edit(&request.map)?;
         let group = Name::new(&request.group)?;
@@ -238,6 +250,7 @@ impl Executor<'_> {
 }
 
 impl Edit {
+    /// Ends the group's incarnation, and takes a new session number so that lease events about the old one are ignored.
     fn end_session(&mut self, group: &Name, restarting: bool) {
         let session = self.clock.next();
         self.map.ledger.update_group(group, |record| {
@@ -250,6 +263,8 @@ impl Edit {
     }
 }
 
+/// Refuses a process whose data is not the group's current data, or whose group already has a live process. In a
+/// durable map, a process with the same data may replace a live one.
 fn check_may_attach(
     edit: &Edit,
     group: &Name,

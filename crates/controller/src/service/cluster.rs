@@ -1,4 +1,4 @@
-//! The controller's own nodes.
+//! Requests about the controller's own Raft cluster: members, upgrades, audits and backups.
 
 use futures::Stream;
 use shardwright_proto::{
@@ -23,7 +23,7 @@ impl Handle for ClusterRequest {
         Need::AnyToken
     }
 
-    /// With no leader, a node's own view is the best there is, and is just what an operator needs then.
+    /// With no leader, a node answers from its own view, because that is when an operator most needs an answer.
     fn answer_anywhere(&self, service: &Service) -> Option<Result<Cluster>> {
         let leaderless = service.node().status().leader.is_none();
         leaderless.then(|| Ok(api::describe(service.node())))

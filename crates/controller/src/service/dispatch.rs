@@ -1,4 +1,6 @@
-//! Gets a request to where it can be answered: here if this node leads, and otherwise at the leader.
+//! Authorises a request and decides where it is answered: here if this node can, and otherwise at the leader.
+//!
+//! A request is forwarded at most one hop. It is tried again only after `NotLeader`, which means that nothing was done.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! What the leader does unasked: it ends leases, notes silent groups, and moves the log's time on for timers.
+//! The leader's background loop. It proposes lease events for groups that have expired, gone silent or come back. It
+//! also proposes ticks, which advance the log's time so that timers fire and garbage is deleted.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,6 +13,7 @@ const INTERVAL: Duration = Duration::from_millis(50);
 /// A round that comes this late means that the node was stopped or starved, and may have missed renewals.
 const STALL: Duration = Duration::from_secs(1);
 
+/// Runs the loop in each term that this node leads. It never returns.
 pub(crate) async fn lead(service: Arc<Service>) {
     loop {
         service.node().watch_status().wait_for(|status| status.is_leader()).await.ok();

@@ -25,7 +25,7 @@ impl Metrics {
         self.requests.get_or_create(&[("method", method), ("code", code)]).inc();
     }
 
-    /// The metrics in the text format. Those of maps come from the leader alone, so sums over nodes are right.
+    /// The metrics in Prometheus's text format. Only the leader reports those of maps, so a sum over nodes is right.
     pub fn render(&self, state: &ReplicatedState) -> String {
         let mut registry = Registry::with_prefix("shardwright");
         state.replica.register_metrics(&mut registry);

@@ -1,4 +1,4 @@
-//! The one implementation of each request, under both gRPC and HTTP.
+//! Answers each API request. gRPC and HTTP both call this one implementation.
 
 mod cluster;
 mod dispatch;

@@ -21,7 +21,8 @@ const MAX_PAGE_EVENTS: usize = 1000;
 const MAX_PAGE_BYTES: usize = 8 << 20;
 const HEAVY_SHARDS: u32 = 16_384;
 
-/// Runs work that grows with the size of `map`.
+/// Runs work whose cost grows with the size of `map`. For a large map it runs as blocking work, so that it does not
+/// delay other tasks.
 pub(super) fn offload_if_large<T>(map: &machine::Map, work: impl FnOnce() -> T) -> T {
     if map.info.shards > HEAVY_SHARDS { blocking(work) } else { work() }
 }
@@ -76,7 +77,7 @@ impl Handle for DiffRequest {
     }
 }
 
-/// Cuts an event down to what it did to one shard, and tells whether that is anything.
+/// Removes the moves and pins of other shards from an event. Returns whether the event affects `shard`.
 fn narrow(event: &mut Event, shard: u32) -> bool {
     let delta = event.delta.get_or_insert_default();
     let moves = delta.moves.get_or_insert_default();

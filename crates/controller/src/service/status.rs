@@ -1,4 +1,4 @@
-//! A map's status: target against holder, and for each shard that is not settled, what it waits for.
+//! A map's status: how its holders differ from its targets, and what each unsettled shard is waiting for.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -97,7 +97,8 @@ fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases) -> Vec<v1::Group
     names.into_iter().map(describe).collect()
 }
 
-/// The order that the shard waits on. Dropping what was only staged matters just when the target owes it.
+/// The order that the shard is waiting for. The drop of a staged copy counts only if the target owes it, because only
+/// then does it block a hand-off.
 fn active_order(entry: &Entry) -> Option<crate::ledger::Order<'_>> {
     let matters =
         |group: &Name| entry.pending_drops.iter().any(|pending| pending.group == *group && !pending.staged);
@@ -157,6 +158,7 @@ fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
     }
 }
 
+/// Sums up the map's state in one sentence.
 fn verdict(map: &Map, status: &v1::Status) -> String {
     let shards = map.info.shards;
     let left = status.unsettled.len();

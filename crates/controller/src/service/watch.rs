@@ -1,8 +1,9 @@
 //! Watches, which any node serves from what it has applied.
 //!
-//! A watch holds a position and nothing else, and reads the next thing when its reader asks for it. So it cannot
-//! skip or repeat, and a reader that stops costs no memory and delays nobody. A node that loses touch with the
-//! leader ends its watches, so that they resume on one that is up to date.
+//! A watch has no queue. It stores only the last version or routes that it sent, and reads the next event from the
+//! latest snapshot when its client is ready for one. So it cannot skip or repeat, and a client that stops reading
+//! builds no backlog and delays nobody. A node that loses touch with the leader ends its watches, so that their clients
+//! resume on a node that is up to date.
 
 use std::sync::Arc;
 
@@ -25,7 +26,7 @@ use crate::{
     machine::{Map, Snapshot, Topic, history},
 };
 
-/// A watch outlasts an election, but not this long without a leader.
+/// How long a watch waits while this node has no leader or has not caught up. It is long enough for an election.
 const LEADERLESS_LIMIT: Duration = Duration::from_secs(2);
 
 const MAX_WATCHES: usize = 100_000;
@@ -54,6 +55,7 @@ struct Watcher {
     start: v1::Map,
     changes: watch::Receiver<()>,
     status: watch::Receiver<Status>,
+    /// Whether this node has applied the log as far as `start`. The watch sends nothing until it has.
     caught_up: bool,
     _slot: OwnedSemaphorePermit,
 }
@@ -71,7 +73,7 @@ impl Watcher {
         })
     }
 
-    /// Waits until `read` finds something in the map.
+    /// Calls `read` now and after each change to the map, until it returns `Some`.
     async fn next<T>(
         &mut self,
         mut read: impl FnMut(&Snapshot, &Arc<Map>) -> Result<Option<T>>,
@@ -129,7 +131,7 @@ pub async fn watch_configs(
     }))
 }
 
-/// Changes that come faster than the reader takes them are merged.
+/// Gives all of a map's routes, and then their changes. Changes that come faster than the client reads are merged.
 pub async fn watch_routes(
     service: &Arc<Service>,
     caller: &Caller,

@@ -31,6 +31,7 @@ impl Handle for v1::RenewRequest {
     }
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
+        // Only for the simulator: this planted bug skips the read barrier, to prove that the simulator catches it.
         let is_deluded =
             Bug::RenewOnDeposedLeader.is_planted() && service.leases.term() == service.node().status().term;
         is_deluded.then(|| renew(service, self, &service.state.local().state, service.leases.term()))
@@ -44,7 +45,8 @@ impl Handle for v1::RenewRequest {
             )
             .into());
         }
-        // Heard at once as well, so that a slow barrier does not count against the worker.
+        // Restart the lease timer before the read barrier as well as after it, so that a slow barrier cannot make the
+        // lease expire. Only the renewal after the barrier is acknowledged.
         let term = service.node().status().term;
         record_renewal(service, self, &service.state.local().state, term).ok();
         let (snapshot, term) = service.state.read_in_term().await?;
@@ -84,6 +86,7 @@ fn deadline(wait_ms: u64) -> Instant {
     Instant::now() + Duration::from_millis(wait_ms.min(MAX_WAIT_MS))
 }
 
+/// A reply with up to `MAX_ORDERS` of `orders`, and the cursor to ask for the rest with.
 fn page<'a>(
     map: &Map,
     orders: impl Iterator<Item = (Shard, Order<'a>)>,
@@ -105,6 +108,7 @@ fn page<'a>(
     v1::Orders { orders: orders.collect(), cursor, place: place.into() }
 }
 
+/// One page of the pending orders of all groups whose numbers are above `cursor`, oldest first.
 pub fn all_orders(map: &Map, cursor: u64) -> v1::Orders {
     let each =
         map.ledger.groups().flat_map(|(group, _)| map.ledger.orders_of(group, cursor).take(MAX_ORDERS));

@@ -20,6 +20,7 @@ fn check_length(what: &str, text: &str, limit: usize) -> Result<()> {
     Err(Error::new(Code::TooLarge, format!("{what} may be up to {limit} bytes; nothing was changed")).into())
 }
 
+/// Proposes a request. Its request id is logged beside the operation, where the state machine checks for a retry.
 async fn write<R: Rpc>(
     service: &Service,
     caller: &Caller,

@@ -85,8 +85,8 @@ impl Batch {
         self
     }
 
-    /// Refuses what looks like a slip: leaving a group that the map never had, or joining with no servers a group
-    /// that is registered with another map.
+    /// Refuses a likely mistake: leaving a group that the map never had, or joining a group with no servers when it is
+    /// registered with another map.
     pub fn strict(mut self) -> Self {
         self.options.strict = true;
         self

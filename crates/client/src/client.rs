@@ -1,4 +1,4 @@
-//! The connection to a controller, and what is not about any one map.
+//! The client of a controller: its settings, and the requests that are not about any one map.
 
 use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
@@ -38,7 +38,7 @@ impl Client {
         Self::builder(endpoints).build()
     }
 
-    /// Starts on a client with other settings.
+    /// Returns a builder, for a client with other settings.
     pub fn builder(endpoints: impl IntoIterator<Item = impl Into<String>>) -> ClientBuilder {
         let endpoints = endpoints.into_iter().map(Into::into).collect();
         ClientBuilder {
@@ -104,7 +104,7 @@ impl fmt::Debug for Client {
 impl ClientBuilder {
     /// How long a call may take, with all its retries. The default is 10 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
-        // Capped, so that "for ever" can be added to the present.
+        // Capped, so that adding `Duration::MAX` to the current time cannot overflow.
         Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 

@@ -18,7 +18,7 @@ pub struct Map {
 }
 
 impl Client {
-    /// A handle on the map of that name. Whether it exists shows on the first call.
+    /// A handle on the map of that name. This sends no request, so a missing map is reported by the first call.
     pub fn map(&self, name: impl Into<String>) -> Map {
         Map { client: self.clone(), name: name.into() }
     }
@@ -116,7 +116,7 @@ impl Map {
         self.client.call(v1::DeleteMapRequest { map: self.name.clone(), request: None }).await
     }
 
-    /// Holders against targets, and what each hand-off waits for.
+    /// How the map's holders differ from its targets, and what each hand-off waits for.
     pub async fn status(&self) -> Result<Status, Error> {
         self.client.call(v1::StatusRequest { map: self.name.clone() }).await
     }

@@ -7,10 +7,10 @@ use shardwright_host::Host;
 use shardwright_proto::Connection;
 use tokio::{sync::Notify, time::Instant};
 
-/// A leader that could not be reached is not tried again on a follower's word for this long. Its advertised
-/// address may be one that only the other nodes can reach.
+/// After a node fails, the client ignores followers that name it as the leader for this long. Its advertised address
+/// may be one that only the other nodes can reach.
 const AVOID_FOR: Duration = Duration::from_secs(10);
-/// Leaders that are learnt from followers, beyond the endpoints given.
+/// How many leader addresses learnt from followers are kept, beyond the endpoints given.
 const MAX_LEARNT: usize = 16;
 
 pub(crate) struct Node {
@@ -54,7 +54,7 @@ impl Nodes {
         self.known.lock().0.len()
     }
 
-    /// Moves on to the node whose last failure is longest ago.
+    /// Records that `node` failed. If it is the one in use, switches to the node whose last failure is longest ago.
     pub fn failed(&self, node: &Arc<Node>) {
         *node.failed_at.lock() = Some(Instant::now());
         let (all, current) = &mut *self.known.lock();
@@ -66,7 +66,7 @@ impl Nodes {
         }
     }
 
-    /// Goes straight to the leader that a follower named.
+    /// Switches to the leader that a follower named, unless that node failed recently.
     pub fn follow(&self, leader: &str) {
         let (all, current) = &mut *self.known.lock();
         match all.iter().find(|node| node.address == leader) {

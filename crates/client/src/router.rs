@@ -120,6 +120,7 @@ impl Router {
     }
 }
 
+/// Applies the controller's route events to `table` for ever, opening the stream again whenever it breaks.
 async fn follow(
     client: Client,
     request: v1::RoutesRequest,

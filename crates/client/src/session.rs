@@ -1,7 +1,9 @@
-//! One incarnation's side of the worker protocol: renewing, fetching orders, carrying them out and acknowledging.
+//! The worker's side of the protocol, for one incarnation: it renews the lease, fetches orders, carries them out and
+//! acknowledges them. An incarnation is one attachment of a process to its group, from the attach until a detach or the
+//! loss of the lease. An order tells the group to do one step of a hand-off: prepare, release, acquire or drop.
 //!
-//! Each shard has at most one order running, and the latest one waiting behind it. A newer order cuts a prepare
-//! short, because that may take hours. It waits for any other step, which must not be left half done.
+//! Each shard has at most one order running, and the latest one waiting behind it. A newer order cancels a running
+//! prepare, which may take hours. It waits for any other step, which must not be left half done.
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
@@ -24,9 +26,9 @@ const ORDERS_WAIT: Duration = Duration::from_secs(30);
 const MAX_ACKS: usize = 10_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-/// What a group does when it is told to.
+/// Carries out a session's orders, and takes part in its renewals.
 pub trait OrderHandler: Send + Sync + 'static {
-    /// The error is shown in the map's status.
+    /// Carries out one order. An error is shown in the map's status.
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
 
     /// A renewal has succeeded. `sent` is the uptime at which it was sent.
@@ -39,13 +41,14 @@ pub trait OrderHandler: Send + Sync + 'static {
     fn renewal_requested(&self) -> Notified<'_>;
 }
 
-/// An attached process.
+/// One incarnation of a group: what the controller answered to the attach, and the client to reach it with.
 pub struct Session {
     client: Client,
     group: String,
     pub attachment: Attachment,
     /// The uptime from which the first lease counts.
     pub attached_at: Duration,
+    /// Whether the group is joined, leaving or has left, as of the last reply that fetched orders.
     pub place: watch::Sender<Place>,
 }
 
@@ -76,7 +79,7 @@ impl Session {
         &self.client.transport().host
     }
 
-    /// An acquire for each shard that a durable group held before this process attached.
+    /// An acquire order for each shard that a durable group held before this process attached.
     pub fn resumed(&self) -> Vec<Order> {
         let acquire = |&Holding { shard, epoch, .. }| {
             let group = self.group.clone();
@@ -106,7 +109,7 @@ impl Session {
         )
     }
 
-    /// Passes on an error that trying again cannot cure.
+    /// After a transient error, pauses and returns `None` so that the caller tries again. Passes on any other result.
     async fn pause_if_transient<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
         match result {
             Err(error) if error.is_transient() => sleep(self.host().jitter(RETRY_PAUSE)).await,
@@ -150,6 +153,7 @@ impl Session {
         }
     }
 
+    /// Starts `orders`, and then long-polls for more. Each runs in its own task, which sends its result to `done`.
     async fn keep_following(
         &self,
         handler: &Arc<dyn OrderHandler>,
@@ -203,6 +207,7 @@ impl Session {
     }
 }
 
+/// Waits for the shard's previous order (`before`) to end, then performs `order` and sends its acknowledgement.
 async fn carry_out(
     host: Host,
     handler: Arc<dyn OrderHandler>,
@@ -227,7 +232,8 @@ async fn carry_out(
         if let Some(error) = &error {
             tracing::warn!(shard, epoch, %step, error, "a step failed");
         }
-        // The controller turns a failed prepare or release back. The other steps have only a way forward.
+        // After a failed prepare or release, the controller cancels the hand-off. It cannot cancel an acquire or a
+        // drop, so the worker retries those.
         let again = error.is_some() && matches!(step, Step::Acquire | Step::Drop);
         done.send(v1::Ack { shard, epoch, step: step.into(), error }).ok();
         if !again {

@@ -1,5 +1,5 @@
-//! Retries. A call is tried on one node after another, under one request id, until it has an answer or its time
-//! is up.
+//! Sends calls to the controller, and retries them. A call is tried on one node after another until it has an answer or
+//! its time is up. Every attempt has the same request id, so the controller runs a write at most once.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ use tonic::{Response, Status, Streaming, metadata::MetadataMap};
 
 use crate::nodes::{Node, Nodes};
 
-/// How long a first attempt may take. Each that times out doubles it.
+/// How long a first attempt may take. The limit doubles after each attempt that times out.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Calls to one controller.
@@ -24,7 +24,8 @@ pub struct Transport {
     pub timeout: Duration,
     nodes: Nodes,
     metadata: MetadataMap,
-    /// Ids with no request outstanding, each with the last number that it used.
+    /// Client ids with no request outstanding, each with the last number that it used. The controller remembers only
+    /// one request for each id, so concurrent calls need different ids.
     idle_ids: Mutex<Vec<RequestId>>,
 }
 
@@ -37,7 +38,7 @@ impl Transport {
         self.call_within(request, ATTEMPT_TIMEOUT, self.timeout).await
     }
 
-    /// A call that the controller may hold for `wait`.
+    /// A long poll: the controller may take up to `wait` before it answers.
     pub async fn poll<R: Rpc>(&self, request: R, wait: Duration) -> Result<R::Reply, Error> {
         self.call_within(request, wait + ATTEMPT_TIMEOUT, wait + self.timeout).await
     }
@@ -85,9 +86,9 @@ impl Transport {
         }
     }
 
-    /// The leader's state, as a stream that cannot be resumed.
+    /// Streams a backup of the leader's state. The stream cannot be resumed.
     pub async fn backup(&self, max_format: u32) -> Result<Streaming<v1::BackupChunk>, Error> {
-        // A follower's reply names the leader.
+        // Only the leader serves a backup. Any other call finds it, because a follower's reply names the leader.
         self.call(v1::ClusterRequest {}).await?;
         Ok(self.open(BACKUP_PATH, v1::BackupRequest { max_format }).await?.events)
     }
@@ -182,10 +183,11 @@ impl Transport {
                     tokio::time::timeout_at(deadline, backoff.pause(&self.host)).await.ok();
                 }
             }
-            // An attempt that the deadline would cut short could only turn "not applied" into "unknown".
+            // Do not start a write that the deadline would probably cut short: the caller would get "unknown" where it
+            // can now be told "not applied".
             let next_takes =
                 if in_doubt.is_none() && kind != Kind::Read { began.elapsed() } else { Duration::ZERO };
-            // Once an attempt may have been logged, no later refusal shows that it was not.
+            // If an earlier attempt may have been logged, report that, because a later error does not prove otherwise.
             if !error.is_transient() || Instant::now() + next_takes >= deadline {
                 return Err(in_doubt.unwrap_or(error));
             }
@@ -215,7 +217,7 @@ impl Kind {
         }
     }
 
-    /// Whether `error` is the logged reply to the request's id, and so speaks for its earlier attempts too.
+    /// Whether `error` is the state machine's reply for this request id. If so, no earlier attempt took effect either.
     fn is_final(self, error: &Error) -> bool {
         let before_the_log = matches!(error.code, Code::Unauthenticated | Code::Forbidden | Code::TooLarge);
         self == Self::ExactlyOnce && !error.is_transient() && !before_the_log

@@ -1,8 +1,9 @@
 //! Evens out a map with the fewest moves, in two passes over its shards.
 //!
-//! Each group must end with the floor or the ceiling of its share. Given those quotas, the moves are forced:
-//! whatever a group holds beyond its quota has to go. So the only choice is who gets a ceiling, and a ceiling
-//! saves a move exactly when its group already holds more than its floor.
+//! A group's share is `shards × weight / total weight`. Its quota, the number of shards that it ends with, is the floor
+//! or the ceiling of that. The quotas decide how many shards move, because a group gives up exactly what it holds
+//! beyond its quota. So the only choice is which groups get a ceiling, and a ceiling saves a move exactly when its
+//! group already holds more than its floor.
 
 use std::cmp::Reverse;
 
@@ -64,8 +65,8 @@ fn quotas(shards: u32, weights: &[(Slot, u64)], tallies: &[Tally]) -> Vec<u32> {
         return quotas;
     }
 
-    // A group pinned beyond its share keeps just its pins, which shrinks everyone else's share. Taking the
-    // groups by pins per weight, the first one within its share ends the search.
+    // A group with more pins than its share keeps just its pins, which shrinks every other share. Groups are checked in
+    // descending order of pins per weight, so once one is within its share, all the rest are too.
     let pins = |slot: Slot| u64::from(tallies[slot].pinned);
     let mut pinned: Vec<_> = weights.iter().copied().filter(|&(slot, _)| pins(slot) > 0).collect();
     pinned.sort_by(|&(a, a_weight), &(b, b_weight)| (pins(b) * a_weight).cmp(&(pins(a) * b_weight)));

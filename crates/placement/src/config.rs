@@ -19,6 +19,7 @@ pub struct Config {
     pub(crate) seats: Seats,
 }
 
+/// A config's groups. Each has a slot, a small number that the shard table stores in place of its name.
 #[derive(Clone)]
 struct Roster {
     groups: BTreeMap<Name, (Slot, Arc<Group>)>,
@@ -35,8 +36,8 @@ impl Config {
         Self { roster: Arc::new(roster), seats: Seats::empty(shards) }
     }
 
-    /// A config from its parts. `owners` has, for each shard, 0 for no group or a place in `groups` counted
-    /// from 1. Gives `None` if the parts do not fit together.
+    /// A config from its parts. `owners` has, for each shard, 0 for no group or a position in `groups` counted from 1.
+    /// Gives `None` if the parts do not fit together.
     pub fn unpack(groups: Vec<(Name, Group)>, owners: &[u32], pins: &[Shard]) -> Option<Self> {
         let mut config = Self::empty(u32::try_from(owners.len()).ok()?);
         let count = groups.len();
@@ -51,7 +52,8 @@ impl Config {
         Some(config)
     }
 
-    /// The assignment in the form that [`Config::unpack`] takes, against the order of [`Config::groups`].
+    /// The assignment in the form that [`Config::unpack`] takes, with groups numbered in the order of
+    /// [`Config::groups`].
     pub fn packed_owners(&self) -> Vec<u32> {
         let mut places = vec![0; self.slot_count()];
         for (place, (slot, _)) in (1..).zip(self.roster.groups.values()) {
@@ -103,7 +105,7 @@ impl Config {
     /// What turns this config into `next`, which has as many shards.
     pub fn delta_to(&self, next: &Self) -> Delta {
         let mut delta = Delta::default();
-        // For each of our slots, the same group's slot in `next`. Absent if the rosters are one.
+        // For each of our slots, the same group's slot in `next`. `None` if the two configs share one roster.
         let mut successors = None;
         if !Arc::ptr_eq(&self.roster, &next.roster) {
             let slots = successors.insert(vec![Slot::MAX; self.slot_count()]);
@@ -178,7 +180,8 @@ impl Config {
         roster.groups.insert(name, (slot, Arc::new(group)));
     }
 
-    /// The caller reassigns the group's shards before it adds another group, which may reuse the slot.
+    /// Frees the group's slot. The caller must reassign its shards before adding another group, which may reuse the
+    /// slot.
     pub(crate) fn remove_group(&mut self, name: &str) {
         let roster = Arc::make_mut(&mut self.roster);
         if let Some((slot, group)) = roster.groups.remove(name) {

@@ -1,8 +1,8 @@
 //! Which group should own which shard.
 //!
-//! Everything here is pure: integers only, with no clock, no randomness and no hash order. Replicas run
-//! [`plan`] when they apply a logged change, so its results are frozen. A different algorithm has to be a
-//! different command, or replicas on two releases would diverge.
+//! Everything here is pure: integers only, with no clock, no randomness and no hash order. Replicas run [`plan`] when
+//! they apply a logged change, so its results must never change. A different algorithm has to be a different command,
+//! or replicas on two releases would diverge.
 
 mod balance;
 mod change;

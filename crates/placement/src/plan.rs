@@ -43,7 +43,7 @@ pub fn plan(current: &Config, changes: &[Change]) -> Result<Plan, Refusal> {
     Ok(Plan { delta: current.delta_to(&config), config, ignored })
 }
 
-/// A batch by phase, without repeats.
+/// A batch's changes, sorted into phases and with duplicates removed.
 #[derive(Default)]
 struct Batch<'a> {
     base: Option<&'a Config>,
@@ -81,6 +81,7 @@ impl<'a> Batch<'a> {
     }
 }
 
+/// The next config, while the phases are being applied to it.
 struct Draft {
     config: Config,
     ignored: Vec<Name>,

@@ -1,6 +1,6 @@
-//! The shard table of a config: one word a shard, in pages that copies share.
+//! The shard table of a config: a 32-bit entry for each shard, in copy-on-write pages.
 //!
-//! Cloning costs a pointer a page, a write copies one page, and comparing two relatives skips the pages that
+//! A clone copies one pointer for each page, a write copies one page, and comparing two versions skips the pages that
 //! they still share. That is what makes a Move cheap on the largest map.
 
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use crate::Shard;
 
 const PAGE_SHARDS: usize = 4096;
 
-/// A group's place in its config's roster. Slots never leave the crate and are reused.
+/// A group's index in its config's list of groups. Slots are private to this crate, and are reused.
 pub(crate) type Slot = usize;
 /// The slot of "no group".
 pub(crate) const NOBODY: Slot = 0;
@@ -58,7 +58,8 @@ impl Seats {
         self.pages.get(shard as usize / PAGE_SHARDS)?.get(shard as usize % PAGE_SHARDS).copied()
     }
 
-    /// Always unshares the page, even for an equal seat: the slot may have passed to another group.
+    /// Copies a shared page even if the seat is unchanged. The slot may now belong to another group, and a comparison
+    /// would miss that move if it skipped the page.
     pub fn set(&mut self, shard: Shard, seat: Seat) {
         Arc::make_mut(&mut self.pages[shard as usize / PAGE_SHARDS])[shard as usize % PAGE_SHARDS] = seat;
     }

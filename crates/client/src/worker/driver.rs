@@ -1,4 +1,8 @@
-//! Carries out one incarnation's orders: the service's callbacks, with the gates opened after and closed before.
+//! Carries out one incarnation's orders by calling the service's [`Shards`] methods. An incarnation is one attachment
+//! of this process to its group.
+//!
+//! A shard's gate, which admits requests, opens only after `acquire` has succeeded. In a hand-off it closes, and the
+//! requests that it admitted finish, before `release` is called.
 
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -28,7 +32,7 @@ pub(super) struct Timeouts {
     pub step: Duration,
 }
 
-/// What a worker's handle and its incarnations share about renewals.
+/// Shared between a `Worker` and its incarnations: a request to renew early, and when a renewal last succeeded.
 #[derive(Default)]
 pub(super) struct Renewals {
     pub requested: Notify,
@@ -40,13 +44,14 @@ pub(super) struct ShardDriver<S> {
     gates: Arc<Gates>,
     renewals: Arc<Renewals>,
     timeouts: Timeouts,
-    /// How long after it was sent a renewal lets the worker serve. Absent in a durable map, where no timer can take
-    /// a shard away.
+    /// How long the worker may serve, counted from when it sent a renewal that succeeded. `None` in a durable map,
+    /// where no timer can take a shard away.
     validity: Option<Duration>,
     /// The acquire order of each shard that the service may be working on. Absent once the incarnation has ended.
     held: Mutex<Option<BTreeMap<u32, Order>>>,
 }
 
+/// Runs one of the service's callbacks, and turns an error, a panic or a timeout into a message.
 async fn bounded(limit: Duration, call: impl Future<Output = Result<(), BoxError>>) -> Result<(), String> {
     match timeout(limit, AssertUnwindSafe(call).catch_unwind()).await {
         Ok(Ok(result)) => result.map_err(|error| error.to_string()),
@@ -68,7 +73,8 @@ impl<S: Shards> ShardDriver<S> {
         Self { service, gates, renewals, timeouts, validity, held: Mutex::new(Some(BTreeMap::new())) }
     }
 
-    /// Runs `change` unless the incarnation has ended. A task that was told to stop may still take a step.
+    /// Runs `change` unless the incarnation has ended. A task that was aborted may still run briefly, and must not open
+    /// a gate then.
     fn while_attached(&self, change: impl FnOnce(&mut BTreeMap<u32, Order>)) -> Result<(), String> {
         self.held.lock().as_mut().map(change).ok_or_else(|| "the incarnation has ended".to_owned())
     }
@@ -93,7 +99,7 @@ impl<S: Shards> ShardDriver<S> {
         self.while_attached(|held| drop(held.remove(&order.shard)))
     }
 
-    /// What a restored controller would need to be told.
+    /// The shards held and their epochs. The next attach sends them, in case the controller was restored from a backup.
     pub fn holdings(&self) -> Vec<v1::Holding> {
         let held = self.held.lock();
         held.iter().flatten().map(|(&shard, order)| v1::Holding { shard, epoch: order.epoch }).collect()

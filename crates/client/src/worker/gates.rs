@@ -1,4 +1,8 @@
-//! The check on the request path: a few atomic operations and one clock reading, with no lock.
+//! Decides whether a request may be served, with a few atomic operations, one clock reading and no lock.
+//!
+//! Each shard has a gate, which is open while this worker holds the shard. A request is admitted only if the gate is
+//! open and the lease has not run out. The gate counts the [`Guard`]s that it gave out, so that a release can wait for
+//! them.
 
 use std::{
     fmt,
@@ -38,7 +42,7 @@ pub struct Guard {
 
 #[derive(Default)]
 struct Gate {
-    /// Zero while closed.
+    /// The epoch at which this worker holds the shard. Zero while the gate is closed.
     epoch: AtomicU64,
     guards: AtomicU32,
 }
@@ -46,7 +50,7 @@ struct Gate {
 pub(super) struct Gates {
     host: Host,
     gates: Box<[Gate]>,
-    /// In microseconds of uptime.
+    /// When the lease runs out, in microseconds of uptime.
     valid_until: AtomicU64,
     drained: Notify,
 }
@@ -75,11 +79,13 @@ impl Gates {
 
     pub fn admit(self: &Arc<Self>, shard: u32) -> Result<Guard, NotServing> {
         let gate = self.gate(shard).ok_or(NotServing::NotHeld)?;
-        // Counted before the epoch is read, so that whoever closes the gate sees either this guard or no admission.
+        // Count the guard before reading the epoch. Then either a task that closes the gate sees this guard and waits
+        // for it, or this call sees the closed gate.
         gate.guards.fetch_add(1, SeqCst);
         let guard = Guard { gates: self.clone(), shard, epoch: gate.epoch.load(SeqCst) };
         let lapsed = self.time_left().is_zero();
-        // Read again, or an epoch from one incarnation could pass with the lease of the next.
+        // Read the epoch again. The worker may have lost its lease and attached anew since the first read, and the old
+        // epoch must not be admitted under the new lease.
         match gate.epoch.load(SeqCst) {
             epoch if epoch == 0 || epoch != guard.epoch => Err(NotServing::NotHeld),
             _ if lapsed => Err(NotServing::LeaseLapsed),
@@ -87,14 +93,14 @@ impl Gates {
         }
     }
 
-    /// Epoch 0 closes the gate.
+    /// Opens the shard's gate at `epoch`, or closes it if `epoch` is 0.
     pub fn set(&self, shard: u32, epoch: u64) {
         if let Some(gate) = self.gate(shard) {
             gate.epoch.store(epoch, SeqCst);
         }
     }
 
-    /// Waits until a closed gate has no guards out.
+    /// Waits until every guard of a closed gate has been dropped.
     pub async fn drain(&self, shard: u32) {
         loop {
             let drained = self.drained.notified();

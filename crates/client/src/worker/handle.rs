@@ -1,4 +1,4 @@
-//! What the service holds: the worker's settings, its guards, and the two ways to stop it.
+//! The worker's public API: its settings, its guards, and the two ways to stop it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -65,7 +65,7 @@ pub struct WorkerBuilder {
 }
 
 impl Worker {
-    /// Starts on a worker that will be the process of `group`.
+    /// Returns a builder for a worker that will be the process of `group`.
     pub fn builder(map: Map, group: impl Into<String>) -> WorkerBuilder {
         let request =
             v1::AttachRequest { map: map.name().to_owned(), group: group.into(), ..Default::default() };
@@ -99,8 +99,8 @@ impl Worker {
         self.stop(StopMode::Leave).await
     }
 
-    /// Releases every shard and ends this incarnation, but keeps the assignment for the map's grace period. A
-    /// process that starts under the same name meanwhile gets the same shards, and nothing moves.
+    /// Releases every shard and detaches, but keeps the group's assignment for the map's grace period. A process that
+    /// starts under the same name meanwhile gets the same shards, and nothing moves.
     pub async fn restart(&self) -> Result<(), Error> {
         self.stop(StopMode::Restart).await
     }

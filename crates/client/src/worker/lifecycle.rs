@@ -1,4 +1,7 @@
-//! A worker's life: attach, serve, and after a lapse release everything and attach again.
+//! The worker's main loop: attach, serve, and if the lease is lost, release every shard and attach again.
+//!
+//! Each attach starts a new incarnation. Every gate is closed before the next incarnation starts, and the worker tells
+//! the controller that it has stopped for a restart only if every shard was released.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -23,11 +26,11 @@ use crate::{
     session::{OrderHandler, Session},
 };
 
-/// tokio's timers do not count suspend, so the lease is looked at this often however far off its end is.
+/// tokio's timers stop while the machine is suspended, so the lease is checked at least this often.
 const LEASE_CHECK: Duration = Duration::from_millis(500);
 const DETACH_AFTER_LAPSE: Duration = Duration::from_secs(1);
 
-/// What the worker's owner wants. It only ever moves down this list.
+/// Whether the service has asked the worker to stop, and how. It only ever changes to a later variant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum StopMode {
     KeepRunning,
@@ -108,14 +111,16 @@ impl<S: Shards> Lifecycle<S> {
                         "a shard could not be released, so the lease must run out",
                     ));
                 }
-                // Its own leaving ended the incarnation, and another call heard of that first.
+                // The worker asked to leave and holds nothing, so this is no real loss: its detach ended the
+                // incarnation, and another call got `lease_lost` before the detach returned.
                 End::Lapsed(_)
                     if *self.stop_mode.borrow() >= StopMode::Leave && self.request.holdings.is_empty() => {}
                 End::Lapsed(cause) => {
                     tracing::warn!(group = self.request.group, cause, "the worker lost its shards")
                 }
             }
-            // If the controller has not ended the lease yet, this keeps the assignment and spares the wait.
+            // If the controller has not expired the lease yet, a restart keeps the group's assignment, and lets the
+            // next attach succeed without waiting for the expiry.
             if released {
                 timeout(DETACH_AFTER_LAPSE, session.detach(true)).await.ok();
             }
@@ -155,6 +160,7 @@ impl<S: Shards> Lifecycle<S> {
         }
     }
 
+    /// Follows the protocol until the incarnation ends, and returns why it did.
     async fn serve(&self, session: &Session, handler: Arc<dyn OrderHandler>, first: Vec<Order>) -> End {
         let lapse = async {
             while !self.gates.time_left().is_zero() {
@@ -186,7 +192,8 @@ impl<S: Shards> Lifecycle<S> {
         loop {
             match session.detach(false).await {
                 Ok(Place::Left) => return Ok(()),
-                // Asked again if an operator joins the group meanwhile.
+                // Detach again whenever the group's place changes: it has finished leaving, or an operator has joined
+                // it again.
                 Ok(_) => drop(place.changed().await),
                 Err(error) if error.is_transient() => {}
                 Err(error) => return Err(error),

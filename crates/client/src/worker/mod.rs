@@ -1,4 +1,7 @@
-//! Holds shards for a service.
+//! A worker: the process that holds a group's shards, on behalf of a service that implements [`Shards`].
+//!
+//! `handle` is the public API. `lifecycle` attaches to the controller, and attaches again after a lost lease. `driver`
+//! carries out the controller's orders by calling the service. `gates` decides whether each request may be served.
 
 mod driver;
 mod gates;

@@ -49,7 +49,7 @@ pub trait Shards: Send + Sync + 'static {
         String::new()
     }
 
-    /// The lease now lasts until this reading of the clock that counts suspend.
+    /// Called after each renewal with the time at which the lease ends, on the uptime clock, which counts suspend.
     #[doc(hidden)]
     fn leased_until(&self, _uptime: std::time::Duration) {}
 }

@@ -1,8 +1,8 @@
-//! The slow lane, for tasks that serve clients.
+//! Keeps the tasks that serve clients from starving the node's other tasks.
 //!
-//! tokio runs tasks in the order that they woke, so a heartbeat could wait behind ten thousand requests, and cost the
-//! node its leadership. Tasks in the lane run for a slice of time together. Then they stand aside until everything
-//! else has had a turn.
+//! tokio runs tasks in the order that they woke, so a Raft heartbeat could wait behind ten thousand requests, and cost
+//! the node its leadership. Tasks that run under a [`ClientScheduler`] share one slice of time. When it is spent they
+//! all wait until the runtime has run its other tasks, and then a new slice starts.
 
 use std::{
     collections::VecDeque,
@@ -20,23 +20,26 @@ const SLICE: Duration = Duration::from_millis(2);
 /// How many waiting tasks are woken for one slice.
 const WAKE_BATCH: usize = 64;
 
+/// Clones share one time slice.
 #[derive(Clone)]
 pub struct ClientScheduler(Arc<Mutex<State>>);
 
 struct State {
+    /// The time that client tasks have used in the current slice.
     spent: Duration,
-    /// How many more tasks may be in the middle of a step. A step that blocks gets a thread of its own, and this is
-    /// what bounds those threads and their memory.
+    /// How many more tasks may be polled at once. A poll that blocks takes a thread of its own, so this bounds those
+    /// threads and their memory.
     free_slots: usize,
     waiting: VecDeque<Waker>,
+    /// Whether the task that runs `schedule` exists.
     is_scheduling: bool,
 }
 
-/// One step of one task.
+/// One poll of one task. Dropping it frees its slot, and charges its time to the slice.
 struct Polling<'a>(&'a ClientScheduler, Instant);
 
 impl ClientScheduler {
-    /// A lane on the current runtime.
+    /// A scheduler with enough slots for the current runtime's worker threads.
     pub fn for_current_runtime() -> Self {
         let free_slots = Handle::current().metrics().num_workers() + 2;
         Self(Arc::new(Mutex::new(State {
@@ -47,11 +50,13 @@ impl ClientScheduler {
         })))
     }
 
+    /// Runs `task`, polling it only while the slice has time left and a slot is free.
     pub async fn run<F: Future>(self, task: F) -> F::Output {
         let mut task = pin!(task);
         poll_fn(|cx| self.enter(cx).map_or(Poll::Pending, |_polling| task.as_mut().poll(cx))).await
     }
 
+    /// Takes a slot for one poll, or queues the task for a later slice and returns `None`.
     fn enter(&self, cx: &Context<'_>) -> Option<Polling<'_>> {
         let mut state = self.0.lock();
         if state.spent < SLICE && state.free_slots > 0 {
@@ -69,7 +74,8 @@ impl ClientScheduler {
         }
     }
 
-    /// Starts a new slice each time that the runtime has looked at its sockets and timers, until nobody waits.
+    /// Yields so that the runtime polls its sockets and timers, then starts a new slice and wakes some waiting tasks.
+    /// It repeats until no task waits or no slot is free.
     async fn schedule(self) {
         loop {
             yield_now().await;
@@ -96,7 +102,7 @@ impl Drop for Polling<'_> {
     }
 }
 
-/// HTTP/2 gives each request a task.
+/// hyper spawns a task for each HTTP/2 request, and this puts those tasks under the scheduler too.
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for ClientScheduler {
     fn execute(&self, task: F) {
         tokio::spawn(self.clone().run(task));

@@ -1,7 +1,7 @@
 //! `backup`: the controller, and with `--store` every group of one map.
 //!
-//! A node fixes its state when its stream opens. So hand-offs are held only until every group's stream is open and
-//! each shard is served in exactly one of them, and go on while the data is read.
+//! A node takes its snapshot when its stream opens. So hand-offs are paused only until every group's stream is open and
+//! each shard is served in exactly one of the snapshots. They resume while the data is read.
 
 use std::{
     fs::File,
@@ -31,7 +31,8 @@ use crate::{
 };
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// After this, ask again whether the controller still counts a group with no shards as up. If not, it is left out.
+/// How long to wait for a group that has no shards. The next attempt leaves it out, unless the controller still counts
+/// it as up.
 const EMPTY_GROUP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One cluster's state, of which only the first chunk has been read.
@@ -103,6 +104,7 @@ async fn warn_of_other_stores(cx: &Context<'_>, saved: Option<Name>) {
     }
 }
 
+/// Pauses or resumes the map's hand-offs, unless an operator had already paused them.
 async fn hold(map: &Map, is_ours_to_change: bool, paused: bool) -> Result<()> {
     if is_ours_to_change {
         map.configure(MapSettings::new().paused(paused)).await?;
@@ -139,7 +141,8 @@ fn has_shards(group: &GroupStatus) -> bool {
     group.unfinished + group.target > 0
 }
 
-/// A hand-off that was already in flight can make a shard show in no group or in two, and then this tries again.
+/// Opens a backup stream on each store group. A hand-off that was already in flight can make a shard show in no group
+/// or in two, and then this tries again.
 async fn open_groups(cx: &Context<'_>, map: &Map) -> Result<Vec<Opened>> {
     let deadline = Instant::now() + cx.client.transport().timeout;
     loop {

@@ -15,6 +15,7 @@ use crate::{
     },
 };
 
+/// A batch, with what the CLI needs to describe it and to wait for it.
 pub struct Intent {
     batch: Batch,
     /// Whether the planner chooses the moves.
@@ -48,7 +49,8 @@ pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Res
     }
     warn_of_unregistered_groups(cx, &outcome).await;
     if flags.wait && !flags.dry_run {
-        // Asked for again, a change moves nothing, but its first shards may still be on their way.
+        // A repeated change moves nothing, but the shards that it moved the first time may still be on their way. So a
+        // repeat waits for the whole map.
         let moved: Vec<_> = outcome.delta.moves.iter().map(|step| step.shard).collect();
         let is_repeat = !outcome.changed && intent.empties.is_empty();
         let status = wait::until_settled(cx, (!is_repeat).then_some(&moved), &intent.empties).await?;
@@ -118,7 +120,7 @@ async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: 
     lines.join("\n")
 }
 
-/// The command that was typed, turned into the one that makes exactly the change that it showed.
+/// Rewrites the typed dry run or `plan` as the command that makes exactly the change that it showed.
 fn applying_command(typed: Vec<String>, version: u64) -> String {
     const LEFT_OUT: [&str; 2] = ["--if-version", "--token"];
     let mut is_plan = !typed.iter().any(|word| word == "--dry-run");

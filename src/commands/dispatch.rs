@@ -1,4 +1,4 @@
-//! From each command to its requests.
+//! Runs each client command, here or by calling the module that implements it.
 
 use std::os::unix::ffi::OsStrExt;
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
-    // Never the default map by default: these are not commands to run on the wrong one.
+    // `update` and `delete` do not fall back to the default map, because running them on the wrong one does harm.
     let named = |name: Option<Name>| {
         let name = name.or(cx.global.map.clone()).context("name the map, as an argument or with --map")?;
         anyhow::Ok(cx.client.map(name.as_str()))

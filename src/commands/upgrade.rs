@@ -58,8 +58,8 @@ pub async fn run(cx: &Context<'_>, command: UpgradeCommand) -> Result<()> {
     Ok(())
 }
 
-/// Raises the controller and then each store group. It checks them all first, so that one old node leaves every
-/// cluster able to go back.
+/// Raises the feature level of the controller, and then of each store group. It checks them all first, so that if any
+/// node is still old, nothing is raised and every cluster can still be downgraded.
 async fn finish(cx: &Context<'_>) -> Result<()> {
     let Overview { clusters, .. } = overview(cx).await?;
     let obstacles: Vec<_> = clusters.iter().flat_map(ClusterStatus::obstacles).collect();
@@ -99,9 +99,10 @@ async fn overview(cx: &Context<'_>) -> Result<Overview> {
 
 /// The groups of durable maps that are store groups, or may be.
 ///
-/// A store group is known by its report, and the controller forgets reports at each election. So a group that has not
-/// renewed since then is waited for, and is listed if it stays silent. Release 0.1 does not say who has renewed, so
-/// with `controller_is_mixed` a group that counts as up and has no report is taken for some other kind of worker.
+/// A store group is recognised by the report that it sends with its renewals, and the controller forgets reports at
+/// each election. So this waits for a group that has not renewed since then, and lists it if it stays silent. A
+/// controller node of release 0.1 does not say who has renewed. So with `controller_is_mixed`, a group that is up and
+/// has no report is taken for some other kind of worker.
 async fn store_groups(cx: &Context<'_>, controller_is_mixed: bool) -> Result<Vec<(Name, GroupStatus)>> {
     let is_unheard = |group: &GroupStatus| {
         group.health != Health::Unattached && group.last_heard_ms.is_none() && group.report.is_null()
@@ -146,8 +147,8 @@ async fn ask_group(cx: &Context<'_>, map: &Name, group: &GroupStatus) -> Cluster
     ClusterStatus::new(group.name.to_string(), Some(map.clone()), asked.await)
 }
 
-/// Any node of the new release can answer for its whole cluster. Release 0.1 cannot, so if `addresses` lead only to
-/// that, each member is asked in turn.
+/// The feature level of one cluster, and the release of each of its nodes. Any node of the new release can answer for
+/// the whole cluster. A node of release 0.1 cannot, so if `addresses` reach only those, every member is asked.
 async fn releases(client: &Client, addresses: Vec<String>) -> Result<Upgrade> {
     let ask = async |address: &str| client.transport().ask_node(address, v1::UpgradeStatusRequest {}).await;
     let best = |answers: &[Result<Option<v1::Upgrade>, _>]| {

@@ -14,7 +14,7 @@ use crate::render::{
 };
 
 const POLL: Duration = Duration::from_millis(50);
-/// Where there is no progress bar, a long wait says why after this, and then ever more rarely.
+/// With no progress bar, the first note on what the wait is for comes after this long. The time doubles for each note.
 const FIRST_NOTE: Duration = Duration::from_secs(5);
 
 /// Waits until `shards` (or else all shards) are settled, and nothing is held by or coming from `emptied`.

@@ -18,7 +18,7 @@ use crate::args::ChildArgs;
 
 const POLL: Duration = Duration::from_millis(5);
 
-/// This program again, in a process group of its own.
+/// A command that runs this program's `subcommand`, in a process group of its own.
 pub fn own_command(subcommand: &str, args: &ChildArgs) -> io::Result<Command> {
     // On Linux this works even after an upgrade has replaced the file.
     let program = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
@@ -75,7 +75,8 @@ impl ProcessGroup {
     async fn emptied(&mut self) {
         self.leader.wait().await.ok();
         loop {
-            // The watchdog inherits the orphans, and a zombie would count as a member.
+            // Reap the group's orphans, which the watchdog inherits. A zombie would still count as a member of the
+            // group.
             while let Ok(Some(_)) = waitpgid(self.id, WaitOptions::NOHANG) {}
             if test_kill_process_group(self.id).is_err() {
                 return;

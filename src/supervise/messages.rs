@@ -43,7 +43,8 @@ impl Inbox {
     }
 }
 
-/// Sending never waits, so a stopped reader holds nothing up. Dropping every sender closes the socket.
+/// Splits the socket into a sender and an inbox. Sending never waits, so a suspended reader blocks nothing. Dropping
+/// every sender closes the socket.
 pub fn open<T: Serialize + Send + 'static>(
     socket: std::os::unix::net::UnixStream,
 ) -> io::Result<(mpsc::UnboundedSender<T>, Inbox)> {

@@ -1,8 +1,8 @@
 //! `shardwright worker`: one child process for each shard held.
 //!
-//! The children must be dead before the lease ends, even if the worker is killed or stopped. So the worker does not
+//! The children must be dead before the lease ends, even if the worker is killed or suspended. So the worker does not
 //! run them. It starts a watchdog, in another process group, and tells it which shards it holds and until when. The
-//! watchdog runs the children, and needs no further word to end them in time.
+//! watchdog runs the children, and ends them in time even if it never hears from the worker again.
 
 mod child;
 mod messages;

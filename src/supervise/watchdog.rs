@@ -1,4 +1,4 @@
-//! The process that runs the children, and ends them when the lease does or the worker goes.
+//! The process that runs the children, and ends them when the lease runs out or the worker exits.
 
 use std::{collections::BTreeMap, io, os::fd::AsFd, sync::Arc, time::Duration};
 
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{args::ChildArgs, process};
 
-/// tokio's timers do not count suspend, so the clock that does is read at least this often.
+/// tokio's timers stop while the machine is suspended. The uptime clock does not, so it is read at least this often.
 const CLOCK_CHECK: Duration = Duration::from_millis(200);
 /// A child that has run for this long starts again without its earlier backoff.
 const HEALTHY_RUN: Duration = Duration::from_secs(10);
@@ -37,7 +37,7 @@ struct Watchdog {
 }
 
 pub async fn watchdog(args: ChildArgs) -> Result<()> {
-    // Held and never read: a signal to all processes is for the worker to act on.
+    // Catch the stop signals and ignore them. If one is sent to every process, the worker decides how to stop.
     let _ignored = process::begin(false, "info")?;
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
@@ -78,6 +78,7 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
 }
 
 impl Watchdog {
+    /// Runs the shard's command while the lease lasts, and restarts it whenever it exits, until `stop` is cancelled.
     async fn keep_running(&self, shard: u32, epoch: u64, stop: &CancellationToken) {
         let new_backoff = || Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
         let mut backoff = new_backoff();
@@ -100,6 +101,8 @@ impl Watchdog {
         }
     }
 
+    /// Waits until the command exits, is told to stop or is about to outlive the lease, and then ends its process
+    /// group.
     async fn watch_over(&self, shard: u32, mut group: ProcessGroup, stop: &CancellationToken) {
         self.worker.send(ToWorker::Running { shard, group: Some(group.id.as_raw_nonzero().get()) }).ok();
         tokio::select! {
@@ -115,6 +118,7 @@ impl Watchdog {
         self.worker.send(ToWorker::Running { shard, group: None }).ok();
     }
 
+    /// Waits until one of the deadlines has passed. A renewal may put it off meanwhile.
     async fn reached(&self, which: fn(Deadlines) -> Duration) {
         loop {
             let left = which(*self.deadlines.borrow()).saturating_sub(self.host.uptime());

@@ -85,6 +85,7 @@ pub async fn worker(global: &Global, args: WorkerArgs) -> Result<()> {
     }
 }
 
+/// Waits until the worker stops or a signal arrives. On a signal it leaves or restarts, as `on_term` says.
 async fn serve(worker: &Worker, on_term: OnTerm, signals: &mut Signals) -> Result<()> {
     tokio::select! {
         stopped = worker.stopped() => return Ok(stopped.inspect(|()| tracing::info!("an operator made this group leave"))?),
@@ -105,7 +106,7 @@ async fn serve(worker: &Worker, on_term: OnTerm, signals: &mut Signals) -> Resul
     Ok(())
 }
 
-/// Returns if the watchdog dies, having killed what it left behind.
+/// Handles the watchdog's messages. If the watchdog dies, this kills the children that it left, and returns.
 async fn follow_watchdog(mut inbox: Inbox, mut waiters: mpsc::UnboundedReceiver<(u32, oneshot::Sender<()>)>) {
     let mut waiting = BTreeMap::<u32, Vec<_>>::new();
     let mut groups = BTreeMap::new();

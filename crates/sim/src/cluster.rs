@@ -27,7 +27,7 @@ use crate::{
 };
 
 pub(crate) const CONTROLLER: &str = "c";
-/// Clients know the addresses of this many controller nodes beyond the founders.
+/// Clients know the addresses of this many controller nodes beyond the initial members, for nodes added later.
 const SPARE_ENDPOINTS: u64 = 1;
 
 /// What every machine of a cluster is like.
@@ -35,7 +35,7 @@ const SPARE_ENDPOINTS: u64 = 1;
 pub struct Hardware {
     pub log_bytes: u64,
     pub sync_latency: Duration,
-    /// The highest feature level that a new machine's binary knows. Level 1 plays release 0.1.
+    /// The highest feature level that a new machine's binary knows. Level 1 stands for release 0.1.
     pub max_level: Level,
 }
 
@@ -125,14 +125,15 @@ impl Cluster {
         cluster
     }
 
-    /// A controller of three nodes, after [`Cluster::add_store`].
+    /// Starts a controller of three nodes, and then calls [`Cluster::add_store`].
     pub async fn with_store(world: &World, shards: u32, groups: &[(&str, u64)], joined: usize) -> Self {
         let cluster = Self::start(world, 3).await;
         cluster.add_store(shards, groups, joined).await;
         cluster
     }
 
-    /// Starts store groups that share a map of `shards` shards. The first `joined` of them hold it.
+    /// Creates the map `kv` with `shards` shards, and starts a store group for each (name, node count) in `groups`. The
+    /// first `joined` groups join the map, and the rest are spares.
     pub async fn add_store(&self, shards: u32, groups: &[(&str, u64)], joined: usize) {
         self.client.create_map(NewMap::new("kv", shards, Mode::Durable)).await.unwrap();
         for (group, nodes) in groups {
@@ -152,7 +153,7 @@ impl Cluster {
         self.ownership.enforce();
     }
 
-    /// Starts the founders of a cluster.
+    /// Starts a new Raft cluster named `group`, with `nodes` initial members.
     pub async fn found(&self, group: &str, nodes: u64) {
         let founders: BTreeMap<_, _> = (1..=nodes).map(|id| (id, address(&format!("{group}{id}")))).collect();
         for id in 1..=nodes {
@@ -205,7 +206,7 @@ impl Cluster {
         self.machines.lock()[name].clone()
     }
 
-    /// The machines of one cluster, or with an empty `group` of all.
+    /// The names of the machines of `group`, or of all machines if `group` is empty.
     pub fn names(&self, group: &str) -> Vec<String> {
         self.machines
             .lock()
@@ -281,7 +282,7 @@ impl Cluster {
         leaders.max_by_key(|(_, it)| it.node().status().term).map(|(name, _)| name.clone())
     }
 
-    /// Waits until a node of `group` proves that it leads.
+    /// Waits until a node of `group` passes a read barrier, which proves that it leads.
     pub async fn leader(&self, group: &str) -> String {
         eventually("there is a leader", async || {
             let name = self.apparent_leader(group)?;
@@ -291,7 +292,8 @@ impl Cluster {
         .await
     }
 
-    /// Compares the hashes that the members of `group` give for one index. Tells whether all gave one.
+    /// Fails the run if the members of `group` have different hashes at one log index. Returns whether all gave a hash,
+    /// or `None` if no leader answered.
     pub async fn audit(&self, group: &str) -> Option<bool> {
         let leader = self.machine(&self.apparent_leader(group)?);
         let (index, hashes) = timeout(Duration::from_secs(3), leader.node().audit()).await.ok()?.ok()?;
@@ -321,7 +323,7 @@ impl Cluster {
         connect(process, &self.endpoints)
     }
 
-    /// A Redis connection to one machine. Cuts and losses do not reach it, but crashes and pauses do.
+    /// A Redis connection to one machine. Partitions and message loss do not affect it, but crashes and pauses do.
     pub fn connect(&self, name: &str) -> io::Result<Connection> {
         let machine = self.machines.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;
         let Some(Server::Store(store)) = machine.server.as_deref() else {

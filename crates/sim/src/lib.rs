@@ -4,7 +4,7 @@
 //! Each [`Process`] in it is a `Host`, which can be paused or crashed between any two steps of any of its tasks.
 //! Only sockets, HTTP framing and the two storage engines are replaced.
 //!
-//! The tests script particular faults. [`storm`] draws them from a seed.
+//! The tests script particular faults. [`storm`] runs a random mix of them, chosen by a seed.
 
 mod cluster;
 mod network;

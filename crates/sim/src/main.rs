@@ -1,4 +1,4 @@
-//! Runs seeds of the storm, on every core. `cargo xtask sim` starts this.
+//! Runs the randomised fault test (`storm`) for many seeds, on every core. `cargo xtask sim` starts this.
 
 use std::{collections::BTreeMap, ops::Range, process::ExitCode, thread};
 
@@ -45,7 +45,7 @@ fn bug(name: &str) -> Result<Bug, String> {
     found.ok_or_else(|| format!("choose one of {:?}", Bug::ALL))
 }
 
-/// Tells whether the seed passed.
+/// Returns whether the seed passed. If it failed, prints why, and the command that replays it.
 fn judge(seed: u64, cli: &Cli, report: &Report) -> bool {
     let only =
         cli.only.and_then(|fault| fault.to_possible_value()).map(|it| format!(" --only {}", it.get_name()));

@@ -1,4 +1,4 @@
-//! Carries requests and replies between processes, badly.
+//! Carries requests and replies between processes, and loses, delays and duplicates them as the world's faults say.
 
 use std::{future::pending, io, time::Duration};
 
@@ -14,11 +14,11 @@ use tower::ServiceExt;
 
 use crate::world::{Listener, World};
 
-/// How soon a stream finds that it has been cut, as with HTTP/2's pings.
+/// How long a stream may take to notice a partition. It stands in for HTTP/2's pings.
 const STREAM_PATIENCE: Duration = Duration::from_millis(500);
 const DUPLICATE_DELAY_MS: u64 = 2000;
 
-/// From one process to whatever is at an address.
+/// A connection from one process to whatever listens at an address.
 #[derive(Clone)]
 pub(crate) struct Link {
     pub world: World,
@@ -35,7 +35,7 @@ impl Link {
         !self.world.is_cut(from, to) && !self.world.chance(faults.loss)
     }
 
-    /// A loss shows as a broken connection, or as nothing at all.
+    /// What the caller sees of a lost message: a broken connection, or no answer ever.
     async fn lost(&self) -> NetError {
         if self.world.chance(0.5) {
             pending().await

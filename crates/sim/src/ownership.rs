@@ -1,5 +1,7 @@
-//! Which store group serves each shard, by the newest state that any of its nodes has applied. A node that lags
-//! does not count: it admits nothing before the read barrier or the log has brought it up to date.
+//! Checks that no two store groups serve one shard.
+//!
+//! What a group serves is read from the newest state that any of its nodes has applied. A node that lags does not
+//! count, because it admits nothing before the read barrier or the log has brought it up to date.
 
 use std::{
     collections::BTreeMap,

@@ -11,7 +11,7 @@ thread_local! {
     static IS_QUIET: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Starts noting this thread's panics afresh.
+/// Starts recording this thread's first panic, and forgets any earlier one.
 pub(crate) fn listen() {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
@@ -30,7 +30,7 @@ pub(crate) fn check() {
     assert!(FIRST.with_borrow(Option::is_none), "a task has panicked");
 }
 
-/// Gives the first panic's message, instead of printing it.
+/// Runs `work`. If it panics, returns the message of the thread's first panic instead of printing it.
 pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     IS_QUIET.set(true);
     let result = panic::catch_unwind(AssertUnwindSafe(work));

@@ -55,7 +55,7 @@ impl Process {
         self.life.lock().dead
     }
 
-    /// No task of it takes another step.
+    /// Kills the process: none of its tasks is polled again.
     pub fn kill(&self) {
         let life = std::mem::replace(&mut *self.life.lock(), Life { dead: true, ..Life::default() });
         life.tasks.iter().for_each(AbortHandle::abort);
@@ -65,7 +65,7 @@ impl Process {
         self.life.lock().paused.get_or_insert_default();
     }
 
-    /// Its tasks wake in any order, so a request may be handled before a timer that was due long ago.
+    /// Ends a pause. The tasks wake in random order, so a request may be handled before a timer that was due long ago.
     pub fn resume(&self) {
         let mut waiting = self.life.lock().paused.take().unwrap_or_default();
         waiting.shuffle(&mut SmallRng::seed_from_u64(self.random()));

@@ -1,4 +1,4 @@
-//! Workers of one map, under a watch that fails the run if two of them ever admit work for one shard.
+//! Simulated workers of one map, and a task that fails the run if two of them ever admit work for one shard.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -12,14 +12,14 @@ use crate::{cluster::Cluster, process::Process};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(2);
 
-/// A service that does nothing, and takes a little time over it.
+/// A service whose callbacks only sleep briefly, unless a test makes them hang or fail.
 #[derive(Clone, Default)]
 pub struct Service {
     /// Every order that any worker has begun.
     pub begun: Arc<Mutex<Vec<Order>>>,
-    /// A group and a step at which its callback hangs, for as long as this says so.
+    /// While this is set, that group's callback for that step hangs.
     pub stall: Arc<Mutex<Option<(String, Step)>>>,
-    /// The same, for failing.
+    /// While this is set, that group's callback for that step fails.
     pub fail: Arc<Mutex<Option<(String, Step)>>>,
 }
 
@@ -122,7 +122,8 @@ impl Workers {
     }
 }
 
-/// A paused worker is asked too: it answers as it would on waking.
+/// The worker that would admit a request for `shard` now, and its epoch. Fails the run if there are two. A paused
+/// worker is asked too, and answers as it would on waking.
 fn admitting(started: &Started, shard: u32) -> Option<(String, u64)> {
     let started = started.lock();
     let alive = started.iter().filter(|(process, _)| !process.is_dead());

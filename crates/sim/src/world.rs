@@ -1,4 +1,4 @@
-//! Time, chance and the state of the network.
+//! The simulated world: virtual time, seeded randomness, and the state of the network.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -55,7 +55,7 @@ pub(crate) struct Inner {
     pub listeners: Mutex<BTreeMap<String, Listener>>,
 }
 
-/// Runs a scenario, and gives a digest of every message and its time. One seed gives one digest.
+/// Runs a scenario, and gives a digest of every message and its time. The same seed always gives the same digest.
 pub fn simulate(seed: u64, scenario: impl AsyncFnOnce(World)) -> u64 {
     if let Ok(filter) = tracing_subscriber::EnvFilter::try_from_env("SHARDWRIGHT_LOG") {
         tracing_subscriber::fmt().with_env_filter(filter).without_time().try_init().ok();
@@ -103,6 +103,7 @@ impl World {
         probability > 0.0 && self.0.rng.lock().random_bool(probability)
     }
 
+    /// Adds an event and its time to the run's digest.
     pub(crate) fn record(&self, event: &[&[u8]]) {
         let mut trace = self.0.trace.lock();
         trace.update(&self.now().as_micros().to_le_bytes());

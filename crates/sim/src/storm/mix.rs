@@ -1,5 +1,5 @@
-//! What a seed draws before it starts. Each leaves some kinds of fault out, because a run with all of them at once
-//! spends its time with no leader, and reaches little else.
+//! The settings of one run, which its seed chooses at the start. Each run leaves out some kinds of fault, because a run
+//! with all of them spends its time with no leader, and tests little else.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! One seed's run: a controller, three store groups, leased workers and clients, under a mix of faults and changes
-//! that the seed draws.
+//! The randomised fault test, called a storm. It runs a controller, three store groups, leased workers and clients
+//! under a mix of faults and changes that a seed chooses. A run has three phases:
 //!
 //! 1. The storm. Faults come one or two at a time, while the map and the members change.
 //! 2. Only a quorum of each cluster is healed. Every key must take a write, and every hand-off must finish.

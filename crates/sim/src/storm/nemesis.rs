@@ -1,4 +1,4 @@
-//! The faults.
+//! Injects the faults, and repairs them.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ const LONGEST_FAULT: Duration = Duration::from_millis(2200);
 const AMBUSH_WAIT: Duration = Duration::from_secs(1);
 
 impl Scene<'_> {
-    /// One or two faults, for a while, and then their repair.
+    /// Injects one or two faults, waits a while, and then repairs them.
     pub async fn disturb(&self) {
         let second = async {
             if self.world.chance(0.3) {
@@ -45,7 +45,7 @@ impl Scene<'_> {
         self.crew.borrow().values().for_each(|(process, _)| process.resume());
     }
 
-    /// A leader more often than not.
+    /// Picks a node of `group`, and more often than not its leader.
     fn any_node(&self, group: &str) -> String {
         let leader = self.cluster.apparent_leader(group).filter(|_| self.world.chance(0.6));
         leader.unwrap_or_else(|| self.world.choose(&self.cluster.names(group)))
@@ -77,7 +77,7 @@ impl Scene<'_> {
                 world.cut(&from, &to);
             }
             Fault::Split => {
-                // It is wasted on workers that are still getting over the last fault.
+                // Let the workers recover from the last fault first, or this one would test nothing.
                 timeout(LONGEST_FAULT, self.workers.settled(&WORKERS)).await.ok();
                 let Some(leader) = cluster.apparent_leader(CONTROLLER) else { return };
                 note(&format!("{leader} and {worker}"));
@@ -120,6 +120,8 @@ impl Scene<'_> {
         self.cluster.crash(node);
     }
 
+    /// Waits for a hand-off to reach a random step. Then it crashes the leader of the controller or of one of the two
+    /// groups, or, during a release, may move the shard back to its holder instead.
     async fn ambush(&self) {
         let step =
             self.world.choose(&[Step::Prepare, Step::Release, Step::Release, Step::Acquire, Step::Drop]);

@@ -1,4 +1,5 @@
-//! What goes on during the faults: changes of the map and of members, workers that come back, and checks.
+//! The tasks that run during the faults: they change the map and the members, restart workers, upgrade nodes, and check
+//! invariants.
 
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ impl Scene<'_> {
         }
     }
 
-    /// Asks any node, and does not wait long for one that is stopped before it asks the next.
+    /// Keeps querying the config on random controller nodes, with a short timeout so that a stopped node delays little.
     pub async fn keep_querying(&self) {
         let reader = async |_| {
             while !self.is_calm.get() {
@@ -45,7 +46,7 @@ impl Scene<'_> {
         }
     }
 
-    /// Starts a worker again after a crash, and now and then stops one in good order.
+    /// Restarts workers that have crashed, and now and then stops one cleanly.
     pub async fn keep_workers(&self) {
         while !self.is_calm.get() {
             self.sleep_up_to(Duration::from_secs(1)).await;
@@ -133,7 +134,8 @@ impl Scene<'_> {
         is_raised
     }
 
-    /// A node that went back just as its cluster was raised is cut off. An operator would give it the new binary.
+    /// Gives the new binary to each node that was downgraded just as its cluster's level was raised, as an operator
+    /// would. Until then such a node is cut off from its cluster.
     pub async fn upgrade_stragglers(&self) {
         for name in self.cluster.names("") {
             let machine = self.cluster.machine(&name);
@@ -148,7 +150,8 @@ impl Scene<'_> {
         }
     }
 
-    /// Runs for as long as the scenario does.
+    /// Checks, for the whole run, that no node has stopped on a fault, and that each disk's format is at least its
+    /// node's feature level and no higher than its binary knows.
     pub async fn keep_watch(&self) -> ! {
         let mut snapshots = 0;
         loop {

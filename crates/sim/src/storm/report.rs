@@ -1,4 +1,4 @@
-//! What a run leaves behind.
+//! The results of one run.
 
 use std::collections::BTreeMap;
 
@@ -43,7 +43,7 @@ pub struct Report {
     pub reached: BTreeMap<Rare, u64>,
     pub calls: u64,
     pub versions: u64,
-    /// Of every message and its time. Zero after a failure.
+    /// A hash of every message and its time. Zero after a failure.
     pub digest: u64,
     pub failure: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! The three phases.
+//! Runs the three phases of a storm: faults, healing a quorum, and healing everything.
 
 use std::cell::{Cell, RefCell};
 
@@ -80,6 +80,7 @@ impl Scene<'_> {
         );
     }
 
+    /// Crashes, isolates or pauses `node` until the last phase.
     fn lose(&self, node: &str) {
         self.note(format_args!("{node} stays out"));
         match self.world.pick(0..3) {

@@ -32,6 +32,7 @@ pub(super) struct Scene<'a> {
     pub crew: RefCell<BTreeMap<&'static str, (Arc<Process>, Worker)>>,
     pub keys: KeyHistory,
     pub configs: ConfigHistory,
+    /// Set when the faults are over, which ends the tasks that run during them.
     pub is_calm: Cell<bool>,
     pub report: &'a RefCell<Report>,
 }
@@ -72,6 +73,7 @@ impl<'a> Scene<'a> {
         self.report.borrow_mut().trace.push(format!("{:8.3}s  {event}", self.world.now().as_secs_f64()));
     }
 
+    /// Counts that the run has reached a rare state.
     pub fn reach(&self, rare: Rare, times: u64) {
         *self.report.borrow_mut().reached.entry(rare).or_default() += times;
     }
@@ -84,7 +86,8 @@ impl<'a> Scene<'a> {
         self.world.choose(&[CONTROLLER, CONTROLLER, GROUPS[0], GROUPS[0], GROUPS[1], GROUPS[2]])
     }
 
-    /// Seen from inside the controller's leader, so that no fault hides them.
+    /// The store map's pending orders. They are read straight from the controller's leader, so no network fault hides
+    /// them.
     pub fn pending_orders(&self) -> Vec<v1::Order> {
         let leader = self.cluster.apparent_leader(CONTROLLER);
         leader.map(|name| self.cluster.machine(&name).pending_orders("kv")).unwrap_or_default()

@@ -121,8 +121,13 @@ async fn open(folder: &Path, from_backup: bool) {
 
     // Opening it raises no level, and raising the level loses nothing.
     let format: u64 = folder.file_name().unwrap().to_str().unwrap().parse().unwrap();
-    let clusters = json(&cluster, "upgrade status").await["clusters"].clone();
-    assert_eq!([&clusters[0]["level"], &clusters[1]["level"]], [format, format]);
+    let all_answer = async || {
+        // The nodes are at new addresses, which they take a moment to record.
+        let clusters = json(&cluster, "upgrade status").await["clusters"].clone();
+        (0..2).all(|place| clusters[place]["nodes"][0]["release"].is_string()).then_some(clusters)
+    };
+    let clusters = eventually("both nodes answer", all_answer).await;
+    assert_eq!([&clusters[0]["level"], &clusters[1]["level"]], [format, format], "{clusters:#}");
     assert_eq!(json(&cluster, "upgrade finish").await["finished"], true);
     assert_eq!(answers(&cluster).await, now);
     assert_eq!(redis.run("HGETALL hash").await, "*[$b, $2]");

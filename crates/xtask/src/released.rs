@@ -37,7 +37,8 @@ pub fn build(built: &Path) -> Result<Released> {
             .arg(&archive)
             .status()?;
         ensure!(git.success(), "commit {COMMIT} is not in this clone; run `git fetch --unshallow`");
-        ensure!(Command::new("tar").arg("-xf").arg(&archive).current_dir(&draft).status()?.success());
+        // With fresh times, so that cargo trusts nothing that it once built of this version from other sources.
+        ensure!(Command::new("tar").arg("-xmf").arg(&archive).current_dir(&draft).status()?.success());
         fs::rename(draft.keep(), &tree)?;
     }
     let program = fs::read(source("tests/formats/1/api.rs"))?;

@@ -142,13 +142,13 @@ fn only_shards_without_level_2_data_go_to_a_level_1_group() {
         let mut redis = cluster.redis();
         let marked = map.locate("foo").await.unwrap().shard;
         assert_ne!(map.locate("bar").await.unwrap().shard, marked);
-        redis.run("SETBIT foo 7 1").await;
+        assert_eq!(redis.run("SETBIT foo 7 1").await, ":0");
         redis.run("SET bar plain").await;
 
         map.apply(shardwright_client::Batch::new().leave("a").join("b", Group::default())).await.unwrap();
         sleep_ms(3000).await;
         let status = map.status().await.unwrap();
-        assert_eq!(status.unsettled, [marked]);
+        assert_eq!(status.unsettled, [marked], "{status:?}");
         assert!(status.verdict.contains("run `shardwright upgrade finish`"), "{}", status.verdict);
         assert_eq!(redis.run("GETBIT foo 7").await, ":1");
 

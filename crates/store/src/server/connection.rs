@@ -187,15 +187,29 @@ impl Connection<'_> {
         Ok((spec, args))
     }
 
-    /// The log would refuse such a command too, but with it the rest of its batch.
-    fn check_level(&self, spec: &Spec, args: &[Bytes]) -> Result<(), Reply> {
+    /// The log would refuse such a command too, but with it the rest of its batch. A command for another group is
+    /// redirected instead, because that group may be at a higher level.
+    fn check_level(&mut self, spec: &Spec, args: &[Bytes]) -> Result<(), Reply> {
         let needed = spec.level_with(args);
         let current = self.server.node.replica.level();
         if needed <= current {
-            Ok(())
-        } else {
-            Err(Reply::Error(format!("ERR {}", LevelTooLow { needed, current })))
+            return Ok(());
         }
+        self.check_route(spec, args)?;
+        Err(Reply::Error(format!("ERR {}", LevelTooLow { needed, current })))
+    }
+
+    /// Fails with a redirect if the command's keys are known to be served elsewhere.
+    fn check_route(&mut self, spec: &Spec, args: &[Bytes]) -> Result<(), Reply> {
+        let node = &self.server.node;
+        if let Some(slot) = common_slot(spec.keys.of(args))?
+            && let Routing::Refuse(error) =
+                self.session.router.route(node, &node.published.latest().state, slot)
+        {
+            self.session.router.note_refusal(slot, &error);
+            return Err(error);
+        }
+        Ok(())
     }
 
     /// Whether the command goes into the open transaction instead of running now.
@@ -246,14 +260,8 @@ impl Connection<'_> {
 
     /// As in Redis Cluster, a command for another node is redirected when it is queued, and not only at EXEC.
     fn queue_in_transaction(&mut self, spec: &'static Spec, args: Vec<Bytes>) -> Result<(), Reply> {
-        let node = &self.server.node;
-        if matches!(spec.action, Action::Read(_) | Action::Write(_))
-            && let Some(slot) = common_slot(spec.keys.of(&args))?
-            && let Routing::Refuse(error) =
-                self.session.router.route(node, &node.published.latest().state, slot)
-        {
-            self.session.router.note_refusal(slot, &error);
-            return Err(error);
+        if matches!(spec.action, Action::Read(_) | Action::Write(_)) {
+            self.check_route(spec, &args)?;
         }
         self.session.transaction.queue(spec, args)
     }

@@ -26,6 +26,15 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "An fsync on {{ $labels.instance }} can outlast a heartbeat. Give it a faster disk." }
+      - alert: ShardwrightDiskNearlyFull
+        expr: shardwright_disk_nearly_full == 1
+        labels: { severity: critical }
+        annotations: { summary: "The disk of {{ $labels.instance }} is nearly full, so its cluster takes only reads and deletes." }
+      - alert: ShardwrightMergesBehind
+        expr: rate(shardwright_disk_delayed_entries_total[5m]) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} slows its writers, because its merges are behind. Give it a faster disk." }
       - alert: ShardwrightShardsUnserved
         expr: shardwright_unserved_shards > 0 or shardwright_groups_down > 0
         for: 2m

@@ -51,6 +51,9 @@ pub struct NodeArgs {
     /// Keep this above a round trip plus an fsync; an election follows 9 to 12 missed ones
     #[arg(long, env = "SHARDWRIGHT_HEARTBEAT", default_value = "50ms", value_parser = parse_duration)]
     pub heartbeat: Duration,
+    /// With less than this free on its disk, take only reads and deletes [default: 512MiB, or a quarter of a small disk]
+    #[arg(long, env = "SHARDWRIGHT_DISK_RESERVE", value_name = "SIZE")]
+    pub disk_reserve: Option<ByteSize>,
     /// The limit on client connections to each port
     #[arg(long, env = "SHARDWRIGHT_MAX_CONNECTIONS", default_value_t = 10_000, value_name = "N")]
     pub max_connections: u32,
@@ -89,6 +92,7 @@ impl NodeArgs {
             bootstrap: Some(List(founders)),
             learner: false,
             heartbeat: shardwright_replica::Settings::HEARTBEAT,
+            disk_reserve: None,
             max_connections: 10_000,
             tokens_file: None,
             tls_cert: None,

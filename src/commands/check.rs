@@ -2,19 +2,23 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde::Serialize;
-use shardwright_client::{Client, Health, Mode, Status};
+use shardwright_client::{Client, Cluster, Health, Member, Mode, Status};
 use shardwright_proto::v1;
+use shardwright_replica::DiskFull;
 use shardwright_store::Report;
 use tokio::time::{sleep, timeout};
 
 use super::{context::Context, members::group_client};
 use crate::render::text::{count, ranges, table};
 
-/// Each replica reads all of its data.
+/// Each replica reads all of its data. `--timeout` replaces this.
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// A cluster that names no leader for this long has lost it.
+const LEADER_SILENCE: Duration = Duration::from_secs(2);
+const STOPPING_TIME: Duration = Duration::from_millis(500);
 const SPARE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Default)]
@@ -40,20 +44,30 @@ impl Findings {
         ok
     }
 
-    /// Tells whether the cluster has a leader.
-    async fn add_cluster(&mut self, subject: &str, client: &Client) -> bool {
+    /// Tells whether the cluster has a leader that may be asked for more.
+    async fn add_cluster(&mut self, cx: &Context<'_>, subject: &str, client: &Client) -> bool {
         self.add(subject, "quorum", quorum(client).await);
-        let has_leader = client.cluster().await.is_ok_and(|cluster| cluster.leader.is_some());
-        if has_leader {
-            self.add(subject, "replicas", replicas(client).await);
+        let Ok(Cluster { leader: Some(leader), members, .. }) = client.cluster().await else { return false };
+        self.add(subject, "disks", disks(&members));
+        let limit = cx.global.timeout.unwrap_or(AUDIT_TIMEOUT);
+        if self.add(subject, "replicas", replicas(client, leader, limit).await) {
+            return true;
         }
-        has_leader
+        // A node that could not read its data is about to stop.
+        sleep(STOPPING_TIME).await;
+        has_leader(client).await
     }
+}
+
+async fn has_leader(client: &Client) -> bool {
+    timeout(LEADER_SILENCE, client.cluster())
+        .await
+        .is_ok_and(|answer| answer.is_ok_and(|it| it.leader.is_some()))
 }
 
 pub async fn run(cx: &Context<'_>) -> Result<()> {
     let mut findings = Findings::default();
-    let maps = if findings.add_cluster("controller", &cx.client).await {
+    let maps = if findings.add_cluster(cx, "controller", &cx.client).await {
         cx.client.maps().await?
     } else {
         Vec::new()
@@ -72,9 +86,12 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
             {
                 continue;
             }
-            if findings.add_cluster(&subject, &client).await {
+            if findings.add_cluster(cx, &subject, &client).await {
                 let request = v1::RoutesRequest { map: map.name.to_string() };
-                served.push((group.name.as_str(), client.transport().call(request).await?.epochs));
+                match client.transport().call(request).await {
+                    Ok(routes) => served.push((group.name.as_str(), routes.epochs)),
+                    Err(error) => _ = findings.add(&subject, "ownership", Err(error.into())),
+                }
             }
         }
         if !served.is_empty() {
@@ -108,15 +125,24 @@ async fn quorum(client: &Client) -> Result<String> {
     Ok(format!("node {leader} leads {}", count(cluster.members.len(), "member")))
 }
 
-async fn replicas(client: &Client) -> Result<String> {
+fn disks(members: &[Member]) -> Result<String> {
+    match members.iter().find(|member| member.disk_nearly_full) {
+        Some(member) => Err(DiskFull(member.id).into()),
+        None => Ok("none is nearly full".to_owned()),
+    }
+}
+
+async fn replicas(client: &Client, leader: u64, limit: Duration) -> Result<String> {
     let lost = async {
-        while client.cluster().await.is_ok_and(|cluster| cluster.leader.is_some()) {
-            sleep(Duration::from_secs(1)).await;
+        while has_leader(client).await {
+            sleep(Duration::from_millis(250)).await;
         }
     };
     let audit = tokio::select! {
-        audit = client.transport().call_within(v1::AuditRequest {}, AUDIT_TIMEOUT, AUDIT_TIMEOUT) => audit?,
-        () = lost => bail!("the cluster lost its leader meanwhile; run `shardwright check` again"),
+        audit = client.transport().call_within(v1::AuditRequest {}, limit, limit) => audit.with_context(|| {
+            format!("node {leader} did not collect the hashes; large replicas may need a longer --timeout")
+        })?,
+        () = lost => bail!("node {leader} stopped leading meanwhile; see its log, and run `shardwright check` again"),
     };
     let hashes: BTreeSet<_> = audit.replicas.iter().map(|replica| replica.hash.as_ref()).collect();
     if let [Some(hash)] = hashes.into_iter().collect::<Vec<_>>()[..] {

@@ -3,7 +3,7 @@
 use anstyle::AnsiColor;
 use bytesize::ByteSize;
 use shardwright_client::{GroupStatus, Handoff, Mode, Place, Status};
-use shardwright_replica::Level;
+use shardwright_replica::{DiskFull, Level};
 use shardwright_store::Report;
 
 use super::text::{count, duration, or_dash, plain, ranges, table};
@@ -12,9 +12,19 @@ const MAX_HANDOFF_LINES: usize = 20;
 
 pub fn status(status: &Status) -> String {
     let map = &status.map;
-    let style = if status.verdict.starts_with("Settled") { AnsiColor::Green } else { AnsiColor::Yellow }
-        .on_default()
-        .bold();
+    let reports: Vec<_> = status.groups.iter().map(|group| Report::from_json(&group.report)).collect();
+    let full_disks = reports.iter().flatten().flat_map(|report| {
+        let group = plain(&report.store_group);
+        report.full_nodes.iter().map(move |&node| format!("In group {group}, {}.", DiskFull(node)))
+    });
+    let full_disks: Vec<_> = full_disks.collect();
+    let style = if status.verdict.starts_with("Settled") && full_disks.is_empty() {
+        AnsiColor::Green
+    } else {
+        AnsiColor::Yellow
+    }
+    .on_default()
+    .bold();
     let paused = if map.paused { ", paused" } else { "" };
     let mut parts = vec![format!(
         "{style}{}{style:#}\nMap {}, version {}: {} in {} mode{paused}",
@@ -24,7 +34,6 @@ pub fn status(status: &Status) -> String {
         count(map.shards as usize, "shard"),
         map.mode
     )];
-    let reports: Vec<_> = status.groups.iter().map(|group| Report::from_json(&group.report)).collect();
     if !status.groups.is_empty() {
         let rows = status
             .groups
@@ -36,6 +45,7 @@ pub fn status(status: &Status) -> String {
     if !status.handoffs.is_empty() {
         parts.push(handoffs(status, &reports));
     }
+    parts.extend(full_disks);
     let levels = reports.iter().flatten().map(|report| report.level).chain([status.feature_level]);
     if levels.map(Level::new).any(|level| level < Level::LATEST) {
         parts.push(

@@ -104,6 +104,7 @@ pub fn cluster(cluster: &Cluster) -> String {
             false => "learner",
         };
         let state = match member.reachable {
+            Some(true) if member.disk_nearly_full => "disk nearly full",
             Some(true) => "up",
             Some(false) => "unreachable",
             None if member.id == cluster.id => "up",

@@ -106,7 +106,8 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
     let default_dir =
         || PathBuf::from("shardwright-data").join(format!("{}-{}", role.short_name, id.unwrap_or(1)));
     let directory = args.data_dir.clone().unwrap_or_else(default_dir);
-    let disk = Arc::new(blocking(|| Directory::open(&directory, role.log_bytes, role.cache_bytes))?);
+    let disk = blocking(|| Directory::open(&directory, role.log_bytes, role.cache_bytes))?;
+    let disk = Arc::new(disk.with_reserve(args.disk_reserve.map(|size| size.as_u64())));
     let origin = match founders.is_empty() {
         true if args.learner => Origin::Learner,
         true => Origin::Alone,

@@ -1,24 +1,28 @@
-//! A disk that fills up, and one whose fsync fails, under the real storage engines.
+//! Disks that fill up, fail, stall or rot, under the real storage engines.
 
 use std::{fs, process::Command, time::Duration};
 
 use shardwright_client::{Client, Group};
-use shardwright_testkit::free_address;
+use shardwright_testkit::{Cluster, ClusterClient, Process, bootstrap, dial_tcp, eventually, free_address};
 
-use crate::support::cluster;
+use crate::support::{call, cluster, refused, with_store};
 
-#[tokio::test]
-async fn a_node_acknowledges_nothing_that_its_disk_refuses_and_starts_again_once_that_is_over() {
-    let cluster = cluster(1).await;
+/// A server whose disk misbehaves on demand: see `faulty_disk.c`.
+fn faulty_node(cluster: &Cluster, words: &str) -> Process {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/faulty_disk.c");
     let library = cluster.path("f.so");
     let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", source, "-o"];
     assert!(Command::new("cc").args(flags).arg(&library).status().unwrap().success());
-
-    let address = free_address();
-    let mut command = cluster.command(&format!("controller --listen {address} --data-dir faulty"));
+    let mut command = cluster.command(&format!("{words} --data-dir faulty"));
     command.env("LD_PRELOAD", library);
-    let mut node = cluster.spawn("faulty", command);
+    cluster.spawn("faulty", command)
+}
+
+#[tokio::test]
+async fn a_node_acknowledges_nothing_that_its_disk_refuses_and_starts_again_once_that_is_over() {
+    let cluster = cluster(1).await;
+    let address = free_address();
+    let mut node = faulty_node(&cluster, &format!("controller --listen {address}"));
     let map = |seconds| {
         Client::builder([&address]).timeout(Duration::from_secs(seconds)).build().unwrap().map("default")
     };
@@ -47,4 +51,92 @@ async fn a_node_acknowledges_nothing_that_its_disk_refuses_and_starts_again_once
         let groups = map(120).query().await.unwrap().groups;
         assert!(acknowledged.iter().all(|group| groups.contains_key(group.as_str())));
     }
+}
+
+#[tokio::test]
+async fn reads_and_writes_go_on_while_the_leaders_fsync_is_stuck() {
+    let cluster = cluster(1).await;
+    let addresses = [(); 3].map(|()| free_address());
+    let words = |id| format!("controller --id {id} --bootstrap {}", bootstrap(&addresses));
+    let _nodes =
+        [faulty_node(&cluster, &words(1)), cluster.node("n2", &words(2)), cluster.node("n3", &words(3))];
+    let client = Client::builder(&addresses).timeout(Duration::from_secs(60)).build().unwrap();
+    let map = client.map("default");
+    map.query().await.unwrap();
+    cluster.run(&format!("member transfer-leader 1 --endpoints {}", addresses.join(","))).await;
+
+    fs::write(cluster.path("stuck"), "").unwrap();
+    for version in 1..=3 {
+        map.join([(format!("g{version}"), Group::default())]).await.unwrap();
+        assert_eq!(map.query().await.unwrap().version, version);
+    }
+    fs::remove_file(cluster.path("stuck")).unwrap();
+}
+
+#[tokio::test]
+async fn check_names_a_node_with_a_damaged_table_and_the_node_names_the_file() {
+    for nodes in [1, 3] {
+        let mut cluster = with_store(1, &[("a", nodes)]).await;
+        let mut redis = cluster.redis();
+        for key in 0..200 {
+            redis.run(&format!("SET {key} {}", "x".repeat(4000))).await;
+        }
+        cluster.run("check").await;
+        assert!(cluster.store_node("a", 0).terminate().await.success());
+        let tables = fs::read_dir(cluster.path("a-1/state/1/keyspaces/1/tables")).unwrap();
+        let table =
+            tables.map(|entry| entry.unwrap().path()).max_by_key(|it| it.metadata().unwrap().len()).unwrap();
+        let mut content = fs::read(&table).unwrap();
+        let value = content.windows(4000).rposition(|bytes| bytes.iter().all(|&it| it == b'x')).unwrap();
+        let middle =
+            content[..value / 2].windows(4000).rposition(|bytes| bytes == &content[value..value + 4000]);
+        content[middle.unwrap() + 2000] ^= 1;
+        fs::write(&table, content).unwrap();
+        cluster.store_node("a", 0).restart();
+        eventually("the node serves", async || {
+            cluster.try_run("member list --group a").await.status.success().then_some(())
+        })
+        .await;
+        cluster.until_whole("a").await;
+
+        let checked = cluster.try_run("check --timeout 5s").await;
+        let report = String::from_utf8_lossy(&checked.stdout);
+        let names_it =
+            |line: &str| line.contains("FAILED") && (line.contains("node 1") || line.contains("[1]"));
+        assert!(checked.status.code() == Some(1) && report.lines().any(names_it), "{report}");
+        let node = cluster.store_node("a", 0);
+        assert_eq!(node.exited().await.code(), Some(1));
+        let advice =
+            format!("{} is damaged. Replace this node with `shardwright member replace`", table.display());
+        assert!(node.log().contains(&advice), "{}", node.log());
+    }
+}
+
+#[tokio::test]
+async fn a_nearly_full_disk_shows_everywhere_and_still_takes_reads_and_deletes() {
+    let cluster = cluster(1).await;
+    let [address, redis_address] = [(); 2].map(|()| free_address());
+    let words = format!("store --group a --listen {address} --redis {redis_address}");
+    let mut node = cluster.node("a", &words);
+    cluster.until_whole("a").await;
+    cluster.run("join a --map kv --wait").await;
+    let mut redis = ClusterClient::new(dial_tcp(), vec![redis_address]);
+    assert!(redis.run("SET k v").await.is_ok());
+    assert!(node.terminate().await.success());
+
+    let _node = cluster.node("a", &format!("{words} --disk-reserve 1000PB"));
+    assert_eq!(redis.run("GET k").await, "$v");
+    assert!(redis.run("SET k w").await.error().unwrap().starts_with("OOM the disk of node 1 is nearly full"));
+    assert_eq!(redis.run("DEL k").await, ":1");
+    assert!(
+        call(&address, "GET /metrics", &[], "")
+            .1
+            .as_str()
+            .unwrap()
+            .contains("shardwright_disk_nearly_full 1")
+    );
+    let shows_it = async || cluster.run("status --map kv").await.contains("is nearly full").then_some(());
+    eventually("status shows it", shows_it).await;
+    assert!(cluster.run("member list --group a").await.contains("disk nearly full"));
+    refused(&cluster, "check", 1, "1 check failed").await;
 }

@@ -1,5 +1,5 @@
 // Preloaded into a node. While the file `full` or `broken` exists in its working directory, writes or syncs fail
-// for every file whose path has "/faulty/" in it.
+// for every file whose path has "/faulty/" in it. While `stuck` exists, its syncs do not return.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <stdbool.h>
@@ -27,6 +27,13 @@ ssize_t pwrite(int fd, const void *bytes, size_t count, off_t offset) {
     return is_full && count < 2 ? -1 : syscall(SYS_pwrite64, fd, bytes, is_full ? count / 2 : count, offset);
 }
 
-int fsync(int fd) { return fails(fd, "broken", EIO) ? -1 : syscall(SYS_fsync, fd); }
+static int sync_with(long call, int fd) {
+    while (fails(fd, "stuck", 0)) {
+        usleep(10000);
+    }
+    return fails(fd, "broken", EIO) ? -1 : syscall(call, fd);
+}
 
-int fdatasync(int fd) { return fails(fd, "broken", EIO) ? -1 : syscall(SYS_fdatasync, fd); }
+int fsync(int fd) { return sync_with(SYS_fsync, fd); }
+
+int fdatasync(int fd) { return sync_with(SYS_fdatasync, fd); }

@@ -14,6 +14,6 @@ mod system;
 pub use backoff::Backoff;
 pub use channel::{Channel, Exchange, NetError};
 pub use plant::Bug;
-pub use platform::{Host, PeerService, Platform, Task, blocking, offload_if_large};
+pub use platform::{Host, PeerService, Platform, Task, blocking, has_other_threads, offload_if_large};
 pub use secret::Secret;
 pub use system::System;

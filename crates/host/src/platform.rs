@@ -120,8 +120,10 @@ pub fn offload_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
 
 /// Runs work that may take milliseconds, without holding up the heartbeats that share its thread.
 pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
-    match Handle::try_current().map(|runtime| runtime.runtime_flavor()) {
-        Ok(RuntimeFlavor::MultiThread) => tokio::task::block_in_place(work),
-        _ => work(),
-    }
+    if has_other_threads() { tokio::task::block_in_place(work) } else { work() }
+}
+
+/// Whether work can be handed to another thread. In the simulator it cannot.
+pub fn has_other_threads() -> bool {
+    Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
 }

@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 
 use crate::{
     config::Config,
-    seats::{NOBODY, Seat, Slot},
+    seats::{GroupIndex, NOBODY, ShardEntry},
 };
 
 #[derive(Clone, Copy, Default)]
@@ -29,7 +29,7 @@ pub(crate) fn rebalance(config: &mut Config) {
             tally.pinned += u32::from(seat.pinned());
         }
     }
-    let weights: Vec<(Slot, u64)> = config.weights().collect();
+    let weights: Vec<(GroupIndex, u64)> = config.weights().collect();
     let quotas = quotas(config.shard_count(), &weights, &tallies);
 
     // Groups over their quota give up their highest shards.
@@ -49,13 +49,13 @@ pub(crate) fn rebalance(config: &mut Config) {
     for slot in weights.iter().map(|&(slot, _)| slot).chain([NOBODY]) {
         let wanted = quotas[slot].saturating_sub(tallies[slot].held) as usize;
         for shard in freed.drain(freed.len() - wanted..) {
-            config.seats.set(shard, Seat::new(slot, false));
+            config.seats.set(shard, ShardEntry::new(slot, false));
         }
     }
 }
 
 /// How many shards each slot must end with. `weights` is in name order.
-fn quotas(shards: u32, weights: &[(Slot, u64)], tallies: &[Tally]) -> Vec<u32> {
+fn quotas(shards: u32, weights: &[(GroupIndex, u64)], tallies: &[Tally]) -> Vec<u32> {
     let mut quotas = vec![0; tallies.len()];
     // Shards stay below 2²¹ and the total weight below 2⁴⁸, so only their product needs 128 bits.
     let mut left = u64::from(shards);
@@ -67,7 +67,7 @@ fn quotas(shards: u32, weights: &[(Slot, u64)], tallies: &[Tally]) -> Vec<u32> {
 
     // A group with more pins than its share keeps just its pins, which shrinks every other share. Groups are checked in
     // descending order of pins per weight, so once one is within its share, all the rest are too.
-    let pins = |slot: Slot| u64::from(tallies[slot].pinned);
+    let pins = |slot: GroupIndex| u64::from(tallies[slot].pinned);
     let mut pinned: Vec<_> = weights.iter().copied().filter(|&(slot, _)| pins(slot) > 0).collect();
     pinned.sort_by(|&(a, a_weight), &(b, b_weight)| (pins(b) * a_weight).cmp(&(pins(a) * b_weight)));
     for (slot, weight) in pinned {

@@ -7,7 +7,7 @@ use crate::{
     delta::{Delta, Move},
     group::Group,
     name::Name,
-    seats::{NOBODY, Seat, Seats, Slot},
+    seats::{GroupIndex, NOBODY, Seats, ShardEntry},
 };
 
 /// A map's groups and its assignment. Clones are cheap, and share what they have in common.
@@ -15,24 +15,25 @@ use crate::{
 /// Every assigned shard names one of the groups, and only assigned shards are pinned.
 #[derive(Clone)]
 pub struct Config {
-    roster: Arc<Roster>,
+    roster: Arc<GroupTable>,
     pub(crate) seats: Seats,
 }
 
 /// A config's groups. Each has a slot, a small number that the shard table stores in place of its name.
 #[derive(Clone)]
-struct Roster {
-    groups: BTreeMap<Name, (Slot, Arc<Group>)>,
+struct GroupTable {
+    groups: BTreeMap<Name, (GroupIndex, Arc<Group>)>,
     /// Indexed by slot.
     names: Vec<Option<Name>>,
-    free: Vec<Slot>,
+    free: Vec<GroupIndex>,
     server_bytes: usize,
 }
 
 impl Config {
     /// A map of `shards` shards with no groups.
     pub fn empty(shards: u32) -> Self {
-        let roster = Roster { groups: BTreeMap::new(), names: vec![None], free: Vec::new(), server_bytes: 0 };
+        let roster =
+            GroupTable { groups: BTreeMap::new(), names: vec![None], free: Vec::new(), server_bytes: 0 };
         Self { roster: Arc::new(roster), seats: Seats::empty(shards) }
     }
 
@@ -46,7 +47,7 @@ impl Config {
             return None;
         }
         for (shard, &owner) in (0..).zip(owners).filter(|&(_, &owner)| owner != 0) {
-            config.seats.set(shard, Seat::new(owner as Slot, false));
+            config.seats.set(shard, ShardEntry::new(owner as GroupIndex, false));
         }
         pins.iter().try_for_each(|&shard| config.set_pin(shard, true))?;
         Some(config)
@@ -94,7 +95,7 @@ impl Config {
 
     /// Whether rebalancing must leave `shard` where it is.
     pub fn is_pinned(&self, shard: Shard) -> bool {
-        self.seats.get(shard).is_some_and(Seat::pinned)
+        self.seats.get(shard).is_some_and(ShardEntry::pinned)
     }
 
     /// The pinned shards, ascending.
@@ -108,7 +109,7 @@ impl Config {
         // For each of our slots, the same group's slot in `next`. `None` if the two configs share one roster.
         let mut successors = None;
         if !Arc::ptr_eq(&self.roster, &next.roster) {
-            let slots = successors.insert(vec![Slot::MAX; self.slot_count()]);
+            let slots = successors.insert(vec![GroupIndex::MAX; self.slot_count()]);
             slots[NOBODY] = NOBODY;
             let mut ours = self.roster.groups.iter().peekable();
             for (name, (slot, group)) in &next.roster.groups {
@@ -154,7 +155,7 @@ impl Config {
         delta.unpinned.iter().try_for_each(|&shard| self.set_pin(shard, false))?;
         for Move { shard, to, .. } in &delta.moves {
             let slot = to.as_ref().map_or(Some(NOBODY), |name| self.slot_of(name))?;
-            self.seats.set(*shard, Seat::new(slot, self.seats.get(*shard)?.pinned()));
+            self.seats.set(*shard, ShardEntry::new(slot, self.seats.get(*shard)?.pinned()));
         }
         delta.pinned.iter().try_for_each(|&shard| self.set_pin(shard, true))?;
         delta.left.iter().for_each(|name| self.remove_group(name));
@@ -163,7 +164,7 @@ impl Config {
 
     pub(crate) fn set_pin(&mut self, shard: Shard, pinned: bool) -> Option<()> {
         let slot = self.seats.get(shard)?.slot();
-        (slot != NOBODY || !pinned).then(|| self.seats.set(shard, Seat::new(slot, pinned)))
+        (slot != NOBODY || !pinned).then(|| self.seats.set(shard, ShardEntry::new(slot, pinned)))
     }
 
     pub(crate) fn put_group(&mut self, name: Name, group: Group) {
@@ -191,7 +192,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn slot_of(&self, name: &str) -> Option<Slot> {
+    pub(crate) fn slot_of(&self, name: &str) -> Option<GroupIndex> {
         self.roster.groups.get(name).map(|(slot, _)| *slot)
     }
 
@@ -200,7 +201,7 @@ impl Config {
     }
 
     /// The slot and weight of each group that has weight, in name order.
-    pub(crate) fn weights(&self) -> impl Iterator<Item = (Slot, u64)> {
+    pub(crate) fn weights(&self) -> impl Iterator<Item = (GroupIndex, u64)> {
         let all = self.roster.groups.values().map(|(slot, group)| (*slot, u64::from(group.weight)));
         all.filter(|&(_, weight)| weight > 0)
     }
@@ -210,7 +211,7 @@ impl Config {
         self.roster.server_bytes
     }
 
-    fn name_in(&self, slot: Slot) -> Option<&Name> {
+    fn name_in(&self, slot: GroupIndex) -> Option<&Name> {
         self.roster.names[slot].as_ref()
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     group::Group,
     limits::{MAX_GROUPS, MAX_MAP_SERVER_BYTES},
     name::Name,
-    seats::Seat,
+    seats::ShardEntry,
 };
 
 /// The result of a batch.
@@ -148,7 +148,7 @@ impl Draft {
             if pinned && !has_weight(&self.config, group) {
                 return Err(Refusal::PinsToDrainedGroup { shard, group: group.clone() });
             }
-            self.config.seats.set(shard, Seat::new(slot, true));
+            self.config.seats.set(shard, ShardEntry::new(slot, true));
             seats.push((shard, pinned));
         }
         if self.uneven {

@@ -25,7 +25,15 @@ pub fn describe(node: &Node) -> v1::Cluster {
     let member = |member: crate::Member| {
         let report = reports.iter().find(|report| report.member.id == member.id);
         let (reachable, lag) = report.map(|report| (report.reachable, report.lag)).unzip();
-        v1::Member { id: member.id, address: member.address, voter: member.voter, reachable, lag }
+        let disk_nearly_full = node.full_members().contains(&member.id);
+        v1::Member {
+            id: member.id,
+            address: member.address,
+            voter: member.voter,
+            reachable,
+            lag,
+            disk_nearly_full,
+        }
     };
     v1::Cluster {
         id: status.id,

@@ -8,9 +8,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::rows::{Chunks, View};
 
-/// The latest audit's index, and its hash once that is known.
+/// The latest audit's index, and in the end its hash, or why there is none.
 #[derive(Default)]
-pub(crate) struct Audits(watch::Sender<(u64, Option<u64>)>);
+pub(crate) struct Audits(watch::Sender<(u64, Option<Result<u64, String>>)>);
 
 impl Audits {
     /// Hashes `view` in the background. A later audit ends this one.
@@ -19,9 +19,10 @@ impl Audits {
         let audits = self.clone();
         Host::current().map(|host| {
             host.spawn(async move {
-                if let Err(error) = audits.hash(index, view).await {
-                    tracing::error!(%error, "cannot hash the state");
-                }
+                let hash = audits.hash(index, view).await.map_err(|error| error.to_string()).transpose();
+                audits.0.send_if_modified(|latest| {
+                    latest.0 == index && std::mem::replace(&mut latest.1, hash).is_none()
+                });
             })
         });
     }
@@ -31,16 +32,14 @@ impl Audits {
         self.0.send_replace((index + 1, None));
     }
 
-    async fn hash(&self, index: u64, view: View) -> io::Result<()> {
+    /// Gives `None` if a later audit has begun.
+    async fn hash(&self, index: u64, view: View) -> io::Result<Option<u64>> {
         let mut chunks = Chunks::new(view);
         let mut hash = Xxh3::new();
         while self.0.borrow().0 == index {
             let rows = chunks.read()?;
             if rows.is_empty() {
-                self.0.send_if_modified(|latest| {
-                    latest.0 == index && latest.1.replace(hash.digest()).is_none()
-                });
-                break;
+                return Ok(Some(hash.digest()));
             }
             for part in rows.iter().flat_map(|(key, value)| [key, value]) {
                 hash.update(&(part.len() as u64).to_be_bytes());
@@ -48,7 +47,7 @@ impl Audits {
             }
             tokio::task::yield_now().await;
         }
-        Ok(())
+        Ok(None)
     }
 
     pub fn has_reached(&self, index: u64) -> bool {
@@ -56,10 +55,10 @@ impl Audits {
     }
 
     /// Waits for the hash at `index`. Gives `None` if that audit was skipped, or replaced by a later one.
-    pub async fn result(&self, index: u64) -> Option<u64> {
+    pub async fn result(&self, index: u64) -> Option<Result<u64, String>> {
         let mut latest = self.0.subscribe();
         let latest =
             latest.wait_for(|(at, hash)| *at > index || (*at == index && hash.is_some())).await.ok()?;
-        latest.1.filter(|_| latest.0 == index)
+        latest.1.clone().filter(|_| latest.0 == index)
     }
 }

@@ -16,14 +16,17 @@ use tokio::{
 use crate::{
     NodeId,
     audit::Audits,
-    disk::Disk,
+    disk::{Disk, Usage},
     error::Fault,
     formation::founding_level,
     identity::Identity,
     level::Levels,
     machine::AnyMachine,
     metrics::Metrics,
-    peer::{caller::Caller, outbound::Network},
+    peer::{
+        caller::Caller,
+        outbound::{FullFollowers, Network},
+    },
     raft::{
         Raft,
         log::Log,
@@ -45,6 +48,11 @@ pub(crate) struct Core {
     pub audits: Arc<Audits>,
     pub metrics: Metrics,
     pub applied_bytes: Arc<AtomicU64>,
+    /// As of housekeeping's last look.
+    pub usage: Mutex<Usage>,
+    /// On the leader: the members, itself included, that answer and whose disks are nearly full.
+    pub full_members: Mutex<Vec<NodeId>>,
+    pub full_followers: FullFollowers,
     pub status: watch::Sender<Status>,
     pub fault: watch::Sender<Option<Fault>>,
     /// Asks for the status to be brought up to date now.
@@ -66,7 +74,7 @@ fn raft_config(settings: &Settings) -> Result<Config, Fault> {
         enable_pre_vote: Some(true),
         // A restarted leader's state may be behind what it acknowledged, so it has to be elected again.
         enable_leader_restore: Some(false),
-        // openraft counts entries, and ours differ a millionfold in size. The keeper compacts by bytes.
+        // openraft counts entries, and ours differ a millionfold in size. Housekeeping compacts by bytes.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         backoff: "20ms 40ms ...200ms".to_owned(),
@@ -107,12 +115,20 @@ impl Core {
         let applied_bytes = state.applied_bytes.clone();
         let caller = Caller::new(host.clone(), identity.clone(), levels.clone());
         let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
-        let network =
-            Network { caller: caller.clone(), status: status.subscribe(), sending_snapshot: Arc::new(()) };
+        let network = Network {
+            caller: caller.clone(),
+            status: status.subscribe(),
+            sending_snapshot: Arc::new(()),
+            full_followers: Arc::default(),
+        };
+        let full_followers = network.full_followers.clone();
         let sending_snapshot = Arc::downgrade(&network.sending_snapshot);
         let raft = Raft::new(identity.node, config, network, log, state).await;
         Ok(Self {
-            raft: raft.map_err(|error| Fault::Storage(error.to_string()))?,
+            raft: raft.map_err(|error| disk.fault().unwrap_or_else(|| Fault::Storage(error.to_string())))?,
+            usage: Mutex::new(disk.usage()),
+            full_members: Mutex::default(),
+            full_followers,
             status,
             fault: watch::Sender::new(None),
             refresh: Notify::new(),
@@ -135,6 +151,11 @@ impl Core {
     /// Records the first fault, which ends the process.
     pub fn fail(&self, fault: Fault) {
         self.fault.send_if_modified(|first| first.is_none() && first.replace(fault).is_none());
+    }
+
+    /// For a failure that is known only by its text. The disk may know the cause, and so the right advice.
+    pub fn fail_storage(&self, cause: &impl ToString) {
+        self.fail(self.disk.fault().unwrap_or_else(|| Fault::Storage(cause.to_string())));
     }
 
     pub fn open(&self) {

@@ -10,7 +10,9 @@ use crate::{
 /// A problem of this node alone, which it cannot go on from.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Fault {
-    #[error("storage failed: {0}. Make room or repair the disk, then start the node again")]
+    #[error(
+        "storage failed: {0}. If the disk is full, make room; if not, repair it. Then start the node again"
+    )]
     Storage(String),
     #[error(
         "{0}. Replace this node with `shardwright member replace`; if no quorum is left, `shardwright restore` another node's directory"
@@ -36,9 +38,25 @@ pub enum Fault {
 
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
-        Self::Storage(error.to_string())
+        match error.downcast::<Self>() {
+            Ok(fault) => fault,
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Self::Damaged(error.to_string()),
+            Err(error) => Self::Storage(error.to_string()),
+        }
     }
 }
+
+/// The fault can be taken out again, with its advice.
+impl From<Fault> for io::Error {
+    fn from(fault: Fault) -> Self {
+        Self::other(fault)
+    }
+}
+
+/// A member's disk is nearly full, so its cluster takes nothing that adds data.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("the disk of node {0} is nearly full, so only reads and deletes are taken; delete data or make room")]
+pub struct DiskFull(pub NodeId);
 
 /// This node does not lead, or cannot reach a quorum to prove it. Nothing was done.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -1,29 +1,36 @@
-//! A node's housekeeping: publishes its status, compacts its log, and notices when Raft has stopped.
+//! A node's housekeeping: publishes its status, watches its disk, and notices when Raft or the disk has failed.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::{sync::Arc, time::Duration};
 
 use openraft::{Instant as _, RaftMetrics, ServerState, async_runtime::WatchReceiver};
-use tokio::time::sleep;
+use shardwright_host::blocking;
+use tokio::time::{Instant, sleep};
 
 use crate::{
+    compactor::Compactor,
     core::Core,
-    error::Fault,
     raft::types::Types,
     status::{Member, Status},
 };
 
-/// While a snapshot is being sent, the log may grow to this many times its usual size. Without the entries that
-/// follow the snapshot, its receiver would only need another.
-const SNAPSHOT_ALLOWANCE: u64 = 32;
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) async fn run(core: Arc<Core>) {
     let mut changes = core.raft.server_metrics();
-    let mut compactor = Compactor::default();
+    let mut compactor = Compactor::new();
+    let mut next_disk_check = Instant::now();
     loop {
         let metrics = core.raft_metrics();
         publish(&core, &metrics);
         if let Err(stopped) = &metrics.running_state {
-            return core.fail(Fault::Storage(stopped.to_string()));
+            return core.fail_storage(stopped);
+        }
+        if let Some(fault) = core.disk.fault() {
+            return core.fail(fault);
+        }
+        if Instant::now() >= next_disk_check {
+            next_disk_check = Instant::now() + DISK_CHECK_INTERVAL;
+            check_disk(&core, &metrics, compactor.is_idle());
         }
         compactor.step(&core, &metrics).await;
         // A new leader is not in touch with a quorum until its first replies come, and nothing signals those.
@@ -32,12 +39,32 @@ pub(crate) async fn run(core: Arc<Core>) {
         tokio::select! {
             changed = changes.changed() => if changed.is_err() {
                 let cause = core.raft.is_initialized().await.err().map(|fatal| fatal.to_string());
-                return core.fail(Fault::Storage(cause.unwrap_or_default()));
+                return core.fail_storage(&cause.unwrap_or_default());
             },
             () = core.refresh.notified() => {}
             () = sleep(pause) => {}
         }
     }
+}
+
+fn check_disk(core: &Core, metrics: &RaftMetrics<Types>, is_idle: bool) {
+    // These wait for a commit that is under way.
+    let usage = blocking(|| {
+        core.disk.set_idle(is_idle);
+        core.disk.usage()
+    });
+    core.metrics.disk.set(usage);
+    let before = std::mem::replace(&mut *core.usage.lock(), usage);
+    if usage.is_nearly_full && !before.is_nearly_full {
+        tracing::warn!(
+            free_bytes = usage.free_bytes,
+            "the disk is nearly full; only reads and deletes are taken"
+        );
+    }
+    let followers = core.full_followers.lock().clone();
+    let own = usage.is_nearly_full.then_some(metrics.id);
+    *core.full_members.lock() =
+        followers.into_iter().filter(|&id| core.reaches(metrics, id)).chain(own).collect();
 }
 
 fn publish(core: &Core, metrics: &RaftMetrics<Types>) {
@@ -78,34 +105,4 @@ fn publish(core: &Core, metrics: &RaftMetrics<Types>) {
         }
         std::mem::replace(old, status.clone()) != status
     });
-}
-
-/// Each time the log has grown by its allowance, syncs the state and purges what the sync before covered.
-#[derive(Default)]
-struct Compactor {
-    synced_at_bytes: u64,
-    purged_at_bytes: u64,
-    /// The index to purge through next time. It is left as it is while a snapshot is being sent.
-    horizon: Option<u64>,
-}
-
-impl Compactor {
-    async fn step(&mut self, core: &Core, metrics: &RaftMetrics<Types>) {
-        let bytes = core.applied_bytes.load(Ordering::Relaxed);
-        let allowance = core.settings.log_bytes;
-        if core.is_sending_snapshot() && bytes - self.purged_at_bytes < allowance * SNAPSHOT_ALLOWANCE {
-            self.synced_at_bytes = bytes;
-        }
-        if bytes - self.synced_at_bytes < allowance {
-            return;
-        }
-        self.synced_at_bytes = bytes;
-        self.purged_at_bytes = bytes;
-        // openraft purges no further than its last snapshot, whatever it is asked.
-        if let Some(index) = self.horizon.or(metrics.snapshot.map(|id| id.index)) {
-            core.raft.trigger().purge_log(index).await.ok();
-        }
-        self.horizon = metrics.last_applied.map(|id| id.index);
-        core.raft.trigger().snapshot().await.ok();
-    }
 }

@@ -7,12 +7,13 @@
 //! - Nodes of two releases can share a cluster, because of its feature [`Level`].
 //! - A local fault, such as a failed write to disk, stops the node: see [`Replica::failed`].
 //!
-//! This is the only crate that names openraft, raft-engine or fjall. None of their types is stored or sent.
+//! This is the only crate that names openraft, raft-engine or lsm-tree. None of their types is stored or sent.
 
 pub mod api;
 mod audit;
 pub mod backup;
 mod barrier;
+mod compactor;
 mod core;
 pub mod disk;
 mod error;
@@ -27,6 +28,8 @@ mod node;
 mod peer;
 mod proposer;
 mod raft;
+mod ranges;
+mod readers;
 mod replica;
 mod rows;
 mod settings;
@@ -35,15 +38,16 @@ pub mod transcript;
 mod txn;
 mod upgrade;
 
-pub use error::{Fault, MemberError, NotLeader, WriteError};
+pub use error::{DiskFull, Fault, MemberError, NotLeader, WriteError};
 pub use level::{Command, Level, LevelTooLow, RELEASE};
 pub use machine::{Machine, Stamp};
 pub use membership::{MemberChange, MemberReport};
 pub use node::Node;
 pub use peer::PROTOCOL;
 pub use raft::state::applied_index;
+pub use ranges::Ranges;
 pub use replica::Replica;
-pub use rows::{Changes, Row, Rows, Scan, View, decode, prefix_end, successor};
+pub use rows::{Changes, Direction, Row, Rows, Scan, View, decode, prefix_end, successor};
 pub use settings::{Origin, Settings};
 pub use status::{Member, Status};
 pub use txn::Txn;

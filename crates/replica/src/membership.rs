@@ -193,16 +193,20 @@ async fn force_snapshot(core: &Core) -> Result<(), MemberError> {
 }
 
 async fn set_voters(core: &Core, add: Option<NodeId>, remove: Option<NodeId>) -> Result<(), MemberError> {
-    let metrics = core.raft_metrics();
     let membership = core.membership();
     let voters: BTreeSet<_> = membership.voter_ids().chain(add).filter(|&id| Some(id) != remove).collect();
-    let (up, down): (Vec<_>, Vec<_>) = voters.iter().partition(|&&id| core.reaches(&metrics, id));
     if voters.is_empty() {
         return refuse("that is the cluster's last voter".to_owned());
     }
-    if up.len() <= down.len() {
+    let down =
+        |now: &RaftMetrics<Types>| voters.iter().filter(|&&id| !core.reaches(now, id)).collect::<Vec<_>>();
+    // A leader that has only just been elected may not have heard from every member yet.
+    if until(core, core.settings.silence_limit() * 2, |now| 2 * down(now).len() < voters.len())
+        .await
+        .is_none()
+    {
+        let down = down(&core.raft_metrics());
         let voters: Vec<_> = voters.iter().collect();
-        let down: Vec<NodeId> = down;
         return refuse(format!(
             "that would lose the quorum: of the voters {voters:?}, {down:?} cannot be reached"
         ));

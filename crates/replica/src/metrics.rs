@@ -9,8 +9,11 @@ use prometheus_client::{
     registry::{Registry, Unit},
 };
 
+use crate::disk::Usage;
+
 #[derive(Clone)]
 pub(crate) struct Metrics {
+    pub disk: DiskMetrics,
     pub has_leader: Gauge,
     pub is_leader: Gauge,
     pub term: Gauge,
@@ -26,6 +29,7 @@ impl Default for Metrics {
     fn default() -> Self {
         let latency = || Histogram::new(exponential_buckets(0.000_125, 2.0, 16));
         Self {
+            disk: DiskMetrics::default(),
             has_leader: Gauge::default(),
             is_leader: Gauge::default(),
             term: Gauge::default(),
@@ -42,6 +46,7 @@ impl Default for Metrics {
 impl Metrics {
     pub fn register(&self, registry: &mut Registry) {
         let Self { commands, snapshots_installed, commit_seconds, fsync_seconds, .. } = self.clone();
+        self.disk.register(registry.sub_registry_with_prefix("disk"));
         let raft = registry.sub_registry_with_prefix("raft");
         for (name, help, gauge) in [
             ("has_leader", "1 while this node is in touch with a leader", &self.has_leader),
@@ -65,6 +70,44 @@ impl Metrics {
             "From appending to the log to its sync",
             Unit::Seconds,
             fsync_seconds,
+        );
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct DiskMetrics {
+    gauges: [Gauge; DISK_GAUGES.len()],
+    pub delayed_entries: Counter,
+}
+
+/// A name, its help, and how to read it.
+type DiskGauge = (&'static str, &'static str, fn(Usage) -> u64);
+
+const DISK_GAUGES: [DiskGauge; 7] = [
+    ("state_bytes", "The size of the tables", |it| it.state_bytes),
+    ("log_bytes", "The size of the log", |it| it.log_bytes),
+    ("garbage_bytes", "An estimate of the deleted and overwritten rows in the tables", |it| it.garbage_bytes),
+    ("tombstones", "Deletes that no merge has finished yet", |it| it.tombstones),
+    ("unmerged_runs", "Merge debt: flushes that no merge has taken in yet", |it| it.unmerged_runs),
+    ("free_bytes", "What is free on the data directory's file system", |it| it.free_bytes),
+    ("nearly_full", "1 while less than the reserve is free", |it| it.is_nearly_full.into()),
+];
+
+impl DiskMetrics {
+    pub fn set(&self, usage: Usage) {
+        for (gauge, (_, _, read)) in self.gauges.iter().zip(DISK_GAUGES) {
+            gauge.set(read(usage).try_into().unwrap_or(i64::MAX));
+        }
+    }
+
+    fn register(&self, registry: &mut Registry) {
+        for (gauge, (name, help, _)) in self.gauges.iter().zip(DISK_GAUGES) {
+            registry.register(name, help, gauge.clone());
+        }
+        registry.register(
+            "delayed_entries",
+            "Log entries held back because merges are behind",
+            self.delayed_entries.clone(),
         );
     }
 }

@@ -1,6 +1,6 @@
 //! A running node, apart from its machine's commands.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use futures::future::join_all;
 use prometheus_client::{
@@ -15,7 +15,7 @@ use crate::{
     backup::Export,
     barrier::Barrier,
     core::Core,
-    error::{Fault, MemberError, NotLeader, WriteError},
+    error::{DiskFull, Fault, MemberError, NotLeader, WriteError},
     formation, housekeeping,
     level::{Level, LevelTooLow, RELEASE},
     membership::{self, MemberChange, MemberReport},
@@ -26,6 +26,8 @@ use crate::{
     },
     proposer,
     raft::types::Peer,
+    readers::Readers,
+    rows::View,
     status::Status,
     upgrade::{self, MemberRelease},
 };
@@ -38,6 +40,7 @@ pub struct Node {
     core: Arc<Core>,
     inbound: Arc<Inbound>,
     barrier: Barrier,
+    readers: Readers,
     tasks: [Task; 3],
 }
 
@@ -55,6 +58,7 @@ impl Node {
         Self {
             inbound: Arc::new(Inbound::new(core.clone())),
             barrier: Barrier::start(core.clone()),
+            readers: Readers::default(),
             tasks,
             core,
         }
@@ -80,6 +84,26 @@ impl Node {
             return Ok(self.status().term);
         }
         self.barrier.pass().await
+    }
+
+    /// Runs a client's read of `view` on a thread where it holds up no other. `read` may be called more than once, and
+    /// must pass on any error that it gets from the rows.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        view: View,
+        read: impl Fn(View) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        self.readers.run(view, read).await
+    }
+
+    /// The members that are known to have nearly full disks. Only a leader knows of others than itself.
+    pub fn full_members(&self) -> Vec<NodeId> {
+        self.core.full_members.lock().clone()
+    }
+
+    /// Call it before proposing a command that adds data.
+    pub fn require_room(&self) -> Result<(), DiskFull> {
+        self.core.full_members.lock().first().map_or(Ok(()), |&id| Err(DiskFull(id)))
     }
 
     /// The state with every write that was acknowledged before this call, for a program that can write backups up to

@@ -13,7 +13,7 @@ use shardwright_host::Task;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     task::yield_now,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use crate::{core::Core, error::WriteError, machine::Replies, pb, raft::types::Payload};
@@ -28,6 +28,10 @@ const ENTRY_BYTES: usize = 512 << 10;
 const STALL: Duration = Duration::from_millis(50);
 /// After this, a write's outcome is reported as unknown.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// For each run beyond these that waits for a merge, every entry is held back a little longer.
+const TOLERATED_RUNS: u64 = 16;
+const DELAY_PER_RUN: Duration = Duration::from_millis(1);
 
 type Waiter<R> = oneshot::Sender<Result<R, WriteError>>;
 
@@ -72,6 +76,11 @@ async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Pr
             Some(()) = in_flight.next() => {}
             first = queued.recv(), if may_send => {
                 let Some(first) = first else { return };
+                let excess_runs = core.usage.lock().unmerged_runs.saturating_sub(TOLERATED_RUNS);
+                if excess_runs > 0 {
+                    core.metrics.disk.delayed_entries.inc();
+                    sleep(DELAY_PER_RUN * excess_runs as u32).await;
+                }
                 // Commands that are already on this node's sockets join in.
                 yield_now().await;
                 let mut bytes = first.command.len();

@@ -4,23 +4,57 @@ use std::{cmp::Ordering, collections::BTreeMap, io, iter, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::pb;
+use crate::{pb, ranges::Ranges};
 
 /// A key and its value.
 pub type Row = (Bytes, Bytes);
-/// Rows in key order.
+/// Rows in key order, or in its reverse. Only those that are asked for are read.
 pub type Scan<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
 /// The state as of one log index. It never changes, however long it is held.
 pub type View = Arc<dyn Rows>;
-/// Writes by key. `None` deletes.
-pub type Changes = BTreeMap<Bytes, Option<Bytes>>;
+
+/// What one commit does.
+#[derive(Debug, Clone, Default)]
+pub struct Changes {
+    /// Writes by key. `None` deletes.
+    pub rows: BTreeMap<Bytes, Option<Bytes>>,
+    /// Every row in these ranges is deleted, even one that `rows` writes.
+    pub dropped: Ranges,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+impl Direction {
+    pub(crate) fn order<'a, T>(
+        self,
+        items: impl DoubleEndedIterator<Item = T> + 'a,
+    ) -> Box<dyn Iterator<Item = T> + 'a> {
+        match self {
+            Self::Forward => Box::new(items),
+            Self::Backward => Box::new(items.rev()),
+        }
+    }
+}
 
 /// Read access to rows. Keys are 1 to 65,535 bytes long. A machine's keys start with a byte from 1 to 254.
 pub trait Rows: Send + Sync {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>>;
 
+    /// What [`get`](Self::get) would give, if that is known without reading the disk.
+    fn get_from_memory(&self, _key: &[u8]) -> Option<Option<Bytes>> {
+        None
+    }
+
     /// The rows from `start` up to, and not including, `end`.
-    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_>;
+    fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_>;
+
+    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        self.scan_in(Direction::Forward, start, end)
+    }
 
     /// The rows whose keys start with `prefix`.
     fn scan_prefix(&self, prefix: &[u8]) -> Scan<'_> {
@@ -43,8 +77,9 @@ pub trait Rows: Send + Sync {
     }
 }
 
-/// The rows of `base` once `changes`, which are in key order too, have been made.
+/// The rows of `base` once `changes`, which are in the same order, have been made.
 pub(crate) fn overlay<'a>(
+    direction: Direction,
     base: Scan<'a>,
     changes: impl Iterator<Item = (Bytes, Option<Bytes>)> + 'a,
 ) -> Scan<'a> {
@@ -53,7 +88,10 @@ pub(crate) fn overlay<'a>(
     Box::new(iter::from_fn(move || {
         loop {
             let order = match (base.peek(), changes.peek()) {
-                (Some(Ok((stored, _))), Some((changed, _))) => stored.cmp(changed),
+                (Some(Ok((stored, _))), Some((changed, _))) => match direction {
+                    Direction::Forward => stored.cmp(changed),
+                    Direction::Backward => changed.cmp(stored),
+                },
                 (None, Some(_)) => Ordering::Greater,
                 _ => Ordering::Less,
             };

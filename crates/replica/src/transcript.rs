@@ -35,9 +35,10 @@ impl<M: Machine> Player<M> {
         self.machine.publish(&(Arc::new(self.rows.clone()) as View), &changes, stamp);
 
         let mut hash = Xxh3::new();
-        for (key, value) in &changes {
+        for (key, value) in &changes.rows {
             hash.update(format!("{key:?}={value:?};").as_bytes());
         }
+        changes.dropped.iter().for_each(|range| hash.update(format!("{range:?};").as_bytes()));
         (reply, hash.digest())
     }
 

@@ -34,6 +34,8 @@ const SPARE_ENDPOINTS: u64 = 1;
 #[derive(Debug, Clone, Copy)]
 pub struct Hardware {
     pub log_bytes: u64,
+    /// The bytes a second that a store group may copy in.
+    pub migration_rate: Option<u64>,
     pub sync_latency: Duration,
     /// The highest feature level that a new machine's binary knows. Level 1 stands for release 0.1.
     pub max_level: Level,
@@ -42,7 +44,12 @@ pub struct Hardware {
 impl Default for Hardware {
     /// A small log, so that snapshots are frequent.
     fn default() -> Self {
-        Self { log_bytes: 16 << 10, sync_latency: Duration::from_millis(2), max_level: Level::LATEST }
+        Self {
+            log_bytes: 16 << 10,
+            migration_rate: None,
+            sync_latency: Duration::from_millis(2),
+            max_level: Level::LATEST,
+        }
     }
 }
 
@@ -251,7 +258,7 @@ impl Cluster {
                 redis: format!("{name}:6379"),
                 password: None,
                 tokens: Vec::new(),
-                migration_rate: None,
+                migration_rate: self.hardware.lock().migration_rate,
                 max_connections: 1000,
             };
             let store =
@@ -313,7 +320,7 @@ impl Cluster {
     }
 
     /// A client that asks `node` first, and soon gives up.
-    pub fn hasty_client(&self, node: &str) -> Client {
+    pub fn short_timeout_client(&self, node: &str) -> Client {
         let host = Process::new(&self.world, "observer").host();
         Client::builder([address(node)]).timeout(Duration::from_secs(3)).host(host).build().unwrap()
     }

@@ -33,7 +33,7 @@ impl InMemoryStore {
         let changes = txn.into_changes();
         assert!(!matches!(result, Err(Failure::Fault(_))), "{args:?} gave {result:?}");
         assert!(
-            changes.is_empty() || (writes && result.is_ok()),
+            changes.rows.is_empty() || (writes && result.is_ok()),
             "{args:?} changed rows, and gave {result:?}"
         );
         self.rows.apply(&changes);

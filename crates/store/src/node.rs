@@ -2,13 +2,14 @@
 
 use std::{io, pin::pin, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use shardwright_host::{Host, Secret};
 use shardwright_placement::Name;
 use shardwright_proto::access::Token;
 use shardwright_replica::{Replica, WriteError};
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -21,6 +22,8 @@ use crate::{
 /// A write is given up on once this node has been without leadership for a few of these.
 const WRITE_CHECK: Duration = Duration::from_millis(500);
 const LEADERLESS_CHECKS: u32 = 3;
+/// Clients count as busy for this long after a write.
+const BUSY_FOR: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// What a store node is told, beyond what any replica is.
@@ -47,6 +50,8 @@ pub(crate) struct StoreNode {
     pub report: watch::Sender<Option<pb::Report>>,
     /// Cancelled when the node is about to stop.
     pub closing: CancellationToken,
+    /// When a client last wrote through this node.
+    pub last_client_write: Mutex<Option<Instant>>,
 }
 
 impl StoreNode {
@@ -81,13 +86,20 @@ impl StoreNode {
     /// Only the log's time decides whether a key has expired, and that time stands still while nobody writes. So `look`
     /// also gets this node's clock, and gives `None` if it meets a key that has expired by that clock alone. The node
     /// then logs its clock's time and looks again. The key stays expired from then on, whatever any clock says later.
-    pub async fn read<T>(&self, look: impl Fn(&Snapshot, u64) -> io::Result<Option<T>>) -> Option<T> {
+    pub async fn read<T, F>(&self, look: impl Fn(Arc<Snapshot>, u64) -> F) -> Option<T>
+    where
+        F: Future<Output = io::Result<Option<T>>>,
+    {
         self.replica.barrier().await.ok()?;
-        if let Some(found) = self.or_fail(look(&self.published.latest(), self.host.unix_millis()))? {
+        if let Some(found) = self.or_fail(look(self.published.latest(), self.host.unix_millis()).await)? {
             return Some(found);
         }
         self.write(Kind::Requests(pb::Requests::default())).await.ok()?;
-        self.or_fail(look(&self.published.latest(), 0))?
+        self.or_fail(look(self.published.latest(), 0).await)?
+    }
+
+    pub fn has_busy_clients(&self) -> bool {
+        self.last_client_write.lock().is_some_and(|at| at.elapsed() < BUSY_FOR)
     }
 
     /// This node, as its group reports it. The leader adds the address, which it knows from Raft.

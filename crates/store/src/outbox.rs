@@ -8,7 +8,7 @@
 //! the copy starts again: nothing is ever guessed.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     io,
     ops::Bound,
     sync::Arc,
@@ -29,7 +29,7 @@ use crate::{
     machine::Snapshot,
     pb::{
         Areas, Chunk, Pull,
-        chunk::{Phase, Row},
+        chunk::{Phase, Range, Row},
     },
 };
 
@@ -38,6 +38,8 @@ const CHUNK_BYTES: usize = 64 << 10;
 const CATCH_UP_BYTES: usize = 4 << 20;
 /// With no more changed rows than this waiting, the shard may be frozen.
 const SMALL_BACKLOG_ROWS: usize = 1024;
+/// The most chunks that a target may have pulled and not committed.
+const MAX_UNCOMMITTED: u64 = 256;
 const MAX_NOTED_BYTES: usize = 64 << 20;
 const NOTE_OVERHEAD_BYTES: usize = 64;
 /// How long a pull waits for something to change.
@@ -63,6 +65,8 @@ pub(crate) struct Progress {
     /// Every change up to this snapshot has been noted.
     snapshot: Arc<Snapshot>,
     noted: BTreeSet<Bytes>,
+    /// The ranges that were dropped and are still to be sent.
+    dropped: Vec<Range>,
     noted_bytes: usize,
     /// Once the shard is frozen: its time then.
     frozen_at: Option<u64>,
@@ -75,8 +79,10 @@ pub(crate) struct Progress {
 struct Sender {
     /// The areas that the first pass has yet to finish, last first, each with the key to go on from.
     unread: Vec<(u64, Vec<u8>)>,
-    /// The last chunk and its number, kept in case its reply was lost.
-    sent: Option<(u64, Chunk)>,
+    /// The chunks that the target may ask for again, because a reply was lost or its leader changed.
+    sent: VecDeque<Chunk>,
+    /// The number of the chunk after those.
+    next: u64,
     /// Rows were read and not sent, so the transfer can never be completed.
     is_refused: bool,
 }
@@ -115,7 +121,7 @@ impl Outbox {
         latest: impl FnOnce() -> Arc<Snapshot>,
     ) -> io::Result<Result<Chunk, &'static str>> {
         match self.open(pull, latest) {
-            Ok(transfer) => transfer.chunk(pull.number, Level::new(pull.level)).await,
+            Ok(transfer) => transfer.chunk(pull).await,
             Err(refusal) => Ok(Err(refusal)),
         }
     }
@@ -142,6 +148,7 @@ impl Outbox {
         let progress = watch::Sender::new(Progress {
             snapshot,
             noted: BTreeSet::new(),
+            dropped: Vec::new(),
             noted_bytes: 0,
             frozen_at: None,
             first_pass_done: false,
@@ -149,7 +156,7 @@ impl Outbox {
             delivered: false,
         });
         let unread = [areas.retries, areas.keys].map(|area| (area, layout::in_area(area, &[]))).into();
-        let sender = Sender { unread, sent: None, is_refused: false }.into();
+        let sender = Sender { unread, sent: VecDeque::new(), next: 0, is_refused: false }.into();
         let transfer = Arc::new(Transfer { id: pull.transfer, epoch: pull.epoch, areas, progress, sender });
         transfers.insert(pull.shard, transfer.clone());
         Ok(transfer)
@@ -170,10 +177,21 @@ impl Transfer {
                 let start = layout::in_area(area, &[]);
                 let end = layout::in_area(area + 1, &[]);
                 for (key, _) in
-                    changes.range::<[u8], _>((Bound::Included(&start[..]), Bound::Excluded(&end[..])))
+                    changes.rows.range::<[u8], _>((Bound::Included(&start[..]), Bound::Excluded(&end[..])))
                 {
                     if progress.noted.insert(key.clone()) {
                         progress.noted_bytes += key.len() + NOTE_OVERHEAD_BYTES;
+                    }
+                }
+            }
+            for dropped in changes.dropped.iter() {
+                // A served area is only ever dropped in parts: an object at a time.
+                for (retries, area) in [(false, live.keys), (true, live.retries)] {
+                    if dropped.start.starts_with(&layout::in_area(area, &[])) {
+                        let [start, end] =
+                            [&dropped.start, &dropped.end].map(|key| key.slice(layout::AREA_PREFIX_BYTES..));
+                        progress.dropped.push(Range { retries, start, end });
+                        progress.noted_bytes += 2 * NOTE_OVERHEAD_BYTES;
                     }
                 }
             }
@@ -187,19 +205,24 @@ impl Transfer {
         progress.noted_bytes <= MAX_NOTED_BYTES && progress.last_pull.elapsed() < FORGET_AFTER
     }
 
-    async fn chunk(&self, number: u64, target_level: Level) -> io::Result<Result<Chunk, &'static str>> {
+    async fn chunk(&self, pull: Pull) -> io::Result<Result<Chunk, &'static str>> {
         let mut sender = self.sender.lock().await;
-        match &sender.sent {
-            _ if sender.is_refused => return Ok(Err(TARGET_TOO_OLD)),
-            Some((last, chunk)) if *last == number => return Ok(Ok(chunk.clone())),
-            sent if sent.as_ref().map_or(0, |(last, _)| last + 1) != number => {
-                return Ok(Err("the request is out of order"));
-            }
-            _ => {}
+        let first_kept = sender.next - sender.sent.len() as u64;
+        if sender.is_refused {
+            return Ok(Err(TARGET_TOO_OLD));
         }
-        let delivered = sender.sent.as_ref().is_some_and(|(_, chunk)| chunk.phase() == Phase::Last);
-        self.progress
-            .send_modify(|progress| (progress.last_pull, progress.delivered) = (Instant::now(), delivered));
+        if !(first_kept..=sender.next).contains(&pull.number) || pull.uncommitted > MAX_UNCOMMITTED {
+            return Ok(Err("the request is out of order"));
+        }
+        if let Some(chunk) = sender.sent.get((pull.number - first_kept) as usize) {
+            self.progress.send_modify(|progress| progress.last_pull = Instant::now());
+            return Ok(Ok(chunk.clone()));
+        }
+        let delivered = sender.sent.back().is_some_and(|chunk| chunk.phase() == Phase::Last);
+        self.progress.send_modify(|progress| {
+            progress.last_pull = Instant::now();
+            progress.delivered = delivered;
+        });
         if sender.unread.is_empty() && !delivered {
             let mut progress = self.progress.subscribe();
             timeout(PULL_WAIT, progress.wait_for(|it| !it.noted.is_empty() || it.frozen_at.is_some()))
@@ -207,22 +230,31 @@ impl Transfer {
                 .ok();
         }
         // No await from here on: keys that are taken off the list must reach `sent`.
-        let chunk = if sender.unread.is_empty() {
-            self.changed_rows()?
-        } else {
-            blocking(|| self.next_rows(&mut sender))?
-        };
+        let mut chunk = blocking(|| {
+            if sender.unread.is_empty() { self.changed_rows() } else { self.next_rows(&mut sender) }
+        })?;
+        // Every range that was dropped before those rows were read goes with them, and no later row lies in one.
+        self.progress.send_if_modified(|progress| {
+            chunk.dropped = std::mem::take(&mut progress.dropped);
+            progress.noted_bytes -= chunk.dropped.len() * 2 * NOTE_OVERHEAD_BYTES;
+            false
+        });
         // Checked after the rows were read, so that it covers every one of them.
         let snapshot = self.progress.borrow().snapshot.clone();
-        if Level::new(read_stats(&*snapshot.rows, self.areas.keys)?.level) > target_level {
+        let of_data = Level::new(read_stats(&*snapshot.rows, self.areas.keys)?.level);
+        let needed = if chunk.dropped.is_empty() { of_data } else { of_data.max(Level::TWO) };
+        if needed > Level::new(pull.level) {
             sender.is_refused = true;
             return Ok(Err(TARGET_TOO_OLD));
         }
-        let mut chunk = Chunk { transfer: self.id, ..chunk };
+        chunk.transfer = self.id;
         if Bug::LeaveRetriesBehind.is_planted() {
             chunk.rows.retain(|row| !row.retries);
         }
-        sender.sent = Some((number, chunk.clone()));
+        let committed = sender.sent.len().saturating_sub(pull.uncommitted as usize);
+        sender.sent.drain(..committed);
+        sender.sent.push_back(chunk.clone());
+        sender.next += 1;
         Ok(Ok(chunk))
     }
 

@@ -69,7 +69,15 @@ impl Store {
         let replica = Replica::start(host, replica, disk, StoreMachine::new(published.clone())).await?;
         let report = watch::Sender::new(None);
         let closing = CancellationToken::new();
-        let node = Arc::new(StoreNode { host: host.clone(), replica, published, settings, report, closing });
+        let node = Arc::new(StoreNode {
+            host: host.clone(),
+            replica,
+            published,
+            settings,
+            report,
+            closing,
+            last_client_write: None.into(),
+        });
         Ok(Self {
             server: Arc::new(RedisServer::new(node.clone())),
             leading: host.task(lead(node.clone(), controller)),

@@ -7,6 +7,7 @@ mod dashboard;
 mod examples;
 mod overload;
 mod readme;
+mod reclaim;
 mod released;
 mod systems;
 mod upgrade;
@@ -58,6 +59,8 @@ enum Task {
     Clients,
     /// Upgrade a cluster of the last release, which is built from git history, under writes. Needs Python
     Upgrade,
+    /// Delete 640 MB in each way that there is, and wait for the disk to be freed
+    Reclaim,
     /// Run the two examples. Needs Python
     Examples,
     /// Drive the dashboard in a headless browser. Needs chromium and playwright-core
@@ -107,6 +110,7 @@ async fn main() -> Result<()> {
         Task::Chaos { seed, length } => chaos::run(&binary, seed, length).await,
         Task::Clients => compat::clients(&binary).await,
         Task::Upgrade => upgrade::run(&built).await,
+        Task::Reclaim => reclaim::run(&binary).await,
         Task::Examples => examples::run(&built).await,
         Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,
         Task::Overload => overload::run(&binary).await,

@@ -104,7 +104,7 @@ impl Rollout {
         for command in [
             format!("HSET {hash} a 1 b 2"),
             format!("SETRANGE {long} 100000 end"),
-            format!("HSET {gone} a 1"),
+            format!("HSET {gone}{}", (0..200).map(|field| format!(" {field} 1")).collect::<String>()),
             format!("DEL {gone}"),
             format!("SET {gone} brief PX 1"),
         ] {

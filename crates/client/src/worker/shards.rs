@@ -20,7 +20,8 @@ pub trait Shards: Send + Sync + 'static {
     /// Stop all work on `order.shard`. No guard for it exists any more.
     ///
     /// In a hand-off, `order.peer` acquires it once this succeeds, so pass on your last changes first. With no
-    /// peer the worker is stopping or has lost its lease, and another may already be serving.
+    /// peer the worker is stopping or has lost its lease, and another may already be serving. In a durable map the
+    /// group is then still the holder, so keep the data.
     fn release(&self, order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send;
 
     /// Warm up, or copy from `order.peer`, which still serves the shard. The future is dropped if the hand-off is
@@ -37,8 +38,9 @@ pub trait Shards: Send + Sync + 'static {
     /// In a durable map: the epoch of each shard that your data says you serve. It is asked before each attach, and an
     /// error puts the attach off. A controller that was restored from a backup learns from it where the data is.
     ///
-    /// With `Some`, those shards are served again after an attach with no call to `acquire`. With `None`, the default,
-    /// `acquire` is called for each shard that the controller has on record for the group.
+    /// With `Some`, each of those shards whose epoch the controller confirms is served again after an attach, with no
+    /// call to `acquire`. With `None`, the default, `acquire` is called for each shard that the controller has on record
+    /// for the group.
     fn holdings(&self) -> impl Future<Output = Result<Option<BTreeMap<u32, u64>>, BoxError>> + Send {
         async { Ok(None) }
     }

@@ -67,7 +67,7 @@ impl Ledger {
             }
             let step = if to.is_some() { Step::Prepare } else { Step::Release };
             self.update(shard, |entry| entry.order(step, clock.next(), from, to, clock));
-            self.time_release(shard, clock);
+            self.set_release_deadline(shard, clock);
             let waiting = pair.0.as_ref().or(pair.1.as_ref()).and_then(|group| self.group(group));
             let next = waiting.and_then(|group_state| group_state.waiting.get_next(&(pair.clone(), shard)));
             heads.extend(next.filter(|(next, _)| *next == pair).map(|(_, shard)| (*shard, pair.clone())));
@@ -111,7 +111,7 @@ impl Ledger {
 
     fn check(&self, (from, to): &GroupPair, loads: &mut Loads) -> Result<(), Obstacle> {
         if let Some(absent) =
-            from.iter().chain(to).find(|group| !self.group(group).is_some_and(|it| self.is_there(it)))
+            from.iter().chain(to).find(|group| !self.group(group).is_some_and(|it| self.is_available(it)))
         {
             return Err(Obstacle::NoProcess(absent.clone()));
         }
@@ -150,14 +150,14 @@ impl Ledger {
     }
 
     /// Whether a group can take part in a hand-off. A durable group needs no process, because a script may drive it.
-    fn is_there(&self, group_state: &GroupState) -> bool {
+    fn is_available(&self, group_state: &GroupState) -> bool {
         if self.rules.durable { !group_state.is_down() } else { group_state.health() == Health::Up }
     }
 
     fn groups_present(&self) -> usize {
         self.groups
             .values()
-            .filter(|group_state| group_state.weight > Some(0) && self.is_there(group_state))
+            .filter(|group_state| group_state.weight > Some(0) && self.is_available(group_state))
             .count()
     }
 

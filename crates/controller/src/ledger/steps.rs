@@ -110,12 +110,12 @@ impl Ledger {
             None => entry.complete(&group, step, clock),
             Some(error) => entry.fail(step, format!("{group} could not {step}: {error}"), clock),
         });
-        self.time_release(shard, clock);
+        self.set_release_deadline(shard, clock);
         true
     }
 
     /// Sets the deadline of a pending release, if the holder has a process attached. A script has no time limit.
-    pub(super) fn time_release(&mut self, shard: Shard, clock: &Clock) {
+    pub(super) fn set_release_deadline(&mut self, shard: Shard, clock: &Clock) {
         let release =
             self.entry(shard).and_then(|entry| entry.orders().find(|order| order.step == Step::Release));
         if release

@@ -1,17 +1,22 @@
-//! Deletes the rows of compacted history and deleted maps a chunk at a time, so that no log entry is slow to apply.
+//! Deletes the rows of compacted history and deleted maps, in such a way that no log entry is slow to apply.
+//!
+//! From feature level 2, a range is dropped at once. At level 1 it is queued, and deleted a chunk at a time.
 
 use std::io;
 
 use prost::Message;
 use shardwright_proto::stored;
-use shardwright_replica::{Rows, Txn, decode, successor};
+use shardwright_replica::{Level, Rows, Txn, decode, successor};
 
 use super::keys;
 
 const SWEEP_BYTES: usize = 256 << 10;
 
-/// Queues the rows from `start` up to `end`, which nothing will read or write again.
+/// Deletes or queues the rows from `start` up to `end`, which nothing will read or write again.
 pub(super) fn discard(txn: &mut Txn, meta: &mut stored::Meta, start: Vec<u8>, end: Vec<u8>) {
+    if txn.level() >= Level::TWO {
+        return txn.drop_range(start, end);
+    }
     let garbage = stored::Garbage { start: start.into(), end: end.into() };
     txn.put(keys::garbage(meta.garbage_end), garbage.encode_to_vec());
     meta.garbage_end += 1;

@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, sync::Arc};
 
 use shardwright_placement::{Change, Name, limits::MAX_SHARDS, some_of};
 use shardwright_proto::{Code, DEFAULT_MAP, Error, map_name, model::Mode, stored, unpack_config, v1};
-use shardwright_replica::prefix_end;
+use shardwright_replica::{Level, prefix_end};
 
 use super::{
     edit::Executor,
@@ -129,6 +129,12 @@ impl Executor<'_> {
             // A new map of this name would grant their shards while their leases still run.
             Mode::Leased if held => {
                 Some(("serve its shards", "stop the workers, or `shardwright leave` them"))
+            }
+            // The same holds for the leases from before a restore, of which the map has no record.
+            Mode::Leased
+                if self.txn.level() >= Level::TWO && self.stamp.unix_millis < map.no_grants_until =>
+            {
+                Some(("may still serve its shards", "wait for one lease after the restore"))
             }
             _ => None,
         };

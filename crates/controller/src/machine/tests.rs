@@ -9,7 +9,7 @@ use shardwright_proto::{
     stored::{self, lease_events, operation::Kind},
     v1,
 };
-use shardwright_replica::{Machine, Stamp, Txn, View, disk::MemoryRows};
+use shardwright_replica::{Level, Machine, Stamp, Txn, View, disk::MemoryRows};
 
 use super::{ControllerMachine, Published, State};
 
@@ -17,20 +17,28 @@ struct Fixture {
     machine: ControllerMachine,
     published: Arc<Published>,
     rows: MemoryRows,
+    level: Level,
+    unix_millis: u64,
 }
 
 impl Fixture {
     fn new() -> Self {
         let published = Arc::<Published>::default();
-        Self { machine: ControllerMachine::new(published.clone()), published, rows: MemoryRows::default() }
+        Self {
+            machine: ControllerMachine::new(published.clone()),
+            published,
+            rows: MemoryRows::default(),
+            level: Level::ONE,
+            unix_millis: 1000,
+        }
     }
 
     /// Tells whether the command was carried out.
     fn apply(&mut self, term: u64, kind: Kind) -> bool {
         let operation = stored::Operation { kind: Some(kind) }.encode_to_vec().into();
         let command = stored::Command { operation, nonce: 7, ..Default::default() }.encode_to_vec();
-        let mut txn = Txn::new(Arc::new(self.rows.clone()));
-        let stamp = Stamp { index: 1, term, unix_millis: 1000 };
+        let mut txn = Txn::at_level(Arc::new(self.rows.clone()), self.level);
+        let stamp = Stamp { index: 1, term, unix_millis: self.unix_millis };
         let reply = self.machine.apply(&mut txn, stamp, command.into()).expect("no command may stop a node");
         let changes = txn.into_changes();
         self.rows.apply(&changes);
@@ -172,4 +180,25 @@ fn any_command_applies_a_refusal_changes_nothing_and_the_rows_always_reload() {
         }
     }
     assert!(carried_out > 1500, "only {carried_out} commands were carried out");
+}
+
+#[test]
+fn a_restored_leased_map_cannot_be_deleted_while_old_leases_may_run() {
+    let mut fixture = Fixture::new();
+    let map = "jobs".to_owned();
+    let mode = Mode::Leased.into();
+    assert!(fixture.apply(
+        1,
+        Kind::CreateMap(v1::CreateMapRequest { map: map.clone(), shards: 2, mode, ..Default::default() })
+    ));
+    let mut txn = Txn::new(Arc::new(fixture.rows.clone()));
+    super::mark_restored(&mut txn).unwrap();
+    fixture.rows.apply(&txn.into_changes());
+    fixture.machine.load(&(Arc::new(fixture.rows.clone()) as View)).unwrap();
+
+    fixture.level = Level::TWO;
+    let delete = Kind::DeleteMap(v1::DeleteMapRequest { map, ..Default::default() });
+    assert!(!fixture.apply(1, delete.clone()));
+    fixture.unix_millis += 60_000;
+    assert!(fixture.apply(1, delete));
 }

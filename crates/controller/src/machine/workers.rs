@@ -98,9 +98,9 @@ impl Executor<'_> {
         let mut edit = self.edit(&request.map)?;
         let Edit { map, clock, .. } = &mut edit;
         map.check_has_handoffs()?;
-        let speaker: Option<Name> = FromWire::from_wire(request.group)?;
+        let sender: Option<Name> = FromWire::from_wire(request.group)?;
         if request.incarnation != 0 {
-            map.attached(speaker.as_deref().unwrap_or_default(), request.incarnation)?;
+            map.attached(sender.as_deref().unwrap_or_default(), request.incarnation)?;
         }
         let mut accepted = 0;
         let mut claimed = false;
@@ -108,14 +108,14 @@ impl Executor<'_> {
             let step = Step::from_wire(*step)?;
             map.check_shard(*shard)?;
             // An acquire at epoch 0 answers no order. It is how a script claims a shard after a restore.
-            if let (Some(group), 0, Step::Acquire) = (&speaker, epoch, step) {
+            if let (Some(group), 0, Step::Acquire) = (&sender, epoch, step) {
                 let wins = map.ledger.group(group).is_some() && map.ledger.claim(group, *shard, clock.next());
                 accepted = accepted + u32::from(wins);
                 claimed = claimed || wins;
                 continue;
             }
             let addressee = map.ledger.addressee(*shard, *epoch, step);
-            let Some(group) = addressee.filter(|&group| speaker.as_ref().is_none_or(|it| it == group)) else {
+            let Some(group) = addressee.filter(|&group| sender.as_ref().is_none_or(|it| it == group)) else {
                 continue;
             };
             if request.incarnation == 0
@@ -143,7 +143,11 @@ impl Executor<'_> {
         edit.map.attached(&request.group, request.incarnation)?;
         let group = Name::new(&request.group)?;
         if !request.restart {
-            self.withdraw(&mut edit, std::slice::from_ref(&group), &format!("{group} is stopping"))?;
+            self.remove_from_config(
+                &mut edit,
+                std::slice::from_ref(&group),
+                &format!("{group} is stopping"),
+            )?;
         }
         if request.restart && edit.map.mode == Mode::Leased {
             edit.map.ledger.revoke_all(&group, &mut edit.clock);
@@ -159,7 +163,7 @@ impl Executor<'_> {
     }
 
     /// Takes groups out of the config when no operator asked for it, remembering which of them were drained.
-    fn withdraw(&self, edit: &mut Edit, groups: &[Name], reason: &str) -> Result<()> {
+    fn remove_from_config(&self, edit: &mut Edit, groups: &[Name], reason: &str) -> Result<()> {
         let plan = edit.plan(&groups.iter().cloned().map(Change::Leave).collect::<Vec<_>>())?;
         check_data_keeps_a_target(&edit.map, &plan)?;
         for group in &plan.delta.left {
@@ -203,7 +207,7 @@ impl Executor<'_> {
                 }
             }
         }
-        self.withdraw(&mut edit, &expired, "the lease expired")?;
+        self.remove_from_config(&mut edit, &expired, "the lease expired")?;
         for group in &expired {
             edit.map.ledger.revoke_all(group, &mut edit.clock);
             edit.end_session(group, false);

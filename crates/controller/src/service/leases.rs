@@ -50,19 +50,19 @@ pub(super) struct Leases {
 struct Contacts {
     term: u64,
     /// By map number, and then by group.
-    maps: BTreeMap<u64, BTreeMap<Name, Contact>>,
+    maps: BTreeMap<u64, BTreeMap<Name, LeaseTimer>>,
     /// The number of the latest report. The term is in its high bits, so a cursor from an earlier leader is lower than
     /// every report of this term.
     last_report: u64,
 }
 
 /// What the leader knows of one session of one group.
-struct Contact {
+struct LeaseTimer {
     session: u64,
     /// When the lease timer last started.
     heard: Instant,
     /// Whether a renewal started the timer. If false, the leader started it without hearing from the group.
-    spoke: bool,
+    has_renewed: bool,
     /// The leader has decided that the lease has expired, and refuses further renewals.
     expiring: bool,
     /// When a renewal last succeeded.
@@ -82,12 +82,12 @@ impl Contacts {
 
     /// The group's contact, with a new timer if its session is new. Callers may hold snapshots of different ages, so
     /// this returns `None` for a session that is older than the contact's.
-    fn contact(&mut self, map: &Map, group: &Name, group_state: &GroupState) -> Option<&mut Contact> {
+    fn contact(&mut self, map: &Map, group: &Name, group_state: &GroupState) -> Option<&mut LeaseTimer> {
         let session = group_state.record.session;
-        let fresh = |report| Contact {
+        let fresh = |report| LeaseTimer {
             session,
             heard: Instant::now(),
-            spoke: false,
+            has_renewed: false,
             expiring: false,
             renewed: None,
             report,
@@ -121,7 +121,7 @@ impl Leases {
             return Ok(false);
         };
         contact.heard = Instant::now();
-        contact.spoke = true;
+        contact.has_renewed = true;
         Ok(true)
     }
 
@@ -165,7 +165,7 @@ impl Leases {
         let mut all = self.all.lock();
         for contact in all.maps.values_mut().flat_map(BTreeMap::values_mut) {
             contact.heard = Instant::now();
-            contact.spoke = false;
+            contact.has_renewed = false;
         }
     }
 
@@ -208,7 +208,7 @@ impl Leases {
     }
 }
 
-impl Contact {
+impl LeaseTimer {
     fn decide(&mut self, map: &Map, group_state: &GroupState) -> Option<Liveness> {
         let quiet_for = |millis| self.heard.elapsed() >= Duration::from_millis(millis);
         let lease_ms = match group_state.health() {
@@ -225,7 +225,7 @@ impl Contact {
             _ if group_state.place() == Place::Left && quiet_for(lease_ms + map.info.grace_ms) => {
                 Some(Liveness::Expired)
             }
-            true => (self.spoke && !quiet_for(lease_ms)).then_some(Liveness::Heard),
+            true => (self.has_renewed && !quiet_for(lease_ms)).then_some(Liveness::Heard),
             false => (quiet_for(lease_ms)
                 && (group_state.health() == Health::Up || group_state.has_handoffs_in_flight()))
             .then_some(Liveness::Silent),

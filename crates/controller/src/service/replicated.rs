@@ -72,6 +72,12 @@ impl ReplicatedState {
         request: Option<RequestId>,
         operation: Kind,
     ) -> Result<T> {
+        if matches!(operation, Kind::Batch(_) | Kind::CreateMap(_)) && !actor.is_empty() {
+            self.replica.require_room().map_err(|full| {
+                Error::new(Code::Conflict, format!("{full}; nothing was changed"))
+                    .with_help("`shardwright compact` deletes old history")
+            })?;
+        }
         let command = Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation };
         let mut write = std::pin::pin!(self.replica.write(command));
         // A write on a leader that is cut off never returns by itself.

@@ -32,9 +32,9 @@ impl Handle for v1::RenewRequest {
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
         // Only for the simulator: this planted bug skips the read barrier, to prove that the simulator catches it.
-        let is_deluded =
+        let skips_barrier =
             Bug::RenewOnDeposedLeader.is_planted() && service.leases.term() == service.node().status().term;
-        is_deluded.then(|| renew(service, self, &service.state.local().state, service.leases.term()))
+        skips_barrier.then(|| renew(service, self, &service.state.local().state, service.leases.term()))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {

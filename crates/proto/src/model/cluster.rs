@@ -53,6 +53,8 @@ mirror! {
         reachable: Option<bool>,
         /// How many log entries it lacks. Absent if there is no leader to ask.
         lag: Option<u64>,
+        /// While this is true of any member, the cluster takes nothing that adds data.
+        disk_nearly_full: bool,
     }
 
     /// Each replica's hash of its state, at one log index.

@@ -169,7 +169,10 @@ mod tests {
     fn any_changed_bit_and_any_other_length_is_refused() {
         let mut rows = MemoryRows::default();
         let mut file = Vec::new();
-        rows.apply(&[("key".into(), Some("value".into()))].into());
+        rows.apply(&crate::Changes {
+            rows: [("key".into(), Some("value".into()))].into(),
+            ..Default::default()
+        });
         let mut writer = BackupWriter::new(&mut file, Level::ONE).unwrap();
         for _ in 0..2 {
             Export::new(pb::Identity::default(), Arc::new(rows.clone()), Level::ONE, Level::ONE)

@@ -5,6 +5,7 @@ use std::{io, ops::Range};
 use bytes::Bytes;
 
 use crate::{
+    error::Fault,
     level::Level,
     rows::{Changes, Row, View},
 };
@@ -20,6 +21,21 @@ pub struct LogWrite {
     pub discard_before: Option<u64>,
     /// Replaces the log's marks.
     pub marks: Bytes,
+}
+
+/// How full a disk is, and how far behind its merges are.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Usage {
+    pub state_bytes: u64,
+    pub log_bytes: u64,
+    /// An estimate of the part of `state_bytes` that is deleted or overwritten rows.
+    pub garbage_bytes: u64,
+    pub tombstones: u64,
+    /// The flushes that no merge has taken in yet.
+    pub unmerged_runs: u64,
+    pub free_bytes: u64,
+    /// Less than the reserve is free.
+    pub is_nearly_full: bool,
 }
 
 /// A node's storage: an identity, a log and the state's rows.
@@ -54,6 +70,14 @@ pub trait Disk: Send + Sync + 'static {
 
     /// Makes every commit so far durable.
     fn sync_state(&self) -> io::Result<()>;
+
+    fn usage(&self) -> Usage;
+
+    /// While few writes come, a disk may spend more on freeing space.
+    fn set_idle(&self, is_idle: bool);
+
+    /// The first read or write of the state that failed, including those in the background.
+    fn fault(&self) -> Option<Fault>;
 
     /// Starts a second, empty set of rows. It vanishes unless installed.
     fn stage(&self) -> io::Result<Box<dyn Staging>>;

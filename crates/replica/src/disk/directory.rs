@@ -23,10 +23,10 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    device::{Disk, LogWrite, Staging, Synced},
+    device::{Disk, LogWrite, Staging, Synced, Usage},
     files::{at, read_if_present, replace, seal, sync_parent, unseal},
     log_files::LogFiles,
-    state_files::StateFiles,
+    state::StateFiles,
 };
 use crate::{
     error::Fault,
@@ -34,12 +34,16 @@ use crate::{
     rows::{Changes, View},
 };
 
+/// The default reserve: this, or a quarter of a smaller file system. It has room for the log and a few flushes.
+const RESERVE_BYTES: u64 = 512 << 20;
+
 /// Storage in a locked directory.
 pub struct Directory {
     path: PathBuf,
     format: AtomicU32,
     log: LogFiles,
     state: Arc<StateFiles>,
+    reserve_bytes: Option<u64>,
     /// Last, so that it is released after the files are closed.
     _lock: File,
 }
@@ -72,7 +76,12 @@ impl Directory {
             return Err(Fault::Damaged(format!("{} is missing", path.join("identity").display())));
         }
         let state = StateFiles::open(&path.join("state"), cache_bytes)?;
-        Ok(Self { path, format, log, state, _lock: lock })
+        Ok(Self { path, format, log, state, reserve_bytes: None, _lock: lock })
+    }
+
+    /// The disk counts as nearly full once less than this is free.
+    pub fn with_reserve(self, reserve_bytes: Option<u64>) -> Self {
+        Self { reserve_bytes, ..self }
     }
 
     /// Moves a closed directory's parts into an empty one, which cannot be opened until it has them all.
@@ -155,15 +164,29 @@ impl Disk for Directory {
     }
 
     fn view(&self) -> View {
-        self.state.view()
+        self.state.current().view()
     }
 
     fn commit(&self, changes: &Changes) -> io::Result<()> {
-        self.state.commit(changes)
+        self.state.current().commit(changes)
     }
 
     fn sync_state(&self) -> io::Result<()> {
-        self.state.sync()
+        self.state.current().sync()
+    }
+
+    fn usage(&self) -> Usage {
+        let reserve = |total_bytes: u64| self.reserve_bytes.unwrap_or(RESERVE_BYTES.min(total_bytes / 4));
+        Usage { log_bytes: self.log.bytes(), ..self.state.current().usage(reserve) }
+    }
+
+    fn set_idle(&self, is_idle: bool) {
+        self.log.set_idle(is_idle);
+        self.state.current().set_idle(is_idle);
+    }
+
+    fn fault(&self) -> Option<Fault> {
+        self.state.fault()
     }
 
     fn stage(&self) -> io::Result<Box<dyn Staging>> {

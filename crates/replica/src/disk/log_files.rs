@@ -6,6 +6,10 @@
 //! Cutting at damage would forget acknowledged entries, so writes are numbered, and after each fsync the number
 //! goes into a side file. That file is never synced, so it can lag but never lead. A log that recovers to less
 //! than it says has lost something durable.
+//!
+//! Two more habits of raft-engine shape this file. Its `sync` does nothing, so only a write makes anything durable.
+//! And each thread remembers the last block that it read by its position alone, so a thread that reads two logs could
+//! be given an entry of the wrong one.
 
 use std::{
     fs::{self, File},
@@ -14,7 +18,11 @@ use std::{
     os::unix::fs::FileExt,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+        mpsc,
+    },
     thread::{self, JoinHandle},
 };
 
@@ -51,9 +59,25 @@ fn number(bytes: &[u8]) -> u64 {
 
 type Queued = (LogWrite, Synced);
 
+/// What the writer and the rest of the node tell each other.
+#[derive(Default)]
+struct Gauges {
+    bytes: AtomicU64,
+    is_idle: AtomicBool,
+}
+
+/// Runs a read on a thread that has never read another log.
+fn on_new_thread<T: Send>(read: impl FnOnce() -> T + Send) -> io::Result<T> {
+    thread::scope(|scope| {
+        let reader = thread::Builder::new().name("log reader".into()).spawn_scoped(scope, read)?;
+        reader.join().map_err(|_| io::Error::other("reading the log panicked"))
+    })
+}
+
 pub(super) struct LogFiles {
     path: PathBuf,
     engine: Arc<Engine>,
+    gauges: Arc<Gauges>,
     writer: Option<(mpsc::Sender<Queued>, JoinHandle<()>)>,
 }
 
@@ -67,17 +91,36 @@ impl LogFiles {
         sync_parent(&side_path).map_err(at(path))?;
         let side = read_if_present(&side_path)?;
         let synced_writes = side.as_deref().and_then(unseal).map_or(0, number);
-        let engine = Arc::new(recover(path, log_bytes, synced_writes)?);
+        let engine = Arc::new(on_new_thread(|| recover(path, log_bytes, synced_writes))??);
 
-        // What a killed process left in the page cache now counts as stored, so it has to be.
-        engine.sync().map_err(at(path))?;
         let writes = engine.get(LOG, WRITES).map_or(0, |bytes| number(&bytes));
-        replace(&side_path, &seal(&writes.to_be_bytes()))?;
+        replace(&side_path, &seal(&synced_writes.to_be_bytes()))?;
         let side = File::options().write(true).open(&side_path).map_err(at(&side_path))?;
-        let writer = Writer { path: path.to_owned(), engine: engine.clone(), side, writes };
+        let gauges = Arc::<Gauges>::default();
+        let mut writer = Writer {
+            path: path.to_owned(),
+            engine: engine.clone(),
+            side,
+            writes,
+            log_bytes,
+            gauges: gauges.clone(),
+        };
+        // What a killed process left in the page cache now counts as stored, so it has to be.
+        if let Err(error) = writer.write_or_fail(&[]) {
+            std::mem::forget(engine);
+            return Err(error.into());
+        }
         let (queue, queued) = mpsc::channel();
         let thread = thread::Builder::new().name("log writer".into()).spawn(move || writer.run(&queued))?;
-        Ok(Self { path: path.to_owned(), engine, writer: Some((queue, thread)) })
+        Ok(Self { path: path.to_owned(), engine, gauges, writer: Some((queue, thread)) })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.gauges.bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn set_idle(&self, is_idle: bool) {
+        self.gauges.is_idle.store(is_idle, Ordering::Relaxed);
     }
 
     pub fn marks(&self) -> Option<Bytes> {
@@ -90,9 +133,12 @@ impl LogFiles {
         if start >= range.end {
             return Ok(Vec::new());
         }
-        self.engine
-            .fetch_entries_to::<Indexed>(LOG, start, range.end, Some(max_bytes), &mut entries)
-            .map_err(at(&self.path))?;
+        let fetch =
+            || self.engine.fetch_entries_to::<Indexed>(LOG, start, range.end, Some(max_bytes), &mut entries);
+        on_new_thread(fetch)?.map_err(|error| match error {
+            raft_engine::Error::Corruption(_) => Fault::Damaged(at(&self.path)(error).to_string()).into(),
+            error => at(&self.path)(error),
+        })?;
         Ok(entries.into_iter().map(|entry| Bytes::from(entry.value).slice(8..)).collect())
     }
 
@@ -113,7 +159,12 @@ impl Drop for LogFiles {
             thread.join().ok();
         }
         // Closing syncs each file, and a second panic would abort the process before it had said what is wrong.
-        if !catch_unwind(AssertUnwindSafe(|| self.engine.sync())).is_ok_and(|synced| synced.is_ok()) {
+        let sync = || {
+            let mut batch = LogBatch::default();
+            batch.put(LOG, WRITES.to_vec(), self.engine.get(LOG, WRITES).unwrap_or_default())?;
+            self.engine.write(&mut batch, true)
+        };
+        if !catch_unwind(AssertUnwindSafe(sync)).is_ok_and(|synced| synced.is_ok()) {
             std::mem::forget(self.engine.clone());
         }
     }
@@ -125,8 +176,8 @@ fn recover(path: &Path, log_bytes: u64, synced_writes: u64) -> Result<Engine, Fa
         dir: path.to_str().ok_or_else(|| at(path)("the path is not UTF-8"))?.to_owned(),
         batch_compression_threshold: ReadableSize(0),
         target_file_size: ReadableSize((log_bytes / 4).max(1 << 20)),
-        // Above what the log keeps, so that old files are recycled and live entries never rewritten.
-        purge_threshold: ReadableSize((log_bytes * 3).max(2 << 20)),
+        // An idle log keeps about this much, mostly as files to be used again.
+        purge_threshold: ReadableSize((log_bytes * 3 / 4).max(2 << 20)),
         recovery_threads: 1,
         ..Config::default()
     };
@@ -161,6 +212,8 @@ struct Writer {
     engine: Arc<Engine>,
     side: File,
     writes: u64,
+    log_bytes: u64,
+    gauges: Arc<Gauges>,
 }
 
 impl Writer {
@@ -177,16 +230,21 @@ impl Writer {
                 writes.push(write);
                 waiters.push(synced);
             }
-            // raft-engine panics when fsync fails.
-            let result = catch_unwind(AssertUnwindSafe(|| self.write(&writes)))
-                .unwrap_or_else(|_| Err(io::Error::other("the disk refused a write or an fsync").into()));
+            let result = self.write_or_fail(&writes);
             for synced in waiters {
-                synced(result.as_ref().map(|_| ()).map_err(at(&self.path)));
+                synced(result.as_ref().map(|_| ()).map_err(|error| io::Error::other(error.to_string())));
             }
             if result.is_err() {
                 return;
             }
         }
+    }
+
+    fn write_or_fail(&mut self, writes: &[LogWrite]) -> io::Result<()> {
+        // raft-engine panics when fsync fails.
+        catch_unwind(AssertUnwindSafe(|| self.write(writes)))
+            .unwrap_or_else(|_| Err(io::Error::other("the disk refused a write or an fsync").into()))
+            .map_err(at(&self.path))
     }
 
     fn write(&mut self, writes: &[LogWrite]) -> raft_engine::Result<()> {
@@ -208,9 +266,36 @@ impl Writer {
         batch.put(LOG, WRITES.to_vec(), self.writes.to_be_bytes().to_vec())?;
         self.engine.write(&mut batch, true)?;
         self.side.write_all_at(&seal(&self.writes.to_be_bytes()), 0)?;
-        if writes.iter().any(|write| write.discard_before.is_some()) {
+        // raft-engine copies live entries out of the older files that it finds. So a busy log is purged only once its
+        // older files hold none.
+        let is_due = self.gauges.is_idle.load(Ordering::Relaxed)
+            || self.engine.get_used_size() as u64 > 3 * self.log_bytes;
+        if is_due && writes.iter().any(|write| write.discard_before.is_some()) {
             self.engine.purge_expired_files()?;
         }
+        self.gauges.bytes.store(self.engine.get_used_size() as u64, Ordering::Relaxed);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_thread_can_read_two_logs() {
+        let logs = ["a", "b"].map(|text| {
+            let folder = tempfile::TempDir::new().unwrap();
+            let log = LogFiles::open(folder.path(), 1 << 20).unwrap();
+            let (synced, done) = mpsc::channel();
+            let write =
+                LogWrite { entries: vec![(1, text.into())], discard_before: None, marks: Bytes::new() };
+            log.write(write, Box::new(move |result| synced.send(result).unwrap()));
+            done.recv().unwrap().unwrap();
+            (text, log, folder)
+        });
+        for (text, log, _) in &logs {
+            assert_eq!(log.read(1..2, 100).unwrap(), [*text]);
+        }
     }
 }

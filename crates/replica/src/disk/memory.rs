@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     io,
-    ops::{Bound, Range},
+    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -13,38 +13,52 @@ use imbl::OrdMap;
 use parking_lot::Mutex;
 use shardwright_host::Host;
 
-use super::device::{Disk, LogWrite, Staging, Synced};
+use super::device::{Disk, LogWrite, Staging, Synced, Usage};
 use crate::{
+    error::Fault,
     level::Level,
-    rows::{Changes, Row, Rows, Scan, View},
+    ranges::Ranges,
+    rows::{Changes, Direction, Row, Rows, Scan, View},
 };
 
 /// Rows in memory. A clone is a cheap, independent copy.
 #[derive(Clone, Default)]
-pub struct MemoryRows(OrdMap<Bytes, Bytes>);
+pub struct MemoryRows {
+    rows: OrdMap<Bytes, Bytes>,
+    dropped: Ranges,
+}
 
 impl MemoryRows {
+    /// Panics on a write to a range that was dropped before, which a real disk would keep or lose by chance.
     pub fn apply(&mut self, changes: &Changes) {
-        for (key, value) in changes {
+        for (key, value) in &changes.rows {
+            assert!(value.is_none() || !self.dropped.contains(key), "{key:?} is in a dropped range");
             match value {
-                Some(value) => self.0.insert(key.clone(), value.clone()),
-                None => self.0.remove(key),
+                Some(value) => self.rows.insert(key.clone(), value.clone()),
+                None => self.rows.remove(key),
             };
+        }
+        for range in changes.dropped.iter() {
+            for (key, _) in self.rows.clone().range(range.clone()) {
+                self.rows.remove(key);
+            }
+            self.dropped.insert(range);
         }
     }
 }
 
 impl Rows for MemoryRows {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.0.get(key).cloned())
+        Ok(self.rows.get(key).cloned())
     }
 
-    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        let end = end.to_vec();
-        let rows = self.0.range::<_, [u8]>((Bound::Included(start), Bound::Unbounded));
-        Box::new(
-            rows.take_while(move |(key, _)| **key < end).map(|(key, value)| Ok((key.clone(), value.clone()))),
-        )
+    fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        self.get(key).ok()
+    }
+
+    fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
+        let rows = self.rows.range(Bytes::copy_from_slice(start)..Bytes::copy_from_slice(end.max(start)));
+        direction.order(rows.map(|(key, value)| Ok((key.clone(), value.clone()))))
     }
 }
 
@@ -64,6 +78,7 @@ struct Contents {
     rows: MemoryRows,
     synced_rows: MemoryRows,
     snapshots_installed: u64,
+    is_nearly_full: bool,
 }
 
 impl Contents {
@@ -85,6 +100,10 @@ impl MemoryDisk {
     /// Makes each sync of the log take between half of `latency` and all of it.
     pub fn set_latency(&self, latency: Duration) {
         self.0.lock().latency = latency;
+    }
+
+    pub fn set_nearly_full(&self, is_nearly_full: bool) {
+        self.0.lock().is_nearly_full = is_nearly_full;
     }
 
     /// Cuts the power, once the process that used the disk is dead. `seed` decides how much of what was never
@@ -189,6 +208,18 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn usage(&self) -> Usage {
+        let Contents { log, is_nearly_full, .. } = &*self.0.lock();
+        let log_bytes = log.values().map(|entry| entry.len() as u64).sum();
+        Usage { log_bytes, is_nearly_full: *is_nearly_full, ..Usage::default() }
+    }
+
+    fn set_idle(&self, _: bool) {}
+
+    fn fault(&self) -> Option<Fault> {
+        None
+    }
+
     fn stage(&self) -> io::Result<Box<dyn Staging>> {
         Ok(Box::new((self.clone(), MemoryRows::default())))
     }
@@ -196,7 +227,7 @@ impl Disk for MemoryDisk {
 
 impl Staging for (MemoryDisk, MemoryRows) {
     fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
-        self.1.0.extend(rows);
+        self.1.rows.extend(rows);
         Ok(())
     }
 

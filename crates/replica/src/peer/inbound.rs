@@ -96,7 +96,7 @@ impl Inbound {
             }
             Call::Audit(index) => match timeout(AUDIT_WAIT, self.core.audits.result(index)).await {
                 Ok(hash) => {
-                    Ok(Answer::Hash(hash.ok_or("it was catching up, or another check began; try again")?))
+                    Ok(Answer::Hash(hash.ok_or("it was catching up, or another check began; try again")??))
                 }
                 Err(_) if self.core.audits.has_reached(index) => Ok(Answer::Done(pb::Done {})),
                 Err(_) => Err("it is behind; see `shardwright member list`".into()),
@@ -152,17 +152,19 @@ impl Inbound {
             entries: append.entries.into_iter().map(TryInto::try_into).collect::<io::Result<_>>()?,
             leader_commit: append.committed.map(Into::into),
         };
-        let appended = match self.core.raft.append_entries(rpc).await? {
+        let mut appended = match self.core.raft.append_entries(rpc).await? {
             AppendEntriesResponse::Success => pb::Appended::default(),
-            AppendEntriesResponse::Conflict => pb::Appended { conflict: true, higher_vote: None },
+            AppendEntriesResponse::Conflict => pb::Appended { conflict: true, ..Default::default() },
             AppendEntriesResponse::HigherVote(vote) => {
-                pb::Appended { conflict: false, higher_vote: Some(vote.into()) }
+                pb::Appended { higher_vote: Some(vote.into()), ..Default::default() }
             }
             AppendEntriesResponse::PartialSuccess(_) => return Err("it stored only some entries".into()),
         };
         if appended.higher_vote.is_none() {
             self.core.heard_from_leader(Instant::now());
         }
+        appended.disk_nearly_full =
+            self.core.levels.applied() >= Level::TWO && self.core.usage.lock().is_nearly_full;
         Ok(Answer::Appended(appended))
     }
 
@@ -172,7 +174,7 @@ impl Inbound {
         let staged = blocking(|| self.stage(chunk, end.is_some()))?;
         let Some((staging, end)) = staged.zip(end) else { return Ok(Answer::Done(pb::Done {})) };
         let raised = blocking(|| self.core.levels.raise_format(Level::new(end.level)));
-        raised.inspect_err(|error| self.core.fail(Fault::Storage(error.to_string())))?;
+        raised.inspect_err(|error| self.core.fail_storage(error))?;
         let snapshot = Snapshot { meta: end.try_into()?, snapshot: SnapshotRows::Incoming(staging) };
         let installed = self.core.raft.install_full_snapshot(leader, snapshot).await?;
         self.core.metrics.snapshots_installed.inc();
@@ -181,7 +183,7 @@ impl Inbound {
 
     /// Stores a chunk, and gives up the staged rows after the last.
     fn stage(&self, chunk: pb::SnapshotChunk, is_last: bool) -> io::Result<Option<Box<dyn Staging>>> {
-        let fail = |error: &io::Error| self.core.fail(Fault::Storage(error.to_string()));
+        let fail = |error: &io::Error| self.core.fail_storage(error);
         let term = chunk.vote.unwrap_or_default().term;
         let transfer = chunk.transfer;
         let mut slot = self.incoming.lock();

@@ -1,6 +1,6 @@
 //! openraft's network.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use futures::{
     Stream, StreamExt,
@@ -16,6 +16,7 @@ use openraft::{
         TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
+use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 
 use super::caller::{CALL_TIMEOUT, Caller, unexpected};
@@ -38,18 +39,23 @@ const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long news of a commit waits for the next entry, to travel with it.
 const COMMIT_LINGER: Duration = Duration::from_millis(1);
 
+/// The members that last said that their disks are nearly full.
+pub(crate) type FullFollowers = Arc<Mutex<BTreeSet<NodeId>>>;
+
 #[derive(Clone)]
 pub(crate) struct Network {
     pub caller: Caller,
     pub status: watch::Receiver<Status>,
     /// Cloned for as long as a snapshot is being sent, so its count tells whether one is.
     pub sending_snapshot: Arc<()>,
+    pub full_followers: FullFollowers,
 }
 
 pub(crate) struct Link {
     caller: Caller,
     status: watch::Receiver<Status>,
     sending_snapshot: std::sync::Weak<()>,
+    full_followers: FullFollowers,
     node: NodeId,
     peer: Peer,
 }
@@ -63,6 +69,7 @@ impl RaftNetworkFactory<Types> for Network {
             caller: self.caller.clone(),
             status: self.status.clone(),
             sending_snapshot,
+            full_followers: self.full_followers.clone(),
             node,
             peer: peer.clone(),
         }
@@ -150,13 +157,17 @@ impl RaftNetworkV2<Types> for Link {
             entries: rpc.entries.iter().map(Into::into).collect(),
             committed: rpc.leader_commit.map(Into::into),
         };
-        Ok(match self.call(Call::Append(append)).await? {
-            Answer::Appended(pb::Appended { higher_vote: Some(vote), .. }) => {
-                AppendEntriesResponse::HigherVote(vote.into())
-            }
-            Answer::Appended(pb::Appended { conflict: true, .. }) => AppendEntriesResponse::Conflict,
-            Answer::Appended(_) => AppendEntriesResponse::Success,
-            _ => return Err(unreachable(unexpected()).into()),
+        let Answer::Appended(appended) = self.call(Call::Append(append)).await? else {
+            return Err(unreachable(unexpected()).into());
+        };
+        match appended.disk_nearly_full {
+            true => self.full_followers.lock().insert(self.node),
+            false => self.full_followers.lock().remove(&self.node),
+        };
+        Ok(match appended {
+            pb::Appended { higher_vote: Some(vote), .. } => AppendEntriesResponse::HigherVote(vote.into()),
+            pb::Appended { conflict: true, .. } => AppendEntriesResponse::Conflict,
+            _ => AppendEntriesResponse::Success,
         })
     }
 

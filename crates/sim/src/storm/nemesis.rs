@@ -42,7 +42,7 @@ impl Scene<'_> {
                 _ => self.cluster.restart(&name).await,
             }
         }
-        self.crew.borrow().values().for_each(|(process, _)| process.resume());
+        self.worker_processes.borrow().values().for_each(|(process, _)| process.resume());
     }
 
     /// Picks a node of `group`, and more often than not its leader.
@@ -95,11 +95,11 @@ impl Scene<'_> {
             }
             Fault::WorkerCrash => {
                 note(worker);
-                self.crew.borrow()[worker].0.kill();
+                self.worker_processes.borrow()[worker].0.kill();
             }
             Fault::WorkerPause => {
                 note(worker);
-                self.crew.borrow()[worker].0.pause();
+                self.worker_processes.borrow()[worker].0.pause();
             }
             Fault::Ambush => self.ambush().await,
         }

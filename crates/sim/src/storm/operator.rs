@@ -16,7 +16,7 @@ use super::{
 };
 use crate::cluster::{CONTROLLER, address};
 
-const GLANCE: Duration = Duration::from_millis(20);
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 
 impl Scene<'_> {
     pub async fn keep_changing(&self) {
@@ -32,7 +32,7 @@ impl Scene<'_> {
         let reader = async |_| {
             while !self.is_calm.get() {
                 let node = self.world.choose(&self.cluster.names(CONTROLLER));
-                self.configs.query(&self.cluster.hasty_client(&node).map("kv")).await;
+                self.configs.query(&self.cluster.short_timeout_client(&node).map("kv")).await;
                 self.sleep_up_to(Duration::from_millis(600)).await;
             }
         };
@@ -51,7 +51,7 @@ impl Scene<'_> {
         while !self.is_calm.get() {
             self.sleep_up_to(Duration::from_secs(1)).await;
             let name = self.world.choose(&WORKERS);
-            let (process, worker) = self.crew.borrow()[name].clone();
+            let (process, worker) = self.worker_processes.borrow()[name].clone();
             if !process.is_dead() && self.world.chance(0.2) {
                 let leaves = self.world.chance(0.5);
                 self.note(format_args!("{name} {}", if leaves { "leaves" } else { "restarts" }));
@@ -65,9 +65,9 @@ impl Scene<'_> {
 
     pub async fn revive_workers(&self) {
         for name in WORKERS {
-            if self.crew.borrow()[name].0.is_dead() {
+            if self.worker_processes.borrow()[name].0.is_dead() {
                 let started = self.workers.start(name).await;
-                self.crew.borrow_mut().insert(name, started);
+                self.worker_processes.borrow_mut().insert(name, started);
             }
         }
     }
@@ -152,7 +152,7 @@ impl Scene<'_> {
 
     /// Checks, for the whole run, that no node has stopped on a fault, and that each disk's format is at least its
     /// node's feature level and no higher than its binary knows.
-    pub async fn keep_watch(&self) -> ! {
+    pub async fn check_invariants(&self) -> ! {
         let mut snapshots = 0;
         loop {
             let machines: Vec<_> =
@@ -170,7 +170,7 @@ impl Scene<'_> {
             if std::mem::replace(&mut snapshots, installed) < installed && !self.pending_orders().is_empty() {
                 self.reach(Rare::SnapshotDuringMigration, 1);
             }
-            sleep(GLANCE).await;
+            sleep(CHECK_INTERVAL).await;
         }
     }
 }

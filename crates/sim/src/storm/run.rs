@@ -27,7 +27,7 @@ pub fn run(seed: u64, bug: Option<Bug>, only: Option<Fault>) -> Report {
             let scene = Scene::set(world, only, &report).await;
             tokio::select! {
             biased;
-            never = scene.keep_watch() => never,
+            never = scene.check_invariants() => never,
             () = scene.play() => {} }
         })
     });

@@ -29,7 +29,7 @@ pub(super) struct Scene<'a> {
     pub map: Map,
     pub workers: Workers,
     /// Each worker's latest process.
-    pub crew: RefCell<BTreeMap<&'static str, (Arc<Process>, Worker)>>,
+    pub worker_processes: RefCell<BTreeMap<&'static str, (Arc<Process>, Worker)>>,
     pub keys: KeyHistory,
     pub configs: ConfigHistory,
     /// Set when the faults are over, which ends the tasks that run during them.
@@ -46,9 +46,9 @@ impl<'a> Scene<'a> {
         cluster.add_store(SHARDS, &GROUPS.into_iter().zip(mix.group_sizes).collect::<Vec<_>>(), 2).await;
         let workers = Workers::new(&cluster, SHARDS, Mode::Leased, MapSettings::new()).await;
         workers.map.configure(MapSettings::new().lease(Duration::from_secs(1))).await.unwrap();
-        let mut crew = BTreeMap::new();
+        let mut worker_processes = BTreeMap::new();
         for name in WORKERS {
-            crew.insert(name, workers.start(name).await);
+            worker_processes.insert(name, workers.start(name).await);
         }
         workers.settled(&WORKERS).await;
         // These four keys are in four shards.
@@ -61,7 +61,7 @@ impl<'a> Scene<'a> {
             cluster,
             map,
             workers,
-            crew: crew.into(),
+            worker_processes: worker_processes.into(),
             keys,
             configs,
             is_calm: false.into(),

@@ -162,7 +162,7 @@ fn a_deposed_leader_never_answers_with_an_old_version() {
             }
             churn(&map, 3).await;
             // The queries are waiting when it wakes, before it has noticed anything.
-            let stale = cluster.hasty_client(&old).map("default");
+            let stale = cluster.short_timeout_client(&old).map("default");
             let wake = async {
                 sleep_ms(50).await;
                 process.resume();
@@ -179,7 +179,7 @@ fn a_failure_says_whether_the_write_may_have_happened() {
     simulate(4, async |world| {
         let cluster = Cluster::start(&world, 3).await;
         let leader = cluster.leader("c").await;
-        let map = cluster.hasty_client(&leader).map("default");
+        let map = cluster.short_timeout_client(&leader).map("default");
         cluster.names("c").iter().filter(|name| **name != leader).for_each(|name| cluster.crash(name));
         // The first attempt enters the log. The later ones are turned away, which proves nothing about the first.
         assert!(map.join([("a", Group::default())]).await.unwrap_err().is_outcome_unknown());
@@ -295,7 +295,10 @@ fn a_follower_that_missed_the_log_catches_up_by_snapshot() {
         cluster.restart(&behind).await;
         cluster.assert_replicas_agree("c").await;
         crate::membership::transfer_to(&cluster, &behind).await;
-        assert_eq!(cluster.hasty_client(&behind).map("default").query_version(2).await.unwrap(), early);
+        assert_eq!(
+            cluster.short_timeout_client(&behind).map("default").query_version(2).await.unwrap(),
+            early
+        );
         assert_eq!(numbered_join(&cluster, 1, "z").await, Ok(first_reply));
         // It plans from a config that it loaded, and the others from one that they built up.
         map.apply(Batch::new().leave("a").join("y", Group::default().with_weight(3))).await.unwrap();

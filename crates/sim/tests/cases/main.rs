@@ -3,6 +3,7 @@
 mod controller;
 mod handoff;
 mod membership;
+mod storage;
 mod store;
 mod storm;
 mod upgrade;

@@ -49,7 +49,7 @@ fn finishing_names_each_member_that_is_old_or_unreachable_and_changes_nothing() 
         let cluster = old_controller(&world, 3).await;
         cluster.change_binary("c1", Level::LATEST).await;
         cluster.crash("c3");
-        let refusal = cluster.hasty_client("c1").finish_upgrade().await.unwrap_err();
+        let refusal = cluster.short_timeout_client("c1").finish_upgrade().await.unwrap_err();
         assert_eq!(refusal.code, Code::Conflict);
         assert!(refusal.message.contains("node 2 at c2:7400 still runs"), "{refusal}");
         assert!(refusal.message.contains("node 3 at c3:7400 cannot be reached"), "{refusal}");

@@ -216,6 +216,29 @@ pub fn resolve(args: &[Bytes]) -> std::result::Result<&'static Spec, String> {
 }
 
 impl Spec {
+    /// Whether its cost can grow with the size of its key.
+    pub fn scans(&self) -> bool {
+        matches!(self.name, "hgetall" | "hkeys" | "hvals" | "hscan")
+    }
+
+    /// Whether a call may make the data larger, so that a group with a nearly full disk refuses it. ONCE always stores
+    /// a record.
+    pub fn adds_data(&self) -> bool {
+        let only_deletes = matches!(
+            self.name,
+            "del"
+                | "unlink"
+                | "getdel"
+                | "delifeq"
+                | "hdel"
+                | "expire"
+                | "pexpire"
+                | "expireat"
+                | "pexpireat"
+        );
+        matches!(self.action, Action::Write(_) | Action::Control(Control::Once)) && !only_deletes
+    }
+
     /// The feature level that a call needs. ONCE needs that of the command that it wraps.
     pub fn level_with(&self, args: &[Bytes]) -> Level {
         let wrapped = args.get(3).filter(|_| matches!(self.action, Action::Control(Control::Once)));

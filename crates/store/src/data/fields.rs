@@ -2,7 +2,7 @@
 //! written, and then its value.
 
 use bytes::Bytes;
-use shardwright_host::offload_if_large;
+
 use shardwright_replica::{Rows, prefix_end};
 
 use super::{
@@ -97,13 +97,6 @@ impl Keyspace<'_> {
 
     /// About `count` fields from position `from` on, in the order that they were added.
     pub fn scan_fields(&mut self, hash: &Object, from: u64, count: usize) -> Result<Page> {
-        let field_bytes = (hash.bytes / hash.fields.max(1)) as usize + 2 * ARGUMENT_OVERHEAD_BYTES;
-        offload_if_large(count.min(hash.fields as usize) * field_bytes, || {
-            self.read_fields(hash, from, count)
-        })
-    }
-
-    fn read_fields(&mut self, hash: &Object, from: u64, count: usize) -> Result<Page> {
         let all = layout::row(self.area, RowKind::Objects, hash.id, &[]);
         let mut found = Vec::new();
         let mut last = None;

@@ -13,6 +13,8 @@ pub const TOPOLOGY: &[u8] = &[3];
 pub const DROPPED: &[u8] = &[4];
 /// Then the area's number and a [`RowKind`].
 pub const AREAS: &[u8] = &[5];
+/// Level 2. Then the shard's number: the number of the next chunk for its staged copy.
+const NEXT_CHUNKS: &[u8] = &[6];
 pub const AREA_PREFIX_BYTES: usize = 9;
 
 /// The kinds of row in an area.
@@ -38,6 +40,10 @@ const DELETION_BUCKETS: u64 = 1024;
 
 pub fn shard(number: u32) -> Vec<u8> {
     [SHARDS, &number.to_be_bytes()].concat()
+}
+
+pub fn next_chunk(shard: u32) -> Vec<u8> {
+    [NEXT_CHUNKS, &shard.to_be_bytes()].concat()
 }
 
 pub fn dropped(area: u64) -> Vec<u8> {

@@ -1,7 +1,7 @@
 //! Deletes an area's expired keys and unlinked objects, a little at a time.
 
 use bytes::Bytes;
-use shardwright_replica::{Rows, Txn, prefix_end, successor};
+use shardwright_replica::{Level, Rows, Txn, prefix_end, successor};
 
 use super::{
     failure::Result,
@@ -19,8 +19,10 @@ impl Stats {
     }
 }
 
-/// Deletes rows under `prefix` until `budget` is spent. The row `marker` remembers how far that got, so that the next
-/// call skips the tombstones. Tells whether it finished, and deleted the marker.
+/// Deletes the rows under `prefix`, and then `marker`. Tells whether it finished.
+///
+/// From feature level 2 that is one step. At level 1 it deletes rows until `budget` is spent, and `marker` remembers how
+/// far it got, so that the next call skips the tombstones.
 pub(crate) fn clear(
     txn: &mut Txn,
     marker: Bytes,
@@ -28,6 +30,12 @@ pub(crate) fn clear(
     prefix: &[u8],
     budget: &mut usize,
 ) -> std::io::Result<bool> {
+    if txn.level() >= Level::TWO {
+        *budget = budget.saturating_sub(ROW_COST);
+        txn.drop_range(prefix.to_vec(), prefix_end(prefix));
+        txn.delete(marker);
+        return Ok(true);
+    }
     let mut keys = Vec::new();
     let mut finished = true;
     for row in txn.scan(&[prefix, from].concat(), &prefix_end(prefix)) {

@@ -7,16 +7,12 @@ use shardwright_client::{BoxError, Client, Order, Shards};
 use shardwright_host::{Bug, Task};
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, timeout, timeout_at},
 };
 
 use super::{binding::find_map, copy::Copier};
-use crate::{outbox::Progress, pb::transition::Step as Logged};
+use crate::{machine::State, outbox::Progress, pb::transition::Step as Logged};
 
-/// A large copy leaves the target's disks writing and merging tables, and a freeze would wait behind that at each of
-/// its fsyncs. So the target only follows changes for this fraction of the copy's time before it says it is ready.
-const SETTLING_DIVISOR: u32 = 8;
-const MAX_SETTLING: Duration = Duration::from_secs(10);
 /// How long a holder waits, still serving, for its target to catch up.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A target that has not pulled for this long is taken for gone. It is less than a client's request is held, so
@@ -39,24 +35,37 @@ impl Orders {
         self.copies.lock().remove(&shard);
     }
 
-    /// Returns once the copy has nearly caught up with the holder.
-    async fn copy_in(&self, Order { shard, epoch, peer, .. }: Order) -> Result<(), String> {
-        let Some(source) = peer else { return Ok(()) };
+    /// Starts a copy in the background. The future resolves once it has nearly caught up with the holder.
+    fn start_copying(
+        &self,
+        shard: u32,
+        epoch: u64,
+        source: String,
+    ) -> impl Future<Output = Result<(), String>> + use<> {
         let copier = self.copier.clone();
         let (signal, caught_up) = oneshot::channel();
         let (failure, failed) = oneshot::channel();
         let copying = async move { drop(failure.send(copier.copy(shard, epoch, &source, signal).await)) };
         self.copies.lock().insert(shard, self.copier.node.host.task(copying));
-        let started = Instant::now();
-        let settled = async {
-            caught_up.await.ok()?;
-            sleep(MAX_SETTLING.min(started.elapsed() / SETTLING_DIVISOR)).await;
-            Some(())
-        };
-        tokio::select! {
-            biased;
-            Some(()) = settled => Ok(()),
-            ended = failed => ended.unwrap_or_else(|_| Err("the copy was stopped".to_owned())),
+        async {
+            tokio::select! {
+                biased;
+                Ok(()) = caught_up => Ok(()),
+                ended = failed => ended.unwrap_or_else(|_| Err("the copy was stopped".to_owned())),
+            }
+        }
+    }
+
+    /// Goes on with the copies that an earlier leader left unfinished. If their prepares were acknowledged, no order
+    /// will ask for that.
+    fn resume_copies(&self, state: &State) {
+        for (shard, record) in (0..).zip(state.shards.iter()).filter(|_| self.copier.can_resume()) {
+            if let Some(staged) = record.staged.filter(|it| !it.sealed && it.epoch == record.epoch)
+                && let Some((holder, _)) = state.holder(shard)
+                && !self.copies.lock().contains_key(&shard)
+            {
+                drop(self.start_copying(shard, staged.epoch, holder.store_group.clone()));
+            }
         }
     }
 
@@ -95,7 +104,8 @@ impl Orders {
 impl Shards for Orders {
     async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
         self.stop_copying(order.shard);
-        Ok(self.copy_in(order.clone()).await?)
+        let Some(source) = &order.peer else { return Ok(()) };
+        Ok(self.start_copying(order.shard, order.epoch, source.to_string()).await?)
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {
@@ -123,6 +133,7 @@ impl Shards for Orders {
         // A deposed leader must not take the attachment back from its successor.
         node.replica.barrier().await?;
         let snapshot = node.published.latest();
+        self.resume_copies(&snapshot.state);
         let epochs = snapshot.state.shards.iter().map(|shard| shard.serving.max(shard.restored));
         Ok(Some((0..).zip(epochs).filter(|&(_, epoch)| epoch > 0).collect()))
     }

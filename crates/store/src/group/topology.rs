@@ -124,6 +124,7 @@ impl TopologyTracker {
                 bytes,
                 copies,
                 level: node.replica.level().number(),
+                full_nodes: node.replica.full_members(),
             };
             self.learn(&report);
             node.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));

@@ -4,6 +4,7 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
+use shardwright_host::blocking;
 use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
 
 use super::{
@@ -112,7 +113,7 @@ impl Machine for StoreMachine {
             Kind::Transition(pb::Transition { shard, epoch, step }) => {
                 self.state.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)
             }
-            Kind::Sweep(sweep) => Ok(self.sweep(txn, now, &sweep.shards)?),
+            Kind::Sweep(sweep) => Ok(blocking(|| self.sweep(txn, now, &sweep.shards))?),
             Kind::Flush(_) => self.state.flush(txn).then_some(()).ok_or("a shard is being handed off"),
             Kind::Bind(binding) if meta.binding.is_none() => {
                 self.state.meta.binding = Some(binding);

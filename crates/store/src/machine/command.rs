@@ -47,15 +47,17 @@ fn level_of_request(Request { slot: _, args, transaction, once }: &Request) -> L
 }
 
 fn level_of_report(report: &Report) -> Level {
-    let Report { store_group: _, term: _, leader: _, keys: _, bytes: _, copies: _, nodes, level } = report;
+    let Report { store_group: _, term: _, leader: _, keys: _, bytes: _, copies: _, nodes, level, full_nodes } =
+        report;
     let of_nodes = highest(nodes, |Node { id: _, address: _, redis: _, up: _ }| Level::ONE);
-    if *level == 0 { of_nodes } else { Level::TWO }
+    if *level == 0 && full_nodes.is_empty() { of_nodes } else { Level::TWO }
 }
 
 fn level_of_step(step: &Step) -> Level {
     match step {
-        Step::Fill(Chunk { transfer: _, phase: _, total_bytes: _, clock_floor: _, rows }) => {
-            highest(rows, |chunk::Row { retries: _, key: _, value: _ }| Level::ONE)
+        Step::Fill(Chunk { transfer: _, phase: _, total_bytes: _, clock_floor: _, rows, dropped, next }) => {
+            let of_rows = highest(rows, |chunk::Row { retries: _, key: _, value: _ }| Level::ONE);
+            if dropped.is_empty() && *next == 0 { of_rows } else { Level::TWO }
         }
         Step::Stage(_) | Step::Freeze(_) | Step::Acquire(_) | Step::Drop(_) => Level::ONE,
     }

@@ -3,6 +3,7 @@
 use std::{io, sync::Arc};
 
 use prost::Message;
+use shardwright_host::blocking;
 use shardwright_placement::{Shard, keys::shard_of_slot};
 use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows};
 
@@ -34,11 +35,9 @@ impl Default for Snapshot {
 }
 
 impl Snapshot {
-    /// The keys and the bytes that the group serves.
+    /// [`State::totals`], for callers that share their thread with others.
     pub fn totals(&self) -> io::Result<(u64, u64)> {
-        self.state.served().try_fold((0, 0), |(keys, bytes), (_, areas)| {
-            read_stats(&*self.rows, areas.keys).map(|stats| (keys + stats.keys, bytes + stats.bytes))
-        })
+        blocking(|| self.state.totals(&*self.rows))
     }
 }
 
@@ -79,6 +78,13 @@ impl State {
 
     pub fn served(&self) -> impl Iterator<Item = (Shard, Areas)> {
         (0..).zip(self.shards.iter()).filter_map(|(number, shard)| Some((number, shard.served()?)))
+    }
+
+    /// The keys and the bytes that the group serves.
+    pub fn totals(&self, rows: &dyn Rows) -> io::Result<(u64, u64)> {
+        self.served().try_fold((0, 0), |(keys, bytes), (_, areas)| {
+            read_stats(rows, areas.keys).map(|stats| (keys + stats.keys, bytes + stats.bytes))
+        })
     }
 
     /// What is known of a group's nodes.

@@ -3,7 +3,8 @@
 //! Each names its epoch. One that is older than the last that was obeyed is refused, and a repeat changes nothing.
 //! A staged copy is invisible until it is installed, and installing replaces; it never merges.
 
-use shardwright_replica::Txn;
+use prost::Message;
+use shardwright_replica::{Level, Txn};
 
 use super::state::State;
 use crate::{
@@ -40,11 +41,13 @@ impl State {
             Step::Stage(_) if staged.is_some_and(|staged| staged.sealed) => {
                 return Err("its copy is already complete");
             }
+            Step::Stage(transfer)
+                if txn.level() >= Level::TWO && staged.is_some_and(|it| it.transfer == transfer) => {}
             Step::Stage(transfer) => {
                 let fresh = Staged { epoch, transfer, areas: Some(self.new_areas()), sealed: false };
                 self.discard(txn, shard.staged.replace(fresh).and_then(|old| old.areas));
             }
-            Step::Fill(chunk) => shard.staged = Some(fill(txn, staged, chunk)?),
+            Step::Fill(chunk) => shard.staged = Some(fill(txn, number, staged, chunk)?),
             Step::Freeze(_) => {
                 let live = shard.live.as_mut().ok_or("it has no copy to release")?;
                 live.clock_floor = live.clock_floor.max(now);
@@ -70,6 +73,10 @@ impl State {
                 let was_released_now = shard.released == epoch;
                 self.discard(txn, shard.live.take_if(|_| was_released_now));
             }
+        }
+        let transfer_of = |shard: Shard| shard.staged.map(|staged| staged.transfer);
+        if txn.level() >= Level::TWO && transfer_of(shard) != transfer_of(before) {
+            txn.delete(layout::next_chunk(number));
         }
         if shard != before {
             self.put_shard(txn, number, shard);
@@ -105,17 +112,25 @@ impl State {
     }
 }
 
-fn fill(txn: &mut Txn, staged: Option<Staged>, chunk: Chunk) -> Result<Staged, &'static str> {
+fn fill(txn: &mut Txn, shard: u32, staged: Option<Staged>, chunk: Chunk) -> Result<Staged, &'static str> {
     let staged = staged
         .filter(|it| it.transfer == chunk.transfer && !it.sealed)
         .ok_or("the copy was started again")?;
-    if chunk.rows.iter().any(|row| row.key.len() > MAX_ROW_KEY_BYTES) {
+    let bounds = chunk.dropped.iter().flat_map(|range| [&range.start, &range.end]);
+    if chunk.rows.iter().map(|row| &row.key).chain(bounds).any(|key| key.len() > MAX_ROW_KEY_BYTES) {
         return Err("a row's key is too long");
     }
     let areas = staged.areas.unwrap_or_default();
     let sealed = chunk.phase() == Phase::Last;
+    let place = |retries, key: &[u8]| layout::in_area(if retries { areas.retries } else { areas.keys }, key);
+    for range in chunk.dropped {
+        txn.drop_range(place(range.retries, &range.start), place(range.retries, &range.end));
+    }
+    if chunk.next > 0 {
+        txn.put(layout::next_chunk(shard), chunk.next.encode_to_vec());
+    }
     for row in chunk.rows {
-        let key = layout::in_area(if row.retries { areas.retries } else { areas.keys }, &row.key);
+        let key = place(row.retries, &row.key);
         match row.value {
             Some(value) => txn.put(key, value),
             None => txn.delete(key),

@@ -184,6 +184,12 @@ impl Connection<'_> {
             return Err(Reply::error("NOAUTH Authentication required."));
         }
         self.check_level(spec, &args)?;
+        if let Err(full) = self.server.node.replica.require_room()
+            && spec.adds_data()
+        {
+            self.check_route(spec, &args)?;
+            return Err(Reply::Error(format!("OOM {full}")));
+        }
         Ok((spec, args))
     }
 
@@ -238,6 +244,7 @@ impl Connection<'_> {
             Ok(Step::Run(Job::new(slot, args, access)))
         };
         match spec.action {
+            Action::Read(_) if spec.scans() => job(args, Access::Scan),
             Action::Read(_) => job(args, Access::Read),
             Action::Write(_) => job(args, Access::Write),
             Action::Group(command) => Ok(Step::Reply(group_commands.run(command, args).await)),

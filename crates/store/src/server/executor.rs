@@ -9,7 +9,9 @@ use std::{collections::VecDeque, io, sync::Arc};
 use bytes::Bytes;
 use prometheus_client::metrics::counter::Counter;
 use shardwright_placement::keys::slot_of_key;
-use shardwright_replica::{Txn, WriteError};
+use shardwright_replica::{Txn, View, WriteError};
+
+use tokio::time::Instant;
 
 use super::routing::{NO_LEADER, RouteWait, Router, Routing};
 use crate::{
@@ -26,6 +28,8 @@ const OVERLOADED: &str = "ERR too many writes are waiting; this one was not appl
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Access {
     Read,
+    /// A read that may take long. It never joins a batch of writes, where it would hold up the whole log.
+    Scan,
     Write,
     /// The request's arguments are the keys of a WATCH. Such a job is always alone in its batch.
     Watch,
@@ -110,10 +114,12 @@ impl Executor {
                 Routing::Wait(error) => error,
                 Routing::Here => {
                     let batch = &jobs.make_contiguous()[..count];
-                    let outcomes = match batch.iter().rposition(|job| job.access == Access::Write) {
-                        Some(last_write) => self.write(&batch[..=last_write]).await,
-                        None => self.read(batch).await,
-                    };
+                    let before_scan = batch.iter().take_while(|job| job.access != Access::Scan).count();
+                    let outcomes =
+                        match batch[..before_scan].iter().rposition(|job| job.access == Access::Write) {
+                            Some(last_write) => self.write(&batch[..=last_write]).await,
+                            None => self.read(batch).await,
+                        };
                     if !outcomes.is_empty() {
                         let answered = jobs.drain(..outcomes.len());
                         return answered.zip(outcomes).map(|(job, outcome)| job.complete(outcome)).collect();
@@ -146,6 +152,7 @@ impl Executor {
 
     /// Logs the batch, with any reads that lie between its writes. Jobs that certainly did not run get no outcome.
     async fn write(&self, batch: &[Job]) -> Vec<Outcome> {
+        *self.node.last_client_write.lock() = Some(Instant::now());
         let requests = batch.iter().map(|job| job.request.clone()).collect();
         let replies = match self.node.write(Kind::Requests(pb::Requests { requests })).await {
             Ok(Answer::Replies(replies)) => replies,
@@ -160,19 +167,32 @@ impl Executor {
         replies.into_iter().map(Outcome::Reply).collect()
     }
 
-    /// Answers the first jobs of the batch from one snapshot. Jobs that were not run get no outcome.
+    /// Answers the reads at the front of the batch from one snapshot. Jobs that were not run get no outcome.
     async fn read(&self, batch: &[Job]) -> Vec<Outcome> {
-        self.node.read(|snapshot, local_now| read_batch(snapshot, local_now, batch)).await.unwrap_or_default()
+        let reads = batch.iter().take_while(|job| job.access != Access::Write);
+        let batch: Arc<[_]> = reads.map(|job| (job.request.clone(), job.access)).collect();
+        let look = |snapshot: Arc<Snapshot>, local_now| {
+            let batch = batch.clone();
+            self.node
+                .replica
+                .read(snapshot.rows.clone(), move |rows| read_batch(&snapshot, rows, local_now, &batch))
+        };
+        self.node.read(look).await.unwrap_or_default()
     }
 }
 
 /// Gives `None` if a key has expired by `local_now` but not yet by the log's time. See [`StoreNode::read`].
-fn read_batch(snapshot: &Snapshot, local_now: u64, batch: &[Job]) -> io::Result<Option<Vec<Outcome>>> {
+fn read_batch(
+    snapshot: &Snapshot,
+    rows: View,
+    local_now: u64,
+    batch: &[(pb::Request, Access)],
+) -> io::Result<Option<Vec<Outcome>>> {
     let Snapshot { state, unix_millis: now, .. } = snapshot;
-    let mut txn = Txn::new(snapshot.rows.clone());
+    let mut txn = Txn::new(rows);
     let mut outcomes = Vec::with_capacity(batch.len());
     let mut reply_bytes = 0;
-    for Job { request, access, .. } in batch {
+    for (request, access) in batch {
         let executed = match access {
             Access::Watch => {
                 machine::watch(state, &mut txn, *now, local_now, request)?.map(|it| it.map(Outcome::Watched))

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use shardwright_host::blocking;
+
 use shardwright_placement::keys::{SLOTS, slots_of_shard};
-use shardwright_replica::{Txn, WriteError};
+use shardwright_replica::{Txn, View, WriteError};
 use tokio::sync::Semaphore;
 
 use super::routing::{NO_LEADER, RouteWait};
@@ -38,13 +38,16 @@ impl GroupCommands {
     }
 
     pub async fn run(&self, command: GroupCommand, args: Vec<Bytes>) -> Reply {
-        let args = &args[..];
-        let look =
-            |snapshot: &Snapshot, local_now| match blocking(|| read(snapshot, local_now, command, args)) {
-                Ok(reply) => Ok(reply),
-                Err(Failure::Refused(error)) => Ok(Some(Reply::Error(error))),
-                Err(Failure::Fault(error)) => Err(error),
-            };
+        let look = |snapshot: Arc<Snapshot>, local_now| {
+            let args = args.clone();
+            self.node.replica.read(snapshot.rows.clone(), move |rows| {
+                match read(&snapshot, rows, local_now, command, &args) {
+                    Ok(reply) => Ok(reply),
+                    Err(Failure::Refused(error)) => Ok(Some(Reply::Error(error))),
+                    Err(Failure::Fault(error)) => Err(error),
+                }
+            })
+        };
         let _turn = if command == GroupCommand::Keys { self.keys_turn.acquire().await.ok() } else { None };
         let mut wait = RouteWait::default();
         loop {
@@ -52,12 +55,12 @@ impl GroupCommands {
                 Some(self.node.replica.status()).and_then(|status| status.leader.map(|_| status.is_leader()));
             let reply = match (command, leads) {
                 (_, None) => None,
-                (GroupCommand::Flush, Some(true)) => self.flush(args).await,
+                (GroupCommand::Flush, Some(true)) => self.flush(&args).await,
                 (GroupCommand::Flush, Some(false)) => {
                     Some(Reply::error("READONLY You can't write against a read only replica."))
                 }
                 (_, Some(true)) => self.node.read(look).await,
-                (_, Some(false)) => self.node.or_fail(look(&self.node.published.latest(), 0)).flatten(),
+                (_, Some(false)) => self.node.or_fail(look(self.node.published.latest(), 0).await).flatten(),
             };
             match reply {
                 Some(reply) => return reply,
@@ -84,15 +87,21 @@ impl GroupCommands {
 }
 
 /// Gives `None` if the time must be committed first.
-fn read(snapshot: &Snapshot, local_now: u64, command: GroupCommand, args: &[Bytes]) -> Result<Option<Reply>> {
+fn read(
+    snapshot: &Snapshot,
+    rows: View,
+    local_now: u64,
+    command: GroupCommand,
+    args: &[Bytes],
+) -> Result<Option<Reply>> {
     let (from, options) = match command {
         GroupCommand::Scan => (scan::cursor(&args[1])?, ScanOptions::parse(&args[2..], false)?),
         GroupCommand::Keys => {
             (0, ScanOptions { count: usize::MAX, pattern: Some(args[1].clone()), kind: None, values: false })
         }
-        _ => return Ok(Some(snapshot.totals()?.0.into())),
+        _ => return Ok(Some(snapshot.state.totals(&*rows)?.0.into())),
     };
-    let mut txn = Txn::new(snapshot.rows.clone());
+    let mut txn = Txn::new(rows);
     let mut budget = options.count;
     let mut keys = Vec::new();
     let mut bytes = 0;

@@ -1,5 +1,6 @@
 //! Benchmarks. Each compares cases within one run, on real processes with real disks.
 
+mod churn;
 mod controller;
 mod elections;
 mod latencies;
@@ -29,6 +30,10 @@ pub enum Bench {
     Steady,
     /// The store with more keys, more data and more groups
     Scale,
+    /// Ten minutes of adding and deleting, at a constant size
+    Churn,
+    /// Reading a hash after a million of its fields were deleted
+    Tombstones,
     /// A hand-off's pause, and what a migration does to other shards
     Handoff,
     /// Moving a 1 GB shard under writes against a 10 MB one
@@ -54,6 +59,8 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
             Bench::Election => elections::after_a_kill(binary).await?,
             Bench::Steady => elections::under_load(binary).await?,
             Bench::Scale => scale::run(binary).await?,
+            Bench::Churn => churn::steady(binary).await?,
+            Bench::Tombstones => churn::tombstones(binary).await?,
             Bench::Handoff => migration::disturbance(binary).await?,
             Bench::Migration => migration::by_size(binary).await?,
             Bench::Planner => controller::planner().await?,

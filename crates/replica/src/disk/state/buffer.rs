@@ -1,23 +1,28 @@
-//! The newest rows, in memory, on top of older ones.
+//! The newest rows, in memory.
 //!
 //! A row that is written again replaces its old value as soon as no view can see that. So a hot key costs one hash
 //! lookup, and reaches the disk once however often it changed.
 
 use std::{
     collections::{BTreeSet, HashMap, VecDeque},
-    io, iter,
-    ops::Bound,
+    iter,
+    ops::{Bound, Range},
     sync::{Arc, Weak},
 };
 
 use bytes::Bytes;
 use parking_lot::RwLock;
 
-use crate::rows::{Rows, Scan, View, overlay};
+use crate::{
+    ranges::Ranges,
+    rows::{Changes, Direction},
+};
 
 /// What a key and a value take in memory, beside their bytes.
 const KEY_OVERHEAD_BYTES: usize = 200;
 const VALUE_OVERHEAD_BYTES: usize = 80;
+/// What a dropped range may take while it is flushed.
+const RANGE_BYTES: usize = 4096;
 
 /// The number of a commit, and what it wrote. `None` deletes.
 type Version = (u64, Option<Bytes>);
@@ -31,16 +36,18 @@ struct Memtable {
 
 pub(super) struct Buffer {
     latest: Arc<Layer>,
-    /// The views that were given out and may still be held, oldest first.
-    views: VecDeque<(u64, Weak<Layer>)>,
+    /// The layers that were given out and may still be held, oldest first.
+    layers: VecDeque<(u64, Weak<Layer>)>,
     bytes: usize,
 }
 
 /// A buffer as of one commit.
+#[derive(Default)]
 pub(super) struct Layer {
     table: Arc<RwLock<Memtable>>,
     commit: u64,
-    below: View,
+    /// Hides rows of this layer, and of all below it.
+    pub dropped: Ranges,
 }
 
 fn size((_, value): &Version) -> usize {
@@ -53,9 +60,9 @@ fn written_by(versions: &[Version], commit: u64) -> usize {
 }
 
 impl Buffer {
-    pub fn over(below: View) -> Self {
-        let latest = Arc::new(Layer { table: Arc::default(), commit: 0, below });
-        Self { views: [(0, Arc::downgrade(&latest))].into(), latest, bytes: 0 }
+    pub fn new() -> Self {
+        let latest = Arc::<Layer>::default();
+        Self { layers: [(0, Arc::downgrade(&latest))].into(), latest, bytes: 0 }
     }
 
     pub fn latest(&self) -> Arc<Layer> {
@@ -67,14 +74,14 @@ impl Buffer {
         self.bytes
     }
 
-    pub fn write<'a>(&mut self, changes: impl Iterator<Item = (&'a Bytes, Option<&'a Bytes>)>) {
-        while self.views.pop_front_if(|(_, view)| view.strong_count() == 0).is_some() {}
-        let oldest = self.views.front().map_or(0, |(commit, _)| *commit);
+    pub fn write(&mut self, changes: &Changes) {
+        while self.layers.pop_front_if(|(_, layer)| layer.strong_count() == 0).is_some() {}
+        let oldest = self.layers.front().map_or(0, |(commit, _)| *commit);
         let commit = self.latest.commit + 1;
         let mut table = self.latest.table.write();
-        for (key, value) in changes {
+        for (key, value) in &changes.rows {
             // Copied, because a slice would keep the whole message that it came in alive.
-            let version = (commit, value.map(|value| Bytes::copy_from_slice(value)));
+            let version = (commit, value.as_deref().map(Bytes::copy_from_slice));
             self.bytes += size(&version);
             if let Some(versions) = table.versions.get_mut(key) {
                 let hidden = versions.drain(..written_by(versions, oldest).saturating_sub(1));
@@ -88,53 +95,41 @@ impl Buffer {
             }
         }
         drop(table);
-        self.publish(commit, self.latest.below.clone());
-    }
-
-    /// Swaps what is below for a view that has the same rows.
-    pub fn rebase(&mut self, below: View) {
-        self.publish(self.latest.commit, below);
-    }
-
-    fn publish(&mut self, commit: u64, below: View) {
-        self.latest = Arc::new(Layer { table: self.latest.table.clone(), commit, below });
-        self.views.push_back((commit, Arc::downgrade(&self.latest)));
+        let mut dropped = self.latest.dropped.clone();
+        dropped.extend(changes.dropped.iter().inspect(|_| self.bytes += RANGE_BYTES));
+        self.latest = Arc::new(Layer { table: self.latest.table.clone(), commit, dropped });
+        self.layers.push_back((commit, Arc::downgrade(&self.latest)));
     }
 }
 
 impl Layer {
+    /// What this layer makes of `key`, or `None` if that is up to the layers below.
+    pub fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        if self.dropped.contains(key) { Some(None) } else { self.change_of(&self.table.read(), key) }
+    }
+
     fn change_of(&self, table: &Memtable, key: &[u8]) -> Option<Option<Bytes>> {
         let versions = table.versions.get(key)?;
         Some(versions[..written_by(versions, self.commit)].last()?.1.clone())
     }
 
-    /// What it changes of the rows below, in key order. No lock is held between two of them.
+    /// The rows that it writes or deletes in `range`, which must not be empty. No lock is held between two of them.
     pub fn changes(
-        &self,
-        start: &[u8],
-        end: &[u8],
-    ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> + use<'_> {
-        let mut from = Bound::Included(Bytes::copy_from_slice(start));
-        let end = end.to_vec();
+        self: Arc<Self>,
+        direction: Direction,
+        range: Range<Bytes>,
+    ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
+        let mut rest = (Bound::Included(range.start), Bound::Excluded(range.end));
         iter::from_fn(move || {
             let table = self.table.read();
-            let keys = table.ordered.range::<Bytes, _>((from.as_ref(), Bound::Unbounded));
-            let (key, value) = keys
-                .take_while(|key| **key < end)
-                .find_map(|key| Some((key.clone(), self.change_of(&table, key)?)))?;
-            from = Bound::Excluded(key.clone());
-            Some((key, value))
+            let mut keys = table.ordered.range::<Bytes, _>((rest.0.as_ref(), rest.1.as_ref()));
+            let change = |key: &Bytes| Some((key.clone(), self.change_of(&table, key)?));
+            let (found, bound) = match direction {
+                Direction::Forward => (keys.find_map(change)?, &mut rest.0),
+                Direction::Backward => (keys.rev().find_map(change)?, &mut rest.1),
+            };
+            *bound = Bound::Excluded(found.0.clone());
+            Some(found)
         })
-    }
-}
-
-impl Rows for Layer {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        let change = self.change_of(&self.table.read(), key);
-        change.map_or_else(|| self.below.get(key), Ok)
-    }
-
-    fn scan(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
-        overlay(self.below.scan(start, end), self.changes(start, end))
     }
 }

@@ -1,0 +1,91 @@
+//! Keeps the log short: syncs the state, and purges the entries that it covers.
+
+use std::{sync::atomic::Ordering, time::Duration};
+
+use openraft::RaftMetrics;
+use tokio::time::Instant;
+
+use crate::{core::Core, raft::types::Types};
+
+/// While a snapshot is being sent, the log may grow to this many times its usual size. Without the entries that
+/// follow the snapshot, its receiver would only need another.
+const SNAPSHOT_ALLOWANCE: u64 = 32;
+/// A node is idle once it takes longer than this for its log to grow by a small share of its usual size.
+const IDLE_AFTER: Duration = Duration::from_secs(8);
+const BUSY_SHARE: u64 = 64;
+
+/// The byte counts are readings of [`Core::applied_bytes`].
+pub(crate) struct Compactor {
+    synced_at_bytes: u64,
+    purged_at_bytes: u64,
+    /// The index to purge through next time. It is left as it is while a snapshot is being sent.
+    horizon: Option<u64>,
+    busy_at: Instant,
+    busy_at_bytes: u64,
+    next_idle_sync: Instant,
+}
+
+impl Compactor {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self {
+            synced_at_bytes: 0,
+            purged_at_bytes: 0,
+            horizon: None,
+            busy_at: now,
+            busy_at_bytes: 0,
+            next_idle_sync: now,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.busy_at.elapsed() > IDLE_AFTER
+    }
+
+    pub async fn step(&mut self, core: &Core, metrics: &RaftMetrics<Types>) {
+        let bytes = core.applied_bytes.load(Ordering::Relaxed);
+        if bytes - self.busy_at_bytes > core.settings.log_bytes / BUSY_SHARE {
+            self.busy_at = Instant::now();
+            self.busy_at_bytes = bytes;
+        }
+        self.compact_if_long(core, metrics, bytes).await;
+        if self.is_idle() && Instant::now() >= self.next_idle_sync {
+            self.next_idle_sync = Instant::now() + IDLE_AFTER;
+            compact_while_idle(core, metrics).await;
+        }
+    }
+
+    /// Each time the log has grown by its allowance, syncs the state and purges what the sync before covered.
+    async fn compact_if_long(&mut self, core: &Core, metrics: &RaftMetrics<Types>, bytes: u64) {
+        let allowance = core.settings.log_bytes;
+        if core.is_sending_snapshot() && bytes - self.purged_at_bytes < allowance * SNAPSHOT_ALLOWANCE {
+            self.synced_at_bytes = bytes;
+        }
+        if bytes - self.synced_at_bytes < allowance {
+            return;
+        }
+        self.synced_at_bytes = bytes;
+        self.purged_at_bytes = bytes;
+        // openraft purges no further than its last snapshot, whatever it is asked.
+        if let Some(index) = self.horizon.or(metrics.snapshot.map(|id| id.index)) {
+            core.raft.trigger().purge_log(index).await.ok();
+        }
+        self.horizon = metrics.last_applied.map(|id| id.index);
+        core.raft.trigger().snapshot().await.ok();
+    }
+}
+
+/// Syncs the state, so that the latest deletes reach the tables and can be merged. Purges a large log as far as the
+/// sync before covered, but a leader keeps what any follower still lacks.
+async fn compact_while_idle(core: &Core, metrics: &RaftMetrics<Types>) {
+    let is_large = core.usage.lock().log_bytes > core.settings.log_bytes / 2;
+    let stored = metrics.replication.iter().flat_map(|members| members.values().copied());
+    if let Some(Some(through)) = stored.chain([metrics.snapshot]).min()
+        && is_large
+    {
+        core.raft.trigger().purge_log(through.index).await.ok();
+    }
+    if metrics.last_applied > metrics.snapshot {
+        core.raft.trigger().snapshot().await.ok();
+    }
+}

@@ -1,0 +1,120 @@
+//! The machine's rows on disk.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`buffer`] | holds the newest rows in memory |
+//! | [`tables`] | holds the rest in files, through lsm-tree |
+//! | [`view`] | reads the two as one |
+//! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
+//! | [`garbage`] | estimates what a merge would free, and decides when that is worth it |
+//!
+//! A buffer holds whole commits, and a flush is atomic. So after a crash the tables are the state as of some log
+//! index, and the log has the rest.
+//!
+//! Each generation of tables is in a numbered folder, and the file `current` names the one in use. A snapshot from the
+//! leader becomes a new generation, and is installed by rewriting that file.
+
+mod buffer;
+mod damage;
+mod garbage;
+mod generation;
+mod release_1;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use generation::Generation;
+use parking_lot::Mutex;
+
+use super::{
+    device::Staging,
+    files::{at, read_if_present, replace},
+};
+use crate::{
+    error::Fault,
+    rows::{Changes, Row},
+};
+
+pub(super) struct StateFiles {
+    path: PathBuf,
+    cache_bytes: u64,
+    current: Mutex<Arc<Generation>>,
+    last_number: AtomicU64,
+    /// The first read, flush or merge that failed, in any generation.
+    fault: Arc<OnceLock<Fault>>,
+}
+
+impl StateFiles {
+    pub const REQUIRED_FILE: &str = "state/current";
+
+    pub fn open(path: &Path, cache_bytes: u64) -> Result<Arc<Self>, Fault> {
+        fs::create_dir_all(path).map_err(at(path))?;
+        let pointer = path.join("current");
+        let named =
+            read_if_present(&pointer)?.map(|text| String::from_utf8_lossy(&text).trim().parse::<u64>());
+        let named = named.transpose().ok();
+        let named = named.filter(|named| named.is_none_or(|number| path.join(number.to_string()).exists()));
+        let named = named.ok_or_else(|| Fault::Damaged(format!("{} names no folder", pointer.display())))?;
+        for entry in fs::read_dir(path)? {
+            let entry = entry?;
+            let number = entry.file_name().to_str().and_then(|name| name.parse::<u64>().ok());
+            if number.is_some() && number != named {
+                fs::remove_dir_all(entry.path()).map_err(at(&entry.path()))?;
+            }
+        }
+        let number = named.unwrap_or(1);
+        let fault = Arc::default();
+        let current = Generation::open(path.join(number.to_string()), cache_bytes, &fault)?;
+        replace(&pointer, number.to_string().as_bytes())?;
+        let current = Mutex::new(Arc::new(current));
+        Ok(Arc::new(Self { path: path.to_owned(), cache_bytes, current, last_number: number.into(), fault }))
+    }
+
+    pub fn current(&self) -> Arc<Generation> {
+        self.current.lock().clone()
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault.get().cloned()
+    }
+
+    pub fn stage(self: Arc<Self>) -> io::Result<Box<dyn Staging>> {
+        let number = self.last_number.fetch_add(1, Ordering::Relaxed) + 1;
+        let generation = Generation::open(self.path.join(number.to_string()), self.cache_bytes, &self.fault)?;
+        generation.keep_files(false);
+        Ok(Box::new(Staged { files: self, number, generation }))
+    }
+}
+
+struct Staged {
+    files: Arc<StateFiles>,
+    number: u64,
+    generation: Generation,
+}
+
+impl Staging for Staged {
+    fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
+        let rows = rows.into_iter().map(|(key, value)| (key, Some(value))).collect();
+        self.generation.commit(&Changes { rows, ..Changes::default() })
+    }
+
+    fn install(self: Box<Self>) -> io::Result<()> {
+        let Self { files, number, generation } = *self;
+        generation.sync()?;
+        generation.keep_files(true);
+        replace(&files.path.join("current"), number.to_string().as_bytes())?;
+        let old = std::mem::replace(&mut *files.current.lock(), Arc::new(generation));
+        old.keep_files(false);
+        Ok(())
+    }
+}

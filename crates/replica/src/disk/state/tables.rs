@@ -1,0 +1,378 @@
+//! One set of table files, through lsm-tree.
+//!
+//! Rows come in sorted runs, each of which becomes files in one atomic, durable step. lsm-tree's own memtable is not
+//! used.
+//!
+//! lsm-tree cannot delete a range of keys. So a dropped range is recorded in a *marker* row, under a prefix that no
+//! machine may use and no view shows. Views skip the range, merges discard its rows, and a merge of all the tables
+//! discards the marker too. That is safe because a dropped range is never written again.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    fs, io,
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use lsm_tree::{
+    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo,
+    SequenceNumberCounter,
+    compaction::{
+        Leveled,
+        filter::{CompactionFilter, Context, Factory, ItemAccessor, Verdict},
+    },
+    config::{CompressionPolicy, PartitioningPolicy},
+};
+use parking_lot::Mutex;
+use prost::Message;
+use shardwright_host::blocking;
+
+use super::{damage::diagnose, garbage::TableStats, release_1};
+use crate::{
+    disk::files::at,
+    error::Fault,
+    pb,
+    ranges::Ranges,
+    rows::{Direction, Scan, decode},
+};
+
+/// Each table is synced whole, and the log's next fsync waits behind that.
+const TABLE_BYTES: u64 = 16 << 20;
+const RUNS_PER_MERGE: u8 = 8;
+const MAX_OPEN_FILES: usize = 400;
+const MARKER_PREFIX: &[u8] = &[u8::MAX];
+const CACHED_ROW_OVERHEAD_BYTES: usize = 160;
+
+pub(super) struct Tables {
+    tree: AnyTree,
+    /// Rises with each change to the set of files. A read names one, and sees the files as they were then.
+    version: SequenceNumberCounter,
+    shared: Arc<Mutex<Shared>>,
+    row_cache_bytes: u64,
+    fault: Arc<OnceLock<Fault>>,
+    /// Last, so that the tree is closed before its folder is removed.
+    folder: Folder,
+}
+
+/// What views and merges need to know beyond the files.
+struct Shared {
+    markers: BTreeSet<Bytes>,
+    /// The ranges that the markers name.
+    dropped: Ranges,
+    /// The markers that the merge under way is to discard.
+    retiring: BTreeSet<Bytes>,
+    /// The views that may still be held, oldest first.
+    views: VecDeque<(SeqNo, Weak<TableView>)>,
+    is_closing: Arc<AtomicBool>,
+}
+
+struct Folder {
+    path: PathBuf,
+    keep: AtomicBool,
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        if !*self.keep.get_mut() {
+            // Whatever stays is removed at the next start.
+            blocking(|| fs::remove_dir_all(&self.path)).ok();
+        }
+    }
+}
+
+fn marker_of(range: &Range<Bytes>) -> Bytes {
+    [MARKER_PREFIX, &pb::Row { key: range.start.clone(), value: range.end.clone() }.encode_to_vec()]
+        .concat()
+        .into()
+}
+
+fn ranges_of(markers: &BTreeSet<Bytes>) -> io::Result<Ranges> {
+    let mut ranges = Ranges::default();
+    for marker in markers {
+        let pb::Row { key, value } = decode(marker.slice(MARKER_PREFIX.len()..))?;
+        ranges.insert(key..value);
+    }
+    Ok(ranges)
+}
+
+impl Tables {
+    /// Opens the tables in `path`, or makes the folder. `cache_bytes` is for what has been read from the files.
+    pub fn open(path: PathBuf, cache_bytes: u64, fault: Arc<OnceLock<Fault>>) -> Result<Arc<Self>, Fault> {
+        let tree_path = path.join(release_1::TREE);
+        if !path.exists() {
+            release_1::create_folder(&path).map_err(at(&path))?;
+        } else if !tree_path.join("current").exists() {
+            return Err(Fault::Damaged(format!("{} is missing", tree_path.join("current").display())));
+        }
+        let shared = Arc::new(Mutex::new(Shared {
+            markers: BTreeSet::new(),
+            dropped: Ranges::default(),
+            retiring: BTreeSet::new(),
+            views: VecDeque::new(),
+            is_closing: Arc::default(),
+        }));
+        let next_version = SequenceNumberCounter::default();
+        let version = SequenceNumberCounter::default();
+        let tree = Config::new(&tree_path, next_version.clone(), version.clone())
+            .use_cache(Arc::new(Cache::with_capacity_bytes(cache_bytes / 4 * 3)))
+            .use_descriptor_table(Some(Arc::new(DescriptorTable::new(MAX_OPEN_FILES))))
+            // Filters and indexes go through the cache in pieces, so that memory does not grow with the data.
+            .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+            .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))
+            .data_block_compression_policy(CompressionPolicy::new([
+                CompressionType::None,
+                CompressionType::None,
+                CompressionType::Lz4,
+            ]))
+            .with_compaction_filter_factory(Some(Arc::new(Filters(AssertUnwindSafe(shared.clone())))))
+            .open()
+            .map_err(|error| diagnose(&tree_path, &error))?;
+        for counter in [&next_version, &version] {
+            counter.set(tree.get_highest_persisted_seqno().map_or(1, |highest| highest + 1));
+        }
+        let markers =
+            tree.prefix(MARKER_PREFIX, version.get(), None).map(|row| Ok(row.key()?.to_vec().into()));
+        let markers = markers.collect::<Result<_, _>>().map_err(|error| diagnose(&tree_path, &error))?;
+        shared.lock().dropped = ranges_of(&markers)?;
+        shared.lock().markers = markers;
+        let folder = Folder { path, keep: true.into() };
+        Ok(Arc::new(Self { tree, version, shared, row_cache_bytes: cache_bytes / 4, fault, folder }))
+    }
+
+    /// Records the fault, which stops the node.
+    fn fail(&self, error: lsm_tree::Error) -> io::Error {
+        let diagnose = || diagnose(&self.folder.path.join(release_1::TREE), &error);
+        if self.shared.lock().is_closing.load(Ordering::Relaxed) {
+            return io::Error::other(error);
+        }
+        self.fault.get_or_init(diagnose).clone().into()
+    }
+
+    /// Runs a background thread's work, so that no way for it to fail goes unnoticed.
+    pub fn stop_on_failure(&self, work: impl FnOnce() -> io::Result<()>) {
+        let ended = catch_unwind(AssertUnwindSafe(work));
+        if let Err(error) = ended.unwrap_or_else(|_| Err(io::Error::other("a flush or a merge panicked"))) {
+            self.fail(error.into());
+        }
+    }
+
+    pub fn check(&self) -> io::Result<()> {
+        self.fault.get().map_or(Ok(()), |fault| Err(fault.clone().into()))
+    }
+
+    /// Whether the folder stays when the last view is dropped. At first it does.
+    pub fn keep(&self, keep: bool) {
+        self.folder.keep.store(keep, Ordering::Relaxed);
+    }
+
+    /// Makes a merge that is under way give up. The files that it leaves are removed at the next start.
+    pub fn close(&self) {
+        self.shared.lock().is_closing.store(true, Ordering::Relaxed);
+    }
+
+    /// The rows as they are now. It does not wait for the disk. Give `same_rows` if nothing has been written since that
+    /// view was taken, to keep its cache.
+    pub fn view(self: &Arc<Self>, same_rows: Option<&TableView>) -> Arc<TableView> {
+        let new_cache = || Arc::new(RowCache::with_weighter(4096, self.row_cache_bytes, RowWeight));
+        let cache = same_rows.map_or_else(new_cache, |view| view.cache.clone());
+        let mut shared = self.shared.lock();
+        let version = self.version.get();
+        let view =
+            Arc::new(TableView { tables: self.clone(), version, dropped: shared.dropped.clone(), cache });
+        shared.views.retain(|(_, view)| view.strong_count() > 0);
+        shared.views.push_back((version, Arc::downgrade(&view)));
+        view
+    }
+
+    pub fn version(&self) -> SeqNo {
+        self.version.get()
+    }
+
+    /// No view, now or later, reads a version below this.
+    pub fn oldest_version_in_use(&self) -> SeqNo {
+        let shared = self.shared.lock();
+        let held = shared.views.iter().find(|(_, view)| view.strong_count() > 0);
+        held.map_or(self.version.get(), |(version, _)| *version)
+    }
+
+    pub fn dropped(&self) -> Ranges {
+        self.shared.lock().dropped.clone()
+    }
+
+    pub fn stats(&self) -> TableStats {
+        let tombstones = self.tree.tombstone_count();
+        TableStats {
+            bytes: self.tree.disk_space(),
+            rows: (self.tree.approximate_len() as u64).max(tombstones),
+            tombstones,
+            unmerged_runs: self.tree.l0_run_count() as u64,
+        }
+    }
+
+    /// The bytes that are free on the file system, and its size.
+    pub fn space(&self) -> io::Result<(u64, u64)> {
+        let space = rustix::fs::statvfs(&self.folder.path)
+            .map_err(|error| self.fail(io::Error::from(error).into()))?;
+        Ok((space.f_bavail.saturating_mul(space.f_frsize), space.f_blocks.saturating_mul(space.f_frsize)))
+    }
+
+    /// Writes one run, and gives the number of rows in it. `rows` must be in key order, and outside `dropped`.
+    pub fn write(
+        &self,
+        rows: impl Iterator<Item = io::Result<(Bytes, Option<Bytes>)>>,
+        dropped: &[Range<Bytes>],
+    ) -> io::Result<u64> {
+        let markers: BTreeMap<_, _> =
+            dropped.iter().map(|range| (marker_of(range), Some(Bytes::new()))).collect();
+        let mut run = self.tree.ingestion().map_err(|error| self.fail(error))?;
+        let mut count = 0;
+        for row in rows.chain(markers.clone().into_iter().map(Ok)) {
+            let written = match row? {
+                (key, Some(value)) => run.write(key, value),
+                (key, None) => run.write_tombstone(key),
+            };
+            written.map_err(|error| self.fail(error))?;
+            count += 1;
+        }
+        run.finish().map_err(|error| self.fail(error))?;
+        let mut shared = self.shared.lock();
+        shared.markers.extend(markers.into_keys());
+        shared.dropped.extend(dropped.iter().cloned());
+        Ok(count)
+    }
+
+    /// Takes one step of merging by size, if there is one to take.
+    pub fn merge_by_size(&self) -> io::Result<()> {
+        let strategy =
+            Leveled::default().with_table_target_size(TABLE_BYTES).with_l0_threshold(RUNS_PER_MERGE);
+        self.tree.compact(Arc::new(strategy), self.oldest_version_in_use()).map_err(|error| self.fail(error))
+    }
+
+    /// Rewrites every table, without its garbage.
+    pub fn merge_all(&self) -> io::Result<()> {
+        let mut shared = self.shared.lock();
+        shared.retiring = shared.markers.clone();
+        drop(shared);
+        self.tree
+            .major_compact(TABLE_BYTES, self.oldest_version_in_use())
+            .map_err(|error| self.fail(error))?;
+        let mut shared = self.shared.lock();
+        let retired = std::mem::take(&mut shared.retiring);
+        shared.markers.retain(|marker| !retired.contains(marker));
+        shared.dropped = ranges_of(&shared.markers)?;
+        Ok(())
+    }
+
+    /// Removes the tables that lie wholly within a dropped range, without reading them.
+    pub fn remove_tables_in(&self, range: Range<Bytes>) -> io::Result<()> {
+        self.tree.drop_range(range).map_err(|error| self.fail(error))
+    }
+
+    /// Deletes the files that merges have replaced and no view reads. lsm-tree does that only when tables are added,
+    /// so this adds none.
+    pub fn delete_old_files(&self) -> io::Result<()> {
+        self.tree
+            .register_tables(&[], None, None, &[], self.oldest_version_in_use())
+            .map_err(|error| self.fail(error))
+    }
+}
+
+/// Gives each merge a [`Filter`].
+struct Filters(AssertUnwindSafe<Arc<Mutex<Shared>>>);
+
+/// Discards dropped rows during a merge.
+struct Filter {
+    dropped: Ranges,
+    retiring: BTreeSet<Bytes>,
+    is_closing: Arc<AtomicBool>,
+}
+
+impl Factory for Filters {
+    fn name(&self) -> &str {
+        "dropped ranges"
+    }
+
+    fn make_filter(&self, _: &Context) -> Box<dyn CompactionFilter> {
+        let Shared { dropped, retiring, is_closing, .. } = &*self.0.lock();
+        Box::new(Filter {
+            dropped: dropped.clone(),
+            retiring: retiring.clone(),
+            is_closing: is_closing.clone(),
+        })
+    }
+}
+
+impl CompactionFilter for Filter {
+    fn filter_item(&mut self, item: ItemAccessor<'_>, _: &Context) -> lsm_tree::Result<Verdict> {
+        if self.is_closing.load(Ordering::Relaxed) {
+            return Err(io::Error::other("the node is stopping").into());
+        }
+        let key = &item.key()[..];
+        let is_gone = if key.starts_with(MARKER_PREFIX) {
+            self.retiring.contains(key)
+        } else {
+            self.dropped.contains(key)
+        };
+        Ok(if is_gone { Verdict::Destroy } else { Verdict::Keep })
+    }
+}
+
+type RowCache = quick_cache::sync::Cache<Box<[u8]>, Option<Bytes>, RowWeight>;
+
+#[derive(Clone)]
+struct RowWeight;
+
+impl quick_cache::Weighter<Box<[u8]>, Option<Bytes>> for RowWeight {
+    fn weight(&self, key: &Box<[u8]>, value: &Option<Bytes>) -> u64 {
+        (CACHED_ROW_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)) as u64
+    }
+}
+
+/// The tables as of one version, whose files stay for as long as this is held.
+pub(super) struct TableView {
+    tables: Arc<Tables>,
+    version: SeqNo,
+    dropped: Ranges,
+    /// Rows that were read lately. Each flush starts a new one, so it is never out of date.
+    cache: Arc<RowCache>,
+}
+
+impl TableView {
+    pub fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        if self.dropped.contains(key) { Some(None) } else { self.cache.get(key) }
+    }
+
+    /// For a row that [`get_from_memory`](Self::get_from_memory) does not have.
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        let value = self.tables.tree.get(key, self.version).map_err(|error| self.tables.fail(error))?;
+        // Copied, because a slice would keep its whole block in memory.
+        let value = value.as_deref().map(Bytes::copy_from_slice);
+        self.cache.insert(key.into(), value.clone());
+        Ok(value)
+    }
+
+    /// The size of the row's value, if there is such a row.
+    pub fn size_of(&self, key: &[u8]) -> io::Result<Option<u32>> {
+        self.tables.tree.size_of(key, self.version).map_err(|error| self.tables.fail(error))
+    }
+
+    pub fn scan(self: Arc<Self>, direction: Direction, range: Range<Bytes>) -> Scan<'static> {
+        let gaps = self.dropped.gaps(direction, &range.start, &range.end);
+        Box::new(gaps.flat_map(move |gap| self.clone().scan_files(direction, gap)))
+    }
+
+    /// Also gives rows that have been dropped, and are still in the files.
+    pub fn scan_files(self: Arc<Self>, direction: Direction, range: Range<Bytes>) -> Scan<'static> {
+        let rows = self.tables.tree.range(range, self.version, None).map(move |row| {
+            let (key, value) = row.into_inner().map_err(|error| self.tables.fail(error))?;
+            Ok((key.into(), value.into()))
+        });
+        direction.order(rows)
+    }
+}

@@ -1,0 +1,181 @@
+use std::{cell::RefCell, thread::sleep, time::Duration};
+
+use bytes::Bytes;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use tempfile::TempDir;
+
+use super::*;
+use crate::{
+    disk::{MemoryRows, Usage},
+    rows::{Direction, Rows},
+};
+
+fn all(rows: &dyn Rows) -> Vec<Row> {
+    rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()
+}
+
+fn key(prefix: u8, number: u32) -> Bytes {
+    [&[prefix][..], &number.to_be_bytes()].concat().into()
+}
+
+fn noise(bytes: usize) -> Option<Bytes> {
+    thread_local!(static RNG: RefCell<SmallRng> = SmallRng::seed_from_u64(1).into());
+    let mut value = vec![0; bytes];
+    RNG.with_borrow_mut(|rng| rng.fill(&mut value[..]));
+    Some(value.into())
+}
+
+fn write(files: &StateFiles, rows: impl Iterator<Item = (Bytes, Option<Bytes>)>) {
+    files.current().commit(&Changes { rows: rows.collect(), ..Changes::default() }).unwrap();
+    files.current().sync().unwrap();
+}
+
+fn usage(files: &StateFiles) -> Usage {
+    files.current().usage(|_| 0)
+}
+
+fn table_files(folder: &TempDir) -> Vec<PathBuf> {
+    let tables = fs::read_dir(folder.path().join("1/keyspaces/1/tables")).unwrap();
+    tables.map(|entry| entry.unwrap().path()).collect()
+}
+
+fn bytes_on_disk(folder: &TempDir) -> u64 {
+    table_files(folder).iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+}
+
+fn eventually(what: &str, holds: impl Fn() -> bool) {
+    assert!((0..6000).any(|_| holds() || (sleep(Duration::from_millis(20)), false).1), "never: {what}");
+}
+
+#[test]
+fn views_never_change_and_a_crash_leaves_whole_commits_since_the_last_sync() {
+    for seed in 0..4 {
+        let folder = TempDir::new().unwrap();
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let open = || StateFiles::open(folder.path(), 256 << 10).unwrap();
+        let mut files = open();
+        let mut model = MemoryRows::default();
+        let mut held = Vec::new();
+        let mut unsynced = vec![model.clone()];
+        for step in 0..600u32 {
+            // Keys move on with the steps, so that the ranges behind them can be dropped for good.
+            let any_key = |rng: &mut SmallRng| key(rng.random_range(1..3), rng.random_range(0..step + 200));
+            let live_key = |rng: &mut SmallRng| key(rng.random_range(1..3), step + rng.random_range(0..200));
+            let value = Bytes::from(step.to_string());
+            let rows = (0..8).map(|_| (live_key(&mut rng), rng.random_bool(0.7).then(|| value.clone())));
+            let mut changes = Changes { rows: rows.collect(), ..Changes::default() };
+            if rng.random_bool(0.02) {
+                let prefix = rng.random_range(1..3);
+                changes
+                    .dropped
+                    .insert(key(prefix, step.saturating_sub(rng.random_range(0..300)))..key(prefix, step));
+            }
+            files.current().commit(&changes).unwrap();
+            model.apply(&changes);
+            unsynced.push(model.clone());
+            held.push((files.current().view(), model.clone()));
+            held.retain(|_| rng.random_bool(0.8));
+            for (view, expected) in &held {
+                let [start, end] = [any_key(&mut rng), any_key(&mut rng)];
+                assert_eq!(view.get(&start).unwrap(), expected.get(&start).unwrap());
+                for direction in [Direction::Forward, Direction::Backward] {
+                    let first = |rows: &dyn Rows| {
+                        rows.scan_in(direction, &start, &end).take(12).map(Result::unwrap).collect::<Vec<_>>()
+                    };
+                    assert_eq!(first(&**view), first(expected), "seed {seed}, step {step}");
+                }
+            }
+            if step % 170 == 0 {
+                files.current().sync().unwrap();
+                unsynced = vec![model.clone()];
+            } else if step % 190 == 0 {
+                drop((files, std::mem::take(&mut held)));
+                files = open();
+                let found = all(&*files.current().view());
+                model = unsynced.into_iter().find(|state| all(state) == found).expect("a state that was");
+                unsynced = vec![model.clone()];
+            }
+        }
+    }
+}
+
+#[test]
+fn a_dropped_range_leaves_the_disk_once_no_view_reads_it() {
+    let folder = TempDir::new().unwrap();
+    let mut files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    write(&files, (0..2000).map(|number| (key(2, number), noise(4000))).chain([(key(1, 0), noise(9))]));
+    write(&files, (0..2000).map(|number| (key(3, number), noise(4000))));
+    let before = files.current().view();
+
+    let mut changes = Changes::default();
+    changes.dropped.insert(key(2, 1)..key(4, 0));
+    files.current().commit(&changes).unwrap();
+    files.current().sync().unwrap();
+    eventually("a whole table is removed", || usage(&files).state_bytes < 9 << 20);
+    assert_eq!(all(&*before).len(), 4001);
+
+    drop((before, files));
+    files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    let latest = files.current().view();
+    files.current().set_idle(true);
+    eventually("the rest is merged away", || bytes_on_disk(&folder) < 100 << 10);
+    assert_eq!(all(&*latest).into_iter().map(|(key, _)| key).collect::<Vec<_>>(), [key(1, 0), key(2, 0)]);
+}
+
+#[test]
+fn an_idle_node_merges_away_tombstones_and_overwritten_rows() {
+    let folder = TempDir::new().unwrap();
+    let files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    write(&files, (0..20_000).map(|number| (key(1, number), noise(8))));
+    write(&files, (1..30_000).map(|number| (key(1, number), None)));
+    assert_eq!(usage(&files).tombstones, 19_999, "only rows that are on the disk need one");
+    files.current().set_idle(true);
+    eventually("no tombstone is left", || usage(&files).tombstones == 0);
+    assert_eq!(all(&*files.current().view()).len(), 1);
+
+    for _ in 0..3 {
+        write(&files, (0..1000).map(|number| (key(2, number), noise(4000))));
+    }
+    eventually("one copy is left", || bytes_on_disk(&folder) < 5 << 20);
+}
+
+#[test]
+fn damage_that_only_a_merge_meets_is_a_fault_that_names_the_file() {
+    let folder = TempDir::new().unwrap();
+    let files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    write(&files, (0..100).map(|number| (key(1, 2 * number), noise(4000))));
+    let [table] = &table_files(&folder)[..] else { panic!("one flush makes one table") };
+    let mut content = fs::read(table).unwrap();
+    content[200_000] ^= 1;
+    fs::write(table, content).unwrap();
+
+    let commit = || {
+        let rows = [(key(1, 0), noise(1)), (key(1, 300), noise(1))].into();
+        files.current().commit(&Changes { rows, ..Changes::default() }).and_then(|()| files.current().sync())
+    };
+    eventually("commits fail", || commit().is_err());
+    let advice = files.fault().unwrap().to_string();
+    assert!(advice.contains(&format!("{} is damaged", table.display())), "{advice}");
+    assert!(advice.contains("member replace"), "{advice}");
+}
+
+#[test]
+fn any_file_that_is_cut_short_or_missing_is_called_damage() {
+    for name in ["current", "1/keyspaces/1/current", "1/keyspaces/1/v1", "1/keyspaces/1/tables/0"] {
+        for is_missing in [false, name != "current"] {
+            let folder = TempDir::new().unwrap();
+            let files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+            write(&files, (0..100).map(|number| (key(1, number), noise(100))));
+            drop(files);
+            let newest = fs::read(folder.path().join("1/keyspaces/1/current")).unwrap()[0];
+            let file = folder.path().join(name.replace("v1", &format!("v{newest}")));
+            let content = fs::read(&file).unwrap();
+            fs::write(&file, &content[..content.len() / 4]).unwrap();
+            if is_missing {
+                fs::remove_file(&file).unwrap();
+            }
+            let opened = StateFiles::open(folder.path(), 64 << 20).map(drop);
+            assert!(matches!(opened, Err(Fault::Damaged(_))), "{name}, {is_missing}: {opened:?}");
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Runs clients' reads, so that none waits for the disk on the thread that sends heartbeats, and none waits for a
+//! long one.
+//!
+//! A read is first tried in place, on the rows that are in memory. If it needs a few rows from the disk, it joins a
+//! queue that other threads work through. If it needs many, or a scan, it gets a thread of its own.
+
+use std::{
+    collections::VecDeque,
+    io::{self, ErrorKind::WouldBlock},
+    iter,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use shardwright_host::has_other_threads;
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::spawn_blocking,
+};
+
+use crate::rows::{Direction, Rows, Scan, View};
+
+/// The most rows that a read in the queue may take from the disk.
+const QUEUED_READ_ROWS: usize = 1024;
+const MAX_QUEUE_THREADS: usize = 16;
+/// A read that takes longer than this has waited for the disk, so another thread would have got on with the queue.
+const SLOW_READ: Duration = Duration::from_micros(500);
+/// How many scans and other long reads run at once.
+const MAX_LONG_READS: usize = 64;
+
+pub(crate) struct Readers {
+    queue: Arc<Mutex<Queue>>,
+    long_reads: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+struct Queue {
+    reads: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        Self { queue: Arc::default(), long_reads: Arc::new(Semaphore::new(MAX_LONG_READS)) }
+    }
+}
+
+impl Readers {
+    /// `read` may be called up to three times, and must pass on any error that it gets from its view.
+    pub async fn run<T, F>(&self, view: View, mut read: F) -> io::Result<T>
+    where
+        T: Send + 'static,
+        F: Fn(View) -> io::Result<T> + Send + 'static,
+    {
+        let is_done = |result: &io::Result<T>| !result.as_ref().is_err_and(|it| it.kind() == WouldBlock);
+        let in_memory = Limited::new(view.clone(), 0);
+        let result = read(in_memory.clone());
+        if is_done(&result) {
+            return result;
+        }
+        if !has_other_threads() {
+            return read(view);
+        }
+        if !in_memory.was_scanned.load(Relaxed) {
+            let limited = Limited::new(view.clone(), QUEUED_READ_ROWS);
+            let (reply, replied) = oneshot::channel();
+            self.enqueue(Box::new(move || drop(reply.send((read(limited), read)))));
+            let (result, same_read) = replied.await.map_err(io::Error::other)?;
+            if is_done(&result) {
+                return result;
+            }
+            read = same_read;
+        }
+        let turn = self.long_reads.clone().acquire_owned().await;
+        Ok(spawn_blocking(move || (read(view), turn)).await?.0?)
+    }
+
+    fn enqueue(&self, read: Box<dyn FnOnce() + Send>) {
+        let mut queue = self.queue.lock();
+        queue.reads.push_back(read);
+        if queue.threads == 0 {
+            add_thread(&self.queue, &mut queue);
+        }
+    }
+}
+
+fn add_thread(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) {
+    queue.threads += 1;
+    let shared = shared.clone();
+    spawn_blocking(move || {
+        let mut was_slow = false;
+        loop {
+            let mut queue = shared.lock();
+            let Some(read) = queue.reads.pop_front() else {
+                queue.threads -= 1;
+                return;
+            };
+            if was_slow && !queue.reads.is_empty() && queue.threads < MAX_QUEUE_THREADS {
+                add_thread(&shared, &mut queue);
+            }
+            drop(queue);
+            let started = Instant::now();
+            read();
+            was_slow = started.elapsed() > SLOW_READ;
+        }
+    });
+}
+
+/// A view that fails with `WouldBlock` instead of scanning, or of reading more than so many rows from the disk.
+struct Limited {
+    view: View,
+    disk_reads_left: AtomicUsize,
+    was_scanned: AtomicBool,
+}
+
+impl Limited {
+    fn new(view: View, disk_reads: usize) -> Arc<Self> {
+        Arc::new(Self { view, disk_reads_left: disk_reads.into(), was_scanned: false.into() })
+    }
+}
+
+impl Rows for Limited {
+    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        if let Some(known) = self.view.get_from_memory(key) {
+            return Ok(known);
+        }
+        self.disk_reads_left
+            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
+            .or(Err(WouldBlock))?;
+        self.view.get(key)
+    }
+
+    fn scan_in(&self, _: Direction, _: &[u8], _: &[u8]) -> Scan<'_> {
+        self.was_scanned.store(true, Relaxed);
+        Box::new(iter::once(Err(WouldBlock.into())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Barrier, thread};
+
+    use super::*;
+
+    /// Has nothing in memory. A row's value is the id of the thread that read it, and a scan waits for the test.
+    struct SlowDisk(Barrier);
+
+    impl Rows for SlowDisk {
+        fn get(&self, _: &[u8]) -> io::Result<Option<Bytes>> {
+            Ok(Some(format!("{:?}", thread::current().id()).into()))
+        }
+
+        fn scan_in(&self, _: Direction, _: &[u8], _: &[u8]) -> Scan<'_> {
+            self.0.wait();
+            self.0.wait();
+            Box::new(iter::empty())
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn reads_leave_the_callers_thread_and_go_on_during_a_scan() {
+        let readers = Arc::new(Readers::default());
+        let disk = Arc::new(SlowDisk(Barrier::new(2)));
+        let scan = tokio::spawn({
+            let (readers, disk) = (readers.clone(), disk.clone());
+            async move { readers.run(disk, |rows| rows.chunk(b"a", b"z", 1)).await }
+        });
+        disk.0.wait();
+        for count in [1, QUEUED_READ_ROWS + 1] {
+            let read = move |rows: View| (0..count).try_fold(None, |_, _| rows.get(b"a"));
+            let reader = readers.run(disk.clone(), read).await.unwrap();
+            assert!(reader.is_some() && reader != disk.get(b"a").unwrap());
+        }
+        disk.0.wait();
+        assert_eq!(scan.await.unwrap().unwrap(), []);
+    }
+}

@@ -102,14 +102,18 @@ pub fn run(path: &Path) {
     while disk.usage().state_bytes > 1_450_000 {
         sleep(Duration::from_millis(10));
     }
+    // An idle log is purged after a write.
+    append(&disk, STEPS + 1);
+    println!("log {}", STEPS + 1);
+    disk.set_idle(false);
 
     // As if the process were killed between a write and its sync: the next one finds the entry, and so counts on it.
     println!("skip 0");
-    append(&disk, STEPS + 1);
+    append(&disk, STEPS + 2);
     drop(disk);
     println!("resume 0");
     let disk = open(path).unwrap();
-    assert_eq!(disk.log_marks().unwrap()[..], [STEPS as u8 + 1]);
-    println!("log {}", STEPS + 1);
+    assert_eq!(disk.log_marks().unwrap()[..], [STEPS as u8 + 2]);
+    println!("log {}", STEPS + 2);
     disk.set_identity("node".into()).unwrap();
 }

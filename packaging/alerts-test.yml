@@ -14,3 +14,19 @@ tests:
         exp_samples:
           - { labels: '{alertname="ShardwrightNoLeader",instance="cut-off"}', value: 1 }
           - { labels: '{alertname="ShardwrightHandoffStuck",step="release"}', value: 1 }
+  - name: a clock that is wrong for a moment is no cause for alarm, and one that stays wrong is
+    interval: 1m
+    input_series:
+      - { series: 'shardwright_clock_skew_seconds{instance="stepped"}', values: "0x3 9000 0x6" }
+      - { series: 'shardwright_clock_skew_seconds{instance="behind"}', values: "-30x10" }
+      - { series: 'shardwright_tls_certificate_expiry_timestamp_seconds{instance="renewed"}', values: "5000000x10" }
+      - { series: 'shardwright_tls_certificate_expiry_timestamp_seconds{instance="due"}', values: "90000x10" }
+      - { series: 'shardwright_log_lines_lost_total{instance="once"}', values: "7x10" }
+      - { series: 'shardwright_log_lines_lost_total{instance="mute"}', values: "0+5x10" }
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{alertname="ShardwrightClockSkew",instance="behind"}', value: 1 }
+          - { labels: '{alertname="ShardwrightCertificateExpiring",instance="due"}', value: 1 }
+          - { labels: '{alertname="ShardwrightLogLinesLost",instance="mute"}', value: 1 }

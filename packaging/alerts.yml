@@ -59,3 +59,40 @@ groups:
         for: 7d
         labels: { severity: info }
         annotations: { summary: "{{ $labels.instance }} runs a release whose features are off. Run `shardwright upgrade status`." }
+      - alert: ShardwrightNodeStuck
+        expr: shardwright_healthy == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} is not making progress. Its /healthz says why." }
+      - alert: ShardwrightClockSkew
+        expr: abs(shardwright_clock_skew_seconds) > 2
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The clock of {{ $labels.instance }} differs from its cluster's. Put it right before another goes wrong." }
+      - alert: ShardwrightTimeAhead
+        expr: shardwright_time_ahead_seconds > 60
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "Time stands still in the cluster of {{ $labels.instance }}. Run `shardwright check`." }
+      - alert: ShardwrightGroupRolledBack
+        expr: shardwright_store_rolled_back == 1
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} has an older copy of its data, and serves nothing. Run `shardwright status`." }
+      - alert: ShardwrightCertificateExpiring
+        expr: shardwright_tls_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        labels: { severity: warning }
+        annotations: { summary: "The certificate of {{ $labels.instance }} expires within a week. Replace its files." }
+      - alert: ShardwrightReloadFailing
+        expr: shardwright_reloads_failing > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} cannot use its certificate or tokens file, and would not start again. See its log." }
+      - alert: ShardwrightLogLinesLost
+        expr: increase(shardwright_log_lines_lost_total[15m]) > 0
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} cannot write its log." }
+      - alert: ShardwrightConnectionsRefused
+        expr: rate(shardwright_connections_refused_total[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} is refusing clients. Raise --max-connections, or its limit on open files." }

@@ -17,6 +17,7 @@ install -d "$root/etc/shardwright" "$root/usr/share/man/man1"
 for unit in "$here"/*.service; do place "$unit" "lib/systemd/system/$(basename "$unit")"; done
 place "$here/sysusers.conf" lib/sysusers.d/shardwright.conf
 place "$here/alerts.yml" share/shardwright/alerts.yml
+place "$here/grafana.json" share/shardwright/grafana.json
 place <(cat "$here"/../LICENSE-*) share/doc/shardwright/copyright
 place <("$binary" completions bash) share/bash-completion/completions/shardwright
 place <("$binary" completions zsh) share/zsh/vendor-completions/_shardwright

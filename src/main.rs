@@ -4,13 +4,14 @@
 //! |---|---|
 //! | `args` | the command line |
 //! | `commands` | what each client command asks of the controller |
-//! | `process` | the log and signals |
+//! | `log`, `process` | what a long-running process needs once: its log, signals and limits |
 //! | `render` | results, for people |
 //! | `serve` | the server roles: sockets, signals and data directories |
 //! | `supervise` | `worker`: a child process for each shard |
 
 mod args;
 mod commands;
+mod log;
 mod process;
 mod render;
 mod serve;
@@ -20,16 +21,19 @@ use std::{process::ExitCode, thread};
 
 use anyhow::Result;
 use args::{Cli, Command};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use tokio::runtime::Builder;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_process();
     let json = cli.global.json;
-    run(cli).map_or_else(|error| render::failure(&error, json), |()| ExitCode::SUCCESS)
+    let result = run(cli);
+    let status = if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    log::finish(move || result.map_or_else(|error| render::failure(&error, json), |()| status))
+        .unwrap_or(status)
 }
 
 fn run(Cli { global, command }: Cli) -> Result<()> {

@@ -1,11 +1,12 @@
 //! What a long-running process needs once: a log, signals and enough file descriptors.
 
-use std::io::{self, IsTerminal};
+use std::io;
 
 use anyhow::{Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tracing_subscriber::EnvFilter;
+
+use crate::log;
 
 /// SIGTERM and SIGINT.
 pub struct Signals([Signal; 2]);
@@ -31,17 +32,11 @@ impl Signals {
     }
 }
 
-/// Logs our own events at `level` to standard error, unless `SHARDWRIGHT_LOG` has another filter. The libraries'
-/// logs are off: they report every missed heartbeat, and whatever matters reaches us as an error.
+/// Starts the log, at `level` by default, and raises the limit on open files as far as it goes.
 pub fn begin(json: bool, level: &str) -> Result<Signals> {
-    let filter = EnvFilter::try_from_env("SHARDWRIGHT_LOG")
-        .unwrap_or_else(|_| format!("off,shardwright={level}").into());
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).with_target(false);
-    if json {
-        log.json().init()
-    } else {
-        log.with_ansi(io::stderr().is_terminal()).init()
-    }
+    log::start(json, level)?;
+    // Once this is handled, a write past the limit on a file's size fails, and does not kill the process.
+    drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
 
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();

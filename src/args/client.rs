@@ -187,7 +187,13 @@ pub enum ClientCommand {
     /// Show which release each node runs, or finish an upgrade
     #[command(subcommand)]
     Upgrade(UpgradeCommand),
-    /// Check quorum, coverage, single ownership and that replicas agree
+    /// Set a cluster's time back to what its nodes' clocks say, after wrong clocks have taken it into the future
+    ResetClock {
+        /// A store group, instead of the controller
+        #[arg(long, value_parser = name)]
+        group: Option<Name>,
+    },
+    /// Check quorum, disks, clocks, coverage, single ownership and that replicas agree
     Check,
     /// Save the controller to a file, while it serves
     Backup {

@@ -42,7 +42,7 @@ pub struct Global {
 }
 
 /// A secret that was given in a file, or else as text.
-pub(super) fn secret(text: Option<&String>, file: Option<&PathBuf>) -> Result<Option<String>> {
+fn secret(text: Option<&String>, file: Option<&PathBuf>) -> Result<Option<String>> {
     let Some(file) = file else {
         return Ok(text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()));
     };
@@ -52,8 +52,27 @@ pub(super) fn secret(text: Option<&String>, file: Option<&PathBuf>) -> Result<Op
     Ok(Some(text.to_owned()))
 }
 
+/// The same for a server, where an empty secret is refused: taking it as absent would leave the server unprotected.
+pub(super) fn server_secret(
+    name: &str,
+    text: Option<&String>,
+    file: Option<&PathBuf>,
+) -> Result<Option<String>> {
+    let found = secret(text, file)?;
+    ensure!(
+        found.is_some() || text.is_none(),
+        "SHARDWRIGHT_{} (--{name}) is empty. Give it a secret, or leave it unset",
+        name.to_uppercase().replace('-', "_")
+    );
+    Ok(found)
+}
+
 impl Global {
-    pub fn token(&self) -> Result<Option<String>> {
+    pub fn admin_token(&self) -> Result<Option<String>> {
+        server_secret("token", self.token.as_ref(), self.token_file.as_ref())
+    }
+
+    fn token(&self) -> Result<Option<String>> {
         secret(self.token.as_ref(), self.token_file.as_ref())
     }
 
@@ -62,7 +81,11 @@ impl Global {
     }
 
     pub fn client(&self) -> Result<Client> {
-        Ok(self.client_of(self.endpoints.0.iter().map(Address::to_string).collect())?.build()?)
+        Ok(self.client_builder()?.build()?)
+    }
+
+    pub fn client_builder(&self) -> Result<ClientBuilder> {
+        self.client_of(self.endpoints.0.iter().map(Address::to_string).collect())
     }
 
     /// A client with these options, for other nodes than `--endpoints`.

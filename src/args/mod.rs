@@ -5,9 +5,9 @@ mod global;
 mod servers;
 mod values;
 
-use std::path::PathBuf;
+use std::{env, path::PathBuf};
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, UpgradeCommand};
 pub use global::Global;
 pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs};
@@ -23,6 +23,30 @@ pub struct Cli {
     pub global: Global,
     #[command(subcommand)]
     pub command: Command,
+}
+
+impl Cli {
+    /// Parses this process's arguments and environment, and exits if they are wrong.
+    pub fn from_process() -> Self {
+        let mut command = without_blank_variables(Self::command());
+        Self::from_arg_matches(&command.get_matches_mut())
+            .unwrap_or_else(|error| error.format(&mut command).exit())
+    }
+}
+
+/// Treats as unset the variables that a container's environment has by accident: those that a template filled with
+/// nothing, and the `NAME_PORT=tcp://…` that Kubernetes adds for each Service. An empty secret is kept, to be refused.
+fn without_blank_variables(command: clap::Command) -> clap::Command {
+    let is_accidental = |arg: &Arg| {
+        let value = arg.get_env().and_then(|name| env::var(name).ok());
+        !arg.is_hide_env_values_set()
+            && value.is_some_and(|it| {
+                it.trim().is_empty() || it.starts_with("tcp://") && arg.get_id().as_str().ends_with("port")
+            })
+    };
+    command
+        .mut_args(|arg| if is_accidental(&arg) { arg.env(None) } else { arg })
+        .mut_subcommands(without_blank_variables)
 }
 
 #[derive(Subcommand)]

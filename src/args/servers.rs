@@ -6,12 +6,13 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum, builder::FalseyValueParser};
 use humantime::parse_duration;
+use shardwright_controller::WebOrigin;
 use shardwright_host::net::Address;
 use shardwright_placement::Name;
 
 use super::{
-    global::secret,
-    values::{List, Placed, name},
+    global::server_secret,
+    values::{List, Placed, name, node_id},
 };
 
 #[derive(Args)]
@@ -30,8 +31,8 @@ pub struct DevArgs {
 /// What a controller node and a store node have in common.
 #[derive(Args, Clone)]
 pub struct NodeArgs {
-    /// This node's number in its cluster [default: the data directory's, or 1]
-    #[arg(long, env = "SHARDWRIGHT_ID")]
+    /// This node's number in its cluster, or its pod's name, in which `-0` means 1 [default: the data directory's, or 1]
+    #[arg(long, env = "SHARDWRIGHT_ID", value_parser = node_id)]
     pub id: Option<u64>,
     /// Where it keeps its data [default: a directory under ./shardwright-data]
     #[arg(long, env = "SHARDWRIGHT_DATA_DIR", value_name = "DIR")]
@@ -42,22 +43,25 @@ pub struct NodeArgs {
     /// Where other nodes reach it [default: its entry in --bootstrap, or --listen]
     #[arg(long, env = "SHARDWRIGHT_ADVERTISE", value_name = "HOST:PORT")]
     pub advertise: Option<Address>,
-    /// The founders of a new cluster, this node included; ignored once it has one
+    /// The founders of a new cluster, this node included; once it has one, where to look for members that have moved
     #[arg(long, env = "SHARDWRIGHT_BOOTSTRAP", value_name = "ID=HOST:PORT,…")]
     pub bootstrap: Option<List<Placed>>,
     /// Start empty, and wait for `member add`
     #[arg(long, env = "SHARDWRIGHT_LEARNER", value_parser = FalseyValueParser::new())]
     pub learner: bool,
+    /// With --bootstrap: if this node is empty and the others have a cluster already, wait for `member add`
+    #[arg(long, env = "SHARDWRIGHT_JOIN_IF_FORMED", value_parser = FalseyValueParser::new())]
+    pub join_if_formed: bool,
     /// Keep this above a round trip plus an fsync; an election follows 9 to 12 missed ones
     #[arg(long, env = "SHARDWRIGHT_HEARTBEAT", default_value = "50ms", value_parser = parse_duration)]
     pub heartbeat: Duration,
     /// With less than this free on its disk, take only reads and deletes [default: 512MiB, or a quarter of a small disk]
     #[arg(long, env = "SHARDWRIGHT_DISK_RESERVE", value_name = "SIZE")]
     pub disk_reserve: Option<ByteSize>,
-    /// The limit on client connections to each port
+    /// The limit on client connections to each port; it is lowered to fit the limit on open files
     #[arg(long, env = "SHARDWRIGHT_MAX_CONNECTIONS", default_value_t = 10_000, value_name = "N")]
     pub max_connections: u32,
-    /// More tokens: a TOML file of [tokens.NAME] tables with role, secret and maps
+    /// More tokens: a TOML file of [tokens.NAME] tables with role, secret and maps, read again when it changes
     #[arg(long, env = "SHARDWRIGHT_TOKENS_FILE", value_name = "FILE")]
     pub tokens_file: Option<PathBuf>,
     /// This node's PEM certificate; needs --tls-key and --tls-ca
@@ -79,7 +83,7 @@ pub struct NodeArgs {
 
 impl NodeArgs {
     pub fn cluster_secret(&self) -> Result<Option<String>> {
-        secret(self.cluster_secret.as_ref(), self.cluster_secret_file.as_ref())
+        server_secret("cluster-secret", self.cluster_secret.as_ref(), self.cluster_secret_file.as_ref())
     }
 
     /// One founder of a cluster on loopback, with every other setting at its default.
@@ -91,6 +95,7 @@ impl NodeArgs {
             advertise: None,
             bootstrap: Some(List(founders)),
             learner: false,
+            join_if_formed: false,
             heartbeat: shardwright_replica::Settings::HEARTBEAT,
             disk_reserve: None,
             max_connections: 10_000,
@@ -106,6 +111,9 @@ impl NodeArgs {
 
 #[derive(Args)]
 pub struct ControllerArgs {
+    /// The dashboard's address in the browser, if a proxy in front of it rewrites the Host header
+    #[arg(long, env = "SHARDWRIGHT_PUBLIC_ORIGIN", value_name = "URL,…")]
+    pub public_origin: Option<List<WebOrigin>>,
     #[command(flatten)]
     pub node: NodeArgs,
 }
@@ -127,6 +135,9 @@ pub struct StoreArgs {
     /// The most that this group copies in a second when shards move to it [default: no limit]
     #[arg(long, env = "SHARDWRIGHT_MIGRATION_RATE", value_name = "SIZE")]
     pub migration_rate: Option<ByteSize>,
+    /// If the group's data turns out to be from an older copy of its disks, serve it all the same
+    #[arg(long, env = "SHARDWRIGHT_ACCEPT_ROLLBACK", value_parser = FalseyValueParser::new())]
+    pub accept_rollback: bool,
     /// The password for Redis AUTH [default: the token]
     #[arg(long, env = "SHARDWRIGHT_PASSWORD", hide_env_values = true)]
     pub password: Option<String>,
@@ -139,7 +150,7 @@ pub struct StoreArgs {
 
 impl StoreArgs {
     pub fn password(&self) -> Result<Option<String>> {
-        secret(self.password.as_ref(), self.password_file.as_ref())
+        server_secret("password", self.password.as_ref(), self.password_file.as_ref())
     }
 }
 
@@ -154,8 +165,8 @@ pub struct RestoreArgs {
     /// Restore this store group, instead of the controller
     #[arg(long, value_parser = name)]
     pub group: Option<Name>,
-    /// The new node's id
-    #[arg(long, default_value_t = 1)]
+    /// The new node's id, or its pod's name
+    #[arg(long, default_value_t = 1, value_parser = node_id)]
     pub id: u64,
     /// All the nodes of the new cluster; restore each from the same source [default: this one alone]
     #[arg(long, value_name = "ID=HOST:PORT,…")]

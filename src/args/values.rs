@@ -65,3 +65,16 @@ impl FromStr for NamedServers {
 pub fn name(text: &str) -> Result<Name, String> {
     Name::new(text.trim()).map_err(|error| error.to_string())
 }
+
+/// A number, or the name of a StatefulSet's pod. Those end in a number that counts from 0, and ids count from 1.
+pub fn node_id(text: &str) -> Result<u64, String> {
+    let text = text.trim();
+    let of_pod = || {
+        let (set, ordinal) = text.split('.').next()?.rsplit_once('-')?;
+        ordinal.parse::<u64>().ok().filter(|_| !set.is_empty())?.checked_add(1)
+    };
+    text.parse()
+        .ok()
+        .or_else(of_pod)
+        .ok_or_else(|| "write a number, or a pod's name such as controller-0".to_owned())
+}

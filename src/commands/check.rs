@@ -1,17 +1,20 @@
-//! `check`: quorum, coverage, single ownership, and that replicas agree.
+//! `check`: quorum, disks, clocks, coverage, single ownership, and that replicas agree.
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use shardwright_client::{Client, Cluster, Health, Member, Mode, Status};
 use shardwright_proto::v1;
-use shardwright_replica::DiskFull;
+use shardwright_replica::{DiskFull, MAX_SKEW_MS};
 use shardwright_store::Report;
 use tokio::time::{sleep, timeout};
 
 use super::{context::Context, members::group_client};
-use crate::render::text::{count, ranges, table};
+use crate::render::{
+    tables,
+    text::{count, duration, ranges, table},
+};
 
 /// Each replica reads all of its data. `--timeout` replaces this.
 const AUDIT_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -47,8 +50,9 @@ impl Findings {
     /// Tells whether the cluster has a leader that may be asked for more.
     async fn add_cluster(&mut self, cx: &Context<'_>, subject: &str, client: &Client) -> bool {
         self.add(subject, "quorum", quorum(client).await);
-        let Ok(Cluster { leader: Some(leader), members, .. }) = client.cluster().await else { return false };
-        self.add(subject, "disks", disks(&members));
+        let Ok(cluster @ Cluster { leader: Some(leader), .. }) = client.cluster().await else { return false };
+        self.add(subject, "disks", disks(&cluster.members));
+        self.add(subject, "clocks", clocks(&cluster));
         let limit = cx.global.timeout.unwrap_or(AUDIT_TIMEOUT);
         if self.add(subject, "replicas", replicas(client, leader, limit).await) {
             return true;
@@ -79,6 +83,13 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
         let mut served = Vec::new();
         for group in status.groups.iter().filter(|group| Report::from_json(&group.report).is_some()) {
             let subject = format!("group {}", group.name);
+            if let Some(evidence) = group.report["rolled_back"].as_str().filter(|it| !it.is_empty()) {
+                findings.add(
+                    &subject,
+                    "history",
+                    Err(anyhow!("it is rolled back, and serves nothing: {evidence}")),
+                );
+            }
             let client = group_client(cx, group)?;
             // A group with no shards may have been stopped on purpose.
             let is_spare = group.target + group.unfinished == 0;
@@ -130,6 +141,17 @@ fn disks(members: &[Member]) -> Result<String> {
         Some(member) => Err(DiskFull(member.id).into()),
         None => Ok("none is nearly full".to_owned()),
     }
+}
+
+fn clocks(cluster: &Cluster) -> Result<String> {
+    let wrong = |member: &Member| Some(format!("node {}'s {}", member.id, tables::clock_problem(member)?));
+    let wrong: Vec<_> = cluster.members.iter().filter_map(wrong).collect();
+    ensure!(wrong.is_empty(), "{}", wrong.join("; "));
+    if let Some(problem) = tables::time_problem(cluster) {
+        bail!(problem);
+    }
+    let compared = cluster.members.iter().filter(|member| member.clock_skew_ms.is_some()).count();
+    Ok(format!("{compared} of {} compared, and within {}", cluster.members.len(), duration(MAX_SKEW_MS)))
 }
 
 async fn replicas(client: &Client, leader: u64, limit: Duration) -> Result<String> {

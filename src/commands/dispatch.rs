@@ -97,6 +97,7 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             handoffs::abandon(cx, &group, accept_data_loss, reason).await?
         }
         Command::Member { command, group } => members::run(cx, command, group).await?,
+        Command::ResetClock { group } => members::reset_clock(cx, group).await?,
         Command::Backup { file, store } => backup::run(cx, &file, store).await?,
         Command::Upgrade(command) => upgrade::run(cx, command).await?,
         Command::Check => check::run(cx).await?,

@@ -1,4 +1,4 @@
-//! `member`: the nodes of the controller, or of a store group. Both answer the same requests.
+//! `member` and `reset-clock`: the nodes of the controller, or of a store group. Both answer the same requests.
 
 use std::time::Duration;
 
@@ -16,26 +16,36 @@ use shardwright_store::Report;
 use super::context::Context;
 use crate::{
     args::{MemberCommand, Placed},
-    render::tables,
+    render::{tables, text::duration},
 };
 
 /// A new node may have much to catch up on.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(600);
 const CHANGE_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// A client of the store group `group`, or else of the controller.
+async fn cluster_client(cx: &Context<'_>, group: Option<Name>) -> Result<Client> {
+    let Some(group) = group else { return Ok(cx.client.clone()) };
+    let status = cx.client.map(cx.global.map_or("kv")).status().await?;
+    let found = status.groups.iter().find(|it| it.name == group);
+    group_client(
+        cx,
+        found.with_context(|| format!("map {} has no group {group}; check --map", status.map.name))?,
+    )
+}
+
+pub async fn reset_clock(cx: &Context<'_>, group: Option<Name>) -> Result<()> {
+    let client = cluster_client(cx, group).await?;
+    let ahead_ms = client.cluster().await?.time_ahead_ms;
+    cx.show(&client.reset_clock().await?, |_| match ahead_ms {
+        0 => "The cluster's time was not ahead of its nodes' clocks. Nothing to do.".to_owned(),
+        _ => format!("Set the cluster's time back by {}.", duration(ahead_ms)),
+    });
+    Ok(())
+}
+
 pub async fn run(cx: &Context<'_>, command: MemberCommand, group: Option<Name>) -> Result<()> {
-    let client = match group {
-        None => cx.client.clone(),
-        Some(group) => {
-            let status = cx.client.map(cx.global.map_or("kv")).status().await?;
-            let found = status.groups.iter().find(|it| it.name == group);
-            group_client(
-                cx,
-                found
-                    .with_context(|| format!("map {} has no group {group}; check --map", status.map.name))?,
-            )?
-        }
-    };
+    let client = cluster_client(cx, group).await?;
     let node = |Placed { id, address }| Node { id, address: address.to_string() };
     let before = client.cluster().await?;
     let change = match command {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_client::{Cluster, Config, Location, MapInfo, Mode, Name, Order};
+use shardwright_client::{Cluster, Config, Location, MapInfo, Member, Mode, Name, Order};
+use shardwright_replica::MAX_SKEW_MS;
 
 use super::text::{all_ranges, count, duration, or_dash, plain, ranges, table};
 
@@ -84,6 +85,19 @@ pub fn orders(orders: &[Order]) -> String {
     }
 }
 
+/// How a member's clock differs from the cluster's, if that is by too much.
+pub fn clock_problem(member: &Member) -> Option<String> {
+    let skew = member.clock_skew_ms.filter(|skew| skew.unsigned_abs() > MAX_SKEW_MS)?;
+    Some(format!("clock is {} {}", duration(skew.unsigned_abs()), if skew > 0 { "ahead" } else { "behind" }))
+}
+
+pub fn time_problem(cluster: &Cluster) -> Option<String> {
+    let advice = "If they are right, run `shardwright reset-clock`, with --group for a store group";
+    (cluster.time_ahead_ms > MAX_SKEW_MS).then(|| {
+        format!("its time stands {} ahead of its nodes' clocks. {advice}", duration(cluster.time_ahead_ms))
+    })
+}
+
 pub fn cluster(cluster: &Cluster) -> String {
     let verdict = match cluster.leader {
         _ if cluster.members.is_empty() => return format!("Node {} has no cluster yet.", cluster.id),
@@ -114,9 +128,10 @@ pub fn cluster(cluster: &Cluster) -> String {
             member.id.to_string(),
             member.address.clone(),
             role.to_owned(),
-            state.to_owned(),
+            clock_problem(member).map_or(state.to_owned(), |problem| format!("{state}, {problem}")),
             or_dash(member.lag.as_ref()),
         ]
     });
-    format!("{verdict}\n{}", table(["ID", "ADDRESS", "ROLE", "STATE", "LAG"], rows))
+    let time = time_problem(cluster).map(|problem| format!("; {problem}")).unwrap_or_default();
+    format!("{verdict}{time}\n{}", table(["ID", "ADDRESS", "ROLE", "STATE", "LAG"], rows))
 }

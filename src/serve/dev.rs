@@ -10,11 +10,11 @@ use shardwright_host::net::Address;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    node::PortRefused,
+    ports::PortRefused,
     roles::{Running, run, start_controller, start_store},
 };
 use crate::{
-    args::{DevArgs, Global, List, NodeArgs, Placed, StoreArgs},
+    args::{ControllerArgs, DevArgs, Global, List, NodeArgs, Placed, StoreArgs},
     process, render,
 };
 
@@ -71,7 +71,7 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
 async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<Vec<Running>> {
     let mut nodes = Vec::new();
     for node in founders("controller", args.port, directory) {
-        nodes.push(start_controller(global, &node).await?);
+        nodes.push(start_controller(global, &ControllerArgs { public_origin: None, node }).await?);
     }
     let mut redis_port = args.redis_port;
     for (place, group) in (1..).zip(JOINED.into_iter().chain([SPARE])) {
@@ -82,6 +82,7 @@ async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<Vec<
                 advertise_redis: None,
                 cache: ByteSize::mib(16),
                 migration_rate: None,
+                accept_rollback: false,
                 password: None,
                 password_file: None,
                 node,

@@ -2,6 +2,8 @@
 
 mod dev;
 mod node;
+mod ports;
+mod reload;
 mod restore;
 mod roles;
 mod tokens;

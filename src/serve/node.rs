@@ -1,17 +1,21 @@
 //! From a node's flags to its settings, its socket and its disk.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use shardwright_host::{
     Host, Secret, System, blocking,
     net::{Address, Security, Tls},
 };
-use shardwright_proto::access::Token;
+use shardwright_proto::access::Tokens;
 use shardwright_replica::{Level, Origin, Settings, disk::Directory};
 use tokio::net::TcpListener;
 
-use super::tokens;
+use super::{
+    ports::{bind, is_wildcard},
+    reload::Source,
+    tokens,
+};
 use crate::args::{Global, List, NodeArgs, Placed};
 
 /// What differs between a controller node and a store node.
@@ -28,40 +32,15 @@ pub struct Role {
 pub struct Prepared {
     pub host: Host,
     pub security: Security,
-    pub tokens: Vec<Token>,
+    pub tokens: Tokens,
+    /// The settings that come from files which may change.
+    pub reloadable: Vec<Source>,
     pub settings: Settings,
     pub disk: Arc<Directory>,
     pub listener: TcpListener,
+    pub bound: Address,
     /// The names that requests may use for it, if they are limited.
     pub names: Option<Vec<String>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}. Choose another with {flag}")]
-pub struct PortRefused {
-    pub cause: String,
-    flag: &'static str,
-}
-
-/// Binds a port, and gives the address that others should use for it.
-pub async fn bind(
-    address: &Address,
-    flag: &'static str,
-    is_protected: bool,
-) -> Result<(TcpListener, Address)> {
-    let listener = TcpListener::bind((address.host.as_str(), address.port)).await;
-    let listener = listener
-        .map_err(|error| PortRefused { cause: format!("cannot listen on {address}: {error}"), flag })?;
-    let bound = listener.local_addr()?;
-    ensure!(
-        is_protected || bound.ip().is_loopback(),
-        "anyone who can reach {address} could read and change everything. Set SHARDWRIGHT_TOKEN, or pass --insecure"
-    );
-    Ok((listener, Address { port: bound.port(), ..address.clone() }))
-}
-
-pub fn is_wildcard(address: &Address) -> bool {
-    address.host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified())
 }
 
 pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Prepared> {
@@ -80,12 +59,11 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
         bail!("--bootstrap does not list this node, whose --id is {}", id.unwrap_or(1));
     }
 
-    let admin = global.token()?;
+    let admin = global.admin_token()?;
     let tokens = tokens::load(admin.as_ref(), args.tokens_file.as_deref())?;
-    let security = Security {
-        tls: tls(global, args)?,
-        cluster_secret: args.cluster_secret()?.or(admin).map(Secret::new),
-    };
+    let (tls, tls_source) = tls(global, args)?.unzip();
+    let security =
+        Security { tls, cluster_secret: args.cluster_secret()?.or(admin.clone()).map(Secret::new) };
     ensure!(
         tokens.is_empty() || security.tls.is_some() || security.cluster_secret.is_some(),
         "the tokens would protect nothing, because anyone could call as a node. Add --cluster-secret-file, or TLS"
@@ -101,7 +79,7 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
         address.clone()
     };
     let names = (tokens.is_empty() && !args.insecure)
-        .then(|| vec!["localhost".to_owned(), bound.host, address.host.clone()]);
+        .then(|| vec!["localhost".to_owned(), bound.host.clone(), address.host.clone()]);
 
     let default_dir =
         || PathBuf::from("shardwright-data").join(format!("{}-{}", role.short_name, id.unwrap_or(1)));
@@ -119,11 +97,16 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
         id,
         address: address.to_string(),
         origin,
+        join_if_formed: args.join_if_formed,
         heartbeat: args.heartbeat,
         log_bytes,
         max_level: Level::LATEST,
     };
-    Ok(Prepared { host: System::host(security.clone()), security, tokens, settings, disk, listener, names })
+    let tokens = Tokens::new(tokens);
+    let tokens_source = args.tokens_file.clone().map(|file| Source::tokens(tokens.clone(), admin, file));
+    let reloadable = tls_source.into_iter().chain(tokens_source).collect();
+    let host = System::host(security.clone());
+    Ok(Prepared { host, security, tokens, reloadable, settings, disk, listener, bound, names })
 }
 
 pub fn founders(bootstrap: Option<&List<Placed>>) -> Result<BTreeMap<u64, Address>> {
@@ -143,15 +126,16 @@ pub fn founders(bootstrap: Option<&List<Placed>>) -> Result<BTreeMap<u64, Addres
     Ok(founders)
 }
 
-fn tls(global: &Global, args: &NodeArgs) -> Result<Option<Tls>> {
+fn tls(global: &Global, args: &NodeArgs) -> Result<Option<(Tls, Source)>> {
     let identity = args.tls_cert.as_deref().zip(args.tls_key.as_deref());
     if identity.is_none() && global.tls_ca.is_none() {
         return Ok(None);
     }
-    let (ca, identity) = global
+    let (ca, (certificate, key)) = global
         .tls_ca
         .as_ref()
         .zip(identity)
         .context("TLS takes all of --tls-ca, --tls-cert and --tls-key")?;
-    Ok(Some(Tls::load(ca, Some(identity))?))
+    let tls = Tls::load(ca, Some((certificate, key)))?;
+    Ok(Some((tls.clone(), Source::tls(tls, [ca.clone(), certificate.to_owned(), key.to_owned()]))))
 }

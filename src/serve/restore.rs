@@ -52,6 +52,14 @@ fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs) -> Result<Sourc
     Ok(Source::Backup(backup, purpose))
 }
 
+/// Whether `directory` is missing or empty, apart from what a newly mounted volume comes with.
+fn is_unused(directory: &Path) -> bool {
+    let is_of_volume = |name: &str| name == "lost+found" || name.starts_with('.');
+    fs::read_dir(directory).map_or(!directory.exists(), |entries| {
+        entries.flatten().all(|entry| is_of_volume(&entry.file_name().to_string_lossy()))
+    })
+}
+
 pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
     let RestoreArgs { data_dir, id, .. } = args;
     let founders = founders(args.bootstrap.as_ref())?;
@@ -59,13 +67,12 @@ pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
         founders.is_empty() || founders.contains_key(id),
         "--bootstrap does not list this node, whose --id is {id}"
     );
-    let is_empty = fs::read_dir(data_dir).map_or(!data_dir.exists(), |mut entries| entries.next().is_none());
-    ensure!(is_empty, "{} is not empty; choose a new --data-dir", data_dir.display());
+    ensure!(is_unused(data_dir), "{} is not empty; choose a new --data-dir", data_dir.display());
     let source = source(args)?;
     let purpose = source.purpose()?;
 
     // Built in a folder of its own and then moved up, so that an interrupted restore leaves nothing that would start.
-    let cannot_create = || format!("cannot create {}", data_dir.display());
+    let cannot_create = || format!("cannot write in {}; this user must be able to", data_dir.display());
     DirBuilder::new().recursive(true).mode(0o700).create(data_dir).with_context(cannot_create)?;
     let draft = tempfile::Builder::new()
         .prefix(Directory::DRAFT)

@@ -4,21 +4,31 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures::future::{join_all, select_all};
-use shardwright_controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE};
-use shardwright_host::{Secret, Task, net::Server};
+use shardwright_controller::{CACHE_BYTES, Controller, LOG_BYTES, Origins, PURPOSE};
+use shardwright_host::{
+    Secret, Task,
+    net::{Address, Server},
+};
 use shardwright_replica::Node;
 use shardwright_store::{Store, StoreSettings};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::node::{Prepared, Role, bind, is_wildcard, prepare};
+use super::{
+    node::{Prepared, Role, prepare},
+    ports::{bind, connection_limit, is_loopback, is_wildcard},
+    reload,
+};
 use crate::{
-    args::{ControllerArgs, Global, NodeArgs, StoreArgs},
+    args::{ControllerArgs, Global, StoreArgs},
     process::{self, Signals},
 };
 
 /// After passing leadership on, a store node keeps answering MOVED for this long, so that clients learn of its
 /// successor before their connections close.
 const STORE_LINGER: Duration = Duration::from_millis(1500);
+/// The part of a store node's open files for clients that its Redis port gets, when they are short.
+const REDIS_PERCENT: usize = 75;
 
 enum Kind {
     Controller(Controller),
@@ -29,36 +39,51 @@ pub struct Running {
     kind: Kind,
     stop: CancellationToken,
     ports: Vec<Task>,
+    reloadable: Vec<reload::Source>,
 }
 
 pub async fn controller(global: &Global, args: ControllerArgs) -> Result<()> {
-    let mut signals = process::begin(global.json, "info")?;
-    run(vec![start_controller(global, &args.node).await?], &mut signals).await
+    serve(global, start_controller(global, &args)).await
 }
 
 pub async fn store(global: &Global, args: StoreArgs) -> Result<()> {
-    let mut signals = process::begin(global.json, "info")?;
-    run(vec![start_store(global, &args).await?], &mut signals).await
+    serve(global, start_store(global, &args)).await
 }
 
-pub async fn start_controller(global: &Global, args: &NodeArgs) -> Result<Running> {
+/// Runs the one node of this process.
+async fn serve(global: &Global, start: impl Future<Output = Result<Running>>) -> Result<()> {
+    let mut signals = process::begin(global.json, "info")?;
+    let hangups = signal(SignalKind::hangup())?;
+    let mut node = tokio::select! {
+        biased;
+        node = start => node?,
+        () = signals.next() => return Ok(()),
+    };
+    let _reloading = Task::new(tokio::spawn(reload::follow(std::mem::take(&mut node.reloadable), hangups)));
+    run(vec![node], &mut signals).await
+}
+
+pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<Running> {
     let purpose = PURPOSE.to_owned();
     let short_name = PURPOSE.to_owned();
     let role =
         Role { purpose, short_name, default_port: 7400, log_bytes: LOG_BYTES, cache_bytes: CACHE_BYTES };
-    let Prepared { host, security, tokens, settings, disk, listener, names } =
-        prepare(global, args, role).await?;
+    let Prepared { host, security, tokens, reloadable, settings, disk, listener, bound, names } =
+        prepare(global, &args.node, role).await?;
+    let max_connections = connection_limit(&bound, args.node.max_connections, 100);
     let address = settings.address.clone();
     let controller = Controller::start(&host, settings, disk, tokens).await?;
     tracing::info!(node = controller.node().status().id, address, "the controller is listening");
 
-    let http = controller.router(names);
+    let http = controller
+        .router(Origins { names, public: args.public_origin.clone().map(|list| list.0).unwrap_or_default() });
     let peers = controller.node().peer_service();
-    let server = Server { http, peers, security, max_connections: args.max_connections as usize };
+    let server = Server { http, peers, security, max_connections };
     let stop = CancellationToken::new();
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone()))],
         kind: Kind::Controller(controller),
+        reloadable,
         stop,
     })
 }
@@ -74,19 +99,30 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         cache_bytes: args.cache.as_u64(),
     };
     ensure!(role.cache_bytes >= 8 << 20, "--cache must be at least 8MiB");
-    let password = args.password()?.or(global.token()?).map(Secret::new);
-    let (redis_listener, bound) =
+    let password = args.password()?.or(global.admin_token()?).map(Secret::new);
+    let (redis_listener, redis_bound) =
         bind(&args.redis, "--redis", args.node.insecure || password.is_some()).await?;
-    let Prepared { host, security, tokens, settings, disk, listener, .. } =
+    let Prepared { host, security, tokens, reloadable, settings, disk, listener, bound, .. } =
         prepare(global, &args.node, role).await?;
-    let mut redis = args.advertise_redis.clone().unwrap_or(bound);
+    let address: Address = settings.address.parse()?;
+    let mut redis = args.advertise_redis.clone().unwrap_or(redis_bound.clone());
     if is_wildcard(&redis) {
-        redis.host = settings.address.parse::<shardwright_host::net::Address>()?.host;
+        ensure!(
+            !is_loopback(&address),
+            "Redis clients are redirected to each node's address, and {redis} does not say what that is. Add \
+             --advertise-redis HOST:{}",
+            redis.port
+        );
+        redis.host.clone_from(&address.host);
+    }
+    if is_wildcard(&bound) && is_loopback(&address) {
+        tracing::warn!(
+            "other groups are told to reach this node at {address}. If any is on another host, set --advertise"
+        );
     }
 
-    let max_connections = args.node.max_connections as usize;
-    let address = settings.address.clone();
-    let controller = global.client()?;
+    // It shares this node's certificates, so that it follows a change of authority.
+    let controller = global.client_builder()?.host(host.clone()).build()?;
     let own = StoreSettings {
         map,
         group,
@@ -94,22 +130,24 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         password,
         tokens,
         migration_rate: args.migration_rate.map(|rate| rate.as_u64()).filter(|&rate| rate > 0),
-        max_connections,
+        max_connections: connection_limit(&redis_bound, args.node.max_connections, REDIS_PERCENT),
+        accept_rollback: args.accept_rollback,
     };
     let store = Arc::new(Store::start(&host, settings, disk, own, controller).await?);
-    tracing::info!(group = %args.group, node = store.node().status().id, address, %redis, "the store is listening");
+    tracing::info!(group = %args.group, node = store.node().status().id, %address, %redis, "the store is listening");
 
     let server = Server {
         http: store.router(),
         peers: store.peer_service(),
         security: security.clone(),
-        max_connections,
+        max_connections: connection_limit(&bound, args.node.max_connections, 100 - REDIS_PERCENT),
     };
     let stop = CancellationToken::new();
     let redis_port = store.clone().listen(redis_listener, security, stop.clone());
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone())), host.task(redis_port)],
         kind: Kind::Store(store),
+        reloadable,
         stop,
     })
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use shardwright_host::Secret;
 use shardwright_placement::Name;
-use shardwright_proto::access::{Role, Token};
+use shardwright_proto::access::{MapPattern, Role, Token};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,13 +20,14 @@ struct Entry {
     role: String,
     secret: toml::Value,
     #[serde(default)]
-    maps: Vec<Name>,
+    maps: Vec<String>,
 }
 
 pub fn load(admin: Option<&String>, file: Option<&Path>) -> Result<Vec<Token>> {
     let admin = admin.map(|secret| Token {
         name: "admin".to_owned(),
         role: Role::Admin,
+        maps: Default::default(),
         secret: Secret::new(secret),
     });
     let listed =
@@ -39,23 +40,29 @@ fn read(file: &Path) -> Result<Vec<Token>> {
     // The parser's own message quotes the line, which may hold a secret.
     let parsed: File = toml::from_str(&text).map_err(|error| {
         let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
-        anyhow!("line {line} is wrong; each token is a [tokens.NAME] table with role, secret and, for a worker, maps")
+        anyhow!("line {line} is wrong; each token is a [tokens.NAME] table with a role, a secret and perhaps a list of maps")
     })?;
     if parsed.tokens.is_empty() {
         bail!("it lists no token");
     }
     let token = |(name, Entry { role, secret, maps }): (Name, Entry)| {
         let role = match (role.trim().to_ascii_lowercase().as_str(), maps.is_empty()) {
-            ("read", true) => Role::Read,
+            ("read", _) => Role::Read,
             ("admin", true) => Role::Admin,
-            ("worker", false) => Role::Worker(maps),
-            _ => {
-                bail!("token {name} must have the role read or admin, or the role worker and a list of maps")
+            ("operator" | "admin", false) => Role::Operator,
+            ("worker", false) => Role::Worker,
+            ("worker" | "operator", true) => {
+                bail!("token {name} needs a list of maps, such as maps = [\"jobs\", \"pay-*\"]")
             }
+            _ => bail!("the role of token {name} must be read, worker, operator or admin"),
         };
+        let maps = maps.iter().map(|pattern| pattern.parse::<MapPattern>()).collect::<Result<_, _>>();
+        let maps = maps.with_context(|| {
+            format!("each of the maps of token {name} must be a name, or the start of one followed by *")
+        })?;
         let secret = secret.as_str().map(str::trim).filter(|secret| !secret.is_empty());
         let secret = secret.with_context(|| format!("the secret of token {name} must be text in quotes"))?;
-        Ok(Token { name: name.to_string(), role, secret: Secret::new(secret) })
+        Ok(Token { name: name.to_string(), role, maps, secret: Secret::new(secret) })
     };
     parsed.tokens.into_iter().map(token).collect()
 }

@@ -1,20 +1,16 @@
 //! Disks that fill up, fail, stall or rot, under the real storage engines.
 
-use std::{fs, process::Command, time::Duration};
+use std::{fs, time::Duration};
 
 use shardwright_client::{Client, Group};
 use shardwright_testkit::{Cluster, ClusterClient, Process, bootstrap, dial_tcp, eventually, free_address};
 
-use crate::support::{call, cluster, refused, with_store};
+use crate::support::{call, cluster, library, refused, until_ready, with_store};
 
 /// A server whose disk misbehaves on demand: see `faulty_disk.c`.
 fn faulty_node(cluster: &Cluster, words: &str) -> Process {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/faulty_disk.c");
-    let library = cluster.path("f.so");
-    let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", source, "-o"];
-    assert!(Command::new("cc").args(flags).arg(&library).status().unwrap().success());
     let mut command = cluster.command(&format!("{words} --data-dir faulty"));
-    command.env("LD_PRELOAD", library);
+    command.env("LD_PRELOAD", library(cluster, "faulty_disk"));
     cluster.spawn("faulty", command)
 }
 
@@ -70,7 +66,11 @@ async fn reads_and_writes_go_on_while_the_leaders_fsync_is_stuck() {
         map.join([(format!("g{version}"), Group::default())]).await.unwrap();
         assert_eq!(map.query().await.unwrap().version, version);
     }
+    let fails = async || (call(&addresses[0], "GET /healthz", &[], "").0 == 503).then_some(());
+    eventually("its health probe fails", fails).await;
+    assert_eq!(call(&addresses[0], "GET /readyz", &[], "").0, 503);
     fs::remove_file(cluster.path("stuck")).unwrap();
+    until_ready(&addresses[0]).await;
 }
 
 #[tokio::test]

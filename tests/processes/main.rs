@@ -2,15 +2,19 @@
 
 mod backup;
 mod cli;
+mod containers;
 mod crashes;
 #[cfg(target_os = "linux")]
 mod disk_faults;
 mod formats;
+#[cfg(target_os = "linux")]
+mod hosts;
 mod http;
-
 mod operations;
+mod reload;
 mod restore;
 mod security;
 mod store;
 mod support;
+mod teams;
 mod workers;

@@ -2,18 +2,17 @@
 
 use std::{fs, sync::Arc};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use shardwright_client::{Client, Code};
 use shardwright_host::{
     Secret, System,
     net::{Security, Tls},
 };
 use shardwright_testkit::{
-    Cluster, ClusterClient, Connection, Dial, bootstrap, dial_tcp, eventually, free_address,
+    Authority, ClusterClient, Connection, Dial, bootstrap, dial_tcp, eventually, free_address,
     history::using_keys,
 };
 
-use crate::support::{call, cluster, refused};
+use crate::support::{call, cluster, host_of, refused, until_ready};
 
 const TOKENS: &str = "[tokens.viewer]\nrole = 'Read'\nsecret = 'r'\n[tokens.jobs]\nrole = 'worker'\nsecret = 'w'\nmaps = ['kv']\n";
 
@@ -81,32 +80,40 @@ async fn a_web_page_can_neither_change_nor_read_a_loopback_controller() {
     let cluster = cluster(1).await;
     for header in [("Origin", "http://page.example"), ("Host", "page.example:7400")] {
         for line in ["GET /v1/maps/default/config", "POST /v1/maps/default/rebalance"] {
-            assert_eq!(call(&cluster.addresses[0], line, &[header], "").0, 403);
+            let (status, body) = call(&cluster.addresses[0], line, &[header], "");
+            assert!(status == 403 && body.to_string().contains("--public-origin"), "{body}");
         }
     }
 }
 
-/// Writes `ca.pem`, and `node.pem` and `node.key` for the host of `address`.
-fn certify(cluster: &Cluster, address: &str) {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let host = address.split(':').next().unwrap().to_owned();
-    let certificate = CertificateParams::new([host]).unwrap().signed_by(&key, &authority).unwrap();
-    for (name, pem) in
-        [("ca.pem", authority.pem()), ("node.pem", certificate.pem()), ("node.key", key.serialize_pem())]
-    {
-        fs::write(cluster.path(name), pem).unwrap();
+#[tokio::test]
+async fn the_dashboard_works_behind_a_proxy_that_rewrites_the_host() {
+    let cluster = cluster(1).await;
+    let address = free_address();
+    let _node = cluster
+        .node("n", &format!("controller --listen {address} --public-origin HTTPS://Shards.Example:443/ui/,"));
+    until_ready(&address).await;
+    for (header, expected) in [
+        (("Origin", "https://shards.example"), 200),
+        (("Host", "shards.example"), 200),
+        (("Origin", "http://shards.example"), 403),
+        (("Origin", "https://shards.example:8443"), 403),
+        (("Origin", "null"), 403),
+    ] {
+        assert_eq!(
+            call(&address, "POST /v1/maps/default/rebalance?dry_run=true", &[header], "").0,
+            expected,
+            "{header:?}"
+        );
     }
+    refused(&cluster, "controller --public-origin shards.example", 2, "as the browser shows it").await;
 }
 
 #[tokio::test]
 async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_in_its_place() {
     let mut cluster = cluster(1).await;
     let [controllers, ports, redis_addresses] = [(); 3].map(|()| [(); 3].map(|()| free_address()));
-    certify(&cluster, &controllers[0]);
+    Authority::new().issue(&cluster.path(""), &[host_of(&controllers[0])], 2100);
     let secrets = [("admin", "admin-secret"), ("password", "redis-secret"), ("cluster", "cluster-secret")];
     secrets
         .iter()

@@ -1,5 +1,7 @@
+use std::{path::PathBuf, process::Command};
+
 use serde_json::Value;
-use shardwright_testkit::{Cluster, eventually};
+use shardwright_testkit::{Cluster, Process, eventually};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_shardwright");
 
@@ -61,4 +63,28 @@ pub async fn until_ready(address: &str) {
         (call(address, "GET /readyz", &[], "").0 == 200).then_some(())
     };
     eventually("a node is ready", is_ready).await;
+}
+
+pub fn host_of(address: &str) -> &str {
+    address.split(':').next().unwrap()
+}
+
+/// The value of a metric, named without its prefix.
+pub fn metric(address: &str, headers: &[(&str, &str)], name: &str) -> Option<f64> {
+    let (_, text) = call(address, "GET /metrics", headers, "");
+    text.as_str()?.lines().find_map(|line| line.strip_prefix(&format!("shardwright_{name} "))?.parse().ok())
+}
+
+/// Waits until `process` has logged `words` this many times.
+pub async fn until_logged(process: &Process, words: &str, times: usize) {
+    eventually(words, async || (process.log().matches(words).count() >= times).then_some(())).await;
+}
+
+/// Compiles one of the C files here into a library, to be preloaded.
+pub fn library(cluster: &Cluster, name: &str) -> PathBuf {
+    let source = format!("{}/tests/processes/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let library = cluster.path(&format!("{name}.so"));
+    let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", &source, "-o"];
+    assert!(Command::new("cc").args(flags).arg(&library).status().unwrap().success());
+    library
 }

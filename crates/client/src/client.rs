@@ -56,7 +56,8 @@ impl Client {
         self.call(map.0).await
     }
 
-    /// All maps, in name order. A map in a mode that only a later release knows is left out, with a warning in the log.
+    /// The maps that the token may read, in name order. A map in a mode that only a later release knows is left out,
+    /// with a warning in the log.
     pub async fn maps(&self) -> Result<Vec<MapInfo>, Error> {
         let readable = |map: v1::Map| {
             let name = map.name.clone();
@@ -77,6 +78,12 @@ impl Client {
     /// or cannot be reached, and is safe to repeat. Store groups are raised by `shardwright upgrade finish`.
     pub async fn finish_upgrade(&self) -> Result<Upgrade, Error> {
         self.call(v1::FinishUpgradeRequest {}).await
+    }
+
+    /// Sets the controller's replicated time back to what its nodes' clocks say, after wrong clocks have taken it into
+    /// the future. It needs feature level 2, and is safe to repeat.
+    pub async fn reset_clock(&self) -> Result<Cluster, Error> {
+        self.call(v1::ResetClockRequest {}).await
     }
 
     /// The controller's nodes. This answers even when there is no leader.

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use shardwright_controller::{Controller, LOG_BYTES, PURPOSE};
+use shardwright_controller::{Controller, LOG_BYTES, Origins, PURPOSE};
 use shardwright_host::{
     System,
     net::{Security, Server},
@@ -39,6 +39,7 @@ impl TestController {
             id: None,
             address: address.clone(),
             origin: Origin::Alone,
+            join_if_formed: false,
             heartbeat: Settings::HEARTBEAT,
             log_bytes: LOG_BYTES,
             max_level: Level::LATEST,
@@ -46,8 +47,9 @@ impl TestController {
         let host = System::host(Security::default());
         let disk = Arc::new(MemoryDisk::default());
         let controller =
-            Controller::start(&host, settings, disk, Vec::new()).await.map_err(io::Error::other)?;
-        let http = controller.router(Some(vec!["localhost".to_owned()]));
+            Controller::start(&host, settings, disk, Default::default()).await.map_err(io::Error::other)?;
+        let http =
+            controller.router(Origins { names: Some(vec!["localhost".to_owned()]), public: Vec::new() });
         let peers = controller.node().peer_service();
         let server = Server { http, peers, security: Security::default(), max_connections: 10_000 };
         let stop = CancellationToken::new();

@@ -109,7 +109,8 @@ function openMap(map) {
 }
 
 async function refresh() {
-  showMembers(await ask("cluster"));
+  // An operator's token may not see the controller's nodes.
+  showMembers(await ask("cluster").catch((error) => (error.code === "forbidden" ? null : Promise.reject(error))));
   /** @type {{maps: MapInfo[]}} */
   const { maps } = await ask("maps");
   const map = maps.find(({ name }) => `#${name}` === location.hash) ?? maps.find(({ version }) => version > 0) ?? maps.at(0);

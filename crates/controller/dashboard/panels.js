@@ -87,8 +87,10 @@ export function showGroups({ groups, holders }, haveProcesses) {
   fill("groups", rows.length === 0 ? none : table(titles, rows), rest(groups.length, rows.length));
 }
 
-/** @param {Cluster} cluster */
-export function showMembers({ leader, members }) {
+/** @param {Cluster | null} cluster Null if the token may not see it. */
+export function showMembers(cluster) {
+  if (cluster === null) return fill("members", "This token may not see the controller's nodes.");
+  const { leader, members } = cluster;
   const rows = members.map(({ id, address, voter, reachable, lag }) => [
     String(id),
     address,

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use shardwright_host::{Host, Task};
-use shardwright_proto::{access::Token, v1};
+use shardwright_proto::{access::Tokens, v1};
 use shardwright_replica::{Fault, Node, Replica, Settings, backup::Restore, disk::Disk};
 
 use crate::{
     grpc, http,
     machine::{ControllerMachine, Published, mark_restored},
     middleware,
+    origin::Origins,
     service::{ReplicatedState, Service, all_orders, lead},
 };
 
@@ -32,7 +33,7 @@ impl Controller {
         host: &Host,
         settings: Settings,
         disk: Arc<dyn Disk>,
-        tokens: Vec<Token>,
+        tokens: Tokens,
     ) -> Result<Self, Fault> {
         let published = Arc::new(Published::default());
         let replica = Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
@@ -41,12 +42,11 @@ impl Controller {
         Ok(Self { leading: host.task(lead(service.clone())), service })
     }
 
-    /// The gRPC and HTTP routes. If `names` is given, requests must be addressed to an IP address or to one of those
-    /// names. That keeps a web page from reaching a loopback controller by DNS rebinding.
-    pub fn router(&self, names: Option<Vec<String>>) -> axum::Router {
+    /// The gRPC and HTTP routes.
+    pub fn router(&self, origins: Origins) -> axum::Router {
         let guarded = http::api(self.service.clone()).merge(grpc::api(self.service.clone()));
         let open = http::open(self.service.clone()).merge(grpc::standard_services(self.service.clone()));
-        middleware::protect(guarded, open, self.service.clone(), names)
+        middleware::protect(guarded, open, self.service.clone(), origins)
     }
 
     pub fn node(&self) -> &Node {

@@ -21,7 +21,7 @@ use tonic_health::pb::{
     health_server::{Health as HealthService, HealthServer},
 };
 
-use crate::service::{self, Handle, Service};
+use crate::service::{self, Handle, Service, SharedEvent};
 
 type Reply<T> = Result<Response<T>, tonic::Status>;
 type Stream<T> = BoxStream<'static, Result<T, tonic::Status>>;
@@ -67,6 +67,18 @@ impl Grpc {
         let (caller, message) = split(request)?;
         Ok(Response::new(self.0.call(&caller, message).await?))
     }
+
+    fn copies<T: Clone + Send + Sync + 'static>(
+        &self,
+        events: impl futures::Stream<Item = Result<Arc<SharedEvent<T>>, Error>> + Send + 'static,
+    ) -> Response<Stream<T>> {
+        let service = self.0.clone();
+        let copy = move |event: Arc<SharedEvent<T>>| {
+            let service = service.clone();
+            async move { event.copy(&service).await }
+        };
+        Response::new(events.and_then(copy).err_into().boxed())
+    }
 }
 
 /// Each plain method is a call to the service, and each single change is a batch of one.
@@ -94,7 +106,7 @@ macro_rules! controller {
 
             async fn watch(&self, request: Request<WatchRequest>) -> Reply<Stream<Event>> {
                 let (caller, request) = split(request)?;
-                Ok(Response::new(service::watch_configs(&self.0, &caller, request).await?.err_into().boxed()))
+                Ok(self.copies(service::watch_configs(&self.0, &caller, request).await?))
             }
 
             async fn backup(&self, request: Request<BackupRequest>) -> Reply<Stream<BackupChunk>> {
@@ -104,7 +116,7 @@ macro_rules! controller {
 
             async fn watch_routes(&self, request: Request<RoutesRequest>) -> Reply<Stream<RoutesEvent>> {
                 let (caller, request) = split(request)?;
-                Ok(Response::new(service::watch_routes(&self.0, &caller, request).await?.err_into().boxed()))
+                Ok(self.copies(service::watch_routes(&self.0, &caller, request).await?))
             }
         }
     };
@@ -137,6 +149,7 @@ controller! {
         audit_replicas(AuditRequest) -> Audit;
         get_upgrade_status(UpgradeStatusRequest) -> Upgrade;
         finish_upgrade(FinishUpgradeRequest) -> Upgrade;
+        reset_clock(ResetClockRequest) -> Cluster;
     }
     changes {
         join(JoinRequest { groups }) => Kind::Join(change::Join { groups });
@@ -151,7 +164,7 @@ controller! {
 impl Grpc {
     fn serving(service: &Service, name: &str) -> HealthCheckResponse {
         let status = match name {
-            "" | ControllerServer::<Self>::NAME if service.is_ready() => ServingStatus::Serving,
+            "" | ControllerServer::<Self>::NAME if service.check_ready().is_ok() => ServingStatus::Serving,
             "" | ControllerServer::<Self>::NAME => ServingStatus::NotServing,
             _ => ServingStatus::ServiceUnknown,
         };

@@ -6,7 +6,7 @@
 //! | `machine` | the replicated state: maps, history, ledgers and retry records |
 //! | `service` | authorises each request, finds the leader, and reads or proposes; also times the leases |
 //! | `grpc`, `http` | translate each protocol to calls on `service`; they share one port |
-//! | `middleware` | checks each request's origin and token, and bounds its memory |
+//! | `middleware`, `origin` | check each request's origin and token, and bound its memory |
 
 mod controller;
 mod failure;
@@ -15,6 +15,8 @@ mod http;
 mod ledger;
 mod machine;
 mod middleware;
+mod origin;
 mod service;
 
 pub use controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE, restore};
+pub use origin::{Origins, WebOrigin};

@@ -1,7 +1,7 @@
 //! The checks that run before a request's handler: its origin, its token, and bounds on the memory of its body and its
 //! reply.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -12,50 +12,39 @@ use axum::{
 };
 use bytes::{Bytes, BytesMut};
 use futures::StreamExt;
-use http::{HeaderMap, HeaderValue, header, uri::Authority};
+use http::{HeaderMap, header};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
-use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, access::Caller};
+use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, Rpc, access::Caller, v1::RenewRequest};
 use shardwright_replica::api;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
     time::timeout,
 };
 
-use crate::{http::Refused, service::Service};
+use crate::{
+    http::Refused,
+    origin::Origins,
+    service::{FREE_BYTES, Service, overloaded},
+};
 
-/// The memory that all request bodies share. A body of up to `FREE_BODY_BYTES` does not count.
+/// The memory that all request bodies share. A body of up to `FREE_BYTES` does not count.
 const BODY_BUDGET_BYTES: usize = 192 << 20;
-const FREE_BODY_BYTES: usize = 16 << 10;
-/// The memory that all replies share until their clients have read them.
-const REPLY_BUDGET_BYTES: usize = 256 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// The limit on requests in flight. Long polls count, so it must allow for the most groups that a map can have.
 const MAX_REQUESTS: usize = 150_000;
 
 struct Middleware {
     service: Arc<Service>,
-    names: Option<Vec<String>>,
+    origins: Origins,
     bodies: Semaphore,
-    replies: Arc<Semaphore>,
     requests: Semaphore,
 }
 
 /// `guarded` routes need a token, and find a [`Caller`] among their extensions. `open` ones need none.
-pub(crate) fn protect(
-    guarded: Router,
-    open: Router,
-    service: Arc<Service>,
-    names: Option<Vec<String>>,
-) -> Router {
+pub(crate) fn protect(guarded: Router, open: Router, service: Arc<Service>, origins: Origins) -> Router {
     let bodies = Semaphore::new(BODY_BUDGET_BYTES);
     let requests = Semaphore::new(MAX_REQUESTS);
-    let middleware = Arc::new(Middleware {
-        service,
-        names,
-        bodies,
-        replies: Semaphore::new(REPLY_BUDGET_BYTES).into(),
-        requests,
-    });
+    let middleware = Arc::new(Middleware { service, origins, bodies, requests });
     let guarded =
         guarded.layer(from_fn_with_state(middleware.clone(), guard)).layer(DefaultBodyLimit::disable());
     guarded.merge(open.layer(from_fn_with_state(middleware, check_origin_only))).fallback(no_such_route)
@@ -83,7 +72,7 @@ async fn check_origin_only(
     request: Request,
     next: Next,
 ) -> Response {
-    match middleware.check_origin(&request) {
+    match middleware.origins.check(&request) {
         Ok(()) => next.run(request).await,
         Err(error) => refuse(is_grpc(request.headers()), error),
     }
@@ -98,11 +87,6 @@ async fn guard(State(middleware): State<Arc<Middleware>>, request: Request, next
     response
 }
 
-fn overloaded(what: &str) -> Error {
-    Error::new(Code::Overloaded, format!("this node has too many {what}; nothing was changed"))
-        .with_help("try again")
-}
-
 /// Part of a reply, which counts against the budget until it has been sent.
 struct Unsent {
     data: Bytes,
@@ -115,17 +99,17 @@ impl AsRef<[u8]> for Unsent {
     }
 }
 
-/// Counts a large reply against `budget`, and breaks the reply off if the budget is spent. It cannot answer
+/// Counts a large reply against the budget for replies, and breaks the reply off if the budget is spent. It cannot answer
 /// `overloaded` instead: that code promises that nothing was changed, and the request has already run.
-fn metered(body: Body, budget: &Arc<Semaphore>) -> Body {
-    if body.size_hint().upper().is_some_and(|bytes| bytes <= FREE_BODY_BYTES as u64) {
+fn metered(body: Body, service: &Arc<Service>) -> Body {
+    if body.size_hint().upper().is_some_and(|bytes| bytes <= FREE_BYTES as u64) {
         return body;
     }
-    let budget = budget.clone();
+    let service = service.clone();
     Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| {
         let mut frame = frame?;
-        if let Some(data) = frame.data_mut().filter(|data| data.len() > FREE_BODY_BYTES) {
-            let memory = budget.clone().try_acquire_many_owned(data.len().min(REPLY_BUDGET_BYTES) as u32)?;
+        if let Some(data) = frame.data_mut().filter(|data| data.len() > FREE_BYTES) {
+            let memory = service.admission.reserve_reply(data.len())?;
             *data = Bytes::from_owner(Unsent { data: data.clone(), _memory: memory });
         }
         Ok::<_, axum::BoxError>(frame)
@@ -134,40 +118,19 @@ fn metered(body: Body, budget: &Arc<Semaphore>) -> Body {
 
 impl Middleware {
     async fn pass(&self, request: Request, next: Next) -> Result<Response, Error> {
-        self.check_origin(&request)?;
-        let caller = Caller::authenticate(&self.service.tokens, request.headers())?;
-        let _slot = self.requests.try_acquire().map_err(|_| overloaded("requests in flight"))?;
+        self.origins.check(&request)?;
+        let caller = Caller::authenticate(&self.service.tokens.get(), request.headers())?;
+        // No crowd may cost a worker its lease.
+        let is_renewal = ["/renew", RenewRequest::PATH].iter().any(|end| request.uri().path().ends_with(end));
+        let slot = (!is_renewal).then(|| self.requests.try_acquire()).transpose();
+        let _slot = slot.map_err(|_| overloaded("requests in flight"))?;
         let (mut parts, body) = request.into_parts();
         parts.extensions.insert(caller);
         let late = |_| Error::invalid("the request's body took more than a minute to arrive");
         let (body, _memory) =
             timeout(BODY_TIMEOUT, self.read(&parts.headers, body)).await.map_err(late)??;
         let response = next.run(Request::from_parts(parts, body)).await;
-        Ok(response.map(|body| metered(body, &self.replies)))
-    }
-
-    /// A page on another origin may neither change nor read the controller.
-    fn check_origin(&self, request: &Request) -> Result<(), Error> {
-        let text = |name| request.headers().get(name).and_then(|value: &HeaderValue| value.to_str().ok());
-        let host = request.uri().authority().map(Authority::as_str).or(text(header::HOST));
-        let origin =
-            text(header::ORIGIN).map(|origin| origin.split_once("://").map_or(origin, |(_, rest)| rest));
-        if origin.is_some() && origin != host {
-            return Err(Error::new(
-                Code::Forbidden,
-                "requests from a web page on another origin are refused",
-            ));
-        }
-        let (Some(names), Some(host)) = (&self.names, host) else { return Ok(()) };
-        let known = host.parse::<Authority>().is_ok_and(|authority| {
-            let name = authority.host().trim_matches(['[', ']']);
-            name.parse::<IpAddr>().is_ok() || names.iter().any(|known| known.eq_ignore_ascii_case(name))
-        });
-        if known {
-            return Ok(());
-        }
-        Err(Error::new(Code::Forbidden, "a controller with no token answers only to its own names")
-            .with_help("use its IP address or its --advertise name, or give it a token"))
+        Ok(response.map(|body| metered(body, &self.service)))
     }
 
     /// Reads a whole body into memory. The permit is the body's share of the budget.
@@ -194,7 +157,7 @@ impl Middleware {
             if whole.len() + data.len() > MAX_REQUEST_BYTES {
                 return Err(too_large());
             }
-            if whole.len() + data.len() > FREE_BODY_BYTES {
+            if whole.len() + data.len() > FREE_BYTES {
                 let more = self
                     .bodies
                     .try_acquire_many(data.len() as u32)

@@ -8,12 +8,15 @@ mod channel;
 pub mod net;
 mod plant;
 mod platform;
+mod reloadable;
 mod secret;
 mod system;
+pub mod vitals;
 
 pub use backoff::Backoff;
 pub use channel::{Channel, Exchange, NetError};
 pub use plant::Bug;
 pub use platform::{Host, PeerService, Platform, Task, blocking, has_other_threads, offload_if_large};
+pub use reloadable::Reloadable;
 pub use secret::Secret;
-pub use system::System;
+pub use system::{System, open_file_limit};

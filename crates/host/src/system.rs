@@ -8,7 +8,10 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use rustix::time::{ClockId, clock_gettime};
+use rustix::{
+    process::{Resource, getrlimit},
+    time::{ClockId, clock_gettime},
+};
 
 use crate::{
     channel::Channel,
@@ -20,6 +23,11 @@ use crate::{
 const COUNTS_SUSPEND: ClockId = ClockId::Boottime;
 #[cfg(not(target_os = "linux"))]
 const COUNTS_SUSPEND: ClockId = ClockId::Monotonic;
+
+/// How many files and sockets this process may have open.
+pub fn open_file_limit() -> usize {
+    getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
 
 /// The operating system's clocks and TCP.
 pub struct System {

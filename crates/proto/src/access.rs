@@ -1,8 +1,10 @@
 //! Who is calling, and what they may do.
 
+use std::{str::FromStr, sync::Arc};
+
 use http::{HeaderMap, header::AUTHORIZATION};
-use shardwright_host::Secret;
-use shardwright_placement::{Name, some_of};
+use shardwright_host::{Reloadable, Secret};
+use shardwright_placement::{InvalidName, Name, some_of};
 
 use crate::{
     error::{Code, Error},
@@ -11,13 +13,38 @@ use crate::{
 
 const MAX_USER_CHARS: usize = 64;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// What a token may do in its maps. Each role may do all that the one before it may.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// Reads everything, and changes nothing.
+    /// Changes nothing.
     Read,
-    /// Reads these maps, creates them, and speaks the worker protocol in them.
-    Worker(Vec<Name>),
+    /// Creates maps, and speaks the worker protocol in them.
+    Worker,
+    /// Changes and deletes maps. It may do nothing with the cluster itself, not even list its nodes.
+    Operator,
+    /// Runs the cluster, and is never limited to some maps.
     Admin,
+}
+
+/// A map's name, or the start of one followed by `*`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MapPattern(String);
+
+impl FromStr for MapPattern {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        let text = text.trim();
+        // Any letter can stand for the rest of the name.
+        Name::new(&text.strip_suffix('*').map_or(text.to_owned(), |prefix| format!("{prefix}x")))?;
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl MapPattern {
+    fn matches(&self, map: &str) -> bool {
+        self.0.strip_suffix('*').map_or(self.0 == map, |prefix| map.starts_with(prefix))
+    }
 }
 
 /// A bearer token that a server accepts.
@@ -26,23 +53,44 @@ pub struct Token {
     /// What the history calls its user.
     pub name: String,
     pub role: Role,
+    /// Empty for every map.
+    pub maps: Arc<[MapPattern]>,
     pub secret: Secret,
 }
+
+/// The tokens of a running server. With none, every caller is an administrator.
+pub type Tokens = Reloadable<Vec<Token>>;
 
 /// What a request needs.
 #[derive(Debug, Clone, Copy)]
 pub enum Need<'a> {
+    /// The answer leaves out the maps that the caller may not read.
     AnyToken,
+    /// To see the cluster's nodes.
+    ReadCluster,
+    /// To see every map.
     ReadAll,
     Read(&'a str),
     Work(&'a str),
+    Operate(&'a str),
     Admin,
+}
+
+impl<'a> Need<'a> {
+    /// The map that the request is about, if it is about one.
+    pub fn map(self) -> Option<&'a str> {
+        match self {
+            Self::Read(map) | Self::Work(map) | Self::Operate(map) => Some(map_name(map)),
+            Self::AnyToken | Self::ReadCluster | Self::ReadAll | Self::Admin => None,
+        }
+    }
 }
 
 /// The sender of one request.
 #[derive(Debug, Clone)]
 pub struct Caller {
     role: Role,
+    maps: Arc<[MapPattern]>,
     /// For the history: the token's name, and who its user says they are.
     pub actor: String,
     pub forwarded: bool,
@@ -76,23 +124,44 @@ impl Caller {
                 credentials.insert(name, value);
             }
         }
-        let role = token.map_or(Role::Admin, |token| token.role.clone());
-        Ok(Self { role, actor, forwarded: request.contains_key(headers::FORWARDED), credentials })
+        Ok(Self {
+            role: token.map_or(Role::Admin, |token| token.role),
+            maps: token.map(|token| token.maps.clone()).unwrap_or_default(),
+            actor,
+            forwarded: request.contains_key(headers::FORWARDED),
+            credentials,
+        })
+    }
+
+    pub fn may_read_all(&self) -> bool {
+        self.maps.is_empty()
+    }
+
+    pub fn may_read(&self, map: &str) -> bool {
+        self.may_read_all() || self.maps.iter().any(|pattern| pattern.matches(map))
     }
 
     pub fn authorize(&self, need: Need<'_>) -> Result<(), Error> {
-        let limit = match (&self.role, need) {
-            (Role::Admin, _) | (_, Need::AnyToken) | (Role::Read, Need::Read(_) | Need::ReadAll) => {
-                return Ok(());
-            }
-            (Role::Worker(maps), Need::Read(map) | Need::Work(map))
-                if maps.iter().any(|it| **it == *map_name(map)) =>
-            {
-                return Ok(());
-            }
-            (Role::Worker(maps), _) => format!("is for the workers of these maps: {}", some_of(maps.iter())),
-            (Role::Read, _) => "may only read".to_owned(),
+        let role_allows = match need {
+            Need::AnyToken | Need::Read(_) => true,
+            Need::ReadCluster => self.role != Role::Operator,
+            Need::ReadAll => self.may_read_all(),
+            Need::Work(_) => self.role >= Role::Worker,
+            Need::Operate(_) => self.role >= Role::Operator,
+            Need::Admin => self.role == Role::Admin,
         };
-        Err(Error::new(Code::Forbidden, format!("this token {limit}")).with_help("use the admin token"))
+        if role_allows && need.map().is_none_or(|map| self.may_read(map)) {
+            return Ok(());
+        }
+        let maps = some_of(self.maps.iter().map(|pattern| &pattern.0));
+        let limit = match self.role {
+            Role::Read if self.may_read_all() => "may only read".to_owned(),
+            Role::Read => format!("may only read these maps: {maps}"),
+            Role::Worker => format!("is for the workers of these maps: {maps}"),
+            Role::Operator | Role::Admin => format!("is for the operators of these maps: {maps}"),
+        };
+        let is_other_map = need.map().is_some_and(|map| !self.may_read(map));
+        let help = if is_other_map { "check --map, or use the admin token" } else { "use the admin token" };
+        Err(Error::new(Code::Forbidden, format!("this token {limit}")).with_help(help))
     }
 }

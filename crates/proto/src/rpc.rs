@@ -77,6 +77,7 @@ rpcs! {
     "Detach": DetachRequest => Standing, writes: true;
     "ChangeMembers": MembersRequest => Cluster, writes: true;
     "FinishUpgrade": FinishUpgradeRequest => Upgrade, writes: true;
+    "ResetClock": ResetClockRequest => Cluster, writes: true;
     "GetUpgradeStatus": UpgradeStatusRequest => Upgrade, writes: false;
     "Query": QueryRequest => Config, writes: false;
     "History": HistoryRequest => HistoryPage, writes: false;

@@ -21,7 +21,7 @@ macro_rules! unchanged {
     )*};
 }
 
-unchanged!(bool, u32, u64, String, Option<bool>, Option<u32>, Option<u64>, Option<String>);
+unchanged!(bool, u32, u64, String, Option<bool>, Option<u32>, Option<u64>, Option<i64>, Option<String>);
 
 impl FromWire<String> for Name {
     fn from_wire(wire: String) -> Result<Self, Error> {

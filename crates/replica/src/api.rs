@@ -1,7 +1,7 @@
 //! A node's administration in the public API's messages. The controller and the store both offer it.
 
 use futures::Stream;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use prometheus_client::{encoding::text, registry::Registry};
 use shardwright_host::net::Address;
 use shardwright_proto::{
@@ -33,6 +33,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
             reachable,
             lag,
             disk_nearly_full,
+            clock_skew_ms: report.and_then(|report| report.clock_skew_ms),
         }
     };
     v1::Cluster {
@@ -40,6 +41,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
         leader: status.leader,
         term: status.term,
         level: node.level().number(),
+        time_ahead_ms: node.time_ahead_ms(),
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
         members: status.members.into_iter().map(member).collect(),
     }
@@ -72,6 +74,20 @@ pub async fn change_members(node: &Node, request: &v1::MembersRequest) -> Result
     };
     node.change_members(change).await.map_err(to_error)?;
     Ok(describe(node))
+}
+
+/// Fails with [`Code::Unavailable`] if the leader has to be asked instead.
+pub async fn reset_clock(node: &Node) -> Result<v1::Cluster, Error> {
+    node.reset_clock().await.map_err(to_error)?;
+    Ok(describe(node))
+}
+
+/// The answer to a health or readiness probe.
+pub fn probe(checked: Result<(), &str>) -> (StatusCode, String) {
+    match checked {
+        Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+        Err(problem) => (StatusCode::SERVICE_UNAVAILABLE, format!("{problem}\n")),
+    }
 }
 
 fn to_error(error: MemberError) -> Error {

@@ -1,8 +1,11 @@
 //! What the parts of a running node share.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64, Ordering},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
 };
 
 use openraft::{Config, Instant as _, RaftMetrics, SnapshotPolicy, async_runtime::WatchReceiver};
@@ -16,9 +19,11 @@ use tokio::{
 use crate::{
     NodeId,
     audit::Audits,
+    clock::Clock,
     disk::{Disk, Usage},
     error::Fault,
     formation::founding_level,
+    health::Progress,
     identity::Identity,
     level::Levels,
     machine::AnyMachine,
@@ -33,6 +38,7 @@ use crate::{
         state::StateMachine,
         types::{Membership, Types},
     },
+    rollback::VoteGuard,
     settings::{Origin, Settings},
     status::Status,
 };
@@ -44,7 +50,16 @@ pub(crate) struct Core {
     pub disk: Arc<dyn Disk>,
     pub levels: Arc<Levels>,
     pub raft: Raft,
+    pub log: Log,
     pub caller: Caller,
+    pub clock: Arc<Clock>,
+    pub log_millis: Arc<AtomicU64>,
+    pub vote_guard: Arc<VoteGuard>,
+    pub progress: Mutex<Progress>,
+    /// The members that were found at other addresses than their recorded ones.
+    pub moved: Mutex<BTreeMap<NodeId, String>>,
+    /// Whether this node, if it has no cluster, joins the first that invites it.
+    pub takes_invitations: AtomicBool,
     pub audits: Arc<Audits>,
     pub metrics: Metrics,
     pub applied_bytes: Arc<AtomicU64>,
@@ -77,6 +92,8 @@ fn raft_config(settings: &Settings) -> Result<Config, Fault> {
         // openraft counts entries, and ours differ a millionfold in size. Housekeeping compacts by bytes.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
+        // A follower may come back from an older copy of its disk. `rollback` says why that is safe to allow.
+        allow_log_reversion: Some(true),
         backoff: "20ms 40ms ...200ms".to_owned(),
         ..Config::default()
     };
@@ -113,17 +130,22 @@ impl Core {
 
         let audits = state.audits.clone();
         let applied_bytes = state.applied_bytes.clone();
-        let caller = Caller::new(host.clone(), identity.clone(), levels.clone());
+        let log_millis = state.log_millis.clone();
+        let clock = Arc::new(Clock::new(host.clone(), identity.node));
+        let vote_guard = Arc::<VoteGuard>::default();
+        vote_guard.learn(log.committed());
+        let caller = Caller::new(host.clone(), identity.clone(), levels.clone(), clock.clone());
         let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
         let network = Network {
             caller: caller.clone(),
             status: status.subscribe(),
+            vote_guard: vote_guard.clone(),
             sending_snapshot: Arc::new(()),
             full_followers: Arc::default(),
         };
         let full_followers = network.full_followers.clone();
         let sending_snapshot = Arc::downgrade(&network.sending_snapshot);
-        let raft = Raft::new(identity.node, config, network, log, state).await;
+        let raft = Raft::new(identity.node, config, network, log.clone(), state).await;
         Ok(Self {
             raft: raft.map_err(|error| disk.fault().unwrap_or_else(|| Fault::Storage(error.to_string())))?,
             usage: Mutex::new(disk.usage()),
@@ -135,6 +157,13 @@ impl Core {
             changing_members: tokio::sync::Mutex::new(()),
             open: AtomicBool::new(false),
             leader_heard: Mutex::new(None),
+            progress: Mutex::new(Progress::new()),
+            moved: Mutex::default(),
+            takes_invitations: matches!(settings.origin, Origin::Learner).into(),
+            log,
+            clock,
+            log_millis,
+            vote_guard,
             host,
             settings,
             identity,
@@ -160,6 +189,19 @@ impl Core {
 
     pub fn open(&self) {
         self.open.store(true, Ordering::Release);
+    }
+
+    /// Stops the node before Raft can overwrite the committed entries that its leader lacks.
+    pub fn fail_diverged(&self) -> Fault {
+        self.open.store(false, Ordering::Release);
+        let fault = Fault::Diverged(self.disk.place());
+        self.fail(fault.clone());
+        fault
+    }
+
+    /// How far the log's time is ahead of the cluster's clock, in milliseconds.
+    pub fn time_ahead_ms(&self) -> u64 {
+        self.log_millis.load(Ordering::Relaxed).saturating_sub(self.clock.now())
     }
 
     pub fn is_open(&self) -> bool {

@@ -34,6 +34,13 @@ pub enum Fault {
          then run `shardwright member replace {0} NEW_ID=HOST:PORT`"
     )]
     Wiped(NodeId),
+    #[error(
+        "{0} holds committed writes that the cluster's leader lacks, so other nodes were started from older copies of \
+         their directories. This node has stopped to keep those writes. To go on from them, stop every node and run \
+         `shardwright restore {0} --data-dir NEW`; what the others have taken since is then lost. To give them up \
+         instead, use `shardwright member replace`"
+    )]
+    Diverged(String),
 }
 
 impl From<io::Error> for Fault {

@@ -7,7 +7,7 @@
 //! A cluster starts at the highest feature level that all its founders know. That level is in the hash too, so founders
 //! that disagree about it never take each other for members.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
@@ -16,16 +16,21 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::{NodeId, core::Core, error::Fault, level::Level, pb, raft::codec::peers, settings::Origin};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-const WARNING_INTERVAL: Duration = Duration::from_secs(5);
+const FIRST_WARNING: Duration = Duration::from_secs(1);
+const WARNING_INTERVAL: Duration = Duration::from_secs(30);
 
 /// Returns once the node has a cluster, or is waiting to be invited into one.
 pub(crate) async fn form(core: &Core) -> Result<(), Fault> {
     let Core { identity, settings, .. } = core;
     if identity.cluster() == 0 {
         let founders = match &settings.origin {
-            Origin::Learner => return Ok(()),
+            Origin::Learner => None,
             Origin::Alone => meet(core, &BTreeMap::from([(identity.node, settings.address.clone())])).await?,
             Origin::Founders(founders) => meet(core, founders).await?,
+        };
+        let Some(founders) = founders else {
+            core.takes_invitations.store(true, Relaxed);
+            return Ok(());
         };
         core.levels.raise_format(founding_level(&founders))?;
         identity.bind(cluster_id(&founders), founders)?;
@@ -56,7 +61,8 @@ pub(crate) fn founding_level(founders: &[pb::Member]) -> Level {
     Level::new(founders.first().map_or(0, |founder| founder.founding_level))
 }
 
-async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::Member>, Fault> {
+/// Gives the founders, or `None` if this node is to wait until it is added.
+async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Option<Vec<pb::Member>>, Fault> {
     let me = core.identity.get();
     if !wanted.contains_key(&me.node) {
         return Err(Fault::Mismatch(format!(
@@ -64,7 +70,7 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
             me.node
         )));
     }
-    let mut warn_at = Instant::now() + WARNING_INTERVAL;
+    let mut warn_at = Instant::now() + FIRST_WARNING;
     loop {
         let others = wanted.iter().filter(|&(&id, _)| id != me.node);
         let greet =
@@ -81,8 +87,21 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
                     disks.insert(id, disk);
                     level = level.min(max_level);
                 }
-                Meeting::Formed(founders) => return Ok(founders),
+                Meeting::Formed(founders) => return Ok(Some(founders)),
+                Meeting::KnewAnotherDisk | Meeting::FormedWithoutMe if core.settings.join_if_formed => {
+                    tracing::warn!(
+                        "this node is empty, and its cluster has formed already. To add it, run `shardwright member remove \
+                         {0}` if that is listed, and then `shardwright member add {0}={1}`, with --group for a store",
+                        me.node,
+                        core.settings.address
+                    );
+                    return Ok(None);
+                }
                 Meeting::KnewAnotherDisk => return Err(Fault::Wiped(me.node)),
+                Meeting::FormedWithoutMe => missing.push(format!(
+                    "node {id} at {}: it belongs to a cluster that this node is no part of",
+                    wanted[&id]
+                )),
                 Meeting::Mismatch(why) => missing.push(format!("node {id} at {}: {why}", wanted[&id])),
             }
         }
@@ -93,14 +112,14 @@ async fn meet(core: &Core, wanted: &BTreeMap<NodeId, String>) -> Result<Vec<pb::
                 disk,
                 founding_level: level.to_field(),
             };
-            return Ok(disks.into_iter().map(member).collect());
+            return Ok(Some(disks.into_iter().map(member).collect()));
         }
         if Instant::now() >= warn_at {
             tracing::warn!(
                 "the cluster forms once all founders have met; waiting for {}",
                 missing.join("; ")
             );
-            warn_at += WARNING_INTERVAL * 6;
+            warn_at += WARNING_INTERVAL;
         }
         sleep(RETRY_INTERVAL).await;
     }
@@ -110,6 +129,7 @@ enum Meeting {
     Founder { disk: u64, max_level: Level },
     Formed(Vec<pb::Member>),
     KnewAnotherDisk,
+    FormedWithoutMe,
     Mismatch(String),
 }
 
@@ -129,7 +149,7 @@ fn classify(
     } else if known.any(|member| member.id == me.node) {
         Meeting::KnewAnotherDisk
     } else if other.cluster != 0 {
-        Meeting::Mismatch("it belongs to a cluster that this node is no part of".to_owned())
+        Meeting::FormedWithoutMe
     } else if !met.bootstrap.iter().eq(wanted.keys()) {
         Meeting::Mismatch(format!("its --bootstrap lists the nodes {:?}", met.bootstrap))
     } else if other.seed != me.seed {

@@ -1,15 +1,21 @@
-//! A node's housekeeping: publishes its status, watches its disk, and notices when Raft or the disk has failed.
+//! A node's housekeeping: sets its clock, publishes its status, watches its disk, and notices when Raft or the disk has failed.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use openraft::{Instant as _, RaftMetrics, ServerState, async_runtime::WatchReceiver};
 use shardwright_host::blocking;
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    clock::MAX_SKEW_MS,
     compactor::Compactor,
     core::Core,
-    raft::types::Types,
+    health::Backlog,
+    level::Level,
+    raft::types::{LogId, Types},
     status::{Member, Status},
 };
 
@@ -21,6 +27,8 @@ pub(crate) async fn run(core: Arc<Core>) {
     let mut next_disk_check = Instant::now();
     loop {
         let metrics = core.raft_metrics();
+        // First, so that a new leader has the right time before it is known to lead.
+        set_clock(&core, &metrics);
         publish(&core, &metrics);
         if let Err(stopped) = &metrics.running_state {
             return core.fail_storage(stopped);
@@ -31,6 +39,7 @@ pub(crate) async fn run(core: Arc<Core>) {
         if Instant::now() >= next_disk_check {
             next_disk_check = Instant::now() + DISK_CHECK_INTERVAL;
             check_disk(&core, &metrics, compactor.is_idle());
+            core.log.save_notes();
         }
         compactor.step(&core, &metrics).await;
         // A new leader is not in touch with a quorum until its first replies come, and nothing signals those.
@@ -45,6 +54,32 @@ pub(crate) async fn run(core: Arc<Core>) {
             () = sleep(pause) => {}
         }
     }
+}
+
+fn set_clock(core: &Core, metrics: &RaftMetrics<Types>) {
+    if core.levels.format() < Level::TWO {
+        core.clock.follow_own();
+    } else if metrics.state == ServerState::Leader {
+        let voters: Vec<_> = metrics.membership_config.voter_ids().collect();
+        core.clock.follow_majority(&voters, core.log_millis.load(Relaxed));
+    }
+    let skew_ms = core.clock.skew_of(metrics.id).unwrap_or(0);
+    let seconds_before = core.metrics.clock_skew_seconds.set(skew_ms as f64 / 1000.0);
+    if skew_ms.unsigned_abs() > MAX_SKEW_MS && seconds_before.abs() * 1000.0 <= MAX_SKEW_MS as f64 {
+        tracing::warn!(skew_ms, "this node's clock differs from the cluster's, and is not used");
+    }
+    core.metrics.time_ahead_seconds.set(core.time_ahead_ms() as f64 / 1000.0);
+}
+
+/// Tells whether the node is caught up.
+fn note_progress(core: &Core, metrics: &RaftMetrics<Types>, in_touch: bool) -> bool {
+    let index = |id: Option<LogId>| id.map_or(0, |id| id.index);
+    let applied = index(metrics.last_applied);
+    core.vote_guard.learn(metrics.local_committed);
+    let committed = core.vote_guard.committed().filter(|_| in_touch);
+    let mut progress = core.progress.lock();
+    progress.observe(core.log.backlog(), Backlog { done: applied, wanted: index(metrics.local_committed) });
+    progress.compare(applied, committed.map(|id| id.index))
 }
 
 fn check_disk(core: &Core, metrics: &RaftMetrics<Types>, is_idle: bool) {
@@ -77,13 +112,18 @@ fn publish(core: &Core, metrics: &RaftMetrics<Types>) {
         metrics.current_leader != Some(metrics.id) && core.hears_leader()
     };
     let voter = |id| membership.voter_ids().any(|voter| voter == id);
-    let members =
-        membership.nodes().map(|(&id, peer)| Member { id, address: peer.address.clone(), voter: voter(id) });
+    let moved = core.moved.lock().clone();
+    let members = membership.nodes().map(|(&id, peer)| Member {
+        id,
+        address: moved.get(&id).unwrap_or(&peer.address).clone(),
+        voter: voter(id),
+    });
     let status = Status {
         id: metrics.id,
         cluster: core.identity.cluster(),
         term: metrics.current_term,
         leader: metrics.current_leader.filter(|_| in_touch && metrics.running_state.is_ok()),
+        is_caught_up: note_progress(core, metrics, in_touch),
         members: members.collect(),
     };
 

@@ -9,15 +9,18 @@
 //!
 //! This is the only crate that names openraft, raft-engine or lsm-tree. None of their types is stored or sent.
 
+mod addresses;
 pub mod api;
 mod audit;
 pub mod backup;
 mod barrier;
+mod clock;
 mod compactor;
 mod core;
 pub mod disk;
 mod error;
 mod formation;
+mod health;
 mod housekeeping;
 mod identity;
 mod level;
@@ -31,6 +34,7 @@ mod raft;
 mod ranges;
 mod readers;
 mod replica;
+mod rollback;
 mod rows;
 mod settings;
 mod status;
@@ -38,9 +42,10 @@ pub mod transcript;
 mod txn;
 mod upgrade;
 
+pub use clock::MAX_SKEW_MS;
 pub use error::{DiskFull, Fault, MemberError, NotLeader, WriteError};
 pub use level::{Command, Level, LevelTooLow, RELEASE};
-pub use machine::{Machine, Stamp};
+pub use machine::{ClockReset, Machine, Stamp};
 pub use membership::{MemberChange, MemberReport};
 pub use node::Node;
 pub use peer::PROTOCOL;

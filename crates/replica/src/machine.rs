@@ -25,6 +25,24 @@ pub trait Machine: Send + Sync + 'static {
 
     /// Shows readers the commands applied since the last call. Their replies are sent after this returns.
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp);
+
+    /// Corrects the times that it has stored, because an operator has set the log's time back. Level 2.
+    fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset);
+}
+
+/// The log's time before and after a reset, in Unix milliseconds.
+#[derive(Debug, Clone, Copy)]
+pub struct ClockReset {
+    pub from: u64,
+    pub to: u64,
+}
+
+impl ClockReset {
+    /// What a stored time becomes. A deadline keeps the time that it had left, and a past moment stays in the past. Zero
+    /// stays zero.
+    pub fn shift(self, time: u64) -> u64 {
+        time.min(self.to + time.saturating_sub(self.from))
+    }
 }
 
 /// Where a command stands in the log.
@@ -34,7 +52,7 @@ pub struct Stamp {
     pub index: u64,
     /// The term of the leader that proposed it.
     pub term: u64,
-    /// The leader's wall clock, held back from ever decreasing along the log.
+    /// The log's time: the cluster's clock, held back from ever decreasing along the log.
     pub unix_millis: u64,
 }
 
@@ -46,6 +64,7 @@ pub(crate) trait AnyMachine: Send + Sync {
     fn load(&mut self, view: &View) -> io::Result<()>;
     fn apply_all(&mut self, txn: &mut Txn, stamp: Stamp, commands: Vec<Bytes>) -> io::Result<Replies>;
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp);
+    fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset);
 }
 
 impl<M: Machine> AnyMachine for M {
@@ -60,5 +79,9 @@ impl<M: Machine> AnyMachine for M {
 
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {
         Machine::publish(self, view, changes, stamp);
+    }
+
+    fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset) {
+        Machine::reset_clock(self, txn, reset);
     }
 }

@@ -53,6 +53,8 @@ pub struct MemberReport {
     pub reachable: bool,
     /// How many log entries it lacks.
     pub lag: u64,
+    /// How far its wall clock is ahead of the cluster's, if that is known.
+    pub clock_skew_ms: Option<i64>,
 }
 
 fn stored_through(metrics: &RaftMetrics<Types>, node: NodeId) -> Option<u64> {
@@ -73,6 +75,7 @@ pub(crate) fn report(core: &Core) -> Vec<MemberReport> {
             .last_log_index
             .unwrap_or(0)
             .saturating_sub(stored_through(&metrics, member.id).unwrap_or(0)),
+        clock_skew_ms: core.clock.skew_of(member.id),
         member,
     };
     members.into_iter().filter(|_| metrics.state == ServerState::Leader).map(report).collect()
@@ -269,8 +272,8 @@ pub(crate) async fn transfer_to_best_voter(core: &Core) -> Result<(), MemberErro
     }
 }
 
-/// What a leader puts right unasked: a change of voters that its predecessor left half done, and its own address
-/// when it is the only member.
+/// What a leader puts right unasked: a change of voters that its predecessor left half done, the addresses of members
+/// that it has found elsewhere, and its own address when it is the only member.
 pub(crate) async fn repair(core: Arc<Core>) {
     loop {
         sleep(core.settings.silence_limit()).await;
@@ -280,8 +283,17 @@ pub(crate) async fn repair(core: Arc<Core>) {
         let membership = core.membership();
         let me = membership.get_node(&core.identity.node).cloned().unwrap_or_default();
         let address = core.settings.address.clone();
+        let moved = |(&id, peer): (&NodeId, &Peer)| {
+            let address = core.moved.lock().get(&id).cloned().filter(|address| *address != peer.address)?;
+            Some((id, Peer { address, ..peer.clone() }))
+        };
+        let moved: BTreeMap<_, _> = membership.nodes().filter_map(moved).collect();
         let change = match &membership.get_joint_config()[..] {
             [_, goal] => ChangeMembers::ReplaceAllVoters(goal.clone()),
+            _ if !moved.is_empty() => {
+                tracing::info!(nodes = ?moved.keys(), "recording the new addresses that --bootstrap lists");
+                ChangeMembers::SetNodes(moved)
+            }
             _ if membership.nodes().count() == 1 && me.address != address => {
                 ChangeMembers::SetNodes(BTreeMap::from([(core.identity.node, Peer { address, ..me })]))
             }

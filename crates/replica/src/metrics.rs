@@ -1,13 +1,17 @@
 //! A replica's Prometheus metrics.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use prometheus_client::{
     metrics::{
-        counter::Counter,
-        gauge::Gauge,
+        counter::{ConstCounter, Counter},
+        gauge::{ConstGauge, Gauge},
         histogram::{Histogram, exponential_buckets},
     },
     registry::{Registry, Unit},
 };
+
+use shardwright_host::vitals;
 
 use crate::disk::Usage;
 
@@ -19,6 +23,8 @@ pub(crate) struct Metrics {
     pub term: Gauge,
     pub applied_index: Gauge,
     pub unreachable_members: Gauge,
+    pub clock_skew_seconds: Gauge<f64, AtomicU64>,
+    pub time_ahead_seconds: Gauge<f64, AtomicU64>,
     pub commands: Counter,
     pub snapshots_installed: Counter,
     pub commit_seconds: Histogram,
@@ -35,6 +41,8 @@ impl Default for Metrics {
             term: Gauge::default(),
             applied_index: Gauge::default(),
             unreachable_members: Gauge::default(),
+            clock_skew_seconds: Gauge::default(),
+            time_ahead_seconds: Gauge::default(),
             commands: Counter::default(),
             snapshots_installed: Counter::default(),
             commit_seconds: latency(),
@@ -47,6 +55,21 @@ impl Metrics {
     pub fn register(&self, registry: &mut Registry) {
         let Self { commands, snapshots_installed, commit_seconds, fsync_seconds, .. } = self.clone();
         self.disk.register(registry.sub_registry_with_prefix("disk"));
+        register_vitals(registry);
+        for (name, help, gauge) in [
+            (
+                "clock_skew_seconds",
+                "How far this node's clock is ahead of the cluster's",
+                &self.clock_skew_seconds,
+            ),
+            (
+                "time_ahead_seconds",
+                "How far the log's time is ahead of the cluster's clock",
+                &self.time_ahead_seconds,
+            ),
+        ] {
+            registry.register(name, help, gauge.clone());
+        }
         let raft = registry.sub_registry_with_prefix("raft");
         for (name, help, gauge) in [
             ("has_leader", "1 while this node is in touch with a leader", &self.has_leader),
@@ -70,6 +93,33 @@ impl Metrics {
             "From appending to the log to its sync",
             Unit::Seconds,
             fsync_seconds,
+        );
+    }
+}
+
+fn register_vitals(registry: &mut Registry) {
+    let counter = |count: &AtomicU64| ConstCounter::new(count.load(Relaxed));
+    let gauge = |value: &AtomicU64| ConstGauge::new(value.load(Relaxed) as i64);
+    registry.register(
+        "log_lines_lost",
+        "Log lines that could not be written",
+        counter(&vitals::LOST_LOG_LINES),
+    );
+    registry.register(
+        "connections_refused",
+        "Connections that came while their port was full",
+        counter(&vitals::REFUSED_CONNECTIONS),
+    );
+    registry.register(
+        "reloads_failing",
+        "Of TLS and the tokens, how many have files that cannot be used",
+        gauge(&vitals::FAILING_RELOADS),
+    );
+    if vitals::CERTIFICATE_EXPIRY.load(Relaxed) > 0 {
+        registry.register(
+            "tls_certificate_expiry_timestamp_seconds",
+            "When this node's certificate expires",
+            gauge(&vitals::CERTIFICATE_EXPIRY),
         );
     }
 }

@@ -11,15 +11,16 @@ use shardwright_host::{Bug, PeerService, Task, blocking};
 use tokio::sync::watch;
 
 use crate::{
-    NodeId,
+    NodeId, addresses,
     backup::Export,
-    barrier::Barrier,
+    barrier::{Applied, Barrier},
+    clock::MAX_SKEW_MS,
     core::Core,
     error::{DiskFull, Fault, MemberError, NotLeader, WriteError},
     formation, housekeeping,
     level::{Level, LevelTooLow, RELEASE},
     membership::{self, MemberChange, MemberReport},
-    pb::{reply::Answer, request::Call},
+    pb::{self, reply::Answer, request::Call},
     peer::{
         caller::CALL_TIMEOUT,
         inbound::{AUDIT_WAIT, Inbound},
@@ -40,8 +41,9 @@ pub struct Node {
     core: Arc<Core>,
     inbound: Arc<Inbound>,
     barrier: Barrier,
+    leadership_barrier: Barrier,
     readers: Readers,
-    tasks: [Task; 3],
+    tasks: [Task; 4],
 }
 
 impl Node {
@@ -49,15 +51,22 @@ impl Node {
         let host = &core.host;
         let forming = core.clone();
         let tasks = [
-            host.task(
-                async move { formation::form(&forming).await.unwrap_or_else(|fault| forming.fail(fault)) },
-            ),
+host.task(async move {
+                let Core { vote_guard, caller, identity, raft, .. } = &*forming;
+                let members = raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
+                let members = members.await.unwrap_or_default();
+                let identity = identity.get();
+                let ((), formed) = tokio::join!(biased; vote_guard.ask(caller, &identity, &members), formation::form(&forming));
+                formed.unwrap_or_else(|fault| forming.fail(fault));
+            }),
+            host.task(addresses::look_for_members(core.clone())),
             host.task(housekeeping::run(core.clone())),
             host.task(membership::repair(core.clone())),
         ];
         Self {
             inbound: Arc::new(Inbound::new(core.clone())),
-            barrier: Barrier::start(core.clone()),
+            barrier: Barrier::start(core.clone(), Applied::Everything),
+            leadership_barrier: Barrier::start(core.clone(), Applied::EarlierTerms),
             readers: Readers::default(),
             tasks,
             core,
@@ -84,6 +93,60 @@ impl Node {
             return Ok(self.status().term);
         }
         self.barrier.pass().await
+    }
+
+    /// The same proof, without waiting for writes of this term to be applied, which can take long.
+    pub async fn confirm_leadership(&self) -> Result<u64, NotLeader> {
+        self.leadership_barrier.pass().await
+    }
+
+    /// The cluster's clock, in Unix milliseconds. Use it wherever a wrong wall clock could do harm.
+    pub fn now(&self) -> u64 {
+        self.core.clock.now()
+    }
+
+    /// How far the log's time is ahead of the cluster's clock. It stands still until the clock reaches it.
+    pub fn time_ahead_ms(&self) -> u64 {
+        self.core.time_ahead_ms()
+    }
+
+    /// Sets the log's time to the cluster's clock, even if that takes it back.
+    pub async fn reset_clock(&self) -> Result<(), MemberError> {
+        let to_error = |error| match error {
+            WriteError::NotLeader => MemberError::NotLeader,
+            WriteError::LevelTooLow(_) => MemberError::Refused(error.to_string()),
+            error => MemberError::Unfinished(error.to_string()),
+        };
+        self.barrier().await.map_err(|NotLeader| MemberError::NotLeader)?;
+        self.require_level(Level::TWO).await.map_err(to_error)?;
+        let voters: Vec<_> = self.core.membership().voter_ids().collect();
+        let agrees =
+            |id: &&NodeId| self.core.clock.skew_of(**id).is_some_and(|it| it.unsigned_abs() <= MAX_SKEW_MS);
+        if 2 * voters.iter().filter(agrees).count() <= voters.len() {
+            return Err(MemberError::Refused(
+                "the clocks of most nodes disagree, or were set less than a minute ago; put them right, wait a minute \
+                 and try again"
+                    .to_owned(),
+            ));
+        }
+        let reset = proposer::stamped(&self.core, pb::Batch { reset_clock: true, ..Default::default() });
+        proposer::commit(&self.core, reset).await.map(drop).map_err(to_error)
+    }
+
+    /// Fails, with the reason, if the node is stuck in a way that other nodes cannot cause.
+    pub fn check_health(&self) -> Result<(), &'static str> {
+        if self.core.fault.borrow().is_some() {
+            return Err("it has failed, and is stopping");
+        }
+        self.core.progress.lock().check()
+    }
+
+    /// Fails, with the reason, unless the node is healthy, in touch with a leader, and caught up with it.
+    pub fn check_ready(&self) -> Result<(), &'static str> {
+        self.check_health()?;
+        let status = self.status();
+        status.leader.ok_or("no leader")?;
+        status.is_caught_up.then_some(()).ok_or("catching up")
     }
 
     /// Runs a client's read of `view` on a thread where it holds up no other. `read` may be called more than once, and
@@ -156,7 +219,8 @@ impl Node {
 
     /// Has every member hash its state at one log index. Gives that index, and each one's hash or why it has none.
     pub async fn audit(&self) -> Result<(u64, BTreeMap<NodeId, Result<u64, String>>), WriteError> {
-        let (index, _) = proposer::commit(&self.core, proposer::batch(&self.core, Vec::new(), true)).await?;
+        let audit = proposer::stamped(&self.core, pb::Batch { audit: true, ..Default::default() });
+        let (index, _) = proposer::commit(&self.core, audit).await?;
         let membership = self.core.membership();
         let hashes =
             membership.nodes().map(|(&id, peer)| async move { (id, self.hash_of(id, peer, index).await) });
@@ -182,6 +246,8 @@ impl Node {
             gauge(self.level()),
         );
         registry.register("max_feature_level", "The highest that its binary knows", gauge(self.max_level()));
+        let healthy = ConstGauge::new(i64::from(self.check_health().is_ok()));
+        registry.register("healthy", "1 while /healthz passes", healthy);
         registry.register("build", "The release that this node runs", Info::new([("release", RELEASE)]));
     }
 

@@ -101,7 +101,7 @@ async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
     let (commands, waiters): (Vec<_>, Vec<_>) =
         entry.into_iter().map(|p| (p.command, (p.waiter, p.budget))).unzip();
     core.metrics.commands.inc_by(commands.len() as u64);
-    let committed = commit(core, batch(core, commands, false)).await;
+    let committed = commit(core, stamped(core, pb::Batch { commands, ..Default::default() })).await;
     let mut replies = committed.and_then(|(_, replies)| match replies.map(|it| it.downcast::<Vec<R>>()) {
         Some(Ok(replies)) => Ok(replies.into_iter()),
         _ => Err(WriteError::Unknown),
@@ -113,9 +113,9 @@ async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
     }
 }
 
-/// Stamps `commands` with this node's clock.
-pub(crate) fn batch(core: &Core, commands: Vec<Bytes>, audit: bool) -> Payload {
-    Payload::Batch(pb::Batch { unix_millis: core.host.unix_millis(), commands, audit }.encode_to_vec().into())
+/// Stamps `batch` with the cluster's clock.
+pub(crate) fn stamped(core: &Core, batch: pb::Batch) -> Payload {
+    Payload::Batch(pb::Batch { unix_millis: core.clock.now(), ..batch }.encode_to_vec().into())
 }
 
 /// Runs one entry through Raft. Gives its index and, for a batch, its replies.

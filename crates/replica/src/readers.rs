@@ -77,7 +77,7 @@ impl Readers {
             read = same_read;
         }
         let turn = self.long_reads.clone().acquire_owned().await;
-        Ok(spawn_blocking(move || (read(view), turn)).await?.0?)
+        spawn_blocking(move || (read(view), turn)).await?.0
     }
 
     fn enqueue(&self, read: Box<dyn FnOnce() + Send>) {

@@ -13,6 +13,8 @@ pub struct Settings {
     /// Where other nodes reach this one.
     pub address: String,
     pub origin: Origin,
+    /// An empty founder that finds the others in a cluster without it waits to be added, as a learner does.
+    pub join_if_formed: bool,
     /// Followers elect a new leader after 9 to 12 of these pass in silence.
     pub heartbeat: Duration,
     /// The log is compacted each time it grows by this much, and keeps up to twice this for slow followers.
@@ -21,7 +23,8 @@ pub struct Settings {
     pub max_level: Level,
 }
 
-/// How a node with an empty directory comes by a cluster. A node that has one ignores this.
+/// How a node with an empty directory comes by a cluster. A node that has one uses this only to find
+/// members that have moved.
 #[derive(Debug, Clone)]
 pub enum Origin {
     /// It is the only founder.

@@ -11,6 +11,8 @@ pub struct Status {
     pub term: u64,
     /// The leader, while this node hears from it; or this node, while it hears from a quorum.
     pub leader: Option<NodeId>,
+    /// Whether this node has applied all that was committed a few seconds ago.
+    pub is_caught_up: bool,
     pub members: Vec<Member>,
 }
 

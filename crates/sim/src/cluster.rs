@@ -65,6 +65,9 @@ pub struct Machine {
     pub settings: Settings,
     pub process: Arc<Process>,
     pub group: String,
+    accepts_rollback: bool,
+    /// How far its wall clock is ahead when a process starts.
+    clock_offset_ms: i64,
     server: Option<Arc<Server>>,
 }
 
@@ -180,6 +183,7 @@ impl Cluster {
             id: Some(id),
             address,
             origin,
+            join_if_formed: false,
             heartbeat,
             log_bytes: hardware.log_bytes,
             max_level: hardware.max_level,
@@ -187,7 +191,15 @@ impl Cluster {
         let disk = MemoryDisk::default();
         let process = Process::new(&self.world, &name);
         disk.set_latency(hardware.sync_latency);
-        let machine = Machine { disk, settings, process, group: group.to_owned(), server: None };
+        let machine = Machine {
+            disk,
+            settings,
+            process,
+            group: group.to_owned(),
+            accepts_rollback: false,
+            clock_offset_ms: 0,
+            server: None,
+        };
         let old = self.machines.lock().insert(name.clone(), machine);
         old.inspect(|old| old.process.kill());
         self.restart(&name).await;
@@ -232,6 +244,26 @@ impl Cluster {
         machine.server = None;
     }
 
+    /// Cuts the power, and puts back an older copy of the machine's disk. The machine stays down.
+    pub fn roll_back(&self, name: &str, copy: &MemoryDisk) {
+        self.crash(name);
+        self.machine(name).disk.overwrite_with(copy);
+    }
+
+    /// Steps a machine's wall clock, either way. It stays like that across restarts.
+    pub fn step_clock(&self, name: &str, millis: i64) {
+        let mut machines = self.machines.lock();
+        let machine = machines.get_mut(name).unwrap();
+        machine.clock_offset_ms += millis;
+        machine.process.step_clock(millis);
+    }
+
+    /// Restarts a store node with `--accept-rollback`.
+    pub async fn accept_rollback(&self, name: &str) {
+        self.machines.lock().get_mut(name).unwrap().accepts_rollback = true;
+        self.restart(name).await;
+    }
+
     /// Cuts the power, and forgets the machine.
     pub fn scrap(&self, name: &str) {
         self.crash(name);
@@ -243,12 +275,13 @@ impl Cluster {
         self.crash(name);
         let machine = self.machine(name);
         let process = Process::new(&self.world, name);
+        process.step_clock(machine.clock_offset_ms);
         let host = process.host();
         let settings = machine.settings.clone();
         let disk = Arc::new(machine.disk.clone());
         let (server, http, peers) = if machine.group == CONTROLLER {
-            let controller = Controller::start(&host, settings, disk, Vec::new()).await.unwrap();
-            let http = controller.router(None);
+            let controller = Controller::start(&host, settings, disk, Default::default()).await.unwrap();
+            let http = controller.router(Default::default());
             let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
         } else {
@@ -257,9 +290,10 @@ impl Cluster {
                 group: machine.group.parse().unwrap(),
                 redis: format!("{name}:6379"),
                 password: None,
-                tokens: Vec::new(),
+                tokens: Default::default(),
                 migration_rate: self.hardware.lock().migration_rate,
                 max_connections: 1000,
+                accept_rollback: machine.accepts_rollback,
             };
             let store =
                 Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await.unwrap();

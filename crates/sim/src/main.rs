@@ -82,8 +82,8 @@ fn many(cli: &Cli) -> bool {
             let report = storm::run(seed, cli.plant, cli.only);
             let (sum, failed) = &mut *totals.lock();
             *failed += u64::from(!judge(seed, cli, &report));
-            sum.calls = sum.calls + report.calls;
-            sum.versions = sum.versions + report.versions;
+            sum.calls += report.calls;
+            sum.versions += report.versions;
             report
                 .reached
                 .into_iter()

@@ -19,9 +19,6 @@ use tokio::task::AbortHandle;
 
 use crate::{network::Link, world::World};
 
-/// The wall clock when a world begins.
-const EPOCH_MILLIS: i64 = 1_800_000_000_000;
-
 pub struct Process {
     pub name: String,
     world: World,
@@ -85,8 +82,7 @@ impl Process {
 #[async_trait]
 impl Platform for Process {
     fn unix_millis(&self) -> u64 {
-        (EPOCH_MILLIS + self.world.now().as_millis() as i64 + self.clock_offset_ms.load(Ordering::Relaxed))
-            as u64
+        self.world.unix_millis().saturating_add_signed(self.clock_offset_ms.load(Ordering::Relaxed))
     }
 
     fn uptime(&self) -> Duration {

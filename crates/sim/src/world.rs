@@ -20,6 +20,8 @@ use crate::panics;
 
 /// Virtual time after which a scenario counts as stuck.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
+/// The wall clock when a world begins.
+const EPOCH_MILLIS: u64 = 1_800_000_000_000;
 
 /// How badly the network treats each message.
 #[derive(Debug, Clone, Copy, Default)]
@@ -93,6 +95,11 @@ pub fn simulate(seed: u64, scenario: impl AsyncFnOnce(World)) -> u64 {
 impl World {
     pub fn now(&self) -> Duration {
         self.0.started.elapsed()
+    }
+
+    /// What a wall clock that is right reads.
+    pub fn unix_millis(&self) -> u64 {
+        EPOCH_MILLIS + self.now().as_millis() as u64
     }
 
     pub fn pick<T: SampleUniform>(&self, range: impl SampleRange<T>) -> T {

@@ -1,7 +1,8 @@
 //! What a store node answers on its own port, beside other nodes.
 //!
-//! It takes the controller's RPCs for members, upgrades, audits and backups, about its own group. `GetRoutes` gives the epoch at
-//! which the group serves each shard. Only the leader answers those; a follower says `unavailable`, and names it.
+//! It takes the controller's RPCs for members, upgrades, the clock, audits and backups, about its own group. `GetRoutes`
+//! gives the epoch at which the group serves each shard. Only the leader answers those; a follower says `unavailable`,
+//! and names it.
 
 use std::sync::Arc;
 
@@ -23,15 +24,23 @@ use shardwright_replica::{Level, api};
 use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
-use crate::{machine, node::StoreNode, server::RedisServer};
+use crate::{
+    machine,
+    node::{Standing, StoreNode},
+    server::RedisServer,
+};
 
 const MAX_REQUEST_BYTES: usize = 4096;
 
 pub(crate) fn router(node: Arc<StoreNode>, server: Arc<RedisServer>) -> Router {
-    let routes = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready));
+    let routes = Router::new().route("/healthz", get(healthy)).route("/readyz", get(ready));
     let routes = routes.route("/metrics", get(move |state, headers| metrics(state, headers, server.clone())));
     let routes = rpc(routes, false, |node, _: v1::ClusterRequest| async move {
-        let cluster = api::describe(&node.replica);
+        let mut cluster = api::describe(&node.replica);
+        // A shard brings its time along from its last holder.
+        let floor = node.published.latest().state.served().map(|(_, areas)| areas.clock_floor).max();
+        cluster.time_ahead_ms =
+            cluster.time_ahead_ms.max(floor.unwrap_or(0).saturating_sub(node.replica.now()));
         if cluster.leader.is_none_or(|leader| leader == cluster.id) {
             Ok(cluster)
         } else {
@@ -55,6 +64,12 @@ pub(crate) fn router(node: Arc<StoreNode>, server: Arc<RedisServer>) -> Router {
     let routes = rpc(routes, true, |node, _: v1::FinishUpgradeRequest| async move {
         api::finish_upgrade(&node.replica).await
     });
+    let routes =
+        rpc(
+            routes,
+            true,
+            |node, _: v1::ResetClockRequest| async move { api::reset_clock(&node.replica).await },
+        );
     routes.route(BACKUP_PATH, post(backup)).with_state(node)
 }
 
@@ -66,7 +81,7 @@ fn admit(node: &StoreNode, headers: &HeaderMap, need: Need<'_>) -> Result<(), Er
     if headers.contains_key(header::ORIGIN) {
         return Err(Error::new(Code::Forbidden, "requests from web pages are refused"));
     }
-    Caller::authenticate(&node.settings.tokens, headers)?.authorize(need)
+    Caller::authenticate(&node.settings.tokens.get(), headers)?.authorize(need)
 }
 
 fn rpc<R: Rpc, F>(
@@ -115,13 +130,22 @@ async fn backup(State(node): State<Arc<StoreNode>>, request: Request) -> Respons
         .into_response()
 }
 
-async fn ready(State(node): State<Arc<StoreNode>>) -> (StatusCode, &'static str) {
-    match (node.replica.status().leader, node.published.latest().state.meta.binding) {
-        _ if node.closing.is_cancelled() => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
-        (None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no leader\n"),
-        (_, None) => (StatusCode::SERVICE_UNAVAILABLE, "not registered with the controller\n"),
-        _ => (StatusCode::OK, "ok\n"),
-    }
+async fn healthy(State(node): State<Arc<StoreNode>>) -> impl IntoResponse {
+    api::probe(node.replica.check_health())
+}
+
+async fn ready(State(node): State<Arc<StoreNode>>) -> impl IntoResponse {
+    let own = match (node.standing.read().clone(), node.published.latest().state.meta.binding) {
+        (Standing::RolledBack(_), _) => Err("its data is from an older copy of its disk"),
+        (_, None) => Err("not registered with the controller"),
+        (Standing::Unchecked, _) => Err("starting"),
+        (Standing::Current, _) => Ok(()),
+    };
+    api::probe(if node.closing.is_cancelled() {
+        Err("stopping")
+    } else {
+        node.replica.check_ready().and(own)
+    })
 }
 
 async fn metrics(
@@ -142,6 +166,11 @@ async fn metrics(
         ("keys", "Keys in the shards that this group serves", keys),
         ("data_bytes", "Their size, with their values", bytes),
         ("shards", "Shards that this group serves", snapshot.state.served().count() as u64),
+        (
+            "rolled_back",
+            "1 while its data is known to be an older copy",
+            node.standing.read().evidence().is_some().into(),
+        ),
         ("connections", "Redis clients that are connected", server.clients.connections() as u64),
     ] {
         store.register(name, help, ConstGauge::new(value as i64));

@@ -2,10 +2,10 @@
 
 use std::{io, pin::pin, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use shardwright_host::{Host, Secret};
 use shardwright_placement::Name;
-use shardwright_proto::access::Token;
+use shardwright_proto::access::Tokens;
 use shardwright_replica::{Replica, WriteError};
 use tokio::{
     sync::watch,
@@ -35,10 +35,29 @@ pub struct StoreSettings {
     pub redis: String,
     pub password: Option<Secret>,
     /// For the node's own port: metrics, and changes of members.
-    pub tokens: Vec<Token>,
+    pub tokens: Tokens,
     /// The bytes a second that this group may copy in.
     pub migration_rate: Option<u64>,
     pub max_connections: usize,
+    /// Serve even if the data turns out to be from an older copy of the group's disks.
+    pub accept_rollback: bool,
+}
+
+/// Whether the group's data is as new as the controller knows it to be.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Standing {
+    /// The node has only just started, and serves nothing yet.
+    Unchecked,
+    /// Nothing says otherwise.
+    Current,
+    /// It is from an older copy of the disks, as this sentence shows. The group serves nothing.
+    RolledBack(String),
+}
+
+impl Standing {
+    pub fn evidence(&self) -> Option<&str> {
+        if let Self::RolledBack(evidence) = self { Some(evidence) } else { None }
+    }
 }
 
 pub(crate) struct StoreNode {
@@ -46,6 +65,7 @@ pub(crate) struct StoreNode {
     pub replica: Replica<StoreMachine>,
     pub published: Arc<Published>,
     pub settings: StoreSettings,
+    pub standing: RwLock<Standing>,
     /// The group's latest report, while this node leads.
     pub report: watch::Sender<Option<pb::Report>>,
     /// Cancelled when the node is about to stop.
@@ -84,14 +104,14 @@ impl StoreNode {
     /// A linearizable read. Gives `None` if this node cannot prove that it leads.
     ///
     /// Only the log's time decides whether a key has expired, and that time stands still while nobody writes. So `look`
-    /// also gets this node's clock, and gives `None` if it meets a key that has expired by that clock alone. The node
-    /// then logs its clock's time and looks again. The key stays expired from then on, whatever any clock says later.
+    /// also gets the cluster's clock, and gives `None` if it meets a key that has expired by that clock alone. The node
+    /// then logs that clock's time and looks again. The key stays expired from then on, whatever any clock says later.
     pub async fn read<T, F>(&self, look: impl Fn(Arc<Snapshot>, u64) -> F) -> Option<T>
     where
         F: Future<Output = io::Result<Option<T>>>,
     {
         self.replica.barrier().await.ok()?;
-        if let Some(found) = self.or_fail(look(self.published.latest(), self.host.unix_millis()).await)? {
+        if let Some(found) = self.or_fail(look(self.published.latest(), self.replica.now()).await)? {
             return Some(found);
         }
         self.write(Kind::Requests(pb::Requests::default())).await.ok()?;

@@ -18,6 +18,14 @@ impl Report {
 
     /// Only what redirecting needs, which changes rarely.
     pub(crate) fn addresses(&self) -> Self {
-        Self { keys: 0, bytes: 0, copies: Vec::new(), level: 0, full_nodes: Vec::new(), ..self.clone() }
+        Self {
+            keys: 0,
+            bytes: 0,
+            copies: Vec::new(),
+            level: 0,
+            full_nodes: Vec::new(),
+            rolled_back: String::new(),
+            ..self.clone()
+        }
     }
 }

@@ -1,11 +1,15 @@
 //! One running store node.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use shardwright_client::Client;
 use shardwright_host::{
     Host, PeerService, Task,
-    net::{ClientScheduler, Security, Stream, accept},
+    net::{ClientScheduler, Port, Security, Stream},
+    vitals::REFUSED_CONNECTIONS,
 };
 use shardwright_placement::Name;
 use shardwright_replica::{
@@ -14,6 +18,7 @@ use shardwright_replica::{
     disk::Disk,
 };
 use tokio::{
+    io::AsyncWriteExt,
     net::TcpListener,
     sync::watch,
     time::{sleep, timeout},
@@ -24,7 +29,7 @@ use crate::{
     admin,
     group::{Peers, lead},
     machine::{StoreMachine, prepare_restored},
-    node::{StoreNode, StoreSettings},
+    node::{Standing, StoreNode, StoreSettings},
     published::Published,
     server::{RedisServer, serve},
 };
@@ -32,6 +37,7 @@ use crate::{
 /// A fitting size for a store's log: seconds of writes at full speed, so a restarted node needs no snapshot.
 pub const LOG_BYTES: u64 = 64 << 20;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const TOO_MANY_CLIENTS: &[u8] = b"-ERR max number of clients reached\r\n";
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The purpose that a store node's [`Settings`] must have. Directories and backups store it, so it never changes.
@@ -74,6 +80,7 @@ impl Store {
             replica,
             published,
             settings,
+            standing: Standing::Unchecked.into(),
             report,
             closing,
             last_client_write: None.into(),
@@ -117,17 +124,26 @@ impl Store {
     pub async fn listen(self: Arc<Self>, listener: TcpListener, security: Security, stop: CancellationToken) {
         let connections = TaskTracker::new();
         let scheduler = ClientScheduler::for_current_runtime();
-        while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
+        let mut port = Port::new(listener, self.node.settings.max_connections);
+        while let Some((socket, seat)) = stop.run_until_cancelled(port.accept()).await {
             let server = self.server.clone();
             let security = security.clone();
             let stop = stop.child_token();
+            REFUSED_CONNECTIONS.fetch_add(seat.is_spare().into(), Relaxed);
             connections.spawn(scheduler.clone().run(async move {
-                if let Ok(Ok((stream, _))) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await {
+                let serving = async {
+                    let (mut stream, _) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await??;
+                    if seat.is_spare() {
+                        stream.write_all(TOO_MANY_CLIENTS).await?;
+                        return stream.shutdown().await;
+                    }
                     serve(server, stream, stop).await;
-                }
+                    Ok(())
+                };
+                seat.while_seated(serving).await;
             }));
         }
-        drop(listener);
+        drop(port);
         connections.close();
         timeout(DRAIN_TIMEOUT, connections.wait()).await.ok();
     }

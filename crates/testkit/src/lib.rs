@@ -1,5 +1,6 @@
 //! What tests and benchmarks share. Everything here panics when it cannot do its job.
 
+mod authority;
 mod cluster;
 pub mod history;
 mod process;
@@ -7,6 +8,7 @@ mod redis;
 mod switchboard;
 mod waiting;
 
+pub use authority::Authority;
 pub use cluster::{Cluster, bootstrap};
 pub use process::{Process, free_address};
 pub use redis::{ClusterClient, Connection, Dial, Value, dial_tcp};

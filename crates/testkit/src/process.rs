@@ -85,6 +85,10 @@ impl Process {
         }
     }
 
+    pub fn hang_up(&mut self) {
+        self.signal(Signal::HUP);
+    }
+
     pub fn pause(&mut self) {
         self.signal(Signal::STOP);
     }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod chaos;
+mod chart;
 mod compat;
 mod dashboard;
 mod examples;
@@ -61,6 +62,9 @@ enum Task {
     Upgrade,
     /// Delete 640 MB in each way that there is, and wait for the disk to be freed
     Reclaim,
+    /// Have an API server accept the Helm chart, and run its pods as processes. Needs Linux, helm, kubectl, kube-apiserver,
+    /// etcd and promtool
+    Chart,
     /// Run the two examples. Needs Python
     Examples,
     /// Drive the dashboard in a headless browser. Needs chromium and playwright-core
@@ -111,6 +115,7 @@ async fn main() -> Result<()> {
         Task::Clients => compat::clients(&binary).await,
         Task::Upgrade => upgrade::run(&built).await,
         Task::Reclaim => reclaim::run(&binary).await,
+        Task::Chart => chart::run(&built).await,
         Task::Examples => examples::run(&built).await,
         Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,
         Task::Overload => overload::run(&binary).await,

@@ -62,8 +62,7 @@ pub async fn run(binary: &Path) -> Result<()> {
         println!("{deletion:?}: from {} MiB to under 128 MiB in {:.0?}", before >> 20, deleted.elapsed());
         Ok(())
     };
-    let cases =
-        try_join_all([Flushall, Del, Expiry, HandOff, Compact].map(|deletion| case(deletion))).await?;
+    let cases = try_join_all([Flushall, Del, Expiry, HandOff, Compact].map(case)).await?;
     println!("reclaim: {} passed, 0 failed", cases.len());
     Ok(())
 }

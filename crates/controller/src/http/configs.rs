@@ -1,14 +1,14 @@
 //! Routes that change and read a map's configs.
 
 use axum::response::Response;
-use futures::StreamExt;
 use serde::Deserialize;
 use shardwright_proto::{FromWire, model::*, v1};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{
     bodies::*,
-    extract::{Api, Body, NoParams, Path, Query, Refused, Reply, data, events},
+    events::{event, events},
+    extract::{Api, Body, NoParams, Path, Query, Refused, Reply},
 };
 use crate::service;
 
@@ -99,10 +99,9 @@ pub(super) async fn watch(
     let request =
         v1::WatchRequest { map, after: api.last_event_id.or(params.after), generation: params.generation };
     let versions = service::watch_configs(&api.service, &api.caller, request).await?;
-    Ok(events(
-        versions
-            .map(|event| Event::from_wire(event?).map(|event| data(&event).id(event.version.to_string()))),
-    ))
+    Ok(events(api.service, versions, |version| {
+        Event::from_wire(version).map(|it| event(&it, &format!("id: {}\n", it.version)))
+    }))
 }
 
 #[derive(Deserialize, IntoParams)]

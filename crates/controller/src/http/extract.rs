@@ -1,24 +1,25 @@
 //! Turns HTTP requests into the service's requests, and its results into responses. Every failure is sent as the API's
 //! JSON error.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{marker::PhantomData, sync::Arc};
 
 use axum::{
     Json,
-    extract::{FromRequest, FromRequestParts, Request},
-    response::{
-        IntoResponse, Response, Sse,
-        sse::{Event, KeepAlive},
-    },
+    extract::{FromRequest, FromRequestParts, RawPathParams, Request},
+    response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures::{Stream, StreamExt};
 use http::{StatusCode, header, request::Parts};
 use serde::{Serialize, de::DeserializeOwned};
 use shardwright_host::offload_if_large;
-use shardwright_proto::{Code, Error, FromWire, access::Caller, v1::RequestId};
+use shardwright_proto::{
+    Code, Error, FromWire,
+    access::{Caller, Need},
+    v1::RequestId,
+};
 use utoipa::ToSchema;
 
+use super::json_size;
 use crate::service::{Handle, Service};
 
 /// Error messages are cut to this length, because they may quote a request that is megabytes long.
@@ -30,7 +31,7 @@ pub(crate) struct Refused(pub Error);
 /// What every failure's body is.
 #[derive(Serialize, ToSchema)]
 pub(super) struct ErrorBody {
-    error: Error,
+    pub error: Error,
 }
 
 impl From<Error> for Refused {
@@ -49,7 +50,16 @@ impl IntoResponse for Refused {
     }
 }
 
-pub(super) type Reply<T> = Result<Json<T>, Refused>;
+/// A `T` as JSON.
+pub(super) struct Encoded<T>(Response, PhantomData<T>);
+
+impl<T> IntoResponse for Encoded<T> {
+    fn into_response(self) -> Response {
+        self.0
+    }
+}
+
+pub(super) type Reply<T> = Result<Encoded<T>, Refused>;
 
 fn invalid(what: &str, cause: impl ToString) -> Refused {
     let cause: String = cause.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
@@ -71,10 +81,19 @@ impl FromRequestParts<Arc<Service>> for Api {
     type Rejection = Refused;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self, Refused> {
-        let caller = parts
+        let caller: Caller = parts
             .extensions
             .remove()
             .ok_or_else(|| Error::new(Code::Unauthenticated, "the caller is not known"))?;
+        // Before the body is parsed, so that another team's map is refused whatever is sent.
+        for (_, map) in RawPathParams::from_request_parts(parts, service)
+            .await
+            .iter()
+            .flatten()
+            .filter(|it| it.0 == "map")
+        {
+            caller.authorize(Need::Read(map))?;
+        }
         let text =
             |name| parts.headers.get(name).map(|value| value.to_str().map_err(|cause| invalid(name, cause)));
         let request =
@@ -85,11 +104,12 @@ impl FromRequestParts<Arc<Service>> for Api {
 }
 
 impl Api {
-    pub async fn call<R: Handle, T: FromWire<R::Reply>>(self, mut request: R) -> Reply<T> {
+    pub async fn call<R: Handle, T: FromWire<R::Reply> + Serialize>(self, mut request: R) -> Reply<T> {
         if let Some(id) = request.request_id() {
             *id = self.request;
         }
-        Ok(Json(T::from_wire(self.service.call(&self.caller, request).await?)?))
+        let encode = |reply| Ok(Encoded(Json(T::from_wire(reply)?).into_response(), PhantomData));
+        Ok(self.service.call_and_encode(&self.caller, request, encode).await?)
     }
 }
 
@@ -102,6 +122,7 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Body<T> {
     async fn from_request(request: Request, state: &S) -> Result<Self, Refused> {
         let bytes = Bytes::from_request(request, state).await.map_err(|cause| invalid("the body", cause))?;
         let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        offload_if_large(json.len(), || json_size::check(json))?;
         let parsed = offload_if_large(json.len(), || {
             Json::from_bytes(if json.trim_ascii().is_empty() { b"{}" } else { json })
         });
@@ -131,18 +152,6 @@ macro_rules! from_parts {
 from_parts! {
     Path: "the path",
     Query: "the query",
-}
-
-/// Server-sent events. A failure is the last event, of type `error`.
-pub(super) fn events(stream: impl Stream<Item = Result<Event, Error>> + Send + 'static) -> Response {
-    let last = |error| data(&ErrorBody { error }).event("error");
-    Sse::new(stream.map(move |event| Ok::<_, Infallible>(event.unwrap_or_else(last))))
-        .keep_alive(KeepAlive::new())
-        .into_response()
-}
-
-pub(super) fn data(value: &impl Serialize) -> Event {
-    Event::default().json_data(value).expect("the API's types are all valid as JSON")
 }
 
 #[derive(serde::Deserialize)]

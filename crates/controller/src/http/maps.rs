@@ -1,7 +1,6 @@
 //! Routes for maps, for where their shards are, and for the controller's nodes.
 
 use axum::response::Response;
-use futures::StreamExt;
 use serde::Deserialize;
 use shardwright_placement::Name;
 use shardwright_proto::{
@@ -11,7 +10,10 @@ use shardwright_proto::{
 };
 use utoipa::{IntoParams, ToSchema};
 
-use super::extract::{Api, Body, NoBody, NoParams, Path, Query, Refused, Reply, data, events};
+use super::{
+    events::{event, events},
+    extract::{Api, Body, NoBody, NoParams, Path, Query, Refused, Reply},
+};
 use crate::service;
 
 /// Declares request bodies that include the map's settings. It is a macro because serde cannot flatten a struct into
@@ -65,7 +67,7 @@ pub(super) async fn create_map(api: Api, _: NoParams, Body(body): Body<NewMap>) 
     .await
 }
 
-/// List the maps.
+/// List the maps that the token may read.
 #[utoipa::path(get, path = "/v1/maps", responses((status = 200, body = MapList)))]
 pub(super) async fn list_maps(api: Api, _: NoParams) -> Reply<MapList> {
     api.call(v1::ListMapsRequest {}).await
@@ -115,11 +117,11 @@ pub(super) async fn watch_routes(
     _: NoParams,
 ) -> Result<Response, Refused> {
     let routes = service::watch_routes(&api.service, &api.caller, v1::RoutesRequest { map }).await?;
-    Ok(events(routes.map(|event| match event?.kind {
-        Some(Kind::Routes(routes)) => Ok(data(&Routes::from_wire(routes)?)),
-        Some(Kind::Changes(changes)) => Ok(data(&RouteChanges::from_wire(changes)?)),
+    Ok(events(api.service, routes, |next| match next.kind {
+        Some(Kind::Routes(routes)) => Ok(event(&Routes::from_wire(routes)?, "")),
+        Some(Kind::Changes(changes)) => Ok(event(&RouteChanges::from_wire(changes)?, "")),
         None => Err(Error::invalid("an event is empty")),
-    })))
+    }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -143,6 +145,12 @@ pub(super) async fn locate(
 #[utoipa::path(get, path = "/v1/cluster", responses((status = 200, body = Cluster)))]
 pub(super) async fn cluster(api: Api, _: NoParams) -> Reply<Cluster> {
     api.call(v1::ClusterRequest {}).await
+}
+
+/// Set the controller's time back to what its nodes' clocks say, after wrong clocks have taken it into the future.
+#[utoipa::path(post, path = "/v1/cluster/reset-clock", responses((status = 200, body = Cluster)))]
+pub(super) async fn reset_clock(api: Api, _: NoParams, _: NoBody) -> Reply<Cluster> {
+    api.call(v1::ResetClockRequest {}).await
 }
 
 /// Read the controller's feature level, and the release that each of its nodes runs.

@@ -4,7 +4,9 @@
 mod bodies;
 mod configs;
 mod dashboard;
+mod events;
 mod extract;
+mod json_size;
 mod maps;
 mod router;
 mod workers;

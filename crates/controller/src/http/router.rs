@@ -11,7 +11,7 @@ use axum::{
 use http::{Method, StatusCode, header};
 use serde_json::{Value, json};
 use shardwright_proto::{Error, access::Need};
-use shardwright_replica::api::METRICS_TYPE;
+use shardwright_replica::api::{METRICS_TYPE, probe};
 use utoipa::{OpenApi, Path, openapi::HttpMethod};
 
 use super::{
@@ -57,7 +57,7 @@ routes! {
         create_map: __path_create_map, list_maps: __path_list_maps, get_map: __path_get_map,
         update_map: __path_update_map, delete_map: __path_delete_map, status: __path_status,
         routes: __path_routes, watch_routes: __path_watch_routes, locate: __path_locate, cluster: __path_cluster,
-        upgrade_status: __path_upgrade_status, finish_upgrade: __path_finish_upgrade
+        upgrade_status: __path_upgrade_status, finish_upgrade: __path_finish_upgrade, reset_clock: __path_reset_clock
     }
     workers {
         attach: __path_attach, renew: __path_renew, orders: __path_orders, all_orders: __path_all_orders,
@@ -73,8 +73,11 @@ pub(crate) fn api(service: Arc<Service>) -> Router {
 /// The routes that need none.
 pub(crate) fn open(service: Arc<Service>) -> Router {
     Router::new()
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", get(ready))
+        .route(
+            "/healthz",
+            get(async |State(service): State<Arc<Service>>| probe(service.node().check_health())),
+        )
+        .route("/readyz", get(async |State(service): State<Arc<Service>>| probe(service.check_ready())))
         .route("/openapi.json", get(async || Json(document())))
         .with_state(service)
         .merge(dashboard::routes())
@@ -83,14 +86,6 @@ pub(crate) fn open(service: Arc<Service>) -> Router {
 async fn wrong_method(method: Method) -> impl IntoResponse {
     let error = Error::invalid(format!("this route does not take {method}"));
     (StatusCode::METHOD_NOT_ALLOWED, Refused(error.with_help("GET /openapi.json lists the routes")))
-}
-
-async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, &'static str) {
-    if service.is_ready() {
-        (StatusCode::OK, "ok\n")
-    } else {
-        (StatusCode::SERVICE_UNAVAILABLE, "no leader\n")
-    }
 }
 
 async fn metrics(api: Api) -> Result<impl IntoResponse, Refused> {

@@ -155,6 +155,21 @@ impl Ledger {
         }
     }
 
+    /// Replaces every stored time, after a reset of the log's clock.
+    pub fn shift_times(&mut self, shift: impl Fn(u64) -> u64) {
+        let has_times = |entry: &Entry| entry.orders().next().is_some() || entry.failure.is_some();
+        let shards: Vec<_> =
+            self.entries().filter(|(_, entry)| has_times(entry)).map(|(shard, _)| shard).collect();
+        for shard in shards {
+            self.update(shard, |entry| {
+                let of_handoff = entry.handoff.iter_mut().flat_map(|it| [&mut it.since, &mut it.deadline]);
+                let of_drops = entry.pending_drops.iter_mut().map(|pending| &mut pending.since);
+                let of_failure = entry.failure.iter_mut().map(|failure| &mut failure.retry_at);
+                of_handoff.chain(of_drops).chain(of_failure).for_each(|time| *time = shift(*time));
+            });
+        }
+    }
+
     /// Changes what is recorded of a group, adding the group if need be.
     pub fn update_group(&mut self, group: &Name, change: impl FnOnce(&mut stored::GroupRecord)) {
         let group_state = self.groups.entry(group.clone()).or_default();

@@ -11,7 +11,7 @@ use shardwright_proto::{
     Error,
     stored::{self, operation::Kind},
 };
-use shardwright_replica::{Changes, Level, Machine, Rows, Stamp, Txn, View, decode};
+use shardwright_replica::{Changes, ClockReset, Level, Machine, Rows, Stamp, Txn, View, decode};
 
 use super::{
     command::Command,
@@ -77,6 +77,18 @@ impl Machine for ControllerMachine {
             txn.put(keys::META, self.state.meta.encode_to_vec());
         }
         Ok(reply)
+    }
+
+    fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset) {
+        let stamp = Stamp { unix_millis: reset.to, ..Stamp::default() };
+        let mut executor = Executor { state: &mut self.state, txn, stamp, actor: "", nonce: 0 };
+        for map in executor.state.maps.values().cloned().collect::<Vec<_>>() {
+            let mut edit = executor.edit_from(map);
+            edit.map.no_grants_until = reset.shift(edit.map.no_grants_until);
+            blocking(|| edit.map.ledger.shift_times(|time| reset.shift(time)));
+            executor.save(edit);
+        }
+        txn.put(keys::META, self.state.meta.encode_to_vec());
     }
 
     fn publish(&mut self, view: &View, _: &Changes, stamp: Stamp) {

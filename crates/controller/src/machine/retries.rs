@@ -62,7 +62,8 @@ pub(super) fn record(txn: &mut Txn, id: &RequestId, operation: &[u8], now: u64, 
 /// Counts a client's first record, and schedules its expiry.
 pub(super) fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now: u64) {
     txn.put(keys::retry_expiry(now + KEEP_MS, id.client.as_bytes()), Vec::new());
-    if meta.retry_records == 0 {
+    // After a reset of the clock, the older records expire later than this one.
+    if meta.retry_records == 0 || meta.next_retry_expiry > now + KEEP_MS {
         meta.next_retry_expiry = now + KEEP_MS;
     }
     meta.retry_records += 1;

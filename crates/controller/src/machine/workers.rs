@@ -110,8 +110,8 @@ impl Executor<'_> {
             // An acquire at epoch 0 answers no order. It is how a script claims a shard after a restore.
             if let (Some(group), 0, Step::Acquire) = (&sender, epoch, step) {
                 let wins = map.ledger.group(group).is_some() && map.ledger.claim(group, *shard, clock.next());
-                accepted = accepted + u32::from(wins);
-                claimed = claimed || wins;
+                accepted += u32::from(wins);
+                claimed |= wins;
                 continue;
             }
             let addressee = map.ledger.addressee(*shard, *epoch, step);

@@ -1,4 +1,4 @@
-//! Requests about the controller's own Raft cluster: members, upgrades, audits and backups.
+//! Requests about the controller's own Raft cluster: members, upgrades, the clock, audits and backups.
 
 use futures::Stream;
 use shardwright_proto::{
@@ -20,7 +20,7 @@ fn not_leader_or(error: Error) -> Failure {
 
 impl Handle for ClusterRequest {
     fn need(&self) -> Need<'_> {
-        Need::AnyToken
+        Need::ReadCluster
     }
 
     /// With no leader, a node answers from its own view, because that is when an operator most needs an answer.
@@ -55,7 +55,7 @@ impl Handle for UpgradeStatusRequest {
     const NEEDS_LEADER: bool = false;
 
     fn need(&self) -> Need<'_> {
-        Need::AnyToken
+        Need::ReadCluster
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Upgrade> {
@@ -73,6 +73,16 @@ impl Handle for FinishUpgradeRequest {
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Upgrade> {
         api::finish_upgrade(service.node()).await.map_err(not_leader_or)
+    }
+}
+
+impl Handle for ResetClockRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Admin
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
+        api::reset_clock(service.node()).await.map_err(not_leader_or)
     }
 }
 

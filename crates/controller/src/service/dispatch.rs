@@ -6,14 +6,21 @@ use std::time::Duration;
 
 use shardwright_proto::{
     Error, Rpc,
-    access::{Caller, Need, Token},
+    access::{Caller, Need, Tokens},
 };
 use shardwright_replica::Node;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    forward::Forwarder, leases::Leases, metrics::Metrics, replicated::ReplicatedState, watch::WatchLimit,
+    admission::{Admission, Cost, PerMap, Turn},
+    feed::Feed,
+    forward::Forwarder,
+    leases::Leases,
+    metrics::Metrics,
+    redact,
+    replicated::ReplicatedState,
+    watch::WatchLimit,
 };
 use crate::failure::{Failure, Result};
 
@@ -28,6 +35,10 @@ pub(crate) trait Handle: Rpc {
 
     /// What the caller's token must allow.
     fn need(&self) -> Need<'_>;
+
+    fn cost(&self) -> Cost {
+        Cost::Constant
+    }
 
     /// The answer, if any node can give it.
     fn answer_anywhere(&self, _: &Service) -> Option<Result<Self::Reply>> {
@@ -46,23 +57,27 @@ pub(crate) trait Handle: Rpc {
 /// The parts of a controller node that requests use.
 pub(crate) struct Service {
     pub state: ReplicatedState,
-    pub tokens: Vec<Token>,
+    pub tokens: Tokens,
     pub metrics: Metrics,
     /// Cancelled when the node is about to stop.
     pub closing: CancellationToken,
+    pub admission: Admission,
+    pub(super) feeds: PerMap<Feed>,
     pub(super) leases: Leases,
     pub(super) watch_limit: WatchLimit,
     forwarder: Forwarder,
 }
 
 impl Service {
-    pub fn new(state: ReplicatedState, tokens: Vec<Token>) -> Self {
+    pub fn new(state: ReplicatedState, tokens: Tokens) -> Self {
         Self {
             forwarder: Forwarder::new(state.host.clone()),
             state,
             tokens,
             metrics: Metrics::default(),
             closing: CancellationToken::new(),
+            admission: Admission::default(),
+            feeds: PerMap::default(),
             leases: Leases::default(),
             watch_limit: WatchLimit::default(),
         }
@@ -72,19 +87,56 @@ impl Service {
         &self.state.replica
     }
 
-    pub fn is_ready(&self) -> bool {
-        self.node().status().leader.is_some() && !self.closing.is_cancelled()
+    pub fn check_ready(&self) -> std::result::Result<(), &'static str> {
+        if self.closing.is_cancelled() { Err("stopping") } else { self.node().check_ready() }
     }
 
     pub async fn call<R: Handle>(&self, caller: &Caller, request: R) -> std::result::Result<R::Reply, Error> {
-        let answer = R::amend(self, self.route(caller, request).await);
-        let result = answer.map_err(|failure| self.state.to_error(failure));
+        self.call_and_encode(caller, request, Ok).await
+    }
+
+    /// Runs `encode` within the request's turn, because it can cost more than the answer.
+    pub async fn call_and_encode<R: Handle, T>(
+        &self,
+        caller: &Caller,
+        request: R,
+        encode: impl FnOnce(R::Reply) -> std::result::Result<T, Error>,
+    ) -> std::result::Result<T, Error> {
+        let result = async {
+            caller.authorize(request.need())?;
+            let turn = self.admit(request.need().map(), request.cost(), request.encoded_len()).await?;
+            let answer = R::amend(self, self.route(caller, request).await);
+            let reply = answer.map_err(|failure| self.error_for(caller, failure))?;
+            turn.run(|| encode(reply))
+        };
+        let result = result.await;
         self.metrics.count_request(R::PATH, result.as_ref().err());
         result
     }
 
+    pub(super) async fn admit(
+        &self,
+        map: Option<&str>,
+        cost: Cost,
+        bytes: usize,
+    ) -> std::result::Result<Turn, Error> {
+        let admitting = {
+            let snapshot = self.state.local();
+            self.admission.admit(
+                map.and_then(|name| snapshot.state.maps.get(name)).map(|map| &**map),
+                cost,
+                bytes,
+            )
+        };
+        admitting.await
+    }
+
+    pub(super) fn error_for(&self, caller: &Caller, failure: Failure) -> Error {
+        let error = self.state.to_error(failure);
+        if caller.may_read_all() { error } else { redact::without_other_maps(error) }
+    }
+
     async fn route<R: Handle>(&self, caller: &Caller, request: R) -> Result<R::Reply> {
-        caller.authorize(request.need())?;
         if let Some(answer) = request.answer_anywhere(self) {
             return answer;
         }

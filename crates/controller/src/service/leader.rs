@@ -50,7 +50,7 @@ async fn lead_one_term(service: &Service) -> Result<()> {
         }
 
         let state = &snapshot.state;
-        let now = service.state.host.unix_millis().max(snapshot.unix_millis);
+        let now = service.node().now().max(snapshot.unix_millis);
         let timer_is_due =
             state.maps.values().filter_map(|map| map.ledger.next_timer()).any(|time| time <= now);
         if timer_is_due || state.meta.garbage_start < state.meta.garbage_end {

@@ -49,7 +49,7 @@ impl Metrics {
         let oldest = gauges("handoff_oldest_seconds", "The age of the oldest such order, by step");
 
         let snapshot = state.local();
-        let now = state.host.unix_millis();
+        let now = state.replica.now();
         let leads = state.replica.status().is_leader();
         for map in snapshot.state.maps.values().filter(|_| leads) {
             // Names hold nothing that a label would have to escape.

@@ -1,21 +1,27 @@
 //! Answers each API request. gRPC and HTTP both call this one implementation.
 
+mod admission;
 mod cluster;
 mod dispatch;
+mod feed;
 mod forward;
 mod leader;
 mod leases;
 mod metrics;
 mod reads;
+mod redact;
 mod replicated;
 mod routes;
 mod status;
+mod validate;
 mod watch;
 mod workers;
 mod writes;
 
+pub(crate) use admission::{FREE_BYTES, overloaded};
 pub(crate) use cluster::backup;
 pub(crate) use dispatch::{Handle, Service};
+pub(crate) use feed::SharedEvent;
 pub(crate) use leader::lead;
 pub(crate) use replicated::ReplicatedState;
 pub(crate) use watch::{watch_configs, watch_routes};

@@ -9,7 +9,10 @@ use shardwright_proto::{
     v1::*,
 };
 
-use super::dispatch::{Handle, Service};
+use super::{
+    admission::Cost,
+    dispatch::{Handle, Service},
+};
 use crate::{
     failure::Result,
     machine::{self, Snapshot, history},
@@ -36,6 +39,10 @@ fn packed(snapshot: &Snapshot, map: &machine::Map, version: u64) -> Result<Confi
 impl Handle for QueryRequest {
     fn need(&self) -> Need<'_> {
         Need::Read(&self.map)
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::WholeMap
     }
 
     /// A version never changes, so any node that has it may give it.
@@ -67,6 +74,10 @@ impl Handle for DiffRequest {
         Need::Read(&self.map)
     }
 
+    fn cost(&self) -> Cost {
+        Cost::WholeMap
+    }
+
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Difference> {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
@@ -93,6 +104,10 @@ fn narrow(event: &mut Event, shard: u32) -> bool {
 impl Handle for HistoryRequest {
     fn need(&self) -> Need<'_> {
         Need::Read(&self.map)
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::WholeMap
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<HistoryPage> {
@@ -134,12 +149,12 @@ impl Handle for GetMapRequest {
 
 impl Handle for ListMapsRequest {
     fn need(&self) -> Need<'_> {
-        Need::ReadAll
+        Need::AnyToken
     }
 
-    async fn answer(&self, service: &Service, _: &Caller) -> Result<MapList> {
-        Ok(MapList {
-            maps: service.state.read().await?.state.maps.values().map(|map| map.info.clone()).collect(),
-        })
+    async fn answer(&self, service: &Service, caller: &Caller) -> Result<MapList> {
+        let snapshot = service.state.read().await?;
+        let readable = snapshot.state.maps.values().filter(|map| caller.may_read(&map.name));
+        Ok(MapList { maps: readable.map(|map| map.info.clone()).collect() })
     }
 }

@@ -11,6 +11,7 @@ use shardwright_proto::{
 };
 
 use super::{
+    admission::Cost,
     dispatch::{Handle, Service},
     reads::offload_if_large,
 };
@@ -89,6 +90,10 @@ pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
 impl Handle for v1::RoutesRequest {
     fn need(&self) -> Need<'_> {
         Need::Read(&self.map)
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::WholeMap
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Routes> {

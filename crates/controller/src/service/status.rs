@@ -11,6 +11,7 @@ use shardwright_proto::{
 };
 
 use super::{
+    admission::Cost,
     dispatch::{Handle, Service},
     leases::Leases,
     reads::offload_if_large,
@@ -29,10 +30,14 @@ impl Handle for v1::StatusRequest {
         Need::Read(&self.map)
     }
 
+    fn cost(&self) -> Cost {
+        Cost::WholeMap
+    }
+
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Status> {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
-        let now = service.state.host.unix_millis().max(snapshot.unix_millis);
+        let now = service.node().now().max(snapshot.unix_millis);
         let status = offload_if_large(map, || status(map, &service.leases, now));
         Ok(v1::Status { feature_level: service.node().level().number(), ..status })
     }
@@ -158,6 +163,12 @@ fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
     }
 }
 
+/// What a group's report says of a rollback of its data, if anything.
+fn rollback_evidence(report: &str) -> Option<String> {
+    let report: serde_json::Value = serde_json::from_str(report).ok()?;
+    report["rolled_back"].as_str().filter(|evidence| !evidence.is_empty()).map(str::to_owned)
+}
+
 /// Sums up the map's state in one sentence.
 fn verdict(map: &Map, status: &v1::Status) -> String {
     let shards = map.info.shards;
@@ -167,6 +178,13 @@ fn verdict(map: &Map, status: &v1::Status) -> String {
     let stranded: u32 = down.iter().map(|group| group.held).sum();
     let unassigned = map.config.targets().filter(Option::is_none).count();
     let progress = format!("{left} of {shards} shards are not settled");
+    let rolled_back = |group: &v1::GroupStatus| Some((group.name.clone(), rollback_evidence(&group.report)?));
+    if let Some((group, evidence)) = status.groups.iter().find_map(rolled_back) {
+        return format!(
+            "Broken: {group} was rolled back to an older copy of its data, and serves nothing: {evidence}. Put its newest \
+             data back, or restart it with --accept-rollback."
+        );
+    }
     if !down.is_empty() {
         let names = some_of(down.iter().map(|group| &group.name));
         let held = if stranded > 0 { format!(", with {stranded} shards") } else { String::new() };

@@ -20,7 +20,13 @@ use tokio::{
     time::{Duration, sleep},
 };
 
-use super::{dispatch::Service, reads::offload_if_large, routes};
+use super::{
+    admission::Cost,
+    dispatch::Service,
+    feed::{Feed, SharedEvent},
+    reads::offload_if_large,
+    routes,
+};
 use crate::{
     failure::{Failure, Result},
     machine::{Map, Snapshot, Topic, history},
@@ -51,6 +57,8 @@ impl WatchLimit {
 /// Follows one generation of one map on this node.
 struct Watcher {
     service: Arc<Service>,
+    caller: Caller,
+    feed: Arc<Feed>,
     /// The map as the leader had it when the watch began.
     start: v1::Map,
     changes: watch::Receiver<()>,
@@ -67,28 +75,26 @@ impl Watcher {
             _slot: service.watch_limit.take_slot()?,
             changes: service.state.published.subscribe(Topic::Map(Name::new(&start.name)?)),
             status: service.node().watch_status(),
+            feed: service.feeds.get_or(start.generation, Feed::default),
+            caller: caller.clone(),
             service: service.clone(),
             caught_up: false,
             start,
         })
     }
 
-    /// Calls `read` now and after each change to the map, until it returns `Some`.
-    async fn next<T>(
-        &mut self,
-        mut read: impl FnMut(&Snapshot, &Arc<Map>) -> Result<Option<T>>,
-    ) -> Result<T> {
+    /// Waits until the map is as `is_wanted` wants it, and gives it with the snapshot that it is in.
+    async fn until(&mut self, is_wanted: impl Fn(&Map) -> bool) -> Result<(Arc<Snapshot>, Arc<Map>)> {
         loop {
             self.changes.mark_unchanged();
             let snapshot = self.service.state.local();
             let map = snapshot.state.map(&self.start.name);
-            let position = |info: &v1::Map| (info.generation, info.revision);
             self.caught_up |= map.as_ref().is_ok_and(|map| position(&map.info) >= position(&self.start));
             if self.caught_up {
-                let map = map?;
+                let map = map?.clone();
                 map.check_generation(Some(self.start.generation))?;
-                if let Some(found) = read(&snapshot, map)? {
-                    return Ok(found);
+                if is_wanted(&map) {
+                    return Ok((snapshot, map));
                 }
             }
             drop(snapshot);
@@ -104,6 +110,65 @@ impl Watcher {
             }
         }
     }
+
+    async fn version(&mut self, version: u64) -> Result<Arc<SharedEvent<v1::Event>>> {
+        let (snapshot, map) = self.until(|map| version <= map.info.version).await?;
+        let build =
+            || Ok((version, offload_if_large(&map, || history::event(&*snapshot.rows, &map, version))?));
+        Ok(self
+            .feed
+            .versions
+            .get_or_build(&self.service, &map, Cost::Exempt, |&it| it == version, build)
+            .await?
+            .1)
+    }
+
+    /// All the routes if none were `seen`, and otherwise their next changes. It also gives the state that those lead to.
+    async fn routes(
+        &mut self,
+        seen: Option<Arc<Map>>,
+    ) -> Result<(Arc<Map>, Arc<SharedEvent<v1::RoutesEvent>>)> {
+        let Some(mut old) = seen else {
+            let (_, map) = self.until(|_| true).await?;
+            let is_recent = |it: &Arc<Map>| position(&it.info) >= position(&self.start);
+            let build = || {
+                // The latest, so that it also serves the watchers that have come during the wait.
+                let latest = self.service.state.local().state.map(&map.name).ok().cloned();
+                let map =
+                    latest.filter(|it| it.info.generation == map.info.generation).unwrap_or(map.clone());
+                let kind = Some(Kind::Routes(routes::all(&map)));
+                Ok((map, v1::RoutesEvent { kind }))
+            };
+            return self
+                .feed
+                .routes
+                .get_or_build(&self.service, &map, Cost::WholeMap, is_recent, build)
+                .await;
+        };
+        loop {
+            let (_, new) = self.until(|map| map.info.revision > old.info.revision).await?;
+            let step = (old.info.revision, new.info.revision);
+            let changes = || offload_if_large(&new, || routes::changes(&old, &new));
+            let build = || Ok((step, v1::RoutesEvent { kind: changes().map(Kind::Changes) }));
+            let (_, event) = self
+                .feed
+                .changes
+                .get_or_build(&self.service, &new, Cost::Exempt, |&it| it == step, build)
+                .await?;
+            if event.message.kind.is_some() {
+                return Ok((new, event));
+            }
+            old = new;
+        }
+    }
+
+    fn to_error(&self, failure: Failure) -> Error {
+        self.service.error_for(&self.caller, failure)
+    }
+}
+
+fn position(map: &v1::Map) -> (u64, u64) {
+    (map.generation, map.revision)
 }
 
 pub(super) type Streamed<T> = std::result::Result<T, Error>;
@@ -113,20 +178,15 @@ pub async fn watch_configs(
     service: &Arc<Service>,
     caller: &Caller,
     request: v1::WatchRequest,
-) -> Streamed<impl Stream<Item = Streamed<v1::Event>> + use<>> {
+) -> Streamed<impl Stream<Item = Streamed<Arc<SharedEvent<v1::Event>>>> + use<>> {
     let mut watcher = Watcher::new(service, caller, request.map).await?;
     let first = request.after.unwrap_or(watcher.start.version).saturating_add(1);
-    let check = |_: &Snapshot, map: &Arc<Map>| {
-        map.check_generation(request.generation)?;
-        Ok(Some(history::check_kept(map, first.min(map.info.version))?))
-    };
-    watcher.next(check).await.map_err(|failure| service.state.to_error(failure))?;
+    let (_, map) = watcher.until(|_| true).await.map_err(|failure| watcher.to_error(failure))?;
+    map.check_generation(request.generation)?;
+    history::check_kept(&map, first.min(map.info.version))?;
 
     Ok(try_unfold((watcher, first), |(mut watcher, version)| async move {
-        let read = |snapshot: &Snapshot, map: &Arc<Map>| {
-            (version <= map.info.version).then(|| history::event(&*snapshot.rows, map, version)).transpose()
-        };
-        let event = watcher.next(read).await.map_err(|failure| watcher.service.state.to_error(failure))?;
+        let event = watcher.version(version).await.map_err(|failure| watcher.to_error(failure))?;
         Ok(Some((event, (watcher, version + 1))))
     }))
 }
@@ -136,16 +196,10 @@ pub async fn watch_routes(
     service: &Arc<Service>,
     caller: &Caller,
     request: v1::RoutesRequest,
-) -> Streamed<impl Stream<Item = Streamed<v1::RoutesEvent>> + use<>> {
+) -> Streamed<impl Stream<Item = Streamed<Arc<SharedEvent<v1::RoutesEvent>>>> + use<>> {
     let watcher = Watcher::new(service, caller, request.map).await?;
-    Ok(try_unfold((watcher, None::<Arc<Map>>), |(mut watcher, mut seen)| async move {
-        let read = |_: &Snapshot, map: &Arc<Map>| {
-            Ok(match seen.replace(map.clone()) {
-                None => Some(Kind::Routes(offload_if_large(map, || routes::all(map)))),
-                Some(old) => routes::changes(&old, map).map(Kind::Changes),
-            })
-        };
-        let kind = watcher.next(read).await.map_err(|failure| watcher.service.state.to_error(failure))?;
-        Ok(Some((v1::RoutesEvent { kind: Some(kind) }, (watcher, seen))))
+    Ok(try_unfold((watcher, None), |(mut watcher, seen)| async move {
+        let (seen, event) = watcher.routes(seen).await.map_err(|failure| watcher.to_error(failure))?;
+        Ok(Some((event, (watcher, Some(seen)))))
     }))
 }

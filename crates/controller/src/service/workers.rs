@@ -15,7 +15,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::dispatch::{Handle, Service};
+use super::{
+    admission::Cost,
+    dispatch::{Handle, Service},
+};
 use crate::{
     failure::{Failure, Result},
     ledger::Order,
@@ -28,6 +31,10 @@ const MAX_WAIT_MS: u64 = 60_000;
 impl Handle for v1::RenewRequest {
     fn need(&self) -> Need<'_> {
         Need::Work(&self.map)
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::Exempt
     }
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
@@ -49,7 +56,11 @@ impl Handle for v1::RenewRequest {
         // lease expire. Only the renewal after the barrier is acknowledged.
         let term = service.node().status().term;
         record_renewal(service, self, &service.state.local().state, term).ok();
-        let (snapshot, term) = service.state.read_in_term().await?;
+        // A renewal need not wait for this term's writes, and another map's may take seconds to apply. The one write that
+        // could end the lease is an expiry, which `Leases` knows of before it is proposed.
+        let term = service.node().confirm_leadership().await?;
+        let snapshot = service.state.local();
+        let snapshot = if snapshot.state.is_ready() { snapshot } else { service.state.read().await? };
         renew(service, self, &snapshot.state, term)
     }
 }
@@ -122,6 +133,10 @@ impl Handle for v1::OrdersRequest {
         Need::Read(&self.map)
     }
 
+    fn cost(&self) -> Cost {
+        if self.group.is_empty() { Cost::WholeMap } else { Cost::Exempt }
+    }
+
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Orders> {
         let deadline = deadline(self.wait_ms);
         let map = service.state.read().await?.state.map(&self.map)?.clone();
@@ -156,6 +171,10 @@ impl Handle for v1::OrdersRequest {
 impl Handle for v1::ReportsRequest {
     fn need(&self) -> Need<'_> {
         Need::Read(&self.map)
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::Exempt
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Reports> {

@@ -1,5 +1,6 @@
 //! The requests that go through the log.
 
+use shardwright_host::offload_if_large;
 use shardwright_proto::{
     Code, Error, Rpc,
     access::{Caller, Need},
@@ -7,11 +8,17 @@ use shardwright_proto::{
     v1::*,
 };
 
-use super::dispatch::{Handle, Service};
-use crate::failure::Result;
+use super::{
+    admission::Cost,
+    dispatch::{Handle, Service},
+    validate,
+};
+use crate::failure::{Failure, Result};
 
 const MAX_CLIENT_ID_BYTES: usize = 256;
 const MAX_REASON_BYTES: usize = 1024;
+/// A larger request is tried on a copy of the state first, so that the log is spared one that would be refused.
+const MAX_UNTRIED_BYTES: usize = 256 << 10;
 
 fn check_length(what: &str, text: &str, limit: usize) -> Result<()> {
     if text.len() <= limit {
@@ -32,15 +39,30 @@ async fn write<R: Rpc>(
     if let Some(id) = &id {
         check_length("a client id or Idempotency-Key", &id.client, MAX_CLIENT_ID_BYTES)?;
     }
-    service.state.propose(&caller.actor, id, kind(request)).await
+    let bytes = request.encoded_len();
+    let operation = kind(request);
+    offload_if_large(bytes, || validate::check(&operation))?;
+    if bytes > MAX_UNTRIED_BYTES {
+        match service.state.dry_run::<()>(operation.clone()).await {
+            // Another refusal may be due to this very request's first attempt, which only the log can tell.
+            Err(Failure::Refused(error))
+                if id.is_some() && ![Code::Invalid, Code::TooLarge].contains(&error.code) => {}
+            tried => tried?,
+        }
+    }
+    service.state.propose(&caller.actor, id, operation).await
 }
 
 macro_rules! logged {
-    ($($request:ty => $kind:ident, |$this:ident| $need:expr;)*) => {$(
+    ($($request:ty => $kind:ident, $need:ident, $cost:expr;)*) => {$(
         impl Handle for $request {
             fn need(&self) -> Need<'_> {
-                let $this = self;
-                $need
+                Need::$need(&self.map)
+            }
+
+            fn cost(&self) -> Cost {
+                let cost: fn(&Self) -> Cost = $cost;
+                cost(self)
             }
 
             async fn answer(&self, service: &Service, caller: &Caller) -> Result<Self::Reply> {
@@ -51,13 +73,13 @@ macro_rules! logged {
 }
 
 logged! {
-    CreateMapRequest => CreateMap, |request| Need::Work(&request.map);
-    UpdateMapRequest => UpdateMap, |_request| Need::Admin;
-    DeleteMapRequest => DeleteMap, |_request| Need::Admin;
-    CompactRequest => Compact, |_request| Need::Admin;
-    AttachRequest => Attach, |request| Need::Work(&request.map);
-    AckRequest => Ack, |request| Need::Work(&request.map);
-    DetachRequest => Detach, |request| Need::Work(&request.map);
+    CreateMapRequest => CreateMap, Work, |request| Cost::Shards(request.shards);
+    UpdateMapRequest => UpdateMap, Operate, |_| Cost::Constant;
+    DeleteMapRequest => DeleteMap, Operate, |_| Cost::Constant;
+    CompactRequest => Compact, Operate, |_| Cost::WholeMap;
+    AttachRequest => Attach, Work, |_| Cost::Constant;
+    AckRequest => Ack, Work, |_| Cost::Constant;
+    DetachRequest => Detach, Work, |_| Cost::Constant;
 }
 
 impl Handle for BatchRequest {
@@ -65,8 +87,13 @@ impl Handle for BatchRequest {
         if self.options.as_ref().is_some_and(|options| options.dry_run) {
             Need::Read(&self.map)
         } else {
-            Need::Admin
+            Need::Operate(&self.map)
         }
+    }
+
+    fn cost(&self) -> Cost {
+        let is_one_move = matches!(&self.changes[..], [Change { kind: Some(change::Kind::Move(_)) }]);
+        if is_one_move { Cost::Constant } else { Cost::WholeMap }
     }
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Outcome> {
@@ -81,7 +108,7 @@ impl Handle for BatchRequest {
 
 impl Handle for AbandonRequest {
     fn need(&self) -> Need<'_> {
-        Need::Admin
+        Need::Operate(&self.map)
     }
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Abandoned> {

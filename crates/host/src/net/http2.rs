@@ -32,7 +32,7 @@ impl Http2 {
         if let Some(sender) = connection.as_ref().filter(|sender| !sender.is_closed()) {
             return Ok(sender.clone());
         }
-        let stream = self.security.connect(&self.address).await?;
+        let stream = self.security.connect_http2(&self.address).await?;
         let (sender, driver) = Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_INTERVAL)

@@ -1,6 +1,11 @@
 //! Serves one port: HTTP and gRPC for clients, and the node-to-node protocol.
 
-use std::{io, pin::pin, sync::Arc, time::Duration};
+use std::{
+    io,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
 use hyper_util::{
@@ -11,18 +16,18 @@ use hyper_util::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tokio_io_timeout::TimeoutWriter;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     peer::{self, Connection},
+    port::{Port, Seat},
     scheduler::ClientScheduler,
     security::{Security, Stream},
 };
-use crate::platform::PeerService;
+use crate::{platform::PeerService, vitals::REFUSED_CONNECTIONS};
 
 /// How long a caller may take to say what it is, or to send a request's headers.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -32,6 +37,8 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_STREAMS_PER_CONNECTION: u32 = 8192;
 const MAX_BUFFER_BYTES: usize = 64 << 10;
+/// Requests that are answered even at the limit on connections, so that a busy node is not taken for a dead one.
+const PROBES: [&[u8]; 2] = [b"GET /healthz ", b"GET /readyz "];
 const TOO_MANY_CONNECTIONS: &str = concat!(
     "HTTP/1.1 429 Too Many Requests\r\nconnection: close\r\ncontent-type: application/json\r\n\r\n",
     r#"{"error":{"code":"overloaded","message":"this node is at its --max-connections; try again later"}}"#
@@ -46,35 +53,24 @@ pub struct Server {
     pub max_connections: usize,
 }
 
-/// The next connection. Waits out errors, such as running out of file descriptors.
-pub async fn accept(listener: &TcpListener) -> TcpStream {
-    loop {
-        match listener.accept().await {
-            Ok((socket, _)) => return socket,
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                sleep(Duration::from_millis(250)).await;
-            }
-        }
-    }
-}
-
 impl Server {
     /// Serves until `stop` is cancelled and the requests in flight have ended.
     pub async fn run(self, listener: TcpListener, stop: CancellationToken) {
-        let clients = Semaphore::new(self.max_connections);
-        let shared = Arc::new((self, clients, ClientScheduler::for_current_runtime()));
+        let mut port = Port::new(listener, self.max_connections);
+        let server = Arc::new(self);
+        let scheduler = ClientScheduler::for_current_runtime();
         let connections = TaskTracker::new();
-        while let Some(socket) = stop.run_until_cancelled(accept(&listener)).await {
-            let shared = shared.clone();
+        while let Some((socket, seat)) = stop.run_until_cancelled(port.accept()).await {
+            let server = server.clone();
+            let scheduler = scheduler.clone();
             let stop = stop.child_token();
             connections.spawn(async move {
-                if let Err(error) = shared.0.serve(socket, &shared.1, &shared.2, &stop).await {
+                if let Err(error) = server.serve(socket, seat, scheduler, stop).await {
                     tracing::debug!(%error, "a connection ended");
                 }
             });
         }
-        drop(listener);
+        drop(port);
         connections.close();
         connections.wait().await;
     }
@@ -82,25 +78,29 @@ impl Server {
     async fn serve(
         &self,
         socket: TcpStream,
-        clients: &Semaphore,
-        scheduler: &ClientScheduler,
-        stop: &CancellationToken,
+        seat: Seat,
+        scheduler: ClientScheduler,
+        stop: CancellationToken,
     ) -> io::Result<()> {
         let opening = stop.run_until_cancelled(timeout(OPENING_TIMEOUT, self.open(socket)));
-        let Some(opened) = opening.await else { return Ok(()) };
+        let Some(opened) = seat.while_seated(opening).await.flatten() else {
+            REFUSED_CONNECTIONS.fetch_add(seat.is_spare().into(), Relaxed);
+            return Ok(());
+        };
         let (mut connection, is_peer) = opened??;
         if is_peer {
+            drop(seat);
             return stop.run_until_cancelled(peer::serve(connection, &*self.peers)).await.unwrap_or(Ok(()));
         }
-        let Ok(_permit) = clients.try_acquire() else {
-            connection.write_all(TOO_MANY_CONNECTIONS.as_bytes()).await?;
-            return connection.shutdown().await;
+        let serving = async {
+            if seat.is_spare() && !PROBES.iter().any(|probe| connection.buffer().starts_with(probe)) {
+                REFUSED_CONNECTIONS.fetch_add(1, Relaxed);
+                connection.write_all(TOO_MANY_CONNECTIONS.as_bytes()).await?;
+                return connection.shutdown().await;
+            }
+            scheduler.clone().run(serve_http(connection, self.http.clone(), scheduler, stop)).await
         };
-
-        scheduler
-            .clone()
-            .run(serve_http(connection, self.http.clone(), scheduler.clone(), stop.clone()))
-            .await
+        seat.while_seated(serving).await.unwrap_or(Ok(()))
     }
 
     /// Also tells whether the caller is a node.

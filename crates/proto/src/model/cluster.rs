@@ -17,6 +17,8 @@ mirror! {
         members: Vec<Member>,
         /// Its feature level. 0 from a node of release 0.1, whose cluster is at level 1.
         level: u32,
+        /// How far its replicated time is ahead of its nodes' clocks. That time stands still until they reach it.
+        time_ahead_ms: u64,
     }
 
     /// How far a cluster is through an upgrade.
@@ -55,6 +57,8 @@ mirror! {
         lag: Option<u64>,
         /// While this is true of any member, the cluster takes nothing that adds data.
         disk_nearly_full: bool,
+        /// How far its clock is ahead of the cluster's. Absent if the leader cannot tell.
+        clock_skew_ms: Option<i64>,
     }
 
     /// Each replica's hash of its state, at one log index.

@@ -56,8 +56,14 @@ impl Directory {
     /// bounds the memory that the state may use.
     pub fn open(path: &Path, log_bytes: u64, cache_bytes: u64) -> Result<Self, Fault> {
         let path = path::absolute(path).map_err(at(path))?;
-        DirBuilder::new().recursive(true).mode(0o700).create(&path).map_err(at(&path))?;
-        let lock = File::create(path.join("lock")).map_err(at(&path))?;
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        let lock = created.and_then(|()| File::create(path.join("lock"))).map_err(|error| match error.kind() {
+            io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => Fault::Mismatch(format!(
+                "cannot write in {}: {error}. Make it writable for this user, or choose another --data-dir",
+                path.display()
+            )),
+            _ => at(&path)(error).into(),
+        })?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => Fault::Locked(path.display().to_string()),
             TryLockError::Error(error) => at(&path)(error).into(),
@@ -90,7 +96,17 @@ impl Directory {
             let place = to.join(part);
             fs::rename(from.join(part), &place).and_then(|()| sync_parent(&place)).map_err(at(&place))?;
         }
-        sync_parent(&path::absolute(to)?)
+        sync_name(&path::absolute(to)?)
+    }
+}
+
+/// Makes a directory's own name durable. A parent that cannot be read or synced, such as a container's root, is not one
+/// in which this process made the directory: that is a mount point.
+fn sync_name(directory: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
+    match sync_parent(directory) {
+        Err(error) if [InvalidInput, PermissionDenied, ReadOnlyFilesystem].contains(&error.kind()) => Ok(()),
+        synced => synced,
     }
 }
 
@@ -108,7 +124,7 @@ fn check_format(directory: &Path) -> Result<Level, Fault> {
                 "{place} holds {name:?} but no format file, so it is not a data directory. Choose another --data-dir"
             )));
         }
-        sync_parent(directory)?;
+        sync_name(directory)?;
         write_format(directory, Level::ONE)?;
         return Ok(Level::ONE);
     };

@@ -120,6 +120,29 @@ impl MemoryDisk {
         }
     }
 
+    /// Another disk, with what this one has synced.
+    pub fn copy(&self) -> Self {
+        let copy = Self::default();
+        copy.overwrite_with(self);
+        copy
+    }
+
+    /// Replaces all that is stored here with what `source` has synced.
+    pub fn overwrite_with(&self, source: &Self) {
+        let Contents { format, identity, log, marks, synced_rows, .. } = &*source.0.lock();
+        let mut contents = self.0.lock();
+        *contents = Contents {
+            format: *format,
+            identity: identity.clone(),
+            log: log.clone(),
+            marks: marks.clone(),
+            rows: synced_rows.clone(),
+            synced_rows: synced_rows.clone(),
+            unsynced_log: VecDeque::new(),
+            ..*contents
+        };
+    }
+
     /// The number of entries in the log.
     pub fn log_len(&self) -> usize {
         self.0.lock().log.len()

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use super::PROTOCOL;
 use crate::{
     NodeId,
+    clock::Clock,
     identity::Identity,
     level::{Level, Levels},
     pb::{self, reply::Answer, request::Call},
@@ -24,6 +25,9 @@ pub(crate) struct Caller {
     pub host: Host,
     identity: Arc<Identity>,
     levels: Arc<Levels>,
+    clock: Arc<Clock>,
+    /// Tells this run of the node from its others.
+    process: u64,
 }
 
 pub(crate) fn unexpected() -> io::Error {
@@ -31,28 +35,40 @@ pub(crate) fn unexpected() -> io::Error {
 }
 
 impl Caller {
-    pub fn new(host: Host, identity: Arc<Identity>, levels: Arc<Levels>) -> Self {
-        Self { host, identity, levels }
+    pub fn new(host: Host, identity: Arc<Identity>, levels: Arc<Levels>, clock: Arc<Clock>) -> Self {
+        Self { process: host.random(), host, identity, levels, clock }
     }
 
     pub async fn call(
         &self,
         node: NodeId,
         peer: &Peer,
-        call: Call,
+        mut call: Call,
         time_limit: Duration,
     ) -> io::Result<Answer> {
         let cluster = self.identity.cluster();
         // Asking a node who it is changes nothing, so any release may answer.
         let is_question = matches!(&call, Call::Hello(hello) if hello.invitation == 0);
-        let format = if is_question { Level::ONE } else { self.levels.format() }.number();
-        let request = pb::Request { format, cluster, node, disk: peer.disk, call: Some(call) };
+        let format = if is_question { Level::ONE } else { self.levels.format() };
+        if let Call::Append(append) = &mut call
+            && format >= Level::TWO
+        {
+            append.unix_millis = self.clock.now();
+            append.process = self.process;
+        }
+        let request =
+            pb::Request { format: format.number(), cluster, node, disk: peer.disk, call: Some(call) };
         let mut encoded = Vec::with_capacity(1 + request.encoded_len());
         encoded.push(PROTOCOL);
         request.encode(&mut encoded)?;
         let time_limit = time_limit + Duration::from_micros(encoded.len() as u64 / 4);
+        let asked = self.host.uptime();
         let reply = timeout(time_limit, self.host.call_peer(&peer.address, encoded.into())).await??;
-        match decode::<pb::Reply>(reply)?.answer.ok_or_else(unexpected)? {
+        let reply: pb::Reply = decode(reply)?;
+        if let Some(clocks) = reply.clocks {
+            self.clock.record(node, clocks, asked);
+        }
+        match reply.answer.ok_or_else(unexpected)? {
             Answer::Refused(reason) => Err(io::Error::other(reason)),
             answer => Ok(answer),
         }

@@ -1,6 +1,11 @@
 //! Answers the other nodes.
 
-use std::{error::Error, io, sync::Arc, time::Duration};
+use std::{
+    error::Error,
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -21,6 +26,7 @@ use crate::{
         state::{Snapshot, SnapshotRows},
         types::Vote,
     },
+    rollback::{append_diverges, snapshot_diverges},
     rows::{checked_rows, decode},
     settings::Origin,
 };
@@ -47,12 +53,19 @@ struct Incoming {
 #[async_trait]
 impl PeerService for Inbound {
     async fn answer(&self, request: Bytes) -> io::Result<Bytes> {
+        let mut clocks = None;
         let answered = match request.first() {
-            Some(&PROTOCOL) => self.core.host.enter(self.dispatch(decode(request.slice(1..))?)).await,
+            Some(&PROTOCOL) => {
+                let request: pb::Request = decode(request.slice(1..))?;
+                let level = Level::new(request.format);
+                let answered = self.core.host.enter(self.dispatch(request)).await;
+                clocks = (answered.is_ok() && level >= Level::TWO).then(|| self.core.clock.report());
+                answered
+            }
             _ => Err(format!("it is a node of the {}", self.core.settings.purpose).into()),
         };
         let answer = answered.unwrap_or_else(|reason| Answer::Refused(reason.to_string()));
-        Ok(pb::Reply { answer: Some(answer) }.encode_to_vec().into())
+        Ok(pb::Reply { answer: Some(answer), clocks }.encode_to_vec().into())
     }
 }
 
@@ -83,6 +96,7 @@ impl Inbound {
             Call::Snapshot(chunk) => self.receive(chunk).await,
             Call::RequestVote(asked) => {
                 let mut rpc = VoteRequest::new(vote(asked.vote), asked.last.map(Into::into));
+                self.core.vote_guard.check(rpc.last_log_id)?;
                 rpc.leadership_transfer = asked.transfer;
                 let cast = if asked.pre_vote { raft.pre_vote(rpc).await? } else { raft.vote(rpc).await? };
                 let vote = Some(cast.vote.into());
@@ -126,7 +140,7 @@ impl Inbound {
         let Core { identity, settings, .. } = &*self.core;
         let is_invited =
             hello.invitation != 0 && request.node == identity.node && hello.purpose == settings.purpose;
-        if is_invited && matches!(settings.origin, Origin::Learner) {
+        if is_invited && self.core.takes_invitations.load(Relaxed) {
             blocking(|| identity.bind(hello.invitation, Vec::new()))?;
             self.core.open();
         }
@@ -135,17 +149,29 @@ impl Inbound {
             _ => Vec::new(),
         };
         let members = pb::Membership::from(&self.core.membership()).members;
+        let level = self.core.levels.applied();
         Ok(Answer::Introduction(pb::Introduction {
             identity: Some(identity.get()),
             bootstrap,
             members,
             release: RELEASE.to_owned(),
             max_level: settings.max_level.number(),
-            level: self.core.levels.applied().number(),
+            level: level.number(),
+            committed: self.core.vote_guard.committed().filter(|_| level >= Level::TWO).map(Into::into),
         }))
     }
 
     async fn append(&self, append: pb::Append) -> Answered {
+        let core = &self.core;
+        if append_diverges(&core.log, &append).inspect_err(|error| core.fail_storage(error))? {
+            return Err(core.fail_diverged().into());
+        }
+        core.vote_guard.learn(append.committed.map(Into::into));
+        let term = append.vote.unwrap_or_default().term;
+        if append.unix_millis != 0 && term >= core.status.borrow().term {
+            core.clock.follow_leader(append.unix_millis);
+            core.log.note_followed(pb::Leadership { term, process: append.process });
+        }
         let rpc = AppendEntriesRequest {
             vote: vote(append.vote),
             prev_log_id: append.previous.map(Into::into),
@@ -173,6 +199,9 @@ impl Inbound {
         let end = chunk.end.take();
         let staged = blocking(|| self.stage(chunk, end.is_some()))?;
         let Some((staging, end)) = staged.zip(end) else { return Ok(Answer::Done(pb::Done {})) };
+        if snapshot_diverges(&self.core.log, &end).inspect_err(|error| self.core.fail_storage(error))? {
+            return Err(self.core.fail_diverged().into());
+        }
         let raised = blocking(|| self.core.levels.raise_format(Level::new(end.level)));
         raised.inspect_err(|error| self.core.fail_storage(error))?;
         let snapshot = Snapshot { meta: end.try_into()?, snapshot: SnapshotRows::Incoming(staging) };

@@ -27,6 +27,7 @@ use crate::{
         state::{Snapshot, SnapshotRows, read_applied},
         types::{Peer, Types, Vote},
     },
+    rollback::VoteGuard,
     rows::{Chunks, View},
     status::Status,
 };
@@ -46,6 +47,7 @@ pub(crate) type FullFollowers = Arc<Mutex<BTreeSet<NodeId>>>;
 pub(crate) struct Network {
     pub caller: Caller,
     pub status: watch::Receiver<Status>,
+    pub vote_guard: Arc<VoteGuard>,
     /// Cloned for as long as a snapshot is being sent, so its count tells whether one is.
     pub sending_snapshot: Arc<()>,
     pub full_followers: FullFollowers,
@@ -54,6 +56,7 @@ pub(crate) struct Network {
 pub(crate) struct Link {
     caller: Caller,
     status: watch::Receiver<Status>,
+    vote_guard: Arc<VoteGuard>,
     sending_snapshot: std::sync::Weak<()>,
     full_followers: FullFollowers,
     node: NodeId,
@@ -68,6 +71,7 @@ impl RaftNetworkFactory<Types> for Network {
         Link {
             caller: self.caller.clone(),
             status: self.status.clone(),
+            vote_guard: self.vote_guard.clone(),
             sending_snapshot,
             full_followers: self.full_followers.clone(),
             node,
@@ -97,6 +101,7 @@ impl Link {
         rpc: VoteRequest<Types>,
         pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.vote_guard.check(rpc.last_log_id).map_err(unreachable)?;
         let vote = Some(rpc.vote.into());
         let last = rpc.last_log_id.map(Into::into);
         let asked = pb::RequestVote { vote, last, pre_vote, transfer: rpc.leadership_transfer };
@@ -156,6 +161,7 @@ impl RaftNetworkV2<Types> for Link {
             previous: rpc.prev_log_id.map(Into::into),
             entries: rpc.entries.iter().map(Into::into).collect(),
             committed: rpc.leader_commit.map(Into::into),
+            ..Default::default()
         };
         let Answer::Appended(appended) = self.call(Call::Append(append)).await? else {
             return Err(unreachable(unexpected()).into());

@@ -28,6 +28,7 @@ use super::types::{Entry, LogId, Payload, Types, Vote, level_of};
 use crate::{
     disk::{Disk, LogWrite, Synced},
     error::Fault,
+    health::Backlog,
     level::{Level, Levels},
     pb,
     rows::decode,
@@ -50,6 +51,10 @@ pub(crate) struct Log {
 
 struct Memory {
     marks: pb::LogMarks,
+    /// Whether the marks have changed since the last write.
+    has_unsaved_marks: bool,
+    /// The last entry that this node holds and knows to be committed. At level 2 it is among the marks.
+    committed: Option<LogId>,
     /// The end of the log. Each entry has the number of the write that stores it.
     tail: VecDeque<(u64, Entry)>,
     tail_bytes: usize,
@@ -77,8 +82,16 @@ impl Memory {
 
 impl Log {
     pub fn open(disk: Arc<dyn Disk>, levels: Arc<Levels>, fsync_seconds: Histogram) -> io::Result<Self> {
-        let marks = decode(disk.log_marks().unwrap_or_default())?;
-        let memory = Memory { marks, tail: VecDeque::new(), tail_bytes: 0, writes: 0 };
+        let marks: pb::LogMarks = decode(disk.log_marks().unwrap_or_default())?;
+        let committed = marks.committed.map(Into::into);
+        let memory = Memory {
+            marks,
+            has_unsaved_marks: false,
+            committed,
+            tail: VecDeque::new(),
+            tail_bytes: 0,
+            writes: 0,
+        };
         Ok(Self {
             disk,
             levels,
@@ -93,6 +106,7 @@ impl Log {
     /// An entry can be applied, on the word of a quorum, before this node's own copy is synced. The crash may then
     /// leave an older leader's entries at that index. They were never committed, so they go.
     pub async fn catch_up_with(&mut self, applied: LogId) -> io::Result<()> {
+        self.note_committed(Some(applied));
         let purged = self.memory.lock().marks.purged;
         let stored = self.read(applied.index..applied.index + 1, 1)?.pop().map(|entry| entry.log_id);
         if after(purged) > applied.index || stored == Some(applied) {
@@ -100,6 +114,53 @@ impl Log {
         }
         self.memory.lock().marks.last = None;
         self.purge(applied).await
+    }
+
+    pub fn marks(&self) -> pb::LogMarks {
+        self.memory.lock().marks
+    }
+
+    pub fn committed(&self) -> Option<LogId> {
+        self.memory.lock().committed
+    }
+
+    fn note_committed(&self, committed: Option<LogId>) {
+        let mut memory = self.memory.lock();
+        if committed > memory.committed {
+            memory.committed = committed;
+            if self.levels.applied() >= Level::TWO {
+                memory.marks.committed = committed.map(Into::into);
+                memory.has_unsaved_marks = true;
+            }
+        }
+    }
+
+    pub fn note_followed(&self, leadership: pb::Leadership) {
+        let mut memory = self.memory.lock();
+        if self.levels.applied() >= Level::TWO
+            && memory.marks.followed.is_none_or(|it| it.term < leadership.term)
+        {
+            memory.marks.followed = Some(leadership);
+            memory.has_unsaved_marks = true;
+        }
+    }
+
+    /// What was only noted is stored with the next write. This makes one, for a log that has gone idle.
+    pub fn save_notes(&self) {
+        let mut memory = self.memory.lock();
+        if memory.has_unsaved_marks && memory.writes == self.synced_writes.load(Ordering::Acquire) {
+            self.store(&mut memory, &[], None, Box::new(drop));
+        }
+    }
+
+    /// The writes that have been made, and those that are synced.
+    pub fn backlog(&self) -> Backlog {
+        Backlog { wanted: self.memory.lock().writes, done: self.synced_writes.load(Ordering::Acquire) }
+    }
+
+    /// Gives `None` if the log has no entry there.
+    pub fn term_at(&self, index: u64) -> io::Result<Option<u64>> {
+        Ok(self.read(index..index + 1, 1)?.pop().map(|entry| entry.log_id.leader_id.term))
     }
 
     /// The level of the last entry that raised it, whether or not that is committed.
@@ -155,7 +216,7 @@ impl Log {
             }
             for encoded in stored {
                 let entry = Entry::try_from(decode::<pb::Entry>(encoded)?)?;
-                bytes = bytes + size(&entry);
+                bytes += size(&entry);
                 next = entry.log_id.index + 1;
                 entries.push(entry);
             }
@@ -164,6 +225,7 @@ impl Log {
 
     fn store(&self, memory: &mut Memory, entries: &[Entry], discard_before: Option<u64>, synced: Synced) {
         memory.writes += 1;
+        memory.has_unsaved_marks = false;
         let number = memory.writes;
         let synced_writes = self.synced_writes.clone();
         let encode = |entry: &Entry| (entry.log_id.index, pb::Entry::from(entry).encode_to_vec().into());
@@ -231,6 +293,11 @@ impl RaftLogStorage<Types> for Log {
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         self.mark(|memory| memory.marks.vote = Some((*vote).into())).await
+    }
+
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        self.note_committed(committed);
+        Ok(())
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>

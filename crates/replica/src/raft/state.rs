@@ -27,7 +27,7 @@ use crate::{
     audit::Audits,
     disk::{Disk, Staging},
     level::{Level, Levels},
-    machine::{AnyMachine, Replies, Stamp},
+    machine::{AnyMachine, ClockReset, Replies, Stamp},
     pb,
     rows::{Chunks, View, decode},
     txn::Txn,
@@ -40,6 +40,8 @@ const COMMIT_BYTES: usize = 256 << 10;
 /// Each read of the disk leaves the heartbeats' thread, which takes a moment. A larger entry may make many, so it leaves
 /// once for all of them.
 const SMALL_ENTRY_BYTES: usize = 1024;
+
+const TERM_STARTS_KEPT: usize = 8;
 
 pub(crate) type Snapshot = openraft::type_config::alias::SnapshotOf<Types, SnapshotRows>;
 
@@ -57,6 +59,8 @@ pub(crate) struct StateMachine {
     pub audits: Arc<Audits>,
     /// The size of all entries applied since start-up, which paces log compaction.
     pub applied_bytes: Arc<AtomicU64>,
+    /// The log's time, as of the last commit.
+    pub log_millis: Arc<AtomicU64>,
 }
 
 pub(crate) fn read_applied(view: &View) -> io::Result<pb::Applied> {
@@ -86,6 +90,7 @@ impl StateMachine {
             applied,
             audits: Arc::default(),
             applied_bytes: Arc::default(),
+            log_millis: Arc::default(),
         };
         state.reload()?;
         Ok(state)
@@ -100,6 +105,7 @@ impl StateMachine {
         self.applied = read_applied(&self.view)?;
         self.levels.set_applied(self.level());
         self.audits.skip_through(self.applied.last.map_or(0, |last| last.index));
+        self.log_millis.store(self.applied.unix_millis, Ordering::Relaxed);
         self.machine.load(&self.view)?;
         self.machine.publish(&self.view, &Default::default(), self.stamp());
         Ok(())
@@ -116,7 +122,13 @@ impl StateMachine {
 
     /// Also tells whether the entry asks for an audit.
     fn apply_entry(&mut self, txn: &mut Txn, entry: Entry) -> io::Result<(Option<Replies>, bool)> {
-        self.applied.last = Some(entry.log_id.into());
+        let id = pb::LogId::from(entry.log_id);
+        let starts_term = self.applied.last.replace(id).is_some_and(|last| last.term != id.term);
+        if starts_term && self.level() >= Level::TWO {
+            let starts = &mut self.applied.term_starts;
+            starts.push(id);
+            starts.drain(..starts.len().saturating_sub(TERM_STARTS_KEPT));
+        }
         self.applied.level = self.level().max(level_of(&entry)).to_field();
         txn.set_level(self.level());
         match entry.payload {
@@ -127,6 +139,10 @@ impl StateMachine {
             }
             EntryPayload::Normal(Payload::Batch(batch)) => {
                 let batch: pb::Batch = decode(batch)?;
+                if batch.reset_clock {
+                    let from = std::mem::replace(&mut self.applied.unix_millis, batch.unix_millis);
+                    self.machine.reset_clock(txn, ClockReset { from, to: batch.unix_millis });
+                }
                 self.applied.unix_millis = self.applied.unix_millis.max(batch.unix_millis);
                 let stamp = self.stamp();
                 return Ok((Some(self.machine.apply_all(txn, stamp, batch.commands)?), batch.audit));
@@ -148,6 +164,7 @@ impl StateMachine {
         }
         self.view = self.disk.view();
         let stamp = self.stamp();
+        self.log_millis.store(stamp.unix_millis, Ordering::Relaxed);
         self.machine.publish(&self.view, &changes, stamp);
         waiters.drain(..).for_each(|(waiter, replies)| waiter.send(replies));
         Ok(())

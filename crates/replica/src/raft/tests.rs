@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::{log::Log, state::StateMachine, types::Types};
 use crate::{
-    Changes, Machine, Stamp, Txn, View,
+    Changes, ClockReset, Machine, Stamp, Txn, View,
     disk::{Directory, Disk, MemoryDisk},
     level::{Command, Level, Levels},
     metrics::Metrics,
@@ -42,6 +42,8 @@ impl Machine for Idle {
     }
 
     fn publish(&mut self, _: &View, _: &Changes, _: Stamp) {}
+
+    fn reset_clock(&mut self, _: &mut Txn, _: ClockReset) {}
 }
 
 struct Builder(fn(&TempDir) -> Arc<dyn Disk>);

@@ -36,7 +36,7 @@ fn noise(seed: u64, bytes: usize) -> Bytes {
 
 /// Large enough that the log starts new files and uses old ones again.
 pub fn entry(index: u64) -> Bytes {
-    noise(index, if index % 2 == 0 { 250_000 } else { 700 })
+    noise(index, if index.is_multiple_of(2) { 250_000 } else { 700 })
 }
 
 fn changes(step: u64) -> Changes {

@@ -25,7 +25,10 @@ pub enum Fault {
     OneWayCut,
     /// The controller's leader and a worker, on one side of a partition.
     Split,
+    /// By up to a minute, for good.
     ClockStep,
+    /// By a day to ten years, until the fault is repaired.
+    ClockJump,
     /// A crash, or a change of mind, that waits for a hand-off to reach one of its steps.
     Ambush,
     WorkerCrash,
@@ -40,6 +43,8 @@ pub(super) struct Mix {
     pub hardware: Hardware,
     pub group_sizes: [u64; 3],
     pub replaces_a_node: bool,
+    /// Whether nodes restart from older copies of their disks, unless one is replaced or upgraded in this run.
+    pub rolls_back: bool,
     /// The longest pauses between a client's calls, and between changes of the map.
     pub client_pause: Duration,
     pub change_pause: Duration,
@@ -49,7 +54,18 @@ impl Mix {
     pub fn draw(world: &World, only: Option<Fault>) -> Self {
         use Fault::*;
         let millis = |choices: &[u64]| Duration::from_millis(world.choose(choices));
-        let all = [Crash, Outage, Pause, Isolation, OneWayCut, Split, ClockStep, WorkerCrash, WorkerPause];
+        let all = [
+            Crash,
+            Outage,
+            Pause,
+            Isolation,
+            OneWayCut,
+            Split,
+            ClockStep,
+            ClockJump,
+            WorkerCrash,
+            WorkerPause,
+        ];
         let rate = || world.choose(&[0.0, 0.0, 0.01, 0.05]);
         let drawn = all.into_iter().filter(|_| world.chance(0.5)).chain([Ambush]).collect();
         Self {
@@ -65,6 +81,7 @@ impl Mix {
             },
             group_sizes: [3, world.choose(&[1, 3]), 1],
             replaces_a_node: world.chance(0.3),
+            rolls_back: world.chance(0.6),
             client_pause: millis(&[60, 200]),
             change_pause: millis(&[300, 1000]),
         }

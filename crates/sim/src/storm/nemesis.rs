@@ -5,10 +5,12 @@ use std::time::Duration;
 use futures::future::join;
 use shardwright_client::{Batch, Step};
 use shardwright_proto::FromWire;
+use shardwright_replica::{Level, disk::MemoryDisk};
+use shardwright_testkit::eventually;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    mix::{Fault, WORKERS},
+    mix::{Fault, GROUPS, WORKERS},
     report::Rare,
     scene::Scene,
 };
@@ -16,11 +18,16 @@ use crate::cluster::CONTROLLER;
 
 /// Long enough for an election and then a whole lease.
 const LONGEST_FAULT: Duration = Duration::from_millis(2200);
+const DAY_MS: i64 = 86_400_000;
 const AMBUSH_WAIT: Duration = Duration::from_secs(1);
 
 impl Scene<'_> {
     /// Injects one or two faults, waits a while, and then repairs them.
     pub async fn disturb(&self) {
+        let may_roll_back =
+            self.mix.rolls_back && !self.mix.replaces_a_node && self.mix.hardware.max_level == Level::LATEST;
+        let copied = self.any_node(self.world.choose(&[CONTROLLER, GROUPS[0]]));
+        let copy = self.cluster.machine(&copied).disk.copy();
         let second = async {
             if self.world.chance(0.3) {
                 self.sleep_up_to(LONGEST_FAULT / 4).await;
@@ -30,12 +37,27 @@ impl Scene<'_> {
         join(self.inflict(self.world.choose(&self.mix.faults)), second).await;
         self.sleep_up_to(self.world.choose(&[LONGEST_FAULT / 10, LONGEST_FAULT, LONGEST_FAULT])).await;
         self.heal().await;
+        if may_roll_back && self.world.chance(0.4) {
+            self.roll_back(&copied, &copy).await;
+        }
         self.sleep_up_to(LONGEST_FAULT / 3).await;
+    }
+
+    /// A write that only this node and one other had could be lost, so the other two first commit an entry without it.
+    async fn roll_back(&self, node: &str, copy: &MemoryDisk) {
+        self.note(format_args!("{node} is to go back to an older disk"));
+        self.cluster.crash(node);
+        let group = self.cluster.machine(node).group;
+        eventually("the others go on without it", async || self.cluster.audit(&group).await).await;
+        self.cluster.roll_back(node, copy);
+        self.cluster.restart(node).await;
+        self.reach(Rare::RolledBack, 1);
     }
 
     pub async fn heal(&self) {
         self.note("heal");
         self.world.heal();
+        self.clock_jumps.take().into_iter().for_each(|(process, millis)| process.step_clock(-millis));
         for name in self.cluster.names("") {
             match self.cluster.machine(&name) {
                 machine if machine.is_running() => machine.process.resume(),
@@ -91,7 +113,15 @@ impl Scene<'_> {
             Fault::ClockStep => {
                 let millis = world.pick(-60_000..60_000);
                 note(&format!("{node} by {millis} ms"));
-                cluster.machine(&node).process.step_clock(millis);
+                cluster.step_clock(&node, millis);
+            }
+            Fault::ClockJump => {
+                let millis = world.pick(1..3650) * DAY_MS * world.choose(&[-1, 1, 1]);
+                note(&format!("{node} by {millis} ms"));
+                let process = cluster.machine(&node).process;
+                process.step_clock(millis);
+                self.clock_jumps.borrow_mut().push((process, millis));
+                self.reach(Rare::LeaderClockJumped, (cluster.apparent_leader(group) == Some(node)).into());
             }
             Fault::WorkerCrash => {
                 note(worker);

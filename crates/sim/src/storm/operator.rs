@@ -17,6 +17,8 @@ use super::{
 use crate::cluster::{CONTROLLER, address};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// More than all the steps of a run add up to, and less than any jump.
+const MAX_TIME_ERROR_MS: u64 = 3_600_000;
 
 impl Scene<'_> {
     pub async fn keep_changing(&self) {
@@ -150,8 +152,8 @@ impl Scene<'_> {
         }
     }
 
-    /// Checks, for the whole run, that no node has stopped on a fault, and that each disk's format is at least its
-    /// node's feature level and no higher than its binary knows.
+    /// Checks, for the whole run, that no node has stopped on a fault, that no jump of a clock has reached a log, and
+    /// that each disk's format is at least its node's feature level and no higher than its binary knows.
     pub async fn check_invariants(&self) -> ! {
         let mut snapshots = 0;
         loop {
@@ -160,6 +162,14 @@ impl Scene<'_> {
             for machine in machines.iter().filter(|it| it.is_running()) {
                 let fault = machine.node().failed().now_or_never();
                 guarantee!("no node stops", fault.is_none(), "{} met {fault:?}", machine.process.name);
+                let time = machine.node().now() + machine.node().time_ahead_ms();
+                let error_ms = time.abs_diff(self.world.unix_millis());
+                guarantee!(
+                    "right time",
+                    error_ms < MAX_TIME_ERROR_MS,
+                    "{} is {error_ms} ms out",
+                    machine.process.name
+                );
                 let Settings { max_level, .. } = machine.settings;
                 let format = machine.disk.format();
                 let is_within = machine.node().level() <= format && format <= max_level;

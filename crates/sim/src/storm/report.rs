@@ -18,10 +18,13 @@ pub enum Rare {
     WentBack,
     /// A feature level was raised while faults went on.
     LevelRaised,
+    /// A node started from an older copy of its disk.
+    RolledBack,
+    LeaderClockJumped,
 }
 
 impl Rare {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::CrashDuring(Step::Prepare),
         Self::CrashDuring(Step::Release),
         Self::CrashDuring(Step::Acquire),
@@ -33,6 +36,8 @@ impl Rare {
         Self::UnknownOutcome,
         Self::WentBack,
         Self::LevelRaised,
+        Self::RolledBack,
+        Self::LeaderClockJumped,
     ];
 }
 

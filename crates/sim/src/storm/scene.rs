@@ -30,6 +30,8 @@ pub(super) struct Scene<'a> {
     pub workers: Workers,
     /// Each worker's latest process.
     pub worker_processes: RefCell<BTreeMap<&'static str, (Arc<Process>, Worker)>>,
+    /// The processes whose clocks have jumped, and by how many milliseconds.
+    pub clock_jumps: RefCell<Vec<(Arc<Process>, i64)>>,
     pub keys: KeyHistory,
     pub configs: ConfigHistory,
     /// Set when the faults are over, which ends the tasks that run during them.
@@ -62,6 +64,7 @@ impl<'a> Scene<'a> {
             map,
             workers,
             worker_processes: worker_processes.into(),
+            clock_jumps: RefCell::default(),
             keys,
             configs,
             is_calm: false.into(),

@@ -139,11 +139,14 @@ fn old_and_reused_request_numbers_are_not_run_until_their_record_expires() {
         map.leave(["a", "b"]).await.unwrap();
         assert!(numbered_join(&cluster, 7, "a").await.unwrap_err().message.contains("not run"));
         assert!(numbered_join(&cluster, 8, "other").await.unwrap_err().message.contains("different request"));
-        cluster.machine("c1").process.step_clock(3_500_000);
+        // A node that starts takes its clock at its word.
+        cluster.step_clock("c1", 3_500_000);
+        cluster.restart("c1").await;
         assert_eq!(numbered_join(&cluster, 8, "b").await, Ok(eighth));
         assert_eq!(map.query().await.unwrap().version, 3);
 
-        cluster.machine("c1").process.step_clock(200_000);
+        cluster.step_clock("c1", 200_000);
+        cluster.restart("c1").await;
         assert_eq!(numbered_join(&cluster, 1, "c").await.unwrap().version, 4);
     });
 }

@@ -1,8 +1,10 @@
 //! Whole clusters under faults, in virtual time.
 
+mod clocks;
 mod controller;
 mod handoff;
 mod membership;
+mod rollbacks;
 mod storage;
 mod store;
 mod storm;

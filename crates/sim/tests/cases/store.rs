@@ -233,13 +233,14 @@ fn an_expired_key_stays_expired_whatever_the_clocks_say() {
         );
         assert_eq!(redis.run(&format!("GET {key}")).await, "$v");
 
-        // Only this one clock has passed the deadline, and it then steps back.
-        cluster.machine(&leader).process.step_clock(60_000);
-        assert_eq!(redis.run(&format!("GET {key}")).await, "$-1");
-        cluster.machine(&leader).process.step_clock(-120_000);
-        assert_eq!(redis.run(&format!("GET {key}")).await, "$-1");
-        cluster.restart(&leader).await;
-        assert_eq!(redis.run(&format!("GET {key}")).await, "$-1");
+        // This group's clocks pass the deadline, and then step back.
+        for step in [60_000, -120_000] {
+            for name in cluster.names("a") {
+                cluster.step_clock(&name, step);
+                cluster.restart(&name).await;
+            }
+            assert_eq!(redis.run(&format!("GET {key}")).await, "$-1");
+        }
         redis.run(&format!("SET {{{key}}}later v EX 10")).await;
         move_key(&cluster, &key, "b").await;
         assert_eq!(redis.run(&format!("GET {key}")).await, "$-1");

@@ -84,7 +84,7 @@ impl Keyspace<'_> {
             if let (key, Some(old)) = self.field_row(&hash, field)? {
                 self.txn.delete(key);
                 hash.fields -= 1;
-                hash.bytes = hash.bytes - (field.len() + split(&old).1.len()) as u64;
+                hash.bytes -= (field.len() + split(&old).1.len()) as u64;
             }
         }
         match hash.fields {

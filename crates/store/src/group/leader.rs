@@ -1,6 +1,6 @@
 //! A leader's term: it attaches to the controller as its group's process, and runs the group's background work.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use shardwright_client::{Client, Code, Worker};
 use shardwright_host::Backoff;
@@ -14,19 +14,26 @@ use super::{
     binding::{AttachError, find_map},
     copy::Copier,
     orders::Orders,
+    rollback,
     sweeper::sweep,
     topology::TopologyTracker,
 };
 use crate::{
-    node::StoreNode,
+    node::{Standing, StoreNode},
     pb::{Report, command::Kind},
 };
 
 const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
+/// How long a group that has just started waits for the controller to confirm its data, before it serves without that.
+const CHECK_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) async fn lead(node: Arc<StoreNode>, controller: Client) {
     let mut status = node.replica.watch_status();
     loop {
+        if status.wait_for(|status| status.leader.is_some()).await.is_ok_and(|status| !status.is_leader()) {
+            // The leader has made the check, and this node can take over from it with no delay.
+            assume_current(&node);
+        }
         status.wait_for(|status| status.is_leader()).await.ok();
         let Ok(term) = node.replica.barrier().await else {
             sleep(Duration::from_millis(10)).await;
@@ -39,11 +46,25 @@ pub(crate) async fn lead(node: Arc<StoreNode>, controller: Client) {
             never = tracker.report_own_group() => match never {},
             never = tracker.replicate() => match never {},
             never = tracker.probe() => match never {},
+            never = stop_waiting_for_check(&node) => match never {},
             never = sweep(&node) => match never {},
             fault = stay_attached(&node, &tracker, &controller) => return node.replica.fail(fault),
         }
         node.report.send_replace(None);
     }
+}
+
+fn assume_current(node: &StoreNode) {
+    let mut standing = node.standing.write();
+    if *standing == Standing::Unchecked {
+        *standing = Standing::Current;
+    }
+}
+
+async fn stop_waiting_for_check(node: &StoreNode) -> Infallible {
+    sleep(CHECK_WAIT).await;
+    assume_current(node);
+    pending().await
 }
 
 /// A slow disk can put a leader out of touch for a moment, and that should not cost it the copies under way.
@@ -93,6 +114,7 @@ async fn run_worker(
     if node.published.latest().state.meta.binding.is_none() {
         node.command(Kind::Bind(binding)).await.map_err(AttachError::Retry)?;
     }
+    rollback::check(node, controller).await?;
     let mut report = node.report.subscribe();
     let listed = report.wait_for(Option::is_some).await.map(|report| servers(&report)).unwrap_or_default();
     let map = controller.map(&*node.settings.map);

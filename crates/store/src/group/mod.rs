@@ -6,6 +6,7 @@ mod copy;
 mod leader;
 mod orders;
 mod peers;
+mod rollback;
 mod sweeper;
 mod topology;
 

@@ -31,6 +31,12 @@ impl Orders {
         Self { controller, copier: Arc::new(copier), copies: Mutex::default() }
     }
 
+    /// A group whose data is out of date neither serves it nor passes it on.
+    fn check_standing(&self) -> Result<(), &'static str> {
+        let is_rolled_back = self.copier.node.standing.read().evidence().is_some();
+        if is_rolled_back { Err("the group's data is from an older copy of its disks") } else { Ok(()) }
+    }
+
     fn stop_copying(&self, shard: u32) {
         self.copies.lock().remove(&shard);
     }
@@ -103,6 +109,7 @@ impl Orders {
 
 impl Shards for Orders {
     async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
+        self.check_standing()?;
         self.stop_copying(order.shard);
         let Some(source) = &order.peer else { return Ok(()) };
         Ok(self.start_copying(order.shard, order.epoch, source.to_string()).await?)
@@ -113,11 +120,13 @@ impl Shards for Orders {
         if order.peer.is_none() {
             return Ok(());
         }
+        self.check_standing()?;
         self.stop_copying(order.shard);
         Ok(self.freeze_and_deliver(order.clone()).await?)
     }
 
     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
+        self.check_standing()?;
         self.stop_copying(order.shard);
         Ok(self.copier.step(order.shard, order.epoch, Logged::Acquire(order.peer.is_some())).await?)
     }

@@ -26,7 +26,7 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
         let round_ends = Instant::now() + IDLE_PAUSE;
         while Instant::now() < round_ends {
             let snapshot = node.published.latest();
-            let now = node.host.unix_millis().max(snapshot.unix_millis);
+            let now = node.replica.now().max(snapshot.unix_millis);
             shards.retain(|&shard| node.or_fail(is_due(&snapshot, shard, now)).unwrap_or(false));
             if shards.is_empty() && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);

@@ -125,6 +125,7 @@ impl TopologyTracker {
                 copies,
                 level: node.replica.level().number(),
                 full_nodes: node.replica.full_members(),
+                rolled_back: node.standing.read().evidence().unwrap_or_default().to_owned(),
             };
             self.learn(&report);
             node.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));

@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::blocking;
-use shardwright_replica::{Changes, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
+use shardwright_replica::{Changes, ClockReset, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
 
 use super::{
     requests::{BATCH_REPLY_BYTES, run, too_new},
@@ -133,6 +133,19 @@ impl Machine for StoreMachine {
             txn.put(layout::META, self.state.meta.encode_to_vec());
         }
         Ok(result.map_or_else(Answer::Refused, |()| Answer::Done))
+    }
+
+    /// A key's deadline stays as it is, because a client may have given it as an absolute time.
+    fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset) {
+        let lower = |areas: pb::Areas| pb::Areas { clock_floor: areas.clock_floor.min(reset.to), ..areas };
+        for (number, &before) in (0..).zip(self.state.shards.clone().iter()) {
+            let staged =
+                before.staged.map(|staged| pb::shard::Staged { areas: staged.areas.map(lower), ..staged });
+            let shard = pb::Shard { live: before.live.map(lower), staged, ..before };
+            if shard != before {
+                self.state.put_shard(txn, number, shard);
+            }
+        }
     }
 
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {

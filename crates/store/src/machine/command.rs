@@ -47,10 +47,20 @@ fn level_of_request(Request { slot: _, args, transaction, once }: &Request) -> L
 }
 
 fn level_of_report(report: &Report) -> Level {
-    let Report { store_group: _, term: _, leader: _, keys: _, bytes: _, copies: _, nodes, level, full_nodes } =
-        report;
+    let Report {
+        store_group: _,
+        term: _,
+        leader: _,
+        keys: _,
+        bytes: _,
+        copies: _,
+        nodes,
+        level,
+        full_nodes,
+        rolled_back,
+    } = report;
     let of_nodes = highest(nodes, |Node { id: _, address: _, redis: _, up: _ }| Level::ONE);
-    if *level == 0 && full_nodes.is_empty() { of_nodes } else { Level::TWO }
+    if *level == 0 && full_nodes.is_empty() && rolled_back.is_empty() { of_nodes } else { Level::TWO }
 }
 
 fn level_of_step(step: &Step) -> Level {

@@ -6,10 +6,7 @@ use std::{
 };
 
 use prometheus_client::metrics::counter::Counter;
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::Instant,
-};
+use tokio::time::Instant;
 
 /// The memory that requests and unread replies may take, beyond [`FREE_BYTES`] for each connection.
 const BUFFER_BUDGET_BYTES: usize = 512 << 20;
@@ -17,19 +14,17 @@ const FREE_BYTES: usize = 32 << 10;
 
 pub(crate) struct Clients {
     pub commands: Counter,
-    max_connections: usize,
-    connection_slots: Semaphore,
+    connections: AtomicUsize,
     last_id: AtomicU64,
     buffered_bytes: AtomicUsize,
     started: Instant,
 }
 
 impl Clients {
-    pub fn new(max_connections: usize) -> Self {
+    pub fn new() -> Self {
         Self {
             commands: Counter::default(),
-            max_connections,
-            connection_slots: Semaphore::new(max_connections),
+            connections: AtomicUsize::new(0),
             last_id: AtomicU64::new(0),
             buffered_bytes: AtomicUsize::new(0),
             started: Instant::now(),
@@ -37,7 +32,7 @@ impl Clients {
     }
 
     pub fn connections(&self) -> usize {
-        self.max_connections - self.connection_slots.available_permits()
+        self.connections.load(Relaxed)
     }
 
     /// How long clients have been served.
@@ -45,25 +40,21 @@ impl Clients {
         self.started.elapsed()
     }
 
-    /// Gives `None` if the node has all the connections that it takes.
-    pub(super) fn admit(&self) -> Option<SemaphorePermit<'_>> {
-        self.connection_slots.try_acquire().ok()
-    }
-
     pub(super) fn next_id(&self) -> u64 {
         self.last_id.fetch_add(1, Relaxed) + 1
     }
 }
 
-/// One connection's part of the memory budget.
+/// One connection's part of the memory budget. The connection is counted for as long as this lives.
 pub(super) struct MemoryUse<'a> {
-    total_bytes: &'a AtomicUsize,
+    clients: &'a Clients,
     own_bytes: usize,
 }
 
 impl<'a> MemoryUse<'a> {
     pub fn new(clients: &'a Clients) -> Self {
-        Self { total_bytes: &clients.buffered_bytes, own_bytes: 0 }
+        clients.connections.fetch_add(1, Relaxed);
+        Self { clients, own_bytes: 0 }
     }
 
     /// Records what the connection holds now, and tells whether that fits in the budget.
@@ -74,12 +65,14 @@ impl<'a> MemoryUse<'a> {
             return true;
         }
         let change = new.wrapping_sub(old);
-        self.total_bytes.fetch_add(change, Relaxed).wrapping_add(change) <= BUFFER_BUDGET_BYTES || new == 0
+        self.clients.buffered_bytes.fetch_add(change, Relaxed).wrapping_add(change) <= BUFFER_BUDGET_BYTES
+            || new == 0
     }
 }
 
 impl Drop for MemoryUse<'_> {
     fn drop(&mut self) {
         self.set(0);
+        self.clients.connections.fetch_sub(1, Relaxed);
     }
 }

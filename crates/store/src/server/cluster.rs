@@ -40,7 +40,7 @@ pub(super) fn run(node: &StoreNode, args: &[Bytes]) -> Answered {
         ("nodes", []) => {
             Ok(Reply::Text(groups(node).iter().map(|group| nodes(group, &own_id(node))).collect()))
         }
-        ("info", []) => Ok(info(&groups(node))),
+        ("info", []) => Ok(info(node, &groups(node))),
         (known @ ("keyslot" | "myid" | "slots" | "shards" | "nodes" | "info"), _) => {
             Err(wrong_arity(&format!("cluster|{known}")))
         }
@@ -174,9 +174,11 @@ fn nodes(group: &ClusterGroup, myself: &str) -> String {
     group.nodes.iter().enumerate().map(line).collect()
 }
 
-fn info(groups: &[ClusterGroup]) -> Reply {
+fn info(node: &StoreNode, groups: &[ClusterGroup]) -> Reply {
     let assigned: usize = groups.iter().flat_map(|group| &group.slots).map(|range| range.len()).sum();
-    let state = if assigned > 0 { "ok" } else { "fail" };
+    // With no leader, a node neither serves nor redirects.
+    let is_working = node.replica.status().leader.is_some() && node.standing.read().evidence().is_none();
+    let state = if assigned > 0 && is_working { "ok" } else { "fail" };
     let nodes: usize = groups.iter().map(|group| group.nodes.len()).sum();
     let size = groups.iter().filter(|group| !group.slots.is_empty()).count();
     Reply::Text(format!(

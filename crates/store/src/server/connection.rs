@@ -44,7 +44,7 @@ pub(crate) struct RedisServer {
 impl RedisServer {
     pub fn new(node: Arc<StoreNode>) -> Self {
         Self {
-            clients: Clients::new(node.settings.max_connections),
+            clients: Clients::new(),
             executor: Executor::new(node.clone()),
             group_commands: GroupCommands::new(node.clone()),
             node,
@@ -84,11 +84,7 @@ pub(crate) async fn serve(server: Arc<RedisServer>, stream: Box<dyn Stream>, sto
         job_bytes: 0,
         pending: VecDeque::new(),
     };
-    let served = match server.clients.admit() {
-        Some(_slot) => connection.run(&stop).await,
-        None => Ok(Some("ERR max number of clients reached".to_owned())),
-    };
-    if let Ok(closing_error) = served {
+    if let Ok(closing_error) = connection.run(&stop).await {
         closing_error.into_iter().for_each(|error| connection.send(&Reply::Error(error)));
         connection.socket.close().await.ok();
     }

@@ -11,7 +11,7 @@ use shardwright_placement::keys::{SLOTS, slots_of_shard};
 use shardwright_replica::{Txn, View, WriteError};
 use tokio::sync::Semaphore;
 
-use super::routing::{NO_LEADER, RouteWait};
+use super::routing::{NO_LEADER, ROLLED_BACK, RouteWait};
 use crate::{
     commands::{
         args::{SYNTAX, word},
@@ -21,7 +21,7 @@ use crate::{
     data::{Failure, Keyspace, Result, layout::HASH_BITS, refuse},
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_REPLY_BYTES},
     machine::{Answer, Snapshot},
-    node::StoreNode,
+    node::{Standing, StoreNode},
     pb::{Flush, command::Kind},
     resp::Reply,
 };
@@ -53,7 +53,10 @@ impl GroupCommands {
         loop {
             let leads =
                 Some(self.node.replica.status()).and_then(|status| status.leader.map(|_| status.is_leader()));
+            let standing = self.node.standing.read().clone();
             let reply = match (command, leads) {
+                _ if standing.evidence().is_some() => Some(Reply::error(ROLLED_BACK)),
+                _ if standing == Standing::Unchecked => None,
                 (_, None) => None,
                 (GroupCommand::Flush, Some(true)) => self.flush(&args).await,
                 (GroupCommand::Flush, Some(false)) => {

@@ -43,7 +43,7 @@ pub(super) fn run(
             }
         }
         (Local::Time, _) => {
-            let now = node.host.unix_millis();
+            let now = node.replica.now();
             Ok(Reply::Array(vec![(now / 1000).to_string().into(), (now % 1000 * 1000).to_string().into()]))
         }
         (Local::Auth, [_]) if node.settings.password.is_none() => {

@@ -12,7 +12,12 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::{machine::State, node::StoreNode, pb, resp::Reply};
+use crate::{
+    machine::State,
+    node::{Standing, StoreNode},
+    pb,
+    resp::Reply,
+};
 
 /// Shorter than any stock client waits before it sends a command again.
 const MAX_WAIT: Duration = Duration::from_millis(1500);
@@ -20,6 +25,8 @@ const MAX_WAIT: Duration = Duration::from_millis(1500);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(super) const NO_LEADER: &str = "CLUSTERDOWN The cluster is down";
+pub(super) const ROLLED_BACK: &str =
+    "CLUSTERDOWN This group was started from an older copy of its data; see `shardwright status`";
 const NOT_SERVED: &str = "CLUSTERDOWN Hash slot not served";
 
 pub(super) enum Routing {
@@ -42,7 +49,7 @@ impl Router {
     pub fn route(&self, node: &StoreNode, state: &State, slot: u16) -> Routing {
         match self.refused.get(&slot) {
             Some(error) => Routing::Refuse(error.clone()),
-            None => route(state, &node.settings.group, &node.replica.status(), slot),
+            None => route(state, &node.settings.group, &node.replica.status(), &node.standing.read(), slot),
         }
     }
 
@@ -55,7 +62,7 @@ impl Router {
     }
 }
 
-fn route(state: &State, own_group: &str, status: &Status, slot: u16) -> Routing {
+fn route(state: &State, own_group: &str, status: &Status, standing: &Standing, slot: u16) -> Routing {
     let redirect_to = |node: Option<&pb::Node>| match node.filter(|node| !node.redis.is_empty()) {
         Some(node) => {
             Routing::Refuse(Reply::Error(format!("MOVED {slot} {}", node.redis.replace(['[', ']'], ""))))
@@ -64,7 +71,16 @@ fn route(state: &State, own_group: &str, status: &Status, slot: u16) -> Routing 
     };
     let Some((number, shard)) = state.shard_of(slot) else { return Routing::Wait(NOT_SERVED) };
     if shard.serving != 0 && status.is_leader() {
-        return Routing::Here;
+        return match (standing, state.holder(number)) {
+            (Standing::Current, _) => Routing::Here,
+            (Standing::Unchecked, _) => Routing::Wait(NOT_SERVED),
+            (Standing::RolledBack(_), Some((group, epoch)))
+                if group.store_group != own_group && epoch > shard.epoch =>
+            {
+                redirect_to(group.node(group.leader))
+            }
+            (Standing::RolledBack(_), _) => Routing::Refuse(Reply::error(ROLLED_BACK)),
+        };
     }
     // A node that is cut off has routes of any age, and two such nodes could send a client to and fro for ever.
     let Some(leader) = status.leader else { return Routing::Wait(NO_LEADER) };

@@ -45,6 +45,7 @@ use crate::{
 /// Each table is synced whole, and the log's next fsync waits behind that.
 const TABLE_BYTES: u64 = 16 << 20;
 const RUNS_PER_MERGE: u8 = 8;
+/// Or an eighth of the files that the process may have open, if that is less.
 const MAX_OPEN_FILES: usize = 400;
 const MARKER_PREFIX: &[u8] = &[u8::MAX];
 const CACHED_ROW_OVERHEAD_BYTES: usize = 160;
@@ -121,7 +122,9 @@ impl Tables {
         let version = SequenceNumberCounter::default();
         let tree = Config::new(&tree_path, next_version.clone(), version.clone())
             .use_cache(Arc::new(Cache::with_capacity_bytes(cache_bytes / 4 * 3)))
-            .use_descriptor_table(Some(Arc::new(DescriptorTable::new(MAX_OPEN_FILES))))
+            .use_descriptor_table(Some(Arc::new(DescriptorTable::new(
+                MAX_OPEN_FILES.min(shardwright_host::open_file_limit() / 8),
+            ))))
             // Filters and indexes go through the cache in pieces, so that memory does not grow with the data.
             .filter_block_partitioning_policy(PartitioningPolicy::new([false, true]))
             .index_block_partitioning_policy(PartitioningPolicy::new([false, true]))

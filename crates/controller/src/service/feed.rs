@@ -1,0 +1,109 @@
+//! The events that the watchers of one map share, so that each is built and encoded once, however many watch.
+
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use shardwright_proto::{Error, v1};
+use tokio::sync::{Mutex, OnceCell, OwnedSemaphorePermit};
+
+use super::{
+    admission::{Admission, Cost, FREE_BYTES, Turn},
+    dispatch::Service,
+};
+use crate::{failure::Result, machine::Map};
+
+/// The latest event of each kind that any watcher of the map has needed.
+#[derive(Default)]
+pub(super) struct Feed {
+    /// By the state that they are the routes of.
+    pub routes: Latest<Arc<Map>, v1::RoutesEvent>,
+    /// By the revisions before and after. An event with no kind stands for no change.
+    pub changes: Latest<(u64, u64), v1::RoutesEvent>,
+    pub versions: Latest<u64, v1::Event>,
+}
+
+pub(super) struct Latest<K, T>(Mutex<Option<(K, Arc<SharedEvent<T>>)>>);
+
+impl<K, T> Default for Latest<K, T> {
+    fn default() -> Self {
+        Self(Mutex::new(None))
+    }
+}
+
+impl<K: Clone, T: prost::Message> Latest<K, T> {
+    /// The latest event if its key `fits`, and otherwise a new one from `build`, in its turn.
+    pub async fn get_or_build(
+        &self,
+        service: &Service,
+        map: &Map,
+        cost: Cost,
+        fits: impl FnOnce(&K) -> bool,
+        build: impl FnOnce() -> Result<(K, T)>,
+    ) -> Result<(K, Arc<SharedEvent<T>>)> {
+        let mut latest = self.0.lock().await;
+        if let Some(found) = latest.as_ref().filter(|(key, _)| fits(key)) {
+            return Ok(found.clone());
+        }
+        let (key, message) = service.admission.admit(Some(map), cost, 0).await?.run(build)?;
+        let event = SharedEvent {
+            bytes: message.encoded_len(),
+            message,
+            map: map.name.to_string(),
+            text: OnceCell::new(),
+            reservation: parking_lot::Mutex::default(),
+        };
+        Ok(latest.insert((key, Arc::new(event))).clone())
+    }
+}
+
+pub(crate) struct SharedEvent<T> {
+    pub message: T,
+    map: String,
+    bytes: usize,
+    text: OnceCell<Bytes>,
+    /// The text's part of the budget for replies, while any watcher has yet to send some of it.
+    reservation: parking_lot::Mutex<Weak<OwnedSemaphorePermit>>,
+}
+
+struct Reserved(Bytes, #[expect(dead_code, reason = "it is only held")] Arc<OwnedSemaphorePermit>);
+
+impl AsRef<[u8]> for Reserved {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl<T: Clone> SharedEvent<T> {
+    async fn turn(&self, service: &Service) -> std::result::Result<Turn, Error> {
+        let cost = if self.bytes > FREE_BYTES { Cost::Constant } else { Cost::Exempt };
+        // A packed shard takes about four bytes, where a request's takes sixteen.
+        service.admit(Some(&self.map), cost, self.bytes * 4).await
+    }
+
+    pub async fn copy(&self, service: &Service) -> std::result::Result<T, Error> {
+        Ok(self.turn(service).await?.run(|| self.message.clone()))
+    }
+
+    /// The event as text. Only the first watcher that asks runs `encode`.
+    pub async fn text(
+        &self,
+        service: &Service,
+        encode: fn(T) -> std::result::Result<Bytes, Error>,
+    ) -> std::result::Result<Bytes, Error> {
+        let encoding = async || self.turn(service).await?.run(|| encode(self.message.clone()));
+        self.reserve(&service.admission, self.text.get_or_try_init(encoding).await?.clone())
+    }
+
+    fn reserve(&self, admission: &Admission, text: Bytes) -> std::result::Result<Bytes, Error> {
+        if text.len() <= FREE_BYTES {
+            return Ok(text);
+        }
+        let mut reservation = self.reservation.lock();
+        let permit = match reservation.upgrade() {
+            Some(permit) => permit,
+            None => Arc::new(admission.reserve_reply(text.len())?),
+        };
+        *reservation = Arc::downgrade(&permit);
+        Ok(Bytes::from_owner(Reserved(text, permit)))
+    }
+}

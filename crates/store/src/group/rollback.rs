@@ -1,0 +1,83 @@
+//! Finds out whether a whole group has been started from older copies of its disks.
+//!
+//! Raft cannot tell, but the controller can, if the group has taken part in a hand-off since the copy was made. A group
+//! logs each step before it acknowledges it. So its log must have every step that the controller has seen acknowledged,
+//! and a group whose log lacks one has lost writes as well.
+
+use shardwright_client::Client;
+use shardwright_proto::{FromWire, model::Routes, v1};
+
+use super::binding::AttachError;
+use crate::{
+    node::{Standing, StoreNode},
+    pb::{Chunk, Shard, Transition, chunk::Phase, command::Kind, transition::Step},
+};
+
+/// Compares the group's shards with the controller's ledger, and sets the node's [`Standing`].
+pub(super) async fn check(node: &StoreNode, controller: &Client) -> Result<(), AttachError> {
+    let map = controller.map(&*node.settings.map);
+    let own = &node.settings.group;
+    // In this order, so that each is at least as new as the one before.
+    let request = v1::RoutesRequest { map: map.name().to_owned() };
+    let routes = Routes::from_wire(controller.transport().call(request).await?)?;
+    let status = map.status().await?;
+    node.replica.barrier().await.map_err(|error| AttachError::Retry(error.to_string()))?;
+    let shards = node.published.latest().state.shards.clone();
+    if (status.map.generation, routes.epochs.len()) != (routes.generation, shards.len()) {
+        return Err(AttachError::Retry("the map was replaced meanwhile".to_owned()));
+    }
+    let was_adopted = map.history(Some(2), None).await?.events.iter().any(|event| event.reason == "adopted");
+
+    let mut evidence = None;
+    let mut repairs = Vec::new();
+    for (number, shard) in (0..).zip(shards.iter()) {
+        let place = number as usize;
+        let epoch = routes.epochs[place];
+        let Some(holder) = routes.holders[place].as_ref().filter(|_| epoch >= shard.epoch) else { continue };
+        let transition = |epoch, step| Transition { shard: number, epoch, step: Some(step) };
+        let is_settled =
+            status.holders[place].as_ref() == Some(own) && status.unsettled.binary_search(&number).is_err();
+        // The first holders of an adopted map were never ordered to acquire anything.
+        let was_acquired = holder == own && is_settled && !(was_adopted && shard.epoch == 0);
+        if holder != own && shard.serving != 0 && epoch > shard.epoch {
+            evidence = Some(format!("it still has shard {number}, which went to {holder} at epoch {epoch}"));
+            repairs
+                .extend([Step::Freeze(true), Step::Drop(true)].map(|step| transition(shard.epoch + 1, step)));
+        } else if was_acquired && shard.serving != epoch {
+            evidence.get_or_insert(format!("it has no record of taking shard {number} at epoch {epoch}"));
+            repairs.extend(steps_to_serve(shard, epoch).into_iter().map(|step| transition(epoch, step)));
+        }
+    }
+
+    let standing = match evidence {
+        None => Standing::Current,
+        Some(evidence) if node.settings.accept_rollback => {
+            tracing::warn!(
+                "serving from an older copy of the group's data, as --accept-rollback allows: {evidence}"
+            );
+            for repair in repairs {
+                node.command(Kind::Transition(repair)).await.map_err(AttachError::Retry)?;
+            }
+            Standing::Current
+        }
+        Some(evidence) => {
+            tracing::error!(
+                "this group was started from an older copy of its data, and serves nothing: {evidence}. Put the newest \
+                 copy back, or restart it with --accept-rollback and lose the writes made since"
+            );
+            Standing::RolledBack(evidence)
+        }
+    };
+    *node.standing.write() = standing;
+    Ok(())
+}
+
+/// Serves whatever whole copy of the shard there is. Half a copy is replaced by an empty one.
+fn steps_to_serve(shard: &Shard, epoch: u64) -> Vec<Step> {
+    let Some(partial) = shard.staged.filter(|staged| staged.epoch == epoch && !staged.sealed) else {
+        return vec![Step::Acquire(false)];
+    };
+    let transfer = !partial.transfer;
+    let last = Chunk { transfer, phase: Phase::Last.into(), ..Chunk::default() };
+    vec![Step::Stage(transfer), Step::Fill(last), Step::Acquire(true)]
+}

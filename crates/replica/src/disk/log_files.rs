@@ -78,7 +78,7 @@ pub(super) struct LogFiles {
     path: PathBuf,
     engine: Arc<Engine>,
     gauges: Arc<Gauges>,
-    writer: Option<(mpsc::Sender<Queued>, JoinHandle<()>)>,
+    writer: Option<(mpsc::Sender<Queued>, JoinHandle<io::Result<()>>)>,
 }
 
 impl LogFiles {
@@ -154,17 +154,19 @@ impl LogFiles {
 
 impl Drop for LogFiles {
     fn drop(&mut self) {
-        if let Some((queue, thread)) = self.writer.take() {
+        let has_failed = self.writer.take().is_some_and(|(queue, thread)| {
             drop(queue);
-            thread.join().ok();
-        }
+            !matches!(thread.join(), Ok(Ok(())))
+        });
         // Closing syncs each file, and a second panic would abort the process before it had said what is wrong.
         let sync = || {
             let mut batch = LogBatch::default();
             batch.put(LOG, WRITES.to_vec(), self.engine.get(LOG, WRITES).unwrap_or_default())?;
             self.engine.write(&mut batch, true)
         };
-        if !catch_unwind(AssertUnwindSafe(sync)).is_ok_and(|synced| synced.is_ok()) {
+        // A failed write may have left a new, empty file. One more could then tear the file before it, which recovery
+        // would take for damage.
+        if has_failed || !catch_unwind(AssertUnwindSafe(sync)).is_ok_and(|synced| synced.is_ok()) {
             std::mem::forget(self.engine.clone());
         }
     }
@@ -217,7 +219,7 @@ struct Writer {
 }
 
 impl Writer {
-    fn run(mut self, queue: &mpsc::Receiver<Queued>) {
+    fn run(mut self, queue: &mpsc::Receiver<Queued>) -> io::Result<()> {
         while let Ok(first) = queue.recv() {
             let size = |write: &LogWrite| write.entries.iter().map(|(_, entry)| entry.len()).sum::<usize>();
             let mut bytes = size(&first.0);
@@ -234,10 +236,9 @@ impl Writer {
             for synced in waiters {
                 synced(result.as_ref().map(|_| ()).map_err(|error| io::Error::other(error.to_string())));
             }
-            if result.is_err() {
-                return;
-            }
+            result?;
         }
+        Ok(())
     }
 
     fn write_or_fail(&mut self, writes: &[LogWrite]) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! Uses a data directory in every way that a node does, and prints what the disk has promised to keep.
 
 use std::{
+    fs,
     path::Path,
     sync::{LazyLock, mpsc},
     thread::sleep,
@@ -108,9 +109,11 @@ pub fn run(path: &Path) {
     disk.set_idle(false);
 
     // As if the process were killed between a write and its sync: the next one finds the entry, and so counts on it.
+    let count_of_syncs = fs::read(path.join("log/synced")).unwrap();
     println!("skip 0");
     append(&disk, STEPS + 2);
     drop(disk);
+    fs::write(path.join("log/synced"), count_of_syncs).unwrap();
     println!("resume 0");
     let disk = open(path).unwrap();
     assert_eq!(disk.log_marks().unwrap()[..], [STEPS as u8 + 2]);

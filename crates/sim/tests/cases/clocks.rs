@@ -121,7 +121,7 @@ fn a_controller_that_is_set_back_keeps_its_timers_and_refuses_while_clocks_are_u
         assert_eq!(cluster.client.reset_clock().await.unwrap().time_ahead_ms, 0);
         let has_aged = async || {
             let handoff = map.status().await.ok()?.handoffs.pop()?;
-            (handoff.step == Some(Step::Acquire) && handoff.age_ms > 2000).then_some(())
+            (handoff.step == Some(Step::Prepare) && handoff.age_ms > 2000).then_some(())
         };
         eventually("a pending order grows older again", has_aged).await;
         cluster.assert_replicas_agree("c").await;

@@ -5,7 +5,8 @@
     python3 examples/worker.py b ticks.db
 
 Each worker adds a row for each of its shards, a few times a second. SIGTERM or Ctrl-C
-hands its shards off. docs/worker-protocol.md explains every call.
+hands its shards off. docs/worker-protocol.md explains every call. A real service in
+Python would use the package instead, as examples/service.py does.
 """
 
 import json
@@ -53,6 +54,7 @@ class Worker:
         url = f"http://{ENDPOINTS[0]}/v1/maps/ticks/groups/{self.group}/{path}"
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(url, data, {"Idempotency-Key": key})
+        error = {"code": "unavailable"}
         try:
             with urllib.request.urlopen(request, timeout=2) as response:
                 return json.load(response)
@@ -66,7 +68,7 @@ class Worker:
             pass
         ENDPOINTS.append(ENDPOINTS.pop(0))
         time.sleep(0.1)
-        raise TryAgain
+        raise TryAgain(error["code"])
 
     def write(self, shard: int, epoch: int) -> None:
         """The fence. However long we were paused, a later holder's epoch shuts us out."""
@@ -83,13 +85,16 @@ class Worker:
     def obey(self, incarnation: int) -> str:
         """Carries out every pending order, and gives the group's place."""
         reply = self.call(f"orders?incarnation={incarnation}&wait_ms=200")
+        acks = []
         for order in reply["orders"]:
+            acks.append({key: order[key] for key in ("shard", "epoch", "step")})
             if order["step"] == "acquire":
                 self.write(order["shard"], order["epoch"])
                 self.held[order["shard"]] = order["epoch"]
             elif order["step"] == "release":
                 self.held.pop(order["shard"], None)
-        acks = [{k: o[k] for k in ("shard", "epoch", "step")} for o in reply["orders"]]
+            elif order["step"] not in ("prepare", "drop"):
+                acks[-1]["error"] = "this worker does not know the step"
         if acks:
             self.call("ack", {"incarnation": incarnation, "acks": acks})
         return str(reply["place"])
@@ -116,14 +121,20 @@ class Worker:
 
     def run(self) -> None:
         resume = False
+        # A retry keeps its key, so an attach whose reply was lost is not made twice.
+        key = str(uuid.uuid4())
         while not self.stopping.is_set():
             try:
-                attached = self.call("attach", {"resume": resume}, str(uuid.uuid4()))
-                resume = True
+                attached = self.call("attach", {"resume": resume}, key)
+                resume, key = True, str(uuid.uuid4())
                 if attached["incarnation"] != 0:
                     self.serve(attached["incarnation"], attached["lease_ms"] / 1000)
                 return
-            except (TryAgain, LeaseLost):
+            except TryAgain as failure:
+                # The controller remembers a refusal, and would repeat it for this key.
+                if failure.args == ("conflict",):
+                    key = str(uuid.uuid4())
+            except LeaseLost:
                 self.held.clear()
 
 

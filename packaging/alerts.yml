@@ -96,3 +96,16 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "{{ $labels.instance }} is refusing clients. Raise --max-connections, or its limit on open files." }
+      - alert: ShardwrightMapUnhealthy
+        expr: shardwright_map_healthy == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "Map {{ $labels.map }} is not healthy. Run `shardwright status --map {{ $labels.map }}`." }
+      - alert: ShardwrightShardsParked
+        expr: shardwright_parked_shards > 0
+        labels: { severity: critical }
+        annotations: { summary: "Shards of {{ $labels.map }} failed everywhere. Mend the cause, then run `shardwright retry`." }
+      - alert: ShardwrightWorkerFlapping
+        expr: max_over_time(shardwright_damped_groups[10m]) > 0
+        labels: { severity: warning }
+        annotations: { summary: "A worker keeps dying. Run `shardwright status --map {{ $labels.map }}`." }

@@ -17,7 +17,7 @@ mod render;
 mod serve;
 mod supervise;
 
-use std::{process::ExitCode, thread};
+use std::{process::ExitCode, thread, time::Duration};
 
 use anyhow::Result;
 use args::{Cli, Command};
@@ -45,6 +45,8 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
         // The other cores write the log, merge tables and run the kernel's side of every request.
         builder.worker_threads(thread::available_parallelism()?.get().div_ceil(2));
     }
+    // Spare threads take turns, so after a burst none would ever be idle for long, and each has a heap of its own.
+    builder.thread_keep_alive(Duration::from_millis(50));
     let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(async {
         match command {

@@ -36,11 +36,19 @@ spec:
               valueFrom: { fieldRef: { fieldPath: metadata.name } }
             - { name: SHARDWRIGHT_ENDPOINTS, value: "shardwright-controller:7400" }
             - { name: SHARDWRIGHT_TOKEN_FILE, value: /etc/jobs/token }
+            - { name: SHARDWRIGHT_WORKER_LISTEN, value: "0.0.0.0:7402" }
+            # It outlives a crash of the container, and not the pod.
+            - { name: SHARDWRIGHT_STATE_DIR, value: /var/lib/jobs }
+          readinessProbe:
+            httpGet: { path: /readyz, port: 7402 }
           volumeMounts:
             - { name: token, mountPath: /etc/jobs, readOnly: true }
+            - { name: state, mountPath: /var/lib/jobs }
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
       volumes:
         - name: token
           secret: { secretName: jobs-token, defaultMode: 0440 }
+        - name: state
+          emptyDir: {}

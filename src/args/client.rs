@@ -130,7 +130,15 @@ pub enum ClientCommand {
         /// First wait until the map has settled
         #[arg(long)]
         wait: bool,
+        /// Exit 1 unless it is healthy
+        #[arg(long)]
+        check: bool,
+        /// Show every map and every cluster's nodes, in brief
+        #[arg(long, conflicts_with = "wait")]
+        all: bool,
     },
+    /// Grant a parked shard again, and forget its failures
+    Retry { shard: u32 },
     /// Start no new hand-offs; failover goes on
     Pause,
     /// Start hand-offs again
@@ -149,6 +157,9 @@ pub enum ClientCommand {
         /// Only this group's
         #[arg(long, value_parser = name)]
         group: Option<Name>,
+        /// If there are none, wait until there is one
+        #[arg(long)]
+        wait: bool,
     },
     /// Report a hand-off step as done, for a group that a script drives
     Ack {
@@ -277,6 +288,9 @@ pub struct MapFlags {
     /// Hand-offs in flight for each group [initially: 16]
     #[arg(long, value_name = "N")]
     pub max_handoffs: Option<u32>,
+    /// Leased holders serve on while no controller answers, so two may serve one shard [initially: false]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = clap::builder::BoolishValueParser::new())]
+    pub keep_serving: Option<bool>,
 }
 
 #[derive(Subcommand)]

@@ -93,6 +93,9 @@ impl Global {
         let builder = Client::builder(endpoints);
         let builder = self.timeout.into_iter().fold(builder, ClientBuilder::timeout);
         let builder = self.token()?.into_iter().fold(builder, ClientBuilder::token);
+        // A pipe, as from `--token-file <(…)`, can be read only once.
+        let builder =
+            self.token_file.iter().filter(|file| file.is_file()).fold(builder, ClientBuilder::token_file);
         let builder = env::var("USER").into_iter().fold(builder, ClientBuilder::user);
         Ok(self.tls_ca.iter().fold(builder, ClientBuilder::tls_ca))
     }

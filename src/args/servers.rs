@@ -187,6 +187,18 @@ pub struct WorkerArgs {
     /// What SIGTERM does; a second signal always means restart
     #[arg(long, env = "SHARDWRIGHT_ON_TERM", default_value = "leave", ignore_case = true)]
     pub on_term: OnTerm,
+    /// A shell command that warms a shard up while its holder still serves it
+    #[arg(long, env = "SHARDWRIGHT_PREPARE", value_name = "COMMAND")]
+    pub prepare: Option<String>,
+    /// A shell command that succeeds once a shard's child serves; the hand-off ends only then
+    #[arg(long, env = "SHARDWRIGHT_READY", value_name = "COMMAND")]
+    pub ready: Option<String>,
+    /// Remember enough here to take the same shards back at once after a crash; never copy it
+    #[arg(long, env = "SHARDWRIGHT_STATE_DIR", value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+    /// Serve /healthz, /readyz and /metrics here
+    #[arg(long, env = "SHARDWRIGHT_WORKER_LISTEN", value_name = "HOST:PORT")]
+    pub listen: Option<Address>,
     #[command(flatten)]
     pub child: ChildArgs,
 }
@@ -204,7 +216,10 @@ pub struct ChildArgs {
     /// How long a child has between SIGTERM and SIGKILL, unless the lease ends sooner
     #[arg(long, env = "SHARDWRIGHT_STOP_TIMEOUT", default_value = "10s", value_parser = parse_duration)]
     pub stop_timeout: Duration,
-    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set
+    /// The limit on open files that the worker was started with
+    #[arg(long, hide = true)]
+    pub open_files: Option<u64>,
+    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_GROUP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set
     #[arg(last = true, required = true)]
     pub command: Vec<OsString>,
 }

@@ -80,16 +80,21 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
         let subject = format!("map {}", map.name);
         let status = cx.client.map(map.name.as_str()).status().await?;
         findings.add(&subject, "coverage", coverage(&status));
+        // A leased map's last worker may have been stopped on purpose.
+        if status.feature_level > 0
+            && status.map.mode != Mode::Table
+            && status.groups.iter().any(|it| it.target > 0)
+        {
+            let health = if status.healthy {
+                Ok(status.verdict.clone())
+            } else {
+                Err(anyhow!(status.verdict.clone()))
+            };
+            findings.add(&subject, "health", health);
+        }
         let mut served = Vec::new();
         for group in status.groups.iter().filter(|group| Report::from_json(&group.report).is_some()) {
             let subject = format!("group {}", group.name);
-            if let Some(evidence) = group.report["rolled_back"].as_str().filter(|it| !it.is_empty()) {
-                findings.add(
-                    &subject,
-                    "history",
-                    Err(anyhow!("it is rolled back, and serves nothing: {evidence}")),
-                );
-            }
             let client = group_client(cx, group)?;
             // A group with no shards may have been stopped on purpose.
             let is_spare = group.target + group.unfinished == 0;

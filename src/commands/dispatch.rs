@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use shardwright_client::{Batch, Config, Group, MapSettings};
 use shardwright_proto::v1;
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     args::{ChangeFlags, ClientCommand as Command, Global},
-    render::{status, tables},
+    render::{overview, status, tables},
 };
 
 pub async fn run(global: &Global, command: Command) -> Result<()> {
@@ -75,10 +75,24 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             format!("Map {} keeps versions {} to {}.", info.name, info.oldest_version, info.version)
         }),
         Command::Locate { key } => cx.show(&map.locate(key.as_bytes()).await?, tables::location),
-        Command::Status { wait } => {
+        Command::Status { all: true, check, .. } => {
+            let now = cx.client.overview().await?;
+            cx.show(&now, overview::overview);
+            ensure!(now.healthy || !check, "not everything is healthy");
+        }
+        Command::Status { wait, check, .. } => {
             let now = if wait { wait::until_settled(cx, None, &[]).await? } else { map.status().await? };
             cx.show(&now, status::status);
+            ensure!(
+                now.feature_level > 0 || !check,
+                "a controller of release 0.1 does not say what is healthy"
+            );
+            ensure!(now.healthy || !check, "map {} is not healthy", map.name());
         }
+        Command::Retry { shard } => cx.show(&map.retry(shard).await?, |retried| match retried.was_parked {
+            true => format!("Shard {shard} is no longer parked."),
+            false => format!("Shard {shard} was not parked. Its past failures are forgotten."),
+        }),
         Command::Pause => cx.show(&map.configure(MapSettings::new().paused(true)).await?, |info| {
             format!(
                 "Map {} starts no new hand-offs. Those in flight finish, and failover goes on.",
@@ -89,7 +103,7 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             format!("Map {} starts hand-offs again.", info.name)
         }),
         Command::Map(command) => maps::run(cx, command).await?,
-        Command::Orders { group } => handoffs::orders(cx, group).await?,
+        Command::Orders { group, wait } => handoffs::orders(cx, group, wait).await?,
         Command::Ack { shard, step, epoch, group, failed } => {
             handoffs::ack(cx, group, v1::Ack { shard, epoch, step: step.into(), error: failed }).await?;
         }

@@ -1,11 +1,15 @@
 //! `orders`, `ack` and `abandon`: driving a durable map by hand.
 
-use anyhow::{Result, bail};
-use shardwright_client::Name;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use shardwright_client::{Error, Name, Order, Step};
 use shardwright_proto::{
+    FromWire,
     model::{Abandoned, Acked, Orders},
     v1,
 };
+use tokio::time::{Instant, sleep};
 
 use super::context::Context;
 use crate::render::{
@@ -13,12 +17,14 @@ use crate::render::{
     text::{all_ranges, count},
 };
 
+const POLL: Duration = Duration::from_millis(100);
+
 fn text(group: Option<Name>) -> String {
     group.as_deref().unwrap_or_default().to_owned()
 }
 
-pub async fn orders(cx: &Context<'_>, group: Option<Name>) -> Result<()> {
-    let request = v1::OrdersRequest { map: cx.map_name(), group: text(group), ..Default::default() };
+async fn pending(cx: &Context<'_>, group: &str) -> Result<Orders> {
+    let request = v1::OrdersRequest { map: cx.map_name(), group: group.to_owned(), ..Default::default() };
     let mut all: Orders = cx.client.call(request.clone()).await?;
     let mut last_page = all.orders.len();
     while last_page == shardwright_proto::MAX_ORDERS {
@@ -28,16 +34,48 @@ pub async fn orders(cx: &Context<'_>, group: Option<Name>) -> Result<()> {
         last_page = more.orders.len();
         all.orders.extend(more.orders);
     }
-    cx.show(&all, |all| tables::orders(&all.orders));
-    Ok(())
+    Ok(all)
+}
+
+pub async fn orders(cx: &Context<'_>, group: Option<Name>, wait: bool) -> Result<()> {
+    let group = text(group);
+    let started = Instant::now();
+    loop {
+        let is_transient = |error: &anyhow::Error| error.downcast_ref().is_some_and(Error::is_transient);
+        match pending(cx, &group).await {
+            Ok(all) if !wait || !all.orders.is_empty() => {
+                cx.show(&all, |all| tables::orders(&all.orders));
+                return Ok(());
+            }
+            Err(error) if !wait || !is_transient(&error) => return Err(error),
+            _ => ensure!(
+                cx.global.timeout.is_none_or(|limit| started.elapsed() < limit),
+                "no order came in time"
+            ),
+        }
+        sleep(POLL).await;
+    }
 }
 
 pub async fn ack(cx: &Context<'_>, group: Option<Name>, ack: v1::Ack) -> Result<()> {
-    let shard = ack.shard;
-    let epoch = ack.epoch;
+    let v1::Ack { shard, epoch, .. } = ack;
+    let step = Step::from_wire(ack.step)?;
     let request =
         v1::AckRequest { map: cx.map_name(), group: text(group), acks: vec![ack], ..Default::default() };
-    cx.show(&cx.client.call::<_, Acked>(request).await?, |acked| match acked.accepted {
+    let acked: Acked = cx.client.call(request).await?;
+    if acked.accepted == 0 {
+        let mut orders = pending(cx, "").await?.orders;
+        orders.retain(|order| order.shard == shard);
+        // Below level 2 the controller remembers no past orders, but none can come after all those that are pending.
+        let is_ahead = |order: &Order| order.step != Step::Drop && (order.epoch, order.step) < (epoch, step);
+        if acked.never_ordered > 0 || orders.iter().any(is_ahead) {
+            bail!(
+                "shard {shard} was never given that order, to {step} at epoch {epoch}; nothing was changed\n{}",
+                tables::orders(&orders)
+            );
+        }
+    }
+    cx.show(&acked, |acked| match acked.accepted {
         0 => format!("Nothing to do: shard {shard} has no such order pending at epoch {epoch}. See `shardwright orders`."),
         _ => format!("Recorded for shard {shard}."),
     });

@@ -67,6 +67,7 @@ impl From<MapFlags> for MapSettings {
         let settings = flags.grace.into_iter().fold(settings, Self::grace);
         let settings = flags.release_timeout.into_iter().fold(settings, Self::release_timeout);
         let settings = flags.min_groups.into_iter().fold(settings, Self::min_groups);
+        let settings = flags.keep_serving.into_iter().fold(settings, Self::keep_serving);
         flags.max_handoffs.into_iter().fold(settings, Self::max_handoffs)
     }
 }

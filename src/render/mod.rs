@@ -2,6 +2,7 @@
 
 pub mod changes;
 mod output;
+pub mod overview;
 pub mod status;
 pub mod tables;
 pub mod text;

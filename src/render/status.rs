@@ -2,7 +2,7 @@
 
 use anstyle::AnsiColor;
 use bytesize::ByteSize;
-use shardwright_client::{GroupStatus, Handoff, Mode, Place, Status};
+use shardwright_client::{Failing, GroupStatus, Handoff, Health, Mode, Place, Status};
 use shardwright_replica::{DiskFull, Level};
 use shardwright_store::Report;
 
@@ -18,7 +18,10 @@ pub fn status(status: &Status) -> String {
         report.full_nodes.iter().map(move |&node| format!("In group {group}, {}.", DiskFull(node)))
     });
     let full_disks: Vec<_> = full_disks.collect();
-    let style = if status.verdict.starts_with("Settled") && full_disks.is_empty() {
+    let has_node_down = reports.iter().flatten().flat_map(|report| &report.nodes).any(|node| !node.up);
+    let style = if !status.healthy && status.feature_level > 0 {
+        AnsiColor::Red
+    } else if status.verdict.starts_with("Settled") && full_disks.is_empty() && !has_node_down {
         AnsiColor::Green
     } else {
         AnsiColor::Yellow
@@ -40,7 +43,13 @@ pub fn status(status: &Status) -> String {
             .iter()
             .zip(&reports)
             .map(|(group, report)| group_row(map.mode, group, report.as_ref()));
-        parts.push(table(["GROUP", "WEIGHT", "TARGET", "HELD", "STATE", "KEYS", "BYTES", "SERVERS"], rows));
+        parts.push(table(
+            ["GROUP", "WEIGHT", "TARGET", "HELD", "STATE", "HEARD", "KEYS", "BYTES", "SERVERS"],
+            rows,
+        ));
+    }
+    if !status.failing.is_empty() {
+        parts.push(failing(&status.failing));
     }
     if !status.handoffs.is_empty() {
         parts.push(handoffs(status, &reports));
@@ -56,9 +65,15 @@ pub fn status(status: &Status) -> String {
     parts.join("\n\n")
 }
 
-fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [String; 8] {
+fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [String; 9] {
     let state = match group.place {
         _ if mode == Mode::Table => String::new(),
+        Place::Left if group.health == Health::Unattached && mode == Mode::Leased => {
+            "stopped, drained".to_owned()
+        }
+        _ if group.damped_for_ms.is_some() => {
+            format!("keeps dying; waits {}", duration(group.damped_for_ms.unwrap_or(0)))
+        }
         Place::Joined => group.health.to_string(),
         Place::Leaving => format!("{}, leaving", group.health),
         Place::Left => format!("{}, not joined", group.health),
@@ -84,8 +99,26 @@ fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [Strin
     );
     let (keys, bytes) =
         report.map(|it| (it.keys.to_string(), ByteSize(it.bytes).to_string())).unwrap_or_default();
+    let heard =
+        group.last_heard_ms.map(|age| format!("{} ago", duration(age / 1000 * 1000))).unwrap_or_default();
     let [weight, target, held] = [group.weight, group.target, group.held].map(|number| number.to_string());
-    [group.name.to_string(), weight, target, held, state, keys, bytes, servers]
+    [group.name.to_string(), weight, target, held, state, heard, keys, bytes, servers]
+}
+
+/// Shards that fail alike share a line.
+fn failing(failing: &[Failing]) -> String {
+    let runs: Vec<_> =
+        failing.chunk_by(|a, b| (&a.group, &a.error, a.parked) == (&b.group, &b.error, b.parked)).collect();
+    let row = |run: &&[Failing]| {
+        let shards: Vec<_> = run.iter().map(|it| it.shard).collect();
+        let parked = run[0].retry_in_ms.map(|wait| format!("for {}", duration(wait))).unwrap_or_default();
+        [ranges(&shards), or_dash(run[0].group.as_ref()), parked, run[0].error.clone()]
+    };
+    let listed = table(["FAILING", "GROUP", "PARKED", "ERROR"], runs.iter().take(MAX_HANDOFF_LINES).map(row));
+    match runs.iter().skip(MAX_HANDOFF_LINES).map(|run| run.len()).sum() {
+        0 => listed,
+        more => format!("{listed}\nand {more} more"),
+    }
 }
 
 /// Hand-offs that are alike share a line.

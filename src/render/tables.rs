@@ -42,7 +42,7 @@ pub fn maps(maps: &[MapInfo]) -> String {
             map.mode.to_string(),
             map.shards.to_string(),
             map.version.to_string(),
-            unless_table(duration(map.lease_ms)),
+            unless_table(duration(map.lease_ms) + if map.keep_serving { " (keeps serving)" } else { "" }),
             unless_table(duration(map.grace_ms)),
             unless_table(map.min_groups.to_string()),
             unless_table(format!("{}{}", map.max_handoffs, if map.paused { " (paused)" } else { "" })),

@@ -9,5 +9,6 @@ mod roles;
 mod tokens;
 
 pub use dev::dev;
+pub use ports::bind;
 pub use restore::restore;
 pub use roles::{controller, store};

@@ -1,22 +1,34 @@
-//! One child, and the process group that it leads.
+//! One run of a user's command, with all the processes that it starts.
 
 use std::{
+    collections::HashSet,
     io,
     os::unix::process::CommandExt,
+    pin::pin,
     process::{ExitStatus, Stdio},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid};
+use futures::FutureExt;
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, getpgid, getrlimit, kill_process, kill_process_group,
+    setrlimit, test_kill_process_group, waitpid,
+};
 use tokio::{
-    process::{Child, Command},
-    time::sleep,
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    process::{Child, ChildStderr, Command},
+    sync::watch,
+    time::timeout,
 };
 
+use super::descendants::{Started, Tree};
 use crate::args::ChildArgs;
 
-const POLL: Duration = Duration::from_millis(5);
+/// Of a longer line of standard error, only the end is reported.
+const MAX_LINE_BYTES: u64 = 8192;
+/// How long to wait for a command's last words, if something that it started keeps its standard error open.
+const LAST_WORDS_WAIT: Duration = Duration::from_millis(100);
 
 /// A command that runs this program's `subcommand`, in a process group of its own.
 pub fn own_command(subcommand: &str, args: &ChildArgs) -> io::Result<Command> {
@@ -26,62 +38,120 @@ pub fn own_command(subcommand: &str, args: &ChildArgs) -> io::Result<Command> {
     let stop_timeout = humantime::format_duration(args.stop_timeout).to_string();
     command
         .arg0("shardwright")
-        .args([subcommand, "--stop-timeout", &stop_timeout, "--"])
+        .args([subcommand, "--stop-timeout", &stop_timeout])
+        .args(args.open_files.map(|limit| format!("--open-files={limit}")))
+        .arg("--")
         .args(&args.command)
         .process_group(0);
     Ok(command)
 }
 
-/// Turns this process into the user's command, which the kernel kills if the watchdog dies.
+/// Turns this process into the user's command, which the kernel kills if its parent dies.
 pub fn become_child(args: &ChildArgs) -> Result<()> {
     #[cfg(target_os = "linux")]
-    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    {
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    }
+    if let Some(limit) = args.open_files {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..getrlimit(Resource::Nofile) })?;
+    }
     let (program, arguments) = args.command.split_first().context("no command was given")?;
     Err(std::process::Command::new(program).args(arguments).exec())
         .context(format!("cannot run {}", program.display()))
 }
 
-pub struct ProcessGroup {
+/// Dropping this kills the command's process group.
+pub struct Run {
     leader: Child,
-    pub id: Pid,
+    started: Started,
+    last_line: watch::Receiver<String>,
 }
 
-impl ProcessGroup {
-    pub fn start(args: &ChildArgs, shard: u32, epoch: u64) -> io::Result<Self> {
-        let variables = [("SHARDWRIGHT_SHARD", shard.to_string()), ("SHARDWRIGHT_EPOCH", epoch.to_string())];
-        let leader = own_command("child", args)?.envs(variables).stdin(Stdio::null()).spawn()?;
+impl Run {
+    /// With `is_quiet`, its standard error is only read for the last line, and not passed on.
+    pub fn start(mut command: Command, is_quiet: bool) -> io::Result<Self> {
+        let mut leader = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?;
         let id = leader
             .id()
             .and_then(|id| Pid::from_raw(id as i32))
             .ok_or_else(|| io::Error::other("it has no id"))?;
-        Ok(Self { leader, id })
+        let (sender, last_line) = watch::channel(String::new());
+        leader.stderr.take().map(|stderr| tokio::spawn(read_stderr(stderr, sender, is_quiet)));
+        Ok(Self { leader, started: Started::new(id), last_line })
     }
 
-    pub async fn leader_exit(&mut self) -> io::Result<ExitStatus> {
+    /// Its process, which leads its process group.
+    pub fn id(&self) -> Pid {
+        self.started.0
+    }
+
+    pub async fn exit(&mut self) -> io::Result<ExitStatus> {
         self.leader.wait().await
     }
 
-    /// Sends SIGTERM, then SIGKILL when `time_is_up`, and returns once no process of the group runs.
-    pub async fn end(mut self, time_is_up: impl Future<Output = ()>) {
-        kill_process_group(self.id, Signal::TERM).ok();
-        tokio::select! {
-            () = self.emptied() => return,
-            () = time_is_up => {}
+    /// How it exited, and the last line of its standard error.
+    pub async fn describe(&mut self, status: ExitStatus) -> String {
+        timeout(LAST_WORDS_WAIT, self.last_line.wait_for(|_| false)).await.ok();
+        match self.last_line.borrow().as_str() {
+            "" => status.to_string(),
+            line => format!("{status}: {line}"),
         }
-        kill_process_group(self.id, Signal::KILL).ok();
-        self.emptied().await;
     }
 
-    async fn emptied(&mut self) {
-        self.leader.wait().await.ok();
+    /// Sends SIGTERM, then SIGKILL when `time_is_up`, and returns once nothing that the command started runs. Only the
+    /// watchdog may call this.
+    pub async fn end(&mut self, time_is_up: impl Future<Output = ()>) {
+        let mut time_is_up = pin!(time_is_up.fuse());
+        let mut signal = Signal::TERM;
+        let mut told = HashSet::new();
+        kill_process_group(self.id(), signal).ok();
         loop {
-            // Reap the group's orphans, which the watchdog inherits. A zombie would still count as a member of the
-            // group.
-            while let Ok(Some(_)) = waitpgid(self.id, WaitOptions::NOHANG) {}
-            if test_kill_process_group(self.id).is_err() {
+            if time_is_up.as_mut().now_or_never().is_some() {
+                signal = Signal::KILL;
+                kill_process_group(self.id(), signal).ok();
+            }
+            let has_exited = !matches!(self.leader.try_wait(), Ok(None));
+            let roots = |tree: &Tree| if has_exited { tree.orphans() } else { vec![self.id()] };
+            let remaining = Tree::read(|tree| tree.with_descendants(roots(tree))).await;
+            if has_exited && remaining.is_empty() && test_kill_process_group(self.id()).is_err() {
                 return;
             }
-            sleep(POLL).await;
+            for process in remaining {
+                let has_had_it = signal == Signal::TERM
+                    && (getpgid(Some(process)) == Ok(self.id()) || !told.insert(process));
+                if !has_had_it {
+                    kill_process(process, signal).ok();
+                }
+                if has_exited {
+                    waitpid(Some(process), WaitOptions::NOHANG).ok();
+                }
+            }
         }
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        // Once its leader has been waited for, the group's id may be another's.
+        if self.leader.id().is_some() {
+            kill_process_group(self.id(), Signal::KILL).ok();
+        }
+    }
+}
+
+async fn read_stderr(stderr: ChildStderr, last_line: watch::Sender<String>, is_quiet: bool) {
+    let mut reader = BufReader::new(stderr);
+    let mut ours = tokio::io::stderr();
+    let mut line = Vec::new();
+    while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|bytes| bytes > 0) {
+        if !line.trim_ascii().is_empty() {
+            last_line.send_replace(String::from_utf8_lossy(line.trim_ascii()).into_owned());
+        }
+        if !is_quiet {
+            ours.write_all(&line).await.ok();
+            ours.flush().await.ok();
+        }
+        line.clear();
     }
 }

@@ -32,6 +32,15 @@ pub enum ToWorker {
     Stopped {
         shard: u32,
     },
+    /// The shard's command has ended unasked. `error` is set once that has happened too often to be chance.
+    Exited {
+        shard: u32,
+        error: Option<String>,
+    },
+    /// It has since run for long enough.
+    Recovered {
+        shard: u32,
+    },
 }
 
 pub struct Inbox(Lines<BufReader<OwnedReadHalf>>);

@@ -5,7 +5,12 @@
 //! watchdog runs the children, and ends them in time even if it never hears from the worker again.
 
 mod child;
+mod descendants;
+mod hooks;
 mod messages;
+mod probes;
+mod service;
+mod state_dir;
 mod watchdog;
 mod worker;
 

@@ -12,15 +12,17 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    child::ProcessGroup,
+    child::{Run, own_command},
     messages::{self, ToWatchdog, ToWorker},
 };
 use crate::{args::ChildArgs, process};
 
 /// tokio's timers stop while the machine is suspended. The uptime clock does not, so it is read at least this often.
 const CLOCK_CHECK: Duration = Duration::from_millis(200);
-/// A child that has run for this long starts again without its earlier backoff.
+/// A child that has run for this long is no longer failing, and starts again without its earlier backoff.
 const HEALTHY_RUN: Duration = Duration::from_secs(10);
+/// A child that exits with status 0 sooner than this has failed too.
+const SHORTEST_RUN: Duration = Duration::from_secs(1);
 
 /// The uptimes at which children get SIGTERM and SIGKILL, unless the lease is renewed.
 #[derive(Clone, Copy, Default)]
@@ -82,6 +84,7 @@ impl Watchdog {
     async fn keep_running(&self, shard: u32, epoch: u64, stop: &CancellationToken) {
         let new_backoff = || Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
         let mut backoff = new_backoff();
+        let mut failures = 0_u32;
         let mut deadlines = self.deadlines.subscribe();
         loop {
             let leased =
@@ -90,32 +93,58 @@ impl Watchdog {
                 return;
             }
             let started = Instant::now();
-            match ProcessGroup::start(&self.args, shard, epoch) {
-                Ok(group) => self.watch_over(shard, group, stop).await,
-                Err(error) => tracing::warn!(shard, %error, "cannot start the command"),
-            }
+            let variables =
+                [("SHARDWRIGHT_SHARD", shard.to_string()), ("SHARDWRIGHT_EPOCH", epoch.to_string())];
+            let run = own_command("child", &self.args).and_then(|mut command| {
+                command.envs(variables);
+                Run::start(command, false)
+            });
+            let exit = match run {
+                Ok(run) => self.watch_over(shard, run, stop).await,
+                Err(error) => Some((false, format!("cannot start the command: {error}"))),
+            };
             if started.elapsed() > HEALTHY_RUN {
                 backoff = new_backoff();
+                failures = 0;
+            }
+            if let Some((is_success, description)) = exit {
+                tracing::warn!(shard, description, "the command will be started again");
+                let has_failed = !is_success || started.elapsed() < SHORTEST_RUN;
+                failures = if has_failed { failures + 1 } else { 0 };
+                self.worker
+                    .send(ToWorker::Exited { shard, error: (failures > 1).then_some(description) })
+                    .ok();
+                if !has_failed {
+                    self.worker.send(ToWorker::Recovered { shard }).ok();
+                }
             }
             stop.run_until_cancelled(backoff.pause(&self.host)).await;
         }
     }
 
-    /// Waits until the command exits, is told to stop or is about to outlive the lease, and then ends its process
-    /// group.
-    async fn watch_over(&self, shard: u32, mut group: ProcessGroup, stop: &CancellationToken) {
-        self.worker.send(ToWorker::Running { shard, group: Some(group.id.as_raw_nonzero().get()) }).ok();
-        tokio::select! {
-            () = stop.cancelled() => {}
-            () = self.reached(|deadlines| deadlines.term) => tracing::warn!(shard, "the lease is ending; stopping the command"),
-            Ok(status) = group.leader_exit() => tracing::warn!(shard, %status, "the command exited, and will be started again"),
-        }
-        group
-            .end(async {
-                timeout(self.args.stop_timeout, self.reached(|deadlines| deadlines.kill)).await.unwrap_or(())
-            })
-            .await;
+    /// Waits until the command exits, is told to stop or is about to outlive the lease, and then ends all its processes.
+    /// If it exited by itself, this tells whether with success, and describes how.
+    async fn watch_over(&self, shard: u32, mut run: Run, stop: &CancellationToken) -> Option<(bool, String)> {
+        self.worker.send(ToWorker::Running { shard, group: Some(run.id().as_raw_pid()) }).ok();
+        let recovery = async {
+            sleep(HEALTHY_RUN).await;
+            self.worker.send(ToWorker::Recovered { shard }).ok();
+            std::future::pending().await
+        };
+        let status = tokio::select! {
+            () = stop.cancelled() => None,
+            () = self.reached(|deadlines| deadlines.term) => {
+                tracing::warn!(shard, "the lease is ending; stopping the command");
+                None
+            }
+            Ok(status) = run.exit() => Some(status),
+            never = recovery => never,
+        };
+        let time_is_up = timeout(self.args.stop_timeout, self.reached(|deadlines| deadlines.kill));
+        run.end(async { time_is_up.await.unwrap_or(()) }).await;
         self.worker.send(ToWorker::Running { shard, group: None }).ok();
+        let status = status?;
+        Some((status.success(), format!("the command ended with {}", run.describe(status).await)))
     }
 
     /// Waits until one of the deadlines has passed. A renewal may put it off meanwhile.

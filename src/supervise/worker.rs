@@ -1,87 +1,87 @@
-//! The process that talks to the controller, and passes its orders on to the watchdog.
+//! The process that talks to the controller, from its start to its end.
 
 use std::{
-    collections::BTreeMap,
     env,
     ffi::OsStr,
     os::{fd::OwnedFd, unix::net::UnixStream},
     path::Path,
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Result, anyhow, ensure};
+use parking_lot::Mutex;
 use rustix::{
     fs::{Access, access},
-    process::{Pid, Signal, kill_process_group},
+    process::{Resource, getrlimit},
 };
-use shardwright_client::{BoxError, Order, Shards, Worker};
-use tokio::sync::{mpsc, oneshot};
+use shardwright_client::Worker;
+use shardwright_host::System;
 
 use super::{
     child::own_command,
-    messages::{self, Inbox, ToWatchdog, ToWorker},
+    descendants::kill_all_with,
+    hooks::{Environment, Hooks, RUN_VARIABLE},
+    messages, probes,
+    service::{Children, Service, follow_watchdog},
+    state_dir::StateDir,
 };
 use crate::{
     args::{Global, OnTerm, WorkerArgs},
     process::{self, Signals},
+    serve::bind,
 };
 
-const SECRETS: [&str; 3] = ["SHARDWRIGHT_TOKEN", "SHARDWRIGHT_CLUSTER_SECRET", "SHARDWRIGHT_PASSWORD"];
-
-struct Children {
-    watchdog: mpsc::UnboundedSender<ToWatchdog>,
-    /// Asks to be told when a shard's child has stopped.
-    stopping: mpsc::UnboundedSender<(u32, oneshot::Sender<()>)>,
-}
-
-impl Shards for Children {
-    async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
-        tracing::info!(shard = order.shard, epoch = order.epoch, "acquired");
-        Ok(self.watchdog.send(ToWatchdog::Start { shard: order.shard, epoch: order.epoch })?)
-    }
-
-    async fn release(&self, order: &Order) -> Result<(), BoxError> {
-        let (waiter, stopped) = oneshot::channel();
-        self.stopping.send((order.shard, waiter))?;
-        self.watchdog.send(ToWatchdog::Stop { shard: order.shard })?;
-        stopped.await?;
-        tracing::info!(shard = order.shard, "released");
-        Ok(())
-    }
-
-    fn leased_until(&self, uptime: Duration) {
-        self.watchdog.send(ToWatchdog::LeasedUntil(uptime)).ok();
-    }
-}
-
-pub async fn worker(global: &Global, args: WorkerArgs) -> Result<()> {
+pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
+    args.child.open_files = getrlimit(Resource::Nofile).current;
     let mut signals = process::begin(global.json, "info")?;
     args.child.command.iter().take(1).try_for_each(|program| check_runnable(program))?;
     let map = global.client()?.map(global.map_or("default"));
+    let host = System::host(Default::default());
+    let run = format!("{:016x}", host.random());
+    let environment =
+        Environment { map: map.name().to_owned(), group: args.group.to_string(), run: run.clone() };
+    let children = Arc::<Mutex<Children>>::default();
 
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut command = own_command("watchdog", &args.child)?;
-    command.stdin(OwnedFd::from(theirs)).env("SHARDWRIGHT_MAP", map.name());
-    for secret in SECRETS {
-        command.env_remove(secret).env_remove(format!("{secret}_FILE"));
-    }
-    command.spawn()?;
-    drop(command);
-    let (watchdog, inbox) = messages::open(ours)?;
-    let (stopping, waiters) = mpsc::unbounded_channel();
+    let starting = async {
+        let mut state = None;
+        if let Some(path) = &args.state_dir {
+            state = Some(StateDir::open(path, environment.clone(), args.child.stop_timeout).await?);
+        }
+        let (state, inherited_lock) = state.unzip();
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = own_command("watchdog", &args.child)?;
+        environment.apply(command.stdin(OwnedFd::from(theirs)));
+        command.spawn()?;
+        drop((command, inherited_lock));
+        let (watchdog, inbox) = messages::open(ours)?;
 
-    let builder = Worker::builder(map, args.group.as_str())
-        .weight(args.weight)
-        .servers(args.servers.into_iter().flat_map(|list| list.0))
-        .step_timeout(args.child.stop_timeout + Duration::from_secs(30));
-    let worker = tokio::select! {
-        started = builder.start(Children { watchdog, stopping }) => started?,
+        if let Some(address) = &args.listen {
+            let (listener, _) = bind(address, "--listen", true).await?;
+            host.spawn(probes::server(host.clone(), children.clone()).run(listener, Default::default()));
+        }
+        let builder = Worker::builder(map, args.group.as_str())
+            .weight(args.weight)
+            .servers(args.servers.into_iter().flat_map(|list| list.0))
+            .step_timeout(args.child.stop_timeout + Duration::from_secs(30))
+            .after(state.as_ref().and_then(|state| state.predecessor));
+        let hooks = Hooks::new(args.prepare, args.ready, &args.child, environment);
+        anyhow::Ok((
+            builder.start(Service { watchdog, children: children.clone(), hooks, state }).await?,
+            inbox,
+        ))
+    };
+    let (worker, inbox) = tokio::select! {
+        started = starting => started?,
         () = signals.next() => return Ok(()),
     };
     tokio::select! {
         biased;
         stopped = serve(&worker, args.on_term, &mut signals) => stopped,
-        () = follow_watchdog(inbox, waiters) => Err(anyhow!("the watchdog died, so every child was killed")),
+        () = follow_watchdog(inbox, &children, &worker) => {
+            kill_all_with(&format!("{RUN_VARIABLE}={run}"));
+            Err(anyhow!("the watchdog died, so every child was killed"))
+        }
     }
 }
 
@@ -104,25 +104,6 @@ async fn serve(worker: &Worker, on_term: OnTerm, signals: &mut Signals) -> Resul
         .await
         .unwrap_or_else(|error| tracing::warn!(%error, "stopped without telling the controller"));
     Ok(())
-}
-
-/// Handles the watchdog's messages. If the watchdog dies, this kills the children that it left, and returns.
-async fn follow_watchdog(mut inbox: Inbox, mut waiters: mpsc::UnboundedReceiver<(u32, oneshot::Sender<()>)>) {
-    let mut waiting = BTreeMap::<u32, Vec<_>>::new();
-    let mut groups = BTreeMap::new();
-    while let Some(message) = inbox.next().await {
-        while let Ok((shard, waiter)) = waiters.try_recv() {
-            waiting.entry(shard).or_default().push(waiter);
-        }
-        match message {
-            ToWorker::Running { shard, group } => drop(groups.insert(shard, group.and_then(Pid::from_raw))),
-            // The watchdog answers every stop, in order.
-            ToWorker::Stopped { shard } => {
-                waiting.get_mut(&shard).filter(|all| !all.is_empty()).map(|all| all.remove(0).send(()));
-            }
-        }
-    }
-    groups.into_values().flatten().for_each(|group| _ = kill_process_group(group, Signal::KILL));
 }
 
 /// A mistyped command should fail now, and not once for each shard after the worker has taken them.

@@ -1,6 +1,7 @@
 //! The binary, as real processes on loopback.
 
 mod backup;
+mod children;
 mod cli;
 mod containers;
 mod crashes;

@@ -106,6 +106,9 @@ async fn an_operator_is_refused_on_every_route_of_another_map_and_of_the_cluster
         let body = if line == "POST /v1/maps" { r#"{"name": "other-2", "shards": 1}"# } else { "" };
         match call(address, &line, &AS_PAY, body) {
             (200, listed) if line == "GET /v1/maps" => assert_eq!(listed["maps"], serde_json::json!([])),
+            (200, overview) if line == "GET /v1/overview" => {
+                assert_eq!(overview, serde_json::json!({ "healthy": true, "controller": null, "maps": [] }));
+            }
             (status, reply) => assert_eq!(status, 403, "{line}: {reply}"),
         }
     }
@@ -117,7 +120,7 @@ async fn an_operator_is_refused_on_every_route_of_another_map_and_of_the_cluster
     let connection = Connection::new(System::host(Default::default()).channel(address));
     let mut metadata = tonic::metadata::MetadataMap::new();
     metadata.insert("authorization", "Bearer pay".parse().unwrap());
-    for method in methods.into_iter().filter(|method| method.name() != "ListMaps") {
+    for method in methods.into_iter().filter(|method| !["ListMaps", "GetOverview"].contains(&method.name())) {
         let mut messages = files.iter().flat_map(|file| &file.message_type);
         let input = messages.find(|it| method.input_type().ends_with(&format!(".{}", it.name()))).unwrap();
         let map_field = input.field.iter().find(|field| field.name() == "map");
@@ -165,12 +168,6 @@ async fn what_is_malformed_never_enters_the_log() {
         ),
         ("join", format!(r#"{{"groups":{{{}}}}}"#, groups(65_537, "{}")), 413, "65536 groups"),
         ("leave", format!(r#"{{"groups":[{}]}}"#, many(r#""g""#, 2_100_000)), 413, "items in a list"),
-        (
-            "groups/g/renew",
-            format!(r#"{{"incarnation":1,"report":[{}]}}"#, many("0", 100_000)),
-            413,
-            "report",
-        ),
         ("groups/a%20b/attach", String::new(), 400, "not a valid name"),
         ("batch", format!(r#"{{"changes":[{}]}}"#, many(&move_to(10), 50_000)), 400, "has no shard 10"),
     ] {

@@ -7,13 +7,12 @@ use shardwright_host::{
     net::{Address, Security, Tls},
 };
 use shardwright_proto::{
-    Error, FromWire, Rpc, headers,
-    model::{Cluster, MapInfo, Upgrade},
+    Error, FromWire, Rpc,
+    model::{Cluster, MapInfo, Overview, Upgrade},
     v1,
 };
-use tonic::metadata::MetadataMap;
 
-use crate::{nodes::Nodes, settings::NewMap, transport::Transport};
+use crate::{credentials::Credentials, nodes::Nodes, settings::NewMap, transport::Transport};
 
 /// A client of one controller. It connects when first used. Clones share their connections, and any number of
 /// tasks may call at once.
@@ -26,6 +25,7 @@ pub struct ClientBuilder {
     endpoints: Vec<String>,
     timeout: Duration,
     token: Option<Secret>,
+    token_file: Option<PathBuf>,
     user: Option<String>,
     tls_ca: Option<PathBuf>,
     host: Option<Host>,
@@ -45,6 +45,7 @@ impl Client {
             endpoints,
             timeout: Duration::from_secs(10),
             token: None,
+            token_file: None,
             user: None,
             tls_ca: None,
             host: None,
@@ -86,6 +87,11 @@ impl Client {
         self.call(v1::ResetClockRequest {}).await
     }
 
+    /// Every map's health and every cluster's nodes. This answers even when there is no leader.
+    pub async fn overview(&self) -> Result<Overview, Error> {
+        self.call(v1::OverviewRequest {}).await
+    }
+
     /// The controller's nodes. This answers even when there is no leader.
     pub async fn cluster(&self) -> Result<Cluster, Error> {
         self.call(v1::ClusterRequest {}).await
@@ -120,6 +126,12 @@ impl ClientBuilder {
         Self { token: Some(Secret::new(token)), ..self }
     }
 
+    /// Takes the token from a file, and reads that again whenever the controller refuses the token. A worker then keeps
+    /// trying, so its token can be rotated while it runs.
+    pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { token_file: Some(path.into()), ..self }
+    }
+
     /// Who the history should say made this client's changes. The controller takes it on trust.
     pub fn user(self, user: impl Into<String>) -> Self {
         Self { user: Some(user.into()), ..self }
@@ -145,15 +157,7 @@ impl ClientBuilder {
         let host = self.host.unwrap_or_else(|| System::host(Security { tls, cluster_secret: None }));
         let nodes = Nodes::new(host.clone(), &endpoints).ok_or_else(|| invalid(&"no endpoint was given"))?;
 
-        let mut metadata = MetadataMap::new();
-        if let Some(token) = self.token {
-            let bearer = format!("Bearer {}", token.expose()).parse();
-            metadata
-                .insert("authorization", bearer.map_err(|_| invalid(&"a token must be printable ASCII"))?);
-        }
-        if let Some(Ok(user)) = self.user.map(|user| user.escape_default().to_string().parse()) {
-            metadata.insert(headers::USER, user);
-        }
-        Ok(Client(Arc::new(Transport::new(host, nodes, metadata, self.timeout))))
+        let credentials = Credentials::new(self.token, self.token_file, self.user)?;
+        Ok(Client(Arc::new(Transport::new(host, nodes, credentials, self.timeout))))
     }
 }

@@ -27,6 +27,7 @@
 
 mod batch;
 mod client;
+mod credentials;
 mod map;
 mod nodes;
 mod router;
@@ -47,8 +48,9 @@ pub use shardwright_placement::{Delta, Group, InvalidName, Move, Name, keys::sha
 pub use shardwright_proto::{
     Code, Error,
     model::{
-        Cluster, Config, Difference, Event, GroupStatus, Handoff, Health, HistoryPage, Location, MapInfo,
-        Member, Mode, NodeRelease, Order, Outcome, Place, Reports, Status, Step, Upgrade,
+        Cluster, Config, Difference, Event, Failing, GroupStatus, Handoff, Health, HistoryPage, Location,
+        MapInfo, MapSummary, Member, Mode, NodeRelease, Order, Outcome, Overview, Place, Reports, Retried,
+        Status, Step, StoreGroup, StoreNode, Upgrade,
     },
 };
 pub use watch::Watch;

@@ -121,6 +121,11 @@ impl Map {
         self.client.call(v1::StatusRequest { map: self.name.clone() }).await
     }
 
+    /// Forgets a shard's failures, and grants it again at once if it is parked. It needs feature level 2.
+    pub async fn retry(&self, shard: u32) -> Result<Retried, Error> {
+        self.client.call(v1::RetryRequest { map: self.name.clone(), request: None, shard }).await
+    }
+
     /// Waits, with no time limit, until every shard is served by its target.
     pub async fn settled(&self) -> Result<Status, Error> {
         loop {

@@ -32,7 +32,10 @@ pub trait OrderHandler: Send + Sync + 'static {
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
 
     /// A renewal has succeeded. `sent` is the uptime at which it was sent.
-    fn renewed(&self, sent: Duration);
+    fn renewed(&self, sent: Duration, keep_serving: bool);
+
+    /// The shards that are held and cannot be served.
+    fn failing(&self) -> Vec<v1::ShardFailure>;
 
     /// JSON to publish with the next renewal.
     fn report(&self) -> String;
@@ -113,6 +116,10 @@ impl Session {
     async fn pause_if_transient<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
         match result {
             Err(error) if error.is_transient() => sleep(self.host().jitter(RETRY_PAUSE)).await,
+            Err(error) if self.client.transport().may_pass(&error) => {
+                tracing::warn!(%error, "waiting for the token's file or the controller to change");
+                sleep(self.host().jitter((self.lease() / 5).min(Duration::from_secs(1)))).await;
+            }
             result => return result.map(Some),
         }
         Ok(None)
@@ -120,15 +127,25 @@ impl Session {
 
     async fn keep_renewing(&self, handler: &dyn OrderHandler) -> Result<Infallible, Error> {
         let interval = self.lease() / 5;
+        let mut has_warned = false;
         let attempt_timeout = interval.clamp(Duration::from_millis(250), Duration::from_secs(1));
         loop {
             let (map, group, incarnation) = self.names();
             let sent = self.host().uptime();
-            let request = v1::RenewRequest { map, group, incarnation, report: handler.report() };
+            let request = v1::RenewRequest {
+                map,
+                group,
+                incarnation,
+                report: handler.report(),
+                failing: handler.failing(),
+            };
             let renewed =
                 self.client.transport().call_within(request, attempt_timeout, attempt_timeout * 7).await;
-            if self.pause_if_transient(renewed).await?.is_some() {
-                handler.renewed(sent);
+            if let Some(standing) = self.pause_if_transient(renewed).await? {
+                handler.renewed(sent, standing.keep_serving);
+                if standing.report_dropped && !std::mem::replace(&mut has_warned, true) {
+                    tracing::warn!("the controller drops this worker's report, which may be up to 4 KiB");
+                }
                 timeout((sent + interval).saturating_sub(self.host().uptime()), handler.renewal_requested())
                     .await
                     .ok();

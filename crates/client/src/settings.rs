@@ -71,6 +71,12 @@ impl MapSettings {
         Self(v1::MapSettings { max_handoffs: Some(count), ..self.0 })
     }
 
+    /// In a leased map, lets holders go on serving while no controller answers. A worker that is cut off then serves
+    /// shards that another has been given, so use it only where that does no harm. It needs feature level 2.
+    pub fn keep_serving(self, keep_serving: bool) -> Self {
+        Self(v1::MapSettings { keep_serving: Some(keep_serving), ..self.0 })
+    }
+
     /// While a map is paused, no new hand-off starts. Failover goes on.
     pub fn paused(self, paused: bool) -> Self {
         Self(v1::MapSettings { paused: Some(paused), ..self.0 })

@@ -11,9 +11,12 @@ use shardwright_proto::{
     v1::{self, RequestId},
 };
 use tokio::time::{Instant, sleep_until};
-use tonic::{Response, Status, Streaming, metadata::MetadataMap};
+use tonic::{Response, Status, Streaming};
 
-use crate::nodes::{Node, Nodes};
+use crate::{
+    credentials::Credentials,
+    nodes::{Node, Nodes},
+};
 
 /// How long a first attempt may take. The limit doubles after each attempt that times out.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -23,15 +26,20 @@ pub struct Transport {
     pub host: Host,
     pub timeout: Duration,
     nodes: Nodes,
-    metadata: MetadataMap,
+    credentials: Credentials,
     /// Client ids with no request outstanding, each with the last number that it used. The controller remembers only
     /// one request for each id, so concurrent calls need different ids.
     idle_ids: Mutex<Vec<RequestId>>,
 }
 
 impl Transport {
-    pub(crate) fn new(host: Host, nodes: Nodes, metadata: MetadataMap, timeout: Duration) -> Self {
-        Self { host, nodes, metadata, timeout, idle_ids: Mutex::default() }
+    pub(crate) fn new(host: Host, nodes: Nodes, credentials: Credentials, timeout: Duration) -> Self {
+        Self { host, nodes, credentials, timeout, idle_ids: Mutex::default() }
+    }
+
+    /// Whether something that runs for ever should try again after `error`.
+    pub(crate) fn may_pass(&self, error: &Error) -> bool {
+        error.is_transient() || error.code == Code::Unauthenticated && self.credentials.can_change()
     }
 
     pub async fn call<R: Rpc>(&self, request: R) -> Result<R::Reply, Error> {
@@ -59,7 +67,7 @@ impl Transport {
         let attempt = |node: Arc<Node>| {
             let request = request.clone();
             async move {
-                let answer = node.connection.call(request, self.metadata.clone()).await;
+                let answer = node.connection.call(request, self.credentials.metadata()).await;
                 let metadata = answer.as_ref().map_or_else(Status::metadata, Response::metadata);
                 if let Some(leader) = metadata.get(headers::LEADER).and_then(|value| value.to_str().ok()) {
                     self.nodes.follow(leader);
@@ -76,7 +84,8 @@ impl Transport {
     pub async fn ask_node<R: Rpc>(&self, address: &str, request: R) -> Result<Option<R::Reply>, Error> {
         let connection = Connection::new(self.host.channel(address));
         let answer =
-            tokio::time::timeout(ATTEMPT_TIMEOUT, connection.call(request, self.metadata.clone())).await;
+            tokio::time::timeout(ATTEMPT_TIMEOUT, connection.call(request, self.credentials.metadata()))
+                .await;
         match answer
             .map_err(|_| Error::new(Code::Unavailable, format!("{address} did not answer in time")))?
         {
@@ -103,7 +112,7 @@ impl Transport {
             let request = request.clone();
             async move {
                 Ok(Subscription {
-                    events: node.connection.open(path, request, self.metadata.clone()).await?,
+                    events: node.connection.open(path, request, self.credentials.metadata()).await?,
                     node,
                 })
             }
@@ -170,11 +179,18 @@ impl Transport {
                     .with_help("start a controller with `shardwright dev` or `shardwright controller`, or check the endpoints"),
                 Err(error) => error.into_error(kind != Kind::Read),
             };
+            if error.code == Code::Unauthenticated && self.credentials.reload() == Ok(true) {
+                continue;
+            }
             if kind.is_final(&error) {
                 return Err(error);
             }
             if error.is_outcome_unknown() {
                 in_doubt = Some(error.clone());
+            }
+            if error.code == Code::Unauthenticated && self.credentials.can_change() {
+                // Another node may have read the new tokens already.
+                self.nodes.failed(&node);
             }
             if error.is_transient() {
                 self.nodes.failed(&node);

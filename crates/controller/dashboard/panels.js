@@ -27,8 +27,8 @@ function rest(total, shown) {
 export function showStatus(status) {
   const { verdict, mode, shards, version, paused } = status;
   /** @type {[RegExp, keyof typeof SIGNS][]} */
-  const moods = [[/^Settled:/, "good"], [/^(Degraded|Failing)/, "bad"], [/^Empty/, "quiet"]];
-  const mood = moods.find(([start]) => start.test(verdict))?.[1] ?? "warn";
+  const moods = [[/^Settled:/, "good"], [/^Empty/, "quiet"]];
+  const mood = status.healthy === false ? "bad" : (moods.find(([start]) => start.test(verdict))?.[1] ?? "warn");
   byId("verdict").className = mood;
   fill("verdict", signed(mood, verdict));
   fill("facts", `${count(shards, "shard")} · ${mode} mode · version ${version}${paused ? " · paused" : ""}`);

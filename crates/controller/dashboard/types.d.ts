@@ -64,6 +64,7 @@ interface Handoff {
 
 interface Status extends MapInfo {
   verdict: string;
+  healthy: boolean;
   holders: Holder[];
   unsettled: number[];
   groups: GroupStatus[];

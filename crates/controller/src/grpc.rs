@@ -135,6 +135,8 @@ controller! {
         get_map(GetMapRequest) -> Map;
         list_maps(ListMapsRequest) -> MapList;
         get_status(StatusRequest) -> Status;
+        get_overview(OverviewRequest) -> Overview;
+        retry(RetryRequest) -> Retried;
         locate(LocateRequest) -> Location;
         get_routes(RoutesRequest) -> Routes;
         attach(AttachRequest) -> Attachment;

@@ -17,6 +17,8 @@ use crate::{
 pub const MAX_REQUEST_BYTES: usize = 64 << 20;
 /// The most orders in one reply.
 pub const MAX_ORDERS: usize = 10_000;
+/// The most failing shards in a renewal or a status.
+pub const MAX_FAILING: usize = 1000;
 /// The map that a new controller has.
 pub const DEFAULT_MAP: &str = "default";
 pub const BACKUP_PATH: &str = "/shardwright.v1.Controller/Backup";
@@ -74,6 +76,7 @@ rpcs! {
     "Attach": AttachRequest => Attachment, writes: true, id: request;
     "Ack": AckRequest => Acked, writes: true, id: request;
     "Abandon": AbandonRequest => Abandoned, writes: true, id: request;
+    "Retry": RetryRequest => Retried, writes: true, id: request;
     "Detach": DetachRequest => Standing, writes: true;
     "ChangeMembers": MembersRequest => Cluster, writes: true;
     "FinishUpgrade": FinishUpgradeRequest => Upgrade, writes: true;
@@ -85,6 +88,7 @@ rpcs! {
     "GetMap": GetMapRequest => Map, writes: false;
     "ListMaps": ListMapsRequest => MapList, writes: false;
     "GetStatus": StatusRequest => Status, writes: false;
+    "GetOverview": OverviewRequest => Overview, writes: false;
     "Locate": LocateRequest => Location, writes: false;
     "GetRoutes": RoutesRequest => Routes, writes: false;
     "Renew": RenewRequest => Standing, writes: false;

@@ -127,6 +127,17 @@ impl Rollout {
         let reply = self.cluster.redis().run("SETBIT bits 7 1").await;
         let is_refused = reply.error().is_some_and(|error| error.contains("shardwright upgrade finish"));
         ensure!(if is_finished { reply == ":0" } else { is_refused }, "SETBIT gave {reply:?}");
+        for words in [
+            "reset-clock",
+            "reset-clock --group g1",
+            "retry 0 --map jobs",
+            "map update jobs --keep-serving false",
+        ] {
+            match is_finished {
+                true => drop(self.run(Binary::New, words).await),
+                false => self.refused(Binary::New, words, "shardwright upgrade finish").await?,
+            }
+        }
         let status = self.run(Binary::New, "status --map kv").await;
         ensure!(is_finished || status.contains("An upgrade is not finished"), "{status}");
         Ok(())

@@ -12,6 +12,7 @@ use futures::{
 };
 use parking_lot::Mutex;
 use shardwright_proto::{
+    MAX_FAILING,
     model::{Order, Step},
     v1,
 };
@@ -32,11 +33,13 @@ pub(super) struct Timeouts {
     pub step: Duration,
 }
 
-/// Shared between a `Worker` and its incarnations: a request to renew early, and when a renewal last succeeded.
+/// Shared between a `Worker` and its incarnations: what goes with renewals, and when they are sent.
 #[derive(Default)]
 pub(super) struct Renewals {
     pub requested: Notify,
     pub last_success: Mutex<Option<Instant>>,
+    /// What the service has said is failing, by shard: the latest error, and how many there have been.
+    pub failing: Mutex<BTreeMap<u32, (String, u32)>>,
 }
 
 pub(super) struct ShardDriver<S> {
@@ -86,13 +89,23 @@ impl<S: Shards> ShardDriver<S> {
     }
 
     async fn acquire(&self, order: &Order) -> Result<(), String> {
-        self.while_attached(|held| drop(held.insert(order.shard, order.clone())))?;
+        self.while_attached(|held| {
+            if held.insert(order.shard, order.clone()).is_none_or(|old| old.epoch != order.epoch) {
+                self.renewals.failing.lock().remove(&order.shard);
+            }
+        })?;
         bounded(self.timeouts.step, async { self.service.acquire(order).await }).await?;
         self.while_attached(|_| self.gates.set(order.shard, order.epoch))
     }
 
     async fn release(&self, order: &Order) -> Result<(), String> {
-        self.while_attached(|_| self.gates.set(order.shard, 0))?;
+        let mut order = order.clone();
+        self.while_attached(|held| {
+            // A controller of release 0.1 does not say.
+            order.held_epoch = order.held_epoch.or(held.get(&order.shard).map(|acquired| acquired.epoch));
+            self.gates.set(order.shard, 0);
+        })?;
+        let order = &order;
         let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
         drained.map_err(|_| format!("a guard was still held after {:?}", self.timeouts.step))?;
         bounded(self.timeouts.step, async { self.service.release(order).await }).await?;
@@ -112,6 +125,7 @@ impl<S: Shards> ShardDriver<S> {
         held.keys().for_each(|&shard| self.gates.set(shard, 0));
         let releases = held.into_values().map(|mut order| async move {
             order.step = Step::Release;
+            order.held_epoch = Some(order.epoch);
             order.peer = None;
             order.servers = Vec::new();
             let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
@@ -141,8 +155,24 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
         })
     }
 
-    fn renewed(&self, sent: Duration) {
-        let until = self.validity.map_or(Duration::MAX, |validity| sent + validity);
+    fn failing(&self) -> Vec<v1::ShardFailure> {
+        let held = self.held.lock();
+        let mut failing = self.renewals.failing.lock();
+        let epoch_of = |shard: &u32| Some(held.as_ref()?.get(shard)?.epoch);
+        failing.retain(|shard, _| epoch_of(shard).is_some());
+        let describe = |(shard, (error, attempts)): (&u32, &(String, u32))| {
+            Some(v1::ShardFailure {
+                shard: *shard,
+                epoch: epoch_of(shard)?,
+                error: error.clone(),
+                attempts: *attempts,
+            })
+        };
+        failing.iter().take(MAX_FAILING).filter_map(describe).collect()
+    }
+
+    fn renewed(&self, sent: Duration, keep_serving: bool) {
+        let until = self.validity.filter(|_| !keep_serving).map_or(Duration::MAX, |validity| sent + validity);
         self.gates.set_valid_until(until);
         self.service.leased_until(until);
         *self.renewals.last_success.lock() = Some(Instant::now());

@@ -15,6 +15,8 @@ use super::{
 };
 use crate::map::Map;
 
+const MAX_ERROR_CHARS: usize = 500;
+
 /// One process's membership of a leased or durable map, as one group. Clones are the same worker.
 ///
 /// Stop it with [`Worker::leave`] or [`Worker::restart`]. Dropping the last clone is like a crash: the group's
@@ -62,6 +64,7 @@ pub struct WorkerBuilder {
     map: Map,
     request: v1::AttachRequest,
     timeouts: Timeouts,
+    predecessor: Option<u64>,
 }
 
 impl Worker {
@@ -70,7 +73,7 @@ impl Worker {
         let request =
             v1::AttachRequest { map: map.name().to_owned(), group: group.into(), ..Default::default() };
         let timeouts = Timeouts { prepare: Duration::from_secs(3600), step: Duration::from_secs(30) };
-        WorkerBuilder { map, request, timeouts }
+        WorkerBuilder { map, request, timeouts, predecessor: None }
     }
 
     /// Admits one request to `shard`, if this worker alone holds it now. It takes no lock and does no I/O.
@@ -81,6 +84,27 @@ impl Worker {
     /// [`Worker::guard`] for the shard of `key`.
     pub fn guard_key(&self, key: impl AsRef<[u8]>) -> Result<Guard, NotServing> {
         self.guard(shard_of_key(key.as_ref(), self.gates.count()))
+    }
+
+    /// Says that the service cannot serve a shard that it has acquired. Call it after each failed attempt.
+    ///
+    /// The map is unhealthy until [`Worker::clear_failure`], or until the shard is released. In a leased map, a shard
+    /// that goes on failing is tried on another group.
+    pub fn report_failure(&self, shard: u32, error: impl std::fmt::Display) {
+        let mut failing = self.renewals.failing.lock();
+        let (latest, attempts) = failing.entry(shard).or_default();
+        *latest = error.to_string().chars().take(MAX_ERROR_CHARS).collect();
+        *attempts = attempts.saturating_add(1);
+        if *attempts == 1 {
+            self.renew_now();
+        }
+    }
+
+    /// Says that the shard is served again.
+    pub fn clear_failure(&self, shard: u32) {
+        if self.renewals.failing.lock().remove(&shard).is_some() {
+            self.renew_now();
+        }
     }
 
     /// Sends the next renewal at once, so that a new [`Shards::report`] is published without delay.
@@ -157,10 +181,17 @@ impl WorkerBuilder {
         self
     }
 
+    /// Vouches that this incarnation of the group serves nothing any more, so that its lease need not be waited for.
+    #[doc(hidden)]
+    pub fn after(mut self, incarnation: Option<u64>) -> Self {
+        self.predecessor = incarnation;
+        self
+    }
+
     /// Checks that the map can have workers, and then attaches in the background. If another process has this
     /// group's name, the worker waits for that one's lease to end.
     pub async fn start(self, service: impl Shards) -> Result<Worker, Error> {
-        let Self { map, request, timeouts } = self;
+        let Self { map, request, timeouts, predecessor } = self;
         let orders = v1::OrdersRequest {
             map: request.map.clone(),
             group: request.group.clone(),
@@ -179,6 +210,7 @@ impl WorkerBuilder {
             service: Arc::new(service),
             gates: gates.clone(),
             timeouts,
+            ended_incarnation: predecessor,
             stop_mode: stop_requested,
         };
         let lifecycle = host.task(async move { drop(end.send_replace(Some(lifecycle.run().await))) });

@@ -45,6 +45,8 @@ pub(super) struct Lifecycle<S> {
     pub gates: Arc<Gates>,
     pub renewals: Arc<Renewals>,
     pub timeouts: Timeouts,
+    /// An incarnation that serves nothing, and that the controller may still count as alive.
+    pub ended_incarnation: Option<u64>,
     pub stop_mode: watch::Receiver<StopMode>,
 }
 
@@ -65,7 +67,10 @@ impl<S: Shards> Lifecycle<S> {
         loop {
             let (session, holdings) = tokio::select! {
                 biased;
-                () = self.stop_requested(StopMode::Leave) => return Ok(()),
+                () = self.stop_requested(StopMode::Leave) => {
+                    timeout(DETACH_AFTER_LAPSE, self.end_last_incarnation()).await.ok();
+                    return Ok(());
+                }
                 attached = self.attach() => attached?,
             };
             let map = &session.attachment.map;
@@ -78,6 +83,7 @@ impl<S: Shards> Lifecycle<S> {
                     format!("map {} was recreated with another size", map.name),
                 ));
             }
+            self.service.attached(session.attachment.incarnation);
             self.request.resume = true;
             if map.mode == Mode::Durable {
                 self.request.map_id = map.id;
@@ -91,7 +97,7 @@ impl<S: Shards> Lifecycle<S> {
                 self.timeouts,
                 lease,
             ));
-            driver.renewed(session.attached_at);
+            driver.renewed(session.attached_at, map.keep_serving);
             let mut to_acquire = session.resumed();
             if let Some(holdings) = holdings {
                 // A shard that the service's data lacks stays closed. Acquiring it would serve it empty or stale.
@@ -119,11 +125,19 @@ impl<S: Shards> Lifecycle<S> {
                     tracing::warn!(group = self.request.group, cause, "the worker lost its shards")
                 }
             }
-            // If the controller has not expired the lease yet, a restart keeps the group's assignment, and lets the
-            // next attach succeed without waiting for the expiry.
-            if released {
-                timeout(DETACH_AFTER_LAPSE, session.detach(true)).await.ok();
-            }
+            self.ended_incarnation = released.then_some(session.attachment.incarnation);
+        }
+    }
+
+    /// If the controller has not expired the last lease yet, as after an outage of its own, this keeps the group's
+    /// assignment and lets the next attach succeed at once.
+    async fn end_last_incarnation(&self) -> Result<(), Error> {
+        let Some(incarnation) = self.ended_incarnation else { return Ok(()) };
+        let v1::AttachRequest { map, group, .. } = self.request.clone();
+        match self.client.transport().call(v1::DetachRequest { map, group, incarnation, restart: true }).await
+        {
+            Err(error) if error.code != Code::LeaseLost => Err(error),
+            _ => Ok(()),
         }
     }
 
@@ -132,6 +146,7 @@ impl<S: Shards> Lifecycle<S> {
     }
 
     async fn try_attach(&self) -> Result<Attached, Error> {
+        self.end_last_incarnation().await?;
         let holdings = self.service.holdings().await;
         let holdings = holdings.map_err(|error| Error::new(Code::Unavailable, error.to_string()))?;
         let mut request = self.request.clone();
@@ -143,13 +158,13 @@ impl<S: Shards> Lifecycle<S> {
 
     async fn attach(&self) -> Result<Attached, Error> {
         let host = &self.client.transport().host;
-        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(250));
         let mut last_logged = String::new();
         loop {
             match self.try_attach().await {
                 Ok(attached) => return Ok(attached),
                 // A conflict is another process under this name, whose lease has yet to end.
-                Err(error) if error.is_transient() || error.code == Code::Conflict => {
+                Err(error) if self.client.transport().may_pass(&error) || error.code == Code::Conflict => {
                     if std::mem::replace(&mut last_logged, error.message.clone()) != error.message {
                         tracing::warn!(%error, "waiting to attach");
                     }

@@ -17,7 +17,8 @@ pub trait Shards: Send + Sync + 'static {
     /// If `prepare` ran for this epoch, serve what it staged. Otherwise serve what you already have.
     fn acquire(&self, order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send;
 
-    /// Stop all work on `order.shard`. No guard for it exists any more.
+    /// Stop all work on `order.shard`. No guard for it exists any more. Fence your last writes with
+    /// `order.held_epoch`, because `order.epoch` is the next holder's.
     ///
     /// In a hand-off, `order.peer` acquires it once this succeeds, so pass on your last changes first. With no
     /// peer the worker is stopping or has lost its lease, and another may already be serving. In a durable map the
@@ -50,6 +51,10 @@ pub trait Shards: Send + Sync + 'static {
     fn report(&self) -> String {
         String::new()
     }
+
+    /// Called after each attach, before any order.
+    #[doc(hidden)]
+    fn attached(&self, _incarnation: u64) {}
 
     /// Called after each renewal with the time at which the lease ends, on the uptime clock, which counts suspend.
     #[doc(hidden)]

@@ -15,8 +15,6 @@ const UNCHECKED_BYTES: usize = 64 << 10;
 const MAX_VALUES: usize = 6 * MAX_SHARDS as usize;
 const MAX_OBJECTS: usize = 2 * MAX_SHARDS as usize + MAX_GROUPS;
 const MAX_ITEMS: usize = 2 * MAX_SHARDS as usize;
-/// A report is limited to 4 KiB, once its spaces are gone.
-const MAX_REPORT_VALUES: usize = 4096;
 
 /// Malformed JSON passes, and is left for the parser to describe.
 pub(super) fn check(json: &[u8]) -> Result<(), Error> {
@@ -36,8 +34,6 @@ pub(super) fn check(json: &[u8]) -> Result<(), Error> {
 struct Counts {
     values: usize,
     objects: usize,
-    /// The count of values at which the report that is being read is too large.
-    report_limit: Option<usize>,
     problem: Option<(Code, String)>,
 }
 
@@ -64,8 +60,6 @@ impl<'de> DeserializeSeed<'de> for Counter<'_> {
         let counts = &mut *self.counts;
         counts.values += 1;
         counts.at_most(counts.values, MAX_VALUES, Code::TooLarge, "values")?;
-        let in_report = counts.report_limit.map_or(0, |limit| counts.values + MAX_REPORT_VALUES - limit);
-        counts.at_most(in_report, MAX_REPORT_VALUES, Code::TooLarge, "values in its report")?;
         json.deserialize_any(self)
     }
 }
@@ -109,11 +103,12 @@ impl<'de> Visitor<'de> for Counter<'_> {
         while let Some(key) = object.next_key::<String>()? {
             fields += 1;
             counts.at_most(fields, MAX_GROUPS, Code::TooLarge, "groups or other fields in an object")?;
-            if is_top {
-                counts.report_limit = (key == "report").then_some(counts.values + MAX_REPORT_VALUES);
+            if is_top && key == "report" {
+                // It may be any JSON, and is not parsed if it is large.
+                object.next_value::<de::IgnoredAny>()?;
+                continue;
             }
-            let max_items =
-                if key == "servers" && counts.report_limit.is_none() { MAX_SERVERS } else { MAX_ITEMS };
+            let max_items = if key == "servers" { MAX_SERVERS } else { MAX_ITEMS };
             object.next_value_seed(Counter { counts, max_items })?;
         }
         Ok(())

@@ -30,12 +30,13 @@ macro_rules! with_settings {
             min_groups: Option<u32>,
             max_handoffs: Option<u32>,
             paused: Option<bool>,
+            keep_serving: Option<bool>,
         }
 
         impl $name {
             fn settings(&self) -> Option<v1::MapSettings> {
-                let Self { lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused, .. } = *self;
-                Some(v1::MapSettings { lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused })
+                let Self { lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused, keep_serving, .. } = *self;
+                Some(v1::MapSettings { lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused, keep_serving })
             }
         }
     )*};
@@ -139,6 +140,12 @@ pub(super) async fn locate(
     Query(params): Query<LocateParams>,
 ) -> Reply<Location> {
     api.call(v1::LocateRequest { map, key: params.key.into() }).await
+}
+
+/// See every map's health and every cluster's nodes.
+#[utoipa::path(get, path = "/v1/overview", responses((status = 200, body = Overview)))]
+pub(super) async fn overview(api: Api, _: NoParams) -> Reply<Overview> {
+    api.call(v1::OverviewRequest {}).await
 }
 
 /// List the controller's nodes.

@@ -10,6 +10,7 @@ use axum::{
 };
 use http::{Method, StatusCode, header};
 use serde_json::{Value, json};
+use shardwright_host::blocking;
 use shardwright_proto::{Error, access::Need};
 use shardwright_replica::api::{METRICS_TYPE, probe};
 use utoipa::{OpenApi, Path, openapi::HttpMethod};
@@ -57,11 +58,13 @@ routes! {
         create_map: __path_create_map, list_maps: __path_list_maps, get_map: __path_get_map,
         update_map: __path_update_map, delete_map: __path_delete_map, status: __path_status,
         routes: __path_routes, watch_routes: __path_watch_routes, locate: __path_locate, cluster: __path_cluster,
-        upgrade_status: __path_upgrade_status, finish_upgrade: __path_finish_upgrade, reset_clock: __path_reset_clock
+        upgrade_status: __path_upgrade_status, finish_upgrade: __path_finish_upgrade, reset_clock: __path_reset_clock,
+        overview: __path_overview
     }
     workers {
         attach: __path_attach, renew: __path_renew, orders: __path_orders, all_orders: __path_all_orders,
-        ack: __path_ack, detach: __path_detach, abandon: __path_abandon, reports: __path_reports
+        ack: __path_ack, detach: __path_detach, abandon: __path_abandon, reports: __path_reports,
+        retry: __path_retry
     }
 }
 
@@ -90,7 +93,7 @@ async fn wrong_method(method: Method) -> impl IntoResponse {
 
 async fn metrics(api: Api) -> Result<impl IntoResponse, Refused> {
     api.caller.authorize(Need::ReadAll)?;
-    Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], api.service.metrics.render(&api.service.state)))
+    Ok(([(header::CONTENT_TYPE, METRICS_TYPE)], blocking(|| api.service.render_metrics())))
 }
 
 /// The OpenAPI document: what utoipa generates, plus the security, errors and parameters that all routes share.

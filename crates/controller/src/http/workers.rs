@@ -1,10 +1,12 @@
 //! The worker protocol's routes. `docs/worker-protocol.md` has the rules.
 
 use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
 use shardwright_proto::{model::*, v1};
 use utoipa::{IntoParams, ToSchema};
 
 use super::extract::{Api, Body, NoParams, Path, Query, Reply};
+use crate::service::MAX_REPORT_BYTES;
 
 type GroupPath = Path<(String, String)>;
 
@@ -53,7 +55,29 @@ pub(super) struct Renew {
     incarnation: u64,
     /// Up to 4 KiB of anything, for status and for other workers.
     #[schema(value_type = Option<Object>)]
-    report: Option<serde_json::Value>,
+    report: Option<Box<RawValue>>,
+    /// Every shard that the process holds and cannot serve now.
+    #[serde(default)]
+    failing: Vec<ShardFailure>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ShardFailure {
+    shard: u32,
+    /// The epoch at which it is held.
+    epoch: u64,
+    error: String,
+    /// How many attempts in a row have failed.
+    #[serde(default)]
+    attempts: u32,
+}
+
+/// A report's size counts without its spaces. One that is far too large is not parsed, and is passed on only to be dropped.
+fn compact(report: &RawValue) -> String {
+    let parsed = (report.get().len() <= 16 * MAX_REPORT_BYTES)
+        .then(|| serde_json::from_str::<Value>(report.get()).ok());
+    parsed.flatten().map_or_else(|| " ".repeat(MAX_REPORT_BYTES + 1), |report| report.to_string())
 }
 
 /// Extend the lease.
@@ -64,8 +88,11 @@ pub(super) async fn renew(
     _: NoParams,
     Body(body): Body<Renew>,
 ) -> Reply<Standing> {
-    let report = body.report.map(|report| report.to_string()).unwrap_or_default();
-    api.call(v1::RenewRequest { map, group, incarnation: body.incarnation, report }).await
+    let report = body.report.as_deref().map(compact).unwrap_or_default();
+    let failure =
+        |ShardFailure { shard, epoch, error, attempts }| v1::ShardFailure { shard, epoch, error, attempts };
+    let failing = body.failing.into_iter().map(failure).collect();
+    api.call(v1::RenewRequest { map, group, incarnation: body.incarnation, report, failing }).await
 }
 
 #[derive(Deserialize, IntoParams, Default)]
@@ -216,4 +243,21 @@ pub(super) async fn reports(
         wait_ms: params.wait_ms.unwrap_or(0),
     })
     .await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Retry {
+    shard: u32,
+}
+
+/// Forget a shard's failures, and grant it again at once if it is parked.
+#[utoipa::path(post, path = "/v1/maps/{map}/retry", request_body = Retry, responses((status = 200, body = Retried)))]
+pub(super) async fn retry(
+    api: Api,
+    Path(map): Path<String>,
+    _: NoParams,
+    Body(body): Body<Retry>,
+) -> Reply<Retried> {
+    api.call(v1::RetryRequest { map, request: None, shard: body.shard }).await
 }

@@ -20,7 +20,7 @@ pub(crate) struct Revoked {
 }
 
 impl Ledger {
-    fn shards_of(&self, group: &Name) -> Vec<Shard> {
+    pub(super) fn shards_of(&self, group: &Name) -> Vec<Shard> {
         self.group(group).map_or_else(Vec::new, |group_state| group_state.shards.iter().copied().collect())
     }
 

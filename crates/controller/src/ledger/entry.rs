@@ -17,6 +17,12 @@ pub(crate) struct Entry {
     /// Set by a restore of a durable map. The holder is not known for certain, so the shard is not routed or moved.
     /// Meanwhile `holder` is the best claim so far.
     pub unclaimed: bool,
+    /// Boxed, because few shards have any.
+    pub trouble: Option<Box<Trouble>>,
+    /// The group that it was pinned to when that group's process went. It is pinned again if the group returns.
+    pub pinned_to: Option<Name>,
+    /// In a durable map, the orders of its last few epochs.
+    pub ordered: Vec<stored::shard::Ordered>,
 }
 
 /// A shard's holder, and the epoch at which it was given the shard.
@@ -24,6 +30,8 @@ pub(crate) struct Entry {
 pub(crate) struct Grant {
     pub group: Name,
     pub epoch: u64,
+    /// When it was granted. It is known only in a leased map, from level 2, and is otherwise zero.
+    pub since: u64,
 }
 
 /// A hand-off in flight. At the acquire step, `to` is already the holder.
@@ -57,6 +65,8 @@ pub(crate) struct PendingDrop {
 /// The last step that failed while the shard was moving to its current target, and when to try again.
 pub(crate) type LastFailure = stored::shard::LastFailure;
 
+pub(crate) type Trouble = stored::shard::Trouble;
+
 /// An order that has not been acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Order<'a> {
@@ -76,6 +86,15 @@ pub(super) type GroupPair = (Option<Name>, Option<Name>);
 impl Entry {
     pub fn holder_name(&self) -> Option<&Name> {
         self.holder.as_ref().map(|grant| &grant.group)
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.trouble.as_ref().is_some_and(|trouble| trouble.parked)
+    }
+
+    /// The group that should hold it: its target, unless it is parked.
+    pub fn destination(&self) -> Option<&Name> {
+        self.target.as_ref().filter(|_| !self.is_parked())
     }
 
     /// The shard's pending orders: the current step of its hand-off, and then its drops.
@@ -109,7 +128,11 @@ impl Entry {
     /// Whether the target holds the shard, no hand-off is in flight, and the only drops owed are of staged copies.
     pub fn is_settled(&self) -> bool {
         let owes = self.pending_drops.iter().any(|pending| !pending.staged);
-        self.handoff.is_none() && self.holder_name() == self.target.as_ref() && !owes && !self.unclaimed
+        self.handoff.is_none()
+            && self.holder_name() == self.target.as_ref()
+            && !owes
+            && !self.unclaimed
+            && !self.is_parked()
     }
 
     /// The holder, both ends of the hand-off, and every group that owes a drop. A name may repeat.
@@ -128,16 +151,20 @@ impl Entry {
     /// The shard's (holder, target), if it needs a hand-off and nothing in this entry keeps one from starting.
     pub(super) fn pair(&self) -> Option<GroupPair> {
         let idle = self.handoff.is_none() && !self.unclaimed && self.timer().is_none();
-        let misplaced = self.holder_name() != self.target.as_ref();
+        let misplaced = self.holder_name() != self.destination();
         (idle && misplaced && !self.target_owes_a_drop())
-            .then(|| (self.holder_name().cloned(), self.target.clone()))
+            .then(|| (self.holder_name().cloned(), self.destination().cloned()))
     }
 
-    /// When the shard's timer fires: the deadline of its release, or the time to retry a failed hand-off.
+    /// When the shard's timer fires: the deadline of its release, the time to retry a failed hand-off, or the
+    /// end of its time parked or of its wait as a suspect.
     pub fn timer(&self) -> Option<u64> {
         let time = match &self.handoff {
             Some(handoff) => handoff.deadline,
-            None => self.failure.as_ref()?.retry_at,
+            None => {
+                let trouble = self.trouble.as_ref().filter(|_| self.holder.is_none());
+                self.failure.as_ref().map_or(0, |it| it.retry_at).max(trouble.map_or(0, |it| it.not_before))
+            }
         };
         (time > 0).then_some(time)
     }
@@ -153,10 +180,11 @@ impl Entry {
             staged,
         };
         stored::Shard {
-            holder: self
-                .holder
-                .as_ref()
-                .map(|it| shard::Grant { group: it.group.to_string(), epoch: it.epoch }),
+            holder: self.holder.as_ref().map(|it| shard::Grant {
+                group: it.group.to_string(),
+                epoch: it.epoch,
+                since: it.since,
+            }),
             handoff: self.handoff.as_ref().map(|it| shard::Handoff {
                 step: it.step.into(),
                 epoch: it.epoch,
@@ -169,13 +197,17 @@ impl Entry {
             pending_drops: self.pending_drops.iter().map(pending).collect(),
             failure: self.failure.clone(),
             unclaimed: self.unclaimed,
+            trouble: self.trouble.as_deref().cloned(),
+            pinned_to: text(&self.pinned_to),
+            ordered: self.ordered.clone(),
         }
     }
 
     pub fn from_stored(stored: stored::Shard) -> Result<Self, Error> {
         use stored::shard;
-        let grant =
-            |shard::Grant { group, epoch }| Ok::<_, Error>(Grant { group: Name::new(&group)?, epoch });
+        let grant = |shard::Grant { group, epoch, since }| {
+            Ok::<_, Error>(Grant { group: Name::new(&group)?, epoch, since })
+        };
         let handoff = |shard::Handoff { step, epoch, from, to, order, since, deadline }| {
             let from = FromWire::from_wire(from)?;
             let to = FromWire::from_wire(to)?;
@@ -191,6 +223,9 @@ impl Entry {
             pending_drops: stored.pending_drops.into_iter().map(pending).collect::<Result<_, Error>>()?,
             failure: stored.failure,
             unclaimed: stored.unclaimed,
+            trouble: stored.trouble.map(Box::new),
+            pinned_to: FromWire::from_wire(stored.pinned_to)?,
+            ordered: stored.ordered,
         })
     }
 }

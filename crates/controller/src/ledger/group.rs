@@ -58,6 +58,15 @@ impl GroupState {
         self.orders.len()
     }
 
+    /// How many shards it holds, gives, takes or owes a drop for.
+    pub fn shard_count(&self) -> usize {
+        self.shards.len()
+    }
+
+    pub fn is_damped(&self) -> bool {
+        self.record.damped_until > 0
+    }
+
     pub fn has_shards(&self) -> bool {
         !self.shards.is_empty()
     }

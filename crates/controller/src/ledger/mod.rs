@@ -47,12 +47,14 @@
 mod departure;
 mod entry;
 mod group;
+mod past_orders;
 mod recovery;
 mod schedule;
 mod state;
 mod steps;
 #[cfg(test)]
 mod tests;
+mod trouble;
 
 pub(crate) use entry::{Entry, Order};
 pub(crate) use group::GroupState;

@@ -17,7 +17,8 @@ impl Ledger {
     pub fn adopt(&mut self, shards: u32, clock: &mut Clock) {
         for shard in 0..shards {
             self.update(shard, |entry| {
-                entry.holder = entry.target.clone().map(|group| Grant { group, epoch: clock.next() });
+                entry.holder =
+                    entry.target.clone().map(|group| Grant { group, epoch: clock.next(), since: 0 });
             });
         }
     }
@@ -60,7 +61,7 @@ impl Ledger {
         self.update(shard, |entry| {
             let wins = entry.unclaimed && entry.holder.as_ref().is_none_or(|rival| rival.epoch < epoch);
             if wins {
-                entry.holder = Some(Grant { group: group.clone(), epoch });
+                entry.holder = Some(Grant { group: group.clone(), epoch, since: 0 });
             }
             wins
         })

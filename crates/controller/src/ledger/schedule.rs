@@ -57,6 +57,8 @@ impl Ledger {
                 continue;
             }
             let (from, to) = pair.clone();
+            let must_wait =
+                from.is_none() && to.as_ref().is_some_and(|to| self.delay_suspect(shard, to, clock));
             if from.is_some() {
                 for (group, other) in [(&from, &to), (&to, &from)] {
                     let Some(group) = group.as_ref().filter(|group| self.counts(group, other)) else {
@@ -66,8 +68,10 @@ impl Ledger {
                 }
             }
             let step = if to.is_some() { Step::Prepare } else { Step::Release };
-            self.update(shard, |entry| entry.order(step, clock.next(), from, to, clock));
-            self.set_release_deadline(shard, clock);
+            if !must_wait {
+                self.update(shard, |entry| entry.order(step, clock.next(), from, to, clock));
+                self.set_release_deadline(shard, clock);
+            }
             let waiting = pair.0.as_ref().or(pair.1.as_ref()).and_then(|group| self.group(group));
             let next = waiting.and_then(|group_state| group_state.waiting.get_next(&(pair.clone(), shard)));
             heads.extend(next.filter(|(next, _)| *next == pair).map(|(_, shard)| (*shard, pair.clone())));

@@ -47,6 +47,8 @@ pub(crate) struct Ledger {
     pub(super) entries: OrdMap<Shard, Entry>,
     pub(super) groups: OrdMap<Name, GroupState>,
     pub(super) unsettled: OrdSet<Shard>,
+    /// The shards whose last step failed, and those that are parked.
+    pub(super) failed: OrdSet<Shard>,
     pub(super) timers: OrdSet<(u64, Shard)>,
     /// Whether shards with no holder were kept from being granted, as of the last advance.
     pub(super) grants_blocked: bool,
@@ -96,6 +98,10 @@ impl Ledger {
 
     pub fn unsettled(&self) -> impl Iterator<Item = Shard> {
         self.unsettled.iter().copied()
+    }
+
+    pub fn failed(&self) -> impl Iterator<Item = (Shard, &Entry)> {
+        self.failed.iter().filter_map(|&shard| Some((shard, self.entry(shard)?)))
     }
 
     pub fn next_timer(&self) -> Option<u64> {
@@ -157,7 +163,9 @@ impl Ledger {
 
     /// Replaces every stored time, after a reset of the log's clock.
     pub fn shift_times(&mut self, shift: impl Fn(u64) -> u64) {
-        let has_times = |entry: &Entry| entry.orders().next().is_some() || entry.failure.is_some();
+        let has_times = |entry: &Entry| {
+            entry.orders().next().is_some() || entry.failure.is_some() || entry.trouble.is_some()
+        };
         let shards: Vec<_> =
             self.entries().filter(|(_, entry)| has_times(entry)).map(|(shard, _)| shard).collect();
         for shard in shards {
@@ -165,7 +173,19 @@ impl Ledger {
                 let of_handoff = entry.handoff.iter_mut().flat_map(|it| [&mut it.since, &mut it.deadline]);
                 let of_drops = entry.pending_drops.iter_mut().map(|pending| &mut pending.since);
                 let of_failure = entry.failure.iter_mut().map(|failure| &mut failure.retry_at);
-                of_handoff.chain(of_drops).chain(of_failure).for_each(|time| *time = shift(*time));
+                let of_trouble = entry.trouble.iter_mut().flat_map(|it| [&mut it.at, &mut it.not_before]);
+                of_handoff
+                    .chain(of_drops)
+                    .chain(of_failure)
+                    .chain(of_trouble)
+                    .for_each(|time| *time = shift(*time));
+            });
+        }
+        for group in self.groups.keys().cloned().collect::<Vec<_>>() {
+            self.update_group(&group, |it| {
+                for time in [&mut it.attached_at, &mut it.damped_until, &mut it.next_suspect_at] {
+                    *time = shift(*time);
+                }
             });
         }
     }
@@ -195,8 +215,13 @@ impl Ledger {
         }
     }
 
+    /// Changes those parts of a shard's entry that no index depends on.
+    pub fn annotate(&mut self, shard: Shard, change: impl FnOnce(&mut Entry)) {
+        self.entries.get_mut(&shard).map(change);
+    }
+
     /// Changes one shard's entry, and updates every index to match.
-    pub(super) fn update<T>(&mut self, shard: Shard, change: impl FnOnce(&mut Entry) -> T) -> T {
+    pub fn update<T>(&mut self, shard: Shard, change: impl FnOnce(&mut Entry) -> T) -> T {
         let old = self.entries.get(&shard).cloned().unwrap_or_default();
         let mut new = old.clone();
         let result = change(&mut new);
@@ -224,6 +249,9 @@ impl Ledger {
         }
         if !entry.is_settled() {
             mark(&mut self.unsettled, shard, present);
+        }
+        if entry.failure.is_some() || entry.is_parked() {
+            mark(&mut self.failed, shard, present);
         }
         if let Some(time) = entry.timer() {
             mark(&mut self.timers, (time, shard), present);

@@ -24,7 +24,7 @@ impl Entry {
         clock: &mut Clock,
     ) {
         if step == Step::Acquire {
-            self.holder = to.clone().map(|group| Grant { group, epoch });
+            self.holder = to.clone().map(|group| Grant { group, epoch, since: 0 });
         }
         let handoff = Handoff { step, epoch, from, to, order: clock.next(), since: clock.now, deadline: 0 };
         // A shard that is released with no target has nobody to acquire it.
@@ -67,6 +67,10 @@ impl Entry {
             return self.pending_drops.retain(|pending| pending.group != *group);
         }
         let Some(Handoff { epoch, from, to, .. }) = self.handoff.take() else { return };
+        if step == Step::Release && to.is_some() {
+            // Its holder has lived to hand it on.
+            self.trouble.take_if(|trouble| trouble.deaths as usize >= trouble.groups.len());
+        }
         match step {
             Step::Prepare if from.is_some() => self.order(Step::Release, epoch, from, to, clock),
             Step::Prepare | Step::Release => self.order(Step::Acquire, epoch, from, to, clock),
@@ -83,7 +87,8 @@ impl Ledger {
             self.update(step.shard, |entry| {
                 entry.target.clone_from(&step.to);
                 entry.failure = None;
-                if entry.handoff.as_ref().is_some_and(|handoff| handoff.to != step.to) {
+                entry.give_up_turn();
+                if entry.handoff.as_ref().is_some_and(|handoff| handoff.to.as_ref() != entry.destination()) {
                     entry.turn_back(clock);
                 }
             });
@@ -137,7 +142,10 @@ impl Ledger {
                     Some(holder) => {
                         entry.fail(Step::Release, format!("{holder} did not release it in time"), clock)
                     }
-                    None => entry.failure.iter_mut().for_each(|failure| failure.retry_at = 0),
+                    None => {
+                        entry.failure.iter_mut().for_each(|failure| failure.retry_at = 0);
+                        entry.end_wait(clock);
+                    }
                 }
             });
         }

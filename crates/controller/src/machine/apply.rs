@@ -165,6 +165,8 @@ impl Executor<'_> {
             Kind::Detach(request) => encoded(self.detach(request)),
             Kind::Abandon(request) => encoded(self.abandon(request)),
             Kind::LeaseEvents(request) => encoded(self.apply_lease_events(request)),
+            Kind::Remedies(request) => encoded(self.apply_remedies(request)),
+            Kind::Retry(request) => encoded(self.retry(request)),
             Kind::Tick(_) => encoded(self.tick()),
         }
     }

@@ -6,6 +6,7 @@ use shardwright_proto::{
     model::{Health, Mode},
     v1::{self, change::Kind},
 };
+use shardwright_replica::Level;
 
 use super::{
     edit::{Edit, Executor},
@@ -38,6 +39,9 @@ impl Executor<'_> {
             if let Change::Leave(group) = change {
                 self.dismiss(&mut edit, group, options.strict)?;
             }
+        }
+        if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased {
+            self.forget_overridden(&mut edit, &changes)?;
         }
         for group in &plan.delta.left {
             edit.update_former(self.txn, group, |former| (former.dismissed, former.drained) = (true, false))?;

@@ -74,6 +74,7 @@ pub(crate) fn level_of(operation: &Kind) -> Level {
         | Kind::Detach(DetachRequest { map: _, group: _, incarnation: _, restart: _ })
         | Kind::Abandon(AbandonRequest { map: _, group: _, request: _, accept_data_loss: _, reason: _ })
         | Kind::Tick(stored::Tick {}) => Level::ONE,
+        Kind::Remedies(_) | Kind::Retry(_) => Level::TWO,
     }
 }
 
@@ -110,6 +111,7 @@ fn level_of_settings(settings: &MapSettings) -> Level {
         min_groups: _,
         max_handoffs: _,
         paused: _,
+        keep_serving,
     } = settings;
-    Level::ONE
+    highest(keep_serving, |_| Level::TWO)
 }

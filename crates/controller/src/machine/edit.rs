@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, io, sync::Arc};
 use prost::Message;
 use shardwright_placement::{Change, Name, Plan, Refusal, plan};
 use shardwright_proto::{Code, Error, model::Mode, stored, v1};
-use shardwright_replica::{Rows, Stamp, Txn, decode};
+use shardwright_replica::{Level, Rows, Stamp, Txn, decode};
 
 use super::{
     history,
@@ -73,6 +73,9 @@ impl Executor<'_> {
         if map.mode != Mode::Table {
             map.ledger.set_rules(map.rules());
             map.ledger.advance(&mut clock);
+            if self.txn.level() >= Level::TWO {
+                record_changes(&mut map, &before, clock.now);
+            }
         }
         self.state.meta.counter = clock.counter;
         map.info.revision += 1;
@@ -105,6 +108,25 @@ impl Executor<'_> {
         let map = Arc::new(map);
         self.state.maps.insert(map.name.clone(), map.clone());
         map
+    }
+}
+
+/// Notes when each shard of a leased map was granted, and what was ordered for each shard of a durable one.
+fn record_changes(map: &mut Map, before: &Map, now: u64) {
+    let is_leased = map.mode == Mode::Leased;
+    let after = map.ledger.clone();
+    for (shard, old, _) in after.entries_since(&before.ledger).filter(|(.., new)| new.is_some()) {
+        map.ledger.annotate(shard, |entry| match &mut entry.holder {
+            Some(grant)
+                if is_leased
+                    && grant.since == 0
+                    && old.is_none_or(|it| it.holder.as_ref() != Some(grant)) =>
+            {
+                grant.since = now
+            }
+            _ if is_leased => {}
+            _ => entry.remember_orders(old),
+        });
     }
 }
 

@@ -173,6 +173,12 @@ fn configure(info: &mut v1::Map, settings: v1::MapSettings) -> std::result::Resu
     within("release_timeout_ms", settings.release_timeout_ms, 100..=DAY_MS, &mut info.release_timeout_ms)?;
     within("min_groups", settings.min_groups, 0..=65_536, &mut info.min_groups)?;
     within("max_handoffs", settings.max_handoffs, 1..=65_536, &mut info.max_handoffs)?;
+    info.keep_serving = settings.keep_serving.unwrap_or(info.keep_serving);
+    if info.keep_serving && info.mode != i32::from(Mode::Leased) {
+        return Err(Error::invalid(
+            "keep_serving is for leased maps; a durable map's holders always keep serving",
+        ));
+    }
     info.paused = settings.paused.unwrap_or(info.paused);
     Ok(())
 }

@@ -20,7 +20,9 @@ mod keys;
 
 mod maps;
 mod published;
+mod remedies;
 mod retries;
+mod returns;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -29,4 +31,7 @@ mod workers;
 pub(crate) use apply::{ControllerMachine, mark_restored, preview};
 pub(crate) use command::{Command, level_of};
 pub(crate) use published::{Published, Snapshot, Topic};
+pub(crate) use remedies::can_evict;
+pub(crate) use returns::drained_groups;
 pub(crate) use state::{Map, State};
+pub(crate) use workers::MAX_ERROR_CHARS;

@@ -10,15 +10,17 @@ use shardwright_proto::{
     stored::{self, lease_events::Liveness},
     v1,
 };
+use shardwright_replica::Level;
 
 use super::{
     changes::check_data_keeps_a_target,
     edit::{Edit, Executor},
+    returns::damping_ms,
 };
 use crate::failure::Result;
 
 const MAX_IDENTITY_BYTES: usize = 128;
-const MAX_ERROR_CHARS: usize = 500;
+pub(crate) const MAX_ERROR_CHARS: usize = 500;
 
 impl Executor<'_> {
     /// Makes the caller the group's process, with a new incarnation and session. In a leased map this also joins the
@@ -37,14 +39,29 @@ impl Executor<'_> {
         let asked = request.weight.unwrap_or(1);
         let asked_before =
             edit.map.ledger.group(&group).and_then(|group_state| group_state.record.asked_weight);
+        let old =
+            edit.map.ledger.group(&group).map(|group_state| group_state.record.clone()).unwrap_or_default();
+        let (mut damped_until, mut undamped_weight) = (old.damped_until, old.undamped_weight);
+        let mut changes = Vec::new();
         let change = match edit.map.config.group(&group) {
             None if leased && request.resume && former.dismissed => {
                 return Ok(v1::Attachment { map: Some(edit.map.info), ..Default::default() });
             }
-            None => leased.then(|| {
-                let weight = if former.drained { 0 } else { asked };
-                Change::Join(group.clone(), Group::new(request.servers.clone()).with_weight(weight))
-            }),
+            None if leased => {
+                let remembered = former.weight.filter(|_| former.asked_weight == Some(asked));
+                let mut weight = if former.drained { 0 } else { remembered.unwrap_or(asked) };
+                (damped_until, undamped_weight) = match damping_ms(&edit.map, &former) {
+                    wait_ms if wait_ms > 0 && weight > 0 => {
+                        (edit.clock.now + wait_ms, std::mem::take(&mut weight))
+                    }
+                    _ => {
+                        changes = self.take_pins(&mut edit, &group, weight)?;
+                        (0, 0)
+                    }
+                };
+                Some(Change::Join(group.clone(), Group::new(request.servers.clone()).with_weight(weight)))
+            }
+            None => None,
             // A weight that an operator set stays until the worker asks for a different weight than it did before. An
             // operator's drain stays even then.
             Some(listed) => {
@@ -58,11 +75,13 @@ impl Executor<'_> {
                 })
             }
         };
-        edit.commit(edit.plan(change.as_slice())?, &format!("{group} attached"));
+        changes.extend(change);
+        edit.commit(edit.plan(&changes)?, &format!("{group} attached"));
 
         let incarnation = self.random_id();
         let lease_ms = edit.map.info.lease_ms;
         let session = edit.clock.next();
+        let attached_at = if leased && self.txn.level() >= Level::TWO { edit.clock.now } else { 0 };
         let ledger = &mut edit.map.ledger;
         let was_unreported = ledger.group(&group).is_some_and(|group_state| group_state.record.unreported);
         ledger.update_group(&group, |record| {
@@ -80,6 +99,9 @@ impl Executor<'_> {
                 lease_ms,
                 asked_weight,
                 identity,
+                attached_at,
+                damped_until,
+                undamped_weight,
                 ..Default::default()
             };
         });
@@ -103,6 +125,8 @@ impl Executor<'_> {
             map.attached(sender.as_deref().unwrap_or_default(), request.incarnation)?;
         }
         let mut accepted = 0;
+        let mut never_ordered = 0;
+        let remembers_orders = map.mode == Mode::Durable && self.txn.level() >= Level::TWO;
         let mut claimed = false;
         for v1::Ack { shard, epoch, step, error } in &request.acks {
             let step = Step::from_wire(*step)?;
@@ -116,6 +140,9 @@ impl Executor<'_> {
             }
             let addressee = map.ledger.addressee(*shard, *epoch, step);
             let Some(group) = addressee.filter(|&group| sender.as_ref().is_none_or(|it| it == group)) else {
+                let is_late = addressee.is_none()
+                    && map.ledger.entry(*shard).is_some_and(|it| it.may_have_ordered(*epoch, step));
+                never_ordered += u32::from(remembers_orders && !is_late);
                 continue;
             };
             if request.incarnation == 0
@@ -133,7 +160,7 @@ impl Executor<'_> {
             map.ledger.grant_claims(clock);
         }
         self.save(edit);
-        Ok(v1::Acked { accepted, ignored: request.acks.len() as u32 - accepted })
+        Ok(v1::Acked { accepted, ignored: request.acks.len() as u32 - accepted, never_ordered })
     }
 
     /// With `restart`, ends the incarnation and keeps the group's assignment. Without it, takes the group out of the
@@ -146,6 +173,7 @@ impl Executor<'_> {
             self.remove_from_config(
                 &mut edit,
                 std::slice::from_ref(&group),
+                false,
                 &format!("{group} is stopping"),
             )?;
         }
@@ -159,17 +187,21 @@ impl Executor<'_> {
             edit.end_session(&group, place != Place::Left);
         }
         self.save(edit);
-        Ok(v1::Standing { place: place.into() })
+        Ok(v1::Standing { place: place.into(), ..Default::default() })
     }
 
     /// Takes groups out of the config when no operator asked for it, remembering which of them were drained.
-    fn remove_from_config(&self, edit: &mut Edit, groups: &[Name], reason: &str) -> Result<()> {
+    fn remove_from_config(&self, edit: &mut Edit, groups: &[Name], died: bool, reason: &str) -> Result<()> {
+        if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased && !groups.is_empty() {
+            self.remember_groups(edit, groups, died)?;
+        }
         let plan = edit.plan(&groups.iter().cloned().map(Change::Leave).collect::<Vec<_>>())?;
         check_data_keeps_a_target(&edit.map, &plan)?;
         for group in &plan.delta.left {
             let group_state = edit.map.ledger.group(group);
-            let drained =
-                group_state.is_some_and(|it| it.weight == Some(0) && it.record.asked_weight != Some(0));
+            let drained = group_state.is_some_and(|it| {
+                it.weight == Some(0) && it.record.asked_weight != Some(0) && !it.is_damped()
+            });
             edit.update_former(self.txn, group, |former| {
                 (former.drained, former.dismissed) = (drained, false)
             })?;
@@ -207,8 +239,13 @@ impl Executor<'_> {
                 }
             }
         }
-        self.remove_from_config(&mut edit, &expired, "the lease expired")?;
+        self.remove_from_config(&mut edit, &expired, true, "the lease expired")?;
         for group in &expired {
+            if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased {
+                let lease_ms =
+                    edit.map.ledger.group(group).map_or(0, |group_state| group_state.record.lease_ms);
+                edit.map.ledger.blame_death(group, edit.clock.now.saturating_sub(lease_ms), &edit.clock);
+            }
             edit.map.ledger.revoke_all(group, &mut edit.clock);
             edit.end_session(group, false);
         }

@@ -33,7 +33,7 @@ impl Handle for ClusterRequest {
         Ok(api::describe(service.node()))
     }
 
-    fn amend(service: &Service, answer: Result<Cluster>) -> Result<Cluster> {
+    fn amend(service: &Service, _: &Caller, answer: Result<Cluster>) -> Result<Cluster> {
         match answer {
             Err(Failure::NotLeader) => Ok(api::describe(service.node())),
             answer => answer.map(|cluster| Cluster { id: service.node().status().id, ..cluster }),

@@ -49,7 +49,7 @@ pub(crate) trait Handle: Rpc {
     fn answer(&self, service: &Service, caller: &Caller) -> impl Future<Output = Result<Self::Reply>> + Send;
 
     /// Lets the node that the caller asked change the answer, whichever node gave it.
-    fn amend(_: &Service, answer: Result<Self::Reply>) -> Result<Self::Reply> {
+    fn amend(_: &Service, _: &Caller, answer: Result<Self::Reply>) -> Result<Self::Reply> {
         answer
     }
 }
@@ -87,6 +87,11 @@ impl Service {
         &self.state.replica
     }
 
+    /// The metrics in Prometheus's text format.
+    pub fn render_metrics(&self) -> String {
+        self.metrics.render(&self.state, &self.leases)
+    }
+
     pub fn check_ready(&self) -> std::result::Result<(), &'static str> {
         if self.closing.is_cancelled() { Err("stopping") } else { self.node().check_ready() }
     }
@@ -105,7 +110,7 @@ impl Service {
         let result = async {
             caller.authorize(request.need())?;
             let turn = self.admit(request.need().map(), request.cost(), request.encoded_len()).await?;
-            let answer = R::amend(self, self.route(caller, request).await);
+            let answer = R::amend(self, caller, self.route(caller, request).await);
             let reply = answer.map_err(|failure| self.error_for(caller, failure))?;
             turn.run(|| encode(reply))
         };

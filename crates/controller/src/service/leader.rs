@@ -1,15 +1,20 @@
 //! The leader's background loop. It proposes lease events for groups that have expired, gone silent or come back. It
-//! also proposes ticks, which advance the log's time so that timers fire and garbage is deleted.
+//! also proposes remedies for what keeps failing, and ticks, which advance the log's time so that timers fire and garbage is deleted.
 
 use std::{sync::Arc, time::Duration};
 
-use shardwright_proto::stored::{lease_events::Liveness, operation::Kind};
+use shardwright_proto::{
+    model::Mode,
+    stored::{lease_events::Liveness, operation::Kind, remedies::Eviction},
+};
+use shardwright_replica::Level;
 use tokio::time::{Instant, sleep};
 
-use super::dispatch::Service;
+use super::{dispatch::Service, remedies};
 use crate::failure::{Failure, Result};
 
 const INTERVAL: Duration = Duration::from_millis(50);
+const REMEDY_INTERVAL: Duration = Duration::from_millis(250);
 /// A round that comes this late means that the node was stopped or starved, and may have missed renewals.
 const STALL: Duration = Duration::from_secs(1);
 
@@ -28,6 +33,7 @@ async fn lead_one_term(service: &Service) -> Result<()> {
     let (_, term) = service.state.read_in_term().await?;
     service.leases.extend_all();
     let mut last_round = Instant::now();
+    let mut last_remedies = Instant::now();
     while Some(term) == Some(service.node().status()).filter(|it| it.is_leader()).map(|it| it.term) {
         if std::mem::replace(&mut last_round, Instant::now()).elapsed() > STALL {
             service.leases.extend_all();
@@ -51,6 +57,25 @@ async fn lead_one_term(service: &Service) -> Result<()> {
 
         let state = &snapshot.state;
         let now = service.node().now().max(snapshot.unix_millis);
+        if service.node().level() >= Level::TWO && last_remedies.elapsed() >= REMEDY_INTERVAL {
+            last_remedies = Instant::now();
+            let leased = state.maps.values().filter(|map| map.mode == Mode::Leased);
+            for remedies in
+                leased.filter_map(|map| remedies::decide(map, &service.leases, now)).collect::<Vec<_>>()
+            {
+                for Eviction { shard, group, error, .. } in &remedies.evictions {
+                    tracing::warn!(
+                        map = remedies.map,
+                        shard,
+                        group,
+                        error,
+                        "taking a shard from a group that it keeps failing on"
+                    );
+                }
+                service.metrics.evictions.inc_by(remedies.evictions.len() as u64);
+                service.state.propose::<()>("controller", None, Kind::Remedies(remedies)).await?;
+            }
+        }
         let timer_is_due =
             state.maps.values().filter_map(|map| map.ledger.next_timer()).any(|time| time <= now);
         if timer_is_due || state.meta.garbage_start < state.meta.garbage_end {

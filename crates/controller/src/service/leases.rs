@@ -24,18 +24,20 @@ use std::{collections::BTreeMap, time::Duration};
 use parking_lot::Mutex;
 use shardwright_placement::Name;
 use shardwright_proto::{
+    MAX_FAILING,
     model::{Health, Mode, Place},
     stored::{
         self,
         lease_events::{LeaseEvent, Liveness},
     },
+    v1,
 };
 use shardwright_replica::NotLeader;
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
     ledger::GroupState,
-    machine::{Map, State},
+    machine::{MAX_ERROR_CHARS, Map, State},
 };
 
 #[derive(Default)]
@@ -69,6 +71,27 @@ struct LeaseTimer {
     renewed: Option<Instant>,
     /// The group's latest report, and its number.
     report: Option<(u64, String)>,
+    /// The shards that its latest renewal said are failing.
+    failing: BTreeMap<u32, Reported>,
+}
+
+/// A worker's word that a shard is failing.
+#[derive(Clone)]
+pub(super) struct Reported {
+    pub failure: v1::ShardFailure,
+    /// When this leader first heard of it, and when it last heard of another attempt.
+    pub since: Instant,
+    pub last_attempt: Instant,
+}
+
+/// What the leader has heard from one group.
+#[derive(Default)]
+pub(super) struct Heard {
+    /// How long ago a renewal last succeeded.
+    pub renewed: Option<Duration>,
+    /// How long the group's lease timer has been running.
+    pub quiet: Duration,
+    pub report: String,
 }
 
 impl Contacts {
@@ -90,6 +113,7 @@ impl Contacts {
             has_renewed: false,
             expiring: false,
             renewed: None,
+            failing: BTreeMap::new(),
             report,
         };
         let contact =
@@ -125,13 +149,29 @@ impl Leases {
         Ok(true)
     }
 
-    /// Records a renewal that has succeeded, and the report that came with it. An empty report keeps the last one.
-    pub fn publish(&self, map: &Map, group: &Name, report: &str) {
+    /// Records a renewal that has succeeded, and what came with it. An empty report keeps the last one.
+    pub fn publish(&self, map: &Map, group: &Name, report: &str, failing: &[v1::ShardFailure]) {
         let Contacts { maps, last_report, .. } = &mut *self.all.lock();
         let Some(contact) = maps.get_mut(&map.number).and_then(|groups| groups.get_mut(group)) else {
             return;
         };
-        contact.renewed = Some(Instant::now());
+        let now = Instant::now();
+        contact.renewed = Some(now);
+        let note = |failure: &v1::ShardFailure| {
+            let known = contact.failing.get(&failure.shard).filter(|it| it.failure.epoch == failure.epoch);
+            let reported = Reported {
+                since: known.map_or(now, |it| it.since),
+                last_attempt: known
+                    .filter(|it| it.failure.attempts == failure.attempts)
+                    .map_or(now, |it| it.last_attempt),
+                failure: v1::ShardFailure {
+                    error: failure.error.chars().take(MAX_ERROR_CHARS).collect(),
+                    ..*failure
+                },
+            };
+            (failure.shard, reported)
+        };
+        contact.failing = failing.iter().take(MAX_FAILING).map(note).collect();
         if !report.is_empty() && contact.report.as_ref().is_none_or(|(_, old)| old != report) {
             *last_report += 1;
             contact.report = Some((*last_report, report.to_owned()));
@@ -139,13 +179,27 @@ impl Leases {
         }
     }
 
-    /// How long ago a renewal by `group` last succeeded, and its latest report.
-    pub fn last_renewal(&self, map: &Map, group: &Name) -> (Option<Duration>, String) {
+    pub fn heard(&self, map: &Map, group: &Name) -> Heard {
         let all = self.all.lock();
-        let Some(contact) = all.maps.get(&map.number).and_then(|groups| groups.get(group)) else {
-            return Default::default();
+        let contact = all.maps.get(&map.number).and_then(|groups| groups.get(group));
+        contact.map_or_else(Heard::default, |contact| Heard {
+            renewed: contact.renewed.map(|at| at.elapsed()),
+            quiet: contact.heard.elapsed(),
+            report: contact.report.clone().unwrap_or_default().1,
+        })
+    }
+
+    /// The failures that groups have reported of shards that they still hold at the same epochs.
+    pub fn failing(&self, map: &Map) -> Vec<(Name, Reported)> {
+        let all = self.all.lock();
+        let contacts = all.maps.get(&map.number).into_iter().flatten();
+        let reported =
+            contacts.flat_map(|(group, contact)| contact.failing.values().map(move |it| (group, it)));
+        let is_held = |(group, it): &(&Name, &Reported)| {
+            let holder = map.ledger.entry(it.failure.shard).and_then(|entry| entry.holder.as_ref());
+            holder.is_some_and(|grant| (&grant.group, grant.epoch) == (group, it.failure.epoch))
         };
-        (contact.renewed.map(|at| at.elapsed()), contact.report.clone().unwrap_or_default().1)
+        reported.filter(is_held).map(|(group, it)| (group.clone(), it.clone())).collect()
     }
 
     /// The reports published since `cursor`, and the cursor to ask with next.

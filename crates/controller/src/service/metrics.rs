@@ -9,13 +9,14 @@ use shardwright_proto::{
     model::{Mode, Step},
 };
 
-use super::replicated::ReplicatedState;
+use super::{health::assess, leases::Leases, replicated::ReplicatedState};
 
 /// What a node counts as it runs. Every other metric is read from the state when it is asked for.
 #[derive(Default)]
 pub(crate) struct Metrics {
     requests: Family<[(&'static str, &'static str); 2], Counter>,
     pub lease_expiries: Counter,
+    pub evictions: Counter,
 }
 
 impl Metrics {
@@ -25,8 +26,8 @@ impl Metrics {
         self.requests.get_or_create(&[("method", method), ("code", code)]).inc();
     }
 
-    /// The metrics in Prometheus's text format. Only the leader reports those of maps, so a sum over nodes is right.
-    pub fn render(&self, state: &ReplicatedState) -> String {
+    /// Only the leader reports the metrics of maps, so a sum over nodes is right.
+    pub(super) fn render(&self, state: &ReplicatedState, leases: &Leases) -> String {
         let mut registry = Registry::with_prefix("shardwright");
         state.replica.register_metrics(&mut registry);
         registry.register("requests", "Requests by method and result", self.requests.clone());
@@ -34,6 +35,11 @@ impl Metrics {
             "lease_expiries",
             "Groups whose lease this node ended",
             self.lease_expiries.clone(),
+        );
+        registry.register(
+            "evictions",
+            "Shards taken from groups that they kept failing on",
+            self.evictions.clone(),
         );
         let mut gauges = |name, help| {
             let family = Family::<Vec<(&'static str, String)>, Gauge>::default();
@@ -45,6 +51,13 @@ impl Metrics {
             gauges("unsettled_shards", "Shards that are not yet with their target, or owe a drop");
         let unserved = gauges("unserved_shards", "Shards that have a target and are served by nobody");
         let down = gauges("groups_down", "Groups that hold shards and are silent or restarting");
+        let healthy = gauges("map_healthy", "1 while the map's status says that it is healthy");
+        let failing = gauges("failing_shards", "Shards that are failing or parked");
+        let parked =
+            gauges("parked_shards", "Shards that have failed on so many groups that none is given them");
+        let stuck = gauges("stuck_handoffs", "Hand-offs whose step is overdue");
+        let damped =
+            gauges("damped_groups", "Groups that wait for their share, because their processes keep dying");
         let handoffs = gauges("handoffs", "Orders that have not been acknowledged, by step");
         let oldest = gauges("handoff_oldest_seconds", "The age of the oldest such order, by step");
 
@@ -59,12 +72,19 @@ impl Metrics {
                 continue;
             }
             let entries = || map.ledger.unsettled().filter_map(|shard| map.ledger.entry(shard));
-            unsettled.get_or_create(&label).set(entries().count() as i64);
-            unserved
-                .get_or_create(&label)
-                .set(entries().filter(|it| it.target.is_some() && !it.is_served()).count() as i64);
-            down.get_or_create(&label)
-                .set(map.ledger.groups().filter(|(_, it)| it.is_down() && it.has_shards()).count() as i64);
+            let health = assess(map, leases, now);
+            for (gauge, value) in [
+                (&healthy, health.healthy.into()),
+                (&unsettled, health.unsettled as usize),
+                (&unserved, health.unserved as usize),
+                (&failing, health.failing.len()),
+                (&parked, health.failing.values().filter(|it| it.parked).count()),
+                (&stuck, health.stuck as usize),
+                (&down, map.ledger.groups().filter(|(_, it)| it.is_down() && it.has_shards()).count()),
+                (&damped, map.ledger.groups().filter(|(_, it)| it.is_damped()).count()),
+            ] {
+                gauge.get_or_create(&label).set(value as i64);
+            }
             for step in [Step::Prepare, Step::Release, Step::Acquire, Step::Drop] {
                 let times = || {
                     entries().flat_map(|entry| entry.orders()).filter(|it| it.step == step).map(|it| it.since)

@@ -46,8 +46,9 @@ fn check_operation(operation: &Kind) -> Result<(), Error> {
         | Kind::Abandon(v1::AbandonRequest { map, group, .. }) => check_servers(&name_of(map)?, group, &[]),
         Kind::UpdateMap(v1::UpdateMapRequest { map, .. })
         | Kind::DeleteMap(v1::DeleteMapRequest { map, .. })
+        | Kind::Retry(v1::RetryRequest { map, .. })
         | Kind::Compact(v1::CompactRequest { map, .. }) => name_of(map).map(drop),
-        Kind::LeaseEvents(_) | Kind::Tick(_) => Ok(()),
+        Kind::LeaseEvents(_) | Kind::Remedies(_) | Kind::Tick(_) => Ok(()),
     }
 }
 

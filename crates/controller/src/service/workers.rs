@@ -5,9 +5,9 @@ use std::time::Duration;
 use shardwright_host::Bug;
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::{
-    Code, Error, MAX_ORDERS,
+    MAX_ORDERS,
     access::{Caller, Need},
-    model::Place,
+    model::{Place, Step},
     v1,
 };
 use tokio::{
@@ -25,7 +25,7 @@ use crate::{
     machine::{Map, State, Topic},
 };
 
-const MAX_REPORT_BYTES: usize = 4 << 10;
+pub(crate) const MAX_REPORT_BYTES: usize = 4 << 10;
 const MAX_WAIT_MS: u64 = 60_000;
 
 impl Handle for v1::RenewRequest {
@@ -45,13 +45,6 @@ impl Handle for v1::RenewRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {
-        if self.report.len() > MAX_REPORT_BYTES {
-            return Err(Error::new(
-                Code::TooLarge,
-                format!("a report may be up to {MAX_REPORT_BYTES} bytes"),
-            )
-            .into());
-        }
         // Restart the lease timer before the read barrier as well as after it, so that a slow barrier cannot make the
         // lease expire. Only the renewal after the barrier is acknowledged.
         let term = service.node().status().term;
@@ -78,8 +71,11 @@ fn record_renewal(service: &Service, request: &v1::RenewRequest, state: &State, 
 
 fn renew(service: &Service, request: &v1::RenewRequest, state: &State, term: u64) -> Result<v1::Standing> {
     let place = record_renewal(service, request, state, term)?;
-    service.leases.publish(state.map(&request.map)?, &Name::new(&request.group)?, &request.report);
-    Ok(v1::Standing { place: place.into() })
+    let map = state.map(&request.map)?;
+    let report_dropped = request.report.len() > MAX_REPORT_BYTES;
+    let report = if report_dropped { "" } else { &request.report };
+    service.leases.publish(map, &Name::new(&request.group)?, report, &request.failing);
+    Ok(v1::Standing { place: place.into(), report_dropped, keep_serving: map.info.keep_serving })
 }
 
 /// Waits for `changes`, and tells whether it came before `deadline`.
@@ -107,7 +103,9 @@ fn page<'a>(
     let orders = orders.take(MAX_ORDERS).map(|(shard, order)| {
         cursor = order.number;
         let peer = order.peer.and_then(|peer| map.ledger.group(peer));
+        let held = map.ledger.entry(shard).and_then(|entry| entry.holder.as_ref());
         v1::Order {
+            held_epoch: held.filter(|_| order.step == Step::Release).map(|grant| grant.epoch),
             group: order.group.to_string(),
             shard,
             epoch: order.epoch,

@@ -77,6 +77,7 @@ logged! {
     UpdateMapRequest => UpdateMap, Operate, |_| Cost::Constant;
     DeleteMapRequest => DeleteMap, Operate, |_| Cost::Constant;
     CompactRequest => Compact, Operate, |_| Cost::WholeMap;
+    RetryRequest => Retry, Operate, |_| Cost::Constant;
     AttachRequest => Attach, Work, |_| Cost::Constant;
     AckRequest => Ack, Work, |_| Cost::Constant;
     DetachRequest => Detach, Work, |_| Cost::Constant;

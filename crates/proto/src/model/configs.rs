@@ -54,6 +54,8 @@ mirror! {
         max_handoffs: u32,
         /// Whether new hand-offs are held back.
         paused: bool,
+        /// Whether holders go on serving while no controller answers.
+        keep_serving: bool,
     }
 
     /// All maps.

@@ -79,6 +79,31 @@ mirror! {
         unserved: u32,
         /// The controller's feature level. 0 from a node of release 0.1, whose cluster is at level 1.
         feature_level: u32,
+        /// No shard is failing, parked, or unserved beyond a normal hand-off; no hand-off is stuck; and no holder is
+        /// silent. Always false from a controller of release 0.1.
+        healthy: bool,
+        /// Up to 1,000 shards that are failing or parked, ascending.
+        failing: Vec<Failing>,
+    }
+
+    /// A shard that is failing or parked.
+    pub struct Failing from v1::Failing {
+        /// The shard.
+        shard: u32,
+        /// The group that it last failed on.
+        group: Option<Name>,
+        /// What went wrong there.
+        error: String,
+        /// Whether it has failed on so many groups that it is granted to none.
+        parked: bool,
+        /// How long until a parked shard is tried again.
+        retry_in_ms: Option<u64>,
+    }
+
+    /// What a retry of a shard did.
+    pub struct Retried from v1::Retried {
+        /// Whether the shard was parked, and so is now granted again.
+        was_parked: bool,
     }
 
     /// One group's part in a map.
@@ -103,6 +128,8 @@ mirror! {
         unfinished: u32,
         /// How long ago its process last renewed. Absent if it has not done so since the controller's last election.
         last_heard_ms: Option<u64>,
+        /// Its process keeps dying, so it has no weight for this much longer.
+        damped_for_ms: Option<u64>,
         /// What its process last published, or null.
         #[schema(value_type = Option<Object>)]
         report: serde_json::Value,
@@ -206,6 +233,10 @@ mirror! {
     pub struct Standing from v1::Standing {
         /// Whether it is in the config.
         place: Place,
+        /// After a renewal: the report was too large, and the last one is kept.
+        report_dropped: bool,
+        /// After a renewal: whether holders go on serving while no controller answers.
+        keep_serving: bool,
     }
 
     /// What one group must do for one shard.
@@ -222,6 +253,9 @@ mirror! {
         peer: Option<Name>,
         /// That group's addresses.
         servers: Vec<String>,
+        /// In a release, the epoch at which the group has held the shard. Fence your last writes with this one, because
+        /// `epoch` is the next holder's.
+        held_epoch: Option<u64>,
     }
 
     /// Orders that have not been acknowledged.
@@ -240,6 +274,8 @@ mirror! {
         accepted: u32,
         /// How many were late or repeated, which is harmless.
         ignored: u32,
+        /// In a durable map, how many of the ignored ones answer no order that was ever given.
+        never_ordered: u32,
     }
 
     /// What workers have published.

@@ -3,12 +3,14 @@
 mod cluster;
 mod configs;
 mod handoff;
+mod overview;
 
 pub use cluster::{Audit, Cluster, Member, NodeRelease, ReplicaHash, Upgrade};
 pub use configs::{
     Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, MapInfo, MapList, Mode, Outcome,
 };
 pub use handoff::{
-    Abandoned, Acked, Attachment, GroupStatus, Handoff, Health, Holding, Location, Order, Orders, Place,
-    Reports, RouteChange, RouteChanges, Routes, Standing, Status, Step,
+    Abandoned, Acked, Attachment, Failing, GroupStatus, Handoff, Health, Holding, Location, Order, Orders,
+    Place, Reports, Retried, RouteChange, RouteChanges, Routes, Standing, Status, Step,
 };
+pub use overview::*;

@@ -43,6 +43,8 @@ pub(super) struct Mix {
     pub hardware: Hardware,
     pub group_sizes: [u64; 3],
     pub replaces_a_node: bool,
+    /// Whether one of the workers' shards fails on whichever holds it.
+    pub has_bad_shard: bool,
     /// Whether nodes restart from older copies of their disks, unless one is replaced or upgraded in this run.
     pub rolls_back: bool,
     /// The longest pauses between a client's calls, and between changes of the map.
@@ -81,6 +83,7 @@ impl Mix {
             },
             group_sizes: [3, world.choose(&[1, 3]), 1],
             replaces_a_node: world.chance(0.3),
+            has_bad_shard: world.chance(0.4),
             rolls_back: world.chance(0.6),
             client_pause: millis(&[60, 200]),
             change_pause: millis(&[300, 1000]),

@@ -65,6 +65,37 @@ impl Scene<'_> {
         }
     }
 
+    pub async fn keep_failing(&self) {
+        while self.mix.has_bad_shard && !self.is_calm.get() {
+            self.worker_processes
+                .borrow()
+                .values()
+                .for_each(|(_, worker)| worker.report_failure(0, "it is bad"));
+            sleep(Duration::from_millis(300)).await;
+        }
+        self.worker_processes.borrow().values().for_each(|(_, worker)| worker.clear_failure(0));
+    }
+
+    /// Waits until the workers have settled, and retries any shard that is parked meanwhile.
+    pub async fn settle_workers(&self) {
+        let retrying = async {
+            loop {
+                sleep(Duration::from_secs(1)).await;
+                for failing in
+                    self.workers.map.status().await.iter().flat_map(|it| &it.failing).filter(|it| it.parked)
+                {
+                    self.note(format_args!("shard {} was parked", failing.shard));
+                    self.workers.map.retry(failing.shard).await.ok();
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = self.workers.settled(&WORKERS) => {}
+            never = retrying => never,
+        }
+    }
+
     pub async fn revive_workers(&self) {
         for name in WORKERS {
             if self.worker_processes.borrow()[name].0.is_dead() {

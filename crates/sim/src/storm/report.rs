@@ -21,10 +21,14 @@ pub enum Rare {
     /// A node started from an older copy of its disk.
     RolledBack,
     LeaderClockJumped,
+    /// A shard was taken from a worker that it kept failing on.
+    Evicted,
+    /// A worker that kept dying had to wait for its share.
+    Damped,
 }
 
 impl Rare {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::CrashDuring(Step::Prepare),
         Self::CrashDuring(Step::Release),
         Self::CrashDuring(Step::Acquire),
@@ -38,6 +42,8 @@ impl Rare {
         Self::LevelRaised,
         Self::RolledBack,
         Self::LeaderClockJumped,
+        Self::Evicted,
+        Self::Damped,
     ];
 }
 

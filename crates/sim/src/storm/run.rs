@@ -8,7 +8,7 @@ use shardwright_host::Bug;
 use shardwright_testkit::{eventually, guarantee};
 
 use super::{
-    mix::{Fault, GROUPS, SHARDS, WORKERS},
+    mix::{Fault, GROUPS, SHARDS},
     report::{Rare, Report},
     scene::Scene,
 };
@@ -76,6 +76,7 @@ impl Scene<'_> {
             self.keep_querying(),
             self.keep_auditing(),
             self.keep_workers(),
+            self.keep_failing(),
             self.keep_upgrading()
         );
     }
@@ -100,7 +101,7 @@ impl Scene<'_> {
         eventually("a quorum settles the map", async || self.map.status().await.ok().filter(|it| it.settled))
             .await;
         self.keys.touch_all(&mut self.cluster.redis()).await;
-        self.workers.settled(&WORKERS).await;
+        self.settle_workers().await;
     }
 
     async fn heal_all(&self) {
@@ -129,10 +130,11 @@ impl Scene<'_> {
         let versions = self.configs.check(&self.map).await;
         let (calls, unknown) = self.keys.counts();
         let history = self.workers.map.history(None, None).await.unwrap();
-        self.reach(
-            Rare::LeaseExpired,
-            history.events.iter().filter(|it| it.reason.contains("expired")).count() as u64,
-        );
+        for (rare, reason) in
+            [(Rare::LeaseExpired, "expired"), (Rare::Evicted, "kept failing"), (Rare::Damped, "stayed up")]
+        {
+            self.reach(rare, history.events.iter().filter(|it| it.reason.contains(reason)).count() as u64);
+        }
         self.reach(Rare::UnknownOutcome, unknown as u64);
         self.note(format_args!("checked {calls} calls and {versions} versions"));
         let report = &mut *self.report.borrow_mut();

@@ -3,6 +3,7 @@
 mod clocks;
 mod controller;
 mod handoff;
+mod health;
 mod membership;
 mod rollbacks;
 mod storage;

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, io, time::Duration};
 
+use shardwright_host::blocking;
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -27,7 +28,7 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
         while Instant::now() < round_ends {
             let snapshot = node.published.latest();
             let now = node.replica.now().max(snapshot.unix_millis);
-            shards.retain(|&shard| node.or_fail(is_due(&snapshot, shard, now)).unwrap_or(false));
+            blocking(|| shards.retain(|&shard| node.or_fail(is_due(&snapshot, shard, now)).unwrap_or(false)));
             if shards.is_empty() && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;

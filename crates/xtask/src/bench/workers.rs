@@ -124,10 +124,8 @@ async fn renewal(binary: &Path) -> Result<()> {
                 break;
             }
         }
-        cases.push((
-            v1::RenewRequest { map, group, incarnation, report: String::new() },
-            Latencies::default(),
-        ));
+        cases
+            .push((v1::RenewRequest { map, group, incarnation, ..Default::default() }, Latencies::default()));
     }
     for _ in 0..RENEWALS {
         for (request, latencies) in &mut cases {
@@ -151,8 +149,10 @@ pub async fn failover(binary: &Path) -> Result<()> {
     let mut latencies = Latencies::default();
     let survivor = start(&cluster, &map, 0).await?;
     for round in 0..10 {
-        let mut victim: Process =
-            cluster.spawn("victim", cluster.command("worker --map jobs --group victim -- sleep 600"));
+        let mut victim: Process = cluster.spawn(
+            "victim",
+            cluster.command(&format!("worker --map jobs --group victim{round} -- sleep 600")),
+        );
         eventually("the victim has shards", async || {
             map.status().await.ok().filter(|it| it.settled && it.groups.len() == 2)
         })

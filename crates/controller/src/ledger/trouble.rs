@@ -1,0 +1,175 @@
+//! Shards of a leased map that fail on one holder after another, or kill them. All of this is from level 2.
+//!
+//! Each such holder is a *strike* against the shard. At three it is *parked*: granted to nobody, for a long while.
+//!
+//! A worker that dies does not say which shard killed it, so each shard that it had only just acquired gets a strike.
+//! After two deaths a shard is a *suspect*. Suspects are granted to a group one at a time, so that a third death can be
+//! laid on the one that came last, and the shards that were merely moving along with it are served.
+
+use shardwright_placement::{Name, Shard};
+use shardwright_proto::model::Step;
+
+use super::{
+    entry::{Entry, Trouble},
+    state::{Clock, Ledger},
+};
+
+const STRIKES_TO_PARK: usize = 3;
+/// Strikes are forgotten after this long with no new one.
+const MEMORY_MS: u64 = 600_000;
+const FIRST_PARK_MS: u64 = 300_000;
+const LONGEST_PARK_MS: u64 = 3_600_000;
+/// A shard is not blamed for a death if its holder was heard from this long after acquiring it.
+const PROOF_OF_LIFE_MS: u64 = 1000;
+/// The time between two suspects, unless they are so many that all together would take longer than the second figure.
+const SUSPECT_SPACING_MS: u64 = 500;
+const ALL_SUSPECTS_MS: u64 = 4000;
+
+impl Entry {
+    /// The groups that it has lately failed or died on.
+    pub fn strikes(&self, now: u64) -> &[String] {
+        let recent = self.trouble.as_ref().filter(|it| it.parked || now < it.at + MEMORY_MS);
+        recent.map_or(&[], |trouble| &trouble.groups)
+    }
+
+    fn strike(&mut self, group: &Name, error: String, now: u64) -> &mut Trouble {
+        if self.strikes(now).is_empty() {
+            self.trouble = None;
+        }
+        let trouble = self.trouble.get_or_insert_default();
+        trouble.groups.push(group.to_string());
+        trouble.groups.drain(..trouble.groups.len().saturating_sub(STRIKES_TO_PARK));
+        trouble.error = error;
+        trouble.at = now;
+        trouble
+    }
+
+    fn park(&mut self, now: u64) {
+        let trouble = self.trouble.get_or_insert_default();
+        trouble.parked = true;
+        trouble.not_before = now + (FIRST_PARK_MS << trouble.times_parked.min(16)).min(LONGEST_PARK_MS);
+        trouble.times_parked += 1;
+    }
+
+    /// The shard's timer has fired. A shard that was parked keeps its strikes, so that one more parks it again.
+    pub(super) fn end_wait(&mut self, clock: &Clock) {
+        if let Some(trouble) = self.trouble.as_mut().filter(|it| (1..=clock.now).contains(&it.not_before)) {
+            trouble.not_before = 0;
+            if std::mem::take(&mut trouble.parked) {
+                trouble.at = clock.now;
+            }
+        }
+    }
+
+    /// A suspect's turn was at its old target.
+    pub(super) fn give_up_turn(&mut self) {
+        if let Some(trouble) = self.trouble.as_mut().filter(|it| !it.parked) {
+            trouble.has_turn = false;
+            trouble.not_before = 0;
+        }
+    }
+
+    /// Whether `group` holds it at `epoch`, or is preparing to while nobody does.
+    pub fn is_with(&self, group: &Name, epoch: u64) -> bool {
+        match (&self.holder, &self.handoff) {
+            (Some(holder), handoff) => {
+                (&holder.group, holder.epoch) == (group, epoch)
+                    && handoff.as_ref().is_none_or(|it| it.step == Step::Acquire)
+            }
+            (None, Some(handoff)) => handoff.to.as_ref() == Some(group) && handoff.epoch == epoch,
+            (None, None) => false,
+        }
+    }
+}
+
+impl Ledger {
+    /// Records that `shard` keeps failing on `group`, and parks it if that was its last chance. Tells whether it did.
+    pub fn strike(
+        &mut self,
+        shard: Shard,
+        group: &Name,
+        error: String,
+        has_alternative: bool,
+        clock: &Clock,
+    ) -> bool {
+        self.update(shard, |entry| {
+            let is_out =
+                entry.strike(group, error, clock.now).groups.len() >= STRIKES_TO_PARK || !has_alternative;
+            if is_out {
+                entry.park(clock.now);
+            }
+            is_out
+        })
+    }
+
+    /// Has a failing holder give the shard up, even if it has not managed to acquire it. The next holder is granted it
+    /// once this one has acknowledged its release.
+    pub fn evict(&mut self, shard: Shard, clock: &mut Clock) {
+        self.update(shard, |entry| {
+            entry.failure = None;
+            if let Some(acquire) = entry.handoff.take_if(|handoff| handoff.step == Step::Acquire) {
+                entry.order_drop(acquire.from, acquire.epoch, false, clock);
+                entry.order(Step::Release, clock.next(), acquire.to, None, clock);
+            } else if entry.holder.is_none() {
+                entry.turn_back(clock);
+            }
+        });
+        self.set_release_deadline(shard, clock);
+    }
+
+    /// Lays the death of `group`, which was last heard from at `last_heard`, on the shards that may have caused it.
+    pub fn blame_death(&mut self, group: &Name, last_heard: u64, clock: &Clock) {
+        let mut young = Vec::new();
+        for shard in self.shards_of(group) {
+            let Some(entry) = self.entry(shard).filter(|entry| !entry.is_parked()) else { continue };
+            let Some(grant) = entry.holder.as_ref().filter(|grant| grant.group == *group) else { continue };
+            if grant.since + PROOF_OF_LIFE_MS >= last_heard {
+                young.push((shard, grant.since, entry.strikes(clock.now).len() + 1 >= STRIKES_TO_PARK));
+            } else {
+                self.update(shard, |entry| entry.trouble.take_if(|trouble| trouble.deaths > 0));
+            }
+        }
+        let latest = young.iter().filter(|(.., is_suspect)| *is_suspect).map(|&(_, since, _)| since).max();
+        let came_last = |&&(_, since, is_suspect): &&(Shard, u64, bool)| is_suspect && Some(since) == latest;
+        let has_one_culprit = young.iter().filter(came_last).count() == 1;
+        let spacing_ms = (ALL_SUSPECTS_MS / young.len().max(1) as u64).clamp(1, SUSPECT_SPACING_MS);
+        for candidate @ &(shard, _, is_suspect) in &young {
+            let is_culprit = has_one_culprit && came_last(&candidate);
+            self.update(shard, |entry| {
+                if is_culprit || !is_suspect {
+                    entry
+                        .strike(group, format!("{group} died soon after it acquired this shard"), clock.now)
+                        .deaths += 1;
+                }
+                entry.trouble.iter_mut().for_each(|trouble| trouble.spacing_ms = spacing_ms);
+                if is_culprit {
+                    entry.park(clock.now);
+                }
+            });
+        }
+    }
+
+    /// Called as `shard` is about to be granted to `to`. Tells whether it has to wait for its turn as a suspect.
+    pub(super) fn delay_suspect(&mut self, shard: Shard, to: &Name, clock: &Clock) -> bool {
+        let suspect = self.entry(shard).filter(|entry| entry.strikes(clock.now).len() + 1 >= STRIKES_TO_PARK);
+        let Some(&Trouble { deaths: 1.., has_turn, spacing_ms, .. }) =
+            suspect.and_then(|entry| entry.trouble.as_deref())
+        else {
+            return false;
+        };
+        let mut turn = clock.now;
+        if !has_turn {
+            self.update_group(to, |record| {
+                turn = turn.max(record.next_suspect_at);
+                record.next_suspect_at = turn + spacing_ms;
+            });
+        }
+        let must_wait = turn > clock.now;
+        self.update(shard, |entry| {
+            let trouble = entry.trouble.get_or_insert_default();
+            trouble.has_turn = must_wait;
+            trouble.not_before = if must_wait { turn } else { 0 };
+        });
+        must_wait
+    }
+}

@@ -1,0 +1,72 @@
+//! What the controller does about shards that keep failing. All of this is from level 2.
+
+use std::collections::BTreeMap;
+
+use shardwright_placement::{Change, Name, Shard};
+use shardwright_proto::{model::Health, stored, v1};
+
+use super::{edit::Executor, state::Map};
+use crate::failure::Result;
+
+/// The groups that could take a shard.
+fn working_groups(map: &Map) -> impl Iterator<Item = (&Name, usize)> {
+    let working = map.ledger.groups().filter(|(_, it)| it.weight > Some(0) && it.health() == Health::Up);
+    working.map(|(name, group_state)| (name, group_state.shard_count()))
+}
+
+/// Whether anything can be done about `shard` failing on `group`. A pinned shard stays where the operator put it, and a
+/// shard that no other group could try stays with the one that keeps trying.
+pub(crate) fn can_evict(map: &Map, shard: Shard, group: &Name, epoch: u64) -> bool {
+    let is_there = |entry: &crate::ledger::Entry| entry.is_with(group, epoch) && !entry.is_parked();
+    map.ledger.entry(shard).is_some_and(is_there)
+        && !map.config.is_pinned(shard)
+        && working_groups(map).any(|(other, _)| other != group)
+}
+
+impl Executor<'_> {
+    pub fn apply_remedies(&mut self, request: stored::Remedies) -> Result<()> {
+        let mut edit = self.edit(&request.map)?;
+        for group in &request.undamped {
+            self.undamp(&mut edit, &Name::new(group)?)?;
+        }
+        let mut loads: BTreeMap<_, _> =
+            working_groups(&edit.map).map(|(name, load)| (name.clone(), load)).collect();
+        let mut moves = Vec::new();
+        let mut evicted = Vec::new();
+        for stored::remedies::Eviction { shard, group, epoch, error } in request.evictions {
+            let group = Name::new(&group)?;
+            let Some(entry) =
+                edit.map.ledger.entry(shard).filter(|_| can_evict(&edit.map, shard, &group, epoch))
+            else {
+                continue;
+            };
+            let tried = entry.strikes(edit.clock.now);
+            let untried = loads
+                .iter_mut()
+                .filter(|(other, _)| **other != group && !tried.iter().any(|it| it == other.as_str()));
+            let next = untried.min_by_key(|(_, load)| **load);
+            let is_parked = edit.map.ledger.strike(shard, &group, error, next.is_some(), &edit.clock);
+            if let Some((next, load)) = next.filter(|_| !is_parked) {
+                *load += 1;
+                moves.push(Change::Move { shard, group: next.clone(), pin: false });
+            }
+            evicted.push(shard);
+        }
+        edit.commit(edit.plan(&moves)?, "kept failing on its holder");
+        evicted.into_iter().for_each(|shard| edit.map.ledger.evict(shard, &mut edit.clock));
+        self.save(edit);
+        Ok(())
+    }
+
+    pub fn retry(&mut self, request: v1::RetryRequest) -> Result<v1::Retried> {
+        let mut edit = self.edit(&request.map)?;
+        edit.map.check_has_handoffs()?;
+        edit.map.check_shard(request.shard)?;
+        let was_parked = edit.map.ledger.update(request.shard, |entry| {
+            entry.failure.iter_mut().for_each(|failure| failure.retry_at = 0);
+            entry.trouble.take().is_some_and(|trouble| trouble.parked)
+        });
+        self.save(edit);
+        Ok(v1::Retried { was_parked })
+    }
+}

@@ -1,0 +1,131 @@
+//! What a leased map remembers of a worker that has gone, for when one of that name returns. All of this is from level 2.
+//!
+//! The weight and the pins that an operator gave the group hold again. And a group whose processes keep dying is
+//! *damped*: it joins with no weight, and waits longer each time for its share.
+
+use std::{collections::BTreeMap, io};
+
+use shardwright_placement::{Change, Name, Shard};
+use shardwright_proto::stored::FormerGroup;
+use shardwright_replica::{Rows, decode};
+
+use super::{
+    edit::{Edit, Executor},
+    keys::{self, RowKind},
+    state::Map,
+};
+use crate::failure::Result;
+
+/// A process that lasts this long has not died early.
+const LONG_LIFE_MS: u64 = 300_000;
+const FIRST_WAIT_MS: u64 = 4000;
+const LONGEST_WAIT_MS: u64 = 300_000;
+const MAX_FORMER_GROUPS_READ: usize = 10_000;
+
+/// The groups that an operator drained, and whose processes have since gone.
+pub(crate) fn drained_groups(rows: &dyn Rows, map: &Map) -> io::Result<Vec<(Name, FormerGroup)>> {
+    let prefix = keys::row(map.number, RowKind::FormerGroup, &[]);
+    let mut drained = Vec::new();
+    for row in rows.scan_prefix(&prefix).take(MAX_FORMER_GROUPS_READ) {
+        let (key, value) = row?;
+        let name = Name::new(&String::from_utf8_lossy(&key[prefix.len()..])).map_err(io::Error::other)?;
+        let former: FormerGroup = decode(value)?;
+        if former.drained && map.ledger.group(&name).is_none() {
+            drained.push((name, former));
+        }
+    }
+    Ok(drained)
+}
+
+impl Executor<'_> {
+    /// Call it before `groups` are taken out of the config because their processes have stopped, or have `died`.
+    pub(super) fn remember_groups(&self, edit: &mut Edit, groups: &[Name], died: bool) -> Result<()> {
+        let mut pins = BTreeMap::<Name, Vec<Shard>>::new();
+        for shard in edit.map.config.pins() {
+            if let Some(group) = edit.map.config.target(shard).filter(|group| groups.contains(group)) {
+                pins.entry(group.clone()).or_default().push(shard);
+            }
+        }
+        for group in groups {
+            let Some((weight, record)) =
+                edit.map.ledger.group(group).and_then(|it| Some((it.weight?, it.record.clone())))
+            else {
+                continue;
+            };
+            let is_damped = record.damped_until > 0;
+            let pins = pins.remove(group).unwrap_or_default();
+            for &shard in &pins {
+                edit.map.ledger.annotate(shard, |entry| entry.pinned_to = Some(group.clone()));
+            }
+            let last_heard_at = edit.clock.now.saturating_sub(if died { record.lease_ms } else { 0 });
+            edit.update_former(self.txn, group, |former| {
+                former.weight = Some(if is_damped { record.undamped_weight } else { weight });
+                former.asked_weight = record.asked_weight;
+                former.pins.extend(pins);
+                former.last_heard_at = last_heard_at;
+                let is_early =
+                    died && last_heard_at < record.attached_at.max(record.damped_until) + LONG_LIFE_MS;
+                former.early_deaths = if is_early { former.early_deaths + 1 } else { 0 };
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Gives a damped group its weight and its pins.
+    pub(super) fn undamp(&self, edit: &mut Edit, group: &Name) -> Result<()> {
+        let damped = edit.map.ledger.group(group).filter(|it| it.is_damped() && it.weight.is_some());
+        let Some(weight) = damped.map(|it| it.record.undamped_weight) else { return Ok(()) };
+        edit.map.ledger.update_group(group, |record| record.damped_until = 0);
+        let mut changes = self.take_pins(edit, group, weight)?;
+        changes.push(Change::Update { group: group.clone(), servers: None, weight: Some(weight) });
+        edit.commit(edit.plan(&changes)?, &format!("{group} has stayed up"));
+        Ok(())
+    }
+
+    /// The moves that pin the group's shards to it again, but for those that an operator has moved since.
+    pub(super) fn take_pins(&self, edit: &mut Edit, group: &Name, weight: u32) -> Result<Vec<Change>> {
+        let mut pins = edit.former(self.txn, group)?.unwrap_or_default().pins;
+        if !pins.is_empty() {
+            edit.update_former(self.txn, group, |former| former.pins.clear())?;
+        }
+        pins.retain(|&shard| {
+            edit.map.ledger.update(shard, |entry| entry.pinned_to.take_if(|it| it == group).is_some())
+                && weight > 0
+        });
+        Ok(pins.into_iter().map(|shard| Change::Move { shard, group: group.clone(), pin: true }).collect())
+    }
+
+    /// What an operator does now overrides what was remembered.
+    pub(super) fn forget_overridden(&self, edit: &mut Edit, changes: &[Change]) -> Result<()> {
+        for change in changes {
+            match change {
+                Change::Move { shard, .. } | Change::Unpin(shard) => {
+                    edit.map.ledger.annotate(*shard, |entry| entry.pinned_to = None);
+                }
+                Change::Update { group, weight: Some(_), .. } | Change::Leave(group) => {
+                    if edit.map.ledger.group(group).is_some_and(|it| it.is_damped()) {
+                        edit.map.ledger.update_group(group, |record| record.damped_until = 0);
+                    }
+                    if edit.former(self.txn, group)?.is_some() {
+                        self.take_pins(edit, group, 0)?;
+                        edit.update_former(self.txn, group, |former| {
+                            (former.weight, former.early_deaths) = (None, 0)
+                        })?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How long a returning group waits for its share. It does not wait if no other group could take that.
+pub(super) fn damping_ms(map: &Map, former: &FormerGroup) -> u64 {
+    match former.early_deaths.checked_sub(2) {
+        Some(doublings) if map.config.groups().any(|(_, group)| group.weight > 0) => {
+            (FIRST_WAIT_MS << doublings.min(16)).min(LONGEST_WAIT_MS)
+        }
+        _ => 0,
+    }
+}

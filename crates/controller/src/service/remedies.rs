@@ -1,0 +1,63 @@
+//! The leader's decisions about a leased map's failing shards and damped groups.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use shardwright_placement::Name;
+use shardwright_proto::{
+    MAX_FAILING,
+    model::Step,
+    stored::{Remedies, remedies::Eviction},
+};
+
+use super::leases::Leases;
+use crate::machine::{Map, can_evict};
+
+/// A shard that a worker reports is taken from it once another attempt has failed this long after the first report, or
+/// else once it has been failing for the longer time.
+const RETRYING_FOR: Duration = Duration::from_secs(5);
+const FAILING_FOR: Duration = Duration::from_secs(30);
+/// With the delays between them, this many failed steps take about as long.
+const FAILED_STEPS: u32 = 7;
+
+pub(super) fn decide(map: &Map, leases: &Leases, now: u64) -> Option<Remedies> {
+    let has_weight = || map.config.groups().any(|(_, group)| group.weight > 0);
+    let damped = map.ledger.groups().filter(|(_, it)| it.is_damped() && it.weight.is_some());
+    let waited = damped.filter(|(_, it)| it.record.damped_until <= now || !has_weight());
+    let undamped: Vec<_> = waited.map(|(group, _)| group.to_string()).collect();
+
+    // Each failing shard, with its eviction if it has been failing for long enough.
+    let mut failing = BTreeMap::new();
+    let mut add = |shard, group: &Name, epoch, error: &str, is_due: bool| {
+        let eviction = (is_due && can_evict(map, shard, group, epoch)).then(|| Eviction {
+            shard,
+            group: group.to_string(),
+            epoch,
+            error: error.to_owned(),
+        });
+        let known: &mut Option<Eviction> = failing.entry(shard).or_default();
+        *known = known.take().or(eviction);
+    };
+    for (group, it) in leases.failing(map) {
+        let is_due = it.last_attempt - it.since >= RETRYING_FOR || it.since.elapsed() >= FAILING_FOR;
+        add(it.failure.shard, &group, it.failure.epoch, &it.failure.error, is_due);
+    }
+    for (shard, entry) in map.ledger.failed().filter(|(_, entry)| !entry.is_served()) {
+        let order = entry.orders().find(|order| matches!(order.step, Step::Prepare | Step::Acquire));
+        match (order, &entry.failure, &entry.target) {
+            (Some(order), Some(failure), _) => {
+                add(shard, order.group, order.epoch, &failure.error, failure.count >= FAILED_STEPS)
+            }
+            (_, _, Some(target)) => add(shard, target, 0, "", false),
+            _ => {}
+        }
+    }
+    // When every shard fails, the cause is in neither the shards nor the groups, and moving them would only do harm.
+    let is_everywhere = map.info.shards > 1 && failing.len() == map.info.shards as usize;
+    let evictions: Vec<_> =
+        failing.into_values().flatten().filter(|_| !is_everywhere).take(MAX_FAILING).collect();
+    (!evictions.is_empty() || !undamped.is_empty()).then(|| Remedies {
+        map: map.name.to_string(),
+        evictions,
+        undamped,
+    })
+}

@@ -1,0 +1,47 @@
+"""A sharded counter over HTTP. Start any number of these: service.py NAME PORT"""
+
+import asyncio
+import os
+import signal
+import sqlite3
+import sys
+from contextlib import suppress
+
+from aiohttp import web
+from shardwright.aio import Client, NotServing, Order, Worker
+
+db = sqlite3.connect("counters.db", isolation_level=None)  # Stands for your database.
+db.execute("CREATE TABLE IF NOT EXISTS fence (shard, epoch)")
+db.execute("CREATE TABLE IF NOT EXISTS counts (key PRIMARY KEY, n)")
+COUNT = """INSERT INTO counts SELECT ?, 1 WHERE ? = (SELECT max(epoch) FROM fence
+           WHERE shard = ?) ON CONFLICT DO UPDATE SET n = n + 1 RETURNING n"""
+
+
+class Counters:
+    async def acquire(self, order: Order) -> None:  # Shuts earlier holders out.
+        db.execute("INSERT INTO fence VALUES (?, ?)", (order.shard, order.epoch))
+
+    async def release(self, order: Order) -> None: ...  # Nothing is kept in memory.
+
+
+async def main(name: str, port: int) -> None:
+    async def count(request: web.BaseRequest) -> web.Response:
+        key = request.path[1:]
+        with suppress(NotServing), worker.guard_key(key) as guard:
+            for (n,) in db.execute(COUNT, (key, guard.epoch, guard.shard)).fetchall():
+                return web.json_response(n)
+        if (route := router.route(key)).holder in (None, name):
+            raise web.HTTPServiceUnavailable  # It is changing hands: try again.
+        raise web.HTTPTemporaryRedirect(f"http://{route.servers[0]}{request.raw_path}")
+
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    shards = Client(os.getenv("SHARDWRIGHT_ENDPOINTS", "127.0.0.1:7400")).map("counts")
+    router = await shards.router()
+    worker = Worker(shards, name, Counters(), servers=[f"127.0.0.1:{port}"])
+    await loop.create_server(web.Server(count), "127.0.0.1", port)
+    async with worker:  # At its end, the shards are handed off.
+        await stop.wait()
+
+
+asyncio.run(main(sys.argv[1], int(sys.argv[2])))

@@ -1,0 +1,151 @@
+"""Carries out orders: calls the service, and opens and closes the shards' gates.
+
+A gate opens only after `acquire` has succeeded. In a hand-off it closes, and the
+requests that it admitted finish, before `release` is called.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ._callbacks import Callbacks
+from ._gates import Gate, Lease
+from ._model import Order
+
+_log = logging.getLogger("shardwright")
+_DRAIN_POLL_SECONDS = 0.002
+# Prepares may take hours, so they have as many again of their own.
+_MAX_CALLS = 64
+
+
+class StepFailed(Exception):
+    pass
+
+
+class Driver:
+    """It outlives each incarnation, because a callback or a guard may."""
+
+    def __init__(
+        self, callbacks: Callbacks, step_timeout: float, prepare_timeout: float
+    ) -> None:
+        self.gates: dict[int, Gate] = {}
+        """The open ones. Any thread may read this."""
+        self.held: dict[int, Order] = {}
+        """The acquire order of each shard that the service may be working on."""
+        self.failing: dict[int, tuple[str, int]] = {}
+        """By shard: the latest error that the service reported, and how many so far."""
+        self.lease = Lease()
+        self._callbacks = callbacks
+        self._step_timeout = step_timeout
+        self._prepare_timeout = prepare_timeout
+        self._closed: dict[int, list[Gate]] = {}
+        self._running: dict[int | str, asyncio.Future[Any]] = {}
+        self._turns = {key: asyncio.Semaphore(_MAX_CALLS) for key in (True, False)}
+
+    async def perform(self, order: Order) -> None:
+        """Raises `StepFailed`."""
+        if order.step == "acquire":
+            if self.held.get(order.shard) != order:
+                self.failing.pop(order.shard, None)
+            self.held[order.shard] = order
+            await self.call("acquire", order)
+            self.resume(order)
+        elif order.step == "release":
+            held = self.held.get(order.shard)
+            self._close(order.shard)
+            await self._drain(order.shard)
+            held_epoch = order.held_epoch or (held.epoch if held else None)
+            await self.call("release", replace(order, held_epoch=held_epoch))
+            self.held.pop(order.shard, None)
+            self.failing.pop(order.shard, None)
+        elif order.step in ("prepare", "drop"):
+            await self.call(order.step, order)
+        else:
+            raise StepFailed("this worker is too old to know the step; upgrade it")
+
+    def resume(self, order: Order) -> None:
+        """Opens the gate of a shard that the service is ready to serve."""
+        self._close(order.shard)
+        self.held[order.shard] = order
+        self.gates[order.shard] = Gate(order.epoch, self.lease)
+
+    async def release_all(self) -> bool:
+        """Ends an incarnation. Tells whether the service certainly serves nothing."""
+        self.lease.valid_until = 0
+        self.lease = Lease()
+        held, self.held = self.held, {}
+        self.failing.clear()
+        for shard in held:
+            self._close(shard)
+
+        async def release(order: Order) -> bool:
+            last = Order(order.group, order.shard, order.epoch, "release")
+            last = replace(last, held_epoch=order.epoch)
+            has_succeeded = True
+            for step in (self._drain(order.shard), self.call("release", last)):
+                try:
+                    await step
+                except StepFailed as error:
+                    _log.error("shard %d was not released: %s", order.shard, error)
+                    has_succeeded = False
+            return has_succeeded
+
+        return all(await asyncio.gather(*map(release, held.values())))
+
+    async def call(self, name: str, order: Order | None = None) -> Any:
+        """Runs a callback, if the service has it. Calls for one shard never overlap."""
+        if not self._callbacks.has(name):
+            return None
+        key = name if order is None else order.shard
+        is_prepare = name == "prepare"
+        limit = self._prepare_timeout if is_prepare else self._step_timeout
+        # One that has timed out, or was cancelled, may not have ended yet.
+        if (earlier := self._running.get(key)) and not await _ends(earlier, limit):
+            raise StepFailed("an earlier call has still not returned")
+        async with self._turns[is_prepare]:
+            try:
+                result, cancel = self._callbacks.start(name, *filter(None, [order]))
+            except RuntimeError as error:
+                raise StepFailed(f"it could not be called: {error}") from error
+            running = self._running[key] = asyncio.wrap_future(result)
+            running.add_done_callback(lambda _: self._forget(key, running))
+            try:
+                if not await _ends(running, limit):
+                    raise StepFailed(f"it took more than {limit:g} s")
+            finally:
+                if not running.done():
+                    # The service's loop may have closed.
+                    with suppress(RuntimeError):
+                        cancel()
+        if raised := running.exception():
+            _log.warning("%s failed", name, exc_info=raised)
+            raise StepFailed(f"{type(raised).__name__}: {raised}")
+        return running.result()
+
+    def _forget(self, key: int | str, ended: asyncio.Future[Any]) -> None:
+        ended.exception()
+        if self._running.get(key) is ended:
+            del self._running[key]
+
+    def _close(self, shard: int) -> None:
+        if gate := self.gates.pop(shard, None):
+            gate.is_open = False
+            self._closed.setdefault(shard, []).append(gate)
+
+    async def _drain(self, shard: int) -> None:
+        """Waits for the shard's guards, those of its earlier epochs too."""
+        deadline = asyncio.get_running_loop().time() + self._step_timeout
+        while any(gate.guards for gate in self._closed.get(shard, ())):
+            if asyncio.get_running_loop().time() >= deadline:
+                raise StepFailed(
+                    f"a guard was still held after {self._step_timeout:g} s"
+                )
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        self._closed.pop(shard, None)
+
+
+async def _ends(future: asyncio.Future[Any], timeout: float) -> bool:
+    done, _ = await asyncio.wait([future], timeout=timeout)
+    return bool(done)

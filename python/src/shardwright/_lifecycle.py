@@ -1,0 +1,205 @@
+"""The worker's main loop: attach, serve, and after a lost lease, attach again.
+
+It runs on a thread of its own, so that a busy service does not delay its renewals.
+"""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ._callbacks import Callbacks
+from ._driver import Driver, StepFailed
+from ._errors import Error
+from ._gates import uptime
+from ._model import Order
+from ._session import Session, call, describe, first_of
+from ._transport import Transport
+
+_log = logging.getLogger("shardwright")
+_LAST_DETACH_SECONDS = 1.0
+
+
+class Lifecycle:
+    """Only `run` and `tell` may be called from outside its event loop."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        path: str,
+        group: str,
+        request: dict[str, Any],
+        driver: Driver,
+        callbacks: Callbacks,
+    ) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._transport = transport
+        self._path = path
+        self._group = group
+        self._request = request
+        self._driver = driver
+        self._callbacks = callbacks
+        self._session: Session | None = None
+        # One that serves nothing, and that the controller may still count as alive.
+        self._ended: Session | None = None
+        self._must_stop = asyncio.Event()
+        self._must_restart = asyncio.Event()
+
+    def run(self, shards: int) -> None:
+        """Returns, or raises, once the worker has stopped."""
+        try:
+            self._loop.run_until_complete(self._attach_and_serve(shards))
+        finally:
+            self._driver.lease.valid_until = 0
+            self._loop.close()
+
+    def tell(self, method: Callable[..., None], *args: object) -> None:
+        """Calls one of the methods below on the loop, unless the worker has stopped."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(method, *args)
+
+    def stop(self, for_restart: bool) -> None:
+        self._must_stop.set()
+        if for_restart:
+            self._must_restart.set()
+
+    def set_failure(self, shard: int, error: object | None) -> None:
+        _, attempts = self._driver.failing.pop(shard, ("", 0))
+        if error is not None and shard in self._driver.held:
+            self._driver.failing[shard] = (describe(error), min(attempts + 1, 2**31))
+        if self._session and (error is None) != (attempts == 0):
+            self._session.renewal_wanted.set()
+
+    async def _attach_and_serve(self, shards: int) -> None:
+        while attached := await first_of(self._until_stop(), self._attach()):
+            sent, reply, holdings = attached
+            if reply["incarnation"] == 0:
+                return
+            if reply["map"]["shards"] != shards:
+                raise Error("conflict", "the map was recreated with another size")
+            self._request["resume"] = True
+            if reply["map"]["mode"] == "durable":
+                self._request["map_id"] = reply["map"]["id"]
+            session = self._session = Session(
+                self._transport, self._path, reply, self._driver, self._callbacks
+            )
+            session.renewed(sent, reply["map"].get("keep_serving", False))
+            try:
+                end = await self._serve(session, self._resume(reply, holdings))
+            finally:
+                held = {shard: it.epoch for shard, it in self._driver.held.items()}
+                self._request["holdings"] = _listed(held)
+                is_released = await self._driver.release_all()
+            if end == "left":
+                # The incarnation has usually ended with the last detach already.
+                with suppress(Error):
+                    await session.detach("leave")
+                return
+            self._ended = session if is_released else None
+            if end == "restart" and not is_released:
+                problem = "a shard could not be released, so the lease must run out"
+                raise Error("conflict", problem)
+            if end == "restart":
+                return await self._end_last_session()
+        with suppress(Error):
+            await first_of(
+                self._end_last_session(), asyncio.sleep(_LAST_DETACH_SECONDS)
+            )
+
+    async def _until_stop(self) -> None:
+        await self._must_stop.wait()
+
+    def _resume(self, reply: Any, holdings: dict[int, int] | None) -> list[Order]:
+        """Takes up a durable group's shards. Gives those that must be acquired."""
+        orders = [
+            Order(self._group, it["shard"], it["epoch"], "acquire")
+            for it in reply["holdings"]
+        ]
+        if holdings is None:
+            return orders
+        # A shard that the service's data lacks stays closed, or it would be served stale.
+        for order in orders:
+            if holdings.get(order.shard) == order.epoch:
+                self._driver.resume(order)
+        return []
+
+    async def _serve(self, session: Session, first: list[Order]) -> str:
+        """Gives "restart", "left" or "lapsed"."""
+
+        async def until_restart() -> str:
+            await self._must_restart.wait()
+            return "restart"
+
+        try:
+            works = (until_restart(), self._until_left(session), session.run(first))
+            return str(await first_of(*works))
+        except Error as error:
+            if error.code != "lease_lost":
+                raise
+            # A worker that has handed everything off loses its lease by leaving.
+            if self._driver.held or not self._must_stop.is_set():
+                _log.warning(
+                    "worker %s lost its shards: %s", self._group, error.message
+                )
+            return "lapsed"
+
+    async def _until_left(self, session: Session) -> str:
+        # A durable group that is not in the config is a spare, and stays.
+        while not self._must_stop.is_set():
+            if session.is_leased and session.place == "left":
+                return "left"
+            session.place_changed.clear()
+            await first_of(self._must_stop.wait(), session.place_changed.wait())
+        while True:
+            session.place_changed.clear()
+            try:
+                if await session.persist(lambda: session.detach("leave")) == "left":
+                    return "left"
+            except Error as error:
+                # The last group of a durable map has nobody to hand its data to.
+                if error.code != "conflict":
+                    raise
+                _log.warning("worker %s stops without leaving: %s", self._group, error)
+                return "restart"
+            await session.place_changed.wait()
+
+    async def _end_last_session(self) -> None:
+        """Keeps the group's assignment, and spares its successor the wait for a lease."""
+        try:
+            if self._ended:
+                await self._ended.detach("restart")
+        except Error as error:
+            if error.code != "lease_lost":
+                raise
+        self._ended = None
+
+    async def _attach(self) -> tuple[float, Any, dict[int, int] | None]:
+        last_logged = ""
+        while True:
+            try:
+                await self._end_last_session()
+                await self._callbacks.until_responsive()
+                holdings = await self._driver.call("holdings")
+                if holdings is not None:
+                    self._request["holdings"] = _listed(holdings)
+                sent = uptime()
+                request = ("POST", f"{self._path}/attach", self._request)
+                reply = await call(self._transport, *request, exactly_once=True)
+                return sent, reply, holdings
+            except StepFailed as failure:
+                problem = f"holdings failed: {failure}"
+            except Error as error:
+                # A conflict is another process of this name, whose lease has yet to end.
+                if error.code != "conflict" and not self._transport.may_pass(error):
+                    raise
+                problem = error.message
+            if problem != last_logged:
+                _log.warning("worker %s is waiting to attach: %s", self._group, problem)
+            last_logged = problem
+            await asyncio.sleep(random.uniform(0.1, 0.2))
+
+
+def _listed(holdings: dict[int, int]) -> list[dict[str, int]]:
+    return [{"shard": shard, "epoch": epoch} for shard, epoch in holdings.items()]

@@ -1,0 +1,154 @@
+"""The controller's replies, as types. A field of a later release is ignored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """An owner of shards: where to reach it, and how large a share it gets."""
+
+    servers: Sequence[str] = ()
+    weight: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class MapInfo:
+    """A map and its settings."""
+
+    name: str
+    shards: int
+    mode: str
+    version: int
+    generation: int
+    id: int
+    lease_ms: int
+    grace_ms: int
+    release_timeout_ms: int
+    min_groups: int
+    max_handoffs: int
+    paused: bool
+    keep_serving: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """One version of a map. `shards` has the group that each is assigned to."""
+
+    version: int
+    generation: int
+    shards: list[str | None]
+    groups: dict[str, Group]
+    pins: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """A shard whose target has changed."""
+
+    shard: int
+    source: str | None
+    target: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What a change did, or in a dry run would do."""
+
+    version: int
+    generation: int
+    changed: bool
+    moves: list[Move]
+    ignored: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """How one version came from the one before."""
+
+    version: int
+    generation: int
+    unix_millis: int
+    actor: str
+    reason: str
+    moves: list[Move]
+
+
+@dataclass(frozen=True, slots=True)
+class GroupStatus:
+    """One group's part in a map. `target` and `held` count shards."""
+
+    name: str
+    servers: list[str]
+    weight: int
+    place: str
+    health: str
+    target: int
+    held: int
+    report: Any
+    last_heard_ms: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failing:
+    """A shard that is failing, or is parked because it has failed everywhere."""
+
+    shard: int
+    group: str | None
+    error: str
+    parked: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """A map's health, and how far its holders are from its newest config."""
+
+    version: int
+    settled: bool
+    verdict: str
+    holders: list[str | None]
+    unsettled: list[int]
+    groups: list[GroupStatus]
+    failing: list[Failing]
+    healthy: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a shard is served. `epoch` is the holder's, and 0 in a table map."""
+
+    shard: int
+    holder: str | None
+    epoch: int
+    servers: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """One step of a hand-off, for a service to carry out."""
+
+    group: str
+    shard: int
+    epoch: int
+    """The hand-off's epoch. After an acquire it is this worker's fencing token."""
+    step: str
+    peer: str | None = None
+    """The other group of the hand-off, if there is one."""
+    servers: Sequence[str] = ()
+    """That group's addresses."""
+    held_epoch: int | None = None
+    """In a release: fence your last writes with this. `epoch` is the next holder's."""
+
+
+def parse(kind: type[_T], json: dict[str, Any], **parsed: Any) -> _T:
+    """A `kind` from those of its fields that `json` has, and from `parsed`."""
+    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: json[name] for name in names if name in json} | parsed)
+
+
+def parse_with_moves(kind: type[_T], json: dict[str, Any]) -> _T:
+    moves = [Move(move["shard"], move["from"], move["to"]) for move in json["moves"]]
+    return parse(kind, json, moves=moves)

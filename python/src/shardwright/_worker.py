@@ -1,0 +1,211 @@
+"""Holds shards for a service, and tells it on each request whether it may serve."""
+
+import asyncio
+import concurrent.futures
+import inspect
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Literal, Protocol
+from urllib.parse import quote
+
+from ._callbacks import Callbacks, in_thread
+from ._client import Map, _listed
+from ._driver import Driver
+from ._errors import Error, NotServing
+from ._gates import Gate, Guard
+from ._keys import shard_of_key
+from ._lifecycle import Lifecycle
+from ._model import Order
+
+log = logging.getLogger("shardwright")
+_CALLBACKS = ("acquire", "release", "prepare", "drop", "holdings", "report")
+
+
+class Service(Protocol):
+    """What your service does when a shard comes or goes.
+
+    Calls for one shard never overlap, and calls for different shards do. Any call may be
+    repeated. One that raises, or outlasts its timeout, shows in the map's status and is
+    tried again. A service may also have these:
+
+    - `prepare(order)` warms up, or copies from `order.peer`, which still serves.
+    - `drop(order)` deletes what `prepare` staged, or the copy that was released.
+    - `holdings()`, in a durable map, gives the epoch of each shard that your data has.
+    - `report()` gives up to 4 KiB of JSON, for the map's status.
+    """
+
+    def acquire(self, order: Order, /) -> object:
+        """Get ready to serve `order.shard`. Guards are given out once this returns."""
+
+    def release(self, order: Order, /) -> object:
+        """Stop all work on `order.shard`. No guard for it exists any more.
+
+        Fence your last writes with `order.held_epoch`. With no `order.peer`, the worker
+        is stopping or has lost its lease, and another may be serving already.
+        """
+
+
+class BaseWorker:
+    """What the workers for threads and for asyncio have in common."""
+
+    def __init__(
+        self,
+        map: Map,
+        group: str,
+        service: Service,
+        *,
+        servers: Sequence[str] = (),
+        weight: int = 1,
+        identity: str = "",
+        map_id: int = 0,
+        step_timeout: float = 30.0,
+        prepare_timeout: float = 3600.0,
+        on_exit: Literal["leave", "restart"] = "leave",
+        leave_timeout: float = 60.0,
+    ) -> None:
+        """
+        `servers` are where routers should send the group's requests. In a durable map,
+        `identity` names your data and `map_id` the map that it belongs to. `on_exit` is
+        how a `with` block stops the worker. If leaving is refused, or takes longer than
+        `leave_timeout` seconds, the worker stops as for a restart.
+        """
+        for name in _CALLBACKS[:2]:
+            if not callable(getattr(service, name, None)):
+                raise TypeError(f"the service needs a method {name}(order)")
+        if on_exit not in ("leave", "restart"):
+            raise ValueError(f'on_exit must be "leave" or "restart", not {on_exit!r}')
+        self.group = group
+        self._map = map
+        self._service = service
+        self._request = {
+            "servers": _listed(servers),
+            "weight": weight,
+            "identity": identity,
+            "map_id": map_id,
+        }
+        self._timeouts = (step_timeout, prepare_timeout)
+        self._leave_timeout = leave_timeout if on_exit == "leave" else None
+        self._gates: dict[int, Gate] = {}
+        self._shards = 1
+        self._running: tuple[Lifecycle, Future[None]] | None = None
+
+    def guard(self, shard: int) -> Guard:
+        """Admits one request, if this worker alone holds `shard`. It does no I/O.
+
+        Raises `NotServing`. A hand-off waits until the guard's `with` block has ended.
+        """
+        if (gate := self._gates.get(shard)) is None:
+            raise NotServing(f"this worker does not hold shard {shard!r}")
+        return Guard(shard, gate)
+
+    def guard_key(self, key: str | bytes) -> Guard:
+        """`guard`, for the shard of `key`."""
+        return self.guard(shard_of_key(key, self._shards))
+
+    def report_failure(self, shard: int, error: object) -> None:
+        """Says that the service cannot serve a shard. Call it after each failed attempt.
+
+        The map is unhealthy until `clear_failure`, or until the shard is released. In a
+        leased map, a shard that goes on failing is tried on another group.
+        """
+        lifecycle, _ = self._started()
+        lifecycle.tell(lifecycle.set_failure, shard, str(error))
+
+    def clear_failure(self, shard: int) -> None:
+        """Says that the shard is served again."""
+        lifecycle, _ = self._started()
+        lifecycle.tell(lifecycle.set_failure, shard, None)
+
+    def _start(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        if self._running is not None:
+            raise RuntimeError("a worker can be started only once")
+        transport = self._map._transport
+        path = f"{self._map._path}/groups/{quote(self.group, safe='')}"
+        # This fails now for a wrong name, token or mode.
+        transport.call("GET", f"{path}/orders")
+        self._shards = self._map.info().shards
+        callbacks = Callbacks(self._service, loop)
+        driver = Driver(callbacks, *self._timeouts)
+        lifecycle = Lifecycle(
+            transport, path, self.group, self._request, driver, callbacks
+        )
+        ended = in_thread(lifecycle.run, self._shards)
+        ended.add_done_callback(self._log_end)
+        self._gates = driver.gates
+        self._running = (lifecycle, ended)
+
+    def _log_end(self, ended: Future[None]) -> None:
+        if error := ended.exception():
+            log.error("worker %s has stopped: %s", self.group, error)
+
+    def _started(self) -> tuple[Lifecycle, Future[None]]:
+        if self._running is None:
+            raise RuntimeError("the worker has not been started")
+        return self._running
+
+    def _stop(self, *, for_restart: bool) -> None:
+        lifecycle, _ = self._started()
+        lifecycle.tell(lifecycle.stop, for_restart)
+
+    def _wait(self, timeout: float | None) -> None:
+        _, ended = self._started()
+        if not concurrent.futures.wait([ended], timeout).done:
+            raise TimeoutError(f"worker {self.group} has not stopped yet")
+        ended.result()
+
+    def _exit(self) -> None:
+        if self._leave_timeout is not None:
+            self._stop(for_restart=False)
+            try:
+                return self._wait(self._leave_timeout)
+            except TimeoutError:
+                log.warning(
+                    "worker %s could not hand its shards off in time", self.group
+                )
+        self._stop(for_restart=True)
+        try:
+            self._wait(None)
+        except Error as error:
+            # Its shards are released either way. The controller will wait out the lease.
+            if not error.is_transient:
+                raise
+
+
+class Worker(BaseWorker):
+    """One process's membership of a leased or durable map, as one group.
+
+    The service's methods are called on threads. In a `with` block the worker starts, and
+    at its end it hands its shards off. Start it after any fork.
+    """
+
+    def start(self) -> None:
+        """Checks that the map can have workers, and then attaches in the background."""
+        for name in _CALLBACKS:
+            if inspect.iscoroutinefunction(getattr(self._service, name, None)):
+                raise TypeError(f"{name} is async, so use shardwright.aio.Worker")
+        self._start(None)
+
+    def leave(self, timeout: float | None = None) -> None:
+        """Leaves the map, and returns once every shard has been handed off."""
+        self._stop(for_restart=False)
+        self._wait(timeout)
+
+    def restart(self) -> None:
+        """Releases every shard, and keeps the assignment for a successor of this name."""
+        self._stop(for_restart=True)
+        self._wait(None)
+
+    def stopped(self, timeout: float | None = None) -> None:
+        """Waits until the worker stops, as when an operator makes its group leave.
+
+        Raises the error that it could not go on from, or `TimeoutError`.
+        """
+        self._wait(timeout)
+
+    def __enter__(self) -> "Worker":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit()

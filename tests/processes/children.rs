@@ -141,9 +141,10 @@ async fn a_hand_off_waits_for_prepare_and_for_ready() {
 async fn with_a_state_dir_a_killed_worker_takes_its_shards_back_without_waiting_for_its_lease() {
     let cluster = cluster(1).await;
     cluster.run("map create jobs --shards 8 --mode leased --lease 1h").await;
+    // A process that has exited has no command line, though it keeps its id until it is reaped.
     let script = r#"
         trap '' TERM
-        kill -0 "$(cat "pid$SHARDWRIGHT_SHARD")" && echo overlap >> started
+        [ -e "pid$SHARDWRIGHT_SHARD" ] && grep -qs . "/proc/$(cat "pid$SHARDWRIGHT_SHARD")/cmdline" && echo overlap >> started
         echo $$ > "pid$SHARDWRIGHT_SHARD"; echo "$SHARDWRIGHT_SHARD" >> started; exec sleep 300
     "#;
     let mut a = worker(&cluster, "a", &["--state-dir", "state"], script);

@@ -109,3 +109,8 @@ groups:
         expr: max_over_time(shardwright_damped_groups[10m]) > 0
         labels: { severity: warning }
         annotations: { summary: "A worker keeps dying. Run `shardwright status --map {{ $labels.map }}`." }
+      - alert: ShardwrightCopiesShort
+        expr: shardwright_short_shards > 0 or shardwright_one_zone_shards > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations: { summary: "Shards of {{ $labels.map }} have too few ready copies, or all of them in one zone." }

@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{ArgGroup, Args, Subcommand};
 use humantime::parse_duration;
-use shardwright_client::{Mode, Step};
+use shardwright_client::{Balance, Mode, Step};
 use shardwright_placement::Name;
 
 use super::values::{List, NamedServers, Placed, name};
@@ -19,6 +19,9 @@ pub enum ClientCommand {
         /// Each group's share is in proportion to this
         #[arg(long, default_value_t = 1)]
         weight: u32,
+        /// A shard's copies are spread over zones
+        #[arg(long, value_parser = name)]
+        zone: Option<Name>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -31,7 +34,9 @@ pub enum ClientCommand {
     },
     /// Reassign one shard and nothing else
     Move {
-        shard: u32,
+        /// Its number, or its name in a named map
+        #[arg(value_parser = name)]
+        shard: Name,
         #[arg(value_parser = name)]
         group: Name,
         /// Keep it there through later rebalancing
@@ -42,12 +47,14 @@ pub enum ClientCommand {
     },
     /// End a shard's pin
     Unpin {
-        shard: u32,
+        /// Its number, or its name in a named map
+        #[arg(value_parser = name)]
+        shard: Name,
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// Change a group's servers or weight
-    #[command(group(ArgGroup::new("what").required(true).multiple(true).args(["servers", "weight"])))]
+    /// Change a group's servers, weight or zone
+    #[command(group(ArgGroup::new("what").required(true).multiple(true).args(["servers", "weight", "zone"])))]
     Update {
         #[arg(value_parser = name)]
         group: Name,
@@ -57,6 +64,9 @@ pub enum ClientCommand {
         /// Its new weight; the map is rebalanced
         #[arg(long)]
         weight: Option<u32>,
+        /// Its new zone, or "" for none
+        #[arg(long)]
+        zone: Option<String>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -67,7 +77,7 @@ pub enum ClientCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// Even out the map with the fewest moves
+    /// Even out the map with the fewest moves, or by load if it is balanced by that
     Rebalance {
         #[command(flatten)]
         flags: ChangeFlags,
@@ -81,7 +91,7 @@ pub enum ClientCommand {
     },
     /// Show what it would take to match a TOML file
     Plan {
-        /// Has a table [groups.NAME] for each group, with servers, weight and pins
+        /// Has a table [groups.NAME] for each group, with servers, weight, zone and pins
         file: PathBuf,
         /// Groups that the file omits leave
         #[arg(long)]
@@ -89,7 +99,7 @@ pub enum ClientCommand {
     },
     /// Make the map match a TOML file, in one version
     Apply {
-        /// Has a table [groups.NAME] for each group, with servers, weight and pins
+        /// Has a table [groups.NAME] for each group, with servers, weight, zone and pins
         file: PathBuf,
         /// Groups that the file omits leave
         #[arg(long)]
@@ -112,8 +122,8 @@ pub enum ClientCommand {
     /// List versions, newest first
     History {
         /// Only what happened to this shard
-        #[arg(long)]
-        shard: Option<u32>,
+        #[arg(long, value_parser = name)]
+        shard: Option<Name>,
         /// Only versions below this one
         #[arg(long, value_name = "VERSION")]
         before: Option<u64>,
@@ -138,7 +148,28 @@ pub enum ClientCommand {
         all: bool,
     },
     /// Grant a parked shard again, and forget its failures
-    Retry { shard: u32 },
+    Retry {
+        /// Its number, or its name in a named map
+        #[arg(value_parser = name)]
+        shard: Name,
+    },
+    /// Ask whether a group may restart now, and exit 0 if so
+    Permit {
+        #[arg(value_parser = name)]
+        group: Name,
+        /// Ask until it may
+        #[arg(long)]
+        wait: bool,
+        /// When the permit ends if the group is not ready again by then
+        #[arg(long = "for", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+        duration: Duration,
+        /// Give its permit back instead
+        #[arg(long, conflicts_with_all = ["wait", "duration"])]
+        cancel: bool,
+    },
+    /// Add, remove or list the shards of a named map
+    #[command(subcommand)]
+    Shard(ShardCommand),
     /// Start no new hand-offs; failover goes on
     Pause,
     /// Start hand-offs again
@@ -163,7 +194,9 @@ pub enum ClientCommand {
     },
     /// Report a hand-off step as done, for a group that a script drives
     Ack {
-        shard: u32,
+        /// Its number, or its name in a named map
+        #[arg(value_parser = name)]
+        shard: Name,
         /// prepare, release, acquire or drop
         step: Step,
         /// The order's epoch
@@ -235,14 +268,54 @@ pub struct ChangeFlags {
 }
 
 #[derive(Subcommand)]
+pub enum ShardCommand {
+    /// Add shards; no other shard moves
+    Add {
+        #[command(flatten)]
+        names: ShardNames,
+        /// Put them here, instead of on the groups that are furthest under their share
+        #[arg(long, value_parser = name)]
+        group: Option<Name>,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Remove shards; their holders release and drop them
+    Remove {
+        #[command(flatten)]
+        names: ShardNames,
+        /// Needed in a durable map, where the data is deleted
+        #[arg(long)]
+        accept_data_loss: bool,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// List the shards, each with its number and its groups
+    List,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+pub struct ShardNames {
+    /// With "-", they are read from standard input
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Read names from this file, one on each line
+    #[arg(long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
 pub enum MapCommand {
     /// Create a map
     Create {
         #[arg(value_parser = name)]
         name: Name,
         /// How many; this can never be changed
-        #[arg(long, required_unless_present = "from")]
+        #[arg(long, required_unless_present_any = ["from", "named"])]
         shards: Option<u32>,
+        /// Its shards have names, and come and go; it starts with none
+        #[arg(long, conflicts_with = "shards")]
+        named: bool,
         /// table, leased or durable
         #[arg(long, default_value = "table")]
         mode: Mode,
@@ -291,6 +364,18 @@ pub struct MapFlags {
     /// Leased holders serve on while no controller answers, so two may serve one shard [initially: false]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = clap::builder::BoolishValueParser::new())]
     pub keep_serving: Option<bool>,
+    /// Warm copies of each shard on other groups, 0 to 4 [initially: 0]
+    #[arg(long, value_name = "K")]
+    pub standbys: Option<u32>,
+    /// Even out the groups by count or by load [initially: count]
+    #[arg(long, value_name = "count|load")]
+    pub balance: Option<Balance>,
+    /// Move nothing by load unless the busiest group has more than this [initially: 500]
+    #[arg(long, value_name = "LOAD")]
+    pub min_load: Option<u64>,
+    /// How long a group must be out of balance before anything moves by load [initially: 2m]
+    #[arg(long, value_parser = parse_duration)]
+    pub load_window: Option<Duration>,
 }
 
 #[derive(Subcommand)]

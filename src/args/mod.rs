@@ -8,7 +8,9 @@ mod values;
 use std::{env, path::PathBuf};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
-pub use client::{ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, UpgradeCommand};
+pub use client::{
+    ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, ShardCommand, ShardNames, UpgradeCommand,
+};
 pub use global::Global;
 pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs};
 pub use values::{List, Placed};

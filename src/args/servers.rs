@@ -184,12 +184,21 @@ pub struct WorkerArgs {
     /// Where routers should send its requests
     #[arg(long, env = "SHARDWRIGHT_SERVERS", value_name = "SERVER,…")]
     pub servers: Option<List<String>>,
+    /// A shard's copies are spread over zones
+    #[arg(long, env = "SHARDWRIGHT_ZONE", value_parser = name)]
+    pub zone: Option<Name>,
     /// What SIGTERM does; a second signal always means restart
     #[arg(long, env = "SHARDWRIGHT_ON_TERM", default_value = "leave", ignore_case = true)]
     pub on_term: OnTerm,
     /// A shell command that warms a shard up while its holder still serves it
     #[arg(long, env = "SHARDWRIGHT_PREPARE", value_name = "COMMAND")]
     pub prepare: Option<String>,
+    /// A shell command that brings a standby's copy up to date with its primary
+    #[arg(long, env = "SHARDWRIGHT_FOLLOW", value_name = "COMMAND")]
+    pub follow: Option<String>,
+    /// The pause before --follow runs again, to keep the copy in sync
+    #[arg(long, env = "SHARDWRIGHT_FOLLOW_EVERY", default_value = "5s", value_parser = parse_duration)]
+    pub follow_every: Duration,
     /// A shell command that succeeds once a shard's child serves; the hand-off ends only then
     #[arg(long, env = "SHARDWRIGHT_READY", value_name = "COMMAND")]
     pub ready: Option<String>,
@@ -219,7 +228,7 @@ pub struct ChildArgs {
     /// The limit on open files that the worker was started with
     #[arg(long, hide = true)]
     pub open_files: Option<u64>,
-    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_GROUP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set
+    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_GROUP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set, and in a named map SHARDWRIGHT_SHARD_NAME
     #[arg(last = true, required = true)]
     pub command: Vec<OsString>,
 }

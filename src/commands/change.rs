@@ -1,6 +1,6 @@
 //! Makes or previews one change, shows it, and waits for it.
 
-use std::env;
+use std::{collections::BTreeSet, env};
 
 use anyhow::Result;
 use shardwright_client::{Batch, Health, Name, Outcome};
@@ -20,17 +20,23 @@ pub struct Intent {
     batch: Batch,
     /// Whether the planner chooses the moves.
     balances: bool,
+    /// Whether it only adds or removes shards, and so is described without reading the whole map.
+    names: bool,
     /// The groups that must hold nothing before `--wait` returns.
     empties: Vec<Name>,
 }
 
 impl Intent {
     pub fn balancing(batch: Batch) -> Self {
-        Self { batch, balances: true, empties: Vec::new() }
+        Self { batch, balances: true, names: false, empties: Vec::new() }
     }
 
     pub fn exact(batch: Batch) -> Self {
         Self { balances: false, ..Self::balancing(batch) }
+    }
+
+    pub fn naming(batch: Batch) -> Self {
+        Self { names: true, ..Self::exact(batch) }
     }
 
     pub fn emptying(self, groups: impl IntoIterator<Item = Name>) -> Self {
@@ -39,19 +45,22 @@ impl Intent {
 }
 
 pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Result<()> {
-    let batch = flags.if_version.into_iter().fold(intent.batch.strict(), Batch::if_version);
+    let batch = flags.if_version.into_iter().fold(intent.batch.clone().strict(), Batch::if_version);
     let batch = flags.if_generation.into_iter().fold(batch, Batch::if_generation);
     let batch = flags.reason.into_iter().fold(batch, Batch::reason);
     let outcome = if flags.dry_run { cx.map.plan(batch).await? } else { cx.map.apply(batch).await? };
     match cx.global.json {
         true => cx.show(&outcome, |_| String::new()),
-        false => render::print(&describe(cx, &outcome, intent.balances, flags.dry_run).await),
+        false => render::print(&describe(cx, &outcome, &intent, flags.dry_run).await),
     }
+    outcome.warnings.iter().for_each(|warning| render::warn(warning));
     warn_of_unregistered_groups(cx, &outcome).await;
     if flags.wait && !flags.dry_run {
         // A repeated change moves nothing, but the shards that it moved the first time may still be on their way. So a
         // repeat waits for the whole map.
-        let moved: Vec<_> = outcome.delta.moves.iter().map(|step| step.shard).collect();
+        let moved = outcome.delta.moves.iter().map(|step| step.shard);
+        let moved = BTreeSet::from_iter(moved.chain(outcome.delta.standbys.iter().map(|it| it.shard)));
+        let moved = Vec::from_iter(moved);
         let is_repeat = !outcome.changed && intent.empties.is_empty();
         let status = wait::until_settled(cx, (!is_repeat).then_some(&moved), &intent.empties).await?;
         if !cx.global.json {
@@ -89,15 +98,19 @@ async fn warn_of_unregistered_groups(cx: &Context<'_>, outcome: &Outcome) {
     }
 }
 
-async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: bool) -> String {
+async fn describe(cx: &Context<'_>, outcome: &Outcome, intent: &Intent, dry_run: bool) -> String {
     let map = cx.map.name();
     let version = outcome.version;
-    let ignored = outcome.ignored.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
-    let ignored = (!ignored.is_empty()).then(|| format!("Already as asked: {ignored}."));
+    let ignored = match intent.names {
+        true => some_of(outcome.ignored.iter()),
+        false => outcome.ignored.iter().map(Name::as_str).collect::<Vec<_>>().join(", "),
+    };
+    let ignored = (!outcome.ignored.is_empty()).then(|| format!("Already as asked: {ignored}."));
     if !outcome.changed {
         return [format!("Nothing to do: map {map} stays at version {version}.")]
             .into_iter()
             .chain(ignored)
+            .chain(changes::loads(&outcome.loads))
             .collect::<Vec<_>>()
             .join("\n");
     }
@@ -105,13 +118,15 @@ async fn describe(cx: &Context<'_>, outcome: &Outcome, balances: bool, dry_run: 
     let mut lines =
         vec![format!("{} {map}, version {base} -> {version}", if dry_run { "Plan for map" } else { "Map" })];
     // The change has been made, so failing to read the old config must not look like failure.
-    match cx.map.query_version(base).await {
-        Ok(before) => {
+    match if intent.names { None } else { cx.map.query_version(base).await.ok() } {
+        Some(before) => {
             lines.extend(changes::groups(&before, &outcome.delta));
-            lines.push(changes::totals(outcome.delta.moves.len(), before.shards.len(), balances));
+            lines.push(changes::totals(&before, &outcome.delta, intent.balances && outcome.loads.is_empty()));
         }
-        Err(_) => lines.push(changes::summary(&outcome.delta)),
+        None if intent.names => lines.extend(changes::names(&outcome.delta)),
+        None => lines.push(changes::summary(&outcome.delta)),
     }
+    lines.extend(changes::loads(&outcome.loads));
     lines.extend(ignored);
     let arguments = env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
     lines.extend(

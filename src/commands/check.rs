@@ -12,8 +12,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{context::Context, members::group_client};
 use crate::render::{
+    labels::Labels,
     tables,
-    text::{count, duration, ranges, table},
+    text::{count, duration, table},
 };
 
 /// Each replica reads all of its data. `--timeout` replaces this.
@@ -185,12 +186,13 @@ fn coverage(status: &Status) -> Result<String> {
     }
     let down: Vec<_> =
         status.groups.iter().filter(|it| it.health == Health::Silent).map(|it| &it.name).collect();
+    let exists = |shard: &u32| status.names.as_ref().is_none_or(|names| names[*shard as usize].is_some());
     let is_bare =
         |shard: &u32| status.holders[*shard as usize].as_ref().is_none_or(|holder| down.contains(&holder));
-    let bare: Vec<_> = (0..status.map.shards).filter(is_bare).collect();
-    ensure!(bare.is_empty(), "no live group holds {}", ranges(&bare));
+    let bare: Vec<_> = (0..status.holders.len() as u32).filter(exists).filter(is_bare).collect();
+    ensure!(bare.is_empty(), "no live group holds {}", Labels::listed(&status.names).some(&bare));
     let mode = if status.map.mode == Mode::Table { "assigned" } else { "held" };
-    Ok(format!("all {} are {mode}", count(status.holders.len(), "shard")))
+    Ok(format!("all {} are {mode}", count(status.map.shards as usize, "shard")))
 }
 
 /// Compares what store groups say that they serve with the ledger, read before and after they were asked.

@@ -11,7 +11,9 @@ use super::{
     change::{Intent, change},
     check,
     context::Context,
-    handoffs, history, maps, members, upgrade, wait, wanted,
+    handoffs, history, maps, members, permit,
+    shards::{self, ShardId},
+    upgrade, wait, wanted,
 };
 use crate::{
     args::{ChangeFlags, ClientCommand as Command, Global},
@@ -23,10 +25,10 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
     let map = &cx.map;
     let batch = Batch::new();
     match command {
-        Command::Join { groups, weight, flags } => {
-            let joins = groups
-                .into_iter()
-                .map(|group| (group.name.to_string(), Group::new(group.servers).with_weight(weight)));
+        Command::Join { groups, weight, zone, flags } => {
+            let describe =
+                |servers| zone.iter().cloned().fold(Group::new(servers).with_weight(weight), Group::in_zone);
+            let joins = groups.into_iter().map(|group| (group.name.to_string(), describe(group.servers)));
             change(
                 cx,
                 Intent::balancing(joins.fold(batch, |batch, (name, group)| batch.join(name, group))),
@@ -40,13 +42,23 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             change(cx, Intent::balancing(batch).emptying(groups), flags).await?;
         }
         Command::Move { shard, group, pin, flags } => {
-            let batch =
-                if pin { batch.pin(shard, group.as_str()) } else { batch.move_shard(shard, group.as_str()) };
+            let batch = match ShardId::read(cx, &shard).await? {
+                ShardId::Name(name) => batch.move_named(name, group.as_str(), pin),
+                ShardId::Number(shard) if pin => batch.pin(shard, group.as_str()),
+                ShardId::Number(shard) => batch.move_shard(shard, group.as_str()),
+            };
             change(cx, Intent::exact(batch), flags).await?;
         }
-        Command::Unpin { shard, flags } => change(cx, Intent::exact(batch.unpin(shard)), flags).await?,
-        Command::Update { group, servers, weight, flags } => {
-            let batch = batch.update(group.as_str(), servers.map(|list| list.0), weight);
+        Command::Unpin { shard, flags } => {
+            let batch = match ShardId::read(cx, &shard).await? {
+                ShardId::Name(name) => batch.unpin_named(name),
+                ShardId::Number(shard) => batch.unpin(shard),
+            };
+            change(cx, Intent::exact(batch), flags).await?;
+        }
+        Command::Update { group, servers, weight, zone, flags } => {
+            let zone = zone.map(|zone| zone.trim().to_owned());
+            let batch = batch.update_with_zone(group.as_str(), servers.map(|list| list.0), weight, zone);
             change(cx, Intent::balancing(batch).emptying((weight == Some(0)).then_some(group)), flags)
                 .await?;
         }
@@ -89,10 +101,12 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             );
             ensure!(now.healthy || !check, "map {} is not healthy", map.name());
         }
-        Command::Retry { shard } => cx.show(&map.retry(shard).await?, |retried| match retried.was_parked {
-            true => format!("Shard {shard} is no longer parked."),
-            false => format!("Shard {shard} was not parked. Its past failures are forgotten."),
-        }),
+        Command::Retry { shard } => handoffs::retry(cx, &shard).await?,
+        Command::Permit { group, cancel: true, .. } => {
+            cx.show(&map.cancel_permit(group.as_str()).await?, |permit| permit.verdict.clone());
+        }
+        Command::Permit { group, wait, duration, .. } => permit::ask(cx, &group, duration, wait).await?,
+        Command::Shard(command) => shards::run(cx, command).await?,
         Command::Pause => cx.show(&map.configure(MapSettings::new().paused(true)).await?, |info| {
             format!(
                 "Map {} starts no new hand-offs. Those in flight finish, and failover goes on.",
@@ -105,7 +119,7 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Map(command) => maps::run(cx, command).await?,
         Command::Orders { group, wait } => handoffs::orders(cx, group, wait).await?,
         Command::Ack { shard, step, epoch, group, failed } => {
-            handoffs::ack(cx, group, v1::Ack { shard, epoch, step: step.into(), error: failed }).await?;
+            handoffs::ack(cx, group, &shard, step, epoch, failed).await?;
         }
         Command::Abandon { group, accept_data_loss, reason } => {
             handoffs::abandon(cx, &group, accept_data_loss, reason).await?

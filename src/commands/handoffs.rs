@@ -1,21 +1,17 @@
-//! `orders`, `ack` and `abandon`: driving a durable map by hand.
+//! `orders`, `ack`, `retry` and `abandon`: driving hand-offs by hand.
 
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use shardwright_client::{Error, Name, Order, Step};
+use shardwright_client::{Error, Name, Retried, Step};
 use shardwright_proto::{
-    FromWire,
-    model::{Abandoned, Acked, Orders},
+    model::{Abandoned, Acked, AnyOrder, AnyStep, Orders},
     v1,
 };
 use tokio::time::{Instant, sleep};
 
-use super::context::Context;
-use crate::render::{
-    tables,
-    text::{all_ranges, count},
-};
+use super::{context::Context, shards::ShardId};
+use crate::render::{labels::Labels, tables, text::count};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -57,17 +53,36 @@ pub async fn orders(cx: &Context<'_>, group: Option<Name>, wait: bool) -> Result
     }
 }
 
-pub async fn ack(cx: &Context<'_>, group: Option<Name>, ack: v1::Ack) -> Result<()> {
-    let v1::Ack { shard, epoch, .. } = ack;
-    let step = Step::from_wire(ack.step)?;
+pub async fn ack(
+    cx: &Context<'_>,
+    group: Option<Name>,
+    shard: &Name,
+    step: Step,
+    epoch: u64,
+    error: Option<String>,
+) -> Result<()> {
+    let number = match ShardId::read(cx, shard).await? {
+        ShardId::Number(number) => number,
+        // A shard that was removed has its name only in its last orders.
+        ShardId::Name(name) => {
+            let is_it = |order: &&AnyOrder| order.name.as_ref() == Some(shard) && order.epoch == epoch;
+            match pending(cx, "").await?.orders.iter().find(is_it) {
+                Some(order) => order.shard,
+                None => cx.map.locate(name).await?.shard,
+            }
+        }
+    };
+    let ack = v1::Ack { shard: number, epoch, step: step.into(), error };
     let request =
         v1::AckRequest { map: cx.map_name(), group: text(group), acks: vec![ack], ..Default::default() };
     let acked: Acked = cx.client.call(request).await?;
     if acked.accepted == 0 {
         let mut orders = pending(cx, "").await?.orders;
-        orders.retain(|order| order.shard == shard);
+        orders.retain(|order| order.shard == number);
         // Below level 2 the controller remembers no past orders, but none can come after all those that are pending.
-        let is_ahead = |order: &Order| order.step != Step::Drop && (order.epoch, order.step) < (epoch, step);
+        let is_ahead = |order: &AnyOrder| {
+            order.step != AnyStep::Drop && (order.epoch, order.step as i32) < (epoch, step.into())
+        };
         if acked.never_ordered > 0 || orders.iter().any(is_ahead) {
             bail!(
                 "shard {shard} was never given that order, to {step} at epoch {epoch}; nothing was changed\n{}",
@@ -82,6 +97,16 @@ pub async fn ack(cx: &Context<'_>, group: Option<Name>, ack: v1::Ack) -> Result<
     Ok(())
 }
 
+pub async fn retry(cx: &Context<'_>, shard: &Name) -> Result<()> {
+    let (number, name) = ShardId::read(cx, shard).await?.into_fields();
+    let request = v1::RetryRequest { map: cx.map_name(), request: None, shard: number.unwrap_or(0), name };
+    cx.show(&cx.client.call::<_, Retried>(request).await?, |retried| match retried.was_parked {
+        true => format!("Shard {shard} is no longer parked."),
+        false => format!("Shard {shard} was not parked. Its past failures are forgotten."),
+    });
+    Ok(())
+}
+
 pub async fn abandon(cx: &Context<'_>, group: &Name, accept_data_loss: bool, reason: String) -> Result<()> {
     let request = v1::AbandonRequest {
         map: cx.map_name(),
@@ -91,9 +116,10 @@ pub async fn abandon(cx: &Context<'_>, group: &Name, accept_data_loss: bool, rea
         reason,
     };
     let abandoned: Abandoned = cx.client.call(request).await?;
+    let names = cx.map.query().await.ok().and_then(|config| config.names);
     cx.show(&abandoned, |abandoned| {
-        let list =
-            |shards: &[u32]| format!("{} {}", count(shards.len(), "shard"), all_ranges(shards).join(", "));
+        let labels = Labels::listed(&names);
+        let list = |shards: &[u32]| format!("{} {}", count(shards.len(), "shard"), labels.all(shards));
         format!(
             "{} group {group}.\nBack to a group with a frozen copy: {}\nLost, and starting again empty: {}",
             if abandoned.done { "Abandoned" } else { "Plan to abandon" },

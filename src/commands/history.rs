@@ -1,17 +1,22 @@
 //! `history`, `diff` and `watch`.
 
 use anyhow::Result;
-use shardwright_client::HistoryPage;
+use shardwright_client::{HistoryPage, Name};
 use shardwright_proto::v1;
 
-use super::context::Context;
+use super::{context::Context, shards::ShardId};
 use crate::render::{
     changes::{self, event_row},
     text::{plain, table},
 };
 
-pub async fn list(cx: &Context<'_>, shard: Option<u32>, before: Option<u64>, limit: u32) -> Result<()> {
-    let request = |before, limit| v1::HistoryRequest { map: cx.map_name(), before, limit, shard };
+pub async fn list(cx: &Context<'_>, shard: Option<Name>, before: Option<u64>, limit: u32) -> Result<()> {
+    let (shard, name) = match shard {
+        Some(typed) => ShardId::read(cx, &typed).await?.into_fields(),
+        None => Default::default(),
+    };
+    let request =
+        |before, limit| v1::HistoryRequest { map: cx.map_name(), before, limit, shard, name: name.clone() };
     let mut page: HistoryPage = cx.client.call(request(before, limit)).await?;
     while page.next.is_some() && page.events.len() < limit as usize {
         let more: HistoryPage = cx.client.call(request(page.next, limit - page.events.len() as u32)).await?;
@@ -38,7 +43,7 @@ pub async fn diff(cx: &Context<'_>, from: u64, to: u64) -> Result<()> {
             return format!("Versions {from} and {to} of map {map} are the same.");
         }
         let groups = changes::groups(&before, delta);
-        let totals = changes::totals(delta.moves.len(), before.shards.len(), false);
+        let totals = changes::totals(&before, delta, false);
         format!("Map {map}, version {from} -> {to}\n{}\n{totals}", groups.join("\n"))
     });
     Ok(())

@@ -17,21 +17,26 @@ use crate::{
 
 pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
     // `update` and `delete` do not fall back to the default map, because running them on the wrong one does harm.
-    let named = |name: Option<Name>| {
+    let chosen = |name: Option<Name>| {
         let name = name.or(cx.global.map.clone()).context("name the map, as an argument or with --map")?;
         anyhow::Ok(cx.client.map(name.as_str()))
     };
     match command {
-        MapCommand::Create { name, shards, mode, from, settings } => {
+        MapCommand::Create { name, shards, named, mode, from, settings } => {
             let adopted = from.as_deref().map(read_config).transpose()?;
             let shards = shards.or(adopted.as_ref().map(|config| config.shards.len() as u32)).unwrap_or(0);
-            let map = adopted.iter().fold(NewMap::new(name.as_str(), shards, mode), NewMap::adopt);
+            let map = if named {
+                NewMap::named(name.as_str(), mode)
+            } else {
+                NewMap::new(name.as_str(), shards, mode)
+            };
+            let map = adopted.iter().fold(map, NewMap::adopt);
             cx.show(&cx.client.create_map(map.settings(settings.into())).await?, |info| {
                 let adopted =
                     if adopted.is_some() { ", and adopted the assignment with no move" } else { "" };
                 format!(
                     "Created map {name} with {} in {mode} mode{adopted}.",
-                    count(info.shards as usize, "shard")
+                    count(info.shards as usize, if info.named { "named shard" } else { "shard" })
                 )
             });
         }
@@ -41,12 +46,12 @@ pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
             });
         }
         MapCommand::Update { name, settings } => {
-            cx.show(&named(name)?.configure(settings.into()).await?, |info| {
+            cx.show(&chosen(name)?.configure(settings.into()).await?, |info| {
                 tables::maps(std::slice::from_ref(info))
             });
         }
         MapCommand::Delete { name } => {
-            cx.show(&named(name)?.delete().await?, |info| {
+            cx.show(&chosen(name)?.delete().await?, |info| {
                 format!("Deleted map {} and its history.", info.name)
             });
         }
@@ -68,6 +73,10 @@ impl From<MapFlags> for MapSettings {
         let settings = flags.release_timeout.into_iter().fold(settings, Self::release_timeout);
         let settings = flags.min_groups.into_iter().fold(settings, Self::min_groups);
         let settings = flags.keep_serving.into_iter().fold(settings, Self::keep_serving);
+        let settings = flags.standbys.into_iter().fold(settings, Self::standbys);
+        let settings = flags.balance.into_iter().fold(settings, Self::balance);
+        let settings = flags.min_load.into_iter().fold(settings, Self::min_load);
+        let settings = flags.load_window.into_iter().fold(settings, Self::load_window);
         flags.max_handoffs.into_iter().fold(settings, Self::max_handoffs)
     }
 }

@@ -9,6 +9,8 @@ mod handoffs;
 mod history;
 mod maps;
 mod members;
+mod permit;
+mod shards;
 mod upgrade;
 mod wait;
 mod wanted;

@@ -10,11 +10,16 @@ use super::{
     change::{Intent, change},
     context::Context,
 };
-use crate::{args::ChangeFlags, render};
+use crate::{
+    args::ChangeFlags,
+    render::{self, labels::Labels},
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Wanted {
+    /// If absent, the map keeps the number that it has.
+    standbys: Option<u32>,
     groups: BTreeMap<Name, WantedGroup>,
 }
 
@@ -24,15 +29,24 @@ struct WantedGroup {
     /// If absent, a group keeps the servers that it has or has registered.
     servers: Option<Vec<String>>,
     weight: Option<u32>,
+    /// If absent, a group keeps the zone that it has. Empty is no zone.
+    zone: Option<String>,
     #[serde(default)]
-    pins: Vec<u32>,
+    pins: Vec<Pin>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a pin must be a shard's number, or its name in quotes")]
+enum Pin {
+    Number(u32),
+    Name(Name),
 }
 
 pub async fn apply(cx: &Context<'_>, file: &Path, prune: bool, mut flags: ChangeFlags) -> Result<()> {
     let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
     let wanted: Wanted = toml::from_str(&text).with_context(|| {
         format!(
-            "{} must have a [groups.NAME] table for each group, with servers, weight and pins",
+            "{} must have a [groups.NAME] table for each group, with servers, weight, zone and pins",
             file.display()
         )
     })?;
@@ -56,7 +70,14 @@ pub async fn apply(cx: &Context<'_>, file: &Path, prune: bool, mut flags: Change
 }
 
 fn batch_to(wanted: Wanted, current: &Config) -> Result<Batch> {
-    let mut batch = Batch::new();
+    let mut batch = wanted.standbys.into_iter().fold(Batch::new(), Batch::standbys);
+    let numbers: BTreeMap<_, _> = current
+        .names
+        .iter()
+        .flatten()
+        .zip(0..)
+        .filter_map(|(it, shard)| Some((it.as_ref()?, shard)))
+        .collect();
     let mut pins = BTreeMap::new();
     for (name, group) in &wanted.groups {
         let weight = group.weight.unwrap_or(1);
@@ -64,12 +85,26 @@ fn batch_to(wanted: Wanted, current: &Config) -> Result<Batch> {
             .servers
             .as_ref()
             .map(|servers| servers.iter().map(|it| it.trim().to_owned()).collect::<Vec<_>>());
-        batch = match current.groups.contains_key(name) {
-            true => batch.update(name.as_str(), servers, Some(weight)),
-            false => batch.join(name.as_str(), Group::new(servers.unwrap_or_default()).with_weight(weight)),
+        let zone = group.zone.as_ref().map(|zone| zone.trim().to_owned());
+        batch = if current.groups.contains_key(name) {
+            batch.update_with_zone(name.as_str(), servers, Some(weight), zone)
+        } else {
+            let mut group = Group::new(servers.unwrap_or_default()).with_weight(weight);
+            group.zone = zone.filter(|zone| !zone.is_empty()).map(|zone| Name::new(&zone)).transpose()?;
+            batch.join(name.as_str(), group)
         };
-        for &shard in &group.pins {
+        for pin in &group.pins {
+            let shard = match pin {
+                Pin::Number(shard) if current.names.is_none() => *shard,
+                Pin::Number(shard) => {
+                    bail!("the map's shards have names, so pin one by its name in quotes, not as {shard}")
+                }
+                Pin::Name(shard) => *numbers
+                    .get(shard)
+                    .with_context(|| format!("the map has no shard called {shard}, to pin to {name}"))?,
+            };
             if let Some(other) = pins.insert(shard, name).filter(|&other| other != name) {
+                let shard = Labels::listed(&current.names).one(shard);
                 bail!("the file pins shard {shard} to both {other} and {name}; keep one of them");
             }
         }

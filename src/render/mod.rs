@@ -1,6 +1,7 @@
 //! Results, for people. Whatever came from a user or a server goes through [`text::plain`] on its way out.
 
 pub mod changes;
+pub mod labels;
 mod output;
 pub mod overview;
 pub mod status;

@@ -2,13 +2,17 @@
 
 use anstyle::AnsiColor;
 use bytesize::ByteSize;
-use shardwright_client::{Failing, GroupStatus, Handoff, Health, Mode, Place, Status};
+use shardwright_client::{Balance, BusyShard, Failing, GroupStatus, Handoff, Health, Mode, Place, Status};
 use shardwright_replica::{DiskFull, Level};
 use shardwright_store::Report;
 
-use super::text::{count, duration, or_dash, plain, ranges, table};
+use super::{
+    labels::Labels,
+    text::{count, duration, or_dash, plain, table},
+};
 
 const MAX_HANDOFF_LINES: usize = 20;
+const BUSIEST_SHOWN: usize = 5;
 
 pub fn status(status: &Status) -> String {
     let map = &status.map;
@@ -21,16 +25,23 @@ pub fn status(status: &Status) -> String {
     let has_node_down = reports.iter().flatten().flat_map(|report| &report.nodes).any(|node| !node.up);
     let style = if !status.healthy && status.feature_level > 0 {
         AnsiColor::Red
-    } else if status.verdict.starts_with("Settled") && full_disks.is_empty() && !has_node_down {
+    } else if status.verdict.starts_with("Settled:") && full_disks.is_empty() && !has_node_down {
         AnsiColor::Green
     } else {
         AnsiColor::Yellow
     }
     .on_default()
     .bold();
+    let labels = Labels::listed(&status.names);
+    let standbys = if map.standbys > 0 {
+        format!(", with {} each", count(map.standbys as usize, "standby"))
+    } else {
+        String::new()
+    };
+    let balance = if map.balance == Balance::Load { ", balanced by load" } else { "" };
     let paused = if map.paused { ", paused" } else { "" };
     let mut parts = vec![format!(
-        "{style}{}{style:#}\nMap {}, version {}: {} in {} mode{paused}",
+        "{style}{}{style:#}\nMap {}, version {}: {} in {} mode{standbys}{balance}{paused}",
         plain(&status.verdict),
         map.name,
         map.version,
@@ -44,12 +55,33 @@ pub fn status(status: &Status) -> String {
             .zip(&reports)
             .map(|(group, report)| group_row(map.mode, group, report.as_ref()));
         parts.push(table(
-            ["GROUP", "WEIGHT", "TARGET", "HELD", "STATE", "HEARD", "KEYS", "BYTES", "SERVERS"],
+            [
+                "GROUP",
+                "ZONE",
+                "WEIGHT",
+                "TARGET",
+                "HELD",
+                "STANDBYS READY",
+                "LOAD",
+                "STATE",
+                "HEARD",
+                "KEYS",
+                "BYTES",
+                "SERVERS",
+            ],
             rows,
         ));
     }
     if !status.failing.is_empty() {
-        parts.push(failing(&status.failing));
+        parts.push(failing(&status.failing, labels));
+    }
+    let exposed =
+        [("Too few ready copies", &status.short), ("All ready copies in one zone", &status.one_zone)];
+    let exposed = exposed.into_iter().filter(|(_, shards)| !shards.is_empty());
+    let exposed: Vec<_> = exposed.map(|(what, shards)| format!("{what}: {}", labels.some(shards))).collect();
+    parts.extend((!exposed.is_empty()).then(|| exposed.join("\n")));
+    if !status.busiest.is_empty() {
+        parts.push(busiest(status, labels));
     }
     if !status.handoffs.is_empty() {
         parts.push(handoffs(status, &reports));
@@ -65,7 +97,7 @@ pub fn status(status: &Status) -> String {
     parts.join("\n\n")
 }
 
-fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [String; 9] {
+fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [String; 12] {
     let state = match group.place {
         _ if mode == Mode::Table => String::new(),
         Place::Left if group.health == Health::Unattached && mode == Mode::Leased => {
@@ -74,10 +106,26 @@ fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [Strin
         _ if group.damped_for_ms.is_some() => {
             format!("keeps dying; waits {}", duration(group.damped_for_ms.unwrap_or(0)))
         }
+        _ if group.away => "away".to_owned(),
         Place::Joined => group.health.to_string(),
         Place::Leaving => format!("{}, leaving", group.health),
         Place::Left => format!("{}, not joined", group.health),
     };
+    let state = state
+        + if group.cold { ", does not follow" } else { "" }
+        + &group
+            .permit_for_ms
+            .map(|left| format!(", may restart for {}", duration(left)))
+            .unwrap_or_default();
+    let standbys = match (group.ready_standbys, group.standbys) {
+        (0, 0) => String::new(),
+        (ready, wanted) => format!("{ready} of {wanted}"),
+    };
+    let load = match group.load.zip(group.load_share) {
+        Some((load, share @ 1..)) => format!("{load} ({}% of share)", load * 100 / share),
+        _ => String::new(),
+    };
+    let zone = group.zone.as_deref().unwrap_or_default().to_owned();
     let servers = report.map_or_else(
         || group.servers.join(","),
         |report| {
@@ -102,17 +150,33 @@ fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [Strin
     let heard =
         group.last_heard_ms.map(|age| format!("{} ago", duration(age / 1000 * 1000))).unwrap_or_default();
     let [weight, target, held] = [group.weight, group.target, group.held].map(|number| number.to_string());
-    [group.name.to_string(), weight, target, held, state, heard, keys, bytes, servers]
+    [group.name.to_string(), zone, weight, target, held, standbys, load, state, heard, keys, bytes, servers]
+}
+
+fn busiest(status: &Status, labels: Labels<'_>) -> String {
+    let row = |it: &BusyShard| {
+        let note = if it.hot { "hot: more than a group's share" } else { "" };
+        [labels.one(it.shard), or_dash(it.group.as_ref()), it.load.to_string(), note.to_owned()]
+    };
+    let listed =
+        table(["BUSIEST", "GROUP", "LOAD", "NOTE"], status.busiest.iter().take(BUSIEST_SHOWN).map(row));
+    let peak = status.groups.iter().filter_map(|group| group.load).max();
+    match status.map.min_load.filter(|&least| status.map.balance == Balance::Load && peak <= Some(least)) {
+        Some(least) => format!(
+            "{listed}\nNo group has more load than --min-load, which is {least}, so nothing moves by load."
+        ),
+        None => listed,
+    }
 }
 
 /// Shards that fail alike share a line.
-fn failing(failing: &[Failing]) -> String {
+fn failing(failing: &[Failing], labels: Labels<'_>) -> String {
     let runs: Vec<_> =
         failing.chunk_by(|a, b| (&a.group, &a.error, a.parked) == (&b.group, &b.error, b.parked)).collect();
     let row = |run: &&[Failing]| {
         let shards: Vec<_> = run.iter().map(|it| it.shard).collect();
         let parked = run[0].retry_in_ms.map(|wait| format!("for {}", duration(wait))).unwrap_or_default();
-        [ranges(&shards), or_dash(run[0].group.as_ref()), parked, run[0].error.clone()]
+        [labels.some(&shards), or_dash(run[0].group.as_ref()), parked, run[0].error.clone()]
     };
     let listed = table(["FAILING", "GROUP", "PARKED", "ERROR"], runs.iter().take(MAX_HANDOFF_LINES).map(row));
     match runs.iter().skip(MAX_HANDOFF_LINES).map(|run| run.len()).sum() {
@@ -135,11 +199,19 @@ fn handoffs(status: &Status, reports: &[Option<Report>]) -> String {
             copies().filter(|copy| run.iter().any(|it| (it.shard, it.epoch) == (copy.shard, copy.epoch)));
         let (done, total) = own.fold((0, 0), |(done, total), copy| (done + copy.copied, total + copy.total));
         [
-            ranges(&shards),
+            Labels::listed(&status.names).some(&shards),
             or_dash(first.from.as_ref()),
             or_dash(first.to.as_ref()),
-            first.step.map_or("queued".to_owned(), |step| step.to_string()),
-            first.step.and(run.iter().map(|handoff| handoff.age_ms).max()).map(duration).unwrap_or_default(),
+            // Only an order has an epoch, and the one order that is no step of a hand-off is to follow.
+            first.step.map_or(if first.epoch > 0 { "follow" } else { "queued" }.to_owned(), |step| {
+                step.to_string()
+            }),
+            run.iter()
+                .map(|handoff| handoff.age_ms)
+                .max()
+                .filter(|_| first.epoch > 0)
+                .map(duration)
+                .unwrap_or_default(),
             if total > 0 {
                 format!("{} of {}", ByteSize(done.min(total)), ByteSize(total))
             } else {

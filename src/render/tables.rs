@@ -2,35 +2,48 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_client::{Cluster, Config, Location, MapInfo, Member, Mode, Name, Order};
+use shardwright_client::{Balance, Cluster, Config, Location, MapInfo, Member, Mode, Name};
+use shardwright_placement::some_of;
+use shardwright_proto::model::AnyOrder;
 use shardwright_replica::MAX_SKEW_MS;
 
-use super::text::{all_ranges, count, duration, or_dash, plain, ranges, table};
+use super::{
+    labels::Labels,
+    text::{count, duration, or_dash, plain, table},
+};
 
 pub fn config(map: &str, config: &Config) -> String {
+    let labels = Labels::listed(&config.names);
+    let exists =
+        |&(shard, _): &(u32, _)| config.names.as_ref().is_none_or(|names| names[shard as usize].is_some());
     let mut shards = BTreeMap::<Option<&Name>, Vec<u32>>::new();
     (0..)
         .zip(&config.shards)
-        .for_each(|(shard, group)| shards.entry(group.as_ref()).or_default().push(shard));
-    let sizes = format!("{}, {}", count(config.shards.len(), "shard"), count(config.groups.len(), "group"));
+        .filter(exists)
+        .for_each(|(shard, it)| shards.entry(it.as_ref()).or_default().push(shard));
+    let mut followed = BTreeMap::<&Name, Vec<u32>>::new();
+    for (shard, standbys) in (0..).zip(&config.standbys) {
+        standbys.iter().for_each(|group| followed.entry(group).or_default().push(shard));
+    }
+    let total = shards.values().map(Vec::len).sum();
+    let sizes = format!("{}, {}", count(total, "shard"), count(config.groups.len(), "group"));
     let mut lines = vec![format!("Map {map}, version {}: {sizes}", config.version)];
     let rows = config.groups.iter().map(|(name, group)| {
         let own = shards.get(&Some(name)).map_or(&[][..], Vec::as_slice);
         [
-            name.to_string(),
+            if group.away { format!("{name} (away)") } else { name.to_string() },
+            group.zone.as_deref().unwrap_or_default().to_owned(),
             group.weight.to_string(),
             own.len().to_string(),
-            ranges(own),
+            labels.some(own),
+            followed.get(name).map(|shards| labels.some(shards)).unwrap_or_default(),
             group.servers.join(","),
         ]
     });
-    lines.extend(
-        (!config.groups.is_empty()).then(|| table(["GROUP", "WEIGHT", "COUNT", "SHARDS", "SERVERS"], rows)),
-    );
-    lines.extend(shards.get(&None).map(|unassigned| format!("Unassigned: {}", ranges(unassigned))));
-    lines.extend(
-        (!config.pins.is_empty()).then(|| format!("Pinned: {}", all_ranges(&config.pins).join(", "))),
-    );
+    let header = ["GROUP", "ZONE", "WEIGHT", "COUNT", "SHARDS", "STANDBY OF", "SERVERS"];
+    lines.extend((!config.groups.is_empty()).then(|| table(header, rows)));
+    lines.extend(shards.get(&None).map(|unassigned| format!("Unassigned: {}", labels.some(unassigned))));
+    lines.extend((!config.pins.is_empty()).then(|| format!("Pinned: {}", labels.all(&config.pins))));
     lines.join("\n")
 }
 
@@ -40,7 +53,14 @@ pub fn maps(maps: &[MapInfo]) -> String {
         [
             map.name.to_string(),
             map.mode.to_string(),
-            map.shards.to_string(),
+            format!("{}{}", map.shards, if map.named { " named" } else { "" }),
+            if map.standbys > 0 { map.standbys.to_string() } else { String::new() },
+            match (map.balance, map.min_load, map.load_window_ms) {
+                (Balance::Load, Some(least), Some(window)) => {
+                    format!("load above {least} for {}", duration(window))
+                }
+                _ => String::new(),
+            },
             map.version.to_string(),
             unless_table(duration(map.lease_ms) + if map.keep_serving { " (keeps serving)" } else { "" }),
             unless_table(duration(map.grace_ms)),
@@ -48,13 +68,28 @@ pub fn maps(maps: &[MapInfo]) -> String {
             unless_table(format!("{}{}", map.max_handoffs, if map.paused { " (paused)" } else { "" })),
         ]
     };
-    let header = ["MAP", "MODE", "SHARDS", "VERSION", "LEASE", "GRACE", "MIN-GROUPS", "MAX-HANDOFFS"];
+    let header = [
+        "MAP",
+        "MODE",
+        "SHARDS",
+        "STANDBYS",
+        "BALANCE",
+        "VERSION",
+        "LEASE",
+        "GRACE",
+        "MIN-GROUPS",
+        "MAX-HANDOFFS",
+    ];
     if maps.is_empty() { "There are no maps.".to_owned() } else { table(header, maps.iter().map(row)) }
 }
 
 pub fn location(location: &Location) -> String {
+    let shard = location
+        .name
+        .as_ref()
+        .map_or(location.shard.to_string(), |it| format!("{it} (number {})", location.shard));
     let Some(holder) = &location.holder else {
-        return format!("Shard {}, which no group holds.", location.shard);
+        return format!("Shard {shard}, which no group holds.");
     };
     let epoch = if location.epoch == 0 { String::new() } else { format!(" at epoch {}", location.epoch) };
     let servers = if location.servers.is_empty() {
@@ -62,14 +97,18 @@ pub fn location(location: &Location) -> String {
     } else {
         format!(": {}", location.servers.join(", "))
     };
-    plain(&format!("Shard {}, held by {holder}{epoch}{servers}", location.shard))
+    let standbys = match location.standbys.is_empty() {
+        true => String::new(),
+        false => format!("\nReady standbys: {}", some_of(location.standbys.iter())),
+    };
+    plain(&format!("Shard {shard}, held by {holder}{epoch}{servers}")) + &standbys
 }
 
-pub fn orders(orders: &[Order]) -> String {
-    let row = |order: &Order| {
-        let Order { shard, step, epoch, group, peer, servers, .. } = order;
+pub fn orders(orders: &[AnyOrder]) -> String {
+    let row = |order: &AnyOrder| {
+        let AnyOrder { shard, name, step, epoch, group, peer, servers, .. } = order;
         [
-            shard.to_string(),
+            name.as_ref().map_or(shard.to_string(), Name::to_string),
             step.to_string(),
             epoch.to_string(),
             group.to_string(),

@@ -46,6 +46,12 @@ pub fn own_command(subcommand: &str, args: &ChildArgs) -> io::Result<Command> {
     Ok(command)
 }
 
+/// Tells a command which shard it runs for.
+pub fn set_shard(command: &mut Command, shard: u32, name: Option<&str>, epoch: u64) {
+    command.envs([("SHARDWRIGHT_SHARD", shard.to_string()), ("SHARDWRIGHT_EPOCH", epoch.to_string())]);
+    command.env_remove("SHARDWRIGHT_SHARD_NAME").envs(name.map(|name| ("SHARDWRIGHT_SHARD_NAME", name)));
+}
+
 /// Turns this process into the user's command, which the kernel kills if its parent dies.
 pub fn become_child(args: &ChildArgs) -> Result<()> {
     #[cfg(target_os = "linux")]

@@ -7,13 +7,16 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs,
     rc::Rc,
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, getpid, kill_process};
+use rustix::{
+    param::clock_ticks_per_second,
+    process::{Pid, Signal, getpid, kill_process},
+};
 use tokio::time::{Instant, sleep};
 
 /// However many children are stopping, `/proc` is read at most this often.
@@ -24,11 +27,31 @@ fn all_processes() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-fn parent_of(process: Pid) -> Option<Pid> {
+/// The fields of a process's `stat` file from its parent's id on.
+fn stat(process: Pid) -> Option<Vec<i64>> {
     let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
     // The program's name comes before this, in brackets, and may hold anything.
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    Pid::from_raw(String::from_utf8_lossy(after_name).split_whitespace().nth(1)?.parse().ok()?)
+    Some(
+        String::from_utf8_lossy(after_name)
+            .split_whitespace()
+            .skip(1)
+            .map_while(|it| it.parse().ok())
+            .collect(),
+    )
+}
+
+fn parent_of(process: Pid) -> Option<Pid> {
+    Pid::from_raw((*stat(process)?.first()?).try_into().ok()?)
+}
+
+/// The CPU time that each of `children` has used, with all its descendants, those that have exited too.
+pub fn cpu_millis(children: &BTreeMap<u32, Pid>) -> BTreeMap<u32, u64> {
+    let tree = Tree::scan();
+    // User and system time, its own and then that of the children that it has waited for.
+    let ticks = |process| Some(stat(process)?.get(10..14)?.iter().sum::<i64>().unsigned_abs());
+    let total = |&child: &Pid| tree.with_descendants(vec![child]).into_iter().filter_map(ticks).sum::<u64>();
+    children.iter().map(|(&shard, child)| (shard, total(child) * 1000 / clock_ticks_per_second())).collect()
 }
 
 /// Kills the processes that were started with `variable` in their environment. Tells whether there were any.

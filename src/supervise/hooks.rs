@@ -1,17 +1,17 @@
-//! `--prepare` and `--ready`: shell commands that run beside a shard's child. They need no lease, so the worker runs them
+//! `--prepare`, `--follow` and `--ready`: shell commands that run beside a shard's child. They need no lease, so the worker runs them
 //! itself.
 
 use std::{process::Stdio, time::Duration};
 
-use shardwright_client::{BoxError, Order};
+use shardwright_client::{BoxError, Follow, Order};
 use tokio::{
     process::Command,
     sync::Semaphore,
     time::{Instant, sleep},
 };
 
-use super::child::{Run, own_command};
-use crate::args::ChildArgs;
+use super::child::{Run, own_command, set_shard};
+use crate::args::{ChildArgs, WorkerArgs};
 
 const SECRETS: [&str; 3] = ["SHARDWRIGHT_TOKEN", "SHARDWRIGHT_CLUSTER_SECRET", "SHARDWRIGHT_PASSWORD"];
 const READY_INTERVAL: Duration = Duration::from_millis(100);
@@ -43,37 +43,56 @@ impl Environment {
     }
 }
 
+/// What a command is told about its shard.
+struct Subject<'a> {
+    shard: u32,
+    name: Option<&'a str>,
+    epoch: u64,
+    peer: &'a str,
+    servers: &'a [String],
+}
+
+impl<'a> From<&'a Order> for Subject<'a> {
+    fn from(Order { shard, name, epoch, peer, servers, .. }: &'a Order) -> Self {
+        Self {
+            shard: *shard,
+            name: name.as_deref(),
+            epoch: *epoch,
+            peer: peer.as_deref().unwrap_or_default(),
+            servers,
+        }
+    }
+}
+
 pub struct Hooks {
     prepare: Option<ChildArgs>,
+    follow: Option<ChildArgs>,
+    pub follow_every: Duration,
     ready: Option<ChildArgs>,
     environment: Environment,
     ready_commands: Semaphore,
 }
 
 impl Hooks {
-    pub fn new(
-        prepare: Option<String>,
-        ready: Option<String>,
-        child: &ChildArgs,
-        environment: Environment,
-    ) -> Self {
-        let in_shell = |script: String| ChildArgs {
+    pub fn new(args: &WorkerArgs, environment: Environment) -> Self {
+        let in_shell = |script: &String| ChildArgs {
             command: vec!["sh".into(), "-c".into(), script.into()],
-            ..child.clone()
+            ..args.child.clone()
         };
+        let [prepare, follow, ready] =
+            [&args.prepare, &args.follow, &args.ready].map(|it| it.as_ref().map(in_shell));
         let ready_commands = Semaphore::new(MAX_READY_COMMANDS);
-        Self { prepare: prepare.map(in_shell), ready: ready.map(in_shell), environment, ready_commands }
+        Self { prepare, follow, follow_every: args.follow_every, ready, environment, ready_commands }
     }
 
     /// Dropping the future kills the command.
-    async fn run(&self, args: &ChildArgs, order: &Order, is_quiet: bool) -> Result<(), BoxError> {
+    async fn run(&self, args: &ChildArgs, subject: Subject<'_>, is_quiet: bool) -> Result<(), BoxError> {
         let mut command = own_command("child", args)?;
         self.environment.apply(&mut command);
+        set_shard(&mut command, subject.shard, subject.name, subject.epoch);
         command.envs([
-            ("SHARDWRIGHT_SHARD", order.shard.to_string()),
-            ("SHARDWRIGHT_EPOCH", order.epoch.to_string()),
-            ("SHARDWRIGHT_PEER", order.peer.as_deref().unwrap_or_default().to_owned()),
-            ("SHARDWRIGHT_PEER_SERVERS", order.servers.join(",")),
+            ("SHARDWRIGHT_PEER", subject.peer),
+            ("SHARDWRIGHT_PEER_SERVERS", &subject.servers.join(",")),
         ]);
         if is_quiet {
             command.stdout(Stdio::null());
@@ -85,7 +104,23 @@ impl Hooks {
 
     pub async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
         let Some(prepare) = &self.prepare else { return Ok(()) };
-        Ok(self.run(prepare, order, false).await.map_err(|error| format!("--prepare ended with {error}"))?)
+        Ok(self
+            .run(prepare, order.into(), false)
+            .await
+            .map_err(|error| format!("--prepare ended with {error}"))?)
+    }
+
+    pub fn can_follow(&self) -> bool {
+        self.follow.is_some()
+    }
+
+    pub async fn follow(
+        &self,
+        Follow { shard, name, epoch, primary, servers, .. }: &Follow,
+    ) -> Result<(), BoxError> {
+        let Some(follow) = &self.follow else { return Ok(()) };
+        let subject = Subject { shard: *shard, name: name.as_deref(), epoch: *epoch, peer: primary, servers };
+        Ok(self.run(follow, subject, false).await.map_err(|error| format!("--follow ended with {error}"))?)
     }
 
     /// Waits until the shard's child is ready. It gives up early once `is_failing`.
@@ -94,7 +129,7 @@ impl Hooks {
         let deadline = Instant::now() + READY_PATIENCE;
         loop {
             let turn = self.ready_commands.acquire().await?;
-            match self.run(ready, order, true).await {
+            match self.run(ready, order.into(), true).await {
                 Ok(()) => return Ok(()),
                 Err(error) if Instant::now() >= deadline || is_failing() => {
                     return Err(format!("--ready ended with {error}").into());

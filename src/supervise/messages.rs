@@ -16,6 +16,7 @@ pub enum ToWatchdog {
     Start {
         shard: u32,
         epoch: u64,
+        name: Option<String>,
     },
     Stop {
         shard: u32,

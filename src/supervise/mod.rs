@@ -10,6 +10,7 @@ mod hooks;
 mod messages;
 mod probes;
 mod service;
+mod standbys;
 mod state_dir;
 mod watchdog;
 mod worker;

@@ -8,12 +8,13 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
-use shardwright_client::{BoxError, Order, Shards, Worker};
+use shardwright_client::{BoxError, Follow, Order, Shards, Worker};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    hooks::Hooks,
+    descendants::cpu_millis,
     messages::{Inbox, ToWatchdog, ToWorker},
+    standbys::Standbys,
     state_dir::StateDir,
 };
 
@@ -35,13 +36,13 @@ pub struct Children {
 pub struct Service {
     pub watchdog: mpsc::UnboundedSender<ToWatchdog>,
     pub children: Arc<Mutex<Children>>,
-    pub hooks: Hooks,
+    pub standbys: Standbys,
     pub state: Option<StateDir>,
 }
 
 impl Shards for Service {
     async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
-        self.hooks.prepare(order).await
+        self.standbys.hooks.prepare(order).await
     }
 
     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
@@ -49,9 +50,13 @@ impl Shards for Service {
         // A child that was not ready in time is left running.
         if self.children.lock().started.insert(shard, epoch) != Some(epoch) {
             tracing::info!(shard, epoch, "acquired");
-            self.watchdog.send(ToWatchdog::Start { shard, epoch })?;
+            self.watchdog.send(ToWatchdog::Start {
+                shard,
+                epoch,
+                name: order.name.as_deref().map(str::to_owned),
+            })?;
         }
-        self.hooks.until_ready(order, || self.children.lock().failing.contains(&shard)).await
+        self.standbys.hooks.until_ready(order, || self.children.lock().failing.contains(&shard)).await
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {
@@ -62,6 +67,24 @@ impl Shards for Service {
         stopped.await?;
         tracing::info!(shard = order.shard, "released");
         Ok(())
+    }
+
+    fn follows(&self) -> bool {
+        self.standbys.hooks.can_follow()
+    }
+
+    async fn follow(&self, order: &Follow) -> Result<(), BoxError> {
+        self.standbys.follow(order).await
+    }
+
+    async fn unfollow(&self, order: &Follow) -> Result<(), BoxError> {
+        self.standbys.unfollow(order.shard).await;
+        Ok(())
+    }
+
+    fn work_done(&self) -> Option<BTreeMap<u32, u64>> {
+        let running = self.children.lock().running.clone();
+        Some(cpu_millis(&running))
     }
 
     fn attached(&self, incarnation: u64) {

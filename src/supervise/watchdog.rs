@@ -12,7 +12,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    child::{Run, own_command},
+    child::{Run, own_command, set_shard},
     messages::{self, ToWatchdog, ToWorker},
 };
 use crate::{args::ChildArgs, process};
@@ -50,8 +50,8 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
     let mut shards = BTreeMap::<u32, (CancellationToken, Task)>::new();
 
     while let Some(message) = inbox.next().await {
-        let (shard, epoch) = match message {
-            ToWatchdog::Start { shard, epoch } => (shard, Some(epoch)),
+        let (shard, grant) = match message {
+            ToWatchdog::Start { shard, epoch, name } => (shard, Some((epoch, name))),
             ToWatchdog::Stop { shard } => (shard, None),
             ToWatchdog::LeasedUntil(kill) => {
                 let notice = shared.args.stop_timeout.min(kill.saturating_sub(host.uptime()) / 6);
@@ -67,8 +67,8 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
             if let Some((_, before)) = before {
                 before.await.ok();
             }
-            match epoch {
-                Some(epoch) => shared.keep_running(shard, epoch, &stop).await,
+            match grant {
+                Some((epoch, name)) => shared.keep_running(shard, epoch, name.as_deref(), &stop).await,
                 None => drop(shared.worker.send(ToWorker::Stopped { shard })),
             }
         });
@@ -81,7 +81,7 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
 
 impl Watchdog {
     /// Runs the shard's command while the lease lasts, and restarts it whenever it exits, until `stop` is cancelled.
-    async fn keep_running(&self, shard: u32, epoch: u64, stop: &CancellationToken) {
+    async fn keep_running(&self, shard: u32, epoch: u64, name: Option<&str>, stop: &CancellationToken) {
         let new_backoff = || Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
         let mut backoff = new_backoff();
         let mut failures = 0_u32;
@@ -93,10 +93,8 @@ impl Watchdog {
                 return;
             }
             let started = Instant::now();
-            let variables =
-                [("SHARDWRIGHT_SHARD", shard.to_string()), ("SHARDWRIGHT_EPOCH", epoch.to_string())];
             let run = own_command("child", &self.args).and_then(|mut command| {
-                command.envs(variables);
+                set_shard(&mut command, shard, name, epoch);
                 Run::start(command, false)
             });
             let exit = match run {

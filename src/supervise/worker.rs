@@ -17,6 +17,7 @@ use rustix::{
 };
 use shardwright_client::Worker;
 use shardwright_host::System;
+use tokio::sync::mpsc;
 
 use super::{
     child::own_command,
@@ -24,6 +25,7 @@ use super::{
     hooks::{Environment, Hooks, RUN_VARIABLE},
     messages, probes,
     service::{Children, Service, follow_watchdog},
+    standbys::Standbys,
     state_dir::StateDir,
 };
 use crate::{
@@ -43,6 +45,7 @@ pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
         Environment { map: map.name().to_owned(), group: args.group.to_string(), run: run.clone() };
     let children = Arc::<Mutex<Children>>::default();
 
+    let (stale, mut stale_copies) = mpsc::unbounded_channel();
     let starting = async {
         let mut state = None;
         if let Some(path) = &args.state_dir {
@@ -62,12 +65,13 @@ pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
         }
         let builder = Worker::builder(map, args.group.as_str())
             .weight(args.weight)
-            .servers(args.servers.into_iter().flat_map(|list| list.0))
+            .zone(args.zone.as_deref().unwrap_or_default())
+            .servers(args.servers.iter().flat_map(|list| &list.0))
             .step_timeout(args.child.stop_timeout + Duration::from_secs(30))
             .after(state.as_ref().and_then(|state| state.predecessor));
-        let hooks = Hooks::new(args.prepare, args.ready, &args.child, environment);
+        let standbys = Standbys::new(Arc::new(Hooks::new(&args, environment)), stale);
         anyhow::Ok((
-            builder.start(Service { watchdog, children: children.clone(), hooks, state }).await?,
+            builder.start(Service { watchdog, children: children.clone(), standbys, state }).await?,
             inbox,
         ))
     };
@@ -75,8 +79,15 @@ pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
         started = starting => started?,
         () = signals.next() => return Ok(()),
     };
+    let report_stale_copies = async {
+        while let Some((shard, error)) = stale_copies.recv().await {
+            worker.report_failure(shard, error);
+        }
+        std::future::pending().await
+    };
     tokio::select! {
         biased;
+        never = report_stale_copies => never,
         stopped = serve(&worker, args.on_term, &mut signals) => stopped,
         () = follow_watchdog(inbox, &children, &worker) => {
             kill_all_with(&format!("{RUN_VARIABLE}={run}"));

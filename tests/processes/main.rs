@@ -12,6 +12,7 @@ mod formats;
 mod hosts;
 mod http;
 mod operations;
+mod placement;
 mod reload;
 mod restore;
 mod security;

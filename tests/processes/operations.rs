@@ -146,8 +146,9 @@ async fn abandoning_a_group_loses_only_its_own_shards() {
     let procedure = async {
         refused(&cluster, "abandon g2 --map kv --accept-data-loss", 1, "still hears from group g2").await;
         cluster.store_node("g2", 0).kill();
-        let is_silent =
-            async || (json(&cluster, "status --map kv").await["groups"][1]["health"] == "silent").then_some(());
+        let is_silent = async || {
+            (json(&cluster, "status --map kv").await["groups"][1]["health"] == "silent").then_some(())
+        };
         eventually("g2 shows as silent", is_silent).await;
         assert_eq!(json(&cluster, "abandon g2 --map kv --accept-data-loss").await["lost"][0], shard);
         assert_eq!(cluster.redis().run("GET foo").await, "$-1");

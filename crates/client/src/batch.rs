@@ -38,12 +38,12 @@ impl Batch {
 
     /// Reassigns one shard. A later rebalance may undo that.
     pub fn move_shard(self, shard: u32, group: impl Into<String>) -> Self {
-        self.with(Kind::Move(change::Move { shard, group: group.into(), pin: false }))
+        self.with(Kind::Move(change::Move { shard, group: group.into(), pin: false, name: String::new() }))
     }
 
     /// Reassigns one shard, and keeps it there until it is unpinned or its group leaves or drains.
     pub fn pin(self, shard: u32, group: impl Into<String>) -> Self {
-        self.with(Kind::Move(change::Move { shard, group: group.into(), pin: true }))
+        self.with(Kind::Move(change::Move { shard, group: group.into(), pin: true, name: String::new() }))
     }
 
     /// Ends a shard's pin.
@@ -53,8 +53,54 @@ impl Batch {
 
     /// Changes a group's servers, its weight, or both. A new weight rebalances, and weight 0 drains the group.
     pub fn update(self, group: impl Into<String>, servers: Option<Vec<String>>, weight: Option<u32>) -> Self {
+        self.update_with_zone(group, servers, weight, None)
+    }
+
+    /// As [`Batch::update`], and also changes the group's zone if one is given. An empty one is no zone.
+    pub fn update_with_zone(
+        self,
+        group: impl Into<String>,
+        servers: Option<Vec<String>>,
+        weight: Option<u32>,
+        zone: Option<String>,
+    ) -> Self {
         let servers = servers.map(|servers| v1::Servers { servers });
-        self.with(Kind::Update(change::Update { group: group.into(), weight, servers }))
+        self.with(Kind::Update(change::Update { group: group.into(), weight, servers, zone }))
+    }
+
+    /// Sets how many standbys each shard has, from 0 to 4.
+    pub fn standbys(self, count: u32) -> Self {
+        self.with(Kind::Standbys(count))
+    }
+
+    /// Adds shards to a named map: on `group`, or else on the groups that are furthest under their share. A name that
+    /// exists is ignored.
+    pub fn add_shards(self, names: impl IntoIterator<Item = impl Into<String>>, group: Option<&str>) -> Self {
+        let (add, group) =
+            (names.into_iter().map(Into::into).collect(), group.unwrap_or_default().to_owned());
+        self.with(Kind::Shards(change::Shards { add, group, remove: Vec::new() }))
+    }
+
+    /// Removes shards from a named map. Their holders release and drop them. An unknown name is ignored.
+    pub fn remove_shards(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let remove = names.into_iter().map(Into::into).collect();
+        self.with(Kind::Shards(change::Shards { remove, ..Default::default() }))
+    }
+
+    /// Lets shards that have data be removed from a durable map.
+    pub fn accept_data_loss(mut self) -> Self {
+        self.options.accept_data_loss = true;
+        self
+    }
+
+    /// [`Batch::move_shard`], or with `pin` [`Batch::pin`], for a shard of a named map.
+    pub fn move_named(self, name: impl Into<String>, group: impl Into<String>, pin: bool) -> Self {
+        self.with(Kind::Move(change::Move { shard: u32::MAX, group: group.into(), pin, name: name.into() }))
+    }
+
+    /// [`Batch::unpin`], for a shard of a named map.
+    pub fn unpin_named(self, name: impl Into<String>) -> Self {
+        self.with(Kind::UnpinName(name.into()))
     }
 
     /// Evens out the map.

@@ -42,15 +42,16 @@ mod worker;
 pub use batch::Batch;
 pub use client::{Client, ClientBuilder};
 pub use map::Map;
-pub use router::{Route, Router};
+pub use router::{Route, Router, Standby};
+pub use session::Follow;
 pub use settings::{MapSettings, NewMap};
-pub use shardwright_placement::{Delta, Group, InvalidName, Move, Name, keys::shard_of_key};
+pub use shardwright_placement::{Delta, Group, InvalidName, Move, Name, StandbyChange, keys::shard_of_key};
 pub use shardwright_proto::{
     Code, Error,
     model::{
-        Cluster, Config, Difference, Event, Failing, GroupStatus, Handoff, Health, HistoryPage, Location,
-        MapInfo, MapSummary, Member, Mode, NodeRelease, Order, Outcome, Overview, Place, Reports, Retried,
-        Status, Step, StoreGroup, StoreNode, Upgrade,
+        Balance, BusyShard, Cluster, Config, Difference, Event, Failing, GroupStatus, Handoff, Health,
+        HistoryPage, LoadChange, Location, MapInfo, MapSummary, Member, Mode, NodeRelease, Order, Outcome,
+        Overview, Permit, Place, Reports, Retried, Status, Step, StoreGroup, StoreNode, Upgrade,
     },
 };
 pub use watch::Watch;

@@ -86,7 +86,9 @@ impl Map {
 
     /// Up to 100 versions below `before`, newest first. With a `shard`, only what happened to it.
     pub async fn history(&self, before: Option<u64>, shard: Option<u32>) -> Result<HistoryPage, Error> {
-        self.client.call(v1::HistoryRequest { map: self.name.clone(), before, limit: 0, shard }).await
+        self.client
+            .call(v1::HistoryRequest { map: self.name.clone(), before, limit: 0, shard, name: String::new() })
+            .await
     }
 
     /// What turns version `from` into version `to`.
@@ -123,7 +125,35 @@ impl Map {
 
     /// Forgets a shard's failures, and grants it again at once if it is parked. It needs feature level 2.
     pub async fn retry(&self, shard: u32) -> Result<Retried, Error> {
-        self.client.call(v1::RetryRequest { map: self.name.clone(), request: None, shard }).await
+        self.client
+            .call(v1::RetryRequest { map: self.name.clone(), request: None, shard, name: String::new() })
+            .await
+    }
+
+    /// Asks whether `group` may restart now: whether every shard keeps a ready copy on the groups that have no permit.
+    /// The permit ends when the group has restarted and is ready again, or after `timeout`. It needs feature level 2.
+    pub async fn permit(&self, group: impl Into<String>, timeout: Duration) -> Result<Permit, Error> {
+        let timeout_ms = timeout.as_millis().clamp(1, u64::MAX.into()) as u64;
+        self.client.call(v1::PermitRequest { timeout_ms, ..self.permit_request(group.into()) }).await
+    }
+
+    /// Gives back the permit of a group that is not going to restart after all.
+    pub async fn cancel_permit(&self, group: impl Into<String>) -> Result<Permit, Error> {
+        self.client.call(v1::PermitRequest { cancel: true, ..self.permit_request(group.into()) }).await
+    }
+
+    fn permit_request(&self, group: String) -> v1::PermitRequest {
+        v1::PermitRequest { map: self.name.clone(), group, ..Default::default() }
+    }
+
+    /// Reports the loads of shards, by number, from outside their workers. One that the map lacks is ignored.
+    pub async fn report_loads(&self, loads: impl IntoIterator<Item = (u32, u32)>) -> Result<(), Error> {
+        let loads = loads.into_iter().map(|(shard, load)| v1::ShardLoad { shard, load, name: String::new() });
+        self.client
+            .transport()
+            .call(v1::LoadsRequest { map: self.name.clone(), loads: loads.collect() })
+            .await
+            .map(drop)
     }
 
     /// Waits, with no time limit, until every shard is served by its target.
@@ -137,7 +167,8 @@ impl Map {
         }
     }
 
-    /// Asks the controller where a key is served. A [`Router`] knows without asking.
+    /// Asks the controller where a key is served. In a named map the key is a shard's name.
+    /// A [`Router`] knows without asking.
     pub async fn locate(&self, key: impl AsRef<[u8]>) -> Result<Location, Error> {
         self.client
             .call(v1::LocateRequest { map: self.name.clone(), key: key.as_ref().to_vec().into() })

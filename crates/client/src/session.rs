@@ -1,17 +1,19 @@
 //! The worker's side of the protocol, for one incarnation: it renews the lease, fetches orders, carries them out and
 //! acknowledges them. An incarnation is one attachment of a process to its group, from the attach until a detach or the
-//! loss of the lease. An order tells the group to do one step of a hand-off: prepare, release, acquire or drop.
+//! loss of the lease. An order tells the group to do one step of a hand-off: prepare, release, acquire or drop. Or it
+//! tells the group to follow the shard, as a standby.
 //!
 //! Each shard has at most one order running, and the latest one waiting behind it. A newer order cancels a running
-//! prepare, which may take hours. It waits for any other step, which must not be left half done.
+//! prepare or follow, which may take hours. It waits for any other step, which must not be left half done.
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use shardwright_host::{Backoff, Host, Task};
+use shardwright_placement::Name;
 use shardwright_proto::{
     Error, FromWire,
-    model::{Attachment, Holding, Order, Orders, Place, Step},
+    model::{Attachment, Holding, Order, Place, Step},
     v1,
 };
 use tokio::{
@@ -26,10 +28,68 @@ const ORDERS_WAIT: Duration = Duration::from_secs(30);
 const MAX_ACKS: usize = 10_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
+/// An order to keep a warm copy of a shard.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Follow {
+    /// The shard.
+    pub shard: u32,
+    /// Its name, in a named map.
+    pub name: Option<Name>,
+    /// Tells this order from others. It is not a fencing token, because a standby must not write.
+    pub epoch: u64,
+    /// The group that serves the shard.
+    pub primary: Name,
+    /// That group's addresses.
+    pub servers: Vec<String>,
+}
+
+/// An order of either kind.
+enum Work {
+    Step(Order),
+    Follow(Follow),
+}
+
+impl Work {
+    /// `None` for a step of a later release.
+    fn read(order: v1::Order) -> Result<Option<Self>, Error> {
+        if order.step != v1::Step::Follow as i32 {
+            return Step::from_wire(order.step)
+                .ok()
+                .map(|_| Order::from_wire(order).map(Self::Step))
+                .transpose();
+        }
+        let v1::Order { shard, epoch, peer, servers, name, .. } = order;
+        Ok(Some(Self::Follow(Follow {
+            shard,
+            epoch,
+            servers,
+            primary: Name::new(&peer)?,
+            name: FromWire::from_wire(name)?,
+        })))
+    }
+
+    fn ack(&self) -> v1::Ack {
+        let (shard, epoch, step) = match self {
+            Self::Step(order) => (order.shard, order.epoch, order.step.into()),
+            Self::Follow(order) => (order.shard, order.epoch, v1::Step::Follow.into()),
+        };
+        v1::Ack { shard, epoch, step, error: None }
+    }
+}
+
 /// Carries out a session's orders, and takes part in its renewals.
 pub trait OrderHandler: Send + Sync + 'static {
     /// Carries out one order. An error is shown in the map's status.
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
+
+    fn follow(self: Arc<Self>, order: Follow) -> BoxFuture<'static, Result<(), String>>;
+
+    /// The loads to send with the next renewal. There are none until they are due.
+    fn loads(&self) -> Vec<v1::ShardLoad>;
+
+    /// How long until loads are due, given that the controller wants them every `interval`.
+    fn loads_due_in(&self, interval: Duration) -> Duration;
 
     /// A renewal has succeeded. `sent` is the uptime at which it was sent.
     fn renewed(&self, sent: Duration, keep_serving: bool);
@@ -84,10 +144,11 @@ impl Session {
 
     /// An acquire order for each shard that a durable group held before this process attached.
     pub fn resumed(&self) -> Vec<Order> {
-        let acquire = |&Holding { shard, epoch, .. }| {
+        let acquire = |&Holding { shard, epoch, ref name, .. }| {
+            let name = name.as_deref().unwrap_or_default().to_owned();
             let group = self.group.clone();
             let step = Step::Acquire.into();
-            Order::from_wire(v1::Order { group, shard, epoch, step, ..Default::default() }).ok()
+            Order::from_wire(v1::Order { group, shard, epoch, step, name, ..Default::default() }).ok()
         };
         self.attachment.holdings.iter().filter_map(acquire).collect()
     }
@@ -100,7 +161,7 @@ impl Session {
             biased;
             ended = self.keep_renewing(&*handler) => ended,
             ended = self.keep_acknowledging(to_ack) => ended,
-            ended = self.keep_following(&handler, first, done) => ended,
+            ended = self.keep_taking_orders(&handler, first.into_iter().map(Work::Step).collect(), done) => ended,
         };
         error
     }
@@ -138,6 +199,7 @@ impl Session {
                 incarnation,
                 report: handler.report(),
                 failing: handler.failing(),
+                loads: handler.loads(),
             };
             let renewed =
                 self.client.transport().call_within(request, attempt_timeout, attempt_timeout * 7).await;
@@ -146,7 +208,11 @@ impl Session {
                 if standing.report_dropped && !std::mem::replace(&mut has_warned, true) {
                     tracing::warn!("the controller drops this worker's report, which may be up to 4 KiB");
                 }
-                timeout((sent + interval).saturating_sub(self.host().uptime()), handler.renewal_requested())
+                let loads_due = handler.loads_due_in(Duration::from_millis(standing.load_interval_ms));
+                let due = (sent + interval).saturating_sub(self.host().uptime());
+                // Loads wait for a renewal that is due anyway, unless they are wanted more often than that.
+                let is_urgent = u128::from(standing.load_interval_ms) < interval.as_millis();
+                timeout(if is_urgent { due.min(loads_due) } else { due }, handler.renewal_requested())
                     .await
                     .ok();
             }
@@ -171,10 +237,10 @@ impl Session {
     }
 
     /// Starts `orders`, and then long-polls for more. Each runs in its own task, which sends its result to `done`.
-    async fn keep_following(
+    async fn keep_taking_orders(
         &self,
         handler: &Arc<dyn OrderHandler>,
-        mut orders: Vec<Order>,
+        mut orders: Vec<Work>,
         done: mpsc::UnboundedSender<v1::Ack>,
     ) -> Result<Infallible, Error> {
         let mut runners = BTreeMap::<u32, Runner>::new();
@@ -186,7 +252,7 @@ impl Session {
                 prune_at = 64 + 2 * runners.len();
             }
             for order in orders.drain(..) {
-                let shard = order.shard;
+                let shard = order.ack().shard;
                 let superseded = CancellationToken::new();
                 let before =
                     runners.remove(&shard).inspect(|old| old.superseded.cancel()).map(|old| old.task);
@@ -205,20 +271,19 @@ impl Session {
             let place = Some((*self.place.borrow()).into());
             let wait_ms = ORDERS_WAIT.as_millis() as u64;
             let request = v1::OrdersRequest { map, group, incarnation, cursor, wait_ms, place };
-            if let Some(mut reply) =
+            if let Some(reply) =
                 self.pause_if_transient(self.client.transport().poll(request, ORDERS_WAIT).await).await?
             {
-                let (known, unknown) =
-                    reply.orders.drain(..).partition(|order| Step::from_wire(order.step).is_ok());
-                reply.orders = known;
-                for v1::Order { shard, epoch, step, .. } in unknown {
+                for order @ v1::Order { shard, epoch, step, .. } in reply.orders {
                     let error = Some("this worker is too old to know the step; upgrade it".to_owned());
-                    done.send(v1::Ack { shard, epoch, step, error }).ok();
+                    match Work::read(order)? {
+                        Some(work) => orders.push(work),
+                        None => drop(done.send(v1::Ack { shard, epoch, step, error })),
+                    }
                 }
-                let reply = Orders::from_wire(reply)?;
-                orders = reply.orders;
                 cursor = reply.cursor;
-                self.place.send_if_modified(|place| std::mem::replace(place, reply.place) != reply.place);
+                let now = Place::from_wire(reply.place)?;
+                self.place.send_if_modified(|place| std::mem::replace(place, now) != now);
             }
         }
     }
@@ -229,30 +294,33 @@ async fn carry_out(
     host: Host,
     handler: Arc<dyn OrderHandler>,
     before: Option<Task>,
-    order: Order,
+    work: Work,
     superseded: CancellationToken,
     done: mpsc::UnboundedSender<v1::Ack>,
 ) {
     if let Some(before) = before {
         before.await.ok();
     }
-    let Order { shard, epoch, step, .. } = order;
+    let ack = work.ack();
+    let step = ack.step();
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
     while !superseded.is_cancelled() {
-        let performing = handler.clone().perform(order.clone());
-        let result = if step == Step::Prepare {
+        let performing = match &work {
+            Work::Step(order) => handler.clone().perform(order.clone()),
+            Work::Follow(order) => handler.clone().follow(order.clone()),
+        };
+        let result = if matches!(step, v1::Step::Prepare | v1::Step::Follow) {
             superseded.run_until_cancelled(performing).await
         } else {
             Some(performing.await)
         };
         let Some(error) = result.map(Result::err) else { return };
         if let Some(error) = &error {
-            tracing::warn!(shard, epoch, %step, error, "a step failed");
+            tracing::warn!(shard = ack.shard, epoch = ack.epoch, ?step, error, "a step failed");
         }
-        // After a failed prepare or release, the controller cancels the hand-off. It cannot cancel an acquire or a
-        // drop, so the worker retries those.
-        let again = error.is_some() && matches!(step, Step::Acquire | Step::Drop);
-        done.send(v1::Ack { shard, epoch, step: step.into(), error }).ok();
+        // After a failed prepare or release, the controller cancels the hand-off. The worker retries any other step.
+        let again = error.is_some() && !matches!(step, v1::Step::Prepare | v1::Step::Release);
+        done.send(v1::Ack { error, ..ack }).ok();
         if !again {
             return;
         }

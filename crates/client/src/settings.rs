@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use shardwright_proto::{
-    model::{Config, Mode},
+    model::{Balance, Config, Mode},
     v1,
 };
 
@@ -16,6 +16,11 @@ impl NewMap {
     /// The number of shards can never be changed.
     pub fn new(name: impl Into<String>, shards: u32, mode: Mode) -> Self {
         Self(v1::CreateMapRequest { map: name.into(), shards, mode: mode.into(), ..Default::default() })
+    }
+
+    /// A map whose shards have names, and come and go. It starts with none. It needs feature level 2.
+    pub fn named(name: impl Into<String>, mode: Mode) -> Self {
+        Self(v1::CreateMapRequest { named: true, ..Self::new(name, 0, mode).0 })
     }
 
     /// Overrides default settings.
@@ -31,7 +36,7 @@ impl NewMap {
     }
 }
 
-/// Settings of a leased or durable map. Those that are not given stay as they are.
+/// A map's settings. Those that are not given stay as they are.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct MapSettings(pub(crate) v1::MapSettings);
@@ -75,6 +80,26 @@ impl MapSettings {
     /// shards that another has been given, so use it only where that does no harm. It needs feature level 2.
     pub fn keep_serving(self, keep_serving: bool) -> Self {
         Self(v1::MapSettings { keep_serving: Some(keep_serving), ..self.0 })
+    }
+
+    /// How many warm copies each shard has on other groups, from 0 to 4. This and the three below need feature level 2.
+    pub fn standbys(self, count: u32) -> Self {
+        Self(v1::MapSettings { standbys: Some(count), ..self.0 })
+    }
+
+    /// Whether the groups get even numbers of shards, which is the default, or even loads.
+    pub fn balance(self, balance: Balance) -> Self {
+        Self(v1::MapSettings { balance: Some(balance.into()), ..self.0 })
+    }
+
+    /// Nothing moves by load unless the busiest group has more than this. The default is 500.
+    pub fn min_load(self, load: u64) -> Self {
+        Self(v1::MapSettings { min_load: Some(load), ..self.0 })
+    }
+
+    /// How long a group must be out of balance before anything moves by load. The default is 2 minutes.
+    pub fn load_window(self, window: Duration) -> Self {
+        Self(v1::MapSettings { load_window_ms: millis(window), ..self.0 })
     }
 
     /// While a map is paused, no new hand-off starts. Failover goes on.

@@ -137,6 +137,8 @@ controller! {
         get_status(StatusRequest) -> Status;
         get_overview(OverviewRequest) -> Overview;
         retry(RetryRequest) -> Retried;
+        get_permit(PermitRequest) -> Permit;
+        report_loads(LoadsRequest) -> LoadsTaken;
         locate(LocateRequest) -> Location;
         get_routes(RoutesRequest) -> Routes;
         attach(AttachRequest) -> Attachment;
@@ -156,8 +158,9 @@ controller! {
     changes {
         join(JoinRequest { groups }) => Kind::Join(change::Join { groups });
         leave(LeaveRequest { groups }) => Kind::Leave(change::Leave { groups });
-        r#move(MoveRequest { shard, group, pin }) => Kind::Move(change::Move { shard, group, pin });
-        update(UpdateRequest { group, weight, servers }) => Kind::Update(change::Update { group, weight, servers });
+        r#move(MoveRequest { shard, group, pin, name }) => Kind::Move(change::Move { shard, group, pin, name });
+        update(UpdateRequest { group, weight, servers, zone }) => Kind::Update(change::Update { group, weight, servers, zone });
+        change_shards(ShardsRequest { add, remove, group }) => Kind::Shards(change::Shards { add, remove, group });
         rebalance(RebalanceRequest {}) => Kind::Rebalance(change::Rebalance {});
         revert(RevertRequest { version }) => Kind::Revert(version);
     }

@@ -19,18 +19,19 @@ struct Tally {
 }
 
 /// Reassigns shards until every group is at its quota. Shards of groups that left or have no weight are
-/// freed, pinned or not.
-pub(crate) fn rebalance(config: &mut Config) {
+/// freed, pinned or not. With `keep`, every other shard stays, as if it were pinned.
+pub(crate) fn rebalance(config: &mut Config, keep: bool) {
     let mut tallies = vec![Tally::default(); config.slot_count()];
     for (_, page) in config.seats.pages() {
         for seat in page {
             let tally = &mut tallies[seat.slot()];
             tally.held += 1;
-            tally.pinned += u32::from(seat.pinned());
+            tally.pinned += u32::from(seat.pinned() || keep);
         }
     }
+    tallies[NOBODY].held -= config.shard_count() - config.shards_in_use();
     let weights: Vec<(GroupIndex, u64)> = config.weights().collect();
-    let quotas = quotas(config.shard_count(), &weights, &tallies);
+    let quotas = quotas(config.shards_in_use(), &weights, &tallies);
 
     // Groups over their quota give up their highest shards.
     let mut surplus: Vec<u32> = tallies.iter().zip(&quotas).map(|(t, q)| t.held.saturating_sub(*q)).collect();
@@ -38,7 +39,7 @@ pub(crate) fn rebalance(config: &mut Config) {
     for (first, page) in config.seats.pages().rev() {
         for (offset, seat) in page.iter().enumerate().rev() {
             let slot = seat.slot();
-            if surplus[slot] > 0 && (!seat.pinned() || quotas[slot] == 0) {
+            if surplus[slot] > 0 && (!seat.pinned() || quotas[slot] == 0) && *seat != ShardEntry::UNUSED {
                 surplus[slot] -= 1;
                 freed.push(first + offset as u32);
             }

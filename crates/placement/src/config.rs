@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use crate::{
     Shard,
-    delta::{Delta, Move},
     group::Group,
+    limits::MAX_STANDBYS,
     name::Name,
     seats::{GroupIndex, NOBODY, Seats, ShardEntry},
+    shard_names::ShardNames,
 };
 
 /// A map's groups and its assignment. Clones are cheap, and share what they have in common.
@@ -16,7 +17,11 @@ use crate::{
 #[derive(Clone)]
 pub struct Config {
     roster: Arc<GroupTable>,
+    /// The primaries.
     pub(crate) seats: Seats,
+    /// A column for each standby that a shard should have. A shard's standbys fill the first ones, in name order.
+    pub(crate) standbys: Vec<Seats>,
+    pub(crate) names: Option<ShardNames>,
 }
 
 /// A config's groups. Each has a slot, a small number that the shard table stores in place of its name.
@@ -34,7 +39,12 @@ impl Config {
     pub fn empty(shards: u32) -> Self {
         let roster =
             GroupTable { groups: BTreeMap::new(), names: vec![None], free: Vec::new(), server_bytes: 0 };
-        Self { roster: Arc::new(roster), seats: Seats::empty(shards) }
+        Self { roster: Arc::new(roster), seats: Seats::empty(shards), standbys: Vec::new(), names: None }
+    }
+
+    /// A named map with no shards and no groups.
+    pub fn named() -> Self {
+        Self { names: Some(ShardNames::unused(0)), ..Self::empty(0) }
     }
 
     /// A config from its parts. `owners` has, for each shard, 0 for no group or a position in `groups` counted from 1.
@@ -53,17 +63,67 @@ impl Config {
         Some(config)
     }
 
+    /// Adds standbys to a config from [`Config::unpack`]. `standbys` has `count` entries for each shard, numbered as
+    /// owners are. Gives `None` if they do not fit.
+    #[doc(hidden)]
+    pub fn unpack_standbys(mut self, count: u32, standbys: &[u32]) -> Option<Self> {
+        (count <= MAX_STANDBYS && standbys.len() == count as usize * self.shard_count() as usize)
+            .then_some(())?;
+        self.set_standby_count(count);
+        let mut slots = Vec::new();
+        for (shard, row) in (0..).zip(standbys.chunks(count.max(1) as usize)) {
+            slots.extend(row.iter().map(|&place| place as GroupIndex).filter(|&slot| slot != NOBODY));
+            slots.iter().all(|&slot| slot < self.slot_count()).then_some(())?;
+            slots.sort_by_key(|&slot| self.name_in(slot));
+            let primary = self.seats.get(shard)?.slot();
+            let is_distinct = slots.windows(2).all(|pair| pair[0] != pair[1]) && !slots.contains(&primary);
+            (is_distinct && (primary != NOBODY || slots.is_empty())).then_some(())?;
+            self.set_standbys(shard, slots.drain(..));
+        }
+        Some(self)
+    }
+
+    /// Names the shards of a config from [`Config::unpack`]. `None` is a number that is not in use. Gives `None` if a
+    /// name is there twice, or such a number has a group.
+    #[doc(hidden)]
+    pub fn unpack_names(mut self, names: Vec<Option<Name>>) -> Option<Self> {
+        (names.len() == self.shard_count() as usize).then_some(())?;
+        self.names = Some(ShardNames::unused(0));
+        for (shard, name) in (0..).zip(names) {
+            self.names.as_mut()?.grow();
+            match name {
+                Some(name) => self.shard_named(&name).is_none().then(|| self.add_shard(shard, name))?,
+                None => self.target(shard).is_none().then(|| self.remove_shard(shard))?,
+            }
+        }
+        Some(self)
+    }
+
+    /// The standbys in the form that [`Config::unpack_standbys`] takes.
+    #[doc(hidden)]
+    pub fn packed_standbys(&self) -> Vec<u32> {
+        let places = self.places();
+        let row = |shard| self.standbys.iter().filter_map(move |column| column.get(shard));
+        (0..self.shard_count()).flat_map(row).map(|seat| places[seat.slot()]).collect()
+    }
+
     /// The assignment in the form that [`Config::unpack`] takes, with groups numbered in the order of
     /// [`Config::groups`].
     pub fn packed_owners(&self) -> Vec<u32> {
+        let places = self.places();
+        self.seats.iter().map(|seat| places[seat.slot()]).collect()
+    }
+
+    /// For each slot, its group's position in name order, counted from 1.
+    fn places(&self) -> Vec<u32> {
         let mut places = vec![0; self.slot_count()];
         for (place, (slot, _)) in (1..).zip(self.roster.groups.values()) {
             places[*slot] = place;
         }
-        self.seats.iter().map(|seat| places[seat.slot()]).collect()
+        places
     }
 
-    /// The number of shards.
+    /// The number of shards. In a named map, it is one more than the highest number that a shard has had.
     pub fn shard_count(&self) -> u32 {
         self.seats.len()
     }
@@ -103,63 +163,117 @@ impl Config {
         (0..).zip(self.seats.iter()).filter(|(_, seat)| seat.pinned()).map(|(shard, _)| shard)
     }
 
-    /// What turns this config into `next`, which has as many shards.
-    pub fn delta_to(&self, next: &Self) -> Delta {
-        let mut delta = Delta::default();
-        // For each of our slots, the same group's slot in `next`. `None` if the two configs share one roster.
-        let mut successors = None;
-        if !Arc::ptr_eq(&self.roster, &next.roster) {
-            let slots = successors.insert(vec![GroupIndex::MAX; self.slot_count()]);
-            slots[NOBODY] = NOBODY;
-            let mut ours = self.roster.groups.iter().peekable();
-            for (name, (slot, group)) in &next.roster.groups {
-                while let Some((gone, _)) = ours.next_if(|(ours, _)| *ours < name) {
-                    delta.left.push(gone.clone());
-                }
-                match ours.next_if(|(ours, _)| *ours == name) {
-                    None => drop(delta.joined.insert(name.clone(), Group::clone(group))),
-                    Some((_, (old_slot, old))) => {
-                        slots[*old_slot] = *slot;
-                        if old != group {
-                            delta.updated.insert(name.clone(), Group::clone(group));
-                        }
-                    }
-                }
-            }
-            delta.left.extend(ours.map(|(gone, _)| gone.clone()));
-        }
-        for (first, before, after) in self.seats.unshared(&next.seats) {
-            for (shard, (old, new)) in (first..).zip(before.iter().zip(after)) {
-                if successors.as_ref().map_or(old.slot(), |slots| slots[old.slot()]) != new.slot() {
-                    let from = self.name_in(old.slot()).cloned();
-                    let to = next.name_in(new.slot()).cloned();
-                    delta.moves.push(Move { shard, from, to });
-                }
-                match (old.pinned(), new.pinned()) {
-                    (false, true) => delta.pinned.push(shard),
-                    (true, false) => delta.unpinned.push(shard),
-                    _ => {}
-                }
-            }
-        }
-        delta
+    /// How many standbys each shard should have.
+    pub fn standby_count(&self) -> u32 {
+        self.standbys.len() as u32
     }
 
-    /// Advances by a delta that was computed from an equal config. Gives `None`, and leaves this config
-    /// partly changed, if the delta names a shard or a group that does not exist.
-    #[must_use]
-    pub fn apply(&mut self, delta: &Delta) -> Option<()> {
-        for (name, group) in delta.joined.iter().chain(&delta.updated) {
-            self.put_group(name.clone(), group.clone());
+    /// The groups that keep a warm copy of `shard`, in name order.
+    pub fn standbys(&self, shard: Shard) -> impl Iterator<Item = &Name> {
+        self.standbys.iter().filter_map(move |column| self.name_in(column.get(shard)?.slot()))
+    }
+
+    /// How many shards the group is the primary of.
+    pub fn primaries_on(&self, group: &str) -> u32 {
+        self.slot_of(group).map_or(0, |slot| self.seats.count(slot))
+    }
+
+    /// How many shards the group has a copy of, as their primary or as a standby.
+    pub fn copies_on(&self, group: &str) -> u32 {
+        self.slot_of(group).map_or(0, |slot| self.copies_in(slot))
+    }
+
+    /// Whether shards have names, and come and go.
+    pub fn is_named(&self) -> bool {
+        self.names.is_some()
+    }
+
+    /// The number of shards that exist. In a named map that can be less than [`Config::shard_count`].
+    pub fn shards_in_use(&self) -> u32 {
+        self.names.as_ref().map_or(self.shard_count(), ShardNames::len)
+    }
+
+    /// Whether a shard has this number.
+    pub fn has_shard(&self, shard: Shard) -> bool {
+        self.seats.get(shard).is_some_and(|seat| seat != ShardEntry::UNUSED)
+    }
+
+    /// The name of `shard`, in a named map.
+    pub fn shard_name(&self, shard: Shard) -> Option<&Name> {
+        self.names.as_ref()?.by_number.get(shard)?.as_ref()
+    }
+
+    /// The number of the shard of that name, in a named map.
+    pub fn shard_named(&self, name: &str) -> Option<Shard> {
+        self.names.as_ref()?.number(name)
+    }
+
+    /// Names a number. If it was not in use, the shard has no group.
+    pub(crate) fn add_shard(&mut self, shard: Shard, name: Name) {
+        let Some(names) = &mut self.names else { return };
+        while self.seats.len() <= shard {
+            names.grow();
+            self.seats.grow(ShardEntry::UNUSED);
+            self.standbys.iter_mut().for_each(|column| column.grow(ShardEntry::EMPTY));
         }
-        delta.unpinned.iter().try_for_each(|&shard| self.set_pin(shard, false))?;
-        for Move { shard, to, .. } in &delta.moves {
-            let slot = to.as_ref().map_or(Some(NOBODY), |name| self.slot_of(name))?;
-            self.seats.set(*shard, ShardEntry::new(slot, self.seats.get(*shard)?.pinned()));
+        names.set(shard, Some(name));
+        if !self.has_shard(shard) {
+            self.seats.set(shard, ShardEntry::EMPTY);
         }
-        delta.pinned.iter().try_for_each(|&shard| self.set_pin(shard, true))?;
-        delta.left.iter().for_each(|name| self.remove_group(name));
-        Some(())
+    }
+
+    pub(crate) fn remove_shard(&mut self, shard: Shard) {
+        let Some(names) = &mut self.names else { return };
+        names.set(shard, None);
+        self.seats.set(shard, ShardEntry::UNUSED);
+        self.set_standbys(shard, []);
+    }
+
+    /// Adds empty columns, or drops the last ones.
+    pub(crate) fn set_standby_count(&mut self, count: u32) {
+        self.standbys.resize(count as usize, Seats::empty(self.seats.len()));
+    }
+
+    /// `slots` are in name order.
+    pub(crate) fn set_standbys(&mut self, shard: Shard, slots: impl IntoIterator<Item = GroupIndex>) {
+        let mut slots = slots.into_iter();
+        for column in &mut self.standbys {
+            let seat = ShardEntry::new(slots.next().unwrap_or(NOBODY), false);
+            if seat != ShardEntry::EMPTY || column.get(shard) != Some(seat) {
+                column.set(shard, seat);
+            }
+        }
+    }
+
+    /// Makes `slot` the primary. A standby changes places with the old primary. Any other group takes the place of a
+    /// copy in its own zone, or else of the old primary, so the copies are spread as evenly as they were.
+    pub(crate) fn set_primary(&mut self, shard: Shard, slot: GroupIndex, pinned: bool) {
+        let old = self.seats.get(shard).map_or(NOBODY, ShardEntry::slot);
+        self.seats.set(shard, ShardEntry::new(slot, pinned));
+        let zone = |slot| self.group(self.name_in(slot)?)?.zone.as_ref();
+        let is_beside = |other| zone(slot).is_some() && zone(other) == zone(slot);
+        let mut standbys: Vec<_> =
+            self.standbys.iter().filter_map(|it| Some(it.get(shard)?.slot())).collect();
+        let beside = || standbys.iter().position(|&other| is_beside(other)).filter(|_| !is_beside(old));
+        if let Some(replaced) = standbys.iter().position(|&other| other == slot).or_else(beside) {
+            standbys[replaced] = old;
+            standbys.retain(|&slot| self.name_in(slot).is_some());
+            standbys.sort_by_key(|&slot| self.name_in(slot));
+            self.set_standbys(shard, standbys);
+        }
+    }
+
+    pub(crate) fn copies_in(&self, slot: GroupIndex) -> u32 {
+        self.seats.count(slot) + self.standbys.iter().map(|column| column.count(slot)).sum::<u32>()
+    }
+
+    /// The groups with their slots, in name order.
+    pub(crate) fn slots(&self) -> impl Iterator<Item = (&Name, GroupIndex, &Group)> {
+        self.roster.groups.iter().map(|(name, (slot, group))| (name, *slot, &**group))
+    }
+
+    pub(crate) fn shares_groups_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.roster, &other.roster)
     }
 
     pub(crate) fn set_pin(&mut self, shard: Shard, pinned: bool) -> Option<()> {
@@ -211,7 +325,7 @@ impl Config {
         self.roster.server_bytes
     }
 
-    fn name_in(&self, slot: GroupIndex) -> Option<&Name> {
+    pub(crate) fn name_in(&self, slot: GroupIndex) -> Option<&Name> {
         self.roster.names[slot].as_ref()
     }
 }
@@ -222,7 +336,8 @@ fn server_bytes(group: &Group) -> usize {
 
 impl PartialEq for Config {
     fn eq(&self, other: &Self) -> bool {
-        self.shard_count() == other.shard_count() && self.delta_to(other).is_empty()
+        let shape = |config: &Self| (!config.is_named()).then(|| config.shard_count());
+        shape(self) == shape(other) && self.delta_to(other).is_empty()
     }
 }
 
@@ -234,6 +349,8 @@ impl fmt::Debug for Config {
             .field("groups", &self.groups().collect::<BTreeMap<_, _>>())
             .field("shards", &self.targets().collect::<Vec<_>>())
             .field("pins", &self.pins().collect::<Vec<_>>())
+            .field("standbys", &self.packed_standbys())
+            .field("names", &self.names.iter().flat_map(|names| names.by_number.iter()).collect::<Vec<_>>())
             .finish()
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     limits::{MAX_SERVER_BYTES, MAX_SERVERS},
-    name::excerpt,
+    name::{Name, excerpt},
 };
 
 /// An owner of shards: where it can be reached, and how large a share it should get.
@@ -16,24 +16,36 @@ pub struct Group {
     pub servers: Vec<String>,
     /// The group's share is `shards × weight / total weight`. Weight 0 drains it.
     pub weight: u32,
+    /// A shard's copies are spread over zones. A group with none is a zone of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub zone: Option<Name>,
+    /// Its worker has gone, and its copies wait for it until the grace period ends. Only the controller sets this.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub away: bool,
 }
 
 impl Default for Group {
     fn default() -> Self {
-        Self { servers: Vec::new(), weight: 1 }
+        Self { servers: Vec::new(), weight: 1, zone: None, away: false }
     }
 }
 
 impl Group {
     /// A group of weight 1.
     pub fn new(servers: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { servers: servers.into_iter().map(Into::into).collect(), weight: 1 }
+        Self { servers: servers.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
     /// The same group with another weight.
     #[must_use]
     pub fn with_weight(self, weight: u32) -> Self {
         Self { weight, ..self }
+    }
+
+    /// The same group in a zone.
+    #[must_use]
+    pub fn in_zone(self, zone: Name) -> Self {
+        Self { zone: Some(zone), ..self }
     }
 
     /// What is wrong with a list of servers, if anything.

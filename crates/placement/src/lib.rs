@@ -7,20 +7,29 @@
 mod balance;
 mod change;
 mod config;
+mod copies;
 mod delta;
+mod diff;
 mod group;
 pub mod keys;
 pub mod limits;
+pub mod load;
 mod name;
+mod new_shards;
+mod pages;
 mod plan;
+mod revert;
 mod seats;
+mod shard_names;
+mod window;
 
 pub use change::{Change, Refusal};
 pub use config::Config;
-pub use delta::{Delta, Move};
+pub use delta::{Delta, Move, StandbyChange};
 pub use group::Group;
 pub use name::{InvalidName, Name, excerpt, some_of};
-pub use plan::{Plan, plan};
+pub use plan::{Plan, plan, plan_around};
+pub use window::{Decision, Window};
 
 /// A shard's number within its map, counted from 0.
 pub type Shard = u32;

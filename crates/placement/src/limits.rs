@@ -12,3 +12,7 @@ pub const MAX_SERVER_BYTES: usize = 512;
 pub const MAX_MAP_SERVER_BYTES: usize = 64 << 20;
 /// Characters in a name.
 pub const MAX_NAME_CHARS: usize = 128;
+/// Standbys of a shard.
+pub const MAX_STANDBYS: u32 = 4;
+/// Shards that one change adds or removes.
+pub const MAX_SHARDS_CHANGED: usize = 50_000;

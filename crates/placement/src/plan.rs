@@ -1,20 +1,20 @@
 //! Turns a config and a batch of changes into the next config.
 //!
-//! A batch runs in phases (revert, groups, shards, one rebalance), so its order does not matter. A batch whose
+//! A batch runs in phases (revert, groups, names, moves, one rebalance), so its order does not matter. A batch whose
 //! result would depend on its order is refused.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Shard,
-    balance::rebalance,
+    Shard, balance,
     change::{Change, Refusal},
     config::Config,
+    copies::{self, Scope},
     delta::Delta,
     group::Group,
-    limits::{MAX_GROUPS, MAX_MAP_SERVER_BYTES},
+    limits::{MAX_GROUPS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
     name::Name,
-    seats::ShardEntry,
+    new_shards, revert,
 };
 
 /// The result of a batch.
@@ -24,20 +24,51 @@ pub struct Plan {
     pub config: Config,
     /// How that differs from the config before it. Empty for a no-op.
     pub delta: Delta,
-    /// The groups that a Join found already there, or a Leave found absent.
+    /// The groups and shards that were to be added and were there already, or to be removed and were not there.
     pub ignored: Vec<Name>,
 }
 
 /// Plans a batch. The preview and the real change both call this.
 pub fn plan(current: &Config, changes: &[Change]) -> Result<Plan, Refusal> {
+    plan_around(current, changes, |_| false)
+}
+
+/// As [`plan`], but no new shard gets a number that `is_busy`.
+pub fn plan_around(
+    current: &Config,
+    changes: &[Change],
+    is_busy: impl Fn(Shard) -> bool,
+) -> Result<Plan, Refusal> {
     let batch = Batch::sort(changes)?;
-    let mut draft =
-        Draft { config: batch.base.unwrap_or(current).clone(), ignored: Vec::new(), uneven: batch.rebalance };
+    let mut draft = Draft {
+        config: batch.base.map_or_else(|| current.clone(), |old| revert::to(old, current)),
+        ignored: Vec::new(),
+        scope: batch.rebalance.then_some(Scope::Copies),
+        keep_primaries: batch.keep_primaries,
+    };
     draft.change_groups(&batch.groups)?;
-    for &shard in &batch.unpins {
-        draft.config.set_pin(shard, false).ok_or_else(|| draft.unknown(shard))?;
+    draft.mark_away(&batch.away)?;
+    if let Some(count) = batch.standbys.filter(|&count| count != draft.config.standby_count()) {
+        // Columns that are no longer wanted go after the rebalance, which chooses the copies to keep.
+        draft.config.set_standby_count(count.max(draft.config.standby_count()));
+        draft.scope = Some(Scope::Copies);
     }
-    draft.move_shards(&batch.moves)?;
+    let standbys = batch.standbys.unwrap_or(draft.config.standby_count());
+    let added = draft.change_names(&batch.names, is_busy)?;
+    for &shard in &batch.unpins {
+        draft.check_exists(shard)?;
+        draft.config.set_pin(shard, false);
+    }
+    let mut moves = batch.moves;
+    moves.extend(added.iter().filter_map(|&(shard, group)| Some((shard, (group?, false)))));
+    let unpinned = draft.move_shards(&moves)?;
+    if !added.is_empty() && draft.scope < Some(Scope::Copies) {
+        new_shards::place(&mut draft.config, &added.iter().map(|&(shard, _)| shard).collect::<Vec<_>>());
+    }
+    draft.rebalance(standbys);
+    for shard in unpinned {
+        draft.config.set_pin(shard, false);
+    }
     let Draft { config, mut ignored, .. } = draft;
     ignored.sort();
     Ok(Plan { delta: current.delta_to(&config), config, ignored })
@@ -51,6 +82,10 @@ struct Batch<'a> {
     unpins: BTreeSet<Shard>,
     moves: BTreeMap<Shard, (&'a Name, bool)>,
     rebalance: bool,
+    away: BTreeMap<&'a Name, bool>,
+    standbys: Option<u32>,
+    names: BTreeMap<&'a Name, &'a Change>,
+    keep_primaries: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -72,6 +107,28 @@ impl<'a> Batch<'a> {
                 Change::Rebalance => batch.rebalance = true,
                 Change::Revert(config) if batch.base.is_none() => batch.base = Some(config),
                 Change::Revert(_) => return Err(Refusal::RevertedTwice),
+                Change::Away(group, away) => {
+                    if batch.away.insert(group, *away).is_some_and(|earlier| earlier != *away) {
+                        return Err(Refusal::GroupChangedTwice(group.clone()));
+                    }
+                }
+                Change::Standbys(count) if *count > MAX_STANDBYS => {
+                    return Err(Refusal::TooManyStandbys(*count));
+                }
+                Change::Standbys(count) => {
+                    if batch.standbys.replace(*count).is_some_and(|earlier| earlier != *count) {
+                        return Err(Refusal::StandbysSetTwice);
+                    }
+                }
+                Change::AddShard { name, .. } | Change::RemoveShard(name) => {
+                    if batch.names.insert(name, change).is_some_and(|earlier| earlier != change) {
+                        return Err(Refusal::NameChangedTwice(name.clone()));
+                    }
+                    if batch.names.len() > MAX_SHARDS_CHANGED {
+                        return Err(Refusal::TooManyNames);
+                    }
+                }
+                Change::KeepPrimaries => batch.keep_primaries = true,
             }
         }
         match batch.unpins.iter().find(|shard| batch.moves.get(shard).is_some_and(|&(_, pin)| pin)) {
@@ -85,38 +142,46 @@ impl<'a> Batch<'a> {
 struct Draft {
     config: Config,
     ignored: Vec<Name>,
-    /// Whether the batch calls for a rebalance.
-    uneven: bool,
+    /// How much of a rebalance the batch calls for.
+    scope: Option<Scope>,
+    keep_primaries: bool,
 }
 
 impl Draft {
     fn change_groups(&mut self, changes: &BTreeMap<&Name, &Change>) -> Result<(), Refusal> {
         let mut leaving = Vec::new();
         let mut drained = None;
+        let mut uneven = false;
         for (&name, change) in changes {
             match (change, self.config.group(name)) {
                 (Change::Join(_, group), None) => {
                     self.put(name, group.clone())?;
-                    self.uneven = true;
+                    uneven = true;
+                }
+                (Change::Join(_, group), Some(old)) if old.zone != group.zone => {
+                    return Err(Refusal::JoinedInAnotherZone(name.clone()));
                 }
                 (Change::Join(_, group), Some(old)) if !old.is_like(group) => {
                     return Err(Refusal::JoinedOtherwise(name.clone()));
                 }
                 (Change::Leave(_), Some(_)) => leaving.push(name),
-                (Change::Update { servers, weight, .. }, Some(old)) => {
+                (Change::Update { servers, weight, zone, .. }, Some(old)) => {
                     let servers = servers.as_ref().unwrap_or(&old.servers).clone();
                     let weight = weight.unwrap_or(old.weight);
-                    self.uneven |= weight != old.weight;
+                    let zone = zone.as_ref().unwrap_or(&old.zone).clone();
+                    uneven |= weight != old.weight || (zone != old.zone && self.config.standby_count() > 0);
                     if weight == 0 && old.weight > 0 {
                         drained = Some(name);
                     }
-                    self.put(name, Group { servers, weight })?;
+                    self.put(name, Group { servers, weight, zone, away: old.away })?;
                 }
                 (Change::Update { .. }, None) => return Err(Refusal::UnknownGroup(name.clone())),
                 _ => self.ignored.push(name.clone()),
             }
         }
-        self.uneven |= !leaving.is_empty();
+        if uneven || !leaving.is_empty() {
+            self.scope = Some(Scope::Copies);
+        }
         leaving.into_iter().for_each(|name| self.config.remove_group(name));
 
         match drained {
@@ -136,31 +201,81 @@ impl Draft {
         Ok(())
     }
 
-    /// Applies the moves and then the rebalance, which treats them as pins so as not to undo them.
-    fn move_shards(&mut self, moves: &BTreeMap<Shard, (&Name, bool)>) -> Result<(), Refusal> {
-        let has_weight = |config: &Config, name: &Name| config.group(name).is_some_and(|g| g.weight > 0);
-        let mut seats = Vec::with_capacity(moves.len());
-        for (&shard, &(group, pin)) in moves {
-            let old = self.config.seats.get(shard).ok_or_else(|| self.unknown(shard))?;
-            let slot = self.config.slot_of(group).ok_or_else(|| Refusal::UnknownGroup(group.clone()))?;
-            let pin_stands = self.config.target(shard).is_some_and(|old| has_weight(&self.config, old));
-            let pinned = pin || (old.pinned() && pin_stands);
-            if pinned && !has_weight(&self.config, group) {
-                return Err(Refusal::PinsToDrainedGroup { shard, group: group.clone() });
+    fn mark_away(&mut self, changes: &BTreeMap<&Name, bool>) -> Result<(), Refusal> {
+        for (&name, &away) in changes {
+            let old = self.config.group(name).ok_or_else(|| Refusal::UnknownGroup(name.clone()))?;
+            if old.away != away {
+                self.config.put_group(name.clone(), Group { away, ..old.clone() });
+                self.scope = self.scope.max(Some(if away { Scope::Failover } else { Scope::Copies }));
             }
-            self.config.seats.set(shard, ShardEntry::new(slot, true));
-            seats.push((shard, pinned));
-        }
-        if self.uneven {
-            rebalance(&mut self.config);
-        }
-        for (shard, _) in seats.into_iter().filter(|&(_, pinned)| !pinned) {
-            self.config.set_pin(shard, false);
         }
         Ok(())
     }
 
-    fn unknown(&self, shard: Shard) -> Refusal {
-        Refusal::UnknownShard { shard, shards: self.config.shard_count() }
+    /// Gives the new shards, which have no group yet, each with the group that was asked for.
+    fn change_names<'a>(
+        &mut self,
+        changes: &BTreeMap<&Name, &'a Change>,
+        is_busy: impl Fn(Shard) -> bool,
+    ) -> Result<Vec<(Shard, Option<&'a Name>)>, Refusal> {
+        let mut added = Vec::new();
+        if changes.is_empty() {
+            return Ok(added);
+        }
+        let before = self.config.names.clone().ok_or(Refusal::NotNamed)?;
+        let mut numbers =
+            before.unused_numbers().take_while(|&it| it < MAX_SHARDS).filter(|&it| !is_busy(it));
+        for (&name, change) in changes {
+            match (change, before.number(name)) {
+                (Change::AddShard { group, .. }, None) => {
+                    let shard = numbers.next().ok_or(Refusal::TooManyShards)?;
+                    self.config.add_shard(shard, name.clone());
+                    added.push((shard, group.as_ref()));
+                }
+                (Change::RemoveShard(_), Some(shard)) => self.config.remove_shard(shard),
+                _ => self.ignored.push(name.clone()),
+            }
+        }
+        Ok(added)
+    }
+
+    /// Applies the moves as pins, so that the rebalance does not undo them. Gives those that are not to stay pinned.
+    fn move_shards(&mut self, moves: &BTreeMap<Shard, (&Name, bool)>) -> Result<Vec<Shard>, Refusal> {
+        let has_weight = |config: &Config, name: &Name| config.group(name).is_some_and(|g| g.weight > 0);
+        let mut unpinned = Vec::new();
+        for (&shard, &(group, pin)) in moves {
+            self.check_exists(shard)?;
+            let slot = self.config.slot_of(group).ok_or_else(|| Refusal::UnknownGroup(group.clone()))?;
+            let pin_stands = self.config.target(shard).is_some_and(|old| has_weight(&self.config, old));
+            let pinned = pin || (self.config.is_pinned(shard) && pin_stands);
+            if pinned && !has_weight(&self.config, group) {
+                return Err(Refusal::PinsToDrainedGroup { shard, group: group.clone() });
+            }
+            if self.config.group(group).is_some_and(|group| group.away) {
+                return Err(Refusal::GroupIsAway(group.clone()));
+            }
+            self.config.set_primary(shard, slot, true);
+            unpinned.extend((!pinned).then_some(shard));
+        }
+        Ok(unpinned)
+    }
+
+    fn rebalance(&mut self, standbys: u32) {
+        match self.scope {
+            Some(scope) if self.config.standby_count() > 0 => {
+                copies::rebalance(&mut self.config, standbys, scope, self.keep_primaries);
+                self.config.set_standby_count(standbys);
+            }
+            Some(Scope::Copies) => balance::rebalance(&mut self.config, self.keep_primaries),
+            _ => {}
+        }
+    }
+
+    fn check_exists(&self, shard: Shard) -> Result<(), Refusal> {
+        match self.config.has_shard(shard) {
+            true => Ok(()),
+            false if self.config.is_named() => Err(Refusal::UnusedNumber(shard)),
+            false => Err(Refusal::UnknownShard { shard, shards: self.config.shard_count() }),
+        }
     }
 }

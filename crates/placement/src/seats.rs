@@ -1,13 +1,8 @@
-//! The shard table of a config: a 32-bit entry for each shard, in copy-on-write pages.
-//!
-//! A clone copies one pointer for each page, a write copies one page, and comparing two versions skips the pages that
-//! they still share. That is what makes a Move cheap on the largest map.
+//! One column of a config's shard table: a group for each shard, in 32 bits, and how many shards each group has.
 
-use std::sync::Arc;
+use std::{ops::Deref, sync::Arc};
 
-use crate::Shard;
-
-const PAGE_SHARDS: usize = 4096;
+use crate::{Shard, pages::Pages};
 
 /// A group's index in its config's list of groups. Slots are private to this crate, and are reused.
 pub(crate) type GroupIndex = usize;
@@ -20,13 +15,17 @@ pub(crate) struct ShardEntry(u32);
 
 impl ShardEntry {
     const PIN: u32 = 1 << 31;
+    /// A shard with no group.
+    pub const EMPTY: Self = Self(0);
+    /// A number that a named map is not using.
+    pub const UNUSED: Self = Self(1 << 30);
 
     pub fn new(slot: GroupIndex, pinned: bool) -> Self {
         Self(slot as u32 | if pinned { Self::PIN } else { 0 })
     }
 
     pub fn slot(self) -> GroupIndex {
-        (self.0 & !Self::PIN) as GroupIndex
+        (self.0 & !(Self::PIN | Self::UNUSED.0)) as GroupIndex
     }
 
     pub fn pinned(self) -> bool {
@@ -36,49 +35,45 @@ impl ShardEntry {
 
 #[derive(Clone)]
 pub(crate) struct Seats {
-    pages: Vec<Arc<[ShardEntry]>>,
-    len: u32,
+    entries: Pages<ShardEntry>,
+    /// Indexed by slot.
+    counts: Arc<Vec<u32>>,
 }
 
 impl Seats {
     pub fn empty(len: u32) -> Self {
-        let empty = ShardEntry::new(NOBODY, false);
-        let full: Arc<[ShardEntry]> = vec![empty; PAGE_SHARDS.min(len as usize)].into();
-        let mut pages = vec![full; len as usize / PAGE_SHARDS];
-        let rest = len as usize % PAGE_SHARDS;
-        pages.extend((rest > 0).then(|| vec![empty; rest].into()));
-        Self { pages, len }
-    }
-
-    pub fn len(&self) -> u32 {
-        self.len
+        Self { entries: Pages::filled(len, ShardEntry::EMPTY), counts: Arc::new(vec![len]) }
     }
 
     pub fn get(&self, shard: Shard) -> Option<ShardEntry> {
-        self.pages.get(shard as usize / PAGE_SHARDS)?.get(shard as usize % PAGE_SHARDS).copied()
+        self.entries.get(shard).copied()
     }
 
     /// Copies a shared page even if the seat is unchanged. The slot may now belong to another group, and a comparison
     /// would miss that move if it skipped the page.
     pub fn set(&mut self, shard: Shard, seat: ShardEntry) {
-        Arc::make_mut(&mut self.pages[shard as usize / PAGE_SHARDS])[shard as usize % PAGE_SHARDS] = seat;
+        let old = self.entries.replace(shard, seat);
+        let counts = Arc::make_mut(&mut self.counts);
+        counts.resize(counts.len().max(seat.slot() + 1), 0);
+        counts[old.slot()] -= 1;
+        counts[seat.slot()] += 1;
     }
 
-    /// Each page, with the number of its first shard.
-    pub fn pages(&self) -> impl DoubleEndedIterator<Item = (Shard, &[ShardEntry])> {
-        self.pages.iter().enumerate().map(|(page, seats)| ((page * PAGE_SHARDS) as Shard, &seats[..]))
+    /// Adds a seat with no group.
+    pub fn grow(&mut self, seat: ShardEntry) {
+        self.entries.push(seat);
+        Arc::make_mut(&mut self.counts)[NOBODY] += 1;
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = ShardEntry> {
-        self.pages.iter().flat_map(|page| page.iter().copied())
+    pub fn count(&self, slot: GroupIndex) -> u32 {
+        self.counts.get(slot).copied().unwrap_or(0)
     }
+}
 
-    /// The pages that two tables of one length do not share.
-    pub fn unshared<'a>(
-        &'a self,
-        other: &'a Self,
-    ) -> impl Iterator<Item = (Shard, &'a [ShardEntry], &'a [ShardEntry])> {
-        let pairs = self.pages().zip(other.pages());
-        pairs.filter(|((_, a), (_, b))| !std::ptr::eq(*a, *b)).map(|((first, a), (_, b))| (first, a, b))
+impl Deref for Seats {
+    type Target = Pages<ShardEntry>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.entries
     }
 }

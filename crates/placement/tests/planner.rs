@@ -18,7 +18,7 @@ fn leave(group: &str) -> Change {
 }
 
 fn weigh(group: &str, weight: u32) -> Change {
-    Change::Update { group: name(group), servers: None, weight: Some(weight) }
+    Change::Update { group: name(group), servers: None, weight: Some(weight), zone: None }
 }
 
 fn put(shard: u32, group: &str, pin: bool) -> Change {

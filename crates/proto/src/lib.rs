@@ -9,10 +9,10 @@ mod rpc;
 mod wire;
 
 pub use error::{Code, Error};
-pub use pack::{Packer, pack_config, unpack_config};
+pub use pack::{Packer, pack_config, pack_names, unpack_config};
 pub use rpc::{
-    BACKUP_PATH, CallError, Connection, DEFAULT_MAP, MAX_FAILING, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc,
-    headers, map_name,
+    BACKUP_PATH, CallError, Connection, DEFAULT_MAP, FEATURE_FOLLOW, FEATURE_NAMES, MAX_FAILING, MAX_ORDERS,
+    MAX_REQUEST_BYTES, Rpc, headers, map_name,
 };
 pub use wire::FromWire;
 

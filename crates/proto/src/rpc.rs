@@ -19,6 +19,9 @@ pub const MAX_REQUEST_BYTES: usize = 64 << 20;
 pub const MAX_ORDERS: usize = 10_000;
 /// The most failing shards in a renewal or a status.
 pub const MAX_FAILING: usize = 1000;
+/// What a worker may say of itself when it attaches.
+pub const FEATURE_FOLLOW: &str = "follow";
+pub const FEATURE_NAMES: &str = "names";
 /// The map that a new controller has.
 pub const DEFAULT_MAP: &str = "default";
 pub const BACKUP_PATH: &str = "/shardwright.v1.Controller/Backup";
@@ -77,6 +80,8 @@ rpcs! {
     "Ack": AckRequest => Acked, writes: true, id: request;
     "Abandon": AbandonRequest => Abandoned, writes: true, id: request;
     "Retry": RetryRequest => Retried, writes: true, id: request;
+    "GetPermit": PermitRequest => Permit, writes: true, id: request;
+    "ReportLoads": LoadsRequest => LoadsTaken, writes: false;
     "Detach": DetachRequest => Standing, writes: true;
     "ChangeMembers": MembersRequest => Cluster, writes: true;
     "FinishUpgrade": FinishUpgradeRequest => Upgrade, writes: true;

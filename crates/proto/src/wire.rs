@@ -53,6 +53,12 @@ impl<W, T: FromWire<W>> FromWire<BTreeMap<String, W>> for BTreeMap<Name, T> {
     }
 }
 
+impl FromWire<BTreeMap<u32, String>> for BTreeMap<u32, Name> {
+    fn from_wire(wire: BTreeMap<u32, String>) -> Result<Self, Error> {
+        wire.into_iter().map(|(shard, name)| Ok((shard, Name::from_wire(name)?))).collect()
+    }
+}
+
 impl FromWire<v1::Servers> for Vec<String> {
     fn from_wire(wire: v1::Servers) -> Result<Self, Error> {
         Ok(wire.servers)
@@ -61,21 +67,31 @@ impl FromWire<v1::Servers> for Vec<String> {
 
 impl FromWire<v1::Group> for Group {
     fn from_wire(wire: v1::Group) -> Result<Self, Error> {
-        Ok(Self::new(wire.servers).with_weight(wire.weight.unwrap_or(1)))
+        let mut group = Self::new(wire.servers).with_weight(wire.weight.unwrap_or(1));
+        (group.zone, group.away) = (FromWire::from_wire(wire.zone)?, wire.away);
+        Ok(group)
     }
 }
 
 impl From<&Group> for v1::Group {
     fn from(group: &Group) -> Self {
-        Self { servers: group.servers.clone(), weight: Some(group.weight) }
+        let zone = group.zone.as_deref().unwrap_or_default().to_owned();
+        Self { servers: group.servers.clone(), weight: Some(group.weight), zone, away: group.away }
     }
+}
+
+/// Whether JSON leaves a field out. A map that uses no later feature reads as it did in release 0.1.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// Declares a public struct that has a generated message's fields, or some of them, in better types.
 macro_rules! mirror {
     ($(
         $(#[$meta:meta])*
-        pub struct $name:ident from $wire:ty { $($(#[$field_meta:meta])* $field:ident: $kind:ty,)* }
+        pub struct $name:ident from $wire:ty {
+            $($(#[$field_meta:meta])* $field:ident: $kind:ty,)*
+        }
     )*) => {$(
         #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, utoipa::ToSchema)]
         $(#[$meta])*

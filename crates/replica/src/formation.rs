@@ -13,7 +13,10 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{NodeId, core::Core, error::Fault, level::Level, pb, raft::codec::peers, settings::Origin};
+use crate::{
+    NodeId, core::Core, error::Fault, identity::founding_level, level::Level, pb, raft::codec::peers,
+    settings::Origin,
+};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_WARNING: Duration = Duration::from_secs(1);
@@ -55,10 +58,6 @@ fn cluster_id(founders: &[pb::Member]) -> u64 {
         hash.update(&founding_level(founders).number().to_be_bytes());
     }
     hash.digest().max(1)
-}
-
-pub(crate) fn founding_level(founders: &[pb::Member]) -> Level {
-    Level::new(founders.first().map_or(0, |founder| founder.founding_level))
 }
 
 /// Gives the founders, or `None` if this node is to wait until it is added.

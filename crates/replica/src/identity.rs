@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::Host;
 
-use crate::{NodeId, disk::Disk, error::Fault, pb, rows::decode, settings::Settings};
+use crate::{NodeId, disk::Disk, error::Fault, level::Level, pb, rows::decode, settings::Settings};
 
 pub(crate) struct Identity {
     pub node: NodeId,
@@ -57,4 +57,8 @@ impl Identity {
         }
         Ok(())
     }
+}
+
+pub(crate) fn founding_level(founders: &[pb::Member]) -> Level {
+    Level::new(founders.first().map_or(0, |founder| founder.founding_level))
 }

@@ -5,7 +5,23 @@ use std::{iter, ops::Range};
 use bytes::Bytes;
 use imbl::OrdMap;
 
-use crate::rows::Direction;
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+impl Direction {
+    pub(crate) fn order<'a, T>(
+        self,
+        items: impl DoubleEndedIterator<Item = T> + 'a,
+    ) -> Box<dyn Iterator<Item = T> + 'a> {
+        match self {
+            Self::Forward => Box::new(items),
+            Self::Backward => Box::new(items.rev()),
+        }
+    }
+}
 
 /// Each range's end by its start. Ranges that touch are joined. A clone is a cheap, independent copy.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -4,6 +4,7 @@ use std::{cmp::Ordering, collections::BTreeMap, io, iter, sync::Arc};
 
 use bytes::Bytes;
 
+pub use crate::ranges::Direction;
 use crate::{pb, ranges::Ranges};
 
 /// A key and its value.
@@ -20,24 +21,6 @@ pub struct Changes {
     pub rows: BTreeMap<Bytes, Option<Bytes>>,
     /// Every row in these ranges is deleted, even one that `rows` writes.
     pub dropped: Ranges,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Forward,
-    Backward,
-}
-
-impl Direction {
-    pub(crate) fn order<'a, T>(
-        self,
-        items: impl DoubleEndedIterator<Item = T> + 'a,
-    ) -> Box<dyn Iterator<Item = T> + 'a> {
-        match self {
-            Self::Forward => Box::new(items),
-            Self::Backward => Box::new(items.rev()),
-        }
-    }
 }
 
 /// Read access to rows. Keys are 1 to 65,535 bytes long. A machine's keys start with a byte from 1 to 254.

@@ -11,11 +11,13 @@ mod network;
 mod ownership;
 mod panics;
 mod process;
+mod service;
 pub mod storm;
 mod workers;
 mod world;
 
 pub use cluster::{Cluster, Hardware, Machine};
 pub use process::Process;
-pub use workers::{Service, Workers};
+pub use service::Service;
+pub use workers::Workers;
 pub use world::{Faults, World, simulate};

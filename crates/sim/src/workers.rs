@@ -3,55 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use shardwright_client::{BoxError, Map, MapSettings, Mode, NewMap, Order, Shards, Step, Worker};
+use shardwright_client::{Map, MapSettings, Mode, NewMap, Worker};
 use shardwright_host::Task;
 use shardwright_testkit::{eventually, guarantee};
 use tokio::time::sleep;
 
-use crate::{cluster::Cluster, process::Process};
+use crate::{cluster::Cluster, process::Process, service::Service};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(2);
-
-/// A service whose callbacks only sleep briefly, unless a test makes them hang or fail.
-#[derive(Clone, Default)]
-pub struct Service {
-    /// Every order that any worker has begun.
-    pub begun: Arc<Mutex<Vec<Order>>>,
-    /// While this is set, that group's callback for that step hangs.
-    pub stall: Arc<Mutex<Option<(String, Step)>>>,
-    /// While this is set, that group's callback for that step fails.
-    pub fail: Arc<Mutex<Option<(String, Step)>>>,
-}
-
-impl Service {
-    async fn step(&self, order: &Order) -> Result<(), BoxError> {
-        self.begun.lock().push(order.clone());
-        let this = Some((order.group.to_string(), order.step));
-        sleep(Duration::from_millis(5)).await;
-        while *self.stall.lock() == this {
-            sleep(Duration::from_millis(5)).await;
-        }
-        if *self.fail.lock() == this { Err("the disk is on fire".into()) } else { Ok(()) }
-    }
-}
-
-impl Shards for Service {
-    async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
-        self.step(order).await
-    }
-
-    async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
-        self.step(order).await
-    }
-
-    async fn release(&self, order: &Order) -> Result<(), BoxError> {
-        self.step(order).await
-    }
-
-    async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
-        self.step(order).await
-    }
-}
 
 type Started = Arc<Mutex<Vec<(Arc<Process>, Worker)>>>;
 
@@ -69,16 +28,30 @@ impl Workers {
 
     /// Creates the map `jobs`.
     pub async fn new(cluster: &Cluster, shards: u32, mode: Mode, settings: MapSettings) -> Self {
-        cluster
-            .client
-            .create_map(NewMap::new("jobs", shards, mode).settings(settings.lease(Self::LEASE)))
-            .await
-            .unwrap();
+        Self::of(cluster, NewMap::new("jobs", shards, mode), shards, settings).await
+    }
+
+    /// The same, as a named map. Its first `numbers` numbers are watched.
+    pub async fn named(cluster: &Cluster, numbers: u32, mode: Mode, settings: MapSettings) -> Self {
+        Self::of(cluster, NewMap::named("jobs", mode), numbers, settings).await
+    }
+
+    /// Workers that start from now on follow, and take this long to catch up. Each has the first letter of its name as
+    /// its zone.
+    pub fn following(mut self, catch_up: Duration) -> Self {
+        self.service.catch_up = Some(catch_up);
+        self
+    }
+
+    async fn of(cluster: &Cluster, map: NewMap, shards: u32, settings: MapSettings) -> Self {
+        let info = cluster.client.create_map(map.settings(settings.lease(Self::LEASE))).await.unwrap();
+        let mut service = Service::default();
+        service.checks_copies = info.mode == Mode::Leased;
         let started = Started::default();
         let watch = Task::new(tokio::spawn(watch(started.clone(), shards)));
         Self {
             map: cluster.client.map("jobs"),
-            service: Service::default(),
+            service,
             cluster: cluster.clone(),
             started,
             shards,
@@ -94,9 +67,12 @@ impl Workers {
     pub async fn start_at(&self, group: &str, server: &str) -> (Arc<Process>, Worker) {
         let process = Process::new(&self.cluster.world, group);
         let map = self.cluster.client_in(&process).map("jobs");
-        let builder = || Worker::builder(map.clone(), group).servers([server]).identity(group);
-        let worker =
-            eventually("a worker starts", async || builder().start(self.service.clone()).await.ok()).await;
+        let zone = if self.service.catch_up.is_some() { &group[..1] } else { "" };
+        let builder = || Worker::builder(map.clone(), group).servers([server]).identity(group).zone(zone);
+        let worker = eventually("a worker starts", async || {
+            builder().start(self.service.started_as(group)).await.ok()
+        })
+        .await;
         self.started.lock().push((process.clone(), worker.clone()));
         (process, worker)
     }
@@ -111,7 +87,8 @@ impl Workers {
         eventually("the workers have settled", async || {
             let config = self.map.query().await.ok()?;
             let status = self.map.status().await.ok()?;
-            let admitted = self.admitting().into_iter().map(|it| it.map(|(group, _)| group));
+            let admitted =
+                self.admitting().into_iter().take(config.shards.len()).map(|it| it.map(|(group, _)| group));
             let agree = admitted.eq(config.shards.iter().map(|target| target.as_deref().map(str::to_owned)));
             (status.settled
                 && agree

@@ -1,6 +1,11 @@
 //! What the parts of a store node share.
 
-use std::{io, pin::pin, sync::Arc, time::Duration};
+use std::{
+    io,
+    pin::pin,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use parking_lot::{Mutex, RwLock};
 use shardwright_host::{Host, Secret};
@@ -66,6 +71,8 @@ pub(crate) struct StoreNode {
     pub published: Arc<Published>,
     pub settings: StoreSettings,
     pub standing: RwLock<Standing>,
+    /// How many commands this node has run, by slot.
+    pub commands_run: Box<[AtomicU64]>,
     /// The group's latest report, while this node leads.
     pub report: watch::Sender<Option<pb::Report>>,
     /// Cancelled when the node is about to stop.

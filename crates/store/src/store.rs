@@ -76,6 +76,7 @@ impl Store {
         let report = watch::Sender::new(None);
         let closing = CancellationToken::new();
         let node = Arc::new(StoreNode {
+            commands_run: (0..shardwright_placement::keys::SLOTS).map(|_| Default::default()).collect(),
             host: host.clone(),
             replica,
             published,

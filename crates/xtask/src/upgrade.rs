@@ -132,6 +132,9 @@ impl Rollout {
             "reset-clock --group g1",
             "retry 0 --map jobs",
             "map update jobs --keep-serving false",
+            "map update jobs --standbys 0 --balance count",
+            "map create tenants --named --standbys 1",
+            "join zoned=z:1 --zone east --dry-run",
         ] {
             match is_finished {
                 true => drop(self.run(Binary::New, words).await),

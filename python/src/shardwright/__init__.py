@@ -17,7 +17,9 @@ from ._model import (
     Move,
     Order,
     Outcome,
+    Permit,
     Route,
+    Standby,
     Status,
 )
 from ._router import Router
@@ -38,9 +40,11 @@ __all__ = [
     "NotServing",
     "Order",
     "Outcome",
+    "Permit",
     "Route",
     "Router",
     "Service",
+    "Standby",
     "Status",
     "Watch",
     "Worker",

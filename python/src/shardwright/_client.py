@@ -15,6 +15,7 @@ from ._model import (
     GroupStatus,
     MapInfo,
     Outcome,
+    Permit,
     Route,
     Status,
     parse,
@@ -52,11 +53,14 @@ class Client:
         self,
         /,
         name: str,
-        shards: int,
+        shards: int = 0,
         mode: Literal["table", "leased", "durable"] = "table",
-        **settings: int,
+        **settings: int | str,
     ) -> MapInfo:
-        """Creates a map. `settings` are those of `MapInfo`, such as `lease_ms`."""
+        """Creates a map. `settings` are those of `MapInfo`, such as `lease_ms`.
+
+        With `named=True` it starts with no shards: see `Map.add_shards`.
+        """
         body = {"name": name, "shards": shards, "mode": mode, **settings}
         reply = self._transport.call("POST", "maps", body, exactly_once=True)
         return parse(MapInfo, reply)
@@ -95,10 +99,11 @@ class Map:
         self, /, groups: Mapping[str, Group | Sequence[str]], **options: int | str
     ) -> Outcome:
         """Adds groups, each a `Group` or a list of servers, and rebalances once."""
-        body = {}
+        body: dict[str, dict[str, Any]] = {}
         for name, it in groups.items():
             group = it if isinstance(it, Group) else Group(it)
             body[name] = {"servers": _listed(group.servers), "weight": group.weight}
+            body[name] |= {"zone": group.zone} if group.zone else {}
         return self.apply([{"join": {"groups": body}}], **options)
 
     def leave(self, /, groups: str | Iterable[str], **options: int | str) -> Outcome:
@@ -106,9 +111,15 @@ class Map:
         return self.apply([{"leave": {"groups": _listed(groups)}}], **options)
 
     def move(
-        self, /, shard: int, group: str, *, pin: bool = False, **options: int | str
+        self,
+        /,
+        shard: int | str,
+        group: str,
+        *,
+        pin: bool = False,
+        **options: int | str,
     ) -> Outcome:
-        """Reassigns one shard. With `pin`, later rebalancing leaves it there."""
+        """Reassigns a shard, by number or name. With `pin`, it stays there."""
         change = {"shard": shard, "group": group, "pin": pin}
         return self.apply([{"move": change}], **options)
 
@@ -119,12 +130,33 @@ class Map:
         *,
         weight: int | None = None,
         servers: Sequence[str] | None = None,
+        zone: str | None = None,
         **options: int | str,
     ) -> Outcome:
-        """Changes a group's weight or servers. Weight 0 drains it."""
+        """Changes a group's weight, servers or zone. Weight 0 drains it."""
         listed = None if servers is None else _listed(servers)
         change = {"group": group, "weight": weight, "servers": listed}
+        change |= {} if zone is None else {"zone": zone}
         return self.apply([{"update": change}], **options)
+
+    def add_shards(
+        self,
+        /,
+        names: str | Iterable[str],
+        *,
+        group: str | None = None,
+        **options: int | str,
+    ) -> Outcome:
+        """Adds shards to a named map: on `group`, or wherever there is most room."""
+        return self.apply(
+            [{"shards": {"add": _listed(names), "group": group}}], **options
+        )
+
+    def remove_shards(
+        self, /, names: str | Iterable[str], **options: int | str
+    ) -> Outcome:
+        """Removes shards from a named map. A durable one needs `accept_data_loss=True`."""
+        return self.apply([{"shards": {"remove": _listed(names)}}], **options)
 
     def rebalance(self, /, **options: int | str) -> Outcome:
         """Evens out the map."""
@@ -151,7 +183,7 @@ class Map:
         """The map's size, mode and settings."""
         return parse(MapInfo, self._read(""))
 
-    def configure(self, /, **settings: int) -> MapInfo:
+    def configure(self, /, **settings: int | str) -> MapInfo:
         """Changes settings, such as `lease_ms` or `paused`."""
         return parse(MapInfo, self._write("PATCH", "", settings))
 
@@ -182,9 +214,31 @@ class Map:
                 raise TimeoutError(f"map {self.name} has not settled. {problem}")
             time.sleep(0.05)
 
-    def retry(self, shard: int) -> bool:
+    def retry(self, shard: int | str) -> bool:
         """Forgets a shard's failures. Tells whether it was parked until now."""
         return bool(self._write("POST", "/retry", {"shard": shard})["was_parked"])
+
+    def permit(self, group: str, *, timeout: float = 600.0) -> Permit:
+        """Asks whether `group` may restart now, and still leave each shard a ready copy.
+
+        The permit ends when the group is ready again, or after `timeout` seconds.
+        """
+        return self._permit(group, {"timeout_ms": max(round(timeout * 1000), 1)})
+
+    def cancel_permit(self, group: str) -> None:
+        """Gives back the permit of a group that is not going to restart after all."""
+        self._permit(group, {"cancel": True})
+
+    def _permit(self, group: str, body: object) -> Permit:
+        route = f"/groups/{quote(group, safe='')}/permit"
+        return parse(Permit, self._write("POST", route, body))
+
+    def report_loads(self, loads: Mapping[int, int] | Mapping[str, int]) -> list[str]:
+        """Reports a rate for each shard, by number or name. Gives those that are unknown."""
+        reply = self._transport.call(
+            "POST", f"{self._path}/loads", {"loads": dict(loads)}
+        )
+        return list(reply["ignored"])
 
     def locate(self, key: str) -> Route:
         """Asks where a key is served. A `Router` knows without asking."""

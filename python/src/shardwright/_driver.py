@@ -16,7 +16,7 @@ from ._model import Order
 
 _log = logging.getLogger("shardwright")
 _DRAIN_POLL_SECONDS = 0.002
-# Prepares may take hours, so they have as many again of their own.
+# Prepares and follows may take hours, so they have as many again of their own.
 _MAX_CALLS = 64
 
 
@@ -32,6 +32,10 @@ class Driver:
     ) -> None:
         self.gates: dict[int, Gate] = {}
         """The open ones. Any thread may read this."""
+        self.named: dict[str, Gate] = {}
+        """The same, by name, in a named map."""
+        self.followed: dict[int, Order] = {}
+        """The order of each shard that the service may be following."""
         self.held: dict[int, Order] = {}
         """The acquire order of each shard that the service may be working on."""
         self.failing: dict[int, tuple[str, int]] = {}
@@ -46,7 +50,14 @@ class Driver:
 
     async def perform(self, order: Order) -> None:
         """Raises `StepFailed`."""
-        if order.step == "acquire":
+        if followed := self.followed.get(order.shard):
+            await self.call("unfollow", followed)
+            del self.followed[order.shard]
+            self.failing.pop(order.shard, None)
+        if order.step == "follow":
+            self.followed[order.shard] = order
+            await self.call("follow", order)
+        elif order.step == "acquire":
             if self.held.get(order.shard) != order:
                 self.failing.pop(order.shard, None)
             self.held[order.shard] = order
@@ -65,24 +76,37 @@ class Driver:
         else:
             raise StepFailed("this worker is too old to know the step; upgrade it")
 
+    def epoch_of(self, shard: int) -> int:
+        """The epoch at which the shard is held or followed, or else 0."""
+        order = self.held.get(shard) or self.followed.get(shard)
+        return order.epoch if order else 0
+
     def resume(self, order: Order) -> None:
         """Opens the gate of a shard that the service is ready to serve."""
         self._close(order.shard)
         self.held[order.shard] = order
-        self.gates[order.shard] = Gate(order.epoch, self.lease)
+        gate = self.gates[order.shard] = Gate(order.shard, order.epoch, self.lease)
+        if order.name:
+            self.named[order.name] = gate
 
     async def release_all(self) -> bool:
         """Ends an incarnation. Tells whether the service certainly serves nothing."""
         self.lease.valid_until = 0
         self.lease = Lease()
-        held, self.held = self.held, {}
-        self.failing.clear()
-        for shard in held:
+        for shard in self.held:
             self._close(shard)
+        held, self.held = self.held, {}
+        followed, self.followed = self.followed, {}
+        self.failing.clear()
+
+        async def unfollow(order: Order) -> bool:
+            with suppress(StepFailed):
+                await self.call("unfollow", order)
+            return True
 
         async def release(order: Order) -> bool:
             last = Order(order.group, order.shard, order.epoch, "release")
-            last = replace(last, held_epoch=order.epoch)
+            last = replace(last, held_epoch=order.epoch, name=order.name)
             has_succeeded = True
             for step in (self._drain(order.shard), self.call("release", last)):
                 try:
@@ -92,14 +116,15 @@ class Driver:
                     has_succeeded = False
             return has_succeeded
 
-        return all(await asyncio.gather(*map(release, held.values())))
+        steps = (*map(release, held.values()), *map(unfollow, followed.values()))
+        return all(await asyncio.gather(*steps))
 
     async def call(self, name: str, order: Order | None = None) -> Any:
         """Runs a callback, if the service has it. Calls for one shard never overlap."""
         if not self._callbacks.has(name):
             return None
         key = name if order is None else order.shard
-        is_prepare = name == "prepare"
+        is_prepare = name in ("prepare", "follow")
         limit = self._prepare_timeout if is_prepare else self._step_timeout
         # One that has timed out, or was cancelled, may not have ended yet.
         if (earlier := self._running.get(key)) and not await _ends(earlier, limit):
@@ -132,6 +157,9 @@ class Driver:
     def _close(self, shard: int) -> None:
         if gate := self.gates.pop(shard, None):
             gate.is_open = False
+            name = self.held[shard].name or ""
+            if self.named.get(name) is gate:
+                del self.named[name]
             self._closed.setdefault(shard, []).append(gate)
 
     async def _drain(self, shard: int) -> None:

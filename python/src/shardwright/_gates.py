@@ -29,12 +29,15 @@ class Lease:
 
 
 class Gate:
-    __slots__ = ("epoch", "guards", "is_open", "lease")
+    __slots__ = ("epoch", "guards", "is_open", "lease", "requests", "shard")
 
-    def __init__(self, epoch: int, lease: Lease) -> None:
+    def __init__(self, shard: int, epoch: int, lease: Lease) -> None:
+        self.shard = shard
         self.epoch = epoch
         self.lease = lease
         self.is_open = True
+        # The shard's load. Two threads may now and then count as one.
+        self.requests = 0
         # An item for each guard. Unlike `+= 1`, appending and popping are atomic.
         self.guards: list[None] = []
 
@@ -49,20 +52,21 @@ class Guard:
 
     __slots__ = ("_gate", "epoch", "shard")
 
-    def __init__(self, shard: int, gate: Gate) -> None:
-        self.shard = shard
+    def __init__(self, gate: Gate) -> None:
+        self.shard = gate.shard
         self.epoch = gate.epoch
         """The fencing token. Every later holder of the shard has a higher one."""
         # Counted before the gate is checked. Then either whoever closes the gate sees
         # this guard and waits for it, or this sees the closed gate.
         gate.guards.append(None)
+        gate.requests += 1
         self._gate: Gate | None = gate
         if uptime() >= gate.lease.valid_until:
             self.__exit__()
             raise NotServing("this worker's lease has lapsed")
         if not gate.is_open:
             self.__exit__()
-            raise NotServing(f"this worker is handing shard {shard} off")
+            raise NotServing(f"this worker is handing shard {gate.shard} off")
 
     def __enter__(self) -> "Guard":
         if self._gate is None:

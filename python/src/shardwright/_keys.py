@@ -17,3 +17,8 @@ def shard_of_key(key: str | bytes, shards: int) -> int:
     if shards <= _SLOTS:
         return crc_hqx(data, 0) % _SLOTS * shards // _SLOTS
     return crc32(data) * shards >> 32
+
+
+def as_name(key: str | bytes) -> str:
+    """In a named map, a key is the name of its shard."""
+    return key if isinstance(key, str) else key.decode(errors="replace")

@@ -47,7 +47,7 @@ class Lifecycle:
         self._must_stop = asyncio.Event()
         self._must_restart = asyncio.Event()
 
-    def run(self, shards: int) -> None:
+    def run(self, shards: int | None) -> None:
         """Returns, or raises, once the worker has stopped."""
         try:
             self._loop.run_until_complete(self._attach_and_serve(shards))
@@ -67,17 +67,19 @@ class Lifecycle:
 
     def set_failure(self, shard: int, error: object | None) -> None:
         _, attempts = self._driver.failing.pop(shard, ("", 0))
-        if error is not None and shard in self._driver.held:
+        if error is not None and self._driver.epoch_of(shard):
             self._driver.failing[shard] = (describe(error), min(attempts + 1, 2**31))
         if self._session and (error is None) != (attempts == 0):
             self._session.renewal_wanted.set()
 
-    async def _attach_and_serve(self, shards: int) -> None:
+    async def _attach_and_serve(self, shards: int | None) -> None:
         while attached := await first_of(self._until_stop(), self._attach()):
             sent, reply, holdings = attached
             if reply["incarnation"] == 0:
                 return
-            if reply["map"]["shards"] != shards:
+            if shards != (
+                None if reply["map"].get("named") else reply["map"]["shards"]
+            ):
                 raise Error("conflict", "the map was recreated with another size")
             self._request["resume"] = True
             if reply["map"]["mode"] == "durable":
@@ -114,7 +116,7 @@ class Lifecycle:
     def _resume(self, reply: Any, holdings: dict[int, int] | None) -> list[Order]:
         """Takes up a durable group's shards. Gives those that must be acquired."""
         orders = [
-            Order(self._group, it["shard"], it["epoch"], "acquire")
+            Order(self._group, it["shard"], it["epoch"], "acquire", name=it.get("name"))
             for it in reply["holdings"]
         ]
         if holdings is None:

@@ -1,7 +1,7 @@
 """The controller's replies, as types. A field of a later release is ignored."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
@@ -13,6 +13,7 @@ class Group:
 
     servers: Sequence[str] = ()
     weight: int = 1
+    zone: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,11 @@ class MapInfo:
     max_handoffs: int
     paused: bool
     keep_serving: bool = False
+    standbys: int = 0
+    named: bool = False
+    balance: str = "count"
+    min_load: int | None = None
+    load_window_ms: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +49,10 @@ class Config:
     shards: list[str | None]
     groups: dict[str, Group]
     pins: list[int]
+    standbys: Sequence[list[str]] = ()
+    """Each shard's standbys, in a map that has any."""
+    names: list[str | None] | None = None
+    """Each shard's name, in a named map. `None` is a number that is not in use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +62,7 @@ class Move:
     shard: int
     source: str | None
     target: str | None
+    name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +74,11 @@ class Outcome:
     changed: bool
     moves: list[Move]
     ignored: list[str]
+    added: Sequence[str] = ()
+    removed: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    loads: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """By group, "before" and "after", if the change was planned by load."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +91,8 @@ class Event:
     actor: str
     reason: str
     moves: list[Move]
+    added: Sequence[str] = ()
+    removed: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +108,11 @@ class GroupStatus:
     held: int
     report: Any
     last_heard_ms: int | None = None
+    zone: str | None = None
+    standbys: int = 0
+    ready_standbys: int = 0
+    load: int | None = None
+    load_share: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +137,33 @@ class Status:
     groups: list[GroupStatus]
     failing: list[Failing]
     healthy: bool = False
+    short: Sequence[int] = ()
+    """The shards that have fewer ready copies than they should."""
+    one_zone: Sequence[int] = ()
+    """The shards that have all their ready copies in one zone."""
+    names: list[str | None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Permit:
+    """Whether a group may restart now. It is true only if the group may."""
+
+    granted: bool
+    verdict: str
+    shards: list[int]
+    """Those that would be left with no ready copy."""
+
+    def __bool__(self) -> bool:
+        return self.granted
+
+
+@dataclass(frozen=True, slots=True)
+class Standby:
+    """A group with a copy of a shard that has caught up with the holder's."""
+
+    group: str
+    zone: str | None
+    servers: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,11 +174,12 @@ class Route:
     holder: str | None
     epoch: int
     servers: Sequence[str]
+    name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """One step of a hand-off, for a service to carry out."""
+    """One step of a hand-off, or an order to follow, for a service to carry out."""
 
     group: str
     shard: int
@@ -136,19 +187,27 @@ class Order:
     """The hand-off's epoch. After an acquire it is this worker's fencing token."""
     step: str
     peer: str | None = None
-    """The other group of the hand-off, if there is one."""
+    """The other group of the hand-off, if there is one, or the primary to follow."""
     servers: Sequence[str] = ()
     """That group's addresses."""
     held_epoch: int | None = None
     """In a release: fence your last writes with this. `epoch` is the next holder's."""
+    name: str | None = None
+    """The shard's name, in a named map."""
 
 
 def parse(kind: type[_T], json: dict[str, Any], **parsed: Any) -> _T:
     """A `kind` from those of its fields that `json` has, and from `parsed`."""
-    names = (field.name for field in fields(kind))  # type: ignore[arg-type]
+    names = (it.name for it in fields(kind))  # type: ignore[arg-type]
     return kind(**{name: json[name] for name in names if name in json} | parsed)
 
 
 def parse_with_moves(kind: type[_T], json: dict[str, Any]) -> _T:
-    moves = [Move(move["shard"], move["from"], move["to"]) for move in json["moves"]]
-    return parse(kind, json, moves=moves)
+    added, removed = json.get("added", {}), json.get("removed", {})
+    names = json.get("names", {}) | removed | added
+    moves = [
+        Move(it["shard"], it["from"], it["to"], names.get(str(it["shard"])))
+        for it in json["moves"]
+    ]
+    lists = {"added": tuple(added.values()), "removed": tuple(removed.values())}
+    return parse(kind, json, moves=moves, **lists)

@@ -2,15 +2,17 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from ._connections import Stream
 from ._errors import Error
-from ._keys import shard_of_key
-from ._model import Route
+from ._keys import as_name, shard_of_key
+from ._model import Route, Standby
 from ._transport import Transport
 
 _log = logging.getLogger("shardwright")
+_NOWHERE = (None, 0, None, ())
 
 
 class Router:
@@ -27,7 +29,10 @@ class Router:
         self._path = f"{path}/routes/watch"
         self._closed = threading.Event()
         self._lock = threading.Lock()
-        self._shards: list[tuple[str | None, int]] = []
+        # By shard: its holder, its epoch, its name and its ready standbys.
+        self._shards: dict[int, tuple[str | None, int, str | None, Sequence[str]]] = {}
+        self._numbers: dict[str, int] | None = None
+        self._zones: dict[str, str] = {}
         self._servers: dict[str | None, tuple[str, ...]] = {}
         self._stream = self._open()
         if (first := self._stream.next()) is None:
@@ -37,18 +42,31 @@ class Router:
 
     @property
     def shard_count(self) -> int:
-        return len(self._shards)
+        return len(self._shards if self._numbers is None else self._numbers)
 
     def route(self, key: str | bytes) -> Route:
-        """Where `key` is served."""
-        return self.route_shard(shard_of_key(key, len(self._shards)))
+        """Where `key` is served. In a named map it is a name, and may be `not_found`."""
+        with self._lock:
+            if self._numbers is None:
+                return self._route(shard_of_key(key, len(self._shards)))
+            if (shard := self._numbers.get(as_name(key))) is None:
+                raise Error("not_found", f"the map has no shard {key[:60]!r}")
+            return self._route(shard)
 
     def route_shard(self, shard: int) -> Route:
         """Where `shard` is served. A shard that does not exist has no holder."""
         with self._lock:
-            exists = 0 <= shard < len(self._shards)
-            holder, epoch = self._shards[shard] if exists else (None, 0)
-            return Route(shard, holder, epoch, self._servers.get(holder, ()))
+            return self._route(shard)
+
+    def standbys(self, shard: int, zone: str | None = None) -> list[Standby]:
+        """The shard's ready standbys, those in `zone` first. They can be behind."""
+        with self._lock:
+            *_, groups = self._shards.get(shard, _NOWHERE)
+            found = [
+                Standby(it, self._zones.get(it), self._servers.get(it, ()))
+                for it in groups
+            ]
+        return sorted(found, key=lambda it: zone is None or it.zone != zone)
 
     def close(self) -> None:
         """Stops following the controller."""
@@ -65,15 +83,51 @@ class Router:
         stream: Stream = self._transport.call("GET", self._path, stream=True)
         return stream
 
+    def _route(self, shard: int) -> Route:
+        holder, epoch, name, _ = self._shards.get(shard, _NOWHERE)
+        return Route(shard, holder, epoch, self._servers.get(holder, ()), name)
+
+    def _load(self, routes: dict[str, Any]) -> None:
+        holders, names = routes["holders"], routes.get("names")
+        standbys = routes.get("standbys") or [()] * len(holders)
+        rows = zip(
+            holders,
+            routes["epochs"],
+            names or [None] * len(holders),
+            standbys,
+            strict=True,
+        )
+        self._shards = dict(enumerate(rows))
+        self._numbers = (
+            None if names is None else {it: n for n, it in enumerate(names) if it}
+        )
+        self._servers, self._zones = {}, {}
+
+    def _change(self, change: dict[str, Any]) -> None:
+        shard, name = change["shard"], change.get("name")
+        _, _, old, _ = self._shards.get(shard, _NOWHERE)
+        self._shards[shard] = (
+            change["holder"],
+            change["epoch"],
+            name,
+            change.get("standbys", ()),
+        )
+        if self._numbers is not None:
+            # An earlier change of this event may have given the old name another number.
+            if old and self._numbers.get(old) == shard:
+                del self._numbers[old]
+            self._numbers |= {name: shard} if name else {}
+
     def _apply(self, event: dict[str, Any]) -> None:
         with self._lock:
             if "holders" in event:
-                self._shards = list(zip(event["holders"], event["epochs"], strict=True))
-                self._servers = {}
+                self._load(event)
             for change in event.get("changes", ()):
-                self._shards[change["shard"]] = (change["holder"], change["epoch"])
-            for group in event.get("removed", ()):
+                self._change(change)
+            for group in (*event.get("removed", ()), *event["servers"]):
                 self._servers.pop(group, None)
+                self._zones.pop(group, None)
+            self._zones |= event.get("zones", {})
             self._servers |= {
                 group: tuple(it) for group, it in event["servers"].items()
             }

@@ -1,7 +1,7 @@
 """The worker's side of the protocol for one incarnation: one attachment to its group.
 
 It renews the lease, fetches orders, and acknowledges them. Each shard has at most one
-order running. A newer order cancels a prepare, and waits for any other step.
+order running. A newer order cancels a prepare or a follow, and waits for any other step.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from ._callbacks import Callbacks, in_thread
 from ._driver import Driver, StepFailed
 from ._errors import Error
 from ._gates import uptime
+from ._loads import Meter
 from ._model import Order, parse
 from ._transport import Transport
 
@@ -75,6 +76,7 @@ class Session:
         self._runners: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._report: object = None
+        self._meter = Meter(driver, self.renewal_wanted)
         # A controller of release 0.1 refuses a renewal that lists failures.
         self._can_report_failures = "keep_serving" in attachment["map"]
 
@@ -91,9 +93,10 @@ class Session:
                 self._start(order)
             await first_of(
                 self._keep_renewing(),
-                self._keep_following(),
+                self._keep_taking_orders(),
                 self._keep_acknowledging(),
                 self._keep_reporting(),
+                self._meter.run(self._lease_seconds / 5),
                 self._until_lapse(),
             )
         finally:
@@ -137,6 +140,8 @@ class Session:
             body = {"report": self._report}
             if self._can_report_failures:
                 body["failing"] = self._failing()
+            if loads := self._meter.take():
+                body["loads"] = loads
             sent = uptime()
             options = {"attempt_timeout": limit, "timeout": limit * 3}
             return sent, await self._post("renew", body, **options)
@@ -144,6 +149,7 @@ class Session:
         while True:
             sent, reply = await self.persist(renew)
             self.renewed(sent, reply.get("keep_serving", False))
+            self._meter.set_interval(reply.get("load_interval_ms", 0) / 1000)
             if reply.get("report_dropped") and not was_dropped:
                 was_dropped = True
                 _log.warning(
@@ -152,11 +158,10 @@ class Session:
             await wait(self.renewal_wanted, sent + interval - uptime())
 
     def _failing(self) -> list[dict[str, Any]]:
-        held = self._driver.held
         failing = (
-            {"shard": shard, "epoch": held[shard].epoch, "error": error, "attempts": n}
+            {"shard": shard, "epoch": epoch, "error": error, "attempts": n}
             for shard, (error, n) in self._driver.failing.items()
-            if shard in held
+            if (epoch := self._driver.epoch_of(shard))
         )
         return list(islice(failing, _MAX_FAILING))
 
@@ -179,7 +184,7 @@ class Session:
             body["acks"] = acks
             await self.persist(lambda: self._post("ack", body))
 
-    async def _keep_following(self) -> None:
+    async def _keep_taking_orders(self) -> None:
         query = {
             "incarnation": self.incarnation,
             "wait_ms": _ORDERS_WAIT_SECONDS * 1000,
@@ -222,7 +227,9 @@ class Session:
         pause = 0.1
         while not is_replaced.is_set():
             try:
-                if order.step == "prepare" and self._callbacks.has("prepare"):
+                if order.step in ("prepare", "follow") and self._callbacks.has(
+                    order.step
+                ):
                     await first_of(self._driver.perform(order), is_replaced.wait())
                     if is_replaced.is_set():
                         return
@@ -232,7 +239,7 @@ class Session:
             except StepFailed as failure:
                 self._acks.put_nowait({**ack, "error": describe(failure)})
             # The controller cancels the hand-off after any other failed step.
-            if order.step not in ("acquire", "drop"):
+            if order.step not in ("acquire", "drop", "follow"):
                 return
             await wait(is_replaced, pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 10)

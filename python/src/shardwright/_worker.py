@@ -14,12 +14,22 @@ from ._client import Map, _listed
 from ._driver import Driver
 from ._errors import Error, NotServing
 from ._gates import Gate, Guard
-from ._keys import shard_of_key
+from ._keys import as_name, shard_of_key
 from ._lifecycle import Lifecycle
 from ._model import Order
 
 log = logging.getLogger("shardwright")
-_CALLBACKS = ("acquire", "release", "prepare", "drop", "holdings", "report")
+_CALLBACKS = (
+    "acquire",
+    "release",
+    "prepare",
+    "drop",
+    "follow",
+    "unfollow",
+    "holdings",
+    "report",
+    "work_done",
+)
 
 
 class Service(Protocol):
@@ -30,7 +40,12 @@ class Service(Protocol):
     tried again. A service may also have these:
 
     - `prepare(order)` warms up, or copies from `order.peer`, which still serves.
-    - `drop(order)` deletes what `prepare` staged, or the copy that was released.
+    - `follow(order)`, in a map with standbys, starts keeping a copy in sync with
+      `order.peer`, and returns once that has caught up.
+    - `unfollow(order)` stops that, and keeps the copy. It comes before any other call.
+    - `drop(order)` deletes what was staged, released or followed.
+    - `work_done()` gives a running total of work for each shard. Its rise for each second
+      is the shard's load. Without it, guards are counted.
     - `holdings()`, in a durable map, gives the epoch of each shard that your data has.
     - `report()` gives up to 4 KiB of JSON, for the map's status.
     """
@@ -57,6 +72,7 @@ class BaseWorker:
         *,
         servers: Sequence[str] = (),
         weight: int = 1,
+        zone: str | None = None,
         identity: str = "",
         map_id: int = 0,
         step_timeout: float = 30.0,
@@ -78,16 +94,20 @@ class BaseWorker:
         self.group = group
         self._map = map
         self._service = service
-        self._request = {
+        self._request: dict[str, object] = {
             "servers": _listed(servers),
             "weight": weight,
             "identity": identity,
             "map_id": map_id,
         }
+        self._request |= {"zone": zone} if zone else {}
+        self._request |= {"features": ["follow"]} if hasattr(service, "follow") else {}
         self._timeouts = (step_timeout, prepare_timeout)
         self._leave_timeout = leave_timeout if on_exit == "leave" else None
         self._gates: dict[int, Gate] = {}
-        self._shards = 1
+        self._named: dict[str, Gate] = {}
+        # None in a named map.
+        self._shards: int | None = 1
         self._running: tuple[Lifecycle, Future[None]] | None = None
 
     def guard(self, shard: int) -> Guard:
@@ -97,17 +117,22 @@ class BaseWorker:
         """
         if (gate := self._gates.get(shard)) is None:
             raise NotServing(f"this worker does not hold shard {shard!r}")
-        return Guard(shard, gate)
+        return Guard(gate)
 
     def guard_key(self, key: str | bytes) -> Guard:
-        """`guard`, for the shard of `key`."""
-        return self.guard(shard_of_key(key, self._shards))
+        """`guard`, for the shard of `key`. In a named map the key is a shard's name."""
+        if self._shards is not None:
+            return self.guard(shard_of_key(key, self._shards))
+        if (gate := self._named.get(as_name(key))) is None:
+            raise NotServing(f"this worker does not hold shard {key[:60]!r}")
+        return Guard(gate)
 
     def report_failure(self, shard: int, error: object) -> None:
         """Says that the service cannot serve a shard. Call it after each failed attempt.
 
         The map is unhealthy until `clear_failure`, or until the shard is released. In a
-        leased map, a shard that goes on failing is tried on another group.
+        leased map, a shard that goes on failing is tried on another group. For a shard
+        that the worker follows, it says that the copy is no longer ready.
         """
         lifecycle, _ = self._started()
         lifecycle.tell(lifecycle.set_failure, shard, str(error))
@@ -124,7 +149,8 @@ class BaseWorker:
         path = f"{self._map._path}/groups/{quote(self.group, safe='')}"
         # This fails now for a wrong name, token or mode.
         transport.call("GET", f"{path}/orders")
-        self._shards = self._map.info().shards
+        info = self._map.info()
+        self._shards = None if info.named else info.shards
         callbacks = Callbacks(self._service, loop)
         driver = Driver(callbacks, *self._timeouts)
         lifecycle = Lifecycle(
@@ -132,7 +158,7 @@ class BaseWorker:
         )
         ended = in_thread(lifecycle.run, self._shards)
         ended.add_done_callback(self._log_end)
-        self._gates = driver.gates
+        self._gates, self._named = driver.gates, driver.named
         self._running = (lifecycle, ended)
 
     def _log_end(self, ended: Future[None]) -> None:

@@ -94,6 +94,8 @@ class Map:
     leave = _awaitable(_client.Map.leave)
     move = _awaitable(_client.Map.move)
     update = _awaitable(_client.Map.update)
+    add_shards = _awaitable(_client.Map.add_shards)
+    remove_shards = _awaitable(_client.Map.remove_shards)
     rebalance = _awaitable(_client.Map.rebalance)
     apply = _awaitable(_client.Map.apply)
     query = _awaitable(_client.Map.query)
@@ -102,6 +104,9 @@ class Map:
     delete = _awaitable(_client.Map.delete)
     status = _awaitable(_client.Map.status)
     retry = _awaitable(_client.Map.retry)
+    permit = _awaitable(_client.Map.permit)
+    cancel_permit = _awaitable(_client.Map.cancel_permit)
+    report_loads = _awaitable(_client.Map.report_loads)
     locate = _awaitable(_client.Map.locate)
     router = _awaitable(_client.Map.router)
 

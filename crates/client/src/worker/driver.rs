@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, join, join_all},
 };
 use parking_lot::Mutex;
 use shardwright_proto::{
@@ -23,9 +23,12 @@ use tokio::{
 
 use super::{
     gates::Gates,
+    loads::Meter,
     shards::{BoxError, Shards},
 };
-use crate::session::OrderHandler;
+use crate::session::{Follow, OrderHandler};
+
+const ENDED: &str = "the incarnation has ended";
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Timeouts {
@@ -52,6 +55,9 @@ pub(super) struct ShardDriver<S> {
     validity: Option<Duration>,
     /// The acquire order of each shard that the service may be working on. Absent once the incarnation has ended.
     held: Mutex<Option<BTreeMap<u32, Order>>>,
+    /// The order of each shard that the service may be following. Absent once the incarnation has ended.
+    followed: Mutex<Option<BTreeMap<u32, Follow>>>,
+    meter: Mutex<Meter>,
 }
 
 /// Runs one of the service's callbacks, and turns an error, a panic or a timeout into a message.
@@ -73,18 +79,19 @@ impl<S: Shards> ShardDriver<S> {
     ) -> Self {
         // The margin covers clocks that run at slightly different rates.
         let validity = lease.map(|lease| lease - lease / 10);
-        Self { service, gates, renewals, timeouts, validity, held: Mutex::new(Some(BTreeMap::new())) }
+        let (held, followed) = (Mutex::new(Some(BTreeMap::new())), Mutex::new(Some(BTreeMap::new())));
+        Self { service, gates, renewals, timeouts, validity, held, followed, meter: Mutex::default() }
     }
 
     /// Runs `change` unless the incarnation has ended. A task that was aborted may still run briefly, and must not open
     /// a gate then.
     fn while_attached(&self, change: impl FnOnce(&mut BTreeMap<u32, Order>)) -> Result<(), String> {
-        self.held.lock().as_mut().map(change).ok_or_else(|| "the incarnation has ended".to_owned())
+        self.held.lock().as_mut().map(change).ok_or_else(|| ENDED.to_owned())
     }
 
     /// Opens the gate of a shard that the service says it already serves.
     pub fn resume(&self, order: Order) {
-        self.gates.set(order.shard, order.epoch);
+        self.gates.open(&order);
         self.while_attached(|held| drop(held.insert(order.shard, order))).ok();
     }
 
@@ -95,7 +102,7 @@ impl<S: Shards> ShardDriver<S> {
             }
         })?;
         bounded(self.timeouts.step, async { self.service.acquire(order).await }).await?;
-        self.while_attached(|_| self.gates.set(order.shard, order.epoch))
+        self.while_attached(|_| self.gates.open(order))
     }
 
     async fn release(&self, order: &Order) -> Result<(), String> {
@@ -103,7 +110,7 @@ impl<S: Shards> ShardDriver<S> {
         self.while_attached(|held| {
             // A controller of release 0.1 does not say.
             order.held_epoch = order.held_epoch.or(held.get(&order.shard).map(|acquired| acquired.epoch));
-            self.gates.set(order.shard, 0);
+            self.gates.close(&order);
         })?;
         let order = &order;
         let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
@@ -112,17 +119,31 @@ impl<S: Shards> ShardDriver<S> {
         self.while_attached(|held| drop(held.remove(&order.shard)))
     }
 
+    /// Stops following the shard, if the service may be.
+    async fn unfollow(&self, shard: u32) -> Result<(), String> {
+        let Some(order) = self.followed.lock().as_ref().and_then(|all| all.get(&shard)).cloned() else {
+            return Ok(());
+        };
+        bounded(self.timeouts.step, async { self.service.unfollow(&order).await }).await?;
+        self.followed.lock().as_mut().map(|all| all.remove(&shard));
+        self.renewals.failing.lock().remove(&shard);
+        Ok(())
+    }
+
     /// The shards held and their epochs. The next attach sends them, in case the controller was restored from a backup.
     pub fn holdings(&self) -> Vec<v1::Holding> {
         let held = self.held.lock();
-        held.iter().flatten().map(|(&shard, order)| v1::Holding { shard, epoch: order.epoch }).collect()
+        held.iter()
+            .flatten()
+            .map(|(&shard, order)| v1::Holding { shard, epoch: order.epoch, name: String::new() })
+            .collect()
     }
 
     /// Ends the incarnation: closes every gate, and has the service release every shard. Tells whether all of that
     /// succeeded, and so whether it is safe to say that this process serves nothing.
     pub async fn release_all(&self) -> bool {
         let held = self.held.lock().take().unwrap_or_default();
-        held.keys().for_each(|&shard| self.gates.set(shard, 0));
+        held.values().for_each(|order| self.gates.close(order));
         let releases = held.into_values().map(|mut order| async move {
             order.step = Step::Release;
             order.held_epoch = Some(order.epoch);
@@ -135,13 +156,22 @@ impl<S: Shards> ShardDriver<S> {
             }
             drained.is_ok() && released.is_ok()
         });
-        join_all(releases).await.into_iter().all(|released| released)
+        let followed = self.followed.lock().take().unwrap_or_default();
+        let unfollows = followed.values().map(|order| async move {
+            if let Err(error) =
+                bounded(self.timeouts.step, async { self.service.unfollow(order).await }).await
+            {
+                tracing::error!(shard = order.shard, error, "a shard could not be unfollowed");
+            }
+        });
+        join(join_all(releases), join_all(unfollows)).await.0.into_iter().all(|released| released)
     }
 }
 
 impl<S: Shards> OrderHandler for ShardDriver<S> {
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
         Box::pin(async move {
+            self.unfollow(order.shard).await?;
             match order.step {
                 Step::Prepare => {
                     bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await
@@ -155,10 +185,42 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
         })
     }
 
+    fn follow(self: Arc<Self>, order: Follow) -> BoxFuture<'static, Result<(), String>> {
+        Box::pin(async move {
+            self.unfollow(order.shard).await?;
+            self.followed.lock().as_mut().ok_or(ENDED)?.insert(order.shard, order.clone());
+            bounded(self.timeouts.prepare, async { self.service.follow(&order).await }).await
+        })
+    }
+
+    fn loads(&self) -> Vec<v1::ShardLoad> {
+        if !self.meter.lock().due_in().is_zero() {
+            return Vec::new();
+        }
+        let own = self.service.work_done();
+        let total = |(&shard, order): (&u32, &Order)| {
+            let requests = self.gates.requests(shard)?;
+            Some((shard, (order.epoch, own.as_ref().map_or(Some(requests), |own| own.get(&shard).copied())?)))
+        };
+        let totals = self.held.lock().iter().flatten().filter_map(total).collect();
+        self.meter.lock().read(totals)
+    }
+
+    fn loads_due_in(&self, interval: Duration) -> Duration {
+        let mut meter = self.meter.lock();
+        meter.interval = interval;
+        meter.due_in()
+    }
+
     fn failing(&self) -> Vec<v1::ShardFailure> {
-        let held = self.held.lock();
+        let (held, followed) = (self.held.lock(), self.followed.lock());
         let mut failing = self.renewals.failing.lock();
-        let epoch_of = |shard: &u32| Some(held.as_ref()?.get(shard)?.epoch);
+        let epoch_of = |shard: &u32| {
+            held.as_ref()?
+                .get(shard)
+                .map(|it| it.epoch)
+                .or_else(|| Some(followed.as_ref()?.get(shard)?.epoch))
+        };
         failing.retain(|shard, _| epoch_of(shard).is_some());
         let describe = |(shard, (error, attempts)): (&u32, &(String, u32))| {
             Some(v1::ShardFailure {

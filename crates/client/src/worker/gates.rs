@@ -5,15 +5,19 @@
 //! them.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     sync::{
-        Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::SeqCst},
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
 };
 
+use parking_lot::RwLock;
 use shardwright_host::Host;
+use shardwright_placement::{Name, keys::shard_of_key, limits::MAX_SHARDS};
+use shardwright_proto::model::Order;
 use tokio::sync::Notify;
 
 /// Why a request must be turned away. The caller should look the shard up again, and retry.
@@ -44,29 +48,43 @@ pub struct Guard {
 struct Gate {
     /// The epoch at which this worker holds the shard. Zero while the gate is closed.
     epoch: AtomicU64,
-    guards: AtomicU32,
+    /// In the low half, how many guards exist. In the high half, how many were ever asked for, which wraps around.
+    guards: AtomicU64,
 }
+
+const ONE_ASKED_FOR: u64 = 1 << 32;
+const PAGE_GATES: usize = 1024;
 
 pub(super) struct Gates {
     host: Host,
-    gates: Box<[Gate]>,
+    /// A page is made when one of its gates first opens.
+    pages: Box<[OnceLock<Box<[Gate]>>]>,
+    /// How many shards the map has. `None` in a named map.
+    pub shards: Option<u32>,
+    /// In a named map, the shards that this worker has acquired and not released.
+    numbers: RwLock<BTreeMap<Name, u32>>,
     /// When the lease runs out, in microseconds of uptime.
     valid_until: AtomicU64,
     drained: Notify,
 }
 
 impl Gates {
-    pub fn new(host: Host, shards: u32) -> Self {
-        let gates = (0..shards).map(|_| Gate::default()).collect();
-        Self { host, gates, valid_until: AtomicU64::new(0), drained: Notify::new() }
-    }
-
-    pub fn count(&self) -> u32 {
-        self.gates.len() as u32
+    pub fn new(host: Host, shards: Option<u32>) -> Self {
+        let pages = (0..(shards.unwrap_or(MAX_SHARDS) as usize).div_ceil(PAGE_GATES))
+            .map(|_| OnceLock::new())
+            .collect();
+        Self {
+            host,
+            pages,
+            shards,
+            numbers: RwLock::default(),
+            valid_until: AtomicU64::new(0),
+            drained: Notify::new(),
+        }
     }
 
     fn gate(&self, shard: u32) -> Option<&Gate> {
-        self.gates.get(shard as usize)
+        self.pages.get(shard as usize / PAGE_GATES)?.get()?.get(shard as usize % PAGE_GATES)
     }
 
     pub fn set_valid_until(&self, uptime: Duration) {
@@ -81,7 +99,7 @@ impl Gates {
         let gate = self.gate(shard).ok_or(NotServing::NotHeld)?;
         // Count the guard before reading the epoch. Then either a task that closes the gate sees this guard and waits
         // for it, or this call sees the closed gate.
-        gate.guards.fetch_add(1, SeqCst);
+        gate.guards.fetch_add(ONE_ASKED_FOR + 1, SeqCst);
         let guard = Guard { gates: self.clone(), shard, epoch: gate.epoch.load(SeqCst) };
         let lapsed = self.time_left().is_zero();
         // Read the epoch again. The worker may have lost its lease and attached anew since the first read, and the old
@@ -93,18 +111,44 @@ impl Gates {
         }
     }
 
-    /// Opens the shard's gate at `epoch`, or closes it if `epoch` is 0.
-    pub fn set(&self, shard: u32, epoch: u64) {
-        if let Some(gate) = self.gate(shard) {
-            gate.epoch.store(epoch, SeqCst);
+    pub fn admit_key(self: &Arc<Self>, key: &[u8]) -> Result<Guard, NotServing> {
+        if let Some(shards) = self.shards {
+            return self.admit(shard_of_key(key, shards));
         }
+        // The lock is held throughout, so that the number cannot pass to another name meanwhile.
+        let numbers = self.numbers.read();
+        self.admit(*str::from_utf8(key).ok().and_then(|name| numbers.get(name)).ok_or(NotServing::NotHeld)?)
+    }
+
+    pub fn open(&self, order: &Order) {
+        self.numbers.write().extend(order.name.clone().map(|name| (name, order.shard)));
+        if let Some(page) = self.pages.get(order.shard as usize / PAGE_GATES) {
+            let page = page.get_or_init(|| (0..PAGE_GATES).map(|_| Gate::default()).collect());
+            page[order.shard as usize % PAGE_GATES].epoch.store(order.epoch, SeqCst);
+        }
+    }
+
+    pub fn close(&self, order: &Order) {
+        self.gate(order.shard).inspect(|gate| gate.epoch.store(0, SeqCst));
+        let mut numbers = self.numbers.write();
+        // A name that was removed and added again may already be open under another number.
+        if let Some(name) = order.name.as_ref().filter(|&name| numbers.get(name) == Some(&order.shard)) {
+            numbers.remove(name);
+        }
+    }
+
+    /// How many guards were ever asked for, if the gate is open.
+    pub fn requests(&self, shard: u32) -> Option<u64> {
+        self.gate(shard)
+            .filter(|gate| gate.epoch.load(SeqCst) != 0)
+            .map(|gate| gate.guards.load(SeqCst) / ONE_ASKED_FOR)
     }
 
     /// Waits until every guard of a closed gate has been dropped.
     pub async fn drain(&self, shard: u32) {
         loop {
             let drained = self.drained.notified();
-            if self.gate(shard).is_none_or(|gate| gate.guards.load(SeqCst) == 0) {
+            if self.gate(shard).is_none_or(|gate| gate.guards.load(SeqCst).is_multiple_of(ONE_ASKED_FOR)) {
                 return;
             }
             drained.await;
@@ -127,7 +171,7 @@ impl Guard {
 impl Drop for Guard {
     fn drop(&mut self) {
         if let Some(gate) = self.gates.gate(self.shard)
-            && gate.guards.fetch_sub(1, SeqCst) == 1
+            && gate.guards.fetch_sub(1, SeqCst) % ONE_ASKED_FOR == 1
             && gate.epoch.load(SeqCst) == 0
         {
             self.gates.drained.notify_waiters();

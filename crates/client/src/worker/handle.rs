@@ -3,8 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use shardwright_host::Task;
-use shardwright_placement::keys::shard_of_key;
-use shardwright_proto::{Code, Error, v1};
+use shardwright_proto::{Code, Error, FEATURE_FOLLOW, FEATURE_NAMES, v1};
 use tokio::sync::watch;
 
 use super::{
@@ -81,15 +80,17 @@ impl Worker {
         self.gates.admit(shard)
     }
 
-    /// [`Worker::guard`] for the shard of `key`.
+    /// [`Worker::guard`] for the shard of `key`. In a named map the key is a shard's name, and finding it takes a read lock.
     pub fn guard_key(&self, key: impl AsRef<[u8]>) -> Result<Guard, NotServing> {
-        self.guard(shard_of_key(key.as_ref(), self.gates.count()))
+        self.gates.admit_key(key.as_ref())
     }
 
     /// Says that the service cannot serve a shard that it has acquired. Call it after each failed attempt.
     ///
     /// The map is unhealthy until [`Worker::clear_failure`], or until the shard is released. In a leased map, a shard
     /// that goes on failing is tried on another group.
+    ///
+    /// For a shard that the worker follows, it says that the copy is no longer ready. `follow` is then called again.
     pub fn report_failure(&self, shard: u32, error: impl std::fmt::Display) {
         let mut failing = self.renewals.failing.lock();
         let (latest, attempts) = failing.entry(shard).or_default();
@@ -155,6 +156,12 @@ impl WorkerBuilder {
         self
     }
 
+    /// The group's zone, in a leased map. A shard's copies are spread over zones. It needs feature level 2.
+    pub fn zone(mut self, zone: impl Into<String>) -> Self {
+        self.request.zone = zone.into();
+        self
+    }
+
     /// In a durable map, a name for the group's data: make it at random, store it with the data, and keep two
     /// processes from opening that at once. A process with other data is then refused while the group holds shards.
     pub fn identity(mut self, identity: impl Into<String>) -> Self {
@@ -169,7 +176,7 @@ impl WorkerBuilder {
         self
     }
 
-    /// How long `prepare` may take. The default is an hour.
+    /// How long `prepare` or `follow` may take. The default is an hour.
     pub fn prepare_timeout(mut self, timeout: Duration) -> Self {
         self.timeouts.prepare = timeout;
         self
@@ -191,7 +198,7 @@ impl WorkerBuilder {
     /// Checks that the map can have workers, and then attaches in the background. If another process has this
     /// group's name, the worker waits for that one's lease to end.
     pub async fn start(self, service: impl Shards) -> Result<Worker, Error> {
-        let Self { map, request, timeouts, predecessor } = self;
+        let Self { map, mut request, timeouts, predecessor } = self;
         let orders = v1::OrdersRequest {
             map: request.map.clone(),
             group: request.group.clone(),
@@ -199,7 +206,10 @@ impl WorkerBuilder {
         };
         map.client.transport().call(orders).await?;
         let host = map.client.transport().host.clone();
-        let gates = Arc::new(Gates::new(host.clone(), map.info().await?.shards));
+        let info = map.info().await?;
+        request.features.extend(info.named.then(|| FEATURE_NAMES.to_owned()));
+        request.features.extend(service.follows().then(|| FEATURE_FOLLOW.to_owned()));
+        let gates = Arc::new(Gates::new(host.clone(), (!info.named).then_some(info.shards)));
         let (stop_mode, stop_requested) = watch::channel(StopMode::KeepRunning);
         let (end, ended) = watch::channel(None);
         let renewals = Arc::new(Renewals::default());

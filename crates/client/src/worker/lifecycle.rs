@@ -77,7 +77,7 @@ impl<S: Shards> Lifecycle<S> {
             if session.attachment.incarnation == 0 {
                 return Ok(());
             }
-            if self.gates.count() != map.shards {
+            if self.gates.shards != (!map.named).then_some(map.shards) {
                 return Err(Error::new(
                     Code::Conflict,
                     format!("map {} was recreated with another size", map.name),
@@ -151,7 +151,10 @@ impl<S: Shards> Lifecycle<S> {
         let holdings = holdings.map_err(|error| Error::new(Code::Unavailable, error.to_string()))?;
         let mut request = self.request.clone();
         if let Some(holdings) = &holdings {
-            request.holdings = holdings.iter().map(|(&shard, &epoch)| v1::Holding { shard, epoch }).collect();
+            request.holdings = holdings
+                .iter()
+                .map(|(&shard, &epoch)| v1::Holding { shard, epoch, name: String::new() })
+                .collect();
         }
         Ok((Session::attach(&self.client, request).await?, holdings))
     }

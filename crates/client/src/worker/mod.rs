@@ -7,6 +7,7 @@ mod driver;
 mod gates;
 mod handle;
 mod lifecycle;
+mod loads;
 mod shards;
 
 pub use gates::{Guard, NotServing};

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use shardwright_proto::model::Order;
 
+use crate::session::Follow;
+
 /// Any error. Its text is shown in the map's status.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -14,7 +16,8 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub trait Shards: Send + Sync + 'static {
     /// Get ready to serve `order.shard`. Guards are given out once this succeeds.
     ///
-    /// If `prepare` ran for this epoch, serve what it staged. Otherwise serve what you already have.
+    /// If `prepare` ran for this epoch, serve what it staged. Otherwise serve what you already have, which for a standby
+    /// is the copy that `follow` kept.
     fn acquire(&self, order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send;
 
     /// Stop all work on `order.shard`. No guard for it exists any more. Fence your last writes with
@@ -31,7 +34,33 @@ pub trait Shards: Send + Sync + 'static {
         async { Ok(()) }
     }
 
-    /// Delete what `prepare` staged at this epoch, or the copy that was released at this epoch.
+    /// Whether the service implements `follow`. If not, its standbys are cold, and a failover to one starts with `prepare`.
+    fn follows(&self) -> bool {
+        false
+    }
+
+    /// In a map with standbys: start keeping a copy in sync with `order.primary`, and return once it has caught up. The
+    /// copy is then *ready*, and may be acquired with no `prepare`. The future is dropped if the order is withdrawn.
+    ///
+    /// It is called again when the primary changes. If the copy falls out of sync later, call
+    /// [`Worker::report_failure`](crate::Worker::report_failure).
+    fn follow(&self, _order: &Follow) -> impl Future<Output = Result<(), BoxError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Stop what `follow` started, and keep the copy. It is called before any other call for the shard, and when the worker
+    /// stops or loses its lease.
+    fn unfollow(&self, _order: &Follow) -> impl Future<Output = Result<(), BoxError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Your own measure of each shard's load: a running total of the work done for it, such as bytes or milliseconds of
+    /// CPU. The worker reports how fast that rises, for each second. With `None`, the default, it counts guards.
+    fn work_done(&self) -> Option<BTreeMap<u32, u64>> {
+        None
+    }
+
+    /// Delete what `prepare` staged at this epoch, the copy that was released at this epoch, or the one that `follow` kept.
     fn drop_shard(&self, _order: &Order) -> impl Future<Output = Result<(), BoxError>> + Send {
         async { Ok(()) }
     }

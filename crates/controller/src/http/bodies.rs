@@ -25,14 +25,58 @@ pub(super) struct ChangeParams {
     if_generation: Option<u64>,
     /// Kept in the history.
     reason: Option<String>,
+    /// Let a shard that has data be removed from a durable map.
+    accept_data_loss: Option<bool>,
 }
 
 impl From<ChangeParams> for v1::ChangeOptions {
-    fn from(ChangeParams { dry_run, if_version, if_generation, reason }: ChangeParams) -> Self {
+    fn from(
+        ChangeParams { dry_run, if_version, if_generation, reason, accept_data_loss }: ChangeParams,
+    ) -> Self {
         let dry_run = dry_run.unwrap_or(false);
         let reason = reason.unwrap_or_default();
-        Self { dry_run, if_version, if_generation, reason, strict: false }
+        Self {
+            dry_run,
+            if_version,
+            if_generation,
+            reason,
+            strict: false,
+            accept_data_loss: accept_data_loss.unwrap_or(false),
+        }
     }
+}
+
+/// A shard's number, or its name in a named map.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a shard must be a whole number from 0, or a name")]
+pub(super) enum ShardId {
+    Number(u32),
+    Name(Name),
+}
+
+impl ShardId {
+    /// As a request has them: a name, unless it is empty, stands for the number.
+    pub fn into_fields(self) -> (u32, String) {
+        match self {
+            Self::Number(number) => (number, String::new()),
+            Self::Name(name) => (0, name.to_string()),
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema, Default)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Shards {
+    add: Vec<Name>,
+    remove: Vec<Name>,
+    /// Where the new ones go. If absent, they go to the groups that are furthest under their share.
+    group: Option<Name>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Standbys {
+    count: u32,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -51,7 +95,7 @@ pub(super) struct Leave {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct MoveShard {
-    shard: u32,
+    shard: ShardId,
     group: Name,
     /// Keep it there through later rebalancing.
     #[serde(default)]
@@ -61,7 +105,7 @@ pub(super) struct MoveShard {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Unpin {
-    shard: u32,
+    shard: ShardId,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -71,6 +115,8 @@ pub(super) struct Update {
     /// 0 drains the group.
     weight: Option<u32>,
     servers: Option<Vec<String>>,
+    /// Empty for no zone.
+    zone: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -93,6 +139,8 @@ pub(super) enum Change {
     Update(Update),
     Rebalance(Rebalance),
     Revert(Revert),
+    Shards(Shards),
+    Standbys(Standbys),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -115,12 +163,23 @@ impl From<Change> for v1::Change {
                 Kind::Leave(change::Leave { groups: groups.iter().map(Name::to_string).collect() })
             }
             Change::Move(MoveShard { shard, group, pin }) => {
-                Kind::Move(change::Move { shard, group: group.to_string(), pin })
+                let (shard, name) = shard.into_fields();
+                Kind::Move(change::Move { shard, group: group.to_string(), pin, name })
             }
-            Change::Unpin(Unpin { shard }) => Kind::Unpin(shard),
-            Change::Update(Update { group, weight, servers }) => {
+            Change::Unpin(Unpin { shard: ShardId::Number(shard) }) => Kind::Unpin(shard),
+            Change::Unpin(Unpin { shard: ShardId::Name(name) }) => Kind::UnpinName(name.to_string()),
+            Change::Shards(Shards { add, remove, group }) => {
+                let [add, remove] = [add, remove].map(|names| names.iter().map(Name::to_string).collect());
+                Kind::Shards(change::Shards {
+                    add,
+                    remove,
+                    group: group.as_deref().unwrap_or_default().to_owned(),
+                })
+            }
+            Change::Standbys(Standbys { count }) => Kind::Standbys(count),
+            Change::Update(Update { group, weight, servers, zone }) => {
                 let servers = servers.map(|servers| v1::Servers { servers });
-                Kind::Update(change::Update { group: group.to_string(), weight, servers })
+                Kind::Update(change::Update { group: group.to_string(), weight, servers, zone })
             }
             Change::Rebalance(Rebalance {}) => Kind::Rebalance(change::Rebalance {}),
             Change::Revert(Revert { version }) => Kind::Revert(version),

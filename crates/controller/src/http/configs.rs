@@ -41,12 +41,14 @@ single_changes! {
     move_shard: "/v1/maps/{map}/move", MoveShard => Move;
     /// End a shard's pin.
     unpin: "/v1/maps/{map}/unpin", Unpin => Unpin;
-    /// Change a group's servers or weight.
+    /// Change a group's servers, weight or zone.
     update: "/v1/maps/{map}/update", Update => Update;
     /// Even out the map.
     rebalance: "/v1/maps/{map}/rebalance", Rebalance => Rebalance;
     /// Add a version equal to an older one.
     revert: "/v1/maps/{map}/revert", Revert => Revert;
+    /// Add and remove shards of a named map.
+    shards: "/v1/maps/{map}/shards", Shards => Shards;
 }
 
 /// Make several changes as one version, with at most one rebalance.
@@ -114,6 +116,8 @@ pub(super) struct HistoryParams {
     limit: Option<u32>,
     /// Only what happened to this shard.
     shard: Option<u32>,
+    /// The same, by name, in a named map.
+    name: Option<String>,
 }
 
 /// List versions, newest first.
@@ -123,8 +127,15 @@ pub(super) async fn history(
     Path(map): Path<String>,
     Query(params): Query<HistoryParams>,
 ) -> Reply<HistoryPage> {
-    let HistoryParams { before, limit, shard } = params;
-    api.call(v1::HistoryRequest { map, before, limit: limit.unwrap_or(0), shard }).await
+    let HistoryParams { before, limit, shard, name } = params;
+    api.call(v1::HistoryRequest {
+        map,
+        before,
+        limit: limit.unwrap_or(0),
+        shard,
+        name: name.unwrap_or_default(),
+    })
+    .await
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -31,12 +31,20 @@ macro_rules! with_settings {
             max_handoffs: Option<u32>,
             paused: Option<bool>,
             keep_serving: Option<bool>,
+            standbys: Option<u32>,
+            balance: Option<Balance>,
+            min_load: Option<u64>,
+            load_window_ms: Option<u64>,
         }
 
         impl $name {
             fn settings(&self) -> Option<v1::MapSettings> {
                 let Self { lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused, keep_serving, .. } = *self;
-                Some(v1::MapSettings { lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused, keep_serving })
+                let Self { standbys, balance, min_load, load_window_ms, .. } = *self;
+                Some(v1::MapSettings {
+                    lease_ms, grace_ms, release_timeout_ms, min_groups, max_handoffs, paused, keep_serving,
+                    standbys, balance: balance.map(Into::into), min_load, load_window_ms,
+                })
             }
         }
     )*};
@@ -45,7 +53,12 @@ macro_rules! with_settings {
 with_settings! {
     NewMap {
         name: Name,
+        /// Needed unless the map is named.
+        #[serde(default)]
         shards: u32,
+        /// Its shards have names, and come and go.
+        #[serde(default)]
+        named: bool,
         mode: Option<Mode>,
         /// An assignment to adopt as version 1.
         #[schema(value_type = Option<Config>)]
@@ -61,6 +74,7 @@ pub(super) async fn create_map(api: Api, _: NoParams, Body(body): Body<NewMap>) 
         map: body.name.to_string(),
         request: None,
         shards: body.shards,
+        named: body.named,
         mode: body.mode.unwrap_or(Mode::Table).into(),
         settings: body.settings(),
         from: body.from.map(|config| (&Config::from(config)).into()),

@@ -52,7 +52,7 @@ routes! {
         join: __path_join, leave: __path_leave, move_shard: __path_move_shard, unpin: __path_unpin,
         update: __path_update, rebalance: __path_rebalance, revert: __path_revert, batch: __path_batch,
         config: __path_config, watch: __path_watch, history: __path_history, diff: __path_diff,
-        compact: __path_compact
+        compact: __path_compact, shards: __path_shards
     }
     maps {
         create_map: __path_create_map, list_maps: __path_list_maps, get_map: __path_get_map,
@@ -64,7 +64,7 @@ routes! {
     workers {
         attach: __path_attach, renew: __path_renew, orders: __path_orders, all_orders: __path_all_orders,
         ack: __path_ack, detach: __path_detach, abandon: __path_abandon, reports: __path_reports,
-        retry: __path_retry
+        retry: __path_retry, permit: __path_permit, loads: __path_loads
     }
 }
 

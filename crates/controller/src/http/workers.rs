@@ -1,11 +1,16 @@
 //! The worker protocol's routes. `docs/worker-protocol.md` has the rules.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
-use shardwright_proto::{model::*, v1};
+use shardwright_proto::{FEATURE_NAMES, model::*, v1};
 use utoipa::{IntoParams, ToSchema};
 
-use super::extract::{Api, Body, NoParams, Path, Query, Reply};
+use super::{
+    bodies::ShardId,
+    extract::{Api, Body, NoParams, Path, Query, Reply},
+};
 use crate::service::MAX_REPORT_BYTES;
 
 type GroupPath = Path<(String, String)>;
@@ -23,6 +28,10 @@ pub(super) struct Attach {
     map_id: u64,
     /// Durable maps: the shards that the group has and has not released.
     holdings: Vec<Holding>,
+    /// If absent, the group keeps the zone that it has.
+    zone: String,
+    /// "follow" if the process can keep warm copies.
+    features: Vec<String>,
 }
 
 /// Become the group's process.
@@ -33,8 +42,15 @@ pub(super) async fn attach(
     _: NoParams,
     Body(body): Body<Attach>,
 ) -> Reply<Attachment> {
-    let Attach { servers, weight, resume, identity, map_id, holdings } = body;
-    let holdings = holdings.iter().map(|it| v1::Holding { shard: it.shard, epoch: it.epoch }).collect();
+    let Attach { servers, weight, resume, identity, map_id, holdings, zone, mut features } = body;
+    // Only a released client library can be unaware of names, and none of those speaks HTTP.
+    if api.service.state.local().state.map(&map).is_ok_and(|map| map.info.named) {
+        features.push(FEATURE_NAMES.to_owned());
+    }
+    let holdings = holdings
+        .iter()
+        .map(|it| v1::Holding { shard: it.shard, epoch: it.epoch, name: String::new() })
+        .collect();
     api.call(v1::AttachRequest {
         map,
         group,
@@ -45,6 +61,8 @@ pub(super) async fn attach(
         identity,
         map_id,
         holdings,
+        zone,
+        features,
     })
     .await
 }
@@ -59,6 +77,13 @@ pub(super) struct Renew {
     /// Every shard that the process holds and cannot serve now.
     #[serde(default)]
     failing: Vec<ShardFailure>,
+    /// The loads of shards that the process holds, by number, or by name in a named map.
+    #[serde(default)]
+    loads: BTreeMap<String, u32>,
+}
+
+fn shard_loads(loads: BTreeMap<String, u32>) -> Vec<v1::ShardLoad> {
+    loads.into_iter().map(|(name, load)| v1::ShardLoad { shard: u32::MAX, load, name }).collect()
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -92,7 +117,15 @@ pub(super) async fn renew(
     let failure =
         |ShardFailure { shard, epoch, error, attempts }| v1::ShardFailure { shard, epoch, error, attempts };
     let failing = body.failing.into_iter().map(failure).collect();
-    api.call(v1::RenewRequest { map, group, incarnation: body.incarnation, report, failing }).await
+    api.call(v1::RenewRequest {
+        map,
+        group,
+        incarnation: body.incarnation,
+        report,
+        failing,
+        loads: shard_loads(body.loads),
+    })
+    .await
 }
 
 #[derive(Deserialize, IntoParams, Default)]
@@ -142,7 +175,7 @@ pub(super) async fn all_orders(
 pub(super) struct Ack {
     shard: u32,
     epoch: u64,
-    step: Step,
+    step: AnyStep,
     /// Present if the step failed.
     error: Option<String>,
 }
@@ -164,7 +197,7 @@ pub(super) async fn ack(
     _: NoParams,
     Body(body): Body<Acks>,
 ) -> Reply<Acked> {
-    let ack = |Ack { shard, epoch, step, error }| v1::Ack { shard, epoch, step: Step::into(step), error };
+    let ack = |Ack { shard, epoch, step, error }| v1::Ack { shard, epoch, step: step as i32, error };
     let acks = body.acks.into_iter().map(ack).collect();
     api.call(v1::AckRequest { map, group, incarnation: body.incarnation, acks, request: None }).await
 }
@@ -248,7 +281,7 @@ pub(super) async fn reports(
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Retry {
-    shard: u32,
+    shard: ShardId,
 }
 
 /// Forget a shard's failures, and grant it again at once if it is parked.
@@ -259,5 +292,44 @@ pub(super) async fn retry(
     _: NoParams,
     Body(body): Body<Retry>,
 ) -> Reply<Retried> {
-    api.call(v1::RetryRequest { map, request: None, shard: body.shard }).await
+    let (shard, name) = body.shard.into_fields();
+    api.call(v1::RetryRequest { map, request: None, shard, name }).await
+}
+
+#[derive(Deserialize, ToSchema, Default)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct AskPermit {
+    /// When the permit ends if the group is not ready again by then. 0 means 10 minutes.
+    timeout_ms: u64,
+    /// Give the group's permit back instead.
+    cancel: bool,
+}
+
+/// Ask whether a group may restart now.
+#[utoipa::path(post, path = "/v1/maps/{map}/groups/{group}/permit", request_body = AskPermit, responses((status = 200, body = Permit)))]
+pub(super) async fn permit(
+    api: Api,
+    Path((map, group)): GroupPath,
+    _: NoParams,
+    Body(AskPermit { timeout_ms, cancel }): Body<AskPermit>,
+) -> Reply<Permit> {
+    api.call(v1::PermitRequest { map, request: None, group, timeout_ms, cancel }).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Loads {
+    /// A rate for each shard, by number, or by name in a named map.
+    loads: BTreeMap<String, u32>,
+}
+
+/// Report the loads of shards.
+#[utoipa::path(post, path = "/v1/maps/{map}/loads", request_body = Loads, responses((status = 200, body = LoadsTaken)))]
+pub(super) async fn loads(
+    api: Api,
+    Path(map): Path<String>,
+    _: NoParams,
+    Body(body): Body<Loads>,
+) -> Reply<LoadsTaken> {
+    api.call(v1::LoadsRequest { map, loads: shard_loads(body.loads) }).await
 }

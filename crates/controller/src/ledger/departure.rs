@@ -87,6 +87,7 @@ impl Entry {
             self.failure = None;
             self.unclaimed = false;
         }
+        self.followers.retain(|follower| follower.group != *group);
         self.pending_drops.retain(|pending| pending.group != *group);
     }
 }

@@ -4,13 +4,16 @@
 //! are the log's time, in Unix milliseconds.
 
 use shardwright_placement::Name;
-use shardwright_proto::{Error, FromWire, model::Step, stored};
+use shardwright_proto::{model::Step, stored};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Entry {
     /// The group that the newest config names. It is copied from the config, and is not stored with the entry.
     pub target: Option<Name>,
+    /// The standbys that the newest config names. They are not stored with the entry either.
+    pub standbys: Vec<Name>,
     pub holder: Option<Grant>,
+    pub followers: Vec<Follower>,
     pub handoff: Option<Handoff>,
     pub pending_drops: Vec<PendingDrop>,
     pub failure: Option<LastFailure>,
@@ -23,6 +26,32 @@ pub(crate) struct Entry {
     pub pinned_to: Option<Name>,
     /// In a durable map, the orders of its last few epochs.
     pub ordered: Vec<stored::shard::Ordered>,
+    /// The name that it had, if it was removed from a named map and is not yet released and dropped.
+    pub removed: Option<Name>,
+}
+
+/// A group that has a warm copy, or is to build one.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Follower {
+    pub group: Name,
+    /// The epoch of its last order. Zero if it has had none.
+    pub epoch: u64,
+    /// The number of its pending follow order, or zero, and when that was given.
+    pub order: u64,
+    pub since: u64,
+    pub ready: bool,
+    /// The holder that it was last told to follow, and that holder's epoch.
+    pub primary: Option<Name>,
+    pub primary_epoch: u64,
+    /// Why it is not ready, if it has failed.
+    pub error: String,
+}
+
+impl Follower {
+    pub(super) fn new(group: Name) -> Self {
+        let error = String::new();
+        Self { group, epoch: 0, order: 0, since: 0, ready: false, primary: None, primary_epoch: 0, error }
+    }
 }
 
 /// A shard's holder, and the epoch at which it was given the shard.
@@ -74,7 +103,9 @@ pub(crate) struct Order<'a> {
     /// Higher for later orders, so a worker can use it as a cursor.
     pub number: u64,
     pub epoch: u64,
+    /// An order to follow is a prepare that does not end in a hand-off.
     pub step: Step,
+    pub is_follow: bool,
     /// The group at the other end of the hand-off.
     pub peer: Option<&'a Name>,
     pub since: u64,
@@ -92,19 +123,79 @@ impl Entry {
         self.trouble.as_ref().is_some_and(|trouble| trouble.parked)
     }
 
-    /// The group that should hold it: its target, unless it is parked.
+    /// The group that should hold it next: its target, unless it is parked. If nobody holds it and the target's copy is
+    /// not ready, a ready one stands in.
     pub fn destination(&self) -> Option<&Name> {
-        self.target.as_ref().filter(|_| !self.is_parked())
+        let target = self.target.as_ref().filter(|_| !self.is_parked())?;
+        let ready = self.followers.iter().filter(|it| it.ready && self.holder.is_none());
+        // The last key only spreads one group's shards over their standbys.
+        let best = ready.min_by_key(|it| {
+            (
+                it.group != *target,
+                !self.standbys.contains(&it.group),
+                it.epoch.wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            )
+        });
+        Some(best.map_or(target, |follower| &follower.group))
     }
 
-    /// The shard's pending orders: the current step of its hand-off, and then its drops.
+    /// Whether it has standbys, or still has copies from when it did.
+    pub fn is_replicated(&self) -> bool {
+        !self.standbys.is_empty() || !self.followers.is_empty()
+    }
+
+    /// The groups that should have a copy, if it has standbys.
+    pub fn wanted(&self) -> impl Iterator<Item = &Name> {
+        self.target.iter().filter(|_| self.is_replicated()).chain(&self.standbys)
+    }
+
+    pub fn follower(&self, group: &Name) -> Option<&Follower> {
+        self.followers.iter().find(|follower| follower.group == *group)
+    }
+
+    pub fn ready_standbys(&self) -> impl Iterator<Item = &Name> {
+        self.followers.iter().filter(|follower| follower.ready).map(|follower| &follower.group)
+    }
+
+    /// The groups with a copy that could be served: the holder, and the ready standbys.
+    pub fn ready(&self) -> impl Iterator<Item = &Name> {
+        self.holder_name().into_iter().chain(self.ready_standbys())
+    }
+
+    /// Why its last step failed, or else why a standby cannot follow it. It starts with the name of the group.
+    pub fn last_error(&self) -> Option<&String> {
+        let of_followers = self.followers.iter().map(|follower| &follower.error).filter(|it| !it.is_empty());
+        self.failure.iter().map(|failure| &failure.error).chain(of_followers).next()
+    }
+
+    pub fn follow_orders(&self) -> impl Iterator<Item = Order<'_>> {
+        self.followers.iter().filter(|follower| follower.order > 0).map(|it| Order {
+            group: &it.group,
+            number: it.order,
+            epoch: it.epoch,
+            step: Step::Prepare,
+            is_follow: true,
+            peer: it.primary.as_ref(),
+            since: it.since,
+        })
+    }
+
+    /// The shard's pending orders, but for those to follow: the current step of its hand-off, and then its drops.
     pub fn orders(&self) -> impl Iterator<Item = Order<'_>> {
         let step =
             self.handoff.as_ref().and_then(|Handoff { step, epoch, from, to, order, since, .. }| {
                 let (group, peer) = if *step == Step::Release { (from, to) } else { (to, from) };
                 let group = group.as_ref()?;
                 let peer = peer.as_ref();
-                Some(Order { group, peer, number: *order, epoch: *epoch, step: *step, since: *since })
+                Some(Order {
+                    group,
+                    peer,
+                    number: *order,
+                    epoch: *epoch,
+                    step: *step,
+                    is_follow: false,
+                    since: *since,
+                })
             });
         let drops =
             self.pending_drops.iter().map(|&PendingDrop { ref group, epoch, order, since, .. }| Order {
@@ -112,6 +203,7 @@ impl Entry {
                 number: order,
                 epoch,
                 step: Step::Drop,
+                is_follow: false,
                 peer: None,
                 since,
             });
@@ -125,34 +217,49 @@ impl Entry {
             && self.handoff.as_ref().is_none_or(|it| it.step == Step::Prepare)
     }
 
-    /// Whether the target holds the shard, no hand-off is in flight, and the only drops owed are of staged copies.
+    /// Whether the target holds the shard, no hand-off is in flight, its followers are the ready standbys that the config
+    /// names, and the only drops owed are of staged copies.
     pub fn is_settled(&self) -> bool {
         let owes = self.pending_drops.iter().any(|pending| !pending.staged);
         self.handoff.is_none()
             && self.holder_name() == self.target.as_ref()
             && !owes
+            && self.followers.iter().all(|it| it.ready && it.order == 0 && self.standbys.contains(&it.group))
             && !self.unclaimed
             && !self.is_parked()
     }
 
-    /// The holder, both ends of the hand-off, and every group that owes a drop. A name may repeat.
-    pub(super) fn groups(&self) -> impl Iterator<Item = &Name> {
-        let ends = self.handoff.iter().flat_map(|handoff| handoff.from.iter().chain(&handoff.to));
+    pub(super) fn handoff_ends(&self) -> impl Iterator<Item = &Name> {
+        self.handoff.iter().flat_map(|handoff| handoff.from.iter().chain(&handoff.to))
+    }
+
+    /// The holder and the target.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.holder_name().into_iter().chain(&self.target)
+    }
+
+    /// The holder, both ends of the hand-off, the followers, and every group that owes a drop. A name may repeat.
+    pub fn groups(&self) -> impl Iterator<Item = &Name> {
         self.holder_name()
             .into_iter()
-            .chain(ends)
+            .chain(self.handoff_ends())
+            .chain(self.followers.iter().map(|follower| &follower.group))
             .chain(self.pending_drops.iter().map(|pending| &pending.group))
     }
 
     pub fn target_owes_a_drop(&self) -> bool {
-        self.pending_drops.iter().any(|pending| Some(&pending.group) == self.target.as_ref())
+        self.pending_drops
+            .iter()
+            .any(|pending| Some(&pending.group) == self.destination().or(self.target.as_ref()))
     }
 
     /// The shard's (holder, target), if it needs a hand-off and nothing in this entry keeps one from starting.
     pub(super) fn pair(&self) -> Option<GroupPair> {
         let idle = self.handoff.is_none() && !self.unclaimed && self.timer().is_none();
         let misplaced = self.holder_name() != self.destination();
-        (idle && misplaced && !self.target_owes_a_drop())
+        let is_catching_up = self.holder.is_some()
+            && self.destination().and_then(|it| self.follower(it)).is_some_and(|it| !it.ready);
+        (idle && misplaced && !is_catching_up && !self.target_owes_a_drop())
             .then(|| (self.holder_name().cloned(), self.destination().cloned()))
     }
 
@@ -167,65 +274,5 @@ impl Entry {
             }
         };
         (time > 0).then_some(time)
-    }
-
-    pub fn to_stored(&self) -> stored::Shard {
-        use stored::shard;
-        let text = |name: &Option<Name>| name.as_deref().unwrap_or_default().to_owned();
-        let pending = |&PendingDrop { ref group, epoch, order, since, staged }| shard::PendingDrop {
-            group: Name::to_string(group),
-            epoch,
-            order,
-            since,
-            staged,
-        };
-        stored::Shard {
-            holder: self.holder.as_ref().map(|it| shard::Grant {
-                group: it.group.to_string(),
-                epoch: it.epoch,
-                since: it.since,
-            }),
-            handoff: self.handoff.as_ref().map(|it| shard::Handoff {
-                step: it.step.into(),
-                epoch: it.epoch,
-                from: text(&it.from),
-                to: text(&it.to),
-                order: it.order,
-                since: it.since,
-                deadline: it.deadline,
-            }),
-            pending_drops: self.pending_drops.iter().map(pending).collect(),
-            failure: self.failure.clone(),
-            unclaimed: self.unclaimed,
-            trouble: self.trouble.as_deref().cloned(),
-            pinned_to: text(&self.pinned_to),
-            ordered: self.ordered.clone(),
-        }
-    }
-
-    pub fn from_stored(stored: stored::Shard) -> Result<Self, Error> {
-        use stored::shard;
-        let grant = |shard::Grant { group, epoch, since }| {
-            Ok::<_, Error>(Grant { group: Name::new(&group)?, epoch, since })
-        };
-        let handoff = |shard::Handoff { step, epoch, from, to, order, since, deadline }| {
-            let from = FromWire::from_wire(from)?;
-            let to = FromWire::from_wire(to)?;
-            Ok::<_, Error>(Handoff { step: Step::from_wire(step)?, epoch, from, to, order, since, deadline })
-        };
-        let pending = |shard::PendingDrop { group, epoch, order, since, staged }| {
-            Ok(PendingDrop { group: Name::new(&group)?, epoch, order, since, staged })
-        };
-        Ok(Self {
-            target: None,
-            holder: stored.holder.map(grant).transpose()?,
-            handoff: stored.handoff.map(handoff).transpose()?,
-            pending_drops: stored.pending_drops.into_iter().map(pending).collect::<Result<_, Error>>()?,
-            failure: stored.failure,
-            unclaimed: stored.unclaimed,
-            trouble: stored.trouble.map(Box::new),
-            pinned_to: FromWire::from_wire(stored.pinned_to)?,
-            ordered: stored.ordered,
-        })
     }
 }

@@ -20,7 +20,7 @@ pub(crate) struct GroupState {
     pub weight: Option<u32>,
     /// Its pending orders, by number.
     pub(super) orders: OrdMap<u64, Shard>,
-    /// The shards that it holds, gives, takes or owes a drop for.
+    /// The shards that it holds, gives, takes, follows or owes a drop for.
     pub(super) shards: OrdSet<Shard>,
     /// Its hand-offs that have a source group, each with the group at the other end. Only these can count toward
     /// `max_handoffs`.
@@ -29,6 +29,12 @@ pub(crate) struct GroupState {
     pub(super) grants: usize,
     /// The shards whose hand-off from it or to it is waiting to start, sorted by (holder, target) and then by shard.
     pub(super) waiting: OrdSet<(GroupPair, Shard)>,
+    /// The shards with standbys that the config gives it a copy of.
+    pub(super) assigned: OrdSet<Shard>,
+    /// The shards that it is to follow when its cap allows, and how many it is catching up on.
+    pub(super) queued_follows: OrdSet<Shard>,
+    pub(super) catching_up: usize,
+    pub ready_standbys: u32,
 }
 
 impl GroupState {
@@ -58,13 +64,22 @@ impl GroupState {
         self.orders.len()
     }
 
-    /// How many shards it holds, gives, takes or owes a drop for.
+    /// How many shards it holds, gives, takes, follows or owes a drop for.
     pub fn shard_count(&self) -> usize {
         self.shards.len()
     }
 
     pub fn is_damped(&self) -> bool {
         self.record.damped_until > 0
+    }
+
+    /// Whether its process, or its last one, does not follow.
+    pub fn is_cold(&self) -> bool {
+        !self.record.follows && self.health() != Health::Unattached
+    }
+
+    pub fn has_permit(&self) -> bool {
+        self.record.permit_until > 0
     }
 
     pub fn has_shards(&self) -> bool {

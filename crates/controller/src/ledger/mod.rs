@@ -23,6 +23,8 @@
 //! drop (target)       drop (target), and acquire (holder) at a new epoch
 //! ```
 //!
+//! In a map with standbys, a ready copy takes the place of the prepare. `standbys` describes that.
+//!
 //! Invariants:
 //! - No group is told to acquire a shard while another may be serving it.
 //! - Every attempt at a grant has a new, higher epoch, and an acknowledgement counts only for its own epoch and step.
@@ -46,10 +48,13 @@
 
 mod departure;
 mod entry;
+mod entry_rows;
 mod group;
 mod past_orders;
+mod permits;
 mod recovery;
 mod schedule;
+mod standbys;
 mod state;
 mod steps;
 #[cfg(test)]

@@ -4,7 +4,7 @@
 //! nothing until the old leases have run out. A durable map marks every shard as unclaimed, and waits for each group to
 //! report the shards that it holds and their epochs. The claim with the highest epoch is the latest grant, so it wins.
 
-use shardwright_placement::{Name, Shard};
+use shardwright_placement::{Config, Name, Shard};
 use shardwright_proto::model::Health;
 
 use super::{
@@ -24,14 +24,15 @@ impl Ledger {
     }
 
     /// Forgets all that may have changed since the backup: holders, orders and incarnations.
-    pub fn forget_holders(&mut self, shards: u32, clock: &mut Clock) {
+    pub fn forget_holders(&mut self, config: &Config, clock: &mut Clock) {
         let durable = self.rules.durable;
         let before = self.groups.clone();
         let in_use = !before.is_empty();
-        for shard in 0..shards {
+        for shard in 0..config.shard_count() {
+            let unclaimed = durable && in_use && config.has_shard(shard);
             self.update(shard, |entry| {
-                *entry =
-                    Entry { target: entry.target.take(), unclaimed: durable && in_use, ..Entry::default() };
+                let Entry { target, standbys, .. } = std::mem::take(entry);
+                *entry = Entry { target, standbys, unclaimed, ..Entry::default() };
             });
         }
         for (group, group_state) in before {
@@ -44,6 +45,7 @@ impl Ledger {
                 record.session = session;
                 record.incarnation = 0;
                 record.silent = false;
+                (record.permit_until, record.permit_session) = (0, 0);
                 record.unreported = expected;
                 record.restarting = expected;
             });

@@ -43,6 +43,8 @@ impl Ledger {
     /// Fires due timers, starts every hand-off that can start, and forgets groups that have left and have no process.
     pub fn advance(&mut self, clock: &mut Clock) {
         self.fire_timers(clock);
+        self.end_permits(clock);
+        self.tend_copies(clock);
         let grants_blocked = !self.may_grant();
         if std::mem::replace(&mut self.grants_blocked, grants_blocked) && !grants_blocked {
             self.changed_groups.extend(self.groups.keys().cloned());
@@ -67,7 +69,14 @@ impl Ledger {
                     *loads.entry(group.clone()).or_default() += 1;
                 }
             }
-            let step = if to.is_some() { Step::Prepare } else { Step::Release };
+            let is_warm = self
+                .entry(shard)
+                .is_some_and(|entry| entry.ready_standbys().any(|it| Some(it) == to.as_ref()));
+            let step = match &from {
+                _ if to.is_some() && !is_warm => Step::Prepare,
+                Some(_) => Step::Release,
+                None => Step::Acquire,
+            };
             if !must_wait {
                 self.update(shard, |entry| entry.order(step, clock.next(), from, to, clock));
                 self.set_release_deadline(shard, clock);
@@ -77,12 +86,15 @@ impl Ledger {
             heads.extend(next.filter(|(next, _)| *next == pair).map(|(_, shard)| (*shard, pair.clone())));
         }
         self.changed_groups.clear();
+        self.changed_copies.clear();
 
         let is_done = |group_state: &GroupState| {
             group_state.place() == Place::Left && group_state.health() == Health::Unattached
         };
         for group in changed_groups {
             if self.group(&group).is_some_and(is_done) {
+                let until = self.groups[&group].record.permit_until;
+                self.permits.remove(&(until, group.clone()));
                 self.groups.remove(&group);
             }
         }

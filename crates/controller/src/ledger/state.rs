@@ -47,13 +47,19 @@ pub(crate) struct Ledger {
     pub(super) entries: OrdMap<Shard, Entry>,
     pub(super) groups: OrdMap<Name, GroupState>,
     pub(super) unsettled: OrdSet<Shard>,
-    /// The shards whose last step failed, and those that are parked.
+    /// The shards whose last step failed, or that a standby cannot follow, and those that are parked.
     pub(super) failed: OrdSet<Shard>,
     pub(super) timers: OrdSet<(u64, Shard)>,
     /// Whether shards with no holder were kept from being granted, as of the last advance.
     pub(super) grants_blocked: bool,
     /// The groups whose waiting shards the next advance must look at.
     pub(super) changed_groups: BTreeSet<Name>,
+    /// The shards whose followers the next advance must look at.
+    pub(super) changed_copies: BTreeSet<Shard>,
+    /// The shards that lack a ready copy on some group that the config names.
+    pub(super) incomplete: OrdSet<Shard>,
+    /// When each permit times out.
+    pub(super) permits: OrdSet<(u64, Name)>,
 }
 
 impl Ledger {
@@ -67,16 +73,19 @@ impl Ledger {
         let mut ledger = Self { rules, ..Self::default() };
         for (name, record) in groups {
             let weight = config.group(&name).map(|group| group.weight);
+            ledger.permits.extend((record.permit_until > 0).then(|| (record.permit_until, name.clone())));
             ledger.groups.insert(name, GroupState { record, weight, ..GroupState::default() });
         }
         let mut entries = entries.into_iter().peekable();
         for (shard, target) in (0..).zip(config.targets()) {
             let stored =
                 entries.next_if(|(next, _)| *next == shard).map(|(_, entry)| entry).unwrap_or_default();
-            ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), ..stored });
+            let standbys = config.standbys(shard).cloned().collect();
+            ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), standbys, ..stored });
         }
         ledger.grants_blocked = !ledger.may_grant();
         ledger.changed_groups.clear();
+        ledger.changed_copies.clear();
         ledger
     }
 
@@ -100,13 +109,25 @@ impl Ledger {
         self.unsettled.iter().copied()
     }
 
+    /// The shards that their targets do not hold yet.
+    pub fn misplaced(&self) -> impl Iterator<Item = Shard> {
+        let is_misplaced =
+            |it: &Entry| it.holder_name() != it.target.as_ref() && !it.is_parked() || it.handoff.is_some();
+        self.unsettled().filter(move |&shard| self.entry(shard).is_some_and(is_misplaced))
+    }
+
+    pub fn incomplete(&self) -> impl Iterator<Item = Shard> {
+        self.incomplete.iter().copied()
+    }
+
     pub fn failed(&self) -> impl Iterator<Item = (Shard, &Entry)> {
         self.failed.iter().filter_map(|&shard| Some((shard, self.entry(shard)?)))
     }
 
     pub fn next_timer(&self) -> Option<u64> {
         let grants_resume = Some(self.rules.no_grants_until).filter(|&time| time > 0);
-        self.timers.get_min().map(|(time, _)| *time).into_iter().chain(grants_resume).min()
+        let permit_ends = self.permits.get_min().map(|(time, _)| *time);
+        self.timers.get_min().map(|(time, _)| *time).into_iter().chain(grants_resume).chain(permit_ends).min()
     }
 
     /// The pending orders of `group` whose numbers are above `cursor`, oldest first.
@@ -114,7 +135,8 @@ impl Ledger {
         let numbered =
             self.group(group).into_iter().flat_map(move |it| it.orders.range(cursor.saturating_add(1)..));
         numbered.filter_map(|(&number, &shard)| {
-            Some((shard, self.entry(shard)?.orders().find(|order| order.number == number)?))
+            let entry = self.entry(shard)?;
+            Some((shard, entry.orders().chain(entry.follow_orders()).find(|order| order.number == number)?))
         })
     }
 
@@ -164,7 +186,9 @@ impl Ledger {
     /// Replaces every stored time, after a reset of the log's clock.
     pub fn shift_times(&mut self, shift: impl Fn(u64) -> u64) {
         let has_times = |entry: &Entry| {
-            entry.orders().next().is_some() || entry.failure.is_some() || entry.trouble.is_some()
+            entry.orders().chain(entry.follow_orders()).next().is_some()
+                || entry.failure.is_some()
+                || entry.trouble.is_some()
         };
         let shards: Vec<_> =
             self.entries().filter(|(_, entry)| has_times(entry)).map(|(shard, _)| shard).collect();
@@ -176,6 +200,7 @@ impl Ledger {
                 let of_trouble = entry.trouble.iter_mut().flat_map(|it| [&mut it.at, &mut it.not_before]);
                 of_handoff
                     .chain(of_drops)
+                    .chain(entry.followers.iter_mut().map(|follower| &mut follower.since))
                     .chain(of_failure)
                     .chain(of_trouble)
                     .for_each(|time| *time = shift(*time));
@@ -183,7 +208,9 @@ impl Ledger {
         }
         for group in self.groups.keys().cloned().collect::<Vec<_>>() {
             self.update_group(&group, |it| {
-                for time in [&mut it.attached_at, &mut it.damped_until, &mut it.next_suspect_at] {
+                for time in
+                    [&mut it.attached_at, &mut it.damped_until, &mut it.next_suspect_at, &mut it.permit_until]
+                {
                     *time = shift(*time);
                 }
             });
@@ -193,7 +220,17 @@ impl Ledger {
     /// Changes what is recorded of a group, adding the group if need be.
     pub fn update_group(&mut self, group: &Name, change: impl FnOnce(&mut stored::GroupRecord)) {
         let group_state = self.groups.entry(group.clone()).or_default();
+        let matters_to_copies = |it: &GroupState| (it.health(), it.record.follows, it.has_permit());
+        let before = matters_to_copies(group_state);
+        self.permits.remove(&(group_state.record.permit_until, group.clone()));
         change(&mut group_state.record);
+        self.permits
+            .extend(group_state.has_permit().then(|| (group_state.record.permit_until, group.clone())));
+        if before != matters_to_copies(group_state) {
+            self.changed_copies.extend(&group_state.assigned);
+            let is_replicated = |shard: &&Shard| self.entries.get(*shard).is_some_and(Entry::is_replicated);
+            self.changed_copies.extend(group_state.shards.iter().filter(is_replicated));
+        }
         // The group's health decides whether its hand-offs count toward the caps of the groups at their other ends, so
         // the next advance must look at those groups too.
         self.changed_groups.extend(group_state.in_flight.values().flatten().chain([group]).cloned());
@@ -228,7 +265,11 @@ impl Ledger {
         if new.is_settled() && new.pending_drops.is_empty() {
             new.failure = None;
         }
+        if new.removed.is_some() && new.groups().next().is_none() {
+            new = Entry::default();
+        }
         if new != old {
+            self.changed_copies.extend(new.is_replicated().then_some(shard));
             self.index(shard, &old, false);
             self.index(shard, &new, true);
             match new == Entry::default() {
@@ -250,7 +291,10 @@ impl Ledger {
         if !entry.is_settled() {
             mark(&mut self.unsettled, shard, present);
         }
-        if entry.failure.is_some() || entry.is_parked() {
+        if entry.failure.is_some()
+            || entry.is_parked()
+            || entry.followers.iter().any(|it| !it.error.is_empty())
+        {
             mark(&mut self.failed, shard, present);
         }
         if let Some(time) = entry.timer() {
@@ -259,7 +303,25 @@ impl Ledger {
         for group in entry.groups() {
             mark(&mut self.touch(group).shards, shard, present);
         }
-        for order in entry.orders() {
+        if !entry.wanted().all(|group| entry.ready().any(|it| it == group)) {
+            mark(&mut self.incomplete, shard, present);
+        }
+        for group in entry.wanted() {
+            mark(&mut self.touch(group).assigned, shard, present);
+        }
+        let step = if present { 1 } else { -1 };
+        for follower in &entry.followers {
+            let group_state = self.touch(&follower.group);
+            if follower.ready {
+                group_state.ready_standbys = group_state.ready_standbys.wrapping_add_signed(step);
+            } else if follower.order == 0 && entry.is_served() {
+                mark(&mut group_state.queued_follows, shard, present);
+            } else if follower.order > 0 && follower.error.is_empty() {
+                // One that keeps failing must not keep the others waiting.
+                group_state.catching_up = group_state.catching_up.wrapping_add_signed(step as isize);
+            }
+        }
+        for order in entry.orders().chain(entry.follow_orders()) {
             note(&mut self.touch(order.group).orders, order.number, shard, present);
         }
         if let Some(pair) = entry.pair() {

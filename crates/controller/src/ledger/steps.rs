@@ -6,7 +6,7 @@ use shardwright_placement::{Delta, Name, Shard};
 use shardwright_proto::model::Step;
 
 use super::{
-    entry::{Entry, Grant, Handoff, PendingDrop},
+    entry::{Entry, Follower, Grant, Handoff, PendingDrop},
     state::{Clock, Ledger},
 };
 
@@ -23,6 +23,9 @@ impl Entry {
         to: Option<Name>,
         clock: &mut Clock,
     ) {
+        if step != Step::Release {
+            self.followers.retain(|follower| Some(&follower.group) != to.as_ref());
+        }
         if step == Step::Acquire {
             self.holder = to.clone().map(|group| Grant { group, epoch, since: 0 });
         }
@@ -36,7 +39,9 @@ impl Entry {
         self.order(Step::Acquire, clock.next(), None, group, clock);
     }
 
+    /// A follower keeps its copy.
     pub(super) fn order_drop(&mut self, group: Option<Name>, epoch: u64, staged: bool, clock: &mut Clock) {
+        let group = group.filter(|group| self.follower(group).is_none());
         let pending = |group| PendingDrop { group, epoch, order: clock.next(), since: clock.now, staged };
         self.pending_drops.extend(group.map(pending));
     }
@@ -71,6 +76,15 @@ impl Entry {
             // Its holder has lived to hand it on.
             self.trouble.take_if(|trouble| trouble.deaths as usize >= trouble.groups.len());
         }
+        if step == Step::Release && to.is_some() && self.is_replicated() {
+            self.followers.extend(from.clone().map(|group| Follower {
+                epoch,
+                ready: true,
+                ..Follower::new(group)
+            }));
+        } else if step == Step::Release && to.is_none() && self.removed.is_some() {
+            self.order_drop(from.clone(), epoch, false, clock);
+        }
         match step {
             Step::Prepare if from.is_some() => self.order(Step::Release, epoch, from, to, clock),
             Step::Prepare | Step::Release => self.order(Step::Acquire, epoch, from, to, clock),
@@ -83,6 +97,9 @@ impl Ledger {
     /// Applies a new config version: updates groups and targets, and turns back hand-offs to former targets.
     pub fn follow(&mut self, delta: &Delta, clock: &mut Clock) {
         self.update_membership(delta, clock);
+        for change in &delta.standbys {
+            self.update(change.shard, |entry| entry.standbys.clone_from(&change.to));
+        }
         for step in &delta.moves {
             self.update(step.shard, |entry| {
                 entry.target.clone_from(&step.to);
@@ -91,6 +108,12 @@ impl Ledger {
                 if entry.handoff.as_ref().is_some_and(|handoff| handoff.to.as_ref() != entry.destination()) {
                     entry.turn_back(clock);
                 }
+            });
+        }
+        for (&shard, name) in &delta.removed {
+            self.update(shard, |entry| {
+                (entry.removed, entry.unclaimed) = (Some(name.clone()), false);
+                (entry.trouble, entry.pinned_to) = (None, None);
             });
         }
     }

@@ -69,7 +69,7 @@ impl Entry {
         }
     }
 
-    /// Whether `group` holds it at `epoch`, or is preparing to while nobody does.
+    /// Whether `group` holds it at `epoch`, or is preparing to while nobody does. Between two attempts the epoch is 0.
     pub fn is_with(&self, group: &Name, epoch: u64) -> bool {
         match (&self.holder, &self.handoff) {
             (Some(holder), handoff) => {
@@ -77,7 +77,7 @@ impl Entry {
                     && handoff.as_ref().is_none_or(|it| it.step == Step::Acquire)
             }
             (None, Some(handoff)) => handoff.to.as_ref() == Some(group) && handoff.epoch == epoch,
-            (None, None) => false,
+            (None, None) => epoch == 0 && self.target.as_ref() == Some(group) && self.failure.is_some(),
         }
     }
 }
@@ -112,6 +112,9 @@ impl Ledger {
                 entry.order(Step::Release, clock.next(), acquire.to, None, clock);
             } else if entry.holder.is_none() {
                 entry.turn_back(clock);
+            } else if entry.is_replicated() && entry.handoff.is_none() {
+                // No target could catch up with a primary that is failing.
+                entry.order(Step::Release, clock.next(), entry.holder_name().cloned(), None, clock);
             }
         });
         self.set_release_deadline(shard, clock);

@@ -7,6 +7,7 @@ use std::{io, sync::Arc};
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::blocking;
+use shardwright_placement::Config;
 use shardwright_proto::{
     Error,
     stored::{self, operation::Kind},
@@ -51,8 +52,12 @@ impl Machine for ControllerMachine {
         let command: stored::Command = decode(command)?;
         let meta = self.state.meta;
         let now = stamp.unix_millis;
-        let mut executor =
-            Executor { state: &mut self.state, txn, stamp, actor: &command.actor, nonce: command.nonce };
+        let mut executor = Executor {
+            actor: &command.actor,
+            nonce: command.nonce,
+            load_moves: command.load_moves.map(Arc::new),
+            ..Executor::new(&mut self.state, txn, stamp)
+        };
         if !executor.state.is_ready() {
             to_reply(blocking(|| executor.make_ready()).map(|()| Bytes::new()))?;
         }
@@ -81,7 +86,7 @@ impl Machine for ControllerMachine {
 
     fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset) {
         let stamp = Stamp { unix_millis: reset.to, ..Stamp::default() };
-        let mut executor = Executor { state: &mut self.state, txn, stamp, actor: "", nonce: 0 };
+        let mut executor = Executor::new(&mut self.state, txn, stamp);
         for map in executor.state.maps.values().cloned().collect::<Vec<_>>() {
             let mut edit = executor.edit_from(map);
             edit.map.no_grants_until = reset.shift(edit.map.no_grants_until);
@@ -101,11 +106,40 @@ impl Machine for ControllerMachine {
 }
 
 /// What `operation` would reply if it were logged now.
-pub(crate) fn preview(snapshot: &Snapshot, level: Level, operation: Kind) -> io::Result<stored::Reply> {
+pub(crate) fn preview(
+    snapshot: &Snapshot,
+    level: Level,
+    operation: Kind,
+    load_moves: Option<stored::LoadMoves>,
+) -> io::Result<stored::Reply> {
+    to_reply(try_out(snapshot, level, 0, operation, load_moves).1)
+}
+
+/// The config that `operation` would give `map` if it were logged now, in `term`, and moved no shard that can stay.
+pub(crate) fn preview_config(
+    snapshot: &Snapshot,
+    level: Level,
+    term: u64,
+    operation: Kind,
+    map: &str,
+) -> Option<Config> {
+    let (state, result) = try_out(snapshot, level, term, operation, Some(stored::LoadMoves::default()));
+    result.ok().and(state.map(map).ok()).map(|map| map.config.clone())
+}
+
+fn try_out(
+    snapshot: &Snapshot,
+    level: Level,
+    term: u64,
+    operation: Kind,
+    load_moves: Option<stored::LoadMoves>,
+) -> (State, Result<Bytes>) {
     let mut state = snapshot.state.clone();
     let mut txn = Txn::at_level(snapshot.rows.clone(), level);
-    let stamp = Stamp { unix_millis: snapshot.unix_millis, ..Stamp::default() };
-    to_reply(Executor { state: &mut state, txn: &mut txn, stamp, actor: "", nonce: 0 }.execute(operation))
+    let stamp = Stamp { unix_millis: snapshot.unix_millis, term, ..Stamp::default() };
+    let load_moves = load_moves.map(Arc::new);
+    let result = Executor { load_moves, ..Executor::new(&mut state, &mut txn, stamp) }.execute(operation);
+    (state, result)
 }
 
 /// Marks the rows as restored from a backup, so that the first command forgets the holders that they record.
@@ -138,16 +172,19 @@ impl Executor<'_> {
 
     /// Whether the operation may be slow enough that it should run as blocking work.
     fn is_heavy(&self, kind: &Kind) -> bool {
-        use shardwright_proto::v1::change::Kind::Move;
+        use shardwright_proto::v1::change::Kind::{Move, Shards};
         let map = match kind {
             Kind::Batch(batch) if matches!(&batch.changes[..], [one] if matches!(one.kind, Some(Move(_)))) => {
                 return false;
+            }
+            Kind::Batch(batch) if batch.changes.iter().any(|it| matches!(it.kind, Some(Shards(_)))) => {
+                return true;
             }
             Kind::Batch(batch) => &batch.map,
             Kind::Ack(ack) => return ack.acks.len() > 256,
             _ => return true,
         };
-        self.state.map(map).is_ok_and(|map| map.info.shards > HEAVY_SHARDS)
+        self.state.map(map).is_ok_and(|map| map.config.shard_count() > HEAVY_SHARDS)
     }
 
     fn execute(&mut self, kind: Kind) -> Result<Bytes> {
@@ -167,6 +204,7 @@ impl Executor<'_> {
             Kind::LeaseEvents(request) => encoded(self.apply_lease_events(request)),
             Kind::Remedies(request) => encoded(self.apply_remedies(request)),
             Kind::Retry(request) => encoded(self.retry(request)),
+            Kind::Permit(request) => encoded(self.permit(request)),
             Kind::Tick(_) => encoded(self.tick()),
         }
     }

@@ -1,6 +1,6 @@
 //! An operator's changes to a config: Join, Leave, Move and the rest, alone or in a batch.
 
-use shardwright_placement::{Change, Group, Name, Plan, Refusal};
+use shardwright_placement::{Change, Group, Name, Plan, Refusal, Shard, some_of};
 use shardwright_proto::{
     Code, Error, FromWire,
     model::{Health, Mode},
@@ -35,6 +35,8 @@ impl Executor<'_> {
         }
         let plan = edit.plan(&changes)?;
         check_data_keeps_a_target(&edit.map, &plan)?;
+        check_data_may_go(&edit.map, &plan, options.accept_data_loss)?;
+        let warnings = warnings(&plan);
         for change in &changes {
             if let Change::Leave(group) = change {
                 self.dismiss(&mut edit, group, options.strict)?;
@@ -48,7 +50,7 @@ impl Executor<'_> {
         }
         let outcome = edit.commit(plan, &options.reason);
         self.save(edit);
-        Ok(outcome)
+        Ok(v1::Outcome { warnings, ..outcome })
     }
 
     /// Checks one change, and puts it in the planner's terms.
@@ -60,7 +62,7 @@ impl Executor<'_> {
             Kind::Join(join) => {
                 for (name, group) in join.groups {
                     let name = Name::new(&name)?;
-                    let mut group = Group::from_wire(group)?;
+                    let mut group = Group::from_wire(v1::Group { away: false, ..group })?;
                     match map.ledger.group(&name) {
                         _ if !group.servers.is_empty() => {}
                         Some(group_state) => group.servers.clone_from(&group_state.record.servers),
@@ -75,18 +77,39 @@ impl Executor<'_> {
             Kind::Leave(leave) => {
                 changes.extend(Vec::<Name>::from_wire(leave.groups)?.into_iter().map(Change::Leave))
             }
-            Kind::Move(v1::change::Move { shard, group, pin }) => {
-                changes.push(Change::Move { shard, group: Name::new(&group)?, pin });
+            Kind::Move(v1::change::Move { shard, group, pin, name }) => {
+                changes.push(Change::Move {
+                    shard: map.find_shard(shard, &name)?,
+                    group: Name::new(&group)?,
+                    pin,
+                });
             }
-            Kind::Update(v1::change::Update { group, weight, servers }) => {
+            Kind::Update(v1::change::Update { group, weight, servers, zone }) => {
                 let group = Name::new(&group)?;
                 if map.config.group(&group).is_none() {
                     return Err(self.unknown_group(map, &group).into());
                 }
-                changes.push(Change::Update { group, weight, servers: servers.map(|list| list.servers) });
+                let zone = zone.map(FromWire::from_wire).transpose()?;
+                changes.push(Change::Update {
+                    group,
+                    weight,
+                    servers: servers.map(|list| list.servers),
+                    zone,
+                });
             }
             Kind::Rebalance(_) => changes.push(Change::Rebalance),
             Kind::Unpin(shard) => changes.push(Change::Unpin(shard)),
+            Kind::UnpinName(name) => changes.push(Change::Unpin(map.find_shard(Shard::MAX, &name)?)),
+            Kind::Standbys(count) => {
+                map.check_may_have_standbys(count)?;
+                changes.push(Change::Standbys(count));
+            }
+            Kind::Shards(v1::change::Shards { add, remove, group }) => {
+                let group: Option<Name> = FromWire::from_wire(group)?;
+                let added = Vec::<Name>::from_wire(add)?.into_iter();
+                changes.extend(added.map(|name| Change::AddShard { name, group: group.clone() }));
+                changes.extend(Vec::<Name>::from_wire(remove)?.into_iter().map(Change::RemoveShard));
+            }
             Kind::Revert(_) if map.mode == Mode::Leased => {
                 return Err(map
                     .error(
@@ -145,9 +168,9 @@ impl Executor<'_> {
 
 /// Refuses a plan that would leave a durable map's shard with data but no target.
 pub(super) fn check_data_keeps_a_target(map: &Map, plan: &Plan) -> std::result::Result<(), Error> {
-    let has_data =
-        |shard| map.ledger.entry(shard).is_some_and(|entry| entry.holder.is_some() || entry.unclaimed);
-    let orphans = plan.delta.moves.iter().filter(|step| step.to.is_none() && has_data(step.shard)).count();
+    let unassigned = plan.delta.moves.iter().filter(|step| step.to.is_none()).map(|step| step.shard);
+    let orphans =
+        unassigned.filter(|shard| has_data(map, *shard) && !plan.delta.removed.contains_key(shard)).count();
     if map.mode != Mode::Durable || orphans == 0 {
         return Ok(());
     }
@@ -157,4 +180,40 @@ pub(super) fn check_data_keeps_a_target(map: &Map, plan: &Plan) -> std::result::
             format!("is durable, and this would leave the data of {orphans} shards with no group"),
         )
         .with_help("join another group first"))
+}
+
+fn has_data(map: &Map, shard: Shard) -> bool {
+    map.ledger.entry(shard).is_some_and(|entry| entry.holder.is_some() || entry.unclaimed)
+}
+
+/// Refuses to remove a durable map's shard that has data, unless the loss `is_accepted`.
+fn check_data_may_go(map: &Map, plan: &Plan, is_accepted: bool) -> std::result::Result<(), Error> {
+    let lost: Vec<_> = plan.delta.removed.iter().filter(|&(&shard, _)| has_data(map, shard)).collect();
+    if map.mode != Mode::Durable || is_accepted || lost.is_empty() {
+        return Ok(());
+    }
+    let problem = format!(
+        "is durable, and this would delete the data of {}",
+        some_of(lost.iter().map(|(_, name)| name))
+    );
+    Err(map.error(Code::Conflict, problem).with_help("if the data is to go, add --accept-data-loss"))
+}
+
+/// Names the groups that zones force to have more than twice their share of the copies.
+fn warnings(plan: &Plan) -> Vec<String> {
+    const MOST: usize = 8;
+    let config = &plan.config;
+    if plan.delta.standbys.len() <= plan.delta.added.len() + plan.delta.removed.len() {
+        return Vec::new();
+    }
+    let copies: u64 = config.groups().map(|(name, _)| u64::from(config.copies_on(name))).sum();
+    let weight: u128 = config.groups().map(|(_, group)| u128::from(group.weight)).sum();
+    let warning = |(name, group): (&Name, &Group)| {
+        let share = (u128::from(copies) * u128::from(group.weight)).div_ceil(weight.max(1)) as u32;
+        let has = config.copies_on(name);
+        (group.weight > 0 && has > 2 * share).then(|| {
+            format!("{name} has {has} copies, against {share} by weight, so that copies are spread. Add more groups like it.")
+        })
+    };
+    config.groups().filter_map(warning).take(MOST).collect()
 }

@@ -19,17 +19,18 @@ pub(crate) struct Command {
     pub actor: String,
     /// The leader's randomness, for ids and incarnations.
     pub nonce: u64,
+    pub load_moves: Option<stored::LoadMoves>,
 }
 
 impl shardwright_replica::Command for Command {
     fn level(&self) -> Level {
-        level_of(&self.operation)
+        level_of(&self.operation).max(two_if(self.load_moves.is_some()))
     }
 
     fn encode(self) -> Bytes {
-        let Self { operation, request, actor, nonce } = self;
+        let Self { operation, request, actor, nonce, load_moves } = self;
         let operation = stored::Operation { kind: Some(operation) }.encode_to_vec().into();
-        stored::Command { request, actor, nonce, operation }.encode_to_vec().into()
+        stored::Command { request, actor, nonce, operation, load_moves }.encode_to_vec().into()
     }
 }
 
@@ -37,18 +38,32 @@ fn highest<T>(items: impl IntoIterator<Item = T>, level: impl Fn(T) -> Level) ->
     items.into_iter().map(level).max().unwrap_or_default()
 }
 
+fn two_if(is_new: bool) -> Level {
+    if is_new { Level::TWO } else { Level::ONE }
+}
+
 pub(crate) fn level_of(operation: &Kind) -> Level {
     match operation {
         Kind::Batch(BatchRequest { map: _, request: _, options, changes }) => {
-            let of_options =
-                |ChangeOptions { dry_run: _, if_version: _, if_generation: _, reason: _, strict: _ }: &_| {
-                    Level::ONE
-                };
+            let of_options = |ChangeOptions {
+                                  dry_run: _,
+                                  if_version: _,
+                                  if_generation: _,
+                                  reason: _,
+                                  strict: _,
+                                  accept_data_loss,
+                              }: &_| { two_if(*accept_data_loss) };
             highest(options, of_options).max(highest(changes, level_of_change))
         }
-        Kind::CreateMap(CreateMapRequest { map: _, request: _, shards: _, mode: _, settings, from }) => {
-            highest(settings, level_of_settings).max(highest(from, level_of_config))
-        }
+        Kind::CreateMap(CreateMapRequest {
+            map: _,
+            request: _,
+            shards: _,
+            mode: _,
+            settings,
+            from,
+            named,
+        }) => highest(settings, level_of_settings).max(highest(from, level_of_config)).max(two_if(*named)),
         Kind::UpdateMap(UpdateMapRequest { map: _, request: _, settings }) => {
             highest(settings, level_of_settings)
         }
@@ -62,9 +77,12 @@ pub(crate) fn level_of(operation: &Kind) -> Level {
             identity: _,
             map_id: _,
             holdings,
-        }) => highest(holdings, |Holding { shard: _, epoch: _ }| Level::ONE),
+            zone,
+            features,
+        }) => highest(holdings, |Holding { shard: _, epoch: _, name }| two_if(!name.is_empty()))
+            .max(two_if(!zone.is_empty() || !features.is_empty())),
         Kind::Ack(AckRequest { map: _, group: _, incarnation: _, request: _, acks }) => {
-            highest(acks, |Ack { shard: _, epoch: _, step: _, error: _ }| Level::ONE)
+            highest(acks, |Ack { shard: _, epoch: _, step, error: _ }| two_if(*step == Step::Follow as i32))
         }
         Kind::LeaseEvents(stored::LeaseEvents { map: _, term: _, events }) => {
             highest(events, |LeaseEvent { group: _, session: _, liveness: _ }| Level::ONE)
@@ -74,7 +92,7 @@ pub(crate) fn level_of(operation: &Kind) -> Level {
         | Kind::Detach(DetachRequest { map: _, group: _, incarnation: _, restart: _ })
         | Kind::Abandon(AbandonRequest { map: _, group: _, request: _, accept_data_loss: _, reason: _ })
         | Kind::Tick(stored::Tick {}) => Level::ONE,
-        Kind::Remedies(_) | Kind::Retry(_) => Level::TWO,
+        Kind::Remedies(_) | Kind::Retry(_) | Kind::Permit(_) => Level::TWO,
     }
 }
 
@@ -82,25 +100,30 @@ fn level_of_change(Change { kind }: &Change) -> Level {
     highest(kind, |kind| match kind {
         ChangeKind::Join(change::Join { groups }) => highest(groups.values(), level_of_group),
         ChangeKind::Leave(change::Leave { groups: _ })
-        | ChangeKind::Move(change::Move { shard: _, group: _, pin: _ })
-        | ChangeKind::Update(change::Update {
-            group: _,
-            weight: _,
-            servers: None | Some(Servers { servers: _ }),
-        })
         | ChangeKind::Rebalance(change::Rebalance {})
         | ChangeKind::Revert(_)
         | ChangeKind::Unpin(_) => Level::ONE,
+        ChangeKind::Move(change::Move { shard: _, group: _, pin: _, name }) => two_if(!name.is_empty()),
+        ChangeKind::Update(change::Update {
+            group: _,
+            weight: _,
+            servers: None | Some(Servers { servers: _ }),
+            zone,
+        }) => two_if(zone.is_some()),
+        ChangeKind::UnpinName(_) | ChangeKind::Shards(_) | ChangeKind::Standbys(_) => Level::TWO,
     })
 }
 
-fn level_of_group(Group { servers: _, weight: _ }: &Group) -> Level {
-    Level::ONE
+fn level_of_group(Group { servers: _, weight: _, zone, away }: &Group) -> Level {
+    two_if(!zone.is_empty() || *away)
 }
 
-fn level_of_config(Config { version: _, generation: _, pins: _, shards, groups }: &Config) -> Level {
+fn level_of_config(config: &Config) -> Level {
+    let Config { version: _, generation: _, pins: _, shards, groups, standbys, standby_count, names } =
+        config;
     highest(shards, |Assignment { groups: _, shards: _ }| Level::ONE)
         .max(highest(groups.values(), level_of_group))
+        .max(two_if(standbys.is_some() || *standby_count > 0 || names.is_some()))
 }
 
 fn level_of_settings(settings: &MapSettings) -> Level {
@@ -112,6 +135,15 @@ fn level_of_settings(settings: &MapSettings) -> Level {
         max_handoffs: _,
         paused: _,
         keep_serving,
+        standbys,
+        balance,
+        min_load,
+        load_window_ms,
     } = settings;
-    highest(keep_serving, |_| Level::TWO)
+    two_if(
+        keep_serving.is_some()
+            || standbys.is_some()
+            || balance.is_some()
+            || min_load.or(*load_window_ms).is_some(),
+    )
 }

@@ -3,10 +3,14 @@
 //! They are made on a clone of the map, and written to the rows only by `Executor::save`. So an operation that is
 //! refused part of the way through changes nothing.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+};
 
 use prost::Message;
-use shardwright_placement::{Change, Name, Plan, Refusal, plan};
+use shardwright_placement::{Change, Name, Plan, Refusal, Shard, plan, plan_around};
 use shardwright_proto::{Code, Error, model::Mode, stored, v1};
 use shardwright_replica::{Level, Rows, Stamp, Txn, decode};
 
@@ -30,6 +34,7 @@ pub(super) struct Executor<'a> {
     pub stamp: Stamp,
     pub actor: &'a str,
     pub nonce: u64,
+    pub load_moves: Option<Arc<stored::LoadMoves>>,
 }
 
 /// A working copy of one map, with the history events and former-group records that saving it will write.
@@ -38,11 +43,16 @@ pub(super) struct Edit {
     pub clock: Clock,
     before: Arc<Map>,
     actor: String,
+    load_moves: Option<Arc<stored::LoadMoves>>,
     events: Vec<v1::Event>,
     former: BTreeMap<Name, stored::FormerGroup>,
 }
 
-impl Executor<'_> {
+impl<'a> Executor<'a> {
+    pub fn new(state: &'a mut State, txn: &'a mut Txn, stamp: Stamp) -> Self {
+        Self { state, txn, stamp, actor: "", nonce: 0, load_moves: None }
+    }
+
     /// An id that is random and never zero. It comes from the command's nonce, so every replica gets the same one.
     pub fn random_id(&self) -> u64 {
         (self.nonce & JSON_SAFE).max(1)
@@ -58,6 +68,7 @@ impl Executor<'_> {
             clock: Clock { now: self.stamp.unix_millis, counter: self.state.meta.counter },
             before,
             actor: self.actor.to_owned(),
+            load_moves: self.load_moves.clone(),
             events: Vec::new(),
             former: BTreeMap::new(),
         }
@@ -132,7 +143,40 @@ fn record_changes(map: &mut Map, before: &Map, now: u64) {
 
 impl Edit {
     pub fn plan(&self, changes: &[Change]) -> std::result::Result<Plan, Error> {
-        plan(&self.map.config, changes).map_err(|refusal| explain(&self.map, &refusal))
+        let is_busy = |shard| self.map.ledger.entry(shard).is_some();
+        match self.load_moves.as_ref().filter(|_| self.map.balances_load()) {
+            None => plan_around(&self.map.config, changes, is_busy),
+            Some(moves) => {
+                plan_around(&self.map.config, &[changes, &[Change::KeepPrimaries]].concat(), is_busy)
+                    .and_then(|kept| self.add_moves(kept, changes, moves))
+            }
+        }
+        .map_err(|refusal| explain(&self.map, &refusal))
+    }
+
+    /// Adds those of the leader's moves that still make sense. The config may have changed since it planned them.
+    fn add_moves(
+        &self,
+        kept: Plan,
+        changes: &[Change],
+        moves: &stored::LoadMoves,
+    ) -> std::result::Result<Plan, Refusal> {
+        let moved =
+            |change: &Change| if let Change::Move { shard, .. } = change { Some(*shard) } else { None };
+        let asked_for: BTreeSet<Shard> = changes.iter().filter_map(moved).collect();
+        let (before, after) = (&self.map.config, &kept.config);
+        let to_change = |&stored::load_moves::Move { shard, ref from, ref to }: &_| {
+            let is_as_it_was = before.target(shard).is_some_and(|group| **group == **from);
+            let may_move = after.has_shard(shard) && !after.is_pinned(shard) && !asked_for.contains(&shard);
+            let may_take = after.group(to).is_some_and(|group| group.weight > 0 && !group.away);
+            (is_as_it_was && may_move && may_take).then_some(Change::Move {
+                shard,
+                group: Name::new(to).ok()?,
+                pin: false,
+            })
+        };
+        let config = plan(after, &moves.moves.iter().filter_map(to_change).collect::<Vec<_>>())?.config;
+        Ok(Plan { delta: before.delta_to(&config), config, ignored: kept.ignored })
     }
 
     /// Makes a plan the next version, unless it changes nothing.
@@ -143,6 +187,7 @@ impl Edit {
         if changed {
             map.config = plan.config;
             map.info.version += 1;
+            (map.info.shards, map.info.standbys) = (map.config.shards_in_use(), map.config.standby_count());
             if map.mode != Mode::Table {
                 map.ledger.follow(&plan.delta, &mut self.clock);
             }
@@ -156,7 +201,14 @@ impl Edit {
             });
         }
         let ignored = plan.ignored.iter().map(Name::to_string).collect();
-        v1::Outcome { version: map.info.version, generation: map.info.generation, changed, delta, ignored }
+        v1::Outcome {
+            version: map.info.version,
+            generation: map.info.generation,
+            changed,
+            delta,
+            ignored,
+            ..Default::default()
+        }
     }
 
     /// What is remembered of a group, if it was ever in the map and left.
@@ -191,6 +243,17 @@ fn explain(map: &Map, refusal: &Refusal) -> Error {
             let help = format!("add it with `shardwright join {group}=HOST:PORT{flag}`");
             return map.no_such_group(group).with_help(help);
         }
+        Refusal::JoinedInAnotherZone(group) => {
+            (Code::Conflict, format!("change it with `shardwright update {group} --zone …{flag}`"))
+        }
+        Refusal::NotNamed => {
+            (Code::Conflict, "make another with `shardwright map create NAME --named`".to_owned())
+        }
+        Refusal::UnusedNumber(_) => {
+            (Code::NotFound, format!("`shardwright shard list{flag}` lists its shards"))
+        }
+        Refusal::GroupIsAway(_) => (Code::Conflict, "start its worker, or choose another group".to_owned()),
+        Refusal::TooManyNames => (Code::TooLarge, "send them in parts".to_owned()),
         Refusal::JoinedOtherwise(group) => (
             Code::Conflict,
             format!("change it with `shardwright update {group} --servers … --weight …{flag}`"),
@@ -199,13 +262,19 @@ fn explain(map: &Map, refusal: &Refusal) -> Error {
         Refusal::PinsToDrainedGroup { group, .. } => {
             (Code::Conflict, format!("give it weight with `shardwright update {group} --weight 1{flag}`"))
         }
-        Refusal::GroupChangedTwice(_) | Refusal::ShardChangedTwice(_) | Refusal::RevertedTwice => {
+        Refusal::GroupChangedTwice(_)
+        | Refusal::ShardChangedTwice(_)
+        | Refusal::RevertedTwice
+        | Refusal::NameChangedTwice(_)
+        | Refusal::StandbysSetTwice => {
             (Code::Invalid, "a batch has no order, so send these as two changes".to_owned())
         }
-        Refusal::UnknownShard { .. } | Refusal::InvalidServers { .. } => {
+        Refusal::UnknownShard { .. } | Refusal::InvalidServers { .. } | Refusal::TooManyStandbys(_) => {
             return map.error(Code::Invalid, refusal);
         }
-        Refusal::TooManyGroups | Refusal::TooManyAddresses => return map.error(Code::TooLarge, refusal),
+        Refusal::TooManyGroups | Refusal::TooManyAddresses | Refusal::TooManyShards => {
+            return map.error(Code::TooLarge, refusal);
+        }
     };
     let update =
         if matches!(refusal, Refusal::JoinedOtherwise(_)) { ", so this needs an update" } else { "" };

@@ -13,12 +13,14 @@ use shardwright_replica::{Rows, Txn, decode, prefix_end};
 
 use super::{
     keys::{self, RowKind},
-    state::Map,
+    state::{Map, first_config},
 };
 use crate::failure::Result;
 
 /// Keeps small maps from writing a checkpoint for every few events.
 const MIN_REPLAY_BYTES: u64 = 16 << 10;
+/// A guess at the length of a shard's name.
+const NAME_BYTES: usize = 24;
 
 /// Stores the events that led to the map's newest version.
 pub(super) fn append(txn: &mut Txn, map: &mut Map, events: Vec<v1::Event>) {
@@ -27,7 +29,9 @@ pub(super) fn append(txn: &mut Txn, map: &mut Map, events: Vec<v1::Event>) {
         txn.put(keys::event(map.number, event.version), event.encode_to_vec());
     }
     let config = &map.config;
-    let size = config.shard_count() as usize + 32 * config.group_count() + config.server_bytes();
+    let shard_bytes = 1 + config.standby_count() as usize + if config.is_named() { NAME_BYTES } else { 0 };
+    let size =
+        config.shard_count() as usize * shard_bytes + 32 * config.group_count() + config.server_bytes();
     if map.replay_bytes >= MIN_REPLAY_BYTES.max(size as u64) {
         checkpoint(txn, map, &map.config, map.info.version);
         map.replay_bytes = 0;
@@ -47,7 +51,7 @@ pub(super) fn rebuild(rows: &dyn Rows, map: &Map, version: u64) -> io::Result<Co
             let stored: v1::Config = decode(row?.1)?;
             (stored.version, unpack_config(stored).map_err(io::Error::other)?)
         }
-        None => (0, Config::empty(map.info.shards)),
+        None => (0, first_config(&map.info)),
     };
     let broken =
         || io::Error::other(format!("the history of map {} is broken before version {version}", map.name));

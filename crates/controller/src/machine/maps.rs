@@ -2,12 +2,12 @@
 
 use std::{ops::RangeInclusive, sync::Arc};
 
-use shardwright_placement::{Change, Name, limits::MAX_SHARDS, some_of};
+use shardwright_placement::{Change, Name, Plan, limits::MAX_SHARDS, some_of};
 use shardwright_proto::{Code, DEFAULT_MAP, Error, map_name, model::Mode, stored, unpack_config, v1};
 use shardwright_replica::{Level, prefix_end};
 
 use super::{
-    edit::Executor,
+    edit::{Edit, Executor},
     garbage, history,
     keys::{self, RowKind},
     state::Map,
@@ -50,7 +50,7 @@ impl Executor<'_> {
             map.no_grants_until = self.stamp.unix_millis + longest.max(map.info.lease_ms);
         }
         if map.mode != Mode::Table {
-            map.ledger.forget_holders(map.info.shards, &mut edit.clock);
+            map.ledger.forget_holders(&map.config, &mut edit.clock);
         }
         self.save(edit);
     }
@@ -72,11 +72,13 @@ impl Executor<'_> {
                 Error::new(Code::TooLarge, format!("there are {MAX_MAPS} maps, which is the limit")).into()
             );
         }
-        let shards = request.shards;
-        within("shards", Some(shards), 1..=MAX_SHARDS, &mut 0)?;
+        let named = request.named || request.from.as_ref().is_some_and(|from| from.names.is_some());
+        let shards = if named { 0 } else { request.shards };
+        within("shards", Some(shards).filter(|_| !named), 1..=MAX_SHARDS, &mut 0)?;
         let mut info = v1::Map {
             name: name.to_string(),
             shards,
+            named,
             mode: request.mode,
             id: self.random_id(),
             lease_ms: 10_000,
@@ -85,14 +87,20 @@ impl Executor<'_> {
             max_handoffs: 16,
             ..v1::Map::default()
         };
-        configure(&mut info, request.settings.unwrap_or_default())?;
+        let settings = request.settings.unwrap_or_default();
+        configure(&mut info, settings)?;
         let mut edit =
             self.edit_from(Arc::new(Map::new(stored::Map { info: Some(info), ..Default::default() })?));
         edit.map.number = edit.clock.next();
 
-        if let Some(from) = request.from {
+        if let Some(mut from) = request.from {
+            from.groups.values_mut().for_each(|group| group.away = false);
             let count = from.shards.as_ref().map_or(0, |assignment| assignment.shards.len());
-            if count != shards as usize {
+            within("shards", Some(count).filter(|_| named), 0..=MAX_SHARDS as usize, &mut 0)?;
+            if named && from.names.is_none() {
+                return Err(Error::invalid("the assignment of a named map needs \"names\"").into());
+            }
+            if !named && count != shards as usize {
                 return Err(Error::invalid(format!(
                     "the assignment has {count} shards, and the map {shards}"
                 ))
@@ -102,19 +110,31 @@ impl Executor<'_> {
             let adopted = unpack_config(from)?;
             let joins = adopted.groups().map(|(name, group)| Change::Join(name.clone(), group.clone()));
             edit.plan(&joins.collect::<Vec<_>>())?;
-            edit.commit(edit.plan(&[Change::Revert(adopted)])?, "adopted");
+            edit.map.check_may_have_standbys(adopted.standby_count())?;
+            let delta = edit.map.config.delta_to(&adopted);
+            edit.commit(Plan { config: adopted, delta, ignored: Vec::new() }, "adopted");
             if edit.map.mode == Mode::Durable {
-                edit.map.ledger.adopt(shards, &mut edit.clock);
+                edit.map.ledger.adopt(count as u32, &mut edit.clock);
             }
         }
+        edit.finish_settings(settings)?;
         edit.map.info.generation = self.new_generation();
         Ok(self.save(edit).info.clone())
     }
 
     pub fn update_map(&mut self, request: v1::UpdateMapRequest) -> Result<v1::Map> {
         let mut edit = self.edit(&request.map)?;
-        edit.map.check_has_handoffs()?;
-        configure(&mut edit.map.info, request.settings.unwrap_or_default())?;
+        let settings = request.settings.unwrap_or_default();
+        let v1::MapSettings { standbys, balance, min_load, load_window_ms, paused, .. } = settings;
+        // A table map has only the settings that are about placement, and may be paused while it is balanced by load.
+        let paused = paused.filter(|_| edit.map.balances_load());
+        let of_placement =
+            v1::MapSettings { standbys, balance, min_load, load_window_ms, paused, ..Default::default() };
+        if settings != of_placement || settings == v1::MapSettings::default() {
+            edit.map.check_has_handoffs()?;
+        }
+        configure(&mut edit.map.info, settings)?;
+        edit.finish_settings(settings)?;
         Ok(self.save(edit).info.clone())
     }
 
@@ -167,6 +187,21 @@ impl Executor<'_> {
     }
 }
 
+impl Edit {
+    /// Applies the settings that need more than the map's record.
+    fn finish_settings(&mut self, settings: v1::MapSettings) -> std::result::Result<(), Error> {
+        if self.map.balances_load() {
+            (self.map.info.min_load, self.map.info.load_window_ms) =
+                (Some(self.map.min_load()), Some(self.map.load_window_ms()));
+        }
+        if let Some(count) = settings.standbys {
+            self.map.check_may_have_standbys(count)?;
+            self.commit(self.plan(&[Change::Standbys(count)])?, "the number of standbys was set");
+        }
+        Ok(())
+    }
+}
+
 fn configure(info: &mut v1::Map, settings: v1::MapSettings) -> std::result::Result<(), Error> {
     within("lease_ms", settings.lease_ms, 100..=DAY_MS, &mut info.lease_ms)?;
     within("grace_ms", settings.grace_ms, 0..=DAY_MS, &mut info.grace_ms)?;
@@ -179,6 +214,14 @@ fn configure(info: &mut v1::Map, settings: v1::MapSettings) -> std::result::Resu
             "keep_serving is for leased maps; a durable map's holders always keep serving",
         ));
     }
+    if let Some(balance) = settings.balance {
+        info.balance = v1::Balance::try_from(balance)
+            .map_err(|_| Error::invalid("balance must be count or load"))?
+            .into();
+    }
+    within("load_window_ms", settings.load_window_ms, 1200..=DAY_MS, &mut 0)?;
+    info.load_window_ms = settings.load_window_ms.or(info.load_window_ms);
+    info.min_load = settings.min_load.or(info.min_load);
     info.paused = settings.paused.unwrap_or(info.paused);
     Ok(())
 }

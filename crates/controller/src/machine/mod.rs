@@ -11,14 +11,18 @@
 mod apply;
 mod changes;
 mod command;
+#[cfg(test)]
+mod copies_tests;
+mod departures;
 mod edit;
 mod garbage;
 #[cfg(test)]
 mod golden;
 pub(crate) mod history;
 mod keys;
-
+mod load;
 mod maps;
+mod permits;
 mod published;
 mod remedies;
 mod retries;
@@ -28,7 +32,7 @@ mod state;
 mod tests;
 mod workers;
 
-pub(crate) use apply::{ControllerMachine, mark_restored, preview};
+pub(crate) use apply::{ControllerMachine, mark_restored, preview, preview_config};
 pub(crate) use command::{Command, level_of};
 pub(crate) use published::{Published, Snapshot, Topic};
 pub(crate) use remedies::can_evict;

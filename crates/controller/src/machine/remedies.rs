@@ -19,6 +19,7 @@ fn working_groups(map: &Map) -> impl Iterator<Item = (&Name, usize)> {
 pub(crate) fn can_evict(map: &Map, shard: Shard, group: &Name, epoch: u64) -> bool {
     let is_there = |entry: &crate::ledger::Entry| entry.is_with(group, epoch) && !entry.is_parked();
     map.ledger.entry(shard).is_some_and(is_there)
+        && map.config.has_shard(shard)
         && !map.config.is_pinned(shard)
         && working_groups(map).any(|(other, _)| other != group)
 }
@@ -28,6 +29,9 @@ impl Executor<'_> {
         let mut edit = self.edit(&request.map)?;
         for group in &request.undamped {
             self.undamp(&mut edit, &Name::new(group)?)?;
+        }
+        for stored::remedies::Eviction { shard, group, epoch, error } in &request.stale {
+            edit.map.ledger.mark_stale(*shard, &Name::new(group)?, *epoch, error, &mut edit.clock);
         }
         let mut loads: BTreeMap<_, _> =
             working_groups(&edit.map).map(|(name, load)| (name.clone(), load)).collect();
@@ -44,7 +48,8 @@ impl Executor<'_> {
             let untried = loads
                 .iter_mut()
                 .filter(|(other, _)| **other != group && !tried.iter().any(|it| it == other.as_str()));
-            let next = untried.min_by_key(|(_, load)| **load);
+            let next =
+                untried.min_by_key(|(other, load)| (!entry.ready_standbys().any(|it| it == *other), **load));
             let is_parked = edit.map.ledger.strike(shard, &group, error, next.is_some(), &edit.clock);
             if let Some((next, load)) = next.filter(|_| !is_parked) {
                 *load += 1;
@@ -61,8 +66,9 @@ impl Executor<'_> {
     pub fn retry(&mut self, request: v1::RetryRequest) -> Result<v1::Retried> {
         let mut edit = self.edit(&request.map)?;
         edit.map.check_has_handoffs()?;
-        edit.map.check_shard(request.shard)?;
-        let was_parked = edit.map.ledger.update(request.shard, |entry| {
+        let shard = edit.map.find_shard(request.shard, &request.name)?;
+        edit.map.check_shard(shard)?;
+        let was_parked = edit.map.ledger.update(shard, |entry| {
             entry.failure.iter_mut().for_each(|failure| failure.retry_at = 0);
             entry.trouble.take().is_some_and(|trouble| trouble.parked)
         });

@@ -77,7 +77,12 @@ impl Executor<'_> {
         let Some(weight) = damped.map(|it| it.record.undamped_weight) else { return Ok(()) };
         edit.map.ledger.update_group(group, |record| record.damped_until = 0);
         let mut changes = self.take_pins(edit, group, weight)?;
-        changes.push(Change::Update { group: group.clone(), servers: None, weight: Some(weight) });
+        changes.push(Change::Update {
+            group: group.clone(),
+            servers: None,
+            weight: Some(weight),
+            zone: None,
+        });
         edit.commit(edit.plan(&changes)?, &format!("{group} has stayed up"));
         Ok(())
     }

@@ -1,17 +1,19 @@
 //! The part of the state that is kept in memory.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use imbl::OrdMap;
-use shardwright_placement::{Config, Name, Refusal, some_of};
-use shardwright_proto::{Code, DEFAULT_MAP, Error, FromWire, map_name, model::Mode, stored, v1};
-use shardwright_replica::{Rows, decode};
-
-use super::{
-    history,
-    keys::{self, RowKind},
+use shardwright_placement::{Config, Name, Refusal, Shard, excerpt, some_of};
+use shardwright_proto::{
+    Code, DEFAULT_MAP, Error, FromWire, map_name,
+    model::{Balance, Mode},
+    stored, v1,
 };
-use crate::ledger::{Entry, GroupState, Ledger, Rules};
+
+use crate::ledger::{GroupState, Ledger, Rules};
+
+const DEFAULT_MIN_LOAD: u64 = 500;
+const DEFAULT_LOAD_WINDOW_MS: u64 = 120_000;
 
 #[derive(Clone, Default)]
 pub(crate) struct State {
@@ -36,17 +38,6 @@ pub(crate) struct Map {
 }
 
 impl State {
-    /// Rebuilds the state from its rows.
-    pub(super) fn load(rows: &dyn Rows) -> io::Result<Self> {
-        let mut state =
-            Self { meta: decode(rows.get(keys::META)?.unwrap_or_default())?, maps: OrdMap::new() };
-        for row in rows.scan_prefix(keys::MAPS) {
-            let map = Map::load(rows, decode(row?.1)?)?;
-            state.maps.insert(map.name.clone(), Arc::new(map));
-        }
-        Ok(state)
-    }
-
     /// False in a new or newly restored controller, until its first command.
     pub fn is_ready(&self) -> bool {
         self.meta.generation != 0 && !self.meta.restored
@@ -66,29 +57,6 @@ impl State {
 }
 
 impl Map {
-    fn load(rows: &dyn Rows, record: stored::Map) -> io::Result<Self> {
-        let mut map = Self::new(record).map_err(io::Error::other)?;
-        map.config = history::rebuild(rows, &map, map.info.version)?;
-        if map.mode == Mode::Table {
-            return Ok(map);
-        }
-        let mut groups = Vec::new();
-        let mut entries = Vec::new();
-        let prefix = keys::row(map.number, RowKind::Groups, &[]);
-        for row in rows.scan_prefix(&prefix) {
-            let (key, value) = row?;
-            let name = Name::new(&String::from_utf8_lossy(&key[prefix.len()..])).map_err(io::Error::other)?;
-            groups.push((name, decode(value)?));
-        }
-        for row in rows.scan_prefix(&keys::row(map.number, RowKind::Shards, &[])) {
-            let (key, value) = row?;
-            let shard = key.last_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
-            entries.push((shard, Entry::from_stored(decode(value)?).map_err(io::Error::other)?));
-        }
-        map.ledger = Ledger::load(map.rules(), &map.config, groups, entries);
-        Ok(map)
-    }
-
     pub(super) fn new(record: stored::Map) -> Result<Self, Error> {
         let info = record.info.unwrap_or_default();
         Ok(Self {
@@ -97,7 +65,7 @@ impl Map {
             number: record.number,
             replay_bytes: record.replay_bytes,
             no_grants_until: record.no_grants_until,
-            config: Config::empty(info.shards),
+            config: first_config(&info),
             ledger: Ledger::default(),
             info,
         })
@@ -131,12 +99,48 @@ impl Map {
     }
 
     pub fn check_shard(&self, shard: u32) -> Result<(), Error> {
-        let shards = self.info.shards;
-        if shard < shards {
-            Ok(())
-        } else {
-            Err(self.error(Code::Invalid, Refusal::UnknownShard { shard, shards }))
+        match self.config.shard_count() {
+            shards if shard < shards => Ok(()),
+            _ if self.info.named => Err(self.error(Code::NotFound, Refusal::UnusedNumber(shard))),
+            shards => Err(self.error(Code::Invalid, Refusal::UnknownShard { shard, shards })),
         }
+    }
+
+    /// The number of the shard that a request names, by `name` or else by `number`.
+    pub fn find_shard(&self, number: Shard, name: &str) -> Result<Shard, Error> {
+        match name {
+            "" => Ok(number),
+            _ if self.info.named => self.config.shard_named(name).ok_or_else(|| self.no_such_shard(name)),
+            _ => Err(self
+                .error(Code::Invalid, format!("has numbered shards, so none is called {}", excerpt(name)))),
+        }
+    }
+
+    pub fn no_such_shard(&self, name: &str) -> Error {
+        self.error(Code::NotFound, format!("has no shard {}", excerpt(name)))
+            .with_help(format!("`shardwright shard list{}` lists its shards", self.flag()))
+    }
+
+    /// The shard's name, even if it was removed and is not yet dropped.
+    pub fn shard_name(&self, shard: Shard) -> Option<&Name> {
+        self.config.shard_name(shard).or_else(|| self.ledger.entry(shard)?.removed.as_ref())
+    }
+
+    /// What to call a shard in a message.
+    pub fn label(&self, shard: Shard) -> String {
+        self.shard_name(shard).map_or_else(|| shard.to_string(), Name::to_string)
+    }
+
+    pub fn balances_load(&self) -> bool {
+        self.info.balance == i32::from(Balance::Load)
+    }
+
+    pub fn min_load(&self) -> u64 {
+        self.info.min_load.unwrap_or(DEFAULT_MIN_LOAD)
+    }
+
+    pub fn load_window_ms(&self) -> u64 {
+        self.info.load_window_ms.unwrap_or(DEFAULT_LOAD_WINDOW_MS)
     }
 
     pub fn check_generation(&self, expected: Option<u64>) -> Result<(), Error> {
@@ -145,6 +149,18 @@ impl Map {
             let problem = format!("was restored or recreated: its generation is {actual}, not {expected}");
             Err(self.error(Code::VersionConflict, problem).with_help("query it again, and go on from there"))
         })
+    }
+
+    pub fn check_may_have_standbys(&self, count: u32) -> Result<(), Error> {
+        if self.mode != Mode::Durable || count == 0 {
+            return Ok(());
+        }
+        Err(self
+            .error(
+                Code::Invalid,
+                "is durable, so it cannot have standbys: a shard's only copy is with its holder",
+            )
+            .with_help("replicate within each group, or use a leased map"))
     }
 
     pub fn check_has_handoffs(&self) -> Result<(), Error> {
@@ -169,4 +185,9 @@ impl Map {
         self.error(Code::LeaseLost, format!("no longer has this process attached as group {group}"))
             .with_help("stop serving every shard, then attach again")
     }
+}
+
+/// Version 0 of a map.
+pub(super) fn first_config(info: &v1::Map) -> Config {
+    if info.named { Config::named() } else { Config::empty(info.shards) }
 }

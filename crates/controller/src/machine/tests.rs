@@ -13,16 +13,16 @@ use shardwright_replica::{Level, Machine, Stamp, Txn, View, disk::MemoryRows};
 
 use super::{ControllerMachine, Published, State};
 
-struct Fixture {
+pub(super) struct Fixture {
     machine: ControllerMachine,
-    published: Arc<Published>,
-    rows: MemoryRows,
-    level: Level,
-    unix_millis: u64,
+    pub published: Arc<Published>,
+    pub rows: MemoryRows,
+    pub level: Level,
+    pub unix_millis: u64,
 }
 
 impl Fixture {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let published = Arc::<Published>::default();
         Self {
             machine: ControllerMachine::new(published.clone()),
@@ -34,7 +34,7 @@ impl Fixture {
     }
 
     /// Tells whether the command was carried out.
-    fn apply(&mut self, term: u64, kind: Kind) -> bool {
+    pub fn apply(&mut self, term: u64, kind: Kind) -> bool {
         let operation = stored::Operation { kind: Some(kind) }.encode_to_vec().into();
         let command = stored::Command { operation, nonce: 7, ..Default::default() }.encode_to_vec();
         let mut txn = Txn::at_level(Arc::new(self.rows.clone()), self.level);
@@ -113,13 +113,13 @@ fn random_operation(rng: &mut SmallRng) -> Kind {
         1 => Kind::DeleteMap(v1::DeleteMapRequest { map, request: None }),
         2 => Kind::Compact(v1::CompactRequest { map, request: None, before: n }),
         3 | 4 => change(Some(Change::Join(change::Join {
-            groups: [(group, v1::Group { servers, weight: Some(small) })].into(),
+            groups: [(group, v1::Group { servers, weight: Some(small), ..Default::default() })].into(),
         }))),
         5 => change(Some(Change::Leave(change::Leave { groups: vec![group] }))),
-        6 => change(Some(Change::Move(change::Move { shard, group, pin: flag }))),
+        6 => change(Some(Change::Move(change::Move { shard, group, pin: flag, ..Default::default() }))),
         7 => change(flag.then_some(Change::Revert(n))),
         8 | 9 => {
-            let holdings = vec![v1::Holding { shard, epoch: n }];
+            let holdings = vec![v1::Holding { shard, epoch: n, ..Default::default() }];
             Kind::Attach(v1::AttachRequest {
                 map,
                 group,

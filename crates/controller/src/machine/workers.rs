@@ -1,19 +1,17 @@
-//! The logged operations of the worker protocol (attach, acknowledge, detach), and those that deal with a worker that
-//! has stopped (lease events, abandon). The `ledger` module defines incarnation, session, order and place.
+//! The logged operations of the worker protocol: attach, acknowledge and detach.
+//! The `ledger` module defines incarnation, session, order and place.
 //!
 //! A group has at most one incarnation at a time. While it has one, no other caller can acknowledge its orders.
 
 use shardwright_placement::{Change, Group, Name};
 use shardwright_proto::{
-    Code, Error, FromWire,
+    Code, Error, FEATURE_FOLLOW, FEATURE_NAMES, FromWire,
     model::{Health, Mode, Place, Step},
-    stored::{self, lease_events::Liveness},
-    v1,
+    stored, v1,
 };
 use shardwright_replica::Level;
 
 use super::{
-    changes::check_data_keeps_a_target,
     edit::{Edit, Executor},
     returns::damping_ms,
 };
@@ -37,6 +35,7 @@ impl Executor<'_> {
 
         let leased = edit.map.mode == Mode::Leased;
         let asked = request.weight.unwrap_or(1);
+        let zone: Option<Name> = FromWire::from_wire(request.zone.clone())?;
         let asked_before =
             edit.map.ledger.group(&group).and_then(|group_state| group_state.record.asked_weight);
         let old =
@@ -59,7 +58,8 @@ impl Executor<'_> {
                         (0, 0)
                     }
                 };
-                Some(Change::Join(group.clone(), Group::new(request.servers.clone()).with_weight(weight)))
+                let joining = Group::new(request.servers.clone()).with_weight(weight);
+                Some(Change::Join(group.clone(), zone.into_iter().fold(joining, Group::in_zone)))
             }
             None => None,
             // A weight that an operator set stays until the worker asks for a different weight than it did before. An
@@ -68,11 +68,13 @@ impl Executor<'_> {
                 let asks_anew =
                     asked_before.is_some_and(|before| before != asked && (listed.weight > 0 || before == 0));
                 let servers = Some(request.servers.clone()).filter(|servers| !servers.is_empty());
-                Some(Change::Update {
-                    group: group.clone(),
-                    servers,
-                    weight: (leased && asks_anew).then_some(asked),
-                })
+                let weight = (leased && asks_anew).then_some(asked);
+                if listed.away {
+                    let new_weight = weight.unwrap_or(listed.weight);
+                    changes = self.take_pins(&mut edit, &group, new_weight)?;
+                    changes.push(Change::Away(group.clone(), false));
+                }
+                Some(Change::Update { group: group.clone(), servers, weight, zone: zone.map(Some) })
             }
         };
         changes.extend(change);
@@ -102,6 +104,9 @@ impl Executor<'_> {
                 attached_at,
                 damped_until,
                 undamped_weight,
+                follows: request.features.iter().any(|it| it == FEATURE_FOLLOW),
+                permit_until: old.permit_until,
+                permit_session: old.permit_session,
                 ..Default::default()
             };
         });
@@ -111,8 +116,12 @@ impl Executor<'_> {
             ledger.grant_claims(&mut edit.clock);
         }
         let map = self.save(edit);
-        let holdings =
-            map.ledger.holdings(&group).map(|(shard, epoch)| v1::Holding { shard, epoch }).collect();
+        let name = |shard| map.shard_name(shard).map(Name::to_string).unwrap_or_default();
+        let holdings = map
+            .ledger
+            .holdings(&group)
+            .map(|(shard, epoch)| v1::Holding { shard, epoch, name: name(shard) })
+            .collect();
         Ok(v1::Attachment { incarnation, lease_ms, map: Some(map.info.clone()), holdings })
     }
 
@@ -129,6 +138,14 @@ impl Executor<'_> {
         let remembers_orders = map.mode == Mode::Durable && self.txn.level() >= Level::TWO;
         let mut claimed = false;
         for v1::Ack { shard, epoch, step, error } in &request.acks {
+            let error = error.as_ref().map(|error| error.chars().take(MAX_ERROR_CHARS).collect::<String>());
+            if *step == v1::Step::Follow as i32 {
+                let is_own = request.incarnation != 0
+                    && map.ledger.follow_addressee(*shard, *epoch) == sender.as_ref();
+                accepted +=
+                    u32::from(is_own && map.ledger.ack_follow(*shard, *epoch, error.as_deref(), clock));
+                continue;
+            }
             let step = Step::from_wire(*step)?;
             map.check_shard(*shard)?;
             // An acquire at epoch 0 answers no order. It is how a script claims a shard after a restore.
@@ -153,7 +170,6 @@ impl Executor<'_> {
                 );
                 return Err(map.error(Code::Conflict, problem).into());
             }
-            let error = error.as_ref().map(|error| error.chars().take(MAX_ERROR_CHARS).collect::<String>());
             accepted += u32::from(map.ledger.ack(*shard, *epoch, step, error.as_deref(), clock));
         }
         if claimed {
@@ -189,119 +205,6 @@ impl Executor<'_> {
         self.save(edit);
         Ok(v1::Standing { place: place.into(), ..Default::default() })
     }
-
-    /// Takes groups out of the config when no operator asked for it, remembering which of them were drained.
-    fn remove_from_config(&self, edit: &mut Edit, groups: &[Name], died: bool, reason: &str) -> Result<()> {
-        if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased && !groups.is_empty() {
-            self.remember_groups(edit, groups, died)?;
-        }
-        let plan = edit.plan(&groups.iter().cloned().map(Change::Leave).collect::<Vec<_>>())?;
-        check_data_keeps_a_target(&edit.map, &plan)?;
-        for group in &plan.delta.left {
-            let group_state = edit.map.ledger.group(group);
-            let drained = group_state.is_some_and(|it| {
-                it.weight == Some(0) && it.record.asked_weight != Some(0) && !it.is_damped()
-            });
-            edit.update_former(self.txn, group, |former| {
-                (former.drained, former.dismissed) = (drained, false)
-            })?;
-        }
-        edit.commit(plan, reason);
-        Ok(())
-    }
-
-    /// Applies the leader's decisions that groups have expired, gone silent or been heard again. It ignores a decision
-    /// from another term, or about another session, because the group may have renewed or attached since.
-    pub fn apply_lease_events(&mut self, request: stored::LeaseEvents) -> Result<()> {
-        if request.term != self.stamp.term {
-            return Ok(());
-        }
-        let mut edit = self.edit(&request.map)?;
-        let mut expired = Vec::new();
-        for event in &request.events {
-            let group = Name::new(&event.group)?;
-            let Edit { map, clock, .. } = &mut edit;
-            let Some(group_state) = map.ledger.group(&group).filter(|it| it.record.session == event.session)
-            else {
-                continue;
-            };
-            match event.liveness() {
-                Liveness::Expired if map.mode == Mode::Leased || group_state.place() == Place::Left => {
-                    expired.push(group)
-                }
-                Liveness::Expired => {}
-                Liveness::Heard => map.ledger.update_group(&group, |record| record.silent = false),
-                Liveness::Silent => {
-                    if group_state.health() == Health::Up {
-                        map.ledger.stop_waiting_for(&group, clock);
-                    }
-                    map.ledger.update_group(&group, |record| record.silent = true);
-                }
-            }
-        }
-        self.remove_from_config(&mut edit, &expired, true, "the lease expired")?;
-        for group in &expired {
-            if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased {
-                let lease_ms =
-                    edit.map.ledger.group(group).map_or(0, |group_state| group_state.record.lease_ms);
-                edit.map.ledger.blame_death(group, edit.clock.now.saturating_sub(lease_ms), &edit.clock);
-            }
-            edit.map.ledger.revoke_all(group, &mut edit.clock);
-            edit.end_session(group, false);
-        }
-        self.save(edit);
-        Ok(())
-    }
-
-    /// Removes a durable group for good, and bans its data from attaching again. Without `accept_data_loss`, it only
-    /// reports what would be lost.
-    pub fn abandon(&mut self, request: v1::AbandonRequest) -> Result<v1::Abandoned> {
-        let mut edit = self.edit(&request.map)?;
-        let group = Name::new(&request.group)?;
-        let Edit { map, clock, .. } = &mut edit;
-        if map.mode != Mode::Durable {
-            let error = map.error(Code::Conflict, "is not durable, so no group has data to give up");
-            return Err(error.with_help(format!("use `shardwright leave {group}{}`", map.flag())).into());
-        }
-        let group_state = map.ledger.group(&group).ok_or_else(|| self.unknown_group(map, &group))?;
-        if group_state.health() == Health::Up {
-            let error = map.error(Code::Conflict, format!("still hears from group {group}"));
-            return Err(error
-                .with_help("`leave` keeps its data; or stop it, and wait for status to show it silent")
-                .into());
-        }
-        let identity = group_state.record.identity.clone();
-        let mut revoked = map.ledger.revoke_all(&group, clock);
-        revoked.lost.extend(map.ledger.give_up_unclaimed(&group));
-        revoked.lost.sort_unstable();
-
-        let plan = edit.plan(&[Change::Leave(group.clone())])?;
-        check_data_keeps_a_target(&edit.map, &plan)?;
-        edit.commit(plan, if request.reason.is_empty() { "abandoned" } else { &request.reason });
-        edit.update_former(self.txn, &group, |former| {
-            former.banned.extend(Some(identity).filter(|it| !it.is_empty()))
-        })?;
-        edit.end_session(&group, false);
-        edit.map.ledger.grant_claims(&mut edit.clock);
-        if request.accept_data_loss {
-            self.save(edit);
-        }
-        Ok(v1::Abandoned { done: request.accept_data_loss, recovered: revoked.recovered, lost: revoked.lost })
-    }
-}
-
-impl Edit {
-    /// Ends the group's incarnation, and takes a new session number so that lease events about the old one are ignored.
-    fn end_session(&mut self, group: &Name, restarting: bool) {
-        let session = self.clock.next();
-        self.map.ledger.update_group(group, |record| {
-            record.session = session;
-            record.incarnation = 0;
-            record.restarting = restarting;
-            record.silent = false;
-            record.unreported = false;
-        });
-    }
 }
 
 /// Refuses a process whose data is not the group's current data, or whose group already has a live process. In a
@@ -317,6 +220,14 @@ fn check_may_attach(
     let refuse = |code, problem: String, help: &str| Err(map.error(code, problem).with_help(help).into());
     if identity.len() > MAX_IDENTITY_BYTES {
         return Err(Error::invalid(format!("an identity is at most {MAX_IDENTITY_BYTES} bytes")).into());
+    }
+    if map.info.named && !request.features.iter().any(|it| it == FEATURE_NAMES) {
+        let problem = "has named shards, and this worker does not know of those".to_owned();
+        return refuse(
+            Code::Invalid,
+            problem,
+            "upgrade its client library, or attach with the feature \"names\"",
+        );
     }
     if request.map_id != 0 && request.map_id != map.info.id {
         let problem =

@@ -113,7 +113,10 @@ impl Admission {
         cost: Cost,
         bytes: usize,
     ) -> impl Future<Output = Result<Turn, Error>> + use<'_> {
-        let whole = |map: &Map| map.info.shards as usize + map.config.group_count() * SHARDS_PER_GROUP;
+        let whole = |map: &Map| {
+            map.config.shard_count() as usize * (map.info.standbys as usize + 1)
+                + map.config.group_count() * SHARDS_PER_GROUP
+        };
         let shards = match cost {
             Cost::Exempt => None,
             Cost::Constant => Some(0),

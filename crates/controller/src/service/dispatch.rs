@@ -17,6 +17,7 @@ use super::{
     feed::Feed,
     forward::Forwarder,
     leases::Leases,
+    loads::Loads,
     metrics::Metrics,
     redact,
     replicated::ReplicatedState,
@@ -64,6 +65,7 @@ pub(crate) struct Service {
     pub admission: Admission,
     pub(super) feeds: PerMap<Feed>,
     pub(super) leases: Leases,
+    pub(super) loads: Loads,
     pub(super) watch_limit: WatchLimit,
     forwarder: Forwarder,
 }
@@ -79,6 +81,7 @@ impl Service {
             admission: Admission::default(),
             feeds: PerMap::default(),
             leases: Leases::default(),
+            loads: Loads::default(),
             watch_limit: WatchLimit::default(),
         }
     }
@@ -89,7 +92,7 @@ impl Service {
 
     /// The metrics in Prometheus's text format.
     pub fn render_metrics(&self) -> String {
-        self.metrics.render(&self.state, &self.leases)
+        self.metrics.render(&self.state, &self.leases, &self.loads)
     }
 
     pub fn check_ready(&self) -> std::result::Result<(), &'static str> {

@@ -12,6 +12,7 @@ use shardwright_proto::{
 };
 
 use super::{
+    copies::{Coverage, coverage},
     leases::Leases,
     waiting::{active_order, handoff},
 };
@@ -30,6 +31,7 @@ pub(super) struct Assessment {
     pub unsettled: u32,
     pub unserved: u32,
     pub stuck: u32,
+    pub coverage: Coverage,
     pub store_groups: Vec<v1::StoreGroup>,
 }
 
@@ -94,16 +96,20 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
     let shards = map.info.shards;
     let progress = format!("{} of {shards} shards are not settled", unsettled.len());
     let waiting = |&(shard, entry): &(Shard, &Entry)| handoff(map, shard, entry, now);
-    let unassigned = || map.config.targets().filter(Option::is_none).count();
+    let unassigned =
+        || shards - map.config.groups().map(|(name, _)| map.config.primaries_on(name)).sum::<u32>();
+    let mut coverage = coverage(map);
 
     let problem = if broken.is_some() {
         broken
     } else if !silent.is_empty() {
         let stranded: usize = silent.iter().map(|group| map.ledger.holdings(group).count()).sum();
         let held = if stranded > 0 { format!(", with {stranded} shards") } else { String::new() };
+        let progress = coverage.remark.as_ref().filter(|_| !coverage.short.is_empty()).unwrap_or(&progress);
         Some(format!("Degraded: no word from {}{held}; {progress}.", some_of(silent.iter())))
     } else if let Some(first) = failing.values().find(|it| it.parked).or(failing.values().next()) {
         let v1::Failing { shard, group, error, parked, .. } = first;
+        let shard = map.label(*shard);
         let place = if *parked {
             format!("is parked until `shardwright retry {shard}{}`; last on", map.flag())
         } else {
@@ -115,6 +121,7 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
         ))
     } else if let Some(first) = stuck.iter().map(|it| waiting(it)).max_by_key(|it| it.age_ms) {
         let v1::Handoff { shard, age_ms, waits_for, epoch, .. } = first;
+        let shard = map.label(shard);
         Some(format!(
             "Stuck: shard {shard} has waited {} s for {waits_for}, at epoch {epoch}; {progress}.",
             age_ms / 1000
@@ -128,7 +135,7 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
     {
         Some(format!("Unserved: no worker is left to take the {shards} shards."))
     } else {
-        None
+        coverage.problem.take()
     };
     let progress_or_rest = || match unsettled.first() {
         Some(first) if in_flight == 0 => {
@@ -136,8 +143,14 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
         }
         Some(_) => format!("Moving: {progress}, with {in_flight} hand-offs in flight."),
         None => match unassigned() {
+            0 if shards == 0 => {
+                format!("Empty: it has no shards. Add some with `shardwright shard add{}`.", map.flag())
+            }
+            0 if coverage.remark.is_some() => {
+                format!("Settled, but {}.", coverage.remark.as_deref().unwrap_or_default())
+            }
             0 => format!("Settled: all {shards} shards are with their targets."),
-            all if all == shards as usize => format!("Empty: no group has any of the {shards} shards."),
+            all if all == shards => format!("Empty: no group has any of the {shards} shards."),
             some => format!("Settled, but {some} of {shards} shards have no group."),
         },
     };
@@ -149,6 +162,7 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
         unserved: unserved.len() as u32,
         stuck: stuck.len() as u32,
         store_groups,
+        coverage,
     }
 }
 
@@ -161,15 +175,15 @@ fn is_stuck(map: &Map, entry: &Entry, order: Order<'_>, now: u64) -> bool {
 
 /// Whether a shard that nobody serves is waiting for more than its hand-off, or its turn for one.
 fn is_held_up(map: &Map, entry: &Entry) -> bool {
-    let obstacle = || map.ledger.obstacle(entry.holder_name(), entry.target.as_ref());
-    active_order(entry).is_none()
+    let obstacle = || map.ledger.obstacle(entry.holder_name(), entry.destination().or(entry.target.as_ref()));
+    active_order(entry).is_none_or(|order| order.is_follow)
         && (entry.unclaimed || obstacle().is_some_and(|it| !matches!(it, Obstacle::AtCap(_))))
 }
 
 fn failing(map: &Map, leases: &Leases, now: u64) -> BTreeMap<Shard, v1::Failing> {
     let mut failing = BTreeMap::new();
     for (shard, entry) in map.ledger.failed() {
-        let found = match (entry.trouble.as_ref().filter(|it| it.parked), &entry.failure) {
+        let found = match (entry.trouble.as_ref().filter(|it| it.parked), entry.last_error()) {
             (Some(trouble), _) => v1::Failing {
                 shard,
                 group: trouble.groups.last().cloned().unwrap_or_default(),
@@ -177,16 +191,10 @@ fn failing(map: &Map, leases: &Leases, now: u64) -> BTreeMap<Shard, v1::Failing>
                 parked: true,
                 retry_in_ms: Some(trouble.not_before.saturating_sub(now)),
             },
-            (None, Some(failure)) if !entry.is_settled() => {
+            (None, Some(error)) if !entry.is_settled() => {
                 // The ledger starts each error with the name of the group.
-                let group =
-                    failure.error.split(' ').next().filter(|it| Name::new(it).is_ok()).unwrap_or_default();
-                v1::Failing {
-                    shard,
-                    group: group.to_owned(),
-                    error: failure.error.clone(),
-                    ..Default::default()
-                }
+                let group = error.split(' ').next().filter(|it| Name::new(it).is_ok()).unwrap_or_default();
+                v1::Failing { shard, group: group.to_owned(), error: error.clone(), ..Default::default() }
             }
             _ => continue,
         };

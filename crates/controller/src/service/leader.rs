@@ -1,5 +1,6 @@
 //! The leader's background loop. It proposes lease events for groups that have expired, gone silent or come back. It
-//! also proposes remedies for what keeps failing, and ticks, which advance the log's time so that timers fire and garbage is deleted.
+//! also proposes remedies for what keeps failing, moves that even out load, and ticks, which advance the log's time so
+//! that timers fire and garbage is deleted.
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,6 +26,7 @@ pub(crate) async fn lead(service: Arc<Service>) {
         if let Err(fault @ Failure::Fault(_)) = lead_one_term(&service).await {
             service.state.to_error(fault);
         }
+        service.loads.forget_all();
         sleep(INTERVAL).await;
     }
 }
@@ -42,7 +44,7 @@ async fn lead_one_term(service: &Service) -> Result<()> {
         for events in service.leases.decide(term, &snapshot.state) {
             let map = events.map.clone();
             let changes: Vec<_> = events.events.iter().map(|it| (it.group.clone(), it.liveness())).collect();
-            service.state.propose::<()>("controller", None, Kind::LeaseEvents(events)).await?;
+            service.decide(Kind::LeaseEvents(events)).await?;
             for (group, liveness) in changes {
                 match liveness {
                     Liveness::Expired => {
@@ -73,8 +75,11 @@ async fn lead_one_term(service: &Service) -> Result<()> {
                     );
                 }
                 service.metrics.evictions.inc_by(remedies.evictions.len() as u64);
-                service.state.propose::<()>("controller", None, Kind::Remedies(remedies)).await?;
+                service.decide(Kind::Remedies(remedies)).await?;
             }
+        }
+        for map in service.loads.end_rounds(state) {
+            service.balance(map).await?;
         }
         let timer_is_due =
             state.maps.values().filter_map(|map| map.ledger.next_timer()).any(|time| time <= now);

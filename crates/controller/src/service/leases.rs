@@ -36,7 +36,7 @@ use shardwright_replica::NotLeader;
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    ledger::GroupState,
+    ledger::{Entry, GroupState},
     machine::{MAX_ERROR_CHARS, Map, State},
 };
 
@@ -191,15 +191,25 @@ impl Leases {
 
     /// The failures that groups have reported of shards that they still hold at the same epochs.
     pub fn failing(&self, map: &Map) -> Vec<(Name, Reported)> {
+        self.reported(map, |entry, group, epoch| {
+            entry.holder.as_ref().is_some_and(|grant| (&grant.group, grant.epoch) == (group, epoch))
+        })
+    }
+
+    /// Those of standbys that still count as ready.
+    pub fn stale(&self, map: &Map) -> Vec<(Name, Reported)> {
+        self.reported(map, Entry::is_in_sync)
+    }
+
+    fn reported(&self, map: &Map, applies: fn(&Entry, &Name, u64) -> bool) -> Vec<(Name, Reported)> {
         let all = self.all.lock();
         let contacts = all.maps.get(&map.number).into_iter().flatten();
         let reported =
             contacts.flat_map(|(group, contact)| contact.failing.values().map(move |it| (group, it)));
-        let is_held = |(group, it): &(&Name, &Reported)| {
-            let holder = map.ledger.entry(it.failure.shard).and_then(|entry| entry.holder.as_ref());
-            holder.is_some_and(|grant| (&grant.group, grant.epoch) == (group, it.failure.epoch))
+        let is_current = |(group, it): &(&Name, &Reported)| {
+            map.ledger.entry(it.failure.shard).is_some_and(|entry| applies(entry, group, it.failure.epoch))
         };
-        reported.filter(is_held).map(|(group, it)| (group.clone(), it.clone())).collect()
+        reported.filter(is_current).map(|(group, it)| (group.clone(), it.clone())).collect()
     }
 
     /// The reports published since `cursor`, and the cursor to ask with next.

@@ -4,12 +4,13 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
+use shardwright_placement::load::Balance;
 use shardwright_proto::{
     Error,
     model::{Mode, Step},
 };
 
-use super::{health::assess, leases::Leases, replicated::ReplicatedState};
+use super::{health::assess, leases::Leases, loads::Loads, replicated::ReplicatedState};
 
 /// What a node counts as it runs. Every other metric is read from the state when it is asked for.
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub(crate) struct Metrics {
     requests: Family<[(&'static str, &'static str); 2], Counter>,
     pub lease_expiries: Counter,
     pub evictions: Counter,
+    pub load_moves: Counter,
 }
 
 impl Metrics {
@@ -27,7 +29,7 @@ impl Metrics {
     }
 
     /// Only the leader reports the metrics of maps, so a sum over nodes is right.
-    pub(super) fn render(&self, state: &ReplicatedState, leases: &Leases) -> String {
+    pub(super) fn render(&self, state: &ReplicatedState, leases: &Leases, loads: &Loads) -> String {
         let mut registry = Registry::with_prefix("shardwright");
         state.replica.register_metrics(&mut registry);
         registry.register("requests", "Requests by method and result", self.requests.clone());
@@ -40,6 +42,11 @@ impl Metrics {
             "evictions",
             "Shards taken from groups that they kept failing on",
             self.evictions.clone(),
+        );
+        registry.register(
+            "load_moves",
+            "Shards that this node moved to even out load",
+            self.load_moves.clone(),
         );
         let mut gauges = |name, help| {
             let family = Family::<Vec<(&'static str, String)>, Gauge>::default();
@@ -58,6 +65,13 @@ impl Metrics {
         let stuck = gauges("stuck_handoffs", "Hand-offs whose step is overdue");
         let damped =
             gauges("damped_groups", "Groups that wait for their share, because their processes keep dying");
+        let short = gauges("short_shards", "Shards that have fewer ready copies than they should");
+        let one_zone =
+            gauges("one_zone_shards", "Shards with standbys that have all their ready copies in one zone");
+        let permits = gauges("permits", "Groups that may restart now");
+        let shards = gauges("map_shards", "How many shards the map has");
+        let peak = gauges("peak_load_percent", "The busiest group's load, as a percentage of its share");
+        let hot = gauges("hot_shards", "Shards that have more load than a group's share");
         let handoffs = gauges("handoffs", "Orders that have not been acknowledged, by step");
         let oldest = gauges("handoff_oldest_seconds", "The age of the oldest such order, by step");
 
@@ -68,7 +82,15 @@ impl Metrics {
             // Names hold nothing that a label would have to escape.
             let label = vec![("map", map.name.to_string())];
             version.get_or_create(&label).set(map.info.version as i64);
-            if map.mode == Mode::Table {
+            shards.get_or_create(&label).set(map.info.shards.into());
+            if let Some(typical) = loads.window(map).map(|window| window.typical()) {
+                let balance = Balance::new(&map.config, &typical, |_| false);
+                let percent =
+                    balance.groups().iter().filter_map(|it| (it.load * 100).checked_div(it.share)).max();
+                peak.get_or_create(&label).set(percent.unwrap_or(0) as i64);
+                hot.get_or_create(&label).set(balance.hot_count() as i64);
+            }
+            if map.mode == Mode::Table && map.info.standbys == 0 {
                 continue;
             }
             let entries = || map.ledger.unsettled().filter_map(|shard| map.ledger.entry(shard));
@@ -80,16 +102,20 @@ impl Metrics {
                 (&failing, health.failing.len()),
                 (&parked, health.failing.values().filter(|it| it.parked).count()),
                 (&stuck, health.stuck as usize),
+                (&short, health.coverage.short.len()),
+                (&one_zone, health.coverage.one_zone.len()),
+                (&permits, map.ledger.permit_holders().count()),
                 (&down, map.ledger.groups().filter(|(_, it)| it.is_down() && it.has_shards()).count()),
                 (&damped, map.ledger.groups().filter(|(_, it)| it.is_damped()).count()),
             ] {
                 gauge.get_or_create(&label).set(value as i64);
             }
-            for step in [Step::Prepare, Step::Release, Step::Acquire, Step::Drop] {
-                let times = || {
-                    entries().flat_map(|entry| entry.orders()).filter(|it| it.step == step).map(|it| it.since)
-                };
-                let labels = [label.clone(), vec![("step", step.to_string())]].concat();
+            for step in ["prepare", "release", "acquire", "drop", "follow"] {
+                let wanted = step.parse::<Step>().ok();
+                let orders = || entries().flat_map(|entry| entry.orders().chain(entry.follow_orders()));
+                let times =
+                    || orders().filter(|it| (!it.is_follow).then_some(it.step) == wanted).map(|it| it.since);
+                let labels = [label.clone(), vec![("step", step.to_owned())]].concat();
                 handoffs.get_or_create(&labels).set(times().count() as i64);
                 oldest
                     .get_or_create(&labels)

@@ -1,13 +1,16 @@
 //! Answers each API request. gRPC and HTTP both call this one implementation.
 
 mod admission;
+mod balance;
 mod cluster;
+mod copies;
 mod dispatch;
 mod feed;
 mod forward;
 mod health;
 mod leader;
 mod leases;
+mod loads;
 mod metrics;
 mod overview;
 mod reads;

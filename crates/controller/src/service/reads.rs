@@ -27,7 +27,7 @@ const HEAVY_SHARDS: u32 = 16_384;
 /// Runs work whose cost grows with the size of `map`. For a large map it runs as blocking work, so that it does not
 /// delay other tasks.
 pub(super) fn offload_if_large<T>(map: &machine::Map, work: impl FnOnce() -> T) -> T {
-    if map.info.shards > HEAVY_SHARDS { blocking(work) } else { work() }
+    if map.config.shard_count() > HEAVY_SHARDS { blocking(work) } else { work() }
 }
 
 fn packed(snapshot: &Snapshot, map: &machine::Map, version: u64) -> Result<Config> {
@@ -88,17 +88,33 @@ impl Handle for DiffRequest {
     }
 }
 
-/// Removes the moves and pins of other shards from an event. Returns whether the event affects `shard`.
-fn narrow(event: &mut Event, shard: u32) -> bool {
+/// Removes all about other shards from an event. Returns whether it affects the shard of that `name`, or else `number`.
+fn narrow(event: &mut Event, number: Option<u32>, name: &str) -> bool {
     let delta = event.delta.get_or_insert_default();
+    let mut named = delta.added.iter().chain(&delta.removed).chain(&delta.names);
+    let Some(shard) = named.find(|(_, it)| *it == name).map(|(&shard, _)| shard).or(number) else {
+        return false;
+    };
     let moves = delta.moves.get_or_insert_default();
     let found = moves.shards.binary_search(&shard).ok();
     for list in [&mut moves.shards, &mut moves.from, &mut moves.to] {
         *list = found.and_then(|place| list.get(place).copied()).into_iter().collect();
     }
+    delta.standbys = delta.standbys.take().and_then(|mut changes| {
+        let place = changes.shards.binary_search(&shard).ok()?;
+        changes.shards = vec![shard];
+        for lists in changes.from.iter_mut().chain(&mut changes.to) {
+            lists.entries = lists.entries.chunks(lists.width as usize).nth(place)?.to_vec();
+        }
+        Some(changes)
+    });
     delta.pinned.retain(|&pinned| pinned == shard);
     delta.unpinned.retain(|&unpinned| unpinned == shard);
-    found.is_some() || !delta.pinned.is_empty() || !delta.unpinned.is_empty()
+    for names in [&mut delta.added, &mut delta.removed, &mut delta.names] {
+        names.retain(|&number, _| number == shard);
+    }
+    let others = [delta.pinned.len(), delta.unpinned.len(), delta.added.len(), delta.removed.len()];
+    found.is_some() || delta.standbys.is_some() || others != [0; 4]
 }
 
 impl Handle for HistoryRequest {
@@ -114,6 +130,9 @@ impl Handle for HistoryRequest {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
         self.shard.map_or(Ok(()), |shard| map.check_shard(shard))?;
+        if !map.info.named {
+            map.find_shard(0, &self.name)?;
+        }
         let limit =
             if self.limit == 0 { DEFAULT_PAGE_EVENTS } else { MAX_PAGE_EVENTS.min(self.limit as usize) };
         let versions =
@@ -128,7 +147,9 @@ impl Handle for HistoryRequest {
                 }
                 let mut event = history::event(&*snapshot.rows, map, version)?;
                 bytes += event.encoded_len();
-                if self.shard.is_none_or(|shard| narrow(&mut event, shard)) {
+                if (self.shard.is_none() && self.name.is_empty())
+                    || narrow(&mut event, self.shard, &self.name)
+                {
                     page.events.push(event);
                 }
             }

@@ -1,4 +1,4 @@
-//! The leader's decisions about a leased map's failing shards and damped groups.
+//! The leader's decisions about a leased map's failing shards, stale standbys and damped groups.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,7 +9,7 @@ use shardwright_proto::{
     stored::{Remedies, remedies::Eviction},
 };
 
-use super::leases::Leases;
+use super::leases::{Leases, Reported};
 use crate::machine::{Map, can_evict};
 
 /// A shard that a worker reports is taken from it once another attempt has failed this long after the first report, or
@@ -47,7 +47,10 @@ pub(super) fn decide(map: &Map, leases: &Leases, now: u64) -> Option<Remedies> {
             (Some(order), Some(failure), _) => {
                 add(shard, order.group, order.epoch, &failure.error, failure.count >= FAILED_STEPS)
             }
-            (_, _, Some(target)) => add(shard, target, 0, "", false),
+            (None, Some(failure), Some(target)) => {
+                add(shard, target, 0, &failure.error, failure.count >= FAILED_STEPS)
+            }
+            (_, _, Some(target)) if entry.is_parked() => add(shard, target, 0, "", false),
             _ => {}
         }
     }
@@ -55,7 +58,24 @@ pub(super) fn decide(map: &Map, leases: &Leases, now: u64) -> Option<Remedies> {
     let is_everywhere = map.info.shards > 1 && failing.len() == map.info.shards as usize;
     let evictions: Vec<_> =
         failing.into_values().flatten().filter(|_| !is_everywhere).take(MAX_FAILING).collect();
-    (!evictions.is_empty() || !undamped.is_empty()).then(|| Remedies {
+    // A standby also loses touch when its primary dies, and is then as ready as any. So its word counts only once the
+    // primary has been heard from since.
+    let primary_lives = |(_, it): &(Name, Reported)| {
+        let primary = map.ledger.entry(it.failure.shard).and_then(|entry| entry.holder_name());
+        primary
+            .and_then(|primary| leases.heard(map, primary).renewed)
+            .is_some_and(|ago| ago < it.since.elapsed())
+    };
+    let stale =
+        leases.stale(map).into_iter().filter(primary_lives).take(MAX_FAILING).map(|(group, it)| Eviction {
+            shard: it.failure.shard,
+            group: group.to_string(),
+            epoch: it.failure.epoch,
+            error: it.failure.error,
+        });
+    let stale: Vec<_> = stale.collect();
+    (!evictions.is_empty() || !undamped.is_empty() || !stale.is_empty()).then(|| Remedies {
+        stale,
         map: map.name.to_string(),
         evictions,
         undamped,

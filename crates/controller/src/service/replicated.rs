@@ -62,7 +62,7 @@ impl ReplicatedState {
     }
 
     pub async fn tick(&self) -> Result<()> {
-        self.propose("", None, Kind::Tick(stored::Tick {})).await
+        self.propose("", None, Kind::Tick(stored::Tick {}), None).await
     }
 
     /// Logs an operation, and gives its reply.
@@ -71,6 +71,7 @@ impl ReplicatedState {
         actor: &str,
         request: Option<RequestId>,
         operation: Kind,
+        load_moves: Option<stored::LoadMoves>,
     ) -> Result<T> {
         if matches!(operation, Kind::Batch(_) | Kind::CreateMap(_)) && !actor.is_empty() {
             self.replica.require_room().map_err(|full| {
@@ -78,7 +79,8 @@ impl ReplicatedState {
                     .with_help("`shardwright compact` deletes old history")
             })?;
         }
-        let command = Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation };
+        let command =
+            Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation, load_moves };
         let mut write = std::pin::pin!(self.replica.write(command));
         // A write on a leader that is cut off never returns by itself.
         let written = tokio::select! {
@@ -90,10 +92,14 @@ impl ReplicatedState {
     }
 
     /// What `operation` would reply if it were logged now.
-    pub async fn dry_run<T: Message + Default>(&self, operation: Kind) -> Result<T> {
+    pub async fn dry_run<T: Message + Default>(
+        &self,
+        operation: Kind,
+        load_moves: Option<stored::LoadMoves>,
+    ) -> Result<T> {
         self.replica.require_level(level_of(&operation)).await?;
         let snapshot = self.read().await?;
-        decode_reply(blocking(|| preview(&snapshot, self.replica.level(), operation))?)
+        decode_reply(blocking(|| preview(&snapshot, self.replica.level(), operation, load_moves))?)
     }
 
     /// Resolves once this node no longer believes that it leads.

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_placement::{Name, Shard, keys::shard_of_key};
+use shardwright_placement::{Delta, Name, Shard, keys::shard_of_key};
 use shardwright_proto::{
     Packer,
     access::{Caller, Need},
     model::Mode,
-    v1,
+    pack_names, v1,
 };
 
 use super::{
@@ -37,37 +37,80 @@ fn servers<'a>(map: &'a Map, group: &Name) -> &'a [String] {
         .map_or(&[], Vec::as_slice)
 }
 
+/// The standbys that are ready. A table map takes the config's word for that.
+pub(super) fn standbys(map: &Map, shard: Shard) -> impl Iterator<Item = &Name> {
+    let listed = (map.mode == Mode::Table).then(|| map.config.standbys(shard));
+    listed.into_iter().flatten().chain(standbys_in(map.ledger.entry(shard)))
+}
+
+fn standbys_in(entry: Option<&Entry>) -> impl Iterator<Item = &Name> {
+    entry.into_iter().flat_map(Entry::ready_standbys)
+}
+
+pub(super) fn all_standbys(map: &Map) -> Option<v1::GroupLists> {
+    (map.info.standbys > 0)
+        .then(|| Packer::lists(|| (0..map.config.shard_count()).map(|it| standbys(map, it))))
+}
+
+fn text(name: Option<&Name>) -> String {
+    name.map(Name::to_string).unwrap_or_default()
+}
+
 fn listing(map: &Map, group: &Name) -> (String, v1::Servers) {
     (group.to_string(), v1::Servers { servers: servers(map, group).to_vec() })
+}
+
+fn zones(map: &Map, groups: &BTreeMap<String, v1::Servers>) -> BTreeMap<String, String> {
+    let zone = |group: &String| Some((group.clone(), map.config.group(group)?.zone.as_ref()?.to_string()));
+    groups.keys().filter_map(zone).collect()
 }
 
 pub(super) fn all(map: &Map) -> v1::Routes {
     let groups =
         map.config.groups().map(|(group, _)| group).chain(map.ledger.groups().map(|(group, _)| group));
-    let (holders, epochs): (Vec<_>, _) = (0..map.info.shards).map(|shard| route(map, shard)).unzip();
+    let servers = groups.map(|group| listing(map, group)).collect();
+    let shards = || 0..map.config.shard_count();
+    let (holders, epochs): (Vec<_>, _) = shards().map(|shard| route(map, shard)).unzip();
     v1::Routes {
         version: map.info.version,
         generation: map.info.generation,
         holders: Some(Packer::assignment(holders.into_iter())),
         epochs,
-        servers: groups.map(|group| listing(map, group)).collect(),
+        standbys: all_standbys(map),
+        names: map.info.named.then(|| pack_names(shards().map(|shard| map.config.shard_name(shard)))),
+        zones: zones(map, &servers),
+        servers,
     }
 }
 
 /// What differs between two states of one map, if anything that a router cares about does.
 pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
-    let mut shards = Vec::new();
-    let mut servers = BTreeMap::new();
+    let delta = if old.info.version == new.info.version {
+        Delta::default()
+    } else {
+        old.config.delta_to(&new.config)
+    };
+    let mut shards: Vec<_> = delta.added.keys().chain(delta.removed.keys()).copied().collect();
+    let mut listed: Vec<_> = delta.joined.iter().chain(&delta.updated).collect();
     let mut removed = Vec::new();
     if new.mode == Mode::Table {
-        let delta = old.config.delta_to(&new.config);
-        shards.extend(delta.moves.iter().map(|step| step.shard));
-        servers.extend(delta.joined.keys().chain(delta.updated.keys()).map(|group| listing(new, group)));
+        shards.extend(
+            delta.moves.iter().map(|step| step.shard).chain(delta.standbys.iter().map(|it| it.shard)),
+        );
         removed.extend(delta.left.iter().map(Name::to_string));
+    } else {
+        listed.retain(|(name, group)| {
+            group.zone.as_ref() != old.config.group(name).and_then(|it| it.zone.as_ref())
+        });
     }
-    let rerouted =
-        new.ledger.entries_since(&old.ledger).filter(|&(_, old, new)| route_in(old) != route_in(new));
+    let mut servers: BTreeMap<_, _> = listed.into_iter().map(|(group, _)| listing(new, group)).collect();
+    let rerouted = new
+        .ledger
+        .entries_since(&old.ledger)
+        .filter(|&(_, old, new)| route_in(old) != route_in(new) || standbys_in(old).ne(standbys_in(new)));
     shards.extend(rerouted.map(|(shard, ..)| shard));
+    shards.sort_unstable();
+    shards.dedup();
     for (group, before, after) in new.ledger.groups_since(&old.ledger) {
         match after {
             None => removed.push(group.to_string()),
@@ -77,14 +120,28 @@ pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
     }
     let change = |shard| {
         let (holder, epoch) = route(new, shard);
-        v1::RouteChange { shard, holder: holder.map(Name::to_string).unwrap_or_default(), epoch }
+        let standbys = standbys(new, shard).map(Name::to_string).collect();
+        v1::RouteChange {
+            shard,
+            holder: text(holder),
+            epoch,
+            standbys,
+            name: text(new.config.shard_name(shard)),
+        }
     };
     let version = new.info.version;
     let generation = new.info.generation;
     let changes: Vec<_> = shards.into_iter().map(change).collect();
     let is_same =
         changes.is_empty() && servers.is_empty() && removed.is_empty() && version == old.info.version;
-    (!is_same).then_some(v1::RouteChanges { version, generation, changes, servers, removed })
+    (!is_same).then(|| v1::RouteChanges {
+        version,
+        generation,
+        changes,
+        zones: zones(new, &servers),
+        servers,
+        removed,
+    })
 }
 
 impl Handle for v1::RoutesRequest {
@@ -111,9 +168,23 @@ impl Handle for v1::LocateRequest {
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Location> {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
-        let shard = shard_of_key(&self.key, map.info.shards);
+        let shard = match map.info.named {
+            true => {
+                let name = String::from_utf8_lossy(&self.key);
+                map.config.shard_named(&name).ok_or_else(|| map.no_such_shard(&name))?
+            }
+            false => shard_of_key(&self.key, map.info.shards),
+        };
         let (holder, epoch) = route(map, shard);
         let (holder, listed) = holder.map(|holder| listing(map, holder)).unwrap_or_default();
-        Ok(v1::Location { shard, holder, epoch, servers: listed.servers })
+        let standbys = standbys(map, shard).map(Name::to_string).collect();
+        Ok(v1::Location {
+            shard,
+            holder,
+            epoch,
+            servers: listed.servers,
+            name: text(map.shard_name(shard)),
+            standbys,
+        })
     }
 }

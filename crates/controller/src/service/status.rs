@@ -1,13 +1,17 @@
 //! A map's status: its health, its groups, and how its holders differ from its targets.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
-use shardwright_placement::Name;
+use itertools::Itertools;
+use shardwright_placement::{Name, load::Balance};
 use shardwright_proto::{
     MAX_FAILING, Packer,
     access::{Caller, Need},
     model::{Health, Mode, Place},
-    v1,
+    pack_names, v1,
 };
 
 use super::{
@@ -16,7 +20,7 @@ use super::{
     health::assess,
     leases::Leases,
     reads::offload_if_large,
-    routes::route,
+    routes::{all_standbys, route},
     waiting::{active_order, handoff},
 };
 use crate::{
@@ -26,6 +30,7 @@ use crate::{
 };
 
 const MAX_HANDOFFS_LISTED: usize = 1000;
+const BUSIEST_LISTED: usize = 10;
 
 impl Handle for v1::StatusRequest {
     fn need(&self) -> Need<'_> {
@@ -40,7 +45,13 @@ impl Handle for v1::StatusRequest {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
         let now = service.node().now().max(snapshot.unix_millis);
-        let mut status = offload_if_large(map, || status(map, &service.leases, now));
+        let mut status = offload_if_large(map, || {
+            let mut status = status(map, &service.leases, now);
+            if let Some(window) = service.loads.window(map) {
+                add_loads(&mut status, map, &window.typical());
+            }
+            status
+        });
         if map.mode == Mode::Leased {
             let drained =
                 drained_groups(&*snapshot.rows, map)?.into_iter().map(|(name, former)| v1::GroupStatus {
@@ -58,7 +69,7 @@ impl Handle for v1::StatusRequest {
 }
 
 fn status(map: &Map, leases: &Leases, now: u64) -> v1::Status {
-    let holders = Packer::assignment((0..map.info.shards).map(|shard| route(map, shard).0));
+    let holders = Packer::assignment((0..map.config.shard_count()).map(|shard| route(map, shard).0));
     let unsettled: Vec<_> =
         map.ledger.unsettled().filter_map(|shard| Some((shard, map.ledger.entry(shard)?))).collect();
     let (in_flight, waiting): (Vec<_>, Vec<_>) =
@@ -77,8 +88,32 @@ fn status(map: &Map, leases: &Leases, now: u64) -> v1::Status {
         in_flight: in_flight.len() as u32,
         unserved: health.unserved,
         unsettled: unsettled.into_iter().map(|(shard, _)| shard).collect(),
-        feature_level: 0,
+        standbys: all_standbys(map),
+        short: health.coverage.short,
+        one_zone: health.coverage.one_zone,
+        names: map.info.named.then(|| pack_names((0..map.config.shard_count()).map(|it| map.shard_name(it)))),
+        ..Default::default()
     }
+}
+
+fn add_loads(status: &mut v1::Status, map: &Map, loads: &[u32]) {
+    let balance = Balance::new(&map.config, loads, |_| false);
+    let total: u128 = balance.groups().iter().map(|group| u128::from(group.load)).sum();
+    let weight: u128 = balance.groups().iter().map(|group| u128::from(group.weight)).sum();
+    for group in balance.groups() {
+        if let Ok(place) = status.groups.binary_search_by_key(&group.name.as_str(), |it| &it.name) {
+            status.groups[place].load = Some(group.load);
+            status.groups[place].load_share = Some((total * u128::from(group.weight) / weight) as u64);
+        }
+    }
+    let loaded = (0..).zip(loads).filter(|&(shard, &load)| load > 0 && map.config.has_shard(shard));
+    let busiest = loaded.k_smallest_by_key(BUSIEST_LISTED, |&(shard, &load)| (Reverse(load), shard));
+    status.busiest.extend(busiest.map(|(shard, &load)| v1::BusyShard {
+        shard,
+        group: map.config.target(shard).map(Name::to_string).unwrap_or_default(),
+        load: load.into(),
+        hot: balance.is_hot(shard),
+    }));
 }
 
 fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases, now: u64) -> Vec<v1::GroupStatus> {
@@ -88,8 +123,6 @@ fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases, now: u64) -> Vec
         counts.split_off(1)
     };
     let listed = || map.config.groups().map(|(name, _)| name);
-    let targets: BTreeMap<_, _> =
-        listed().zip(tally(&map.config.packed_owners(), map.config.group_count())).collect();
     let held: BTreeMap<_, _> =
         holders.groups.iter().map(String::as_str).zip(tally(&holders.shards, holders.groups.len())).collect();
     let names: BTreeSet<_> = listed().chain(map.ledger.groups().map(|(name, _)| name)).collect();
@@ -100,19 +133,28 @@ fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases, now: u64) -> Vec
             group_state.map(|group_state| &group_state.record.servers).or(group.map(|group| &group.servers));
         let heard = leases.heard(map, name);
         let damped = group_state.filter(|it| it.is_damped());
+        let standbys = map.config.copies_on(name) - map.config.primaries_on(name);
+        let permit = group_state.filter(|it| it.has_permit());
         v1::GroupStatus {
             name: name.to_string(),
             servers: servers.cloned().unwrap_or_default(),
             weight: group.map_or(0, |group| group.weight),
             place: group_state.map_or(Place::Joined, GroupState::place).into(),
             health: group_state.map_or(Health::Unattached, GroupState::health).into(),
-            target: targets.get(name).copied().unwrap_or(0),
+            target: map.config.primaries_on(name),
             held: held.get(name.as_str()).copied().unwrap_or(0),
             orders: group_state.map_or(0, GroupState::order_count) as u32,
             unfinished: map.ledger.unfinished(name) as u32,
             last_heard_ms: heard.renewed.map(|age| age.as_millis() as u64),
             damped_for_ms: damped.map(|it| it.record.damped_until.saturating_sub(now)),
             report: heard.report,
+            zone: group.and_then(|group| group.zone.as_deref()).unwrap_or_default().to_owned(),
+            away: group.is_some_and(|group| group.away),
+            standbys,
+            ready_standbys: group_state.map_or(standbys, |it| it.ready_standbys),
+            cold: map.info.standbys > 0 && group_state.is_some_and(GroupState::is_cold),
+            permit_for_ms: permit.map(|it| it.record.permit_until.saturating_sub(now)),
+            ..Default::default()
         }
     };
     names.into_iter().map(describe).collect()

@@ -4,11 +4,11 @@
 
 use shardwright_placement::{
     Group, Name, Refusal,
-    limits::{MAX_GROUPS, MAX_SHARDS},
+    limits::{MAX_GROUPS, MAX_SHARDS, MAX_SHARDS_CHANGED},
 };
 use shardwright_proto::{
     Code, Error, FromWire, map_name,
-    model::{Mode, Step},
+    model::{AnyStep, Mode},
     stored::operation::Kind,
     v1::{self, change},
 };
@@ -29,7 +29,8 @@ fn check_operation(operation: &Kind) -> Result<(), Error> {
         Kind::CreateMap(create) => {
             let map = name_of(&create.map)?;
             Mode::from_wire(create.mode)?;
-            if !(1..=MAX_SHARDS).contains(&create.shards) {
+            let is_named = create.named || create.from.as_ref().is_some_and(|from| from.names.is_some());
+            if !is_named && !(1..=MAX_SHARDS).contains(&create.shards) {
                 return Err(Error::invalid(format!(
                     "shards must be from 1 to {MAX_SHARDS}, not {}",
                     create.shards
@@ -40,9 +41,10 @@ fn check_operation(operation: &Kind) -> Result<(), Error> {
         Kind::Attach(attach) => check_servers(&name_of(&attach.map)?, &attach.group, &attach.servers),
         Kind::Ack(ack) => {
             name_of(&ack.map)?;
-            ack.acks.iter().try_for_each(|ack| Step::from_wire(ack.step).map(drop))
+            ack.acks.iter().try_for_each(|ack| AnyStep::from_wire(ack.step).map(drop))
         }
         Kind::Detach(v1::DetachRequest { map, group, .. })
+        | Kind::Permit(v1::PermitRequest { map, group, .. })
         | Kind::Abandon(v1::AbandonRequest { map, group, .. }) => check_servers(&name_of(map)?, group, &[]),
         Kind::UpdateMap(v1::UpdateMapRequest { map, .. })
         | Kind::DeleteMap(v1::DeleteMapRequest { map, .. })
@@ -67,7 +69,14 @@ fn check_change(map: &Name, change: &v1::Change) -> Result<(), Error> {
         Some(change::Kind::Update(update)) => {
             check_servers(map, &update.group, update.servers.as_ref().map_or(&[], |list| &list.servers))
         }
-        Some(change::Kind::Rebalance(_) | change::Kind::Unpin(_) | change::Kind::Revert(_)) => Ok(()),
+        Some(change::Kind::Shards(shards)) if shards.add.len() + shards.remove.len() > MAX_SHARDS_CHANGED => {
+            Err(Error::new(Code::TooLarge, format!("map {map} {}", Refusal::TooManyNames))
+                .with_help("send them in parts"))
+        }
+        Some(change::Kind::Shards(shards)) => {
+            Ok(shards.add.iter().chain(&shards.remove).try_for_each(|name| Name::new(name).map(drop))?)
+        }
+        Some(_) => Ok(()),
     }
 }
 

@@ -16,9 +16,9 @@ use crate::{
 pub(super) fn active_order(entry: &Entry) -> Option<crate::ledger::Order<'_>> {
     let matters =
         |group: &Name| entry.pending_drops.iter().any(|pending| pending.group == *group && !pending.staged);
-    entry
-        .orders()
-        .find(|it| it.step != Step::Drop || matters(it.group) || Some(it.group) == entry.target.as_ref())
+    let is_target = |group: &Name| Some(group) == entry.target.as_ref();
+    (entry.orders().find(|it| it.step != Step::Drop || matters(it.group) || is_target(it.group)))
+        .or_else(|| entry.follow_orders().min_by_key(|it| !is_target(it.group)))
 }
 
 pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
@@ -26,19 +26,34 @@ pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
     let health = |group: &Name| map.ledger.group(group).map_or(Health::Unattached, GroupState::health);
     let is_down = |group: &&Name| map.ledger.group(group).is_some_and(GroupState::is_down);
     let order = active_order(entry);
+    let queued = entry.followers.iter().find(|follower| !follower.ready).map(|follower| &follower.group);
     let (waits_on, waits_for) = match (order, map.ledger.obstacle(entry.holder_name(), entry.target.as_ref()))
     {
         (Some(order), _) => match Some(order.group).filter(is_down).or(order.peer.filter(is_down)) {
             Some(down) if down == order.group || order.step == Step::Prepare => {
                 (Some(down.clone()), format!("{down}, which is {}", health(down)))
             }
+            _ if order.is_follow => (Some(order.group.clone()), format!("{} to catch up", order.group)),
             _ => (Some(order.group.clone()), format!("{} to {}", order.group, order.step)),
         },
-        _ if entry.is_parked() => (None, format!("`shardwright retry {shard}{}`", map.flag())),
+        _ if entry.is_parked() => (None, format!("`shardwright retry {}{}`", map.label(shard), map.flag())),
         _ if entry.unclaimed => match map.ledger.unreported().next() {
             Some(group) => (Some(group.clone()), format!("{group} to say what it holds, after the restore")),
             None => (None, "a group to claim it, after the restore".to_owned()),
         },
+        _ if entry.is_served() && map.info.paused && queued.is_some() => {
+            (None, "`shardwright resume`".to_owned())
+        }
+        _ if entry.is_served() && queued.is_some() => {
+            (queued.cloned(), format!("{} to catch up on others", text(queued)))
+        }
+        _ if entry.holder_name() == entry.target.as_ref() => {
+            let lacking = entry.wanted().find(|&group| entry.ready().all(|it| it != group));
+            (
+                lacking.cloned(),
+                lacking.map_or("a permit to end".to_owned(), |it| format!("a ready copy on {it}")),
+            )
+        }
         (_, Some(Obstacle::NoProcess(group))) => {
             (Some(group.clone()), format!("{group}, which is {}", health(&group)))
         }
@@ -55,6 +70,8 @@ pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
     };
     let (from, to) = match (&entry.handoff, order) {
         (Some(handoff), _) => (handoff.from.as_ref(), handoff.to.as_ref()),
+        (None, Some(follow)) if follow.is_follow => (follow.peer, Some(follow.group)),
+        (None, None) if entry.is_served() && queued.is_some() => (entry.holder_name(), queued),
         (None, Some(drop)) if entry.holder_name() == entry.target.as_ref() => {
             (Some(drop.group), entry.holder_name())
         }
@@ -64,11 +81,11 @@ pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
         shard,
         from: text(from),
         to: text(to),
-        step: order.map(|order| order.step.into()),
+        step: order.map(|order| if order.is_follow { v1::Step::Follow.into() } else { order.step.into() }),
         epoch: order.map_or(0, |order| order.epoch),
         age_ms: order.map_or(0, |order| now.saturating_sub(order.since)),
         waits_on: text(waits_on.as_ref()),
         waits_for,
-        error: entry.failure.as_ref().map(|failure| failure.error.clone()),
+        error: entry.last_error().cloned(),
     }
 }

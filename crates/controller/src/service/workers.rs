@@ -18,10 +18,11 @@ use tokio::{
 use super::{
     admission::Cost,
     dispatch::{Handle, Service},
+    loads,
 };
 use crate::{
     failure::{Failure, Result},
-    ledger::Order,
+    ledger::{Entry, Order},
     machine::{Map, State, Topic},
 };
 
@@ -75,7 +76,17 @@ fn renew(service: &Service, request: &v1::RenewRequest, state: &State, term: u64
     let report_dropped = request.report.len() > MAX_REPORT_BYTES;
     let report = if report_dropped { "" } else { &request.report };
     service.leases.publish(map, &Name::new(&request.group)?, report, &request.failing);
-    Ok(v1::Standing { place: place.into(), report_dropped, keep_serving: map.info.keep_serving })
+    let holds =
+        |shard| map.ledger.entry(shard).and_then(Entry::holder_name).is_some_and(|it| **it == request.group);
+    let own = |it: &v1::ShardLoad| Some((loads::shard_of(map, it).filter(|&shard| holds(shard))?, it.load));
+    service.loads.record(map, request.loads.iter().filter_map(own));
+    let load_interval_ms = loads::round(map).as_millis() as u64;
+    Ok(v1::Standing {
+        place: place.into(),
+        report_dropped,
+        keep_serving: map.info.keep_serving,
+        load_interval_ms,
+    })
 }
 
 /// Waits for `changes`, and tells whether it came before `deadline`.
@@ -109,7 +120,8 @@ fn page<'a>(
             group: order.group.to_string(),
             shard,
             epoch: order.epoch,
-            step: order.step.into(),
+            step: if order.is_follow { v1::Step::Follow.into() } else { order.step.into() },
+            name: map.shard_name(shard).map(Name::to_string).unwrap_or_default(),
             peer: order.peer.map(Name::to_string).unwrap_or_default(),
             servers: peer.map(|group_state| group_state.record.servers.clone()).unwrap_or_default(),
         }

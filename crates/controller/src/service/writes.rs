@@ -1,5 +1,7 @@
 //! The requests that go through the log.
 
+use std::collections::BTreeMap;
+
 use shardwright_host::offload_if_large;
 use shardwright_proto::{
     Code, Error, Rpc,
@@ -10,6 +12,7 @@ use shardwright_proto::{
 
 use super::{
     admission::Cost,
+    balance::ByLoad,
     dispatch::{Handle, Service},
     validate,
 };
@@ -34,6 +37,16 @@ async fn write<R: Rpc>(
     request: &R,
     kind: fn(R) -> Kind,
 ) -> Result<R::Reply> {
+    Ok(write_by_load(service, caller, request, kind).await?.0)
+}
+
+/// As `write`. It also gives the groups' loads, if the request rebalanced by them.
+async fn write_by_load<R: Rpc>(
+    service: &Service,
+    caller: &Caller,
+    request: &R,
+    kind: fn(R) -> Kind,
+) -> Result<(R::Reply, BTreeMap<String, LoadChange>)> {
     let mut request = request.clone();
     let id = request.request_id().and_then(Option::take).filter(|id| !id.client.is_empty());
     if let Some(id) = &id {
@@ -43,14 +56,15 @@ async fn write<R: Rpc>(
     let operation = kind(request);
     offload_if_large(bytes, || validate::check(&operation))?;
     if bytes > MAX_UNTRIED_BYTES {
-        match service.state.dry_run::<()>(operation.clone()).await {
+        match service.state.dry_run::<()>(operation.clone(), None).await {
             // Another refusal may be due to this very request's first attempt, which only the log can tell.
             Err(Failure::Refused(error))
                 if id.is_some() && ![Code::Invalid, Code::TooLarge].contains(&error.code) => {}
             tried => tried?,
         }
     }
-    service.state.propose(&caller.actor, id, operation).await
+    let ByLoad { moves, loads } = service.plan_by_load(&operation);
+    Ok((service.state.propose(&caller.actor, id, operation, moves).await?, loads))
 }
 
 macro_rules! logged {
@@ -74,7 +88,10 @@ macro_rules! logged {
 
 logged! {
     CreateMapRequest => CreateMap, Work, |request| Cost::Shards(request.shards);
-    UpdateMapRequest => UpdateMap, Operate, |_| Cost::Constant;
+    UpdateMapRequest => UpdateMap, Operate, |request| match request.settings.and_then(|it| it.standbys) {
+        Some(_) => Cost::WholeMap,
+        None => Cost::Constant,
+    };
     DeleteMapRequest => DeleteMap, Operate, |_| Cost::Constant;
     CompactRequest => Compact, Operate, |_| Cost::WholeMap;
     RetryRequest => Retry, Operate, |_| Cost::Constant;
@@ -93,17 +110,43 @@ impl Handle for BatchRequest {
     }
 
     fn cost(&self) -> Cost {
-        let is_one_move = matches!(&self.changes[..], [Change { kind: Some(change::Kind::Move(_)) }]);
-        if is_one_move { Cost::Constant } else { Cost::WholeMap }
+        match &self.changes[..] {
+            [Change { kind: Some(change::Kind::Move(_)) }] => Cost::Constant,
+            [Change { kind: Some(change::Kind::Shards(it)) }] => {
+                Cost::Shards((it.add.len() + it.remove.len()) as u32)
+            }
+            _ => Cost::WholeMap,
+        }
     }
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Outcome> {
         let (reason, dry_run) = self.options.as_ref().map_or(("", false), |it| (&it.reason, it.dry_run));
         check_length("a reason", reason, MAX_REASON_BYTES)?;
-        if !dry_run {
-            return write(service, caller, self, Kind::Batch).await;
+        let (outcome, loads) = if dry_run {
+            let operation = Kind::Batch(self.clone());
+            service.state.read().await?;
+            let ByLoad { moves, loads } = service.plan_by_load(&operation);
+            (service.state.dry_run(operation, moves).await?, loads)
+        } else {
+            write_by_load(service, caller, self, Kind::Batch).await?
+        };
+        Ok(Outcome { loads, ..outcome })
+    }
+}
+
+impl Handle for PermitRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Work(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, caller: &Caller) -> Result<Permit> {
+        // Those who wait ask again and again, and a refusal changes nothing, so it is not logged.
+        let tried: Permit = service.state.dry_run(Kind::Permit(self.clone()), None).await?;
+        if tried.granted || self.cancel {
+            write(service, caller, self, Kind::Permit).await
+        } else {
+            Ok(tried)
         }
-        service.state.dry_run(Kind::Batch(self.clone())).await
     }
 }
 

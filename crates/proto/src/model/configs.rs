@@ -6,9 +6,9 @@ use shardwright_placement::{Delta, Group, Name};
 
 use crate::{
     error::Error,
-    pack::Packer,
+    pack::{Packer, pack_names},
     v1,
-    wire::{FromWire, mirror, mirror_enum},
+    wire::{FromWire, is_default, mirror, mirror_enum},
 };
 
 mirror_enum! {
@@ -21,6 +21,16 @@ mirror_enum! {
         /// By hand-off. A group that goes silent keeps its shards, because it has the only copy.
         Durable = "durable",
     }
+
+    /// What a rebalance evens out.
+    #[derive(Default)]
+    pub enum Balance, unknown as Count {
+        /// How many shards each group has.
+        #[default]
+        Count = "count",
+        /// The sum of their loads.
+        Load = "load",
+    }
 }
 
 mirror! {
@@ -28,7 +38,7 @@ mirror! {
     pub struct MapInfo from v1::Map {
         /// Its name.
         name: Name,
-        /// How many shards it has. This never changes.
+        /// How many shards it has. Only in a named map does that change.
         shards: u32,
         /// How its shards change hands.
         mode: Mode,
@@ -56,6 +66,21 @@ mirror! {
         paused: bool,
         /// Whether holders go on serving while no controller answers.
         keep_serving: bool,
+        /// How many warm copies each shard should have.
+        #[serde(skip_serializing_if = "is_default")]
+        standbys: u32,
+        /// Whether its shards have names, and come and go.
+        #[serde(skip_serializing_if = "is_default")]
+        named: bool,
+        /// What a rebalance evens out.
+        #[serde(skip_serializing_if = "is_default")]
+        balance: Balance,
+        /// Nothing moves by load unless the busiest group has more than this.
+        #[serde(skip_serializing_if = "is_default")]
+        min_load: Option<u64>,
+        /// How long a group must be out of balance before anything moves by load.
+        #[serde(skip_serializing_if = "is_default")]
+        load_window_ms: Option<u64>,
     }
 
     /// All maps.
@@ -81,6 +106,23 @@ mirror! {
         /// The shards that rebalancing leaves where they are.
         #[serde(default)]
         pins: Vec<u32>,
+        /// Each shard's standbys, in name order. Empty in a map that has none.
+        #[serde(default, skip_serializing_if = "is_default")]
+        standbys: Vec<Vec<Name>>,
+        /// How many standbys each shard should have.
+        #[serde(default, skip_serializing_if = "is_default")]
+        standby_count: u32,
+        /// In a named map, each shard's name. `None` is a number that is not in use.
+        #[serde(default, skip_serializing_if = "is_default")]
+        names: Option<Vec<Option<Name>>>,
+    }
+
+    /// One group's load before and after a change.
+    pub struct LoadChange from v1::LoadChange {
+        /// 0 for a group that joins.
+        before: u64,
+        /// 0 for a group that leaves.
+        after: u64,
     }
 
     /// What a change did, or in a dry run would do.
@@ -94,8 +136,14 @@ mirror! {
         /// What differs.
         #[serde(flatten)]
         delta: Delta,
-        /// Groups that a Join found already there, or a Leave found absent.
+        /// Groups and shards that were to be added and were there already, or to be removed and were not there.
         ignored: Vec<Name>,
+        /// By group, if the change was planned by load.
+        #[serde(skip_serializing_if = "is_default")]
+        loads: BTreeMap<Name, LoadChange>,
+        /// What is surprising about the result, in sentences.
+        #[serde(skip_serializing_if = "is_default")]
+        warnings: Vec<String>,
     }
 
     /// How one version came from the one before.
@@ -151,6 +199,9 @@ impl From<&Config> for v1::Config {
             shards: Some(Packer::assignment(config.shards.iter().map(Option::as_ref))),
             groups: config.groups.iter().map(|(name, group)| (name.to_string(), group.into())).collect(),
             pins: config.pins.clone(),
+            standbys: (!config.standbys.is_empty()).then(|| Packer::lists(|| config.standbys.iter())),
+            standby_count: config.standby_count,
+            names: config.names.as_ref().map(|names| pack_names(names.iter().map(Option::as_ref))),
         }
     }
 }
@@ -164,6 +215,10 @@ pub struct GroupInput {
     servers: Vec<String>,
     #[serde(default = "default_weight")]
     weight: u32,
+    zone: Option<Name>,
+    /// It is in what `query --json` prints, and means nothing in a request.
+    #[serde(default, rename = "away")]
+    _away: bool,
 }
 
 fn default_weight() -> u32 {
@@ -183,20 +238,26 @@ pub struct ConfigInput {
     groups: BTreeMap<Name, GroupInput>,
     #[serde(default)]
     pins: Vec<u32>,
+    #[serde(default)]
+    standbys: Vec<Vec<Name>>,
+    #[serde(default)]
+    standby_count: u32,
+    names: Option<Vec<Option<Name>>>,
 }
 
 #[doc(hidden)]
 impl From<GroupInput> for Group {
-    fn from(GroupInput { servers, weight }: GroupInput) -> Self {
-        Self::new(servers).with_weight(weight)
+    fn from(GroupInput { servers, weight, zone, .. }: GroupInput) -> Self {
+        zone.into_iter().fold(Self::new(servers).with_weight(weight), Self::in_zone)
     }
 }
 
 #[doc(hidden)]
 impl From<ConfigInput> for Config {
-    fn from(ConfigInput { version, generation, shards, groups, pins }: ConfigInput) -> Self {
+    fn from(input: ConfigInput) -> Self {
+        let ConfigInput { version, generation, shards, groups, pins, standbys, standby_count, names } = input;
         let groups = groups.into_iter().map(|(name, group)| (name, group.into())).collect();
-        Self { version, generation, shards, groups, pins }
+        Self { version, generation, shards, groups, pins, standbys, standby_count, names }
     }
 }
 
@@ -207,9 +268,9 @@ mod tests {
 
     #[test]
     fn what_a_later_release_may_add_is_tolerated_except_in_what_users_write() {
-        let json = r#"{"shards": ["a"], "groups": {"a": {"weight": 2, "zone": "east"}}, "standbys": []}"#;
+        let json = r#"{"shards": ["a"], "groups": {"a": {"weight": 2, "rack": "east"}}, "quotas": []}"#;
         assert_eq!(serde_json::from_str::<Config>(json).unwrap().groups["a"].weight, 2);
-        assert!(serde_json::from_str::<ConfigInput>(json).err().unwrap().to_string().contains("`zone`"));
+        assert!(serde_json::from_str::<ConfigInput>(json).err().unwrap().to_string().contains("`rack`"));
 
         let status = Status::from_wire(v1::Status {
             map: Some(v1::Map { name: "m".into(), ..Default::default() }),

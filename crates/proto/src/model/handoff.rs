@@ -8,7 +8,7 @@ use super::configs::MapInfo;
 use crate::{
     error::Error,
     v1,
-    wire::{FromWire, mirror, mirror_enum},
+    wire::{FromWire, is_default, mirror, mirror_enum},
 };
 
 mirror_enum! {
@@ -44,6 +44,32 @@ mirror_enum! {
         Restarting = "restarting",
         /// It has not been heard from for a lease.
         Silent = "silent",
+    }
+}
+
+/// A [`Step`], or `follow`. The public enum cannot grow, and only the protocol itself needs both.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum AnyStep {
+    Prepare = v1::Step::Prepare as isize,
+    Release = v1::Step::Release as isize,
+    Acquire = v1::Step::Acquire as isize,
+    Drop = v1::Step::Drop as isize,
+    Follow = v1::Step::Follow as isize,
+}
+
+impl FromWire<i32> for AnyStep {
+    fn from_wire(wire: i32) -> Result<Self, Error> {
+        let all = [Self::Prepare, Self::Release, Self::Acquire, Self::Drop, Self::Follow];
+        all.into_iter()
+            .find(|&step| step as i32 == wire)
+            .ok_or_else(|| Error::invalid(format!("{wire} is not a Step")))
+    }
+}
+
+impl std::fmt::Display for AnyStep {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        Step::from_wire(*self as i32).map_or("follow".to_owned(), |step| step.to_string()).fmt(f)
     }
 }
 
@@ -84,6 +110,53 @@ mirror! {
         healthy: bool,
         /// Up to 1,000 shards that are failing or parked, ascending.
         failing: Vec<Failing>,
+        /// In a map with standbys: those of each shard that are ready.
+        #[serde(rename = "ready_standbys", skip_serializing_if = "is_default")]
+        standbys: Vec<Vec<Name>>,
+        /// The shards that have fewer ready copies than they should, ascending.
+        #[serde(skip_serializing_if = "is_default")]
+        short: Vec<u32>,
+        /// The shards that have all their ready copies in one zone, ascending.
+        #[serde(skip_serializing_if = "is_default")]
+        one_zone: Vec<u32>,
+        /// In a named map, each shard's name. It includes those that were removed and are not yet dropped.
+        #[serde(skip_serializing_if = "is_default")]
+        names: Option<Vec<Option<Name>>>,
+        /// The ten shards with the most load, if there are reports.
+        #[serde(skip_serializing_if = "is_default")]
+        busiest: Vec<BusyShard>,
+    }
+
+    /// A shard and its load.
+    pub struct BusyShard from v1::BusyShard {
+        /// The shard.
+        shard: u32,
+        /// The group that it is assigned to.
+        group: Option<Name>,
+        /// Its load.
+        load: u64,
+        /// Whether that is more than a group's share, so that no move can even it out.
+        hot: bool,
+    }
+
+    /// Whether a group may restart now.
+    pub struct Permit from v1::Permit {
+        /// True if every shard keeps a ready copy on the groups that have no permit.
+        granted: bool,
+        /// Up to 1,000 shards that would be left with no ready copy.
+        shards: Vec<u32>,
+        /// The other groups that hold permits.
+        holders: Vec<Name>,
+        /// The answer in a sentence.
+        verdict: String,
+    }
+
+    /// What became of a report of loads.
+    pub struct LoadsTaken from v1::LoadsTaken {
+        /// How many were recorded.
+        accepted: u32,
+        /// The shards that the map does not have.
+        ignored: Vec<String>,
     }
 
     /// A shard that is failing or parked.
@@ -130,6 +203,30 @@ mirror! {
         last_heard_ms: Option<u64>,
         /// Its process keeps dying, so it has no weight for this much longer.
         damped_for_ms: Option<u64>,
+        /// Its zone.
+        #[serde(skip_serializing_if = "is_default")]
+        zone: Option<Name>,
+        /// Its worker has gone, and its copies wait for it until the grace period ends.
+        #[serde(skip_serializing_if = "is_default")]
+        away: bool,
+        /// How many shards the config makes it a standby of.
+        #[serde(skip_serializing_if = "is_default")]
+        standbys: u32,
+        /// How many shards it is a ready standby of.
+        #[serde(skip_serializing_if = "is_default")]
+        ready_standbys: u32,
+        /// Its process does not follow, so its standbys are never ready.
+        #[serde(skip_serializing_if = "is_default")]
+        cold: bool,
+        /// It may restart, for this much longer.
+        #[serde(skip_serializing_if = "is_default")]
+        permit_for_ms: Option<u64>,
+        /// The load of the shards that the config assigns to it, if there are reports.
+        #[serde(skip_serializing_if = "is_default")]
+        load: Option<u64>,
+        /// Its share of the whole load, by weight.
+        #[serde(skip_serializing_if = "is_default")]
+        load_share: Option<u64>,
         /// What its process last published, or null.
         #[schema(value_type = Option<Object>)]
         report: serde_json::Value,
@@ -167,6 +264,12 @@ mirror! {
         epoch: u64,
         /// The holder's addresses.
         servers: Vec<String>,
+        /// The shard's name, in a named map.
+        #[serde(skip_serializing_if = "is_default")]
+        name: Option<Name>,
+        /// Its standbys that are ready.
+        #[serde(skip_serializing_if = "is_default")]
+        standbys: Vec<Name>,
     }
 
     /// Who holds each shard, and how to reach them.
@@ -181,6 +284,15 @@ mirror! {
         epochs: Vec<u64>,
         /// Each group's addresses.
         servers: BTreeMap<Name, Vec<String>>,
+        /// In a map with standbys: those of each shard that are ready.
+        #[serde(skip_serializing_if = "is_default")]
+        standbys: Vec<Vec<Name>>,
+        /// The zone of each group that has one.
+        #[serde(skip_serializing_if = "is_default")]
+        zones: BTreeMap<Name, Name>,
+        /// In a named map, each shard's name.
+        #[serde(skip_serializing_if = "is_default")]
+        names: Option<Vec<Option<Name>>>,
     }
 
     /// What changed in a map's routes.
@@ -189,12 +301,15 @@ mirror! {
         version: u64,
         /// The history that it belongs to.
         generation: u64,
-        /// The shards with another holder or epoch.
+        /// The shards with another holder, epoch or name, or other standbys.
         changes: Vec<RouteChange>,
-        /// The groups that are new, or whose addresses changed.
+        /// The groups that are new, or whose addresses or zone changed.
         servers: BTreeMap<Name, Vec<String>>,
         /// The groups that are gone.
         removed: Vec<Name>,
+        /// The zones of the groups in `servers`, for those that have one.
+        #[serde(skip_serializing_if = "is_default")]
+        zones: BTreeMap<Name, Name>,
     }
 
     /// One shard's new route.
@@ -205,16 +320,25 @@ mirror! {
         holder: Option<Name>,
         /// Its epoch.
         epoch: u64,
+        /// Its standbys that are ready.
+        #[serde(skip_serializing_if = "is_default")]
+        standbys: Vec<Name>,
+        /// Its name, in a named map. Absent if it was removed.
+        #[serde(skip_serializing_if = "is_default")]
+        name: Option<Name>,
     }
 
     /// A shard, and the epoch at which a group holds it.
-    #[derive(Copy, serde::Deserialize)]
+    #[derive(serde::Deserialize)]
     #[serde(deny_unknown_fields)]
     pub struct Holding from v1::Holding {
         /// The shard.
         shard: u32,
         /// The epoch.
         epoch: u64,
+        /// The shard's name, in a named map.
+        #[serde(default, skip_serializing_if = "is_default")]
+        name: Option<Name>,
     }
 
     /// A process's admission to its group.
@@ -237,6 +361,9 @@ mirror! {
         report_dropped: bool,
         /// After a renewal: whether holders go on serving while no controller answers.
         keep_serving: bool,
+        /// After a renewal: how often to send loads.
+        #[serde(skip_serializing_if = "is_default")]
+        load_interval_ms: u64,
     }
 
     /// What one group must do for one shard.
@@ -256,12 +383,37 @@ mirror! {
         /// In a release, the epoch at which the group has held the shard. Fence your last writes with this one, because
         /// `epoch` is the next holder's.
         held_epoch: Option<u64>,
+        /// The shard's name, in a named map.
+        #[serde(skip_serializing_if = "is_default")]
+        name: Option<Name>,
+    }
+
+    /// An [`Order`], or an order to follow.
+    #[schema(as = Order)]
+    pub struct AnyOrder from v1::Order {
+        /// The group that must do it.
+        group: Name,
+        /// The shard.
+        shard: u32,
+        /// The hand-off's epoch, or one that only tells this order to follow from others.
+        epoch: u64,
+        /// What to do.
+        step: AnyStep,
+        /// The other group of the hand-off, if there is one, or the primary to follow.
+        peer: Option<Name>,
+        /// That group's addresses.
+        servers: Vec<String>,
+        /// In a release, the epoch at which the group has held the shard.
+        held_epoch: Option<u64>,
+        /// The shard's name, in a named map.
+        #[serde(skip_serializing_if = "is_default")]
+        name: Option<Name>,
     }
 
     /// Orders that have not been acknowledged.
     pub struct Orders from v1::Orders {
         /// In the order that they were given.
-        orders: Vec<Order>,
+        orders: Vec<AnyOrder>,
         /// Pass this back to get only later ones.
         cursor: u64,
         /// Whether the group is in the config.

@@ -7,10 +7,12 @@ mod overview;
 
 pub use cluster::{Audit, Cluster, Member, NodeRelease, ReplicaHash, Upgrade};
 pub use configs::{
-    Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, MapInfo, MapList, Mode, Outcome,
+    Balance, Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, LoadChange, MapInfo, MapList,
+    Mode, Outcome,
 };
 pub use handoff::{
-    Abandoned, Acked, Attachment, Failing, GroupStatus, Handoff, Health, Holding, Location, Order, Orders,
-    Place, Reports, Retried, RouteChange, RouteChanges, Routes, Standing, Status, Step,
+    Abandoned, Acked, AnyOrder, AnyStep, Attachment, BusyShard, Failing, GroupStatus, Handoff, Health,
+    Holding, LoadsTaken, Location, Order, Orders, Permit, Place, Reports, Retried, RouteChange, RouteChanges,
+    Routes, Standing, Status, Step,
 };
 pub use overview::*;

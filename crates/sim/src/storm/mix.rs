@@ -45,6 +45,9 @@ pub(super) struct Mix {
     pub replaces_a_node: bool,
     /// Whether one of the workers' shards fails on whichever holds it.
     pub has_bad_shard: bool,
+    /// Whether the workers' map has a standby for each shard, and whether it is balanced by load. Both need level 2.
+    pub has_standbys: bool,
+    pub balances_load: bool,
     /// Whether nodes restart from older copies of their disks, unless one is replaced or upgraded in this run.
     pub rolls_back: bool,
     /// The longest pauses between a client's calls, and between changes of the map.
@@ -70,7 +73,9 @@ impl Mix {
         ];
         let rate = || world.choose(&[0.0, 0.0, 0.01, 0.05]);
         let drawn = all.into_iter().filter(|_| world.chance(0.5)).chain([Ambush]).collect();
-        Self {
+        let mut mix = Self {
+            has_standbys: false,
+            balances_load: false,
             faults: only.map_or(drawn, |only| vec![only]),
             rounds: world.pick(2..6),
             network: Faults { loss: rate(), duplication: rate(), delay: millis(&[0, 2, 10]) },
@@ -87,6 +92,10 @@ impl Mix {
             rolls_back: world.chance(0.6),
             client_pause: millis(&[60, 200]),
             change_pause: millis(&[300, 1000]),
+        };
+        if mix.hardware.max_level == Level::LATEST {
+            (mix.has_standbys, mix.balances_load) = (world.chance(0.5), world.chance(0.5));
         }
+        mix
     }
 }

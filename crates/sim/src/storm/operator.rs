@@ -10,7 +10,7 @@ use shardwright_testkit::{eventually, guarantee};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    mix::{GROUPS, WORKERS},
+    mix::{GROUPS, SHARDS, WORKERS},
     report::Rare,
     scene::Scene,
 };
@@ -62,6 +62,19 @@ impl Scene<'_> {
                 process.kill();
             }
             self.revive_workers().await;
+        }
+    }
+
+    /// Sends many requests to two of the workers' shards, and now and then changes which.
+    pub async fn keep_loading(&self) {
+        while self.mix.balances_load && !self.is_calm.get() {
+            let busy = [0; 2].map(|_| self.world.pick(0..SHARDS));
+            for _ in (0..60).take_while(|_| !self.is_calm.get()) {
+                for (_, worker) in self.worker_processes.borrow().values() {
+                    busy.repeat(100).into_iter().for_each(|shard| drop(worker.guard(shard)));
+                }
+                sleep(Duration::from_millis(50)).await;
+            }
         }
     }
 

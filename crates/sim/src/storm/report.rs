@@ -25,10 +25,14 @@ pub enum Rare {
     Evicted,
     /// A worker that kept dying had to wait for its share.
     Damped,
+    /// A worker of a map with standbys lost its lease, and then did not come back within the grace period.
+    WentAway,
+    GraceEnded,
+    MovedByLoad,
 }
 
 impl Rare {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 18] = [
         Self::CrashDuring(Step::Prepare),
         Self::CrashDuring(Step::Release),
         Self::CrashDuring(Step::Acquire),
@@ -44,6 +48,9 @@ impl Rare {
         Self::LeaderClockJumped,
         Self::Evicted,
         Self::Damped,
+        Self::WentAway,
+        Self::GraceEnded,
+        Self::MovedByLoad,
     ];
 }
 

@@ -77,6 +77,7 @@ impl Scene<'_> {
             self.keep_auditing(),
             self.keep_workers(),
             self.keep_failing(),
+            self.keep_loading(),
             self.keep_upgrading()
         );
     }
@@ -130,11 +131,17 @@ impl Scene<'_> {
         let versions = self.configs.check(&self.map).await;
         let (calls, unknown) = self.keys.counts();
         let history = self.workers.map.history(None, None).await.unwrap();
-        for (rare, reason) in
-            [(Rare::LeaseExpired, "expired"), (Rare::Evicted, "kept failing"), (Rare::Damped, "stayed up")]
-        {
+        for (rare, reason) in [
+            (Rare::LeaseExpired, "expired"),
+            (Rare::Evicted, "kept failing"),
+            (Rare::Damped, "stayed up"),
+            (Rare::MovedByLoad, "had load"),
+            (Rare::GraceEnded, "not come back"),
+        ] {
             self.reach(rare, history.events.iter().filter(|it| it.reason.contains(reason)).count() as u64);
         }
+        let went_away = history.events.iter().filter(|it| it.delta.updated.values().any(|group| group.away));
+        self.reach(Rare::WentAway, went_away.count() as u64);
         self.reach(Rare::UnknownOutcome, unknown as u64);
         self.note(format_args!("checked {calls} calls and {versions} versions"));
         let report = &mut *self.report.borrow_mut();

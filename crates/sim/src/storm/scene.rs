@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use shardwright_client::{Map, MapSettings, Mode, Worker};
+use shardwright_client::{Balance, Map, MapSettings, Mode, Worker};
 use shardwright_proto::v1;
 use shardwright_testkit::history::{ConfigHistory, KeyHistory};
 
@@ -46,7 +46,19 @@ impl<'a> Scene<'a> {
         let cluster = Cluster::start_on(&world, 3, mix.hardware).await;
         cluster.forbid_double_owners();
         cluster.add_store(SHARDS, &GROUPS.into_iter().zip(mix.group_sizes).collect::<Vec<_>>(), 2).await;
-        let workers = Workers::new(&cluster, SHARDS, Mode::Leased, MapSettings::new()).await;
+        let mut workers = Workers::new(&cluster, SHARDS, Mode::Leased, MapSettings::new()).await;
+        if mix.has_standbys {
+            workers
+                .map
+                .configure(MapSettings::new().standbys(1).grace(Duration::from_secs(2)))
+                .await
+                .unwrap();
+            workers = workers.following(Duration::from_millis(100));
+        }
+        if mix.balances_load {
+            let settings = MapSettings::new().balance(Balance::Load).load_window(Duration::from_millis(1200));
+            workers.map.configure(settings).await.unwrap();
+        }
         workers.map.configure(MapSettings::new().lease(Duration::from_secs(1))).await.unwrap();
         let mut worker_processes = BTreeMap::new();
         for name in WORKERS {

@@ -126,6 +126,13 @@ fn a_shard_that_kills_its_holders_is_parked_and_the_others_are_served() {
                     let begun = std::mem::take(&mut *workers.service.begun.lock());
                     for order in begun.iter().filter(|it| (it.shard, it.step) == (deadly, Step::Acquire)) {
                         sleep_ms(delay_ms).await;
+                        // A worker that has handed the shard on by then is spared.
+                        if delay_ms > 0
+                            && workers.admitting()[deadly as usize]
+                                != Some((order.group.to_string(), order.epoch))
+                        {
+                            continue;
+                        }
                         processes[&*order.group].kill();
                         deaths += 1;
                         processes.insert(order.group.to_string(), workers.start(&order.group).await.0);

@@ -47,6 +47,9 @@ pub(super) async fn find_map(node: &StoreNode, controller: &Client) -> Result<Bi
         )));
     }
     match info? {
+        info if info.named => Err(AttachError::Fatal(format!(
+            "a store hashes its keys, and {name} is a named map. Choose another --map"
+        ))),
         info if info.mode == Mode::Durable && info.shards <= SLOTS => {
             Ok(Binding { map_id: info.id, shards: info.shards })
         }

@@ -1,10 +1,15 @@
 //! Carries out the controller's orders.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use shardwright_client::{BoxError, Client, Order, Shards};
 use shardwright_host::{Bug, Task};
+use shardwright_placement::keys::slots_of_shard;
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout, timeout_at},
@@ -145,6 +150,16 @@ impl Shards for Orders {
         self.resume_copies(&snapshot.state);
         let epochs = snapshot.state.shards.iter().map(|shard| shard.serving.max(shard.restored));
         Ok(Some((0..).zip(epochs).filter(|&(_, epoch)| epoch > 0).collect()))
+    }
+
+    fn work_done(&self) -> Option<BTreeMap<u32, u64>> {
+        let node = &self.copier.node;
+        let state = &node.published.latest().state;
+        let commands = |shard| {
+            let slots = slots_of_shard(shard, state.shards.len() as u32);
+            slots.map(|slot| node.commands_run[usize::from(slot)].load(Relaxed)).sum()
+        };
+        Some(state.served().map(|(shard, _)| (shard, commands(shard))).collect())
     }
 
     fn report(&self) -> String {

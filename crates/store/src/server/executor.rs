@@ -4,7 +4,11 @@
 //! a write becomes one command in the Raft log, and a batch of reads shares one read barrier. The next batch starts
 //! only when this one is answered, which is what keeps a pipeline in order.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use prometheus_client::metrics::counter::Counter;
@@ -121,7 +125,10 @@ impl Executor {
                             None => self.read(batch).await,
                         };
                     if !outcomes.is_empty() {
-                        let answered = jobs.drain(..outcomes.len());
+                        let count = |job: &Job| {
+                            _ = self.node.commands_run[usize::from(job.slot())].fetch_add(1, Relaxed)
+                        };
+                        let answered = jobs.drain(..outcomes.len()).inspect(count);
                         return answered.zip(outcomes).map(|(job, outcome)| job.complete(outcome)).collect();
                     }
                     // Nothing ran: this node has lost its leadership or the shard since the jobs were routed.

@@ -1,11 +1,11 @@
-//! What must grow slowly or not at all: the cost of a Move and of a Join with the map, and a node's memory and
+//! What must grow slowly or not at all: the cost of a Move, a new name and a Join with the map, and a node's memory and
 //! start-up with its history.
 
 use std::{hint::black_box, path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use shardwright_client::Map;
+use shardwright_client::{Batch, Map, Mode, NewMap};
 use shardwright_placement::{Change, Config, Group, Name, plan};
 use shardwright_testkit::Cluster;
 
@@ -37,6 +37,31 @@ pub async fn move_cost(binary: &Path) -> Result<()> {
     }
     compare("median", cases[0].2.quantile(0.5), cases[1].2.quantile(0.5));
     compare("p99", cases[0].2.quantile(0.99), cases[1].2.quantile(0.99));
+    Ok(())
+}
+
+pub async fn name_cost(binary: &Path) -> Result<()> {
+    println!("Adding one name, one client, three nodes: to 10 shards and to 500,000");
+    let cluster = Cluster::start(binary, 3).await;
+    let mut cases = Vec::new();
+    for shards in [10, 500_000] {
+        let map = cluster.client.map(format!("m{shards}"));
+        cluster.client.create_map(NewMap::named(map.name(), Mode::Table)).await?;
+        map.join(["a", "b", "c"].map(|group| (group, Group::default()))).await?;
+        for part in (0..shards).map(|number| format!("tenant-{number}")).collect::<Vec<_>>().chunks(50_000) {
+            map.apply(Batch::new().add_shards(part, None)).await?;
+        }
+        cases.push((map, Latencies::default()));
+    }
+    for turn in 0..MOVES / 2 {
+        for (map, latencies) in &mut cases {
+            let name = format!("tenant-{}-new", turn * 7919);
+            ensure!(latencies.time(map.apply(Batch::new().add_shards([&name], None))).await?.changed);
+            map.apply(Batch::new().remove_shards([name])).await?;
+        }
+    }
+    compare("median", cases[0].1.quantile(0.5), cases[1].1.quantile(0.5));
+    compare("p99", cases[0].1.quantile(0.99), cases[1].1.quantile(0.99));
     Ok(())
 }
 

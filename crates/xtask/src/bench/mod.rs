@@ -6,7 +6,9 @@ mod elections;
 mod latencies;
 mod load;
 mod migration;
+mod policy;
 mod scale;
+mod standbys;
 mod versus;
 mod watchers;
 mod workers;
@@ -48,6 +50,14 @@ pub enum Bench {
     Workers,
     /// From killing a worker to its shards being served again
     Failover,
+    /// Planning with standbys, and a failover to one
+    Standbys,
+    /// Adding a name to a map of 500,000 against one of 10
+    Names,
+    /// Balancing by load against balancing by count, on seeded loads
+    Policy,
+    /// The leader while 1,000 workers report the loads of 100,000 shards
+    Reports,
 }
 
 pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
@@ -67,6 +77,10 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
             Bench::Move => controller::move_cost(binary).await?,
             Bench::History => controller::history(binary).await?,
             Bench::Workers => workers::crowd(binary).await?,
+            Bench::Standbys => standbys::run(binary).await?,
+            Bench::Names => controller::name_cost(binary).await?,
+            Bench::Policy => policy::run()?,
+            Bench::Reports => workers::reports(binary).await?,
             Bench::Failover => workers::failover(binary).await?,
         }
     }

@@ -1,13 +1,15 @@
 //! Many workers, and a dead one.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     path::Path,
+    sync::{Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
-use shardwright_client::{BoxError, Client, Map, MapSettings, Mode, NewMap, Order, Shards, Worker};
+use shardwright_client::{Balance, BoxError, Client, Map, MapSettings, Mode, NewMap, Order, Shards, Worker};
 use shardwright_proto::v1;
 use shardwright_testkit::{Cluster, Process, eventually};
 use tokio::time::sleep;
@@ -21,10 +23,21 @@ const IDLE: Duration = Duration::from_secs(30);
 const RENEWALS: usize = 2000;
 const FAILOVER_LEASE: Duration = Duration::from_secs(2);
 
-struct Idle;
+/// The time since which every shard has done 100 units of work a second. Until it is set, no loads are reported.
+static WORKING_SINCE: OnceLock<Instant> = OnceLock::new();
+
+#[derive(Default)]
+struct Idle(Mutex<BTreeSet<u32>>);
 
 impl Shards for Idle {
-    async fn acquire(&self, _: &Order) -> Result<(), BoxError> {
+    fn work_done(&self) -> Option<BTreeMap<u32, u64>> {
+        let held = self.0.lock().ok()?;
+        let total = WORKING_SINCE.get().map(|since| since.elapsed().as_millis() as u64 / 10);
+        Some(held.iter().filter_map(|&shard| Some((shard, total?))).collect())
+    }
+
+    async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
+        self.0.lock().map_err(|error| error.to_string())?.insert(order.shard);
         Ok(())
     }
 
@@ -36,7 +49,7 @@ impl Shards for Idle {
 /// Each has a connection of its own.
 async fn start(cluster: &Cluster, map: &Map, number: usize) -> Result<Worker> {
     Ok(Worker::builder(Client::new(&cluster.addresses)?.map(map.name()), format!("w{number}"))
-        .start(Idle)
+        .start(Idle::default())
         .await?)
 }
 
@@ -47,20 +60,50 @@ async fn until_admitted(worker: &Worker, shards: u32, count: usize) {
     .await;
 }
 
-pub async fn crowd(binary: &Path) -> Result<()> {
-    println!("{WORKERS} workers, {SHARDS} shards, a lease of 10 s, three nodes");
+async fn start_crowd(binary: &Path, settings: MapSettings) -> Result<(Cluster, Map, Vec<Worker>)> {
     let cluster = Cluster::start(binary, 3).await;
-    let settings = MapSettings::new().min_groups(WORKERS as u32);
+    let settings = settings.min_groups(WORKERS as u32);
     cluster.client.create_map(NewMap::new("crowd", SHARDS, Mode::Leased).settings(settings)).await?;
     let map = cluster.client.map("crowd");
-    let started = Instant::now();
-    let mut workers: Vec<_> = stream::iter(0..WORKERS)
+    let workers: Vec<_> = stream::iter(0..WORKERS)
         .map(|number| start(&cluster, &map, number))
         .buffered(8)
         .try_collect()
         .await?;
     until_admitted(&workers[WORKERS - 1], SHARDS, 1).await;
     map.settled().await?;
+    Ok((cluster, map, workers))
+}
+
+pub async fn reports(binary: &Path) -> Result<()> {
+    println!(
+        "The leader's CPU time in {IDLE:?}, with {WORKERS} workers on {SHARDS} shards: without loads and with"
+    );
+    let (cluster, map, _workers) = start_crowd(binary, MapSettings::new().balance(Balance::Load)).await?;
+    let leader = &cluster.controllers[cluster.leader().await];
+    let measure = async || {
+        let cpu = leader.cpu();
+        sleep(IDLE).await;
+        leader.cpu() - cpu
+    };
+    let without = measure().await;
+    // An audit is itself one entry of the log.
+    let index =
+        async || anyhow::Ok(cluster.client.transport().call(v1::AuditRequest::default()).await?.index);
+    let first = index().await?;
+    WORKING_SINCE.get_or_init(Instant::now);
+    // Until the window is full, and the policy runs in every round.
+    sleep(Duration::from_secs(150)).await;
+    compare("CPU", without, measure().await);
+    println!("  entries logged: {}", index().await? - first - 1);
+    ensure!(map.status().await?.groups.iter().all(|group| group.load > Some(0)), "a worker reported no load");
+    Ok(())
+}
+
+pub async fn crowd(binary: &Path) -> Result<()> {
+    println!("{WORKERS} workers, {SHARDS} shards, a lease of 10 s, three nodes");
+    let started = Instant::now();
+    let (cluster, map, mut workers) = start_crowd(binary, MapSettings::new()).await?;
     println!("  first boot, to settled: {:.1?}", started.elapsed());
 
     let leader = &cluster.controllers[cluster.leader().await];

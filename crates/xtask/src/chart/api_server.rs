@@ -35,7 +35,7 @@ impl ApiServer {
             "--etcd-servers http://{clients} --bind-address {host} --advertise-address {host} --secure-port {port} \
              --endpoint-reconciler-type none --tls-cert-file node.pem --tls-private-key-file node.key \
              --token-auth-file tokens.csv --authorization-mode RBAC --service-cluster-ip-range 10.0.0.0/24 \
-             --service-account-issuer https://{address} --service-account-key-file node.key \
+             --service-account-issuer https://{address} --service-account-key-file node.pem \
              --service-account-signing-key-file node.key"
         );
         let config = json!({

@@ -3,7 +3,7 @@
 
 import { badge } from "./badges.js";
 import { byId, make } from "./dom.js";
-import { count, nameOf, number } from "./words.js";
+import { count, labelOf, nameOf, number } from "./words.js";
 
 const MAX_CELLS = 1024;
 const grid = byId("grid");
@@ -61,14 +61,14 @@ function paint(cell, scene, start, end) {
   cell.style.setProperty("--other", other === null ? null : badge(other).colour);
 
   const facts = isOne
-    ? [`Shard ${start}: ${nameOf(holder)}`, moves && `${scene.note ? "from" : "target"} ${nameOf(other)}`, pinned && "pinned"]
+    ? [`Shard ${labelOf(scene, start)}: ${nameOf(holder)}`, moves && `${scene.note ? "from" : "target"} ${nameOf(other)}`, pinned && "pinned"]
     : [`Shards ${start} to ${end - 1}: ${mixed ? "mostly " : ""}${nameOf(holder)}`, moves && `${moves} moving`, pinned && `${pinned} pinned`];
   cell.title = facts.filter(Boolean).join(", ");
   cell.ariaLabel = cell.title;
   cell.ariaPressed = String(picked !== null && start <= picked && picked < end);
 
   const text = holder === null ? "–" : grid.className === "large" ? holder : badge(holder).tag;
-  const parts = ["large", "medium"].includes(grid.className) ? [String(start), text] : [text];
+  const parts = ["large", "medium"].includes(grid.className) ? [scene.names?.[start] === null ? "unused" : labelOf(scene, start), text] : [text];
   // Only when they differ: a click that began on the old ones would be lost.
   if (cell.textContent !== parts.join("")) {
     cell.replaceChildren(...parts.map((part, place) => make(place < parts.length - 1 ? "small" : "span", "", part)));

@@ -8,7 +8,7 @@ import { History } from "./history.js";
 import { showGroups, showMembers, showStatus } from "./panels.js";
 import * as scenes from "./scenes.js";
 import { preview, startWhatIf, suggest } from "./what-if.js";
-import { nameOf } from "./words.js";
+import { labelOf, nameOf } from "./words.js";
 
 const POLL_MS = 1000;
 /** A larger map's status is slow to make, so it is fetched only when the map has changed. */
@@ -48,8 +48,10 @@ function draw() {
   byId("shard-card").hidden = shard === null;
   if (shard !== null) {
     const [holder, target] = [status.holders[shard], config.shards[shard]];
-    fill("shard-title", `Shard ${shard}`);
-    fill("shard-now", `Held by ${nameOf(holder)}${holder === target ? "" : `; its target is ${nameOf(target)}`}.`);
+    const ready = status.ready_standbys?.[shard];
+    const standbys = ready === undefined ? "" : ` Ready standbys: ${ready.join(", ") || "none"}.`;
+    fill("shard-title", `Shard ${labelOf(status, shard)}`);
+    fill("shard-now", `Held by ${nameOf(holder)}${holder === target ? "" : `; its target is ${nameOf(target)}`}.`, standbys);
   }
   page.hidden = false;
 }
@@ -104,6 +106,7 @@ function openMap(map) {
   goLive();
   versions.open(map.name, null);
   shardVersions.close();
+  finder.type = map.named ? "text" : "number";
   finder.max = String(map.shards - 1);
   document.title = `${map.name} · Shardwright`;
 }
@@ -160,7 +163,12 @@ function attempt(work) {
 startGrid((picked) => attempt(pickShard(picked)));
 startWhatIf();
 onSubmit("what-if", () => attempt(planChange()));
-onSubmit("find", () => attempt(pickShard(finder.valueAsNumber)));
+finder.addEventListener("input", () => finder.setCustomValidity(""));
+onSubmit("find", () => {
+  const found = now?.status.names?.indexOf(finder.value.trim()) ?? finder.valueAsNumber;
+  finder.setCustomValidity(found < 0 ? "This map has no shard of that name." : "");
+  if (finder.reportValidity()) attempt(pickShard(found));
+});
 onSubmit("sign-in", () => {
   useToken(/** @type {HTMLInputElement} */ (byId("token")).value);
   wake();

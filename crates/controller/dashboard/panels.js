@@ -2,7 +2,7 @@
 
 import { badge, coloured, labelled } from "./badges.js";
 import { byId, fill, make, table } from "./dom.js";
-import { age, bytes, count, number } from "./words.js";
+import { age, bytes, count, labelOf, number } from "./words.js";
 
 const MAX_ROWS = 100;
 const SIGNS = { good: "✓", warn: "◐", bad: "✕", quiet: "○" };
@@ -34,11 +34,12 @@ export function showStatus(status) {
   fill("facts", `${count(shards, "shard")} · ${mode} mode · version ${version}${paused ? " · paused" : ""}`);
 
   const rows = status.handoffs.slice(0, MAX_ROWS).map((it) => [
-    String(it.shard),
+    labelOf(status, it.shard),
     labelled(it.from),
     labelled(it.to),
-    it.step ?? "queued",
-    it.step ? age(it.age_ms) : "",
+    // The one order that is no step of a hand-off is to follow.
+    it.step ?? (it.epoch > 0 ? "follow" : "queued"),
+    it.epoch > 0 ? age(it.age_ms) : "",
     [it.waits_for, ...(it.error ? [make("div", "", signed("bad", it.error))] : [])],
   ]);
   const queued = status.unsettled.length - status.in_flight;
@@ -64,25 +65,29 @@ function size(report) {
  * @param {Scene} scene
  * @param {boolean} haveProcesses
  */
-export function showGroups({ groups, holders }, haveProcesses) {
+export function showGroups({ groups, holders, names }, haveProcesses) {
+  const shards = names?.filter(Boolean).length ?? holders.length;
   groups.forEach(({ name }) => badge(name));
   /** @param {GroupRow} group */
   const urgency = ({ status, before, after }) => (status?.health === "silent" ? 2 : Number(before !== after));
   const shown = groups.length > MAX_ROWS ? groups.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MAX_ROWS) : groups;
   const rows = shown.map(({ name, weight, before, after, servers, status }) => {
-    const [share, filled] = [(100 * after) / holders.length, make("i", "")];
+    const [share, filled] = [(100 * after) / Math.max(shards, 1), make("i", "")];
     filled.style.width = `${share}%`;
     return [
       labelled(name),
+      status?.zone ?? "",
       number(weight),
       before === after ? number(after) : `${number(before)} → ${number(after)}`,
       [coloured(make("span", "bar", filled), name), `${share.toFixed(share > 0 && share < 1 ? 2 : 0)}%`],
+      status?.standbys ? `${number(status.ready_standbys ?? 0)} of ${number(status.standbys)}` : "",
+      status?.load_share ? `${Math.round((100 * (status.load ?? 0)) / status.load_share)}% of share` : "",
       status && haveProcesses ? health(status) : "",
       size(status?.report),
       servers.join(", "),
     ];
   });
-  const titles = ["Group", "Weight", "Shards", "Share", "Health", "Size", "Servers"];
+  const titles = ["Group", "Zone", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Servers"];
   const none = make("p", "quiet", "No group has joined. Preview a join to get the command for one.");
   fill("groups", rows.length === 0 ? none : table(titles, rows), rest(groups.length, rows.length));
 }

@@ -12,6 +12,7 @@ export function live(status, config) {
     title: "Holders now",
     note: "",
     holders: status.holders,
+    names: status.names,
     moving: new Map(status.unsettled.map((shard) => [shard, config.shards[shard]])),
     pins: new Set(config.pins),
     groups: status.groups.map((it) => ({ ...it, before: it.held, after: it.target, status: it })),
@@ -37,7 +38,7 @@ function changed(title, after, delta) {
     if (to) to.after += 1;
   }
   const note = summary(delta) || "nothing changes";
-  return { title, note, holders: after.shards, moving, pins: new Set(after.pins), groups: [...rows.values()] };
+  return { title, note, holders: after.shards, names: after.names, moving, pins: new Set(after.pins), groups: [...rows.values()] };
 }
 
 /**
@@ -59,5 +60,5 @@ export function planned(config, plan) {
   }
   const groups = { ...config.groups, ...plan.joined, ...plan.updated };
   const pins = config.pins.filter((shard) => !unpinned.has(shard));
-  return changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins }, plan);
+  return changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, names: config.names }, plan);
 }

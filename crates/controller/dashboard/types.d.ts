@@ -1,6 +1,8 @@
 // The parts of the HTTP API that the dashboard reads, and what it draws from them.
 
 type Holder = string | null;
+/** In a named map. Null is a number that is not in use. */
+type Names = (string | null)[];
 
 interface MapInfo {
   name: string;
@@ -10,6 +12,7 @@ interface MapInfo {
   generation: number;
   revision: number;
   paused: boolean;
+  named?: boolean;
 }
 
 interface Config {
@@ -17,6 +20,7 @@ interface Config {
   shards: Holder[];
   groups: Record<string, { servers: string[]; weight: number }>;
   pins: number[];
+  names?: Names;
 }
 
 interface Delta {
@@ -26,6 +30,10 @@ interface Delta {
   left: string[];
   pinned: number[];
   unpinned: number[];
+  standbys?: { shard: number }[];
+  added?: Record<number, string>;
+  removed?: Record<number, string>;
+  names?: Record<number, string>;
 }
 
 interface Version extends Delta {
@@ -48,6 +56,11 @@ interface GroupStatus {
   health: "unattached" | "up" | "restarting" | "silent";
   target: number;
   held: number;
+  zone?: string;
+  standbys?: number;
+  ready_standbys?: number;
+  load?: number;
+  load_share?: number;
   /** Whatever the group's process published. A store group gives `keys` and `bytes`. */
   report: { keys?: unknown; bytes?: unknown } | null;
 }
@@ -57,6 +70,7 @@ interface Handoff {
   from: Holder;
   to: Holder;
   step: string | null;
+  epoch: number;
   age_ms: number;
   waits_for: string;
   error: string | null;
@@ -70,6 +84,8 @@ interface Status extends MapInfo {
   groups: GroupStatus[];
   handoffs: Handoff[];
   in_flight: number;
+  names?: Names;
+  ready_standbys?: string[][];
 }
 
 interface Cluster {
@@ -86,6 +102,7 @@ interface Scene {
   /** The marked shards, each with the other end of its move. */
   moving: Map<number, Holder>;
   pins: Set<number>;
+  names?: Names;
   groups: GroupRow[];
 }
 

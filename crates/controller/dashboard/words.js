@@ -32,6 +32,14 @@ export function time(unixMillis) {
   return new Date(unixMillis).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 }
 
+/**
+ * @param {{names?: Names}} map
+ * @param {number} shard
+ */
+export function labelOf({ names }, shard) {
+  return names === undefined ? String(shard) : (names[shard] ?? `(unused ${shard})`);
+}
+
 /** @param {Holder} holder */
 export function nameOf(holder) {
   return holder ?? "nobody";
@@ -41,19 +49,22 @@ export function nameOf(holder) {
  * @param {string} verb
  * @param {string[]} names
  */
-function groups(verb, names) {
-  return names.length === 0 ? "" : `${verb} ${names.length > MAX_NAMES ? count(names.length, "group") : names.join(", ")}`;
+function listed(verb, names, noun = "group") {
+  return names.length === 0 ? "" : `${verb} ${names.length > MAX_NAMES ? count(names.length, noun) : names.join(", ")}`;
 }
 
 /** @param {Delta} delta */
-export function summary({ moves, joined, left, updated, pinned, unpinned }) {
+export function summary({ moves, joined, left, updated, pinned, unpinned, standbys = [], added = {}, removed = {}, names = {} }) {
   const [first] = moves;
   const parts = [
-    groups("join", Object.keys(joined)),
-    groups("leave", left),
-    groups("update", Object.keys(updated)),
-    moves.length === 1 ? `shard ${first.shard}: ${nameOf(first.from)} → ${nameOf(first.to)}` : "",
+    listed("join", Object.keys(joined)),
+    listed("leave", left),
+    listed("update", Object.keys(updated)),
+    listed("add", Object.values(added), "shard"),
+    listed("remove", Object.values(removed), "shard"),
+    moves.length === 1 ? `shard ${added[first.shard] ?? removed[first.shard] ?? names[first.shard] ?? first.shard}: ${nameOf(first.from)} → ${nameOf(first.to)}` : "",
     moves.length > 1 ? count(moves.length, "move") : "",
+    standbys.length > 0 ? `new standbys for ${count(standbys.length, "shard")}` : "",
     pinned.length > 0 ? `pin ${count(pinned.length, "shard")}` : "",
     unpinned.length > 0 ? `unpin ${count(unpinned.length, "shard")}` : "",
   ];

@@ -100,6 +100,14 @@ onPage("any shard of the largest map is two picks away", `${address}/#huge`, asy
   await shows(page, "shard-history", "nobody → c");
 });
 
+onPage("a named shard is found by its name", `${address}/#tenants`, async (page) => {
+  await shows(page, "history", "add acme, globex");
+  await page.fill("#find-shard", " globex ");
+  await page.keyboard.press("Enter");
+  await shows(page, "shard-title", "Shard globex");
+  await shows(page, "shard-now", "Held by b. Ready standbys: a.");
+});
+
 onPage("hand-offs, sizes and members, in light and dark", `${address}/#kv`, async (page) => {
   await shows(page, "handoffs", "west-2 to prepare");
   await shows(page, "groups", "MiB");

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `args` | the command line |
 //! | `commands` | what each client command asks of the controller |
+//! | `copy` | copying keys between Redis servers |
 //! | `log`, `process` | what a long-running process needs once: its log, signals and limits |
 //! | `render` | results, for people |
 //! | `serve` | the server roles: sockets, signals and data directories |
@@ -11,6 +12,7 @@
 
 mod args;
 mod commands;
+mod copy;
 mod log;
 mod process;
 mod render;
@@ -47,12 +49,15 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
     }
     // Spare threads take turns, so after a burst none would ever be idle for long, and each has a heap of its own.
     builder.thread_keep_alive(Duration::from_millis(50));
+    // A script may nest a thousand tables, and encoding them recurses.
+    builder.thread_stack_size(16 << 20);
     let runtime = builder.enable_all().build()?;
     let result = runtime.block_on(async {
         match command {
             Command::Dev(args) => serve::dev(&global, args).await,
             Command::Controller(args) => serve::controller(&global, args).await,
             Command::Store(args) => serve::store(&global, args).await,
+            Command::Copy(args) => copy::run(&global, args).await,
             Command::Restore(args) => serve::restore(&global, &args),
             Command::Worker(args) => supervise::worker(&global, args).await,
             Command::Watchdog(args) => supervise::watchdog(args).await,

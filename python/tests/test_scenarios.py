@@ -8,6 +8,7 @@ time from before it was admitted and one from after. SIGUSR1 blocks the service.
 import random
 import signal
 import sys
+import time
 from collections import namedtuple
 from itertools import pairwise
 from pathlib import Path
@@ -129,6 +130,8 @@ def test_workers_that_are_killed_stopped_or_blocked_lose_their_shards(scene):
     # A worker that shares its service's event loop loses its lease when that is blocked.
     # One with threads of its own goes on obeying orders. `worker` has no part in this.
     if scene.kind != "command":
+        # A shard is parked if three holders in turn die within a second of acquiring it.
+        time.sleep(1 + LEASE_MS / 1000)
         (scene.log.parent / "blocked").touch()
         scene.workers["c"].signal(signal.SIGUSR1)
         if scene.kind == "threads":

@@ -1,6 +1,7 @@
 //! The command line. The doc comments here are its help text.
 
 mod client;
+mod copy;
 mod global;
 mod servers;
 mod values;
@@ -11,6 +12,7 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{
     ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, ShardCommand, ShardNames, UpgradeCommand,
 };
+pub use copy::CopyArgs;
 pub use global::Global;
 pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs};
 pub use values::{List, Placed};
@@ -63,6 +65,8 @@ pub enum Command {
     Worker(WorkerArgs),
     #[command(flatten)]
     Client(ClientCommand),
+    /// Copy every key from one Redis server or cluster to another
+    Copy(CopyArgs),
     /// Start a new cluster from a backup, or from a surviving node's data
     Restore(RestoreArgs),
     /// Print a completion script for a shell

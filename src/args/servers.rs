@@ -20,10 +20,10 @@ pub struct DevArgs {
     /// Keep the data here, instead of in a temporary directory that is removed on exit
     #[arg(long, env = "SHARDWRIGHT_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// The first of 12 consecutive loopback ports, for the controller and the store's nodes
+    /// The first of 12 consecutive loopback ports, for the controller and the store's nodes. The standalone store takes the next 3 that are free
     #[arg(long, env = "SHARDWRIGHT_PORT", default_value_t = 7400, value_parser = clap::value_parser!(u16).range(1..65_500))]
     pub port: u16,
-    /// The first of 9 consecutive loopback ports, for Redis clients
+    /// The first of 9 consecutive loopback ports, for Redis clients. The standalone store takes the next 3 that are free
     #[arg(long, env = "SHARDWRIGHT_REDIS_PORT", default_value_t = 6379, value_parser = clap::value_parser!(u16).range(1..65_500))]
     pub redis_port: u16,
 }
@@ -123,6 +123,9 @@ pub struct StoreArgs {
     /// The group that this node belongs to
     #[arg(long, env = "SHARDWRIGHT_GROUP", value_parser = name)]
     pub group: Name,
+    /// Hold a whole keyspace, and appear as one plain Redis server instead of as part of a Redis Cluster
+    #[arg(long, env = "SHARDWRIGHT_STANDALONE", value_parser = FalseyValueParser::new())]
+    pub standalone: bool,
     /// The port for Redis clients
     #[arg(long, env = "SHARDWRIGHT_REDIS", default_value = "127.0.0.1:6379", value_name = "HOST:PORT")]
     pub redis: Address,

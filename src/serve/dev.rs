@@ -1,6 +1,6 @@
-//! `dev`: a three-node controller and three store groups of three nodes, in one process on loopback.
+//! `dev`: a controller, three store groups and a standalone store, of three nodes each, in one process on loopback.
 
-use std::{path::Path, time::Duration};
+use std::{net::TcpListener, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
@@ -22,6 +22,8 @@ const NODES: u16 = 3;
 const JOINED: [&str; 2] = ["g1", "g2"];
 const SPARE: &str = "g3";
 const STORE_MAP: &str = "kv";
+/// The name of the standalone store's map, and of its group.
+const STANDALONE: &str = "redis";
 const POLL: Duration = Duration::from_millis(50);
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -29,10 +31,21 @@ fn loopback(port: u16) -> Address {
     Address { host: "127.0.0.1".to_owned(), port }
 }
 
-/// The founders of the cluster whose ports start at `first_port`.
-fn founders(name: &str, first_port: u16, directory: &Path) -> Vec<NodeArgs> {
-    let all: Vec<_> =
-        (0..NODES).map(|n| Placed { id: u64::from(n) + 1, address: loopback(first_port + n) }).collect();
+/// The ports of a cluster's nodes.
+type Ports = Vec<u16>;
+
+fn consecutive(first: u16) -> Ports {
+    (first..first + NODES).collect()
+}
+
+/// The first ports from `first` on that nothing listens on.
+fn next_free(first: u16, except: &[u16]) -> Ports {
+    let is_free = |port: &u16| !except.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    (first..=u16::MAX).filter(is_free).take(NODES.into()).collect()
+}
+
+fn founders(name: &str, ports: Ports, directory: &Path) -> Vec<NodeArgs> {
+    let all: Vec<_> = (1..).zip(ports).map(|(id, port)| Placed { id, address: loopback(port) }).collect();
     all.iter()
         .map(|node| NodeArgs::founder(node.id, all.clone(), directory.join(format!("{name}-{}", node.id))))
         .collect()
@@ -48,7 +61,7 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
     global.endpoints = List((0..NODES).map(|n| loopback(args.port + n)).collect());
     global.map = Some(Name::new(STORE_MAP)?);
 
-    let nodes = start(&global, &args, directory).await.map_err(|error| {
+    let (nodes, standalone_port) = start(&global, &args, directory).await.map_err(|error| {
         let advice = "Move dev's 12 ports with --port, or its 9 for Redis with --redis-port";
         match error.downcast::<PortRefused>() {
             Ok(PortRefused { cause, .. }) => anyhow!("{cause}. {advice}"),
@@ -58,38 +71,60 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
     let client = global.client()?;
     let ready = async {
         join_all(nodes.chunks(NODES.into()).map(raise_level)).await;
-        join_store(&client).await
+        join_store(&client).await?;
+        wait_for_standalone(&client).await
     };
     tokio::select! {
         ready = timeout(READY_TIMEOUT, ready) => ready.context("the store did not come up")??,
         () = signals.next() => return Ok(()),
     }
-    render::print(&welcome(&args, directory));
+    render::print(&welcome(&args, standalone_port, directory));
     run(nodes, &mut signals).await
 }
 
-async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<Vec<Running>> {
+/// Also gives the standalone store's first port for Redis.
+async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<(Vec<Running>, u16)> {
     let mut nodes = Vec::new();
-    for node in founders("controller", args.port, directory) {
+    for node in founders("controller", consecutive(args.port), directory) {
         nodes.push(start_controller(global, &ControllerArgs { public_origin: None, node }).await?);
     }
-    let mut redis_port = args.redis_port;
-    for (place, group) in (1..).zip(JOINED.into_iter().chain([SPARE])) {
-        for node in founders(group, args.port + place * NODES, directory) {
-            let store = StoreArgs {
-                group: Name::new(group)?,
-                redis: loopback(redis_port),
-                advertise_redis: None,
-                cache: ByteSize::mib(16),
-                migration_rate: None,
-                accept_rollback: false,
-                password: None,
-                password_file: None,
-                node,
-            };
-            nodes.push(start_store(global, &store).await?);
-            redis_port += 1;
-        }
+    for (place, group) in (0..).zip(JOINED.into_iter().chain([SPARE])) {
+        let founders = founders(group, consecutive(args.port + (place + 1) * NODES), directory);
+        nodes.extend(
+            start_group(global, group, founders, consecutive(args.redis_port + place * NODES)).await?,
+        );
+    }
+    let ports = next_free(args.port + 4 * NODES, &[]);
+    let redis_ports = next_free(args.redis_port + 3 * NODES, &ports);
+    let first = *redis_ports.first().context("no port is free for the standalone store")?;
+    let mut global = global.clone();
+    global.map = Some(Name::new(STANDALONE)?);
+    nodes
+        .extend(start_group(&global, STANDALONE, founders(STANDALONE, ports, directory), redis_ports).await?);
+    Ok((nodes, first))
+}
+
+async fn start_group(
+    global: &Global,
+    group: &str,
+    founders: Vec<NodeArgs>,
+    redis_ports: Ports,
+) -> Result<Vec<Running>> {
+    let mut nodes = Vec::new();
+    for (node, redis_port) in founders.into_iter().zip(redis_ports) {
+        let store = StoreArgs {
+            group: Name::new(group)?,
+            standalone: group == STANDALONE,
+            redis: loopback(redis_port),
+            advertise_redis: None,
+            cache: ByteSize::mib(16),
+            migration_rate: None,
+            accept_rollback: false,
+            password: None,
+            password_file: None,
+            node,
+        };
+        nodes.push(start_store(global, &store).await?);
     }
     Ok(nodes)
 }
@@ -123,7 +158,16 @@ async fn join_store(client: &Client) -> Result<()> {
     Ok(())
 }
 
-fn welcome(args: &DevArgs, directory: &Path) -> String {
+/// It creates its map and joins it by itself.
+async fn wait_for_standalone(client: &Client) -> Result<()> {
+    let map = client.map(STANDALONE);
+    while !map.info().await.is_ok_and(|info| info.version > 0) {
+        sleep(POLL).await;
+    }
+    Ok(map.settled().await.map(drop)?)
+}
+
+fn welcome(args: &DevArgs, standalone_port: u16, directory: &Path) -> String {
     let DevArgs { port, redis_port, .. } = *args;
     let controllers = (0..NODES).map(|n| loopback(port + n).to_string()).collect::<Vec<_>>().join(", ");
     let kept = if args.data_dir.is_some() { "" } else { " (removed on exit; --data-dir keeps it)" };
@@ -138,6 +182,7 @@ fn welcome(args: &DevArgs, directory: &Path) -> String {
   controller  {controllers} (gRPC and HTTP)
   dashboard   http://127.0.0.1:{port}/
   store       127.0.0.1:{redis_port} to {last_redis} (Redis Cluster): groups g1 and g2, and the spare {SPARE}
+  standalone  redis://127.0.0.1:{standalone_port} (plain Redis, in the map {STANDALONE})
   data        {directory}{kept}
 
 Try, in another terminal:

@@ -126,6 +126,7 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     let own = StoreSettings {
         map,
         group,
+        standalone: args.standalone,
         redis: redis.to_string(),
         password,
         tokens,

@@ -16,6 +16,7 @@ mod placement;
 mod reload;
 mod restore;
 mod security;
+mod standalone;
 mod store;
 mod support;
 mod teams;

@@ -96,5 +96,12 @@ async fn dev_serves_the_commands_that_it_suggests() {
         cluster.run(suggested).await;
     }
     assert_eq!(redis.run("GET foo").await, "$hello");
+    let standalone = dev.log().split("redis://").nth(1).unwrap().split(' ').next().unwrap().to_owned();
+    assert_eq!(dial_tcp()(standalone).await.unwrap().run("MSET a 1 b 2").await, "+OK");
+    let keys_in_slot = async |redis: &mut ClusterClient, words: &[&str]| {
+        redis.call_on(b"foo", &[&["CLUSTER"], words].concat()).await
+    };
+    assert_eq!(keys_in_slot(&mut redis, &["COUNTKEYSINSLOT", "12182"]).await, ":1");
+    assert_eq!(keys_in_slot(&mut redis, &["GETKEYSINSLOT", "12182", "5"]).await, "*[$foo]");
     assert!(dev.terminate().await.success());
 }

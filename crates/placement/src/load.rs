@@ -132,7 +132,8 @@ impl<'a> Balance<'a> {
                 plain().fold((0, 0), |(total, weight), (it, sum)| (total + sum, weight + it.weight));
             suspects.retain(|&(group, is_busy)| {
                 let share = match self.groups[group].hot {
-                    Some(shard) => load_in(round, shard),
+                    // In a round in which its shard was not hot, it had an ordinary share.
+                    Some(shard) => load_in(round, shard).max(part(total, self.groups[group].weight, weight)),
                     None => part(total, self.groups[group].weight, weight),
                 };
                 if is_busy {

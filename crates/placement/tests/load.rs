@@ -107,6 +107,18 @@ fn a_burst_that_is_shorter_than_the_window_moves_nothing() {
 }
 
 #[test]
+fn a_burst_moves_nothing_even_if_it_makes_its_shard_hot() {
+    for rounds in 1..ROUNDS {
+        let mut map = Map::new(&[&[300; 4], &[300; 4], &[300; 4]]);
+        map.run(ROUNDS);
+        map.loads[0] = 30_000;
+        assert_eq!(map.run(rounds), 0);
+        map.loads[0] = 300;
+        assert_eq!(map.run(ROUNDS), 0);
+    }
+}
+
+#[test]
 fn a_shard_that_does_not_fit_displaces_smaller_ones() {
     let mut map = Map::new(&[&[600, 600], &[200; 4]]);
     map.run(40);

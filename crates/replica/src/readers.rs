@@ -27,6 +27,8 @@ use crate::rows::{Direction, Rows, Scan, View};
 
 /// The most rows that a read in the queue may take from the disk.
 const QUEUED_READ_ROWS: usize = 1024;
+/// The most rows that any read but a long one may take, from memory or from the disk.
+const SHORT_READ_ROWS: usize = 4096;
 const MAX_QUEUE_THREADS: usize = 16;
 /// A read that takes longer than this has waited for the disk, so another thread would have got on with the queue.
 const SLOW_READ: Duration = Duration::from_micros(500);
@@ -66,7 +68,7 @@ impl Readers {
         if !has_other_threads() {
             return read(view);
         }
-        if !in_memory.was_scanned.load(Relaxed) {
+        if !in_memory.is_long.load(Relaxed) {
             let limited = Limited::new(view.clone(), QUEUED_READ_ROWS);
             let (reply, replied) = oneshot::channel();
             self.enqueue(Box::new(move || drop(reply.send((read(limited), read)))));
@@ -111,21 +113,26 @@ fn add_thread(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) {
     });
 }
 
-/// A view that fails with `WouldBlock` instead of scanning, or of reading more than so many rows from the disk.
+/// A view that fails with `WouldBlock` instead of scanning, or of reading more than so many rows.
 struct Limited {
     view: View,
+    reads: AtomicUsize,
     disk_reads_left: AtomicUsize,
-    was_scanned: AtomicBool,
+    is_long: AtomicBool,
 }
 
 impl Limited {
     fn new(view: View, disk_reads: usize) -> Arc<Self> {
-        Arc::new(Self { view, disk_reads_left: disk_reads.into(), was_scanned: false.into() })
+        Arc::new(Self { view, reads: 0.into(), disk_reads_left: disk_reads.into(), is_long: false.into() })
     }
 }
 
 impl Rows for Limited {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+        if self.reads.fetch_add(1, Relaxed) >= SHORT_READ_ROWS {
+            self.is_long.store(true, Relaxed);
+            return Err(WouldBlock.into());
+        }
         if let Some(known) = self.view.get_from_memory(key) {
             return Ok(known);
         }
@@ -136,7 +143,7 @@ impl Rows for Limited {
     }
 
     fn scan_in(&self, _: Direction, _: &[u8], _: &[u8]) -> Scan<'_> {
-        self.was_scanned.store(true, Relaxed);
+        self.is_long.store(true, Relaxed);
         Box::new(iter::once(Err(WouldBlock.into())))
     }
 }

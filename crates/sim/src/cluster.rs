@@ -39,6 +39,8 @@ pub struct Hardware {
     pub sync_latency: Duration,
     /// The highest feature level that a new machine's binary knows. Level 1 stands for release 0.1.
     pub max_level: Level,
+    /// Whether the store groups are started with `--standalone`.
+    pub standalone: bool,
 }
 
 impl Default for Hardware {
@@ -49,6 +51,7 @@ impl Default for Hardware {
             migration_rate: None,
             sync_latency: Duration::from_millis(2),
             max_level: Level::LATEST,
+            standalone: false,
         }
     }
 }
@@ -285,13 +288,15 @@ impl Cluster {
             let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
         } else {
+            let Hardware { migration_rate, standalone, .. } = *self.hardware.lock();
             let own = StoreSettings {
+                standalone,
                 map: "kv".parse().unwrap(),
                 group: machine.group.parse().unwrap(),
                 redis: format!("{name}:6379"),
                 password: None,
                 tokens: Default::default(),
-                migration_rate: self.hardware.lock().migration_rate,
+                migration_rate,
                 max_connections: 1000,
                 accept_rollback: machine.accepts_rollback,
             };

@@ -172,14 +172,16 @@ async fn metrics(
             node.standing.read().evidence().is_some().into(),
         ),
         ("connections", "Redis clients that are connected", server.clients.connections() as u64),
+        ("blocked_clients", "Those of them that wait in a blocking command", server.clients.blocked() as u64),
+        (
+            "subscriptions",
+            "Channels and patterns that have a subscriber here",
+            server.hub.subscriptions() as u64,
+        ),
+        ("scripts", "Scripts that are loaded", snapshot.state.scripts.len() as u64),
     ] {
         store.register(name, help, ConstGauge::new(value as i64));
     }
-    store.register("commands", "Redis commands received", server.clients.commands.clone());
-    store.register(
-        "unknown_outcomes",
-        "Writes that were answered UNKNOWN",
-        server.executor.unknown_outcomes.clone(),
-    );
+    node.counters.register(store);
     ([(header::CONTENT_TYPE, api::METRICS_TYPE)], api::render_metrics(&registry)).into_response()
 }

@@ -3,7 +3,10 @@
 use std::{
     io,
     pin::pin,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -11,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use shardwright_host::{Host, Secret};
 use shardwright_placement::Name;
 use shardwright_proto::access::Tokens;
-use shardwright_replica::{Replica, WriteError};
+use shardwright_replica::{Fault, Replica, WriteError};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -19,6 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    counters::Counters,
     machine::{Answer, Snapshot, StoreMachine},
     pb::{self, command::Kind},
     published::Published,
@@ -36,6 +40,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub struct StoreSettings {
     pub map: Name,
     pub group: Name,
+    /// It holds a whole keyspace and appears as a plain Redis server, instead of as part of a Redis Cluster.
+    pub standalone: bool,
     /// Where Redis clients reach this node.
     pub redis: String,
     pub password: Option<Secret>,
@@ -71,8 +77,11 @@ pub(crate) struct StoreNode {
     pub published: Arc<Published>,
     pub settings: StoreSettings,
     pub standing: RwLock<Standing>,
+    pub counters: Counters,
     /// How many commands this node has run, by slot.
     pub commands_run: Box<[AtomicU64]>,
+    /// How many seeds it has given out.
+    pub seeds: AtomicU64,
     /// The group's latest report, while this node leads.
     pub report: watch::Sender<Option<pb::Report>>,
     /// Cancelled when the node is about to stop.
@@ -123,6 +132,25 @@ impl StoreNode {
         }
         self.write(Kind::Requests(pb::Requests::default())).await.ok()?;
         self.or_fail(look(self.published.latest(), 0).await)?
+    }
+
+    /// For random picks outside the log. The next 2^24 numbers are the caller's too.
+    pub fn seed(&self) -> u64 {
+        self.seeds.fetch_add(1 << 24, Relaxed)
+    }
+
+    /// Fails if the data was written by the other form of store, whose keys are laid out differently.
+    pub fn check_form(&self) -> Result<(), Fault> {
+        let StoreSettings { group, standalone, .. } = &self.settings;
+        match self.published.latest().state.meta.binding.map(|binding| binding.standalone) {
+            Some(true) if !standalone => {
+                Err(Fault::Mismatch(format!("group {group} is a standalone store. Add --standalone")))
+            }
+            Some(false) if *standalone => Err(Fault::Mismatch(format!(
+                "group {group} is part of a cluster. Remove --standalone, or start a new store and `shardwright copy` the data to it"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     pub fn has_busy_clients(&self) -> bool {

@@ -1,12 +1,14 @@
 //! How the rest of a node sees its state machine: the latest snapshot, and signals of what has changed.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use parking_lot::RwLock;
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
 use shardwright_replica::Changes;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::{
+    data::layout,
     machine::{Publisher, Snapshot},
     outbox::Outbox,
 };
@@ -17,6 +19,45 @@ pub(crate) struct Published {
     /// Signals each change of ownership or topology. Commands that wait for their shard listen to it.
     pub routing: watch::Sender<()>,
     pub outbox: Outbox,
+    pub awaited: AwaitedKeys,
+}
+
+/// The stored keys that blocked commands wait for.
+#[derive(Default)]
+pub(crate) struct AwaitedKeys {
+    /// Each key with whether it has changed, and those that have.
+    keys: Mutex<(BTreeMap<Bytes, bool>, Vec<Bytes>)>,
+    pub signal: Notify,
+}
+
+impl AwaitedKeys {
+    pub fn add(&self, key: Bytes) {
+        self.keys.lock().0.entry(key).or_default();
+    }
+
+    pub fn remove(&self, key: &Bytes) {
+        self.keys.lock().0.remove(key);
+    }
+
+    /// Those that have changed since the last call.
+    pub fn take_changed(&self) -> Vec<Bytes> {
+        let (marks, changed) = &mut *self.keys.lock();
+        changed.retain(|key| marks.get_mut(key).map(std::mem::take).is_some());
+        std::mem::take(changed)
+    }
+
+    fn note(&self, changes: &Changes) {
+        let (marks, changed) = &mut *self.keys.lock();
+        if marks.is_empty() {
+            return;
+        }
+        for key in changes.rows.keys().filter_map(|row| Some(row.slice_ref(layout::key_of(row)?))) {
+            if marks.get_mut(&key).is_some_and(|mark| !std::mem::replace(mark, true)) {
+                changed.push(key);
+                self.signal.notify_one();
+            }
+        }
+    }
 }
 
 impl Published {
@@ -30,6 +71,7 @@ impl Publisher for Published {
         let next = Arc::new(snapshot);
         let replace = || std::mem::replace(&mut *self.latest.write(), next.clone());
         let last = self.outbox.track(&next, changes, replace);
+        self.awaited.note(changes);
         if !Arc::ptr_eq(&last.state.shards, &next.state.shards)
             || !Arc::ptr_eq(&last.state.topology, &next.state.topology)
         {

@@ -27,11 +27,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     admin,
-    group::{Peers, lead},
+    group::lead,
     machine::{StoreMachine, prepare_restored},
     node::{Standing, StoreNode, StoreSettings},
+    peer_service::Peers,
     published::Published,
-    server::{RedisServer, serve},
+    server::{Endpoints, RedisServer, serve},
 };
 
 /// A fitting size for a store's log: seconds of writes at full speed, so a restarted node needs no snapshot.
@@ -77,6 +78,8 @@ impl Store {
         let closing = CancellationToken::new();
         let node = Arc::new(StoreNode {
             commands_run: (0..shardwright_placement::keys::SLOTS).map(|_| Default::default()).collect(),
+            counters: Default::default(),
+            seeds: host.random().into(),
             host: host.clone(),
             replica,
             published,
@@ -86,6 +89,7 @@ impl Store {
             closing,
             last_client_write: None.into(),
         });
+        node.check_form()?;
         Ok(Self {
             server: Arc::new(RedisServer::new(node.clone())),
             leading: host.task(lead(node.clone(), controller)),
@@ -99,7 +103,7 @@ impl Store {
 
     /// What the node's port must pass other nodes' requests to, whichever group they are of.
     pub fn peer_service(&self) -> Arc<dyn PeerService> {
-        Arc::new(Peers(self.node.clone()))
+        Arc::new(Peers(self.server.clone()))
     }
 
     /// Signals whenever this node applies a change of who serves what.
@@ -118,7 +122,7 @@ impl Store {
         stream: S,
         stop: CancellationToken,
     ) -> impl Future<Output = ()> + use<S> {
-        serve(self.server.clone(), Box::new(stream), stop)
+        serve(self.server.clone(), Box::new(stream), Endpoints::default(), stop)
     }
 
     /// Serves Redis clients until `stop` is cancelled and their commands in flight are answered.
@@ -133,12 +137,16 @@ impl Store {
             REFUSED_CONNECTIONS.fetch_add(seat.is_spare().into(), Relaxed);
             connections.spawn(scheduler.clone().run(async move {
                 let serving = async {
+                    let endpoints = Endpoints {
+                        client: socket.peer_addr()?.to_string(),
+                        server: socket.local_addr()?.to_string(),
+                    };
                     let (mut stream, _) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await??;
                     if seat.is_spare() {
                         stream.write_all(TOO_MANY_CLIENTS).await?;
                         return stream.shutdown().await;
                     }
-                    serve(server, stream, stop).await;
+                    serve(server, stream, endpoints, stop).await;
                     Ok(())
                 };
                 seat.while_seated(serving).await;

@@ -144,10 +144,33 @@ impl Cluster {
         eventually("the workers share the map", is_shared).await;
     }
 
-    /// Joins store groups, and waits until they serve.
+    /// Joins store groups, and waits until they serve. A standalone store joins by itself, and needs none named.
     pub async fn join_stores(&self, groups: &[&str]) {
-        self.client.map("kv").join(groups.iter().map(|group| (*group, Group::default()))).await.unwrap();
-        self.client.map("kv").settled().await.unwrap();
+        let map = self.client.map("kv");
+        if !groups.is_empty() {
+            map.join(groups.iter().map(|group| (*group, Group::default()))).await.unwrap();
+        }
+        eventually("a group has joined", async || map.info().await.ok().filter(|info| info.version > 0))
+            .await;
+        map.settled().await.unwrap();
+    }
+
+    /// The place of a store group's leader among its nodes.
+    pub async fn store_leader(&self, group: &str) -> usize {
+        eventually("a store group has a leader", async || {
+            for (place, (_, address)) in self.stores[group].iter().enumerate() {
+                let Ok(mut connection) = dial_tcp()(address.clone()).await else { continue };
+                let info = connection.call(&["INFO", "replication"]).await.ok()?;
+                let info = String::from_utf8_lossy(info.bytes()?);
+                // Release 0.1 gives only the role.
+                if info.contains(&format!("raft_leader:{}\r", place + 1)) || info.ends_with("role:master\r\n")
+                {
+                    return Some(place);
+                }
+            }
+            None
+        })
+        .await
     }
 
     pub fn store_node(&mut self, group: &str, place: usize) -> &mut Process {

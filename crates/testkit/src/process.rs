@@ -117,9 +117,14 @@ impl Process {
 
     /// A size from `/proc`, such as `VmRSS` or `VmHWM`, in bytes.
     pub fn memory(&self, field: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
+        self.try_memory(field).expect("the process runs")
+    }
+
+    /// The same, for a process that may just have ended.
+    pub fn try_memory(&self, field: &str) -> Option<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
+        let line = status.lines().find(|line| line.starts_with(field))?;
+        Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)
     }
 
     /// The processor time that it has used, from `/proc`.

@@ -101,7 +101,7 @@ impl Connection {
                 blob.truncate(length);
                 Value::Blob(*marker, blob)
             }
-            (b'*' | b'~' | b'%', Ok(count)) => {
+            (b'*' | b'~' | b'%' | b'>', Ok(count)) => {
                 let mut items = Vec::new();
                 for _ in 0..if *marker == b'%' { 2 * count } else { count } {
                     items.push(Box::pin(self.receive()).await?);
@@ -205,7 +205,12 @@ impl ClusterClient {
 
     /// Runs a command that is safe to repeat, until it has a reply. Its key is its second word, or its fifth in ONCE.
     pub async fn call<A: AsRef<[u8]>>(&mut self, args: &[A]) -> Value {
-        let key = args[if args[0].as_ref() == b"ONCE" { 4 } else { 1 }].as_ref();
+        let key = args.get(if args[0].as_ref() == b"ONCE" { 4 } else { 1 }).map_or(&[][..], AsRef::as_ref);
+        self.call_on(key, args).await
+    }
+
+    /// The same, for a command whose key is anywhere else.
+    pub async fn call_on<A: AsRef<[u8]>>(&mut self, key: &[u8], args: &[A]) -> Value {
         let deadline = Instant::now() + PATIENCE;
         loop {
             match self.try_call(key, args).await {

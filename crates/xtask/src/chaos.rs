@@ -13,7 +13,7 @@ use futures::join;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use shardwright_testkit::{
     Cluster, Process, Switchboard, eventually,
-    history::{ConfigHistory, KeyHistory},
+    history::{ConfigHistory, KeyHistory, QueueHistory},
 };
 use tokio::time::sleep;
 
@@ -78,6 +78,7 @@ async fn round(
     let ends = Instant::now() + length;
     let is_over = Cell::new(false);
     let keys = KeyHistory::new((0..12).map(|n| format!("r{number}k{n}")));
+    let queues = QueueHistory::new(&format!("r{number}"));
     let configs = ConfigHistory::new(&map).await;
     let seed = rng.random();
     let mut operator = SmallRng::from_rng(rng);
@@ -101,12 +102,23 @@ async fn round(
         }
         is_over.set(true);
         keys.stop();
+        queues.stop();
         result
     };
-    join!(faults, changes, queries, keys.run(|| redis.fork(), seed, Duration::from_millis(20))).0?;
+    let pause = Duration::from_millis(20);
+    join!(
+        faults,
+        changes,
+        queries,
+        keys.run(|| redis.fork(), seed, pause),
+        queues.run(|| redis.fork(), seed, 2 * pause)
+    )
+    .0?;
 
     eventually("the map settles", async || map.status().await.ok().filter(|it| it.settled)).await;
     keys.check(&mut cluster.redis()).await;
+    queues.check(&mut cluster.redis()).await;
+    *tally.entry("calls on queues".to_owned()).or_default() += queues.calls() as u64;
     let versions = configs.check(&map).await;
     let (answered, unknown) = keys.counts();
     for (what, count) in

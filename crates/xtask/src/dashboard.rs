@@ -18,7 +18,11 @@ pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
     cluster.run("move 3 200 --pin").await;
     cluster.run("map create huge --shards 1048576").await;
     cluster.run("join a b c --map huge").await;
-    for words in ["map create tenants --named --standbys 1", "join a b --map tenants", "shard add acme globex --map tenants"] {
+    for words in [
+        "map create tenants --named --standbys 1",
+        "join a b --map tenants",
+        "shard add acme globex --map tenants",
+    ] {
         cluster.run(words).await;
     }
     store_in_motion(&mut cluster).await?;

@@ -58,6 +58,17 @@ enum Task {
     /// Run stock Redis clients and tools through a join, a leave and a rolling restart. Needs redis-py, ioredis,
     /// valkey-cli and valkey-benchmark
     Clients,
+    /// Run libraries for locks, rate limits and job queues, and operators' tools. Needs what .ci/run installs
+    Libraries {
+        /// An interpreter that has the Python libraries
+        #[arg(long, default_value = "target/tools/libraries/bin/python")]
+        python: PathBuf,
+    },
+    /// Copy keys of every type from Valkey through the store and back. Needs valkey-server
+    Copy {
+        #[arg(long, default_value_t = 1_000_000)]
+        keys: u32,
+    },
     /// Upgrade a cluster of the last release, which is built from git history, under writes. Needs Python
     Upgrade,
     /// Delete 640 MB in each way that there is, and wait for the disk to be freed
@@ -113,6 +124,8 @@ async fn main() -> Result<()> {
         Task::Sim { options } => Err(Command::new(built.join("shardwright-sim")).args(options).exec().into()),
         Task::Chaos { seed, length } => chaos::run(&binary, seed, length).await,
         Task::Clients => compat::clients(&binary).await,
+        Task::Libraries { python } => compat::libraries(&binary, &std::path::absolute(python)?).await,
+        Task::Copy { keys } => compat::copy(&binary, keys).await,
         Task::Upgrade => upgrade::run(&built).await,
         Task::Reclaim => reclaim::run(&binary).await,
         Task::Chart => chart::run(&built).await,

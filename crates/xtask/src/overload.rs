@@ -60,7 +60,7 @@ fn check_memory(role: &str, node: &Process) -> Result<()> {
 }
 
 async fn store(cluster: &Cluster) -> Result<()> {
-    let (node, address) = &cluster.stores["g0"][ours::store_leader(cluster, "g0").await];
+    let (node, address) = &cluster.stores["g0"][cluster.store_leader("g0").await];
     let mut polite = Connection::new(TcpStream::connect(address).await?);
     ensure!(polite.call(&["SET", "large", &"v".repeat(4 << 20)]).await?.is_ok());
     ensure!(polite.run("SET small text").await.is_ok());

@@ -82,6 +82,7 @@ impl Mix {
             hardware: Hardware {
                 log_bytes: world.choose(&[1 << 10, 4 << 10, 64 << 10]),
                 migration_rate: None,
+                standalone: false,
                 sync_latency: millis(&[1, 4, 30]),
                 // A cluster that starts on the old binary is upgraded during the storm.
                 max_level: world.choose(&[Level::ONE, Level::LATEST, Level::LATEST]),

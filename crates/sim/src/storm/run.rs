@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use futures::join;
 use shardwright_client::Batch;
 use shardwright_host::Bug;
-use shardwright_testkit::{eventually, guarantee};
+use shardwright_testkit::{eventually, guarantee, history::QueueHistory};
 
 use super::{
     mix::{Fault, GROUPS, SHARDS},
@@ -59,6 +59,7 @@ impl Scene<'_> {
             self.is_calm.set(true);
             self.upgrade_stragglers().await;
             self.keys.stop();
+            self.queues.iter().for_each(QueueHistory::stop);
             // Before anything has had time to recover, one node of each cluster that can spare it is lost.
             for group in GROUPS.into_iter().chain([CONTROLLER]) {
                 if let nodes @ [_, _, _] = &self.cluster.names(group)[..] {
@@ -68,7 +69,11 @@ impl Scene<'_> {
         };
         let clients =
             self.keys.run(|| self.cluster.redis(), self.world.pick(0..u64::MAX), self.mix.client_pause);
+        let queues = self.queues.iter().map(|queues| {
+            queues.run(|| self.cluster.redis(), self.world.pick(0..u64::MAX), 2 * self.mix.client_pause)
+        });
         join!(
+            futures::future::join_all(queues),
             faults,
             members,
             clients,
@@ -128,8 +133,12 @@ impl Scene<'_> {
         guarantee!("one owner", served.iter().copied().eq(0..SHARDS), "the groups serve {served:?}");
 
         self.keys.check(&mut self.cluster.redis()).await;
+        if let Some(queues) = &self.queues {
+            queues.check(&mut self.cluster.redis()).await;
+        }
         let versions = self.configs.check(&self.map).await;
         let (calls, unknown) = self.keys.counts();
+        let calls = calls + self.queues.as_ref().map_or(0, QueueHistory::calls);
         let history = self.workers.map.history(None, None).await.unwrap();
         for (rare, reason) in [
             (Rare::LeaseExpired, "expired"),

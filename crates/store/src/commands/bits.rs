@@ -2,17 +2,25 @@
 
 use bytes::Bytes;
 
+use super::args::{SYNTAX, choice, integer, ranks, word};
 use crate::{
     data::{Entry, Keyspace, Result, refuse},
     limits::MAX_VALUE_BYTES,
     resp::{self, Reply},
 };
 
+pub(super) const BAD_OFFSET: &str = "ERR bit offset is not an integer or out of range";
+
+pub(super) fn offset_within_limit(offset: Option<i64>) -> Result<usize> {
+    Ok(offset
+        .and_then(|it| usize::try_from(it).ok())
+        .filter(|it| it / 8 < MAX_VALUE_BYTES)
+        .ok_or(BAD_OFFSET)?)
+}
+
 /// The byte that a bit offset falls in, and the bit's mask within it.
 fn locate(offset: &[u8]) -> Result<(usize, u8)> {
-    let offset = resp::integer(offset).and_then(|offset| usize::try_from(offset).ok());
-    let offset = offset.filter(|offset| offset / 8 < MAX_VALUE_BYTES);
-    let offset = offset.ok_or("ERR bit offset is not an integer or out of range")?;
+    let offset = offset_within_limit(resp::integer(offset))?;
     Ok((offset / 8, 0x80 >> (offset % 8)))
 }
 
@@ -44,4 +52,103 @@ pub fn setbit(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         space.write_text(&mut entry, index, &[new])?;
     }
     Ok((old.unwrap_or(0) & mask != 0).into())
+}
+
+/// The first and last index of a range, and whether they count bits and not bytes.
+type Span = (i64, i64, bool);
+
+fn span(args: &[Bytes]) -> Result<Span> {
+    if args.len() > 3 {
+        return refuse(SYNTAX);
+    }
+    let index = |place: usize, default| args.get(place).map_or(Ok(default), |arg| integer(arg));
+    Ok((index(0, 0)?, index(1, -1)?, args.get(2).map_or(Ok(false), |unit| choice(unit, ["byte", "bit"]))?))
+}
+
+/// The bytes that a range touches, with the bits outside it set to `outside`, and the range in bits.
+fn read_span(
+    space: &mut Keyspace<'_>,
+    entry: &Entry,
+    (first, last, in_bits): Span,
+    outside: bool,
+) -> Result<(Vec<u8>, std::ops::Range<u64>)> {
+    let unit = if in_bits { 1 } else { 8 };
+    let len = entry.text_len()?.unwrap_or(0) as u64 * 8 / unit;
+    // An end that is before the start of the string counts as its first place.
+    let places = ranks(first, last.max(-(len as i64)), len);
+    let bits = places.start * unit..places.end * unit;
+    if bits.is_empty() {
+        return Ok((Vec::new(), bits));
+    }
+    let mut bytes = space.text_range(entry, bits.start as usize / 8..bits.end.div_ceil(8) as usize)?.to_vec();
+    let edges = [
+        (0, !(0xff >> (bits.start % 8))),
+        (bytes.len() - 1, !(0xff << (bits.end.next_multiple_of(8) - bits.end))),
+    ];
+    for (place, mask) in edges {
+        bytes[place] = if outside { bytes[place] | mask } else { bytes[place] & !mask };
+    }
+    Ok((bytes, bits))
+}
+
+pub fn bitcount(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let span @ (first, last, _) = span(&args[2..])?;
+    let entry = space.entry(&args[1])?;
+    let (bytes, _) = read_span(space, &entry, span, false)?;
+    let is_backward = first < 0 && last < first;
+    Ok(bytes.iter().filter(|_| !is_backward).map(|byte| u64::from(byte.count_ones())).sum::<u64>().into())
+}
+
+pub fn bitpos(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let wanted = match integer(&args[2])? {
+        bit @ (0 | 1) => bit == 1,
+        _ => return refuse("ERR The bit argument must be 1 or 0."),
+    };
+    let span = span(&args[3..])?;
+    let entry = space.entry(&args[1])?;
+    if entry.text_len()?.is_none() {
+        return Ok(Reply::Integer(if wanted { -1 } else { 0 }));
+    }
+    let (bytes, bits) = read_span(space, &entry, span, !wanted)?;
+    let mut matches =
+        (bits.start / 8..).zip(bytes).map(|(place, byte)| (place, if wanted { byte } else { !byte }));
+    Ok(match matches.find(|&(_, byte)| byte != 0) {
+        Some((place, byte)) => (place * 8 + u64::from(byte.leading_zeros())).into(),
+        // With no end given, the string counts as padded with zeros.
+        None if !wanted && args.len() < 5 && !bits.is_empty() => bits.end.into(),
+        None => Reply::Integer(-1),
+    })
+}
+
+pub fn bitop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let name = word(&args[1]);
+    let combine: fn(u8, u8) -> u8 = match name.as_str() {
+        "and" => |a, b| a & b,
+        "or" => |a, b| a | b,
+        "xor" => |a, b| a ^ b,
+        "not" if args.len() == 4 => |a, _| a,
+        "not" => return refuse("ERR BITOP NOT must be called with a single source key."),
+        _ => return refuse(SYNTAX),
+    };
+    let mut result = None::<Vec<u8>>;
+    for key in &args[3..] {
+        let entry = space.entry(key)?;
+        let mut bytes = space.text(&entry)?.unwrap_or_default().to_vec();
+        if let Some(earlier) = result {
+            bytes.resize(bytes.len().max(earlier.len()), 0);
+            bytes
+                .iter_mut()
+                .zip(earlier.into_iter().chain(std::iter::repeat(0)))
+                .for_each(|(a, b)| *a = combine(*a, b));
+        }
+        result = Some(bytes);
+    }
+    let result: Bytes =
+        result.into_iter().flatten().map(|byte| if name == "not" { !byte } else { byte }).collect();
+    let (mut entry, len) = (space.entry(&args[2])?, result.len());
+    match len {
+        0 => drop(space.remove(&mut entry)?),
+        _ => space.set_text(&mut entry, result, 0)?,
+    }
+    Ok(len.into())
 }

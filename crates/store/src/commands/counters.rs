@@ -4,15 +4,13 @@ use bytes::Bytes;
 use rustc_apfloat::Float;
 
 use super::{
-    args::{NOT_AN_INTEGER, integer},
+    args::{NOT_A_FLOAT, NOT_AN_INTEGER, integer},
     float::{self, Number},
 };
 use crate::{
     data::{Entry, Keyspace, Result, refuse},
     resp::{self, Reply},
 };
-
-const NOT_A_FLOAT: &str = "ERR value is not a valid float";
 
 /// The key's string, unless it is too long to be a number, in which case it comes back empty.
 fn numeral(space: &mut Keyspace<'_>, entry: &Entry) -> Result<Option<Bytes>> {

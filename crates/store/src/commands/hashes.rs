@@ -3,16 +3,14 @@
 use bytes::Bytes;
 
 use super::{
-    args::{word, wrong_arity},
+    args::{SYNTAX, integer, word, wrong_arity},
+    picks::Picks,
     scan::{self, ScanOptions},
 };
 use crate::{
-    data::{Keyspace, Result, refuse},
+    data::{Keyspace, Result, layout::HASH_BITS, refuse},
     resp::Reply,
 };
-
-/// As in Redis, HSCAN gives a hash this small all at once.
-const SMALL_HASH_FIELDS: u64 = 128;
 
 fn field(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Option<Bytes>> {
     let hash = space.entry(&args[1])?.hash()?;
@@ -88,12 +86,58 @@ pub fn hscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     if hash.fields == 0 {
         return Ok(scan::page(None, Vec::new()));
     }
-    let options = ScanOptions::parse(&args[3..], true)?;
-    let (from, count) =
-        if hash.fields <= SMALL_HASH_FIELDS { (0, usize::MAX) } else { (cursor, options.count) };
+    let options = ScanOptions::parse(&args[3..], Some("hash"))?;
+    let (from, count) = if hash.fields <= scan::SMALL { (0, usize::MAX) } else { (cursor, options.count) };
     let (fields, next) = space.scan_fields(&hash, from, count)?;
     let matching = fields.into_iter().filter(|(field, _)| options.matches(field));
     let items = matching
         .flat_map(|(field, value)| [field, value].into_iter().take(if options.values { 2 } else { 1 }));
     Ok(scan::page(next, items.map(Reply::from).collect()))
+}
+
+pub fn hgetdel(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    if word(&args[2]) != "fields" {
+        return refuse(SYNTAX);
+    }
+    if integer(&args[3])? != args.len() as i64 - 4 {
+        return refuse("ERR numfields should be greater than 0 and match the provided number of fields");
+    }
+    let mut entry = space.entry(&args[1])?;
+    let (hash, mut seen) = (entry.hash()?, std::collections::BTreeSet::new());
+    let values = args[4..].iter().map(|field| Ok(space.field(&hash, field)?.filter(|_| seen.insert(field))));
+    let values = values.collect::<Result<Vec<_>>>()?;
+    space.remove_fields(&mut entry, &args[4..])?;
+    Ok(Reply::array(values))
+}
+
+/// A hash has no ranks. From a large one, each pick is one of the few fields that follow a random position.
+pub fn hrandfield(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    const SAMPLE: usize = 16;
+    let picks = Picks::parse(&args[2..], Some("withvalues"))?;
+    let hash = space.entry(&args[1])?.hash()?;
+    let mut picked = Vec::new();
+    if hash.fields <= picks.count.saturating_mul(SAMPLE as u64).max(scan::SMALL) {
+        let fields: Vec<_> = all(space, &args[1])?.collect();
+        for rank in picks.ranks(space, hash.fields)? {
+            let (field, value) = &fields[rank as usize];
+            space.count_reply_bytes((field.len() + value.len()) as u64)?;
+            picked.push((field.clone(), Reply::from(value.clone())));
+        }
+        return Ok(picks.reply(picked));
+    }
+    let mut seen = std::collections::BTreeSet::new();
+    while (picked.len() as u64) < picks.count {
+        let (from, counted) = (space.random(1 << HASH_BITS), space.reply_bytes);
+        let (mut sample, next) = space.scan_fields(&hash, from, SAMPLE)?;
+        if next.is_none() {
+            sample.extend(space.scan_fields(&hash, 0, SAMPLE.saturating_sub(sample.len()).max(1))?.0);
+        }
+        let (field, value) = sample.swap_remove(space.random(sample.len() as u64) as usize);
+        space.reply_bytes = counted;
+        if picks.may_repeat || seen.insert(field.clone()) {
+            space.count_reply_bytes((field.len() + value.len()) as u64)?;
+            picked.push((field, value.into()));
+        }
+    }
+    Ok(picks.reply(picked))
 }

@@ -2,10 +2,11 @@
 
 use bytes::Bytes;
 
-use super::args::{excerpt, integer, invalid_expiry, word};
+use super::args::{NO_SUCH_KEY, SYNTAX, excerpt, integer, invalid_expiry, word};
 use crate::{
-    data::{Keyspace, Result, refuse},
-    resp::Reply,
+    data::{DATABASES, Entry, Keyspace, Result, refuse},
+    pb::record::Value,
+    resp::{self, Reply},
 };
 
 pub fn del(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
@@ -32,7 +33,7 @@ pub fn rename<const OVERWRITE: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) -
     let mut from = space.entry(&args[1])?;
     let mut to = space.entry(&args[2])?;
     if !from.exists() {
-        return refuse("ERR no such key");
+        return refuse(NO_SUCH_KEY);
     }
     let renames = args[1] != args[2] && (OVERWRITE || !to.exists());
     if renames {
@@ -97,4 +98,101 @@ pub fn persist(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     };
     space.store(&mut entry, value, 0)?;
     Ok(true.into())
+}
+
+const SAME_OBJECT: &str = "ERR source and destination objects are the same";
+
+/// The database of that number. A cluster has only 0, which is no database at all.
+pub fn database(arg: &[u8], is_standalone: bool) -> Result<Option<u8>> {
+    match i32::try_from(integer(arg)?) {
+        Ok(0) if !is_standalone => Ok(None),
+        Ok(number) if is_standalone && (0..DATABASES.into()).contains(&number) => Ok(Some(number as u8)),
+        Ok(_) => refuse("ERR DB index is out of range"),
+        Err(_) => {
+            refuse(format!("ERR value is out of range, value must between {} and {}", i32::MIN, i32::MAX))
+        }
+    }
+}
+
+fn entry_in(space: &mut Keyspace<'_>, database: Option<u8>, key: &Bytes) -> Result<Entry> {
+    let own = std::mem::replace(&mut space.database, database);
+    let entry = space.entry(key);
+    space.database = own;
+    entry
+}
+
+pub fn copy(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let (mut replace, mut target, mut options) = (false, space.database, args[3..].iter());
+    while let Some(option) = options.next() {
+        match word(option).as_str() {
+            "replace" => replace = true,
+            "db" => target = database(options.next().ok_or(SYNTAX)?, space.database.is_some())?,
+            _ => return refuse(SYNTAX),
+        }
+    }
+    let (from, mut to) = (space.entry(&args[1])?, entry_in(space, target, &args[2])?);
+    if from.key == to.key {
+        return refuse(SAME_OBJECT);
+    }
+    let Some(value) = from.value().filter(|_| replace || !to.exists()) else { return Ok(false.into()) };
+    if value.bytes() > crate::limits::MAX_REPLY_BYTES as u64 {
+        return refuse("ERR the value is larger than 256 MiB, which is the limit for COPY");
+    }
+    let value = space.duplicate(value.clone())?;
+    space.store(&mut to, value, from.expires_at())?;
+    Ok(true.into())
+}
+
+pub fn move_key(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let target = database(&args[2], space.database.is_some())?;
+    let (mut from, mut to) = (space.entry(&args[1])?, entry_in(space, target, &args[1])?);
+    if from.key == to.key {
+        return refuse(SAME_OBJECT);
+    }
+    let moves = from.exists() && !to.exists();
+    if moves {
+        space.rename(&mut from, &mut to)?;
+    }
+    Ok(moves.into())
+}
+
+/// The store has one layout for each type. This names the encoding that Redis would use for a value of the size.
+fn encoding(value: &Value) -> &'static str {
+    let is_small = |len: u64| len <= 128 && value.bytes() <= 64 * len;
+    match value {
+        Value::Text(text) if resp::integer(text).is_some() => "int",
+        Value::Text(text) if text.len() <= 44 => "embstr",
+        Value::Text(_) | Value::LongText(_) => "raw",
+        Value::List(list) if list.bytes > 8 << 10 => "quicklist",
+        Value::Hash(hash) if !is_small(hash.fields) => "hashtable",
+        Value::Set(set) if !is_small(set.len) => "hashtable",
+        Value::SortedSet(set) if !is_small(set.len) => "skiplist",
+        Value::Stream(_) => "stream",
+        _ => "listpack",
+    }
+}
+
+pub fn object(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let entry = space.entry(&args[2])?;
+    let Some(value) = entry.value() else { return Ok(Reply::Null) };
+    match word(&args[1]).as_str() {
+        "encoding" => Ok(encoding(value).into()),
+        "refcount" => Ok(Reply::Integer(1)),
+        "idletime" => Ok(Reply::Integer(0)),
+        _ => refuse(
+            "ERR An LFU maxmemory policy is not selected, access frequency not tracked. Please note that when switching \
+             between policies at runtime LRU and LFU data will take some time to adjust.",
+        ),
+    }
+}
+
+/// `MEMORY USAGE` gives the bytes of the key and its value, before compression.
+pub fn memory(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let key = &args[2];
+    for option in args[3..].chunks(2) {
+        if !matches!(option, [name, samples] if word(name) == "samples" && integer(samples)? >= 0) {
+            return refuse(SYNTAX);
+        }
+    }
+    Ok(space.entry(key)?.value().map_or(Reply::Null, |value| (key.len() as u64 + value.bytes()).into()))
 }

@@ -4,12 +4,22 @@
 //! other logged command. It checks everything before it changes anything: a refusal leaves no trace.
 
 pub(crate) mod args;
+mod bitfield;
 mod bits;
 mod counters;
 mod float;
 pub(crate) mod glob;
 mod hashes;
-mod keys;
+pub(crate) mod key_specs;
+pub(crate) mod keys;
+pub(crate) mod keyspace;
+mod lcs;
+mod lists;
+mod picks;
 pub(crate) mod scan;
+mod sets;
+mod sort;
+mod sorted_sets;
+pub(crate) mod streams;
 mod strings;
 pub(crate) mod table;

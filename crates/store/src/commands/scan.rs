@@ -1,4 +1,4 @@
-//! What SCAN, HSCAN and KEYS have in common.
+//! What SCAN, KEYS and the scans of one key have in common.
 
 use bytes::Bytes;
 
@@ -11,6 +11,8 @@ use crate::{
     resp::Reply,
 };
 
+/// As in Redis, a scan gives a collection this small all at once.
+pub const SMALL: u64 = 128;
 const REDIS_TYPES: [&str; 6] = ["string", "hash", "list", "set", "zset", "stream"];
 
 pub struct ScanOptions {
@@ -21,7 +23,8 @@ pub struct ScanOptions {
 }
 
 impl ScanOptions {
-    pub fn parse(args: &[Bytes], of_hash: bool) -> Result<Self> {
+    /// `of` is the type of the key that is scanned, or `None` for the keys themselves.
+    pub fn parse(args: &[Bytes], of: Option<&str>) -> Result<Self> {
         let mut options = Self { count: 10, pattern: None, kind: None, values: true };
         let mut args = args.iter();
         while let Some(arg) = args.next() {
@@ -32,12 +35,17 @@ impl ScanOptions {
                         usize::try_from(integer(value()?)?).ok().filter(|&n| n > 0).ok_or(SYNTAX)?
                 }
                 "match" => options.pattern = Some(value()?.clone()),
-                "type" if !of_hash => match value()? {
+                "type" if of.is_none() => match value()? {
                     kind if REDIS_TYPES.contains(&word(kind).as_str()) => options.kind = Some(word(kind)),
                     kind => return refuse(format!("ERR unknown type name '{}'", excerpt(kind, 128))),
                 },
-                "novalues" if of_hash => options.values = false,
+                "novalues" if of == Some("hash") => options.values = false,
                 "novalues" => return refuse("ERR NOVALUES option can only be used in HSCAN"),
+                "noscores" if of == Some("zset") => options.values = false,
+                // HSCAN keeps the error that it has always had, because ONCE stores it.
+                "noscores" if of != Some("hash") => {
+                    return refuse("ERR NOSCORES option can only be used in ZSCAN");
+                }
                 _ => return refuse(SYNTAX),
             }
         }

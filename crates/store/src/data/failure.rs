@@ -28,6 +28,16 @@ pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T> {
     Err(Failure::Refused(message.into()))
 }
 
-pub(super) fn wrong_type<T>() -> Result<T> {
+pub(crate) fn wrong_type<T>() -> Result<T> {
     refuse("WRONGTYPE Operation against a key holding the wrong kind of value")
+}
+
+/// For work that nothing refuses.
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Fault(error) => error,
+            Failure::Refused(reason) => Self::other(reason),
+        }
+    }
 }

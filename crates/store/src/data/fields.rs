@@ -3,7 +3,7 @@
 
 use bytes::Bytes;
 
-use shardwright_replica::{Rows, prefix_end};
+use shardwright_replica::Rows;
 
 use super::{
     failure::{Result, wrong_type},
@@ -37,11 +37,19 @@ fn split(row: &Bytes) -> (Bytes, Bytes) {
 }
 
 impl Keyspace<'_> {
+    pub(super) fn field_key(&self, object: u64, field: &[u8]) -> Vec<u8> {
+        layout::row(
+            self.area,
+            RowKind::Objects,
+            object,
+            &[&layout::field_position(field).to_be_bytes(), field].concat(),
+        )
+    }
+
     /// The field's row key, and what is in the row.
-    fn field_row(&self, hash: &Object, field: &[u8]) -> Result<(Vec<u8>, Option<Bytes>)> {
+    pub(super) fn field_row(&self, hash: &Object, field: &[u8]) -> Result<(Vec<u8>, Option<Bytes>)> {
         check_length(field)?;
-        let place = [&layout::field_position(field).to_be_bytes(), field].concat();
-        let key = layout::row(self.area, RowKind::Objects, hash.id, &place);
+        let key = self.field_key(hash.id, field);
         let row = if hash.fields == 0 { None } else { self.txn.get(&key)? };
         Ok((key, row))
     }
@@ -102,7 +110,9 @@ impl Keyspace<'_> {
         let mut last = None;
         let mut next = None;
         let mut bytes = 0;
-        for row in self.txn.scan(&[&all[..], &from.to_be_bytes()].concat(), &prefix_end(&all)) {
+        for row in
+            self.txn.scan(&[&all[..], &from.to_be_bytes()].concat(), &[&all[..], &[layout::PAGES]].concat())
+        {
             let (key, row) = row?;
             let (position, field) = split(&layout::parts(&key).1);
             let position = position.first_chunk().map(|bytes| u64::from_be_bytes(*bytes));

@@ -1,10 +1,11 @@
 //! The keys of one area: their records, versions and deadlines.
 
-use std::io;
+use std::{collections::BTreeMap, io};
 
 use bytes::Bytes;
 use prost::Message;
 use shardwright_replica::{Level, Rows, Txn, decode};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     failure::{Result, refuse},
@@ -24,17 +25,24 @@ pub(crate) struct Keyspace<'a> {
     pub local_now: u64,
     /// A key was read that has expired by `local_now` but not by `now`.
     pub needs_later_time: bool,
+    /// In a standalone store, the database that keys are looked up in.
+    pub database: Option<u8>,
+    /// For random picks. It is the same on every replica.
+    pub seed: u64,
+    /// While a script runs: each stored key that was looked up, and its first version, or zero if it did not exist.
+    pub looked_up: Option<BTreeMap<Bytes, u64>>,
     /// Read when first needed, and written back by [`Keyspace::finish`].
     stats: Option<(Stats, Stats)>,
-    reply_bytes: usize,
+    pub reply_bytes: usize,
 }
 
 /// One key, looked up once and then read or written.
 pub(crate) struct Entry {
+    /// As it is stored.
     pub key: Bytes,
     row: Bytes,
     /// What is stored, even if it has expired.
-    stored: Option<Record>,
+    pub(super) stored: Option<Record>,
     is_live: bool,
 }
 
@@ -62,20 +70,28 @@ impl Value {
         match self {
             Self::Text(_) | Self::LongText(_) => "string",
             Self::Hash(_) => "hash",
+            Self::List(_) => "list",
+            Self::Set(_) => "set",
+            Self::SortedSet(_) => "zset",
+            Self::Stream(_) => "stream",
         }
     }
 
-    fn object(&self) -> Option<u64> {
+    pub(super) fn object(&self) -> Option<u64> {
         match self {
             Self::Text(_) => None,
             Self::LongText(object) | Self::Hash(object) => Some(object.id),
+            Self::List(tree) | Self::Set(tree) | Self::SortedSet(tree) => Some(tree.object),
+            Self::Stream(stream) => stream.entries.map(|tree| tree.object),
         }
     }
 
-    pub(super) fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         match self {
             Self::Text(text) => text.len() as u64,
             Self::LongText(object) | Self::Hash(object) => object.bytes,
+            Self::List(tree) | Self::Set(tree) | Self::SortedSet(tree) => tree.bytes,
+            Self::Stream(stream) => stream.entries.map_or(0, |tree| tree.bytes),
         }
     }
 }
@@ -84,7 +100,7 @@ pub(crate) fn read_stats(rows: &dyn Rows, area: u64) -> io::Result<Stats> {
     decode(rows.get(&layout::row(area, RowKind::Stats, 0, &[]))?.unwrap_or_default())
 }
 
-pub(super) fn check_length(name: &[u8]) -> Result<()> {
+pub(crate) fn check_length(name: &[u8]) -> Result<()> {
     if name.len() <= MAX_KEY_BYTES {
         Ok(())
     } else {
@@ -94,7 +110,18 @@ pub(super) fn check_length(name: &[u8]) -> Result<()> {
 
 impl<'a> Keyspace<'a> {
     pub fn new(txn: &'a mut Txn, area: u64, now: u64) -> Self {
-        Self { txn, area, now, local_now: now, needs_later_time: false, stats: None, reply_bytes: 0 }
+        Self {
+            txn,
+            area,
+            now,
+            local_now: now,
+            needs_later_time: false,
+            database: None,
+            seed: 0,
+            looked_up: None,
+            stats: None,
+            reply_bytes: 0,
+        }
     }
 
     pub fn finish(self) {
@@ -121,7 +148,7 @@ impl<'a> Keyspace<'a> {
     }
 
     /// Counts bytes that are about to go into the reply.
-    pub(super) fn count_reply_bytes(&mut self, bytes: u64) -> Result<()> {
+    pub fn count_reply_bytes(&mut self, bytes: u64) -> Result<()> {
         self.reply_bytes = self.reply_bytes.saturating_add(bytes as usize);
         if self.reply_bytes <= MAX_REPLY_BYTES {
             Ok(())
@@ -138,25 +165,26 @@ impl<'a> Keyspace<'a> {
 
     pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
         check_length(key)?;
-        let row = Bytes::from(layout::row(self.area, RowKind::Keys, layout::key_position(key), key));
-        let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
-        Ok(Entry {
-            is_live: stored.as_ref().is_some_and(|record| self.is_live(record)),
-            key: key.clone(),
-            row,
-            stored,
-        })
+        self.stored_entry(layout::stored_key(self.database, key))
     }
 
-    /// A number that rises whenever the key is written, deleted or expires. While the key does not exist, it also
-    /// rises when one of the few keys that share its bucket is deleted.
-    pub fn version(&self, entry: &Entry) -> io::Result<u64> {
-        if let Some(record) = entry.record() {
-            return Ok(record.version);
+    pub fn stored_entry(&mut self, key: Bytes) -> Result<Entry> {
+        let position =
+            if self.database.is_some() { layout::position_in_database } else { layout::key_position };
+        let row = Bytes::from(layout::row(self.area, RowKind::Keys, position(&key), &key));
+        let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
+        let is_live = stored.as_ref().is_some_and(|record| self.is_live(record));
+        let entry = Entry { is_live, key, row, stored };
+        if let Some(looked_up) = &mut self.looked_up {
+            looked_up.entry(entry.key.clone()).or_insert(entry.record().map_or(0, |record| record.version));
         }
-        let deleted: u64 =
-            decode(self.txn.get(&layout::deletion(self.area, &entry.key))?.unwrap_or_default())?;
-        Ok(deleted.max(entry.stored.as_ref().map_or(0, |expired| expired.version + 1)))
+        Ok(entry)
+    }
+
+    /// A number below `limit`, which is not zero.
+    pub fn random(&mut self, limit: u64) -> u64 {
+        self.seed = xxh3_64_with_seed(b"pick", self.seed);
+        ((u128::from(self.seed) * u128::from(limit)) >> 64) as u64
     }
 
     /// Sets the key's value and deadline, unlinking any other object that it had.
@@ -180,12 +208,12 @@ impl<'a> Keyspace<'a> {
         self.take(from, true)
     }
 
-    fn take(&mut self, entry: &mut Entry, keep_object: bool) -> io::Result<()> {
+    pub(super) fn take(&mut self, entry: &mut Entry, keep_object: bool) -> io::Result<()> {
         if entry.stored.is_none() {
             return Ok(());
         }
         entry.is_live = false;
-        self.txn.put(layout::deletion(self.area, &entry.key), self.version(entry)?.encode_to_vec());
+        self.note_deletion(entry)?;
         self.txn.delete(entry.row.clone());
         self.replace(entry, None, keep_object)
     }
@@ -209,6 +237,9 @@ impl<'a> Keyspace<'a> {
             stats.keys = stats.keys + keys - old_keys;
             stats.bytes = stats.bytes + bytes - old_bytes;
         }
+        if keys != old_keys && self.database.is_some() {
+            self.count_key(entry.key[0], keys > old_keys)?;
+        }
         if old_deadline != deadline && old_deadline != 0 {
             self.txn.delete(layout::row(self.area, RowKind::Expiries, old_deadline, &entry.key));
         }
@@ -217,9 +248,18 @@ impl<'a> Keyspace<'a> {
             let next = &mut self.stats()?.next_expiry;
             *next = if *next == 0 { deadline } else { deadline.min(*next) };
         }
-        if let Some(unlinked) = old_object.filter(|_| old_object != object && !keep_object) {
-            self.txn.put(layout::row(self.area, RowKind::Unlinked, unlinked, &[]), Bytes::new());
-            self.stats()?.unlinked += 1;
+        match (
+            old_object.filter(|_| old_object != object && !keep_object),
+            entry.stored.as_ref().and_then(|it| it.value.as_ref()),
+        ) {
+            (None, _) => {}
+            (_, Some(Value::List(tree) | Value::Set(tree))) if tree.height == 0 => {
+                self.txn.delete(layout::page(self.area, tree, tree.root));
+            }
+            (Some(unlinked), _) => {
+                self.txn.put(layout::row(self.area, RowKind::Unlinked, unlinked, &[]), Bytes::new());
+                self.stats()?.unlinked += 1;
+            }
         }
         entry.is_live = new.is_some();
         entry.stored = new;
@@ -232,6 +272,19 @@ impl<'a> Keyspace<'a> {
         Ok(stats.last_object)
     }
 
+    /// The first position that a key can have, and one past the last.
+    pub(super) fn positions(&self) -> (u64, u64) {
+        let start_of = |database: u8| u64::from(database) << layout::HASH_BITS;
+        self.database.map_or((0, u64::MAX), |database| (start_of(database), start_of(database + 1)))
+    }
+
+    fn count_key(&mut self, database: u8, is_added: bool) -> io::Result<()> {
+        let row = layout::database_keys(self.area, database);
+        let keys: u64 = decode(self.txn.get(&row)?.unwrap_or_default())?;
+        self.txn.put(row, if is_added { keys + 1 } else { keys - 1 }.encode_to_vec());
+        Ok(())
+    }
+
     /// Visits the live keys from position `from` on, until `budget` keys have been looked at. Gives the position to
     /// go on from, unless the area has no more.
     pub fn scan_keys(
@@ -240,8 +293,9 @@ impl<'a> Keyspace<'a> {
         budget: &mut usize,
         mut visit: impl FnMut(Bytes, &Value) -> usize,
     ) -> Result<Option<u64>> {
-        let start = layout::row(self.area, RowKind::Keys, from, &[]);
-        let end = layout::row(self.area, RowKind::Keys, u64::MAX, &[]);
+        let (first, last) = self.positions();
+        let start = layout::row(self.area, RowKind::Keys, from.clamp(first, last), &[]);
+        let end = layout::row(self.area, RowKind::Keys, last, &[]);
         let mut last = None;
         let mut next = None;
         let mut bytes = 0;
@@ -259,7 +313,7 @@ impl<'a> Keyspace<'a> {
             let Record { expires_at, value, .. } = decode(record)?;
             if let Some(value) = value.filter(|_| expires_at == 0 || expires_at >= self.now) {
                 soonest = if expires_at == 0 { soonest } else { soonest.min(expires_at) };
-                bytes += visit(key, &value);
+                bytes += visit(key.slice(usize::from(self.database.is_some())..), &value);
             }
         }
         self.needs_later_time |= soonest < self.local_now;

@@ -15,28 +15,34 @@ pub const DROPPED: &[u8] = &[4];
 pub const AREAS: &[u8] = &[5];
 /// Level 2. Then the shard's number: the number of the next chunk for its staged copy.
 const NEXT_CHUNKS: &[u8] = &[6];
+/// Level 2. Then a script's SHA-1, in hexadecimal: `Script`.
+pub const SCRIPTS: &[u8] = &[7];
 pub const AREA_PREFIX_BYTES: usize = 9;
 
 /// The kinds of row in an area.
 #[derive(Clone, Copy)]
 pub enum RowKind {
-    /// `Stats`.
+    /// `Stats`. In a standalone store, each database also has its number of keys under its number plus one.
     Stats = 1,
     /// By position and key: `Record`.
     Keys = 2,
-    /// By object id, and then by piece number or by position and field.
+    /// By object id, and then by piece number, by position and field, or by [`PAGES`], tree and page.
     Objects = 3,
     /// By deadline and key: nothing.
     Expiries = 4,
     /// By object id: the key within the object from which rows remain.
     Unlinked = 5,
-    /// By a few bits of a key's hash: a version above that of any such key that was deleted.
+    /// By a few bits of a key's hash: `Deletions`.
     Deletions = 6,
 }
 
 /// A position fits in a SCAN cursor that even a double can hold: a slot, and this many bits of hash.
 pub const HASH_BITS: u32 = 38;
+/// It sorts after the position of any field.
+pub const PAGES: u8 = 0xff;
 const DELETION_BUCKETS: u64 = 1024;
+/// A standalone store has all its keys in one area.
+const STANDALONE_DELETION_BUCKETS: u64 = 8192;
 
 pub fn shard(number: u32) -> Vec<u8> {
     [SHARDS, &number.to_be_bytes()].concat()
@@ -65,6 +71,15 @@ pub fn parts(key: &bytes::Bytes) -> (u64, bytes::Bytes) {
     (key[..rest].last_chunk().map_or(0, |number| u64::from_be_bytes(*number)), key.slice(rest..))
 }
 
+pub fn page(area: u64, tree: &crate::pb::Tree, page: u64) -> Vec<u8> {
+    row(
+        area,
+        RowKind::Objects,
+        tree.object,
+        &[&[PAGES][..], &tree.number.to_be_bytes(), &page.to_be_bytes()].concat(),
+    )
+}
+
 pub fn field_position(field: &[u8]) -> u64 {
     xxh3_64(field) >> (64 - HASH_BITS)
 }
@@ -73,6 +88,31 @@ pub fn key_position(key: &[u8]) -> u64 {
     (u64::from(slot_of_key(key)) << HASH_BITS) | field_position(key)
 }
 
-pub fn deletion(area: u64, key: &[u8]) -> Vec<u8> {
-    row(area, RowKind::Deletions, xxh3_64(key) % DELETION_BUCKETS, &[])
+/// In a standalone store a key is stored after the number of its database.
+pub fn stored_key(database: Option<u8>, key: &bytes::Bytes) -> bytes::Bytes {
+    database.map_or_else(|| key.clone(), |database| [&[database], &key[..]].concat().into())
+}
+
+/// There, the database stands in for the slot.
+pub fn position_in_database(stored: &[u8]) -> u64 {
+    (u64::from(stored.first().copied().unwrap_or(0)) << HASH_BITS) | field_position(stored)
+}
+
+/// The stored key that a row is the record of, if it is one.
+pub fn key_of(row: &[u8]) -> Option<&[u8]> {
+    let is_record = row.starts_with(AREAS) && row.get(AREA_PREFIX_BYTES) == Some(&(RowKind::Keys as u8));
+    row.get(AREA_PREFIX_BYTES + 1 + 8..).filter(|_| is_record)
+}
+
+pub fn database_keys(area: u64, database: u8) -> Vec<u8> {
+    row(area, RowKind::Stats, u64::from(database) + 1, &[])
+}
+
+pub fn deletions(area: u64, key: &[u8], is_standalone: bool) -> Vec<u8> {
+    row(
+        area,
+        RowKind::Deletions,
+        xxh3_64(key) % if is_standalone { STANDALONE_DELETION_BUCKETS } else { DELETION_BUCKETS },
+        &[],
+    )
 }

@@ -81,7 +81,7 @@ impl Keyspace<'_> {
                 if deadline >= self.now {
                     break;
                 }
-                let mut expired = self.entry(&key)?;
+                let mut expired = self.stored_entry(key)?;
                 self.remove(&mut expired)?;
                 *budget = budget.saturating_sub(4 * ROW_COST);
             }

@@ -23,8 +23,10 @@ impl Entry {
     /// The length of its string, or `None` if the key does not exist.
     pub fn text_len(&self) -> Result<Option<usize>> {
         match self.value() {
-            Some(Value::Hash(_)) => wrong_type(),
-            value => Ok(value.map(|value| value.bytes() as usize)),
+            value @ (None | Some(Value::Text(_) | Value::LongText(_))) => {
+                Ok(value.map(|value| value.bytes() as usize))
+            }
+            Some(_) => wrong_type(),
         }
     }
 }

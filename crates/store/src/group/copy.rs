@@ -22,7 +22,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{peers::call_peer, topology::TopologyTracker};
+use super::topology::TopologyTracker;
 use crate::{
     data::layout,
     node::StoreNode,
@@ -30,6 +30,8 @@ use crate::{
         Chunk, Progress, Pull, Transition, chunk::Phase, command::Kind, peer_reply::Answer,
         peer_request::Call, transition::Step,
     },
+    peers::call_peer,
+    scripts,
 };
 
 /// How much of the first pass may wait to be logged, and so how much can share an entry.
@@ -104,6 +106,16 @@ impl Copier {
                 Err(Failure::Refused(_)) if earlier.take().is_some() => {}
                 Err(Failure::Refused(reason) | Failure::Other(reason)) => return Err(reason),
             }
+        }
+    }
+
+    /// Loads the scripts that a shard's last holder has, because its clients will call them here. A client that gets
+    /// NOSCRIPT loads its script again, so a failure costs no hand-off.
+    pub async fn copy_scripts(&self, source: &str, limit: Duration) {
+        let copying =
+            async { scripts::copy_from(&self.node, source, &self.tracker.leader_of(source).await).await };
+        if self.node.replica.level() >= Level::TWO {
+            timeout(limit, copying).await.ok();
         }
     }
 
@@ -224,7 +236,9 @@ impl ShardCopy<'_> {
         let call = Call::Pull(Pull { shard, epoch, transfer, number, level, uncommitted });
         let mut attempt = 0;
         loop {
-            match call_peer(&copier.node, source, address, call, FIRST_PULL_TIMEOUT * (1 << attempt)).await {
+            match call_peer(&copier.node, source, address, call.clone(), FIRST_PULL_TIMEOUT * (1 << attempt))
+                .await
+            {
                 Ok(Ok(Answer::Chunk(chunk))) => return Ok(chunk),
                 Ok(answer) => {
                     let reason = answer.err().unwrap_or_default();

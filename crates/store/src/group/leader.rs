@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    binding::{AttachError, find_map},
+    binding::{AttachError, find_map, join_if_first},
     copy::Copier,
     orders::Orders,
     rollback,
@@ -28,11 +28,32 @@ const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
 const CHECK_WAIT: Duration = Duration::from_secs(1);
 
 pub(crate) async fn lead(node: Arc<StoreNode>, controller: Client) {
+    let fault = tokio::select! {
+        biased;
+        fault = wrong_form(&node) => fault,
+        fault = serve_terms(&node, &controller) => fault,
+    };
+    node.replica.fail(fault);
+}
+
+/// A new node learns its group's form only from the log.
+async fn wrong_form(node: &StoreNode) -> Fault {
+    let mut changes = node.published.routing.subscribe();
+    loop {
+        if let Err(fault) = node.check_form() {
+            return fault;
+        }
+        changes.changed().await.ok();
+    }
+}
+
+/// Returns only with a fault that must stop the node.
+async fn serve_terms(node: &Arc<StoreNode>, controller: &Client) -> Fault {
     let mut status = node.replica.watch_status();
     loop {
         if status.wait_for(|status| status.leader.is_some()).await.is_ok_and(|status| !status.is_leader()) {
             // The leader has made the check, and this node can take over from it with no delay.
-            assume_current(&node);
+            assume_current(node);
         }
         status.wait_for(|status| status.is_leader()).await.ok();
         let Ok(term) = node.replica.barrier().await else {
@@ -46,9 +67,9 @@ pub(crate) async fn lead(node: Arc<StoreNode>, controller: Client) {
             never = tracker.report_own_group() => match never {},
             never = tracker.replicate() => match never {},
             never = tracker.probe() => match never {},
-            never = stop_waiting_for_check(&node) => match never {},
-            never = sweep(&node) => match never {},
-            fault = stay_attached(&node, &tracker, &controller) => return node.replica.fail(fault),
+            never = stop_waiting_for_check(node) => match never {},
+            never = sweep(node) => match never {},
+            fault = stay_attached(node, &tracker, controller) => return fault,
         }
         node.report.send_replace(None);
     }
@@ -128,6 +149,7 @@ async fn run_worker(
         .step_timeout(Duration::MAX)
         .start(Orders::new(controller.clone(), Copier::new(node.clone(), tracker.clone())))
         .await?;
+    join_if_first(node, &map, &listed).await?;
 
     let publish_reports = async {
         while report.changed().await.is_ok() && servers(&report.borrow()) == listed {

@@ -5,10 +5,8 @@ mod binding;
 mod copy;
 mod leader;
 mod orders;
-mod peers;
 mod rollback;
 mod sweeper;
 mod topology;
 
 pub(crate) use leader::lead;
-pub(crate) use peers::Peers;

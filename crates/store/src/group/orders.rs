@@ -23,6 +23,9 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A target that has not pulled for this long is taken for gone. It is less than a client's request is held, so
 /// that an abort can thaw the shard before anyone sees an error.
 const TARGET_SILENCE: Duration = Duration::from_secs(1);
+const SCRIPTS_TIMEOUT: Duration = Duration::from_secs(2);
+/// For those that were loaded since the prepare. The shard's clients are waiting meanwhile.
+const LAST_SCRIPTS_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct Orders {
     controller: Client,
@@ -117,7 +120,9 @@ impl Shards for Orders {
         self.check_standing()?;
         self.stop_copying(order.shard);
         let Some(source) = &order.peer else { return Ok(()) };
-        Ok(self.start_copying(order.shard, order.epoch, source.to_string()).await?)
+        self.start_copying(order.shard, order.epoch, source.to_string()).await?;
+        self.copier.copy_scripts(source, SCRIPTS_TIMEOUT).await;
+        Ok(())
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {
@@ -133,6 +138,9 @@ impl Shards for Orders {
     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
         self.check_standing()?;
         self.stop_copying(order.shard);
+        if let Some(source) = &order.peer {
+            self.copier.copy_scripts(source, LAST_SCRIPTS_TIMEOUT).await;
+        }
         Ok(self.copier.step(order.shard, order.epoch, Logged::Acquire(order.peer.is_some())).await?)
     }
 

@@ -8,21 +8,23 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 use futures::future::join_all;
 use parking_lot::Mutex;
 use shardwright_client::{Map, Worker};
+use shardwright_replica::Level;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
-use super::peers::describe;
 use crate::{
     node::StoreNode,
     pb::{Node, Progress, Report, Topology, command::Kind},
+    peers::describe,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 /// After this long with no renewal, the controller counts as out of reach.
 const CONTROLLER_SILENCE: Duration = Duration::from_secs(3);
 
+const LEVEL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Changes that come within this time after one share the next log entry.
 const COALESCE: Duration = Duration::from_millis(2);
@@ -54,6 +56,7 @@ impl TopologyTracker {
             reports: topology
                 .groups
                 .iter()
+                .chain(&topology.others)
                 .map(|report| (report.store_group.clone(), report.clone()))
                 .collect(),
             routes: topology
@@ -206,19 +209,21 @@ impl TopologyTracker {
     pub async fn replicate(&self) -> Infallible {
         let mut known = self.known.subscribe();
         loop {
-            let topology = known.borrow_and_update().topology(&self.node.settings.group);
+            let topology =
+                known.borrow_and_update().topology(&self.node.settings.group, self.node.replica.level());
             let is_logged = *self.node.published.latest().state.topology == topology;
             let is_logged = is_logged || self.node.command(Kind::Topology(topology)).await.is_ok();
             sleep(COALESCE).await;
             if is_logged {
-                known.changed().await.ok();
+                // The feature level can rise with no other change.
+                timeout(LEVEL_CHECK_INTERVAL, known.changed()).await.ok();
             }
         }
     }
 }
 
 impl Known {
-    fn topology(&self, own: &str) -> Topology {
+    fn topology(&self, own: &str, level: Level) -> Topology {
         let names = self.routes.iter().map(|(holder, _)| holder.as_str()).chain([own]);
         let groups: BTreeMap<_, _> = names.filter_map(|name| Some((name, self.reports.get(name)?))).collect();
         let places: BTreeMap<_, _> = groups.keys().copied().zip(1..).collect();
@@ -227,6 +232,12 @@ impl Known {
             .iter()
             .map(|(it, epoch)| places.get(it.as_str()).map_or((0, 0), |at| (*at, *epoch)))
             .unzip();
-        Topology { groups: groups.into_values().cloned().collect(), holders, epochs }
+        let others = self
+            .reports
+            .values()
+            .filter(|it| level >= Level::TWO && !groups.contains_key(&*it.store_group))
+            .cloned()
+            .collect();
+        Topology { groups: groups.into_values().cloned().collect(), holders, epochs, others }
     }
 }

@@ -8,10 +8,12 @@ use shardwright_host::blocking;
 use shardwright_replica::{Changes, ClockReset, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
 
 use super::{
-    requests::{BATCH_REPLY_BYTES, run, too_new},
+    effects, once,
+    requests::{BATCH_REPLY_BYTES, Moment, run, too_new},
     state::{Snapshot, State},
 };
 use crate::{
+    commands::keyspace::empties_all_databases,
     data::{Failure, Keyspace, clear, layout},
     pb::{self, command::Kind},
     resp::Reply,
@@ -42,30 +44,64 @@ pub(crate) trait Publisher: Send + Sync {
 pub(crate) struct StoreMachine {
     state: State,
     publisher: Arc<dyn Publisher>,
-    /// The entry being applied, and the size of its replies so far.
-    replied: (u64, usize),
+    entry: EntryProgress,
+}
+
+/// How far the entry that is being applied has got.
+#[derive(Default)]
+struct EntryProgress {
+    index: u64,
+    requests: u64,
+    reply_bytes: usize,
 }
 
 impl StoreMachine {
     pub fn new(publisher: Arc<dyn Publisher>) -> Self {
-        Self { state: State::default(), publisher, replied: (0, 0) }
+        Self { state: State::default(), publisher, entry: EntryProgress::default() }
     }
 
     fn run_all(&mut self, txn: &mut Txn, stamp: Stamp, requests: &[pb::Request]) -> io::Result<Vec<Reply>> {
-        let before = if self.replied.0 == stamp.index { self.replied.1 } else { 0 };
+        if self.entry.index != stamp.index {
+            self.entry = EntryProgress { index: stamp.index, ..Default::default() };
+        }
         let mut replies = Vec::with_capacity(requests.len());
         let mut bytes = 0;
-        let now = stamp.unix_millis;
         for request in requests {
-            if bytes >= BATCH_REPLY_BYTES || before >= ENTRY_REPLY_BYTES {
+            if bytes >= BATCH_REPLY_BYTES || self.entry.reply_bytes >= ENTRY_REPLY_BYTES {
                 break;
             }
-            let Some(executed) = run(&self.state, txn, now, now, request)? else { break };
-            bytes += executed.result.size();
-            replies.push(executed.result);
+            let Some(reply) = self.run_one(txn, stamp, request)? else { break };
+            bytes += reply.size();
+            replies.push(reply);
         }
-        self.replied = (stamp.index, before + bytes);
+        self.entry.reply_bytes += bytes;
         Ok(replies)
+    }
+
+    /// Gives `None` if the request was not run.
+    fn run_one(&mut self, txn: &mut Txn, stamp: Stamp, request: &pb::Request) -> io::Result<Option<Reply>> {
+        let now = stamp.unix_millis;
+        self.entry.requests += 1;
+        let moment =
+            Moment { now, local_now: now, seed: (stamp.index << 24).wrapping_add(self.entry.requests) };
+        let Some((areas, _)) = self.state.served_copy(request.slot) else { return Ok(None) };
+        if request.effects.is_some() {
+            return Ok(effects::apply(&self.state, txn, moment, stamp.term, request)?.then_some(Reply::OK));
+        }
+        // Forgetting the area takes the same time however many keys it has.
+        if self.state.is_standalone()
+            && empties_all_databases(txn, areas.keys, request.slot as u8, &request.args)?
+        {
+            let flush = |txn: &mut Txn| {
+                Ok(if self.state.flush(txn) {
+                    Reply::OK
+                } else {
+                    Reply::error("ERR the store is being handed off; try again")
+                })
+            };
+            return once::at_most_once(txn, areas, now, request, flush).map(Some);
+        }
+        Ok(run(&self.state, txn, moment, request)?.map(|executed| executed.result))
     }
 
     fn sweep(&mut self, txn: &mut Txn, now: u64, shards: &[u32]) -> io::Result<()> {
@@ -74,6 +110,7 @@ impl StoreMachine {
         for areas in shards.iter().filter_map(|&shard| self.state.shards.get(shard as usize)?.served()) {
             for area in [areas.keys, areas.retries] {
                 let mut space = Keyspace::new(txn, area, now.max(areas.clock_floor));
+                space.database = (area == areas.keys && self.state.is_standalone()).then_some(0);
                 if let Err(Failure::Fault(error)) = space.sweep(&mut budget) {
                     return Err(error);
                 }
@@ -108,8 +145,13 @@ impl Machine for StoreMachine {
         let kind = decode::<pb::Command>(command)?.kind;
         let meta = self.state.meta;
         let now = stamp.unix_millis;
+        let mut replies = None;
         let result = match kind.ok_or_else(too_new)? {
-            Kind::Requests(all) => return Ok(Answer::Replies(self.run_all(txn, stamp, &all.requests)?)),
+            Kind::Requests(all) => {
+                replies = Some(self.run_all(txn, stamp, &all.requests)?);
+                Ok(())
+            }
+            Kind::Scripts(change) => self.state.change_scripts(txn, change),
             Kind::Transition(pb::Transition { shard, epoch, step }) => {
                 self.state.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)
             }
@@ -132,7 +174,7 @@ impl Machine for StoreMachine {
         if self.state.meta != meta {
             txn.put(layout::META, self.state.meta.encode_to_vec());
         }
-        Ok(result.map_or_else(Answer::Refused, |()| Answer::Done))
+        Ok(result.map_or_else(Answer::Refused, |()| replies.map_or(Answer::Done, Answer::Replies)))
     }
 
     /// A key's deadline stays as it is, because a client may have given it as an absolute time.

@@ -18,11 +18,15 @@ impl Command for Kind {
     fn level(&self) -> Level {
         match self {
             Self::Requests(Requests { requests }) => highest(requests, level_of_request),
-            Self::Topology(Topology { groups, holders: _, epochs: _ }) => highest(groups, level_of_report),
+            Self::Topology(Topology { groups, holders: _, epochs: _, others }) => {
+                highest(groups, level_of_report).max(second_if(!others.is_empty()))
+            }
             Self::Transition(Transition { shard: _, epoch: _, step }) => highest(step, level_of_step),
-            Self::Bind(Binding { map_id: _, shards: _ })
-            | Self::Sweep(Sweep { shards: _ })
-            | Self::Flush(Flush {}) => Level::ONE,
+            Self::Bind(Binding { map_id: _, shards: _, standalone }) => second_if(*standalone),
+            Self::Sweep(Sweep { shards: _ }) | Self::Flush(Flush {}) => Level::ONE,
+            Self::Scripts(ScriptChange { flush: _, scripts }) => {
+                highest(scripts, |Script { source: _, turn: _ }| Level::TWO).max(Level::TWO)
+            }
         }
     }
 
@@ -35,15 +39,28 @@ fn highest<T>(items: impl IntoIterator<Item = T>, level: impl Fn(T) -> Level) ->
     items.into_iter().map(level).max().unwrap_or_default()
 }
 
-fn level_of_request(Request { slot: _, args, transaction, once }: &Request) -> Level {
+fn second_if(is_used: bool) -> Level {
+    if is_used { Level::TWO } else { Level::ONE }
+}
+
+fn level_of_request(Request { slot: _, args, transaction, once, effects }: &Request) -> Level {
     let of_call =
         |args: &[Bytes]| highest(args.first().and_then(|name| table::find(name)), |spec| spec.level);
     let of_transaction = |Transaction { calls, watches }: &_| {
-        let of_watch = |Watch { key: _, area: _, version: _, epoch: _ }: &_| Level::ONE;
+        let of_watch = |Watch { key: _, area: _, version: _, epoch: _, deletions }: &Watch| {
+            second_if(deletions.is_some())
+        };
         highest(calls, |Call { args }| of_call(args)).max(highest(watches, of_watch))
     };
-    let of_once = |Once { client: _, number: _ }: &_| Level::ONE;
-    of_call(args).max(highest(transaction, of_transaction)).max(highest(once, of_once))
+    let of_once = |Once { client: _, number: _, internal }: &Once| second_if(*internal);
+    let of_effects =
+        |Effects { term: _, area: _, unix_millis: _, seed: _, checks: _, writes, retry: _ }: &_| {
+            highest(writes, |Call { args }| of_call(args)).max(Level::TWO)
+        };
+    of_call(args)
+        .max(highest(transaction, of_transaction))
+        .max(highest(once, of_once))
+        .max(highest(effects, of_effects))
 }
 
 fn level_of_report(report: &Report) -> Level {

@@ -7,17 +7,23 @@
 
 mod apply;
 mod command;
+mod effects;
 #[cfg(test)]
 mod golden;
 mod inventory;
-
+pub(crate) mod once;
 mod requests;
 mod restore;
+mod scripts;
 mod state;
 mod transitions;
 
 pub(crate) use apply::{Answer, Publisher, StoreMachine};
 pub use inventory::{Inventory, inventory};
-pub(crate) use requests::{BATCH_REPLY_BYTES, Executed, run, watch};
+pub(crate) use requests::{
+    BATCH_REPLY_BYTES, Executed, Moment, answer, are_unchanged, call, refusal_without_keys, run, stream_ids,
+    watch,
+};
 pub(crate) use restore::prepare_restored;
+pub(crate) use scripts::digest_of;
 pub(crate) use state::{Snapshot, State};

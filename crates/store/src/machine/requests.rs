@@ -1,24 +1,29 @@
-//! Runs one request: a command, a command under `ONCE`, or a transaction. Reads outside the log use this too.
+//! Runs one request: a command or a transaction, perhaps under `ONCE`. Reads outside the log use this too.
 
-use std::io;
+use std::{io, sync::Arc};
 
-use bytes::{Bytes, BytesMut};
-use prost::Message;
-use shardwright_replica::{Txn, decode};
-use xxhash_rust::xxh3::Xxh3;
+use bytes::Bytes;
+use shardwright_host::blocking;
+use shardwright_replica::{Txn, disk::MemoryRows};
 
-use super::state::State;
+use super::{once, state::State};
 use crate::{
-    commands::table::{self, Action},
-    data::{Failure, Keyspace, Result, refuse},
+    commands::{args::SYNTAX, streams::read::with_fixed_ids, table},
+    data::{Failure, Keyspace, Result},
     pb::{self, Areas},
-    resp::{Protocol, Reply},
+    resp::Reply,
 };
 
 /// A run of requests stops once its replies are this large, and its connection sends the rest again.
 pub(crate) const BATCH_REPLY_BYTES: usize = 4 << 20;
-const RETRY_KEEP_MS: u64 = 3_600_000;
-const MAX_RETRY_RECORDS_PER_SHARD: u64 = 1_000_000;
+
+/// What a request takes from outside its rows. The fields are those of [`Keyspace`].
+#[derive(Clone, Copy)]
+pub(crate) struct Moment {
+    pub now: u64,
+    pub local_now: u64,
+    pub seed: u64,
+}
 
 pub(crate) struct Executed<T> {
     pub result: T,
@@ -32,55 +37,85 @@ impl<T> Executed<T> {
     }
 }
 
-/// Gives `None` if the request's shard is not served here. `now` is the log's time.
+impl State {
+    /// The keys of a copy, as a request for `slot` sees them.
+    pub fn keyspace<'a>(&self, txn: &'a mut Txn, areas: Areas, slot: u32, moment: Moment) -> Keyspace<'a> {
+        let mut space = Keyspace::new(txn, areas.keys, moment.now.max(areas.clock_floor));
+        space.local_now = moment.local_now.max(space.now);
+        space.seed = moment.seed;
+        space.database = self.is_standalone().then_some(slot as u8);
+        space
+    }
+}
+
+/// Gives `None` if the request's shard is not served here.
 pub(crate) fn run(
     state: &State,
     txn: &mut Txn,
-    now: u64,
-    local_now: u64,
+    moment: Moment,
     request: &pb::Request,
 ) -> io::Result<Option<Executed<Reply>>> {
-    let Some((_, shard)) = state.shard_of(request.slot as u16) else { return Ok(None) };
-    let Some(areas) = shard.served() else { return Ok(None) };
-    let now = now.max(areas.clock_floor);
-    if let Some(once) = &request.once {
-        let reply = answer(run_once(txn, areas, now, once, &request.args))?;
-        return Ok(Some(Executed { result: reply, needs_later_time: false }));
-    }
-    let mut space = Keyspace::new(txn, areas.keys, now);
-    space.local_now = local_now.max(now);
-    let reply = answer(match &request.transaction {
-        Some(transaction) => run_transaction(&mut space, (shard.serving, areas.keys), transaction),
-        None => call(&mut space, &request.args),
+    let Some((areas, epoch)) = state.served_copy(request.slot) else { return Ok(None) };
+    let mut needs_later_time = false;
+    let result = once::at_most_once(txn, areas, moment.now, request, |txn| {
+        let mut space = state.keyspace(txn, areas, request.slot, moment);
+        let reply = answer(match &request.transaction {
+            Some(transaction) => run_transaction(&mut space, (epoch, areas.keys), transaction),
+            None => call(&mut space, &request.args),
+        });
+        needs_later_time = space.needs_later_time;
+        space.finish();
+        reply
     })?;
-    let needs_later_time = space.needs_later_time;
-    space.finish();
-    Ok(Some(Executed { result: reply, needs_later_time }))
+    Ok(Some(Executed { result, needs_later_time }))
 }
 
 /// Reads the version of each key that is an argument of `request`, for WATCH. Gives `None` as [`run`] does.
 pub(crate) fn watch(
     state: &State,
     txn: &mut Txn,
-    now: u64,
-    local_now: u64,
+    moment: Moment,
     request: &pb::Request,
 ) -> io::Result<Option<Executed<Vec<pb::Watch>>>> {
-    let Some((_, shard)) = state.shard_of(request.slot as u16) else { return Ok(None) };
-    let Some(areas) = shard.served() else { return Ok(None) };
-    let mut space = Keyspace::new(txn, areas.keys, now.max(areas.clock_floor));
-    space.local_now = local_now.max(space.now);
+    let Some((areas, epoch)) = state.served_copy(request.slot) else { return Ok(None) };
+    let mut space = state.keyspace(txn, areas, request.slot, moment);
     let mut watches = Vec::with_capacity(request.args.len());
     for key in &request.args {
-        let entry = space.entry(key).map_err(|failure| match failure {
-            Failure::Fault(error) => error,
-            Failure::Refused(reason) => io::Error::other(reason),
-        })?;
+        let entry = space.entry(key)?;
         let version = space.version(&entry)?;
+        let deletions = space.deletion_count(&entry)?;
         // The key is copied, because a slice would keep the connection's whole input buffer alive.
-        watches.push(pb::Watch { key: key.to_vec().into(), area: areas.keys, version, epoch: shard.serving });
+        watches.push(pb::Watch {
+            key: entry.key.to_vec().into(),
+            area: areas.keys,
+            version,
+            epoch,
+            deletions,
+        });
     }
     Ok(Some(Executed { result: watches, needs_later_time: space.needs_later_time }))
+}
+
+/// Gives the arguments of an XREAD that is about to wait, or its error. Gives `None` as [`run`] does.
+pub(crate) fn stream_ids(
+    state: &State,
+    txn: &mut Txn,
+    moment: Moment,
+    request: &pb::Request,
+) -> io::Result<Option<Executed<Reply>>> {
+    let Some((areas, _)) = state.served_copy(request.slot) else { return Ok(None) };
+    let mut space = state.keyspace(txn, areas, request.slot, moment);
+    let result = answer(with_fixed_ids(&mut space, &request.args).map(Reply::array))?;
+    Ok(Some(Executed { result, needs_later_time: space.needs_later_time }))
+}
+
+/// The error for a command whose arguments are so wrong that its keys cannot be found. Any node can give it.
+pub(crate) fn refusal_without_keys(args: &[Bytes]) -> Reply {
+    let mut txn = Txn::new(Arc::new(MemoryRows::default()));
+    match call(&mut Keyspace::new(&mut txn, 0, 0), args) {
+        Err(Failure::Refused(error)) => Reply::Error(error),
+        _ => Reply::error(SYNTAX),
+    }
 }
 
 /// The leader knew the command, so skipping it would make this replica differ.
@@ -88,7 +123,7 @@ pub(super) fn too_new() -> io::Error {
     io::Error::other("the log has a command from a newer release")
 }
 
-fn answer(result: Result<Reply>) -> io::Result<Reply> {
+pub(crate) fn answer(result: Result<Reply>) -> io::Result<Reply> {
     match result {
         Ok(reply) => Ok(reply),
         Err(Failure::Refused(message)) => Ok(Reply::Error(message)),
@@ -96,17 +131,37 @@ fn answer(result: Result<Reply>) -> io::Result<Reply> {
     }
 }
 
-fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+pub(crate) fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let spec = table::resolve(args).map_err(|_| too_new())?;
-    match spec.action {
-        Action::Read(handler) => handler(space, args),
-        Action::Write(handler) => {
-            let reply = handler(space, args)?;
-            space.note_level(spec.level)?;
-            Ok(reply)
-        }
-        _ => Err(too_new().into()),
+    let (handler, writes) = spec.handler(space.database.is_some()).ok_or_else(too_new)?;
+    if !writes {
+        return handler(space, args);
     }
+    let reply = if spec.scans() { blocking(|| handler(space, args)) } else { handler(space, args) }?;
+    space.note_level(spec.level)?;
+    Ok(reply)
+}
+
+/// Whether a transaction's watched keys are as they were. `copy` is the epoch and the area that are served now.
+pub(crate) fn are_unchanged(
+    space: &mut Keyspace<'_>,
+    copy: (u64, u64),
+    watches: &[pb::Watch],
+) -> Result<bool> {
+    for watch in watches {
+        let entry = space.stored_entry(watch.key.clone())?;
+        let is_unchanged = match watch.deletions {
+            _ if watch.epoch != copy.0 => false,
+            _ if watch.area == copy.1 && watch.version == space.version(&entry)? => true,
+            // A flush starts a new area, which has had no deletions.
+            Some(count) => space.has_stayed_missing(&entry, if watch.area == copy.1 { count } else { 0 })?,
+            None => false,
+        };
+        if !is_unchanged {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn run_transaction(
@@ -114,64 +169,9 @@ fn run_transaction(
     copy: (u64, u64),
     transaction: &pb::Transaction,
 ) -> Result<Reply> {
-    for watch in &transaction.watches {
-        let entry = space.entry(&watch.key)?;
-        if (watch.epoch, watch.area) != copy || watch.version != space.version(&entry)? {
-            return Ok(Reply::NullArray);
-        }
+    if !are_unchanged(space, copy, &transaction.watches)? {
+        return Ok(Reply::NullArray);
     }
     let replies = transaction.calls.iter().map(|one| answer(call(space, &one.args)));
     Ok(Reply::Array(replies.collect::<io::Result<_>>()?))
-}
-
-/// A client's record is a key with a deadline, in an area of its own that travels with the shard.
-fn run_once(txn: &mut Txn, areas: Areas, now: u64, once: &pb::Once, args: &[Bytes]) -> Result<Reply> {
-    let mut hash = Xxh3::new();
-    for (place, arg) in args.iter().enumerate() {
-        hash.update(&(arg.len() as u64).to_be_bytes());
-        if place == 0 { hash.update(&arg.to_ascii_lowercase()) } else { hash.update(arg) }
-    }
-    let mut records = Keyspace::new(txn, areas.retries, now);
-    let mut entry = records.entry(&once.client)?;
-    match records.text(&entry)?.map(decode::<pb::Retry>).transpose()? {
-        None if records.stats()?.keys >= MAX_RETRY_RECORDS_PER_SHARD => {
-            return refuse(
-                "ERR too many ONCE client ids were used on this shard in the last hour; reuse them",
-            );
-        }
-        Some(last) if once.number < last.number => {
-            return refuse(format!(
-                "ERR ONCE request {} came after request {}, and was not run",
-                once.number, last.number
-            ));
-        }
-        Some(last) if once.number == last.number && last.fingerprint != hash.digest() => {
-            return refuse(format!(
-                "ERR ONCE request {} was already used for a different command",
-                once.number
-            ));
-        }
-        Some(pb::Retry { number, resp2, resp3, .. }) if once.number == number => {
-            return Ok(Reply::Encoded(Box::new([
-                resp2.clone(),
-                if resp3.is_empty() { resp2 } else { resp3 },
-            ])));
-        }
-        _ => {}
-    }
-
-    let mut space = Keyspace::new(txn, areas.keys, now);
-    let reply = answer(call(&mut space, args))?;
-    space.finish();
-    let [resp2, resp3] = [Protocol::Resp2, Protocol::Resp3].map(|protocol| {
-        let mut encoded = BytesMut::new();
-        reply.encode(protocol, &mut encoded);
-        encoded.freeze()
-    });
-    let resp3 = if resp3 == resp2 { Bytes::new() } else { resp3 };
-    let record = pb::Retry { number: once.number, fingerprint: hash.digest(), resp2, resp3 };
-    let mut records = Keyspace::new(txn, areas.retries, now);
-    records.set_text(&mut entry, record.encode_to_vec().into(), now + RETRY_KEEP_MS)?;
-    records.finish();
-    Ok(reply)
 }

@@ -1,11 +1,11 @@
-//! The part of the state that is kept in memory: which shards are here, and where the others are.
+//! The part of the state that is kept in memory: which shards are here, where the others are, and the scripts.
 
 use std::{io, sync::Arc};
 
 use prost::Message;
 use shardwright_host::blocking;
 use shardwright_placement::{Shard, keys::shard_of_slot};
-use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows};
+use shardwright_replica::{Row, Rows, Txn, View, decode, disk::MemoryRows};
 
 use crate::{
     data::{layout, read_stats},
@@ -18,6 +18,8 @@ pub(crate) struct State {
     /// Empty until the group is bound to a map.
     pub shards: Arc<Vec<pb::Shard>>,
     pub topology: Arc<pb::Topology>,
+    /// By digest.
+    pub scripts: imbl::OrdMap<String, pb::Script>,
 }
 
 /// The state and its rows as of one log index.
@@ -59,8 +61,16 @@ impl State {
                 key.last_chunk().and_then(|number| shards.get_mut(u32::from_be_bytes(*number) as usize));
             *slot.ok_or_else(|| io::Error::other("a stored shard is not in the map"))? = decode(value)?;
         }
+        let script = |row: io::Result<Row>| {
+            let (key, value) = row?;
+            Ok((
+                String::from_utf8_lossy(&key[layout::SCRIPTS.len()..]).into_owned(),
+                decode::<pb::Script>(value)?,
+            ))
+        };
         Ok(Self {
             meta,
+            scripts: rows.scan_prefix(layout::SCRIPTS).map(script).collect::<io::Result<_>>()?,
             shards: Arc::new(shards),
             topology: Arc::new(decode(rows.get(layout::TOPOLOGY)?.unwrap_or_default())?),
         })
@@ -68,6 +78,16 @@ impl State {
 
     pub fn map_id(&self) -> u64 {
         self.meta.binding.map_or(0, |binding| binding.map_id)
+    }
+
+    pub fn is_standalone(&self) -> bool {
+        self.meta.binding.is_some_and(|binding| binding.standalone)
+    }
+
+    /// The copy that `slot` lies in, and its epoch, if it is served here.
+    pub fn served_copy(&self, slot: u32) -> Option<(Areas, u64)> {
+        let (_, shard) = self.shard_of(slot as u16)?;
+        Some((shard.served()?, shard.serving))
     }
 
     /// The shard that `slot` lies in, once the group knows its map.
@@ -94,7 +114,7 @@ impl State {
 
     /// The group that the controller last named as a shard's holder, and the epoch of that grant.
     pub fn holder(&self, shard: Shard) -> Option<(&pb::Report, u64)> {
-        let pb::Topology { groups, holders, epochs } = &*self.topology;
+        let pb::Topology { groups, holders, epochs, .. } = &*self.topology;
         let place = (*holders.get(shard as usize)? as usize).checked_sub(1)?;
         Some((groups.get(place)?, *epochs.get(shard as usize)?))
     }

@@ -1,11 +1,16 @@
 //! Redis's wire format: requests in, and replies out in RESP2 or RESP3.
 
+pub mod double;
+mod flat;
 mod inline;
 mod parser;
 mod reply;
 
 pub use parser::{Frame, Parser, ProtocolError};
 pub use reply::{Protocol, Reply};
+
+/// The Redis version that clients should assume.
+pub const COMPATIBLE_VERSION: &str = "7.2.4";
 
 /// A whole number, spelt the one way that Redis accepts: no sign but `-`, no spaces and no leading zero.
 pub fn integer(text: &[u8]) -> Option<i64> {

@@ -1,38 +1,106 @@
-//! The limits that all of a node's Redis connections are under together, and the counts that are kept of them.
+//! A node's Redis connections: who they are, what they have done, and the limit on their memory.
 
 use std::{
-    sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use prometheus_client::metrics::counter::Counter;
-use tokio::time::Instant;
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    commands::table::{COMMANDS, Spec},
+    resp::Reply,
+};
 
 /// The memory that requests and unread replies may take, beyond [`FREE_BYTES`] for each connection.
 const BUFFER_BUDGET_BYTES: usize = 512 << 20;
 const FREE_BYTES: usize = 32 << 10;
 
 pub(crate) struct Clients {
-    pub commands: Counter,
-    connections: AtomicUsize,
+    by_id: Mutex<BTreeMap<u64, Arc<Client>>>,
     last_id: AtomicU64,
     buffered_bytes: AtomicUsize,
     started: Instant,
+    /// For each command of the table: its calls, and the microseconds that clients waited for them.
+    calls: Box<[[AtomicU64; 2]]>,
+}
+
+/// The two addresses of a connection.
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    pub client: String,
+    pub server: String,
+}
+
+/// One connection, as the others see it.
+pub(super) struct Client {
+    pub id: u64,
+    pub endpoints: Endpoints,
+    pub connected: Instant,
+    /// Cancelling it closes the connection, once the commands in flight are answered.
+    pub stop: CancellationToken,
+    pub details: Mutex<Details>,
+}
+
+#[derive(Default)]
+pub(super) struct Details {
+    pub name: String,
+    pub library: String,
+    pub library_version: String,
+    /// While it waits in a blocking command, this ends the wait with an error, or with none as a timeout would.
+    pub unblock: Option<oneshot::Sender<Option<Reply>>>,
+    pub activity: Activity,
+}
+
+/// What a connection says of itself whenever it has caught up with its client.
+#[derive(Default, Clone, Copy)]
+pub(super) struct Activity {
+    /// Since it connected.
+    pub last_active: Duration,
+    pub last_command: &'static str,
+    pub commands: u64,
+    pub database: u8,
+    pub is_resp3: bool,
+    /// Channels, patterns and shard channels.
+    pub subscriptions: [usize; 3],
+    pub queued: Option<usize>,
+    pub watched: usize,
+    pub input_bytes: usize,
+    pub output_bytes: usize,
 }
 
 impl Clients {
     pub fn new() -> Self {
         Self {
-            commands: Counter::default(),
-            connections: AtomicUsize::new(0),
+            by_id: Mutex::default(),
             last_id: AtomicU64::new(0),
             buffered_bytes: AtomicUsize::new(0),
             started: Instant::now(),
+            calls: COMMANDS.iter().map(|_| Default::default()).collect(),
         }
     }
 
     pub fn connections(&self) -> usize {
-        self.connections.load(Relaxed)
+        self.by_id.lock().len()
+    }
+
+    pub fn blocked(&self) -> usize {
+        self.all().iter().filter(|client| client.details.lock().unblock.is_some()).count()
+    }
+
+    /// How many there have ever been.
+    pub(super) fn total_connections(&self) -> u64 {
+        self.last_id.load(Relaxed)
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Client>> {
+        self.by_id.lock().values().cloned().collect()
     }
 
     /// How long clients have been served.
@@ -40,25 +108,41 @@ impl Clients {
         self.started.elapsed()
     }
 
-    pub(super) fn next_id(&self) -> u64 {
-        self.last_id.fetch_add(1, Relaxed) + 1
+    pub(super) fn count_call(&self, spec: &Spec, took: Duration) {
+        if let Some([calls, micros]) = COMMANDS.element_offset(spec).map(|place| &self.calls[place]) {
+            calls.fetch_add(1, Relaxed);
+            micros.fetch_add(took.as_micros() as u64, Relaxed);
+        }
+    }
+
+    /// Each command that has been called, how often, and the microseconds that this took.
+    pub(super) fn calls(&self) -> impl Iterator<Item = (&'static str, u64, u64)> {
+        let all = COMMANDS
+            .iter()
+            .zip(&self.calls)
+            .map(|(spec, [calls, micros])| (spec.name, calls.load(Relaxed), micros.load(Relaxed)));
+        all.filter(|(_, calls, _)| *calls > 0)
     }
 }
 
-/// One connection's part of the memory budget. The connection is counted for as long as this lives.
-pub(super) struct MemoryUse<'a> {
+/// A connection's place in the list, and its part of the memory budget.
+pub(super) struct Seat<'a> {
+    pub client: Arc<Client>,
     clients: &'a Clients,
     own_bytes: usize,
 }
 
-impl<'a> MemoryUse<'a> {
-    pub fn new(clients: &'a Clients) -> Self {
-        clients.connections.fetch_add(1, Relaxed);
-        Self { clients, own_bytes: 0 }
+impl<'a> Seat<'a> {
+    pub fn new(clients: &'a Clients, endpoints: Endpoints, stop: CancellationToken) -> Self {
+        let id = clients.last_id.fetch_add(1, Relaxed) + 1;
+        let client =
+            Arc::new(Client { id, endpoints, connected: Instant::now(), stop, details: Mutex::default() });
+        clients.by_id.lock().insert(id, client.clone());
+        Self { client, clients, own_bytes: 0 }
     }
 
     /// Records what the connection holds now, and tells whether that fits in the budget.
-    pub fn set(&mut self, bytes: usize) -> bool {
+    pub fn set_memory(&mut self, bytes: usize) -> bool {
         let new = bytes.saturating_sub(FREE_BYTES);
         let old = std::mem::replace(&mut self.own_bytes, new);
         if old == 0 && new == 0 {
@@ -70,9 +154,9 @@ impl<'a> MemoryUse<'a> {
     }
 }
 
-impl Drop for MemoryUse<'_> {
+impl Drop for Seat<'_> {
     fn drop(&mut self) {
-        self.set(0);
-        self.clients.connections.fetch_sub(1, Relaxed);
+        self.set_memory(0);
+        self.clients.by_id.lock().remove(&self.client.id);
     }
 }

@@ -4,21 +4,30 @@
 //! |---|---|
 //! | `connection` | one client's loop: parses commands, queues them, and writes replies in order |
 //! | `socket`, `session`, `transaction` | a connection's buffers, its settings, and its MULTI and WATCH state |
-//! | `routing` | decides whether a command runs here, is redirected, or waits |
-//! | `executor` | runs commands on keys: writes through the Raft log, and reads after a read barrier |
-//! | `group_commands`, `local`, `cluster`, `introspection` | the commands that name no key |
-//! | `clients` | the limits on all connections together |
+//! | `routing` | decides whether a command runs here, runs elsewhere, or waits |
+//! | `executor` | takes a connection's jobs to where they run |
+//! | `runner` | runs them here: writes through the Raft log, and reads after a read barrier |
+//! | `relay`, `forwarder` | runs them wherever the leader is, exactly once |
+//! | `waiters` | the blocked commands, and waking them in order |
+//! | `group_commands`, `keyless` | the commands that name no key |
+//! | `clients`, `slowlog` | what is known of all connections together |
 
 mod clients;
-mod cluster;
 mod connection;
 mod executor;
+mod forwarder;
 mod group_commands;
-mod introspection;
-mod local;
+mod keyless;
+mod relay;
 mod routing;
+mod runner;
 mod session;
+mod shared;
+mod slowlog;
 mod socket;
 mod transaction;
+mod waiters;
 
-pub(crate) use connection::{RedisServer, serve};
+pub(crate) use clients::Endpoints;
+pub(crate) use connection::serve;
+pub(crate) use shared::RedisServer;

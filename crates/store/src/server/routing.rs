@@ -1,4 +1,4 @@
-//! Decides whether a slot's commands run on this node, are redirected, or wait.
+//! Decides whether a slot's commands run on this node, run elsewhere, or wait.
 //!
 //! Stock clients do not agree on what to do with TRYAGAIN, so during an election or a hand-off a command waits here
 //! instead. During a hand-off, the old holder lets it wait until it knows a route at least as new as its own release.
@@ -13,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    job::Outcome,
     machine::State,
     node::{Standing, StoreNode},
     pb,
@@ -21,6 +22,8 @@ use crate::{
 
 /// Shorter than any stock client waits before it sends a command again.
 const MAX_WAIT: Duration = Duration::from_millis(1500);
+/// For clients that cannot be redirected, and have nowhere better to go.
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(30);
 /// A leader that is passing leadership on refuses writes with no change in its status, so a wait also polls.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -31,10 +34,41 @@ const NOT_SERVED: &str = "CLUSTERDOWN Hash slot not served";
 
 pub(super) enum Routing {
     Here,
-    /// The client gets this error, which is MOVED or CLUSTERDOWN.
+    Elsewhere(Peer),
+    /// The client gets this error.
     Refuse(Reply),
     /// Nobody is known to serve the slot yet. The client gets this error if that lasts too long.
     Wait(&'static str),
+}
+
+/// The leader that serves a slot, as far as this node knows.
+#[derive(Clone, PartialEq)]
+pub(super) struct Peer {
+    pub group: String,
+    pub node: pb::Node,
+}
+
+impl Peer {
+    pub fn redirect(&self, slot: u16) -> Reply {
+        Reply::Error(format!("MOVED {slot} {}", self.node.redis.replace(['[', ']'], "")))
+    }
+}
+
+impl Routing {
+    /// The error for a client of a cluster, if it should not wait.
+    pub fn refusal(self, slot: u16) -> Option<Reply> {
+        match self {
+            Self::Elsewhere(peer) => Some(peer.redirect(slot)),
+            Self::Refuse(error) => Some(error),
+            Self::Here | Self::Wait(_) => None,
+        }
+    }
+}
+
+pub(super) fn unknown_outcome(node: &StoreNode) -> Outcome {
+    node.counters.unknown_outcomes.inc();
+    Reply::error("UNKNOWN the write was not confirmed by a quorum, and may or may not have taken effect")
+        .into()
 }
 
 /// Routes the commands of one connection.
@@ -63,10 +97,8 @@ impl Router {
 }
 
 fn route(state: &State, own_group: &str, status: &Status, standing: &Standing, slot: u16) -> Routing {
-    let redirect_to = |node: Option<&pb::Node>| match node.filter(|node| !node.redis.is_empty()) {
-        Some(node) => {
-            Routing::Refuse(Reply::Error(format!("MOVED {slot} {}", node.redis.replace(['[', ']'], ""))))
-        }
+    let node_of = |group: &pb::Report, id| match group.node(id).filter(|node| !node.redis.is_empty()) {
+        Some(node) => Routing::Elsewhere(Peer { group: group.store_group.clone(), node: node.clone() }),
         None => Routing::Wait(NO_LEADER),
     };
     let Some((number, shard)) = state.shard_of(slot) else { return Routing::Wait(NOT_SERVED) };
@@ -77,7 +109,7 @@ fn route(state: &State, own_group: &str, status: &Status, standing: &Standing, s
             (Standing::RolledBack(_), Some((group, epoch)))
                 if group.store_group != own_group && epoch > shard.epoch =>
             {
-                redirect_to(group.node(group.leader))
+                node_of(group, group.leader)
             }
             (Standing::RolledBack(_), _) => Routing::Refuse(Reply::error(ROLLED_BACK)),
         };
@@ -85,22 +117,24 @@ fn route(state: &State, own_group: &str, status: &Status, standing: &Standing, s
     // A node that is cut off has routes of any age, and two such nodes could send a client to and fro for ever.
     let Some(leader) = status.leader else { return Routing::Wait(NO_LEADER) };
     if shard.serving != 0 {
-        return redirect_to(state.group(own_group).and_then(|group| group.node(leader)));
+        return state.group(own_group).map_or(Routing::Wait(NO_LEADER), |group| node_of(group, leader));
     }
     // A route below this epoch is from before a hand-off that this group is part of.
     let incoming = shard.staged.filter(|staged| staged.sealed).map_or(0, |staged| staged.epoch + 1);
     let lowest_epoch = shard.released.max(incoming);
     match state.holder(number) {
         Some((group, epoch)) if group.store_group != own_group && epoch >= lowest_epoch => {
-            redirect_to(group.node(group.leader))
+            node_of(group, group.leader)
         }
         _ => Routing::Wait(NOT_SERVED),
     }
 }
 
 /// The time that commands have spent waiting for a leader or for their shard.
-#[derive(Default)]
-pub(super) struct RouteWait(Option<Waiting>);
+pub(super) struct RouteWait {
+    limit: Duration,
+    waiting: Option<Waiting>,
+}
 
 struct Waiting {
     deadline: Instant,
@@ -109,11 +143,19 @@ struct Waiting {
 }
 
 impl RouteWait {
+    pub fn new(node: &StoreNode) -> Self {
+        if node.settings.standalone { Self::long() } else { Self { limit: MAX_WAIT, waiting: None } }
+    }
+
+    pub fn long() -> Self {
+        Self { limit: LONG_WAIT, waiting: None }
+    }
+
     /// Returns true when the routing may have changed, and false once the commands have waited long enough.
     pub async fn until_change(&mut self, node: &StoreNode) -> bool {
-        let Some(Waiting { deadline, routing, status }) = &mut self.0 else {
-            self.0 = Some(Waiting {
-                deadline: Instant::now() + MAX_WAIT,
+        let Some(Waiting { deadline, routing, status }) = &mut self.waiting else {
+            self.waiting = Some(Waiting {
+                deadline: Instant::now() + self.limit,
                 routing: node.published.routing.subscribe(),
                 status: node.replica.watch_status(),
             });

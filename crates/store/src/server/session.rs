@@ -1,31 +1,46 @@
 //! What a connection remembers between commands.
 
-use bytes::Bytes;
+use std::sync::Arc;
 
-use super::{routing::Router, transaction::Transaction};
-use crate::resp::Protocol;
+use super::{clients::Client, routing::Router, transaction::Transaction};
+use crate::{
+    node::StoreSettings,
+    pubsub::{Hub, Subscriber},
+    resp::Protocol,
+};
 
-pub(super) struct Session {
-    pub id: u64,
+pub(super) struct Session<'a> {
+    pub client: Arc<Client>,
     pub protocol: Protocol,
     pub authenticated: bool,
-    pub name: Option<Bytes>,
+    /// Only a standalone store has databases.
+    pub database: Option<u8>,
     pub transaction: Transaction,
     pub router: Router,
+    pub subscriber: Subscriber<'a>,
+    /// It has published since it last waited for other nodes to keep up.
+    pub has_published: bool,
     /// The connection closes once its replies are sent.
     pub quit: bool,
 }
 
-impl Session {
-    pub fn new(id: u64, authenticated: bool) -> Self {
+impl<'a> Session<'a> {
+    pub fn new(client: Arc<Client>, settings: &StoreSettings, hub: &'a Hub) -> Self {
         Self {
-            id,
             protocol: Protocol::Resp2,
-            authenticated,
-            name: None,
+            authenticated: settings.password.is_none(),
+            database: settings.standalone.then_some(0),
             transaction: Transaction::default(),
             router: Router::default(),
+            subscriber: Subscriber::new(hub, client.id),
+            has_published: false,
             quit: false,
+            client,
         }
+    }
+
+    /// In RESP2 a reply cannot be told from a message, so a subscriber may send only a few commands.
+    pub fn is_only_subscriber(&self) -> bool {
+        self.protocol == Protocol::Resp2 && self.subscriber.is_active()
     }
 }

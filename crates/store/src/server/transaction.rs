@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::executor::{Access, Job, common_slot};
 use crate::{
     commands::table::{self, Action, Local, Spec},
+    job::{Access, Job, common_slot},
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     pb::{self, transaction::Call},
     resp::{self, Reply},
@@ -26,10 +26,23 @@ pub(super) struct Transaction {
     watched_bytes: usize,
 }
 
-/// What a connection does about one command.
-pub(super) enum Step {
-    Run(Job),
-    Reply(Reply),
+/// A command of a transaction that names no key. The connection runs it once the others have been run.
+pub(super) struct LocalCall {
+    pub command: Local,
+    pub args: Vec<Bytes>,
+    /// Its place in the transaction, unless the job has the command too and gives its reply.
+    pub place: Option<usize>,
+}
+
+/// How a command that names keys is run on its own.
+pub(super) fn access_of(spec: &Spec, is_standalone: bool) -> Option<Access> {
+    Some(match (spec.action, spec.handler(is_standalone)) {
+        (Action::Eval(_), _) => Access::Script,
+        (_, None) => return None,
+        (_, Some((_, true))) => Access::Write,
+        (action, _) if spec.scans() || matches!(action, Action::Group(_)) => Access::Scan,
+        _ => Access::Read,
+    })
 }
 
 impl Transaction {
@@ -60,11 +73,11 @@ impl Transaction {
     }
 
     /// The job that reads the versions of `keys`, to be passed to [`Self::add_watches`].
-    pub fn watch(&self, keys: Vec<Bytes>) -> Result<Job, Reply> {
+    pub fn watch(&self, database: Option<u8>, keys: Vec<Bytes>) -> Result<Job, Reply> {
         if self.watched_bytes > MAX_COMMAND_BYTES {
             return Err(Reply::error("ERR the watched keys are past the limit of 64 MiB"));
         }
-        Ok(Job::new(common_slot(keys.iter())?.unwrap_or(0), keys, Access::Watch))
+        Ok(Job::new(common_slot(database, keys.iter())?.unwrap_or(0), keys, Access::Watch))
     }
 
     /// A key that is already watched keeps its first version.
@@ -77,16 +90,20 @@ impl Transaction {
         }
     }
 
+    /// How many commands are queued, if it is open, and how many keys are watched.
+    pub fn counts(&self) -> (Option<usize>, usize) {
+        (self.queued.as_ref().map(Vec::len), self.watched.len())
+    }
+
     pub fn unwatch(&mut self) {
         self.watched.clear();
         self.watched_bytes = 0;
     }
 
-    pub fn queue(&mut self, spec: &'static Spec, args: Vec<Bytes>) -> Result<(), Reply> {
-        if matches!(
-            spec.action,
-            Action::Group(_) | Action::Control(_) | Action::Local(Local::Hello | Local::Auth)
-        ) {
+    pub fn queue(&mut self, spec: &'static Spec, args: Vec<Bytes>, is_standalone: bool) -> Result<(), Reply> {
+        let is_local =
+            matches!(spec.action, Action::Local(local) if !matches!(local, Local::Hello | Local::Auth));
+        if !is_local && access_of(spec, is_standalone).is_none() {
             return Err(Reply::Error(format!(
                 "ERR Command '{}' not allowed inside a transaction",
                 spec.name
@@ -106,38 +123,42 @@ impl Transaction {
         if self.is_open() { Ok(std::mem::take(self)) } else { Err(Reply::error("ERR EXEC without MULTI")) }
     }
 
-    /// Turns the queued commands into one job. Those that name no key are answered now, by `run_local`.
-    pub fn exec(self, mut run_local: impl FnMut(Local, &[Bytes]) -> Reply) -> Result<Step, Reply> {
+    /// Turns the queued commands into one job, unless the connection runs them all itself.
+    pub fn exec(self, database: Option<u8>) -> Result<(Option<Job>, Vec<LocalCall>), Reply> {
         let queued = self.queued.unwrap_or_default();
         let keys = queued.iter().flat_map(|(spec, args)| spec.keys.of(args));
-        let slot = common_slot(keys.chain(self.watched.keys()))?;
+        let slot = common_slot(database, keys.chain(self.watched.keys().filter(|_| database.is_none())))?;
         if self.is_aborted {
             return Err(Reply::error("EXECABORT Transaction discarded because of previous errors."));
         }
-        let mut job = Job::new(slot.unwrap_or(0), Vec::new(), Access::Read);
-        let mut calls = Vec::new();
+        let (mut calls, mut local_calls, mut access) = (Vec::new(), Vec::new(), Access::Read);
         for (place, (spec, args)) in queued.into_iter().enumerate() {
-            if matches!(spec.action, Action::Write(_)) {
-                job.access = Access::Write;
+            let needed = access_of(spec, database.is_some());
+            if let Action::Local(command) = spec.action {
+                local_calls.push(LocalCall {
+                    command,
+                    args: args.clone(),
+                    place: needed.is_none().then_some(place),
+                });
             }
-            match spec.action {
-                Action::Local(local) => job.local_replies.push((place, run_local(local, &args))),
-                _ => calls.push(Call { args }),
+            if let Some(needed) = needed {
+                access = access.max(needed);
+                calls.push(Call { args });
             }
         }
-        if slot.is_none() {
-            return Ok(Step::Reply(Reply::Array(
-                job.local_replies.into_iter().map(|(_, reply)| reply).collect(),
-            )));
+        if calls.is_empty() && self.watched.is_empty() {
+            return Ok((None, local_calls));
         }
+        let mut job = Job::new(slot.unwrap_or(0), Vec::new(), access);
+        job.is_keyless = slot.is_none() && access == Access::Script;
         job.request.transaction =
             Some(pb::Transaction { calls, watches: self.watched.into_values().collect() });
-        Ok(Step::Run(job))
+        Ok((Some(job), local_calls))
     }
 }
 
 /// `ONCE client number COMMAND ARG…`
-pub(super) fn once(mut args: Vec<Bytes>) -> Result<Job, Reply> {
+pub(super) fn once(database: Option<u8>, mut args: Vec<Bytes>) -> Result<Job, Reply> {
     let inner = args.split_off(3);
     let number = resp::integer(&args[2]).and_then(|number| u64::try_from(number).ok());
     let number = number
@@ -148,11 +169,10 @@ pub(super) fn once(mut args: Vec<Bytes>) -> Result<Job, Reply> {
         )));
     }
     let spec = table::resolve(&inner).map_err(Reply::Error)?;
-    let (Action::Read(_) | Action::Write(_), Some(slot)) = (spec.action, common_slot(spec.keys.of(&inner))?)
-    else {
+    let Some(slot) = common_slot(database, spec.keys.of(&inner))?.filter(|_| spec.uses_keys()) else {
         return Err(Reply::error("ERR ONCE takes a command that reads or writes keys"));
     };
-    let mut job = Job::new(slot, inner, Access::Write);
-    job.request.once = Some(pb::Once { client: args.swap_remove(1), number });
+    let mut job = Job::new(slot, inner, access_of(spec, false).unwrap_or_default().max(Access::Write));
+    job.request.once = Some(pb::Once { client: args.swap_remove(1), number, internal: false });
     Ok(job)
 }

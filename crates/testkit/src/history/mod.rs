@@ -5,10 +5,12 @@ mod configs;
 mod keys;
 mod linearizable;
 mod load;
+mod queues;
 
 pub use configs::ConfigHistory;
 pub use keys::KeyHistory;
 pub use load::{changing, using_keys};
+pub use queues::QueueHistory;
 
 /// What starts the message of a failed check, as opposed to that of any other panic.
 pub const VIOLATION: &str = "violation of";

@@ -50,7 +50,7 @@ pub async fn steady(binary: &Path) -> Result<()> {
         "64 clients each add a key and delete the oldest, with {LIVE_KEYS} live; the leader, minute by minute"
     );
     let cluster = ours::store(binary, 1).await;
-    let leader = ours::store_leader(&cluster, "g0").await;
+    let leader = cluster.store_leader("g0").await;
     let (node, address) = &cluster.stores["g0"][leader];
     let directory = cluster.path(&format!("g0-{}", leader + 1));
     let terms = ours::terms(&cluster).await;

@@ -32,7 +32,7 @@ pub async fn after_a_kill(binary: &Path) -> Result<()> {
         theirs.time(async { while !put().await {} }).await;
         etcd.nodes[leader].restart();
 
-        let leader = ours::store_leader(&cluster, "g0").await;
+        let leader = cluster.store_leader("g0").await;
         let mut client = cluster.redis();
         cluster.store_node("g0", leader).kill();
         ensure!(own.time(client.run("SET key value")).await.is_ok());

@@ -1,6 +1,7 @@
 //! Benchmarks. Each compares cases within one run, on real processes with real disks.
 
 mod churn;
+mod collections;
 mod controller;
 mod elections;
 mod latencies;
@@ -22,6 +23,12 @@ use clap::ValueEnum;
 pub enum Bench {
     /// The store's SET and GET against etcd and Valkey
     Store,
+    /// Queues, sorted sets, streams, scripts and BullMQ against Valkey, and a follower against its leader
+    Queues,
+    /// Commands on a million elements against a thousand
+    Sizes,
+    /// Ten million jobs through one queue
+    LongQueue,
     /// The controller's Move and Query against etcd
     Controller,
     /// A change reaching 1,000 watchers, against etcd
@@ -64,6 +71,9 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
     for bench in if which.is_empty() { Bench::value_variants() } else { &which } {
         match bench {
             Bench::Store => versus::store(binary).await?,
+            Bench::Queues => collections::versus_valkey(binary).await?,
+            Bench::Sizes => collections::by_size(binary).await?,
+            Bench::LongQueue => collections::long_queue(binary).await?,
             Bench::Controller => versus::controller(binary).await?,
             Bench::Watchers => watchers::fan_out(binary).await?,
             Bench::Election => elections::after_a_kill(binary).await?,

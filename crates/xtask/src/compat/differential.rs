@@ -1,4 +1,4 @@
-//! Sends the same random commands to the store and to Valkey in cluster mode, and compares the replies.
+//! Sends the same random commands to the store and to Valkey, as a cluster and standalone, and compares the replies.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -6,24 +6,51 @@ use anyhow::{Result, ensure};
 use rand::{SeedableRng, rngs::SmallRng};
 use shardwright_testkit::{Cluster, Connection, Process, Value, dial_tcp, eventually, free_address};
 
-use super::generator;
+use super::{
+    agreement::{agree, changes_at_random},
+    dialogues,
+    generator::{self, Generator},
+};
 use crate::systems::valkey;
 
-pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()> {
-    let mut cluster = Cluster::start(binary, 1).await;
-    cluster.add_store("g", 1, "").await;
-    cluster.join_stores(&["g"]).await;
-    let (_valkey, valkey) = start_valkey(&cluster).await;
+/// They describe a node or end a connection, or Valkey does not have them. Other tests cover them.
+const NOT_COMPARED: [&str; 9] =
+    ["command", "config", "hello", "info", "once", "quit", "role", "slowlog", "waitaof"];
+/// The store documents that these cannot be part of a transaction. In a standalone store the last five can.
+const NOT_QUEUED: [&str; 9] =
+    ["auth", "client", "cluster", "script", "keys", "scan", "dbsize", "flushall", "flushdb"];
 
-    let mut differences = BTreeMap::new();
-    for protocol in [2, 3] {
-        let mut servers =
-            [dial_tcp()(cluster.redis_addresses().remove(0)).await?, dial_tcp()(valkey.clone()).await?];
-        for server in &mut servers {
-            server.run(&format!("HELLO {protocol}")).await;
+/// The first difference for each command.
+type Differences = BTreeMap<String, String>;
+
+pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()> {
+    let mut differences = Differences::new();
+    for is_standalone in [false, true] {
+        let mut cluster = Cluster::start(binary, 1).await;
+        cluster.add_store("g", 1, if is_standalone { "--standalone" } else { "" }).await;
+        cluster.join_stores(if is_standalone { &[] } else { &["g"] }).await;
+        let (_valkey, valkey) = start_valkey(&cluster, is_standalone).await;
+        let addresses = [cluster.redis_addresses().remove(0), valkey];
+        for protocol in [2, 3] {
+            let connect = async |server: usize| {
+                let mut connection = dial_tcp()(addresses[server].clone()).await?;
+                connection.run(&format!("HELLO {protocol}")).await;
+                anyhow::Ok(connection)
+            };
+            let mut servers = [connect(0).await?, connect(1).await?];
+            check_coverage(&mut servers[0]).await?;
+            let generator =
+                Generator::new(SmallRng::seed_from_u64(4 * seed + protocol + 2 * u64::from(is_standalone)));
+            compare(&mut servers, generator, commands / 4, is_standalone, &mut differences).await?;
+            let ours = dialogues::play([connect(0).await?, connect(0).await?]).await?;
+            let theirs = dialogues::play([connect(1).await?, connect(1).await?]).await?;
+            for ((command, ours), (_, theirs)) in
+                ours.into_iter().zip(theirs).filter(|(ours, theirs)| ours != theirs)
+            {
+                differences
+                    .insert(command.to_owned(), format!("{command}\n  ours   {ours:?}\n  Valkey {theirs:?}"));
+            }
         }
-        compare(&mut servers, SmallRng::seed_from_u64(seed + protocol), commands / 2, &mut differences)
-            .await?;
     }
     differences.values().for_each(|difference| println!("{difference}"));
     ensure!(differences.is_empty(), "{} commands differ with --seed {seed}", differences.len());
@@ -31,62 +58,98 @@ pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()>
     Ok(())
 }
 
-async fn start_valkey(cluster: &Cluster) -> (Process, String) {
+async fn check_coverage(store: &mut Connection) -> Result<()> {
+    let compared: Vec<_> = generator::shapes()
+        .chain(dialogues::commands())
+        .filter_map(|words| words.split(' ').next())
+        .chain(NOT_COMPARED)
+        .collect();
+    let known = store.run("COMMAND LIST").await;
+    let missing: Vec<_> = known
+        .items()
+        .iter()
+        .filter(|name| !compared.iter().any(|it| name.bytes() == Some(it.as_bytes())))
+        .collect();
+    ensure!(missing.is_empty(), "no shape or dialogue has {missing:?}");
+    Ok(())
+}
+
+async fn start_valkey(cluster: &Cluster, is_standalone: bool) -> (Process, String) {
     let address = free_address();
-    // The store's limit on a value, and a hash that keeps its order whatever is in it.
-    let flags = "--cluster-enabled yes --proto-max-bulk-len 16mb --hash-max-listpack-value 1mb";
-    let process = valkey::server(cluster, "valkey", &address, flags);
+    // The store's limit on a value, and collections that keep their order whatever is in them.
+    let flags = "--proto-max-bulk-len 16mb --hash-max-listpack-value 1mb --zset-max-listpack-value 1mb --stream-node-max-bytes 0 --cluster-enabled";
+    let process = valkey::server(
+        cluster,
+        "valkey",
+        &address,
+        &format!("{flags} {}", if is_standalone { "no" } else { "yes" }),
+    );
     let mut connection = eventually("Valkey listens", async || dial_tcp()(address.clone()).await.ok()).await;
     connection.run("CLUSTER ADDSLOTSRANGE 0 16383").await;
     eventually("Valkey serves", async || (connection.run("EXISTS k").await == ":0").then_some(())).await;
     (process, address)
 }
 
-/// Records the first difference for each command, and starts afresh after each.
+/// Starts afresh after each difference.
 async fn compare(
     servers: &mut [Connection; 2],
-    mut rng: SmallRng,
+    mut generator: Generator,
     count: u32,
-    differences: &mut BTreeMap<String, String>,
+    is_standalone: bool,
+    differences: &mut Differences,
 ) -> Result<()> {
     let mut queued = None::<Vec<String>>;
     let mut is_in_step = false;
     for _ in 0..count {
         if !is_in_step {
             for server in servers.iter_mut() {
-                for reset in [&["DISCARD"][..], &["UNWATCH"], &["FLUSHALL"], &["CLIENT", "SETNAME", ""]] {
+                for reset in [
+                    &["DISCARD"][..],
+                    &["UNWATCH"],
+                    &["FLUSHALL"],
+                    &["SELECT", "0"],
+                    &["CLIENT", "SETNAME", ""],
+                ] {
                     server.call(reset).await?;
                 }
             }
-            queued = None;
+            (queued, is_in_step) = (None, true);
         }
-        let args = generator::command(&mut rng);
-        let name = String::from_utf8_lossy(&args[0]).to_lowercase();
-        // The store documents that these cannot be part of a transaction.
-        if queued.is_some()
-            && ["keys", "scan", "dbsize", "flushall", "auth", "client", "cluster"].contains(&name.as_str())
-        {
+        let args = generator.command();
+        let mut name = String::from_utf8_lossy(&args[0]).to_lowercase();
+        if name == "xadd" && args.iter().any(|arg| arg == b"*") {
+            name += " *";
+        }
+        let cannot_queue =
+            NOT_QUEUED[..if is_standalone { 4 } else { 9 }].contains(&&*name) || name == "randomkey";
+        if queued.is_some() && (cannot_queue || changes_at_random(&name)) {
             continue;
         }
-        let ours = servers[0].call(&args).await?;
-        let theirs = servers[1].call(&args).await?;
-        is_in_step = match (name.as_str(), &queued) {
-            ("exec", Some(names))
-                if !theirs.items().is_empty() && ours.items().len() == theirs.items().len() =>
-            {
-                names
-                    .iter()
-                    .zip(ours.items().iter().zip(theirs.items()))
-                    .all(|(name, (ours, theirs))| agree(name, ours, theirs))
-            }
-            _ => agree(&name, &ours, &theirs),
-        };
-        if !is_in_step {
+        let [ours, theirs] = [servers[0].call(&args).await?, servers[1].call(&args).await?];
+        let mut compared = vec![(&name, &ours, &theirs)];
+        if let Some(names) = queued.as_ref().filter(|names| name == "exec" && !names.is_empty())
+            && [&ours, &theirs].iter().all(|reply| reply.items().len() == names.len())
+        {
+            compared = names
+                .iter()
+                .zip(ours.items())
+                .zip(theirs.items())
+                .map(|((name, ours), theirs)| (name, ours, theirs))
+                .collect();
+        }
+        if let Some((differing, ours, theirs)) =
+            compared.into_iter().find(|(name, ours, theirs)| !agree(name, ours, theirs))
+        {
             let shown: Vec<_> =
-                args.iter().map(|arg| Value::Blob(b' ', arg[..arg.len().min(30)].to_vec())).collect();
-            differences
-                .entry(name.clone())
-                .or_insert(format!("{shown:?} {queued:?}\n  ours   {ours:?}\n  Valkey {theirs:?}"));
+                args.iter().map(|arg| Value::Blob(b' ', arg[..arg.len().min(120)].to_vec())).collect();
+            let difference = format!(
+                "{shown:?} {queued:?}, standalone: {is_standalone}\n  ours   {ours:?}\n  Valkey {theirs:?}"
+            );
+            differences.entry(format!("{differing} {:.12}", format!("{theirs:?}"))).or_insert(difference);
+            is_in_step = false;
+        }
+        for server in servers.iter_mut().filter(|_| changes_at_random(&name) && args.len() > 1) {
+            server.call(&[b"DEL", &args[1][..]]).await?;
         }
         match name.as_str() {
             _ if theirs == "+QUEUED" => queued.get_or_insert_default().push(name),
@@ -97,33 +160,4 @@ async fn compare(
         }
     }
     Ok(())
-}
-
-/// Equal, but for the order of keys and for the time that passed between the two calls.
-fn agree(command: &str, ours: &Value, theirs: &Value) -> bool {
-    let sorted = |keys: &Value| {
-        let mut keys = keys.items().to_vec();
-        keys.sort();
-        keys
-    };
-    match (command, ours, theirs) {
-        ("keys", Value::Items(..), Value::Items(..)) => sorted(ours) == sorted(theirs),
-        ("scan", Value::Items(_, ours), Value::Items(_, theirs)) => {
-            ours[0] == theirs[0] && sorted(&ours[1]) == sorted(&theirs[1])
-        }
-        (
-            "ttl" | "pttl" | "expiretime" | "pexpiretime",
-            Value::Line(b':', ours),
-            Value::Line(b':', theirs),
-        ) => {
-            let slack = if command.starts_with('p') { 5000 } else { 5 };
-            ours == theirs
-                || ours
-                    .parse::<u64>()
-                    .ok()
-                    .zip(theirs.parse().ok())
-                    .is_some_and(|(a, b)| a.abs_diff(b) <= slack)
-        }
-        _ => ours == theirs,
-    }
 }

@@ -4,93 +4,12 @@
 
 use rand::{RngExt, rngs::SmallRng, seq::IndexedRandom};
 
-/// A capital letter stands for a random argument of that kind. After `|` come options, of which some are added.
-const SHAPES: &[&str] = &[
-    "get K",
-    "set K V",
-    "set K V",
-    "set K I",
-    "set K F",
-    "set K V | nx,xx,get,keepttl,ex T,px T,exat A,pxat A,ifeq V",
-    "append K V",
-    "setnx K V",
-    "setex K T V",
-    "psetex K T V",
-    "getset K V",
-    "getdel K",
-    "getex K | persist,ex T,px T,exat A,pxat A,nx",
-    "mget K K K",
-    "mset K V K V",
-    "msetnx K V K V",
-    "strlen K",
-    "getrange K I I",
-    "setrange K O V",
-    "delifeq K V",
-    "getbit K O",
-    "getbit K I",
-    "setbit K O 1",
-    "setbit K O I",
-    "incr K",
-    "decr K",
-    "incrby K I",
-    "decrby K I",
-    "incrbyfloat K F",
-    "del K K",
-    "unlink K",
-    "exists K K",
-    "type K",
-    "rename K K",
-    "renamenx K K",
-    "keys G",
-    "dbsize",
-    "scan 0 count 1000 | match G,type hash,type string,type what,count 0,novalues",
-    "expire K T",
-    "pexpire K T",
-    "expireat K A | nx,xx",
-    "pexpireat K A | nx,xx",
-    "pexpireat K A | gt,lt,nx,xx,soon",
-    "ttl K",
-    "pttl K",
-    "expiretime K",
-    "pexpiretime K",
-    "persist K",
-    "hset K H V",
-    "hset K H I H F",
-    "hmset K H V",
-    "hsetnx K H V",
-    "hget K H",
-    "hmget K H H",
-    "hdel K H H",
-    "hgetall K",
-    "hkeys K",
-    "hvals K",
-    "hlen K",
-    "hexists K H",
-    "hstrlen K H",
-    "hincrby K H I",
-    "hincrbyfloat K H F",
-    "hscan K 0 | match G,count 500,count I,novalues,type hash",
-    "hscan K x",
-    "multi",
-    "exec",
-    "exec",
-    "exec",
-    "discard",
-    "watch K",
-    "unwatch",
-    "ping",
-    "ping V",
-    "echo V",
-    "select I",
-    "cluster keyslot V",
-    "client setname H",
-    "client getname",
-    "client setinfo lib-name V",
-    "nosuch V",
-    "mget K other",
-    "auth V",
-    "readwrite",
-];
+use super::{scripts::SCRIPTS, shapes::SHAPES};
+
+/// They empty everything, so they are rare.
+const FLUSHES: [&str; 2] = ["flushall | sync,async,now", "flushdb"];
+/// The kinds of key that are meant for one type. Now and then any key takes their place.
+const TYPED_KEYS: [&str; 4] = ["L", "S", "Z", "X"];
 
 fn choices(kind: &str) -> Option<&'static [&'static str]> {
     Some(match kind {
@@ -136,32 +55,106 @@ fn choices(kind: &str) -> Option<&'static [&'static str]> {
             &["4102444800000", "4102444801000", "4202444800000", "1", "0", "-1", "x", "9223372036854775807"]
         }
         "G" => &["*", "{t}?", "*[a-c]", "*[^a]", "?", "f*", "\\{t}*", "[", "*a*b"],
+        "L" => &["{t}l1", "{t}l2"],
+        "S" => &["{t}s1", "{t}s2", "{t}s3"],
+        "Z" => &["{t}z1", "{t}z2", "{t}z3"],
+        "X" => &["{t}x1", "{t}x2"],
+        // A range of members has a meaning only if they all have one score.
+        "LEX" => &["{t}lex"],
+        "M" => &["a", "b", "c", "d", "ab", "", "a\x01", "1", "2.5"],
+        "N" => &["0", "1", "1", "2", "3", "5", "-1", "-2"],
+        "C" => &["0", "1", "-1", "1.5", "0.1", "1e17", "3e-7", "inf", "-inf", "nan", "x"],
+        "B" => &["-inf", "+inf", "0", "(0", "1", "(1", "2.5", "(5", "(", "x"],
+        "W" => &["-", "+", "[a", "(a", "[ab", "(c", "[", "a"],
+        "P" => &["0.001", "0.001", "0.001", "-1", "x"],
+        "D" => &[
+            "0",
+            "0-1",
+            "1",
+            "2",
+            "3-0",
+            "4",
+            "5-1",
+            "6",
+            "7-*",
+            "9",
+            "x",
+            "18446744073709551615-18446744073709551615",
+        ],
+        "R" => &["-", "+", "-", "+", "2", "(2-0", "5", "(7", "(-", "x"],
+        "FROM" => &["$", "0", "0", "2", "5-0", "+", ">"],
+        "U" => &["g1", "g1", "g2"],
+        "Y" => &["c1", "c2"],
+        "SIDE" => &["left", "right", "LEFT", "RIGHT", "up"],
+        "END" => &["min", "max", "MIN", "left"],
+        "WHERE" => &["before", "after", "BEFORE", "at"],
+        "FLAG" => &["nx", "xx", "gt", "lt", "ch", "incr"],
+        "BIT" => &["0", "1", "0", "1", "2"],
+        "OP" => &["and", "or", "xor", "not", "nor"],
+        "TYPE" => &["u1", "u8", "i5", "i16", "u63", "i64", "u64", "x"],
+        "AT" => &["0", "3", "#1", "#2", "100", "-1"],
+        "SHA" => {
+            &["930269f31393d0be681588b6ab08dccee7d6bb67", "930269F31393D0BE681588B6AB08DCCEE7D6BB67", "abc"]
+        }
+        "LUA" => SCRIPTS,
         _ => return None,
     })
 }
 
-pub fn command(rng: &mut SmallRng) -> Vec<Vec<u8>> {
-    let shape = if rng.random_ratio(1, 2000) {
-        "flushall | sync,async,now"
-    } else {
-        SHAPES[rng.random_range(0..SHAPES.len())]
-    };
-    let (fixed, options) = shape.split_once(" | ").unwrap_or((shape, ""));
-    let options: Vec<_> = options.split(',').filter(|option| !option.is_empty()).collect();
-    let added: Vec<_> = (0..rng.random_range(0..4)).filter_map(|_| options.choose(rng).copied()).collect();
-    let words = [fixed].into_iter().chain(added).flat_map(|part| part.split(' '));
-    let mut args: Vec<_> = words
-        .map(|word| match choices(word).and_then(|choices| choices.choose(rng).copied()) {
+pub fn shapes() -> impl Iterator<Item = &'static str> {
+    SHAPES.iter().copied().chain(FLUSHES)
+}
+
+pub struct Generator {
+    rng: SmallRng,
+    /// Stream ids mostly rise, and start again from the low ones that other commands name.
+    last_id: u32,
+}
+
+impl Generator {
+    pub fn new(rng: SmallRng) -> Self {
+        Self { rng, last_id: 0 }
+    }
+
+    pub fn command(&mut self) -> Vec<Vec<u8>> {
+        let rng = &mut self.rng;
+        let shapes = if rng.random_ratio(1, 1000) { &FLUSHES } else { SHAPES };
+        let shape = shapes[rng.random_range(0..shapes.len())];
+        let (fixed, options) = shape.split_once(" | ").unwrap_or((shape, ""));
+        let options: Vec<_> = options.split(',').filter(|option| !option.is_empty()).collect();
+        let added: Vec<_> =
+            (0..rng.random_range(0..4)).filter_map(|_| options.choose(rng).copied()).collect();
+        let mut args: Vec<_> = [fixed]
+            .into_iter()
+            .chain(added)
+            .flat_map(|part| part.split(' '))
+            .map(|word| self.argument(word))
+            .collect();
+        match self.rng.random_range(0..40) {
+            // Without its last argument, a blocking command could take a key for a timeout of zero.
+            0 if args.len() > 1 && !shape.contains(" P") => drop(args.pop()),
+            1 => args.push(b"{t}extra".into()),
+            _ => {}
+        }
+        args
+    }
+
+    fn argument(&mut self, mut word: &str) -> Vec<u8> {
+        let rng = &mut self.rng;
+        if TYPED_KEYS.contains(&word) && rng.random_ratio(1, 12) {
+            word = "K";
+        }
+        match choices(word).and_then(|choices| choices.choose(rng).copied()) {
             Some("LONG") => (0..rng.random_range(4000..20_000)).map(|n| b'a' + (n % 23) as u8).collect(),
             Some(chosen) => chosen.into(),
-            None if rng.random() => word.to_ascii_uppercase().into(),
+            None if word == "NEXT" => {
+                self.last_id = self.last_id % 40 + 1;
+                format!("{}-{}", self.last_id.div_ceil(2), if rng.random() { "*" } else { "0" }).into()
+            }
+            None if rng.random() && word.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') => {
+                word.to_ascii_uppercase().into()
+            }
             None => word.into(),
-        })
-        .collect();
-    match rng.random_range(0..40) {
-        0 if args.len() > 1 => drop(args.pop()),
-        1 => args.push(b"{t}extra".into()),
-        _ => {}
+        }
     }
-    args
 }

@@ -1,8 +1,16 @@
-//! The store against Valkey, and under stock clients.
+//! The store against Valkey, and under stock clients, libraries and tools.
 
+mod agreement;
 mod clients;
+mod copy;
+mod dialogues;
 mod differential;
 mod generator;
+mod libraries;
+mod scripts;
+mod shapes;
 
 pub use clients::clients;
+pub use copy::copy;
 pub use differential::differential;
+pub use libraries::{libraries, script};

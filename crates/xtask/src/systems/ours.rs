@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use shardwright_client::{Client, Group, Map, Mode, NewMap};
-use shardwright_testkit::{Cluster, dial_tcp, eventually};
+use shardwright_testkit::{Cluster, eventually};
 
 use super::{
     driver::{Driver, Work},
@@ -22,24 +22,18 @@ pub async fn store(binary: &Path, groups: usize) -> Cluster {
     cluster
 }
 
-/// The place of a store group's leader among its nodes.
-pub async fn store_leader(cluster: &Cluster, group: &str) -> usize {
-    eventually("a store group has a leader", async || {
-        for (place, (_, address)) in cluster.stores[group].iter().enumerate() {
-            let info = dial_tcp()(address.clone()).await.ok()?.run("INFO replication").await;
-            if String::from_utf8_lossy(info.bytes()?).contains("role:master") {
-                return Some(place);
-            }
-        }
-        None
-    })
-    .await
+/// A controller of one node, and a standalone store of three, named `g0`.
+pub async fn standalone(binary: &Path, flags: &str) -> Cluster {
+    let mut cluster = Cluster::start(binary, 1).await;
+    cluster.add_store("g0", 3, &format!("--standalone {flags}")).await;
+    cluster.join_stores(&[]).await;
+    cluster
 }
 
 pub async fn primaries(cluster: &Cluster) -> Result<Primaries> {
     let mut addresses = Vec::new();
     for (group, nodes) in &cluster.stores {
-        addresses.push(nodes[store_leader(cluster, group).await].1.clone());
+        addresses.push(nodes[cluster.store_leader(group).await].1.clone());
     }
     let holders = cluster.client.map("kv").status().await?.holders;
     let places =

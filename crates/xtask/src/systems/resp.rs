@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use shardwright_client::shard_of_key;
-use shardwright_testkit::{Connection, dial_tcp};
+use shardwright_testkit::{Connection, Value, dial_tcp};
 
 use super::driver::{Driver, VALUE_BYTES, Work, key};
 
@@ -21,6 +21,8 @@ pub struct RespDriver {
     primaries: Primaries,
     connections: Vec<Connection>,
     work: Work,
+    /// How many commands it sends at a time.
+    pub pipeline: u32,
 }
 
 impl Primaries {
@@ -29,7 +31,7 @@ impl Primaries {
         for address in &self.addresses {
             connections.push(dial_tcp()(address.clone()).await?);
         }
-        Ok(RespDriver { primaries: self.clone(), connections, work })
+        Ok(RespDriver { primaries: self.clone(), connections, work, pipeline: 1 })
     }
 
     /// Writes the first `keys` keys.
@@ -47,27 +49,54 @@ impl Primaries {
     }
 }
 
+/// Sends a pipeline, and gives its replies. With `must_wait`, a WAITAOF for one replica follows it in the same write.
+pub async fn durably<A: AsRef<[u8]>>(
+    connection: &mut Connection,
+    commands: &[impl AsRef<[A]>],
+    must_wait: bool,
+) -> Result<Vec<Value>> {
+    let wait: Vec<&[u8]> = vec![b"WAITAOF", b"1", b"1", b"0"];
+    let commands = commands
+        .iter()
+        .map(|args| args.as_ref().iter().map(AsRef::as_ref).collect())
+        .chain(must_wait.then_some(wait));
+    let commands: Vec<Vec<&[u8]>> = commands.collect();
+    connection.send(&commands).await?;
+    let mut replies = Vec::with_capacity(commands.len());
+    for _ in &commands {
+        replies.push(connection.receive().await?);
+    }
+    if let Some(synced) = replies.pop_if(|_| must_wait) {
+        ensure!(
+            synced.items().iter().filter(|it| it.integer() >= Some(1)).count() == 2,
+            "WAITAOF gave {synced:?}"
+        );
+    }
+    Ok(replies)
+}
+
 impl Driver for RespDriver {
+    /// A pipeline is about the keys from `number` down, so it needs a store of one group.
     async fn request(&mut self, number: u32, value: &[u8]) -> Result<()> {
-        let key = key(number);
+        let keys: Vec<_> = (0..self.pipeline).map(|back| key(number.abs_diff(back))).collect();
         let Primaries { places, must_wait, .. } = &self.primaries;
         let connection =
-            &mut self.connections[places[shard_of_key(key.as_bytes(), places.len() as u32) as usize]];
+            &mut self.connections[places[shard_of_key(keys[0].as_bytes(), places.len() as u32) as usize]];
         if self.work == Work::Read {
-            let reply = connection.call(&["GET", &key]).await?;
-            ensure!(reply.bytes().map(<[u8]>::len) == Some(VALUE_BYTES), "GET gave {reply:?}");
-            return Ok(());
-        }
-        let commands: [&[&[u8]]; 2] = [&[b"SET", key.as_bytes(), value], &[b"WAITAOF", b"1", b"1", b"0"]];
-        connection.send(&commands[..1 + usize::from(*must_wait)]).await?;
-        let reply = connection.receive().await?;
-        ensure!(reply.is_ok(), "SET gave {reply:?}");
-        if *must_wait {
-            let synced = connection.receive().await?;
+            let replies =
+                durably(connection, &keys.iter().map(|key| ["GET", key]).collect::<Vec<_>>(), false).await?;
             ensure!(
-                synced.items().iter().filter(|it| it.integer() >= Some(1)).count() == 2,
-                "WAITAOF gave {synced:?}"
+                replies.iter().all(|it| it.bytes().map(<[u8]>::len) == Some(VALUE_BYTES)),
+                "GET gave {replies:?}"
             );
+        } else {
+            let replies = durably(
+                connection,
+                &keys.iter().map(|key| [b"SET", key.as_bytes(), value]).collect::<Vec<_>>(),
+                *must_wait,
+            )
+            .await?;
+            ensure!(replies.iter().all(Value::is_ok), "SET gave {replies:?}");
         }
         Ok(())
     }

@@ -8,12 +8,13 @@ use bytes::Bytes;
 use shardwright_placement::keys::{slot_of_key, slots_of_shard};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::introspection::{Answered, unknown_subcommand};
+use super::Answered;
 use crate::{
-    commands::args::{word, wrong_arity},
+    commands::args::{unknown_subcommand, word, wrong_arity},
     node::StoreNode,
     pb::{Node, Report},
     resp::Reply,
+    server::RedisServer,
 };
 
 struct ClusterGroup {
@@ -31,9 +32,15 @@ struct ClusterNode {
     up: bool,
 }
 
-pub(super) fn run(node: &StoreNode, args: &[Bytes]) -> Answered {
+pub(super) fn run(server: &RedisServer, args: &[Bytes]) -> Answered {
+    let node = &*server.node;
     match (word(&args[0]).as_str(), &args[1..]) {
         ("keyslot", [key]) => Ok(Reply::Integer(slot_of_key(key).into())),
+        (other, _) if other != "keyslot" && node.settings.standalone => {
+            Err("ERR This instance has cluster support disabled".to_owned())
+        }
+        ("countkeysinslot", [slot]) => Ok(server.group_commands.keys_in_slot(slot, None)),
+        ("getkeysinslot", [slot, most]) => Ok(server.group_commands.keys_in_slot(slot, Some(most))),
         ("myid", []) => Ok(own_id(node).into()),
         ("slots", []) => Ok(slots(&groups(node))),
         ("shards", []) => Ok(Reply::Array(groups(node).iter().map(shard).collect())),
@@ -41,9 +48,11 @@ pub(super) fn run(node: &StoreNode, args: &[Bytes]) -> Answered {
             Ok(Reply::Text(groups(node).iter().map(|group| nodes(group, &own_id(node))).collect()))
         }
         ("info", []) => Ok(info(node, &groups(node))),
-        (known @ ("keyslot" | "myid" | "slots" | "shards" | "nodes" | "info"), _) => {
-            Err(wrong_arity(&format!("cluster|{known}")))
-        }
+        (
+            known @ ("keyslot" | "myid" | "slots" | "shards" | "nodes" | "info" | "countkeysinslot"
+            | "getkeysinslot"),
+            _,
+        ) => Err(wrong_arity(&format!("cluster|{known}"))),
         _ => Err(unknown_subcommand("CLUSTER", &args[0])),
     }
 }

@@ -1,0 +1,143 @@
+//! A standalone store, as seen through a node that survives.
+
+use std::{cell::Cell, time::Duration};
+
+use futures::{future::join_all, join};
+use shardwright_client::{Batch, Group};
+use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
+use shardwright_testkit::{eventually, history::QueueHistory};
+
+use crate::{sleep_ms, waiting};
+
+async fn standalone(world: &World) -> Cluster {
+    let cluster =
+        Cluster::start_on(world, 1, Hardware { standalone: true, log_bytes: 4 << 10, ..Hardware::default() })
+            .await;
+    cluster.found("a", 3).await;
+    let has_joined =
+        async || cluster.client.map("kv").status().await.ok().filter(|it| it.settled && it.map.version == 1);
+    eventually("the group has joined its own map", has_joined).await;
+    cluster
+}
+
+/// Takes the leader away in some way, and brings it back. Node a1 is never restarted.
+async fn depose_leader(world: &World, cluster: &Cluster) {
+    let leader = cluster.leader("a").await;
+    match world.pick(0..3) {
+        0 if leader != "a1" => {
+            cluster.crash(&leader);
+            sleep_ms(world.pick(100..2000)).await;
+            cluster.restart(&leader).await;
+        }
+        1 => {
+            cluster.machine(&leader).process.pause();
+            sleep_ms(world.pick(500..3000)).await;
+            cluster.machine(&leader).process.resume();
+        }
+        _ => {
+            world.separate(&leader, "*");
+            sleep_ms(world.pick(500..3000)).await;
+            world.heal();
+        }
+    }
+    sleep_ms(world.pick(100..600)).await;
+}
+
+#[test]
+fn each_write_is_applied_once_and_no_error_is_seen_across_ten_changes_of_leader() {
+    for seed in 0..2 {
+        simulate(seed, async |world| {
+            let cluster = standalone(&world).await;
+            world.set_faults(Faults {
+                loss: 0.01 * (seed % 2) as f64,
+                duplication: 0.02,
+                delay: Duration::from_millis(3),
+            });
+            let (is_over, queues) = (Cell::new(false), QueueHistory::new("queue-"));
+            let counters = join_all((0..3).map(async |client| {
+                let (mut connection, key, mut count) =
+                    (cluster.connect("a1").unwrap(), format!("n{client}"), 0);
+                let script = ["EVAL", "return redis.call('incr', KEYS[1])", "1", &key];
+                while !is_over.get() {
+                    connection
+                        .send(&[&["INCR", &key][..], &["GET", &key], &["INCR", &key], &script])
+                        .await
+                        .unwrap();
+                    for expected in [
+                        format!(":{}", count + 1),
+                        format!("${}", count + 1),
+                        format!(":{}", count + 2),
+                        format!(":{}", count + 3),
+                    ] {
+                        assert_eq!(connection.receive().await.unwrap(), &*expected);
+                    }
+                    count += 3;
+                    sleep_ms(world.pick(0..40)).await;
+                }
+                assert!(count > 30 && connection.run(&format!("GET {key}")).await == &*format!("${count}"));
+            }));
+            let faults = async {
+                for _ in 0..10 {
+                    depose_leader(&world, &cluster).await;
+                }
+                is_over.set(true);
+                queues.stop();
+            };
+            join!(counters, faults, queues.run(|| cluster.redis(), seed, Duration::from_millis(200)));
+            queues.check(&mut cluster.redis()).await;
+            cluster.assert_replicas_agree("a").await;
+        });
+    }
+}
+
+#[test]
+fn blocked_commands_and_subscriptions_carry_on_through_elections_and_a_move_to_other_hosts() {
+    simulate(5, async |world| {
+        let cluster = standalone(&world).await;
+        let mut subscriber = waiting(&cluster, "a1", "SUBSCRIBE news").await;
+        subscriber.receive().await.unwrap();
+        for writer in ["a2", "b1"] {
+            let mut consumer = waiting(&cluster, "a1", "BLPOP jobs 0").await;
+            if writer == "a2" {
+                depose_leader(&world, &cluster).await;
+            } else {
+                cluster.found("b", 1).await;
+                cluster
+                    .client
+                    .map("kv")
+                    .apply(Batch::new().join("b", Group::default()).leave("a"))
+                    .await
+                    .unwrap();
+                cluster.client.map("kv").settled().await.unwrap();
+            }
+            let script = "redis.call('rpush', 'jobs', 'job') redis.call('publish', 'news', 'hello') return redis.call('incr', 'runs')";
+            assert!(
+                cluster
+                    .connect(writer)
+                    .unwrap()
+                    .call(&["EVAL", script, "0"])
+                    .await
+                    .unwrap()
+                    .integer()
+                    .is_some()
+            );
+            assert_eq!(consumer.receive().await.unwrap(), "*[$jobs, $job]");
+            assert_eq!(subscriber.receive().await.unwrap(), "*[$message, $news, $hello]");
+        }
+        assert_eq!(cluster.connect("a1").unwrap().run("GET runs").await, "$2");
+    });
+}
+
+#[test]
+fn a_write_that_finds_no_leader_for_long_is_refused_or_called_unknown() {
+    simulate(6, async |world| {
+        let cluster = standalone(&world).await;
+        let leader = cluster.leader("a").await;
+        let mut connection = cluster.connect(&leader).unwrap();
+        world.separate(&leader, "*");
+        assert!(connection.run("INCR n").await.error().unwrap().starts_with("UNKNOWN"));
+        assert!(connection.run("INCR m").await.error().unwrap().starts_with("CLUSTERDOWN"));
+        world.heal();
+        assert_eq!(connection.run("GET m").await, "$-1");
+    });
+}

@@ -1,0 +1,76 @@
+//! LCS: the longest common subsequence of two strings.
+
+use bytes::Bytes;
+
+use super::args::{SYNTAX, integer, word};
+use crate::{
+    data::{Keyspace, Result, refuse},
+    limits::MAX_VALUE_BYTES,
+    resp::Reply,
+};
+
+pub fn lcs(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let entries = [space.entry(&args[1])?, space.entry(&args[2])?];
+    if entries.iter().any(|entry| entry.text_len().is_err()) {
+        return refuse("ERR The specified keys must contain string values");
+    }
+    let (mut wants_length, mut wants_places, mut with_lengths, mut shortest) = (false, false, false, 0);
+    let mut options = args[3..].iter();
+    while let Some(option) = options.next() {
+        match word(option).as_str() {
+            "len" => wants_length = true,
+            "idx" => wants_places = true,
+            "withmatchlen" => with_lengths = true,
+            "minmatchlen" => shortest = integer(options.next().ok_or(SYNTAX)?)?.max(0) as usize,
+            _ => return refuse(SYNTAX),
+        }
+    }
+    if wants_length && wants_places {
+        return refuse("ERR If you want both the length and indexes, please just use IDX.");
+    }
+    let (a, b) = (space.text(&entries[0])?.unwrap_or_default(), space.text(&entries[1])?.unwrap_or_default());
+    if (a.len() + 1) * (b.len() + 1) * size_of::<u32>() > MAX_VALUE_BYTES {
+        return refuse("ERR Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len");
+    }
+    let pairs = common_places(&a, &b);
+    if wants_length {
+        return Ok(pairs.len().into());
+    }
+    if !wants_places {
+        return Ok(Bytes::from_iter(pairs.iter().rev().map(|&(in_a, _)| a[in_a])).into());
+    }
+    let runs = pairs.chunk_by(|later, earlier| (earlier.0 + 1, earlier.1 + 1) == *later);
+    let matches = runs.filter(|run| run.len() >= shortest).map(|run| {
+        let (last, first) = (run[0], run[run.len() - 1]);
+        let ranges = [Reply::array([first.0, last.0]), Reply::array([first.1, last.1])];
+        Reply::array(ranges.into_iter().chain(with_lengths.then(|| run.len().into())))
+    });
+    Ok(Reply::map([("matches", Reply::array(matches)), ("len", pairs.len().into())]))
+}
+
+/// Where each byte of the subsequence is in both strings, from the last to the first.
+fn common_places(a: &[u8], b: &[u8]) -> Vec<(usize, usize)> {
+    let width = b.len() + 1;
+    // The length for the first i bytes of `a` and the first j of `b` is at i × width + j.
+    let mut lengths = vec![0_u32; (a.len() + 1) * width];
+    for (i, j) in (1..=a.len()).flat_map(|i| (1..width).map(move |j| (i, j))) {
+        let at = i * width + j;
+        lengths[at] = if a[i - 1] == b[j - 1] {
+            lengths[at - width - 1] + 1
+        } else {
+            lengths[at - width].max(lengths[at - 1])
+        };
+    }
+    let (mut i, mut j, mut pairs) = (a.len(), b.len(), Vec::new());
+    while i > 0 && j > 0 {
+        if a[i - 1] == b[j - 1] {
+            (i, j) = (i - 1, j - 1);
+            pairs.push((i, j));
+        } else if lengths[(i - 1) * width + j] > lengths[i * width + j - 1] {
+            i -= 1;
+        } else {
+            j -= 1;
+        }
+    }
+    pairs
+}

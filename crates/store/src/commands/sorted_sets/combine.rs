@@ -1,0 +1,141 @@
+//! Unions, intersections and differences. An input may be a plain set, whose members score 1.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use super::{
+    listed,
+    ranges::{sort, store},
+};
+use crate::{
+    commands::{
+        args::{SYNTAX, at_least, integer, word},
+        sets::{DIFFERENCE, INTERSECTION, UNION, contains},
+    },
+    data::{Keyspace, Result, Scored, refuse},
+    pb::Tree,
+    resp::{Reply, double},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Output {
+    Members,
+    Stored,
+    Count,
+}
+
+struct Input {
+    tree: Tree,
+    is_sorted: bool,
+    weight: f64,
+}
+
+struct Query {
+    inputs: Vec<Input>,
+    aggregate: fn(f64, f64) -> f64,
+    with_scores: bool,
+    limit: u64,
+}
+
+fn or_zero(score: f64) -> f64 {
+    if score.is_nan() { 0.0 } else { score }
+}
+
+impl Query {
+    fn parse(space: &mut Keyspace<'_>, args: &[Bytes], operation: u8, output: Output) -> Result<Self> {
+        let rest = &args[1 + usize::from(output == Output::Stored)..];
+        let count = integer(&rest[0])?;
+        if count < 1 {
+            return refuse(format!("ERR at least 1 input key is needed for '{}' command", word(&args[0])));
+        }
+        let (keys, mut options) = rest[1..].split_at_checked(count as usize).ok_or(SYNTAX)?;
+        let input = |key| {
+            let entry = space.entry(key)?;
+            let (tree, is_sorted) =
+                entry.set().map(|it| (it, false)).or_else(|_| entry.sorted_set().map(|it| (it, true)))?;
+            Ok(Input { tree, is_sorted, weight: 1.0 })
+        };
+        let inputs = keys.iter().map(input).collect::<Result<_>>()?;
+        let mut query = Self { inputs, aggregate: |a, b| or_zero(a + b), with_scores: false, limit: 0 };
+        let weighs = operation != DIFFERENCE && output != Output::Count;
+        while let [option, rest @ ..] = options {
+            options = rest;
+            match (word(option).as_str(), rest) {
+                ("weights", _) if weighs && rest.len() >= keys.len() => {
+                    for (input, weight) in query.inputs.iter_mut().zip(rest) {
+                        input.weight = double::parse(weight).ok_or("ERR weight value is not a float")?;
+                    }
+                    options = &rest[keys.len()..];
+                }
+                ("aggregate", [how, rest @ ..]) if weighs => {
+                    query.aggregate = match word(how).as_str() {
+                        "sum" => |a, b| or_zero(a + b),
+                        "min" => f64::min,
+                        "max" => f64::max,
+                        _ => return refuse(SYNTAX),
+                    };
+                    options = rest;
+                }
+                ("withscores", _) if output == Output::Members => query.with_scores = true,
+                ("limit", [limit, rest @ ..]) if output == Output::Count => {
+                    (query.limit, options) = (at_least(limit, 0, "ERR LIMIT can't be negative")?, rest);
+                }
+                _ => return refuse(SYNTAX),
+            }
+        }
+        if operation != DIFFERENCE {
+            query.inputs.sort_by_key(|input| input.tree.len);
+        }
+        Ok(query)
+    }
+
+    /// An intersection reads only its smallest input whole.
+    fn run(&self, space: &mut Keyspace<'_>, operation: u8) -> Result<Vec<Scored>> {
+        const STEP: u64 = 1024;
+        let (sources, others) = self.inputs.split_at(if operation == UNION { self.inputs.len() } else { 1 });
+        let mut result = BTreeMap::new();
+        'sources: for source in sources {
+            for start in (0..source.tree.len).step_by(STEP as usize) {
+                'members: for (member, score) in space.scored(&source.tree, start..start + STEP, false)? {
+                    let mut score = or_zero(source.weight * if source.is_sorted { score } else { 1.0 });
+                    for other in others {
+                        let theirs = match other.is_sorted {
+                            true => space.score(&other.tree, &member)?,
+                            false => contains(space, &other.tree, &member)?.then_some(1.0),
+                        };
+                        match (theirs, operation == INTERSECTION) {
+                            (Some(theirs), true) => score = (self.aggregate)(score, theirs * other.weight),
+                            (None, false) => {}
+                            _ => continue 'members,
+                        }
+                    }
+                    result
+                        .entry(member)
+                        .and_modify(|old| *old = (self.aggregate)(*old, score))
+                        .or_insert(score);
+                    if result.len() as u64 == self.limit {
+                        break 'sources;
+                    }
+                }
+            }
+        }
+        Ok(result.into_iter().collect())
+    }
+}
+
+pub fn combined<const OPERATION: u8>(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let query = Query::parse(space, args, OPERATION, Output::Members)?;
+    let mut members = query.run(space, OPERATION)?;
+    sort(&mut members);
+    Ok(listed(members, query.with_scores))
+}
+
+pub fn store_combined<const OPERATION: u8>(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let members = Query::parse(space, args, OPERATION, Output::Stored)?.run(space, OPERATION)?;
+    store(space, &args[1], members)
+}
+
+pub fn zintercard(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    Ok(Query::parse(space, args, INTERSECTION, Output::Count)?.run(space, INTERSECTION)?.len().into())
+}

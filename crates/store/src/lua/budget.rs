@@ -1,0 +1,78 @@
+//! The limits on one run of a script.
+//!
+//! Lua's hook charges for instructions, and each function written here charges for its own work. Once the budget is
+//! spent it stays spent, and every charge fails, so a script cannot catch the error and go on.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use mlua::{Error, Lua, Result};
+
+/// The most memory that a script's values may take, and the most that it may encode or return at once.
+pub(super) const MEMORY_BYTES: usize = 128 << 20;
+
+#[derive(Clone)]
+pub(crate) struct Limits {
+    /// A step is about one Lua instruction.
+    pub steps: u64,
+    pub deadline: Option<Instant>,
+    /// The script is stopped when this number changes.
+    pub kills: Arc<AtomicU64>,
+}
+
+/// Why a script was not run to its end.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Stop {
+    Time,
+    Memory,
+    Killed,
+    /// One of its commands could not be run.
+    Interrupted,
+}
+
+/// Each interpreter has one, as its application data.
+pub(super) struct Budget {
+    limits: Limits,
+    kills_at_start: u64,
+    pub stopped: Option<Stop>,
+}
+
+impl Budget {
+    pub fn new(limits: Limits) -> Self {
+        Self { kills_at_start: limits.kills.load(Relaxed), limits, stopped: None }
+    }
+}
+
+pub(super) fn charge(lua: &Lua, steps: u64) -> Result<()> {
+    let Some(mut budget) = lua.app_data_mut::<Budget>() else { return Ok(()) };
+    budget.limits.steps = budget.limits.steps.saturating_sub(steps);
+    let Limits { steps, deadline, kills } = &budget.limits;
+    if kills.load(Relaxed) != budget.kills_at_start {
+        budget.stopped.get_or_insert(Stop::Killed);
+    } else if *steps == 0 || deadline.is_some_and(|deadline| Instant::now() > deadline) {
+        budget.stopped.get_or_insert(Stop::Time);
+    }
+    if budget.stopped.is_some() { Err(stopped()) } else { Ok(()) }
+}
+
+/// Ends the script. The caller raises the error that this gives.
+pub(super) fn stop(lua: &Lua, reason: Stop) -> Error {
+    if let Some(mut budget) = lua.app_data_mut::<Budget>() {
+        budget.stopped.get_or_insert(reason);
+    }
+    stopped()
+}
+
+/// For a buffer outside Lua's own memory, which a small table can make very large by naming one value many times.
+pub(super) fn check_size(lua: &Lua, bytes: usize) -> Result<()> {
+    if bytes > MEMORY_BYTES { Err(stop(lua, Stop::Memory)) } else { charge(lua, 4) }
+}
+
+fn stopped() -> Error {
+    Error::runtime("the script was stopped")
+}

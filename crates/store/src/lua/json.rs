@@ -1,0 +1,258 @@
+//! `cjson`. Its `null` is a light userdata, and an empty table is an object.
+
+use std::{fmt, io::Write};
+
+use mlua::{Lua, LuaString, MultiValue, Result, Table, Value};
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+
+use super::{budget, errors::failure, interpreter, sandbox::define};
+
+/// An array with gaps is refused if it is longer than this, and more than half of it is gaps.
+const SPARSE_ARRAY_LEN: i64 = 10;
+const MAX_DEPTH: usize = 1000;
+/// What decoding a value counts for in the budget.
+const STEPS_PER_VALUE: u64 = 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    encode_max_depth: usize,
+    decode_max_depth: usize,
+    encodes_invalid_numbers: bool,
+    /// Whether an array that is too sparse is encoded as an object.
+    converts_sparse_arrays: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            encode_max_depth: MAX_DEPTH,
+            decode_max_depth: MAX_DEPTH,
+            encodes_invalid_numbers: false,
+            converts_sparse_arrays: false,
+        }
+    }
+}
+
+fn settings(lua: &Lua) -> Settings {
+    lua.app_data_ref::<interpreter::Settings>().map(|settings| settings.json).unwrap_or_default()
+}
+
+fn configure<T>(lua: &Lua, new: Option<T>, field: impl Fn(&mut Settings) -> &mut T) -> Result<T>
+where
+    T: Copy,
+{
+    if let (Some(new), Some(mut settings)) = (new, lua.app_data_mut::<interpreter::Settings>()) {
+        *field(&mut settings.json) = new;
+    }
+    Ok(*field(&mut settings(lua)))
+}
+
+pub(super) fn library(lua: &Lua) -> Result<Table> {
+    let library = lua.create_table_from([("null", Value::NULL)])?;
+    define(lua, &library, "encode", |lua, mut args: MultiValue| {
+        let value = args
+            .pop_front()
+            .filter(|_| args.is_empty())
+            .ok_or_else(|| failure(lua, "bad argument #1 to 'encode' (expected 1 argument)"))?;
+        let mut encoder = Encoder { lua, settings: settings(lua), out: Vec::new() };
+        encoder.value(value, 0)?;
+        lua.create_string(encoder.out)
+    })?;
+    define(lua, &library, "decode", |lua, text: LuaString| {
+        let text = text.as_bytes();
+        let mut failed = None;
+        let mut json = serde_json::Deserializer::from_slice(&text);
+        let decoded = Decoder { lua, depth_left: settings(lua).decode_max_depth, failed: &mut failed }
+            .deserialize(&mut json);
+        decoded.and_then(|value| json.end().map(|()| value)).map_err(|error| {
+            failed.unwrap_or_else(|| failure(lua, format_args!("Expected valid JSON: {error}")))
+        })
+    })?;
+    let limited = |depth: Option<usize>| depth.map(|depth| depth.min(MAX_DEPTH));
+    define(lua, &library, "encode_max_depth", move |lua, depth| {
+        configure(lua, limited(depth), |it| &mut it.encode_max_depth)
+    })?;
+    define(lua, &library, "decode_max_depth", move |lua, depth| {
+        configure(lua, limited(depth), |it| &mut it.decode_max_depth)
+    })?;
+    define(lua, &library, "encode_invalid_numbers", |lua, flag| {
+        configure(lua, flag, |it| &mut it.encodes_invalid_numbers)
+    })?;
+    define(lua, &library, "encode_sparse_array", |lua, flag| {
+        configure(lua, flag, |it| &mut it.converts_sparse_arrays)
+    })?;
+    define(lua, &library, "encode_keep_buffer", |_, ()| Ok(false))?;
+    Ok(library)
+}
+
+struct Encoder<'a> {
+    lua: &'a Lua,
+    settings: Settings,
+    out: Vec<u8>,
+}
+
+impl Encoder<'_> {
+    fn refuse<T>(&self, what: impl fmt::Display) -> Result<T> {
+        Err(failure(self.lua, format_args!("Cannot serialise{what}")))
+    }
+
+    fn value(&mut self, value: Value, depth: usize) -> Result<()> {
+        match value {
+            Value::Nil | Value::LightUserData(_) => self.out.extend(b"null"),
+            Value::Boolean(flag) => write!(self.out, "{flag}")?,
+            Value::Number(number) if !number.is_finite() && !self.settings.encodes_invalid_numbers => {
+                return self.refuse(" number: must not be NaN or Inf");
+            }
+            Value::Integer(_) | Value::Number(_) => {
+                self.out.extend(self.lua.unpack::<LuaString>(value)?.as_bytes().iter())
+            }
+            Value::String(text) => self.string(&text.as_bytes())?,
+            Value::Table(_) if depth >= self.settings.encode_max_depth => {
+                return self.refuse(format_args!(", excessive nesting ({})", depth + 1));
+            }
+            Value::Table(table) => self.table(&table, depth + 1)?,
+            other => return self.refuse(format_args!(" {}: type not supported", other.type_name())),
+        }
+        budget::check_size(self.lua, self.out.len())
+    }
+
+    /// Bytes that are not ASCII go through as they are, whether or not they are UTF-8.
+    fn string(&mut self, text: &[u8]) -> Result<()> {
+        self.out.push(b'"');
+        for piece in text.chunks(4096) {
+            for &byte in piece {
+                match byte {
+                    b'"' | b'\\' | b'/' => self.out.extend([b'\\', byte]),
+                    8..=10 | 12 | 13 => self.out.extend([b'\\', b"btn fr"[usize::from(byte) - 8]]),
+                    ..32 | 127 => write!(self.out, "\\u{byte:04x}")?,
+                    _ => self.out.push(byte),
+                }
+            }
+            budget::check_size(self.lua, self.out.len())?;
+        }
+        self.out.push(b'"');
+        Ok(())
+    }
+
+    /// Zero if the table is to be an object.
+    fn array_len(&self, table: &Table) -> Result<i64> {
+        let (mut highest, mut count) = (0, 0);
+        for entry in table.pairs::<Value, Value>() {
+            let (Value::Integer(index @ 1..), _) = entry? else { return Ok(0) };
+            (highest, count) = (highest.max(index), count + 1);
+        }
+        match highest > SPARSE_ARRAY_LEN.max(2 * count) {
+            true if self.settings.converts_sparse_arrays => Ok(0),
+            true => self.refuse(" table: excessively sparse array"),
+            false => Ok(highest),
+        }
+    }
+
+    fn table(&mut self, table: &Table, depth: usize) -> Result<()> {
+        let len = self.array_len(table)?;
+        let [open, close] = if len > 0 { *b"[]" } else { *b"{}" };
+        self.out.push(open);
+        for index in 1..=len {
+            self.value(table.raw_get(index)?, depth)?;
+            self.out.push(b',');
+        }
+        for entry in table.pairs::<Value, Value>().take_while(|_| len == 0) {
+            let (key, value) = entry?;
+            let kind = key.type_name();
+            let Some(key) = self.lua.coerce_string(key)? else {
+                return self.refuse(format_args!(" {kind}: table key must be a number or string"));
+            };
+            self.string(&key.as_bytes())?;
+            self.out.push(b':');
+            self.value(value, depth)?;
+            self.out.push(b',');
+        }
+        self.out.pop_if(|last| *last == b',');
+        self.out.push(close);
+        Ok(())
+    }
+}
+
+/// Builds Lua's values as the JSON is read, so that they count toward the limit on memory.
+struct Decoder<'a> {
+    lua: &'a Lua,
+    depth_left: usize,
+    /// Lua's own error, which serde cannot carry.
+    failed: &'a mut Option<mlua::Error>,
+}
+
+impl Decoder<'_> {
+    fn check<T, E: de::Error>(&mut self, result: Result<T>) -> std::result::Result<T, E> {
+        result.map_err(|error| E::custom(self.failed.insert(error)))
+    }
+
+    fn within(&mut self) -> Decoder<'_> {
+        Decoder { lua: self.lua, depth_left: self.depth_left - 1, failed: self.failed }
+    }
+
+    fn new_table<E: de::Error>(&mut self) -> std::result::Result<Table, E> {
+        self.check(if self.depth_left == 0 {
+            Err(failure(self.lua, "Found too many nested data structures"))
+        } else {
+            self.lua.create_table()
+        })
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Decoder<'_> {
+    type Value = Value;
+
+    fn deserialize<D: de::Deserializer<'de>>(mut self, json: D) -> std::result::Result<Value, D::Error> {
+        self.check(budget::charge(self.lua, STEPS_PER_VALUE))?;
+        json.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Decoder<'_> {
+    type Value = Value;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> std::result::Result<Value, E> {
+        Ok(Value::NULL)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> std::result::Result<Value, E> {
+        Ok(Value::Boolean(flag))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> std::result::Result<Value, E> {
+        Ok(Value::Number(number as f64))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> std::result::Result<Value, E> {
+        Ok(Value::Number(number as f64))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> std::result::Result<Value, E> {
+        Ok(Value::Number(number))
+    }
+
+    fn visit_str<E: de::Error>(mut self, text: &str) -> std::result::Result<Value, E> {
+        self.check(self.lua.create_string(text)).map(Value::String)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> std::result::Result<Value, A::Error> {
+        let table = self.new_table()?;
+        while let Some(item) = items.next_element_seed(self.within())? {
+            self.check(table.raw_push(item))?;
+        }
+        Ok(Value::Table(table))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> std::result::Result<Value, A::Error> {
+        let table = self.new_table()?;
+        while let Some(key) = entries.next_key_seed(self.within())? {
+            let value = entries.next_value_seed(self.within())?;
+            self.check(table.raw_set(key, value))?;
+        }
+        Ok(Value::Table(table))
+    }
+}

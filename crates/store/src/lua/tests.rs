@@ -1,0 +1,104 @@
+//! The sandbox and the budget. What the libraries give is compared with Valkey by `xtask differential`.
+
+use super::*;
+use crate::resp::Reply;
+
+fn run_in(interpreters: &Interpreters, source: &str) -> Result<Reply, Stop> {
+    let limits = Limits { steps: 300_000, deadline: None, kills: Default::default() };
+    let invocation =
+        Invocation { digest: source, source: source.as_bytes(), keys: &[], args: &[], seed: 1, limits };
+    interpreters.run(invocation, &mut |args| Some(args.len().into()))
+}
+
+fn run(source: &str) -> Result<Reply, Stop> {
+    run_in(&Interpreters::default(), source)
+}
+
+#[test]
+fn no_script_outlasts_its_budget() {
+    for source in [
+        "while true do end",
+        "while true do pcall(function() while true do end end) end",
+        "while true do xpcall(function() while true do end end, function() while true do end end) end",
+        "while true do xpcall(error, function() while true do end end) end",
+        "while true do coroutine.resume(coroutine.create(function() while true do end end)) end",
+        "coroutine.wrap(function() while true do end end)()",
+        "pcall(string.find, string.rep('a', 100), string.rep('a*', 20) .. 'b') return 1",
+        "return (string.rep('a', 100)):match(string.rep('.-', 20) .. 'b')",
+        "return string.gsub(string.rep('(', 5000), '%b()', '')",
+        "for _ in string.gmatch(string.rep('a', 100), string.rep('a*', 20) .. 'b') do end",
+        "local t = {} for i = 1, 2e4 do t[i] = -i end table.sort(t)",
+        "while true do redis.pcall('ping') end",
+        "local t = {} for i = 1, 40 do t = {t, t} end return t",
+        "local t = {} for i = 1, 40 do t = {t, t} end return cjson.encode(t)",
+        "load(function() return ' ' end)",
+    ] {
+        assert_eq!(run(source), Err(Stop::Time), "{source}");
+    }
+}
+
+#[test]
+fn no_script_catches_running_out_of_memory() {
+    for source in [
+        "return string.rep('x', 2^30)",
+        "pcall(string.rep, 'x', 2^30) return 1",
+        "pcall(function() local s = 'x' while true do s = s .. s end end) return 1",
+        "xpcall(function() local s = 'x' while true do s = s .. s end end, type) return 1",
+        "local s = string.rep('x', 2^24) return {s, s, s, s, s, s, s, s, s, s}",
+        "local s = string.rep('x', 2^24) return #cmsgpack.pack(s, s, s, s, s, s, s, s, s, s)",
+    ] {
+        assert_eq!(run(source), Err(Stop::Memory), "{source}");
+    }
+}
+
+#[test]
+fn no_script_reaches_outside_or_changes_what_the_next_one_sees() {
+    let interpreters = Interpreters::default();
+    let missing = [
+        "io",
+        "os.exit()",
+        "dofile",
+        "loadfile",
+        "require",
+        "package",
+        "debug",
+        "print",
+        "newproxy",
+        "getfenv",
+        "setfenv",
+    ];
+    let changes = [
+        "x = 1",
+        "_G.x = 1",
+        "rawset(_G, 'x', 1)",
+        "table.insert(_G, 1)",
+        "setmetatable(_G, nil)",
+        "getmetatable(_G).__index.x = 1",
+        "string.len = nil",
+        "getmetatable('').__index.len = nil",
+        "getmetatable('').__index = nil",
+        "redis.call = nil",
+        "loadstring('x = 1')()",
+        "coroutine.wrap(function() x = 1 end)()",
+        "assert(loadstring('\\27LuaQ'))",
+        "table.insert({}, -2^31, 1)",
+    ];
+    for source in missing.map(|name| format!("return {name}")).iter().map(String::as_str).chain(changes) {
+        assert!(matches!(run_in(&interpreters, source), Ok(Reply::Error(_))), "{source}");
+    }
+    run_in(&interpreters, "redis.setresp(3) cjson.encode_max_depth(1)").unwrap();
+    let seen = run_in(
+        &interpreters,
+        "return {('ab'):len(), redis.call('a'), true, cjson.encode({{1}}), (pcall(function() return x end))}",
+    );
+    assert_eq!(
+        seen,
+        Ok(Reply::Array(vec![2u64.into(), 1u64.into(), 1u64.into(), "[[1]]".into(), Reply::Null]))
+    );
+}
+
+#[test]
+fn a_command_takes_as_many_arguments_as_libraries_give_it() {
+    let source = "local t = {} for i = 1, 7500 do t[i] = 'a' .. i end return {redis.call(unpack(t)), select(2, pcall(redis.call, unpack(t)))}";
+    assert_eq!(run(source), Ok(Reply::array([7500u64, 7500])));
+}

@@ -1,0 +1,72 @@
+//! The scripts that EVALSHA can call. They belong to the group, and not to a shard.
+
+use prost::Message;
+use shardwright_replica::Txn;
+
+use super::state::State;
+use crate::{
+    data::layout,
+    pb::{Script, ScriptChange},
+};
+
+/// Of the scripts that came only with EVAL, the oldest are forgotten beyond these.
+const KEPT_EVALS: Quota = Quota { scripts: 500, bytes: 16 << 20 };
+/// SCRIPT LOAD is refused beyond these.
+const MAX_LOADED: Quota = Quota { scripts: 10_000, bytes: 64 << 20 };
+const TOO_MANY: &str = "the limit is 10,000 loaded scripts, of 64 MiB in all; remove them with SCRIPT FLUSH";
+
+struct Quota {
+    scripts: usize,
+    bytes: usize,
+}
+
+impl Quota {
+    fn covers<'a>(&self, scripts: impl Iterator<Item = &'a Script>) -> bool {
+        let (count, bytes) =
+            scripts.fold((0, 0), |(count, bytes), script| (count + 1, bytes + script.source.len()));
+        count <= self.scripts && bytes <= self.bytes
+    }
+}
+
+pub(crate) fn digest_of(source: &[u8]) -> String {
+    sha1_smol::Sha1::from(source).hexdigest()
+}
+
+fn row(digest: &str) -> Vec<u8> {
+    [layout::SCRIPTS, digest.as_bytes()].concat()
+}
+
+impl State {
+    pub(super) fn change_scripts(&mut self, txn: &mut Txn, change: ScriptChange) -> Result<(), &'static str> {
+        if change.flush {
+            std::mem::take(&mut self.scripts).keys().for_each(|digest| txn.delete(row(digest)));
+        }
+        for Script { source, turn } in change.scripts {
+            let (digest, is_loaded) = (digest_of(&source), turn == 0);
+            if self.scripts.get(&digest).is_some_and(|known| known.turn == 0 || !is_loaded) {
+                continue;
+            }
+            let turn = if is_loaded {
+                0
+            } else {
+                self.scripts.values().map(|script| script.turn).max().unwrap_or(0) + 1
+            };
+            // A slice would keep its whole log entry in memory.
+            let script = Script { source: source.to_vec().into(), turn };
+            if is_loaded
+                && !MAX_LOADED.covers(self.scripts.values().filter(|it| it.turn == 0).chain([&script]))
+            {
+                return Err(TOO_MANY);
+            }
+            txn.put(row(&digest), script.encode_to_vec());
+            self.scripts.insert(digest, script);
+            while !KEPT_EVALS.covers(self.scripts.values().filter(|it| it.turn > 0)) {
+                let oldest = self.scripts.iter().filter(|(_, it)| it.turn > 0).min_by_key(|(_, it)| it.turn);
+                let digest = oldest.map(|(digest, _)| digest.clone()).unwrap_or_default();
+                txn.delete(row(&digest));
+                self.scripts.remove(&digest);
+            }
+        }
+        Ok(())
+    }
+}

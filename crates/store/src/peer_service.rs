@@ -1,0 +1,66 @@
+//! Answers the store's own calls from other nodes.
+
+use std::{io, sync::Arc};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use prost::Message;
+use shardwright_host::PeerService;
+use shardwright_replica::{Level, decode};
+
+use crate::{
+    pb::{self, peer_reply::Answer, peer_request::Call},
+    peers::PROTOCOL,
+    scripts,
+    server::RedisServer,
+};
+
+pub(crate) struct Peers(pub Arc<RedisServer>);
+
+#[async_trait]
+impl PeerService for Peers {
+    async fn answer(&self, request: Bytes) -> io::Result<Bytes> {
+        if request.first() != Some(&PROTOCOL) {
+            return self.0.node.replica.peer_service().answer(request).await;
+        }
+        let answer = self
+            .dispatch(decode(request.slice(1..))?)
+            .await
+            .unwrap_or_else(|why| Answer::Refused(why.to_owned()));
+        Ok(pb::PeerReply { answer: Some(answer) }.encode_to_vec().into())
+    }
+}
+
+impl Peers {
+    async fn dispatch(&self, request: pb::PeerRequest) -> Result<Answer, &'static str> {
+        let RedisServer { node, hub, executor, .. } = &*self.0;
+        let ours = node.published.latest().state.map_id();
+        let theirs = request.map_id;
+        if Level::new(request.format) > node.replica.max_level() {
+            return Err("it runs an older release; upgrade it");
+        }
+        if request.group != *node.settings.group || (ours != theirs && ours != 0 && theirs != 0) {
+            return Err("it is a node of another group or map");
+        }
+        if request.standalone != node.settings.standalone {
+            return Err("only one of the two nodes was started with --standalone");
+        }
+        match request.call.ok_or("it does not know this request; upgrade it")? {
+            Call::Describe(_) => {
+                let report = node.report.borrow().as_ref().map(pb::Report::addresses);
+                Ok(Answer::Description(pb::Description { node: Some(node.describe_self()), report }))
+            }
+            Call::Pull(pull) => {
+                let pulled = node.or_fail(node.published.outbox.pull(pull, || node.published.latest()).await);
+                pulled.ok_or("its storage has failed")?.map(Answer::Chunk)
+            }
+            Call::Publish(publications) => {
+                hub.receive(publications);
+                Ok(Answer::Done(true))
+            }
+            Call::Scripts(query) => Ok(Answer::Scripts(scripts::missing_from(node, &query))),
+            Call::ChangeScripts(change) => scripts::change_here(node, change).await.map(Answer::Done),
+            Call::Forward(forwarded) => Ok(Answer::Outcomes(executor.run_forwarded(forwarded).await)),
+        }
+    }
+}

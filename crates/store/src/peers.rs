@@ -1,0 +1,47 @@
+//! The store's own calls to other nodes.
+
+use std::{io, time::Duration};
+
+use prost::Message;
+use shardwright_replica::{Level, decode};
+use tokio::time::timeout;
+
+use crate::{
+    node::StoreNode,
+    pb::{self, peer_reply::Answer, peer_request::Call},
+};
+
+pub(crate) const PROTOCOL: u8 = b'S';
+const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// The outer error is the network's, and the inner one a refusal.
+pub(crate) async fn call_peer(
+    node: &StoreNode,
+    group: &str,
+    address: &str,
+    call: Call,
+    limit: Duration,
+) -> io::Result<Result<Answer, String>> {
+    let map_id = node.published.latest().state.map_id();
+    let mut request = vec![PROTOCOL];
+    pb::PeerRequest {
+        format: Level::ONE.number(),
+        map_id,
+        group: group.to_owned(),
+        standalone: node.settings.standalone,
+        call: Some(call),
+    }
+    .encode(&mut request)?;
+    let reply: pb::PeerReply = decode(timeout(limit, node.host.call_peer(address, request.into())).await??)?;
+    Ok(match reply.answer {
+        Some(Answer::Refused(reason)) => Err(reason),
+        answer => answer.ok_or_else(|| "it gave no answer".to_owned()),
+    })
+}
+
+pub(crate) async fn describe(node: &StoreNode, group: &str, address: &str) -> Option<pb::Description> {
+    match call_peer(node, group, address, Call::Describe(true), DESCRIBE_TIMEOUT).await {
+        Ok(Ok(Answer::Description(description))) => Some(description),
+        _ => None,
+    }
+}

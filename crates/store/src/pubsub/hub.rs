@@ -1,0 +1,170 @@
+//! Who is subscribed to what on this node.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+
+use super::links::Links;
+use crate::{
+    commands::{glob, table::Topic},
+    node::StoreNode,
+    pb::{Publications, publications::Publication},
+    resp::Reply,
+};
+
+/// A subscriber that has this much unread is disconnected.
+pub(super) const MAX_UNREAD_BYTES: usize = 32 << 20;
+/// How many other processes' links are remembered, so that a batch which one of them sends twice is delivered once.
+const REMEMBERED_LINKS: usize = 4096;
+
+type Subscribers = BTreeMap<u64, Arc<Mailbox>>;
+
+pub(crate) struct Hub {
+    /// For each kind of topic, by name.
+    topics: RwLock<[BTreeMap<Bytes, Subscribers>; 3]>,
+    links: Links,
+    /// The highest batch number of each link that has reached this node, and those links, oldest first.
+    received: Mutex<(BTreeMap<u64, u64>, VecDeque<u64>)>,
+}
+
+/// The messages that a connection has not yet taken.
+#[derive(Default)]
+pub(super) struct Mailbox {
+    /// With their size. Once that is past the limit, it stays there.
+    pub messages: Mutex<(Vec<Reply>, usize)>,
+    pub signal: Notify,
+}
+
+impl Mailbox {
+    fn put(&self, message: &Reply) {
+        let (messages, bytes) = &mut *self.messages.lock();
+        *bytes += message.size();
+        if *bytes > MAX_UNREAD_BYTES {
+            *messages = Vec::new()
+        } else {
+            messages.push(message.clone())
+        }
+        self.signal.notify_one();
+    }
+}
+
+impl Hub {
+    pub fn new(node: Arc<StoreNode>) -> Self {
+        Self { topics: RwLock::default(), links: Links::new(node), received: Mutex::default() }
+    }
+
+    /// Gives the number of subscribers on this node that got it.
+    pub fn publish(&self, publication: Publication) -> usize {
+        // A slice would keep the publisher's whole input buffer alive while the message waits.
+        let publication = Publication {
+            channel: publication.channel.to_vec().into(),
+            payload: publication.payload.to_vec().into(),
+            ..publication
+        };
+        self.links.send(&publication);
+        self.deliver(&publication)
+    }
+
+    /// Waits while another node is working through a backlog of this node's messages.
+    pub async fn wait_for_room(&self) {
+        self.links.wait_for_room().await;
+    }
+
+    pub fn receive(&self, Publications { link, number, publications }: Publications) {
+        let (highest, order) = &mut *self.received.lock();
+        match highest.get(&link) {
+            Some(&seen) if seen >= number => return,
+            Some(_) => {}
+            None => order.push_back(link),
+        }
+        highest.insert(link, number);
+        if order.len() > REMEMBERED_LINKS {
+            order.pop_front().and_then(|oldest| highest.remove(&oldest));
+        }
+        publications.iter().for_each(|publication| _ = self.deliver(publication));
+    }
+
+    fn deliver(&self, publication: &Publication) -> usize {
+        self.each_audience(publication, |pattern, subscribers| {
+            let kind =
+                if publication.sharded { "smessage" } else { pattern.map_or("message", |_| "pmessage") };
+            let parts = pattern
+                .into_iter()
+                .chain([&publication.channel, &publication.payload])
+                .cloned()
+                .map(Reply::Bulk);
+            let message = Reply::Push([kind.into()].into_iter().chain(parts).collect());
+            subscribers.values().for_each(|mailbox| mailbox.put(&message));
+        })
+    }
+
+    /// How many subscribers on this node would get it.
+    pub fn audience(&self, publication: &Publication) -> usize {
+        self.each_audience(publication, |_, _| {})
+    }
+
+    /// Visits the subscribers of the channel and of each pattern that matches it, and counts them.
+    fn each_audience(
+        &self,
+        publication: &Publication,
+        mut visit: impl FnMut(Option<&Bytes>, &Subscribers),
+    ) -> usize {
+        let Publication { channel, sharded, .. } = publication;
+        let topics = self.topics.read();
+        let direct =
+            topics[if *sharded { Topic::ShardChannel } else { Topic::Channel } as usize].get(channel);
+        let patterns = topics[Topic::Pattern as usize]
+            .iter()
+            .filter(|(pattern, _)| !sharded && glob::matches(pattern, channel));
+        let audiences = direct
+            .map(|subscribers| (None, subscribers))
+            .into_iter()
+            .chain(patterns.map(|(pattern, subscribers)| (Some(pattern), subscribers)));
+        audiences
+            .inspect(|(pattern, subscribers)| visit(*pattern, subscribers))
+            .map(|(_, subscribers)| subscribers.len())
+            .sum()
+    }
+
+    pub(super) fn add(&self, topic: Topic, name: Bytes, client: u64, mailbox: Arc<Mailbox>) {
+        self.topics.write()[topic as usize].entry(name).or_default().insert(client, mailbox);
+    }
+
+    pub(super) fn remove(&self, topic: Topic, name: &Bytes, client: u64) {
+        let names = &mut self.topics.write()[topic as usize];
+        if names
+            .get_mut(name)
+            .is_some_and(|subscribers| subscribers.remove(&client).is_some() && subscribers.is_empty())
+        {
+            names.remove(name);
+        }
+    }
+
+    /// The names that have a subscriber, and match `pattern` if there is one.
+    pub fn names(&self, topic: Topic, pattern: Option<&Bytes>) -> Vec<Bytes> {
+        let names = &self.topics.read()[topic as usize];
+        names
+            .keys()
+            .filter(|name| pattern.is_none_or(|pattern| glob::matches(pattern, name)))
+            .cloned()
+            .collect()
+    }
+
+    pub fn name_count(&self, topic: Topic) -> usize {
+        self.topics.read()[topic as usize].len()
+    }
+
+    /// The names of every kind that have a subscriber.
+    pub fn subscriptions(&self) -> usize {
+        self.topics.read().iter().map(BTreeMap::len).sum()
+    }
+
+    pub fn subscriber_count(&self, topic: Topic, name: &Bytes) -> usize {
+        self.topics.read()[topic as usize].get(name).map_or(0, BTreeMap::len)
+    }
+}

@@ -1,0 +1,190 @@
+//! The scripts that EVALSHA can call. They are in the group's replicated state, so they outlast an election.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use bytes::Bytes;
+use shardwright_replica::WriteError;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    rehearsal::{NO_SCRIPT, normal_digest},
+    scheduler::{Scripts, off_thread},
+};
+use crate::{
+    commands::{
+        args::{unknown_subcommand, word, wrong_arity},
+        table::{self, Action, Spec},
+    },
+    job::Job,
+    machine::{Answer, digest_of},
+    node::StoreNode,
+    pb::{Script, ScriptChange, ScriptQuery, command::Kind, peer_reply, peer_request::Call},
+    peers::call_peer,
+    resp::{self, Reply},
+};
+
+/// The turn to give a script that came with EVAL. The state machine gives it its real one.
+const NOT_LOADED: u64 = 1;
+const COPY_BYTES: usize = 1 << 20;
+const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a change waits for a leader, and then for this node to have applied it.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+
+impl Scripts {
+    fn node(&self) -> &StoreNode {
+        &self.shared.stage.node
+    }
+
+    fn source(&self, digest: &str) -> Option<Script> {
+        self.node().published.latest().state.scripts.get(digest).cloned()
+    }
+
+    /// Keeps the new scripts of a batch for later calls by digest. Tells whether a script that is still missing is known to be.
+    pub(super) async fn prepare(&self, batch: &[Job]) -> bool {
+        let mut is_missing = false;
+        for args in batch.iter().flat_map(Job::calls) {
+            let Some(Spec { action: Action::Eval(eval), .. }) = table::find(&args[0]) else { continue };
+            let has_its_keys =
+                resp::integer(&args[2]).is_some_and(|count| (0..=args.len() as i64 - 3).contains(&count));
+            match self.source(&eval.digest(&args[1])) {
+                Some(_) => {}
+                None if !has_its_keys => {}
+                None if eval.by_digest => is_missing = true,
+                // If this fails, so does the rehearsal, or else a later call gets NOSCRIPT.
+                None => drop(self.add(Script { source: args[1].clone(), turn: NOT_LOADED }).await),
+            }
+        }
+        // A new leader may not have applied the load yet.
+        !is_missing || self.node().replica.barrier().await.is_ok()
+    }
+
+    async fn add(&self, script: Script) -> Result<String, Reply> {
+        let digest = digest_of(&script.source);
+        let (shared, name, source) = (self.shared.clone(), digest.clone(), script.source.clone());
+        if let Some(error) =
+            off_thread(move || shared.stage.interpreters.check(&name, &source)).await.flatten()
+        {
+            return Err(error);
+        }
+        self.node().replica.require_room().map_err(|full| Reply::Error(format!("OOM {full}")))?;
+        self.change(ScriptChange { flush: false, scripts: vec![script] }, || self.source(&digest).is_some())
+            .await?;
+        Ok(digest)
+    }
+
+    /// Has the leader log a change, which is safe to repeat, and waits until it `is_applied` here.
+    async fn change(&self, change: ScriptChange, is_applied: impl Fn() -> bool) -> Result<(), Reply> {
+        let node = self.node();
+        let deadline = Instant::now() + CHANGE_TIMEOUT;
+        loop {
+            let status = node.replica.status().clone();
+            let logged = match status.leader_address() {
+                _ if status.is_leader() => change_here(node, change.clone()).await.map_err(str::to_owned),
+                Some(leader) => match call_peer(
+                    node,
+                    &node.settings.group,
+                    leader,
+                    Call::ChangeScripts(change.clone()),
+                    CALL_TIMEOUT,
+                )
+                .await
+                {
+                    Ok(answer) => answer.map(|answer| answer == peer_reply::Answer::Done(true)),
+                    Err(_) => Ok(false),
+                },
+                None => Ok(false),
+            };
+            if logged.map_err(|reason| Reply::Error(format!("ERR {reason}")))? {
+                break;
+            }
+            if Instant::now() >= deadline {
+                return Err(Reply::error("CLUSTERDOWN The cluster is down"));
+            }
+            sleep(10 * RETRY_PAUSE).await;
+        }
+        // Another change may undo it first, so this does not wait long.
+        let deadline = Instant::now() + CALL_TIMEOUT;
+        while !node.replica.status().is_leader() && !is_applied() && Instant::now() < deadline {
+            sleep(RETRY_PAUSE).await;
+        }
+        Ok(())
+    }
+
+    /// The SCRIPT command.
+    pub async fn command(&self, args: &[Bytes]) -> Result<Reply, Reply> {
+        let subcommand = word(&args[1]);
+        if matches!(&*subcommand, "exists" | "show") && self.node().replica.status().is_leader() {
+            self.node().replica.barrier().await.ok();
+        }
+        match (&*subcommand, &args[2..]) {
+            ("load", [source]) => self.add(Script { source: source.clone(), turn: 0 }).await.map(Reply::from),
+            ("exists", digests @ [_, ..]) => {
+                Ok(Reply::array(digests.iter().map(|digest| self.source(&normal_digest(digest)).is_some())))
+            }
+            ("show", [digest]) => {
+                Ok(self.source(&normal_digest(digest)).ok_or(Reply::error(NO_SCRIPT))?.source.into())
+            }
+            ("flush", options)
+                if options.len() <= 1 && options.iter().all(|it| matches!(&*word(it), "sync" | "async")) =>
+            {
+                let is_empty = || self.node().published.latest().state.scripts.is_empty();
+                self.change(ScriptChange { flush: true, scripts: Vec::new() }, is_empty)
+                    .await
+                    .map(|()| Reply::OK)
+            }
+            ("flush", _) => Err(Reply::error("ERR SCRIPT FLUSH only support SYNC|ASYNC option")),
+            ("kill", []) if self.kill() => Ok(Reply::OK),
+            ("kill", []) => Err(Reply::error("NOTBUSY No scripts in execution right now.")),
+            ("load" | "exists" | "show" | "kill" | "help", _) => {
+                Err(Reply::Error(wrong_arity(&format!("script|{subcommand}"))))
+            }
+            _ => Err(Reply::Error(unknown_subcommand("SCRIPT", &args[1]))),
+        }
+    }
+}
+
+/// Tells whether this node logged the change. If not, the caller tries again.
+pub(crate) async fn change_here(node: &StoreNode, change: ScriptChange) -> Result<bool, &'static str> {
+    match node.write(Kind::Scripts(change)).await {
+        Ok(Answer::Refused(reason)) => Err(reason),
+        Err(WriteError::LevelTooLow(_)) => {
+            Err("scripts need feature level 2; run `shardwright upgrade finish`")
+        }
+        written => Ok(written.is_ok()),
+    }
+}
+
+/// Some of the scripts that another group lacks.
+pub(crate) fn missing_from(node: &StoreNode, query: &ScriptQuery) -> ScriptChange {
+    let (snapshot, known) = (node.published.latest(), query.known.iter().collect::<BTreeSet<_>>());
+    let missing = snapshot
+        .state
+        .scripts
+        .iter()
+        .filter(|(digest, _)| !known.contains(digest))
+        .map(|(_, script)| script.clone());
+    let mut bytes = 0;
+    let has_room = |script: &Script| {
+        bytes += script.source.len();
+        bytes - script.source.len() < COPY_BYTES
+    };
+    ScriptChange { flush: false, scripts: missing.take_while(has_room).collect() }
+}
+
+/// Adds another group's scripts to this one's. It gives up at the first failure.
+pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) {
+    let mut known: Vec<_> = node.published.latest().state.scripts.keys().cloned().collect();
+    loop {
+        let query = Call::Scripts(ScriptQuery { known: known.clone() });
+        let Ok(Ok(peer_reply::Answer::Scripts(change))) =
+            call_peer(node, group, address, query, CALL_TIMEOUT).await
+        else {
+            return;
+        };
+        known.extend(change.scripts.iter().map(|script| digest_of(&script.source)));
+        if change.scripts.is_empty() || change_here(node, change).await != Ok(true) {
+            return;
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A connection while it waits in a blocking command.
+
+use std::{future::pending, io, time::Duration};
+
+use prost::Message;
+use tokio::{sync::oneshot, time::sleep};
+
+use super::Connection;
+use crate::{
+    commands::table::Spec,
+    job::{Access, Job},
+    resp::Reply,
+};
+
+impl Connection<'_> {
+    /// `millis` is its timeout, or zero for none.
+    pub(super) async fn block(&mut self, spec: &Spec, mut job: Job, millis: u64) -> io::Result<Reply> {
+        let timed_out =
+            async { if millis == 0 { pending().await } else { sleep(Duration::from_millis(millis)).await } };
+        if let Err(error) = self.check_route(spec, &job.request.args) {
+            return Ok(error);
+        }
+        if spec.awaited_type() == "stream" {
+            // Its first try creates a consumer, or may read a great deal, so it is run as any other command is.
+            match self.first_read(&mut job).await {
+                Reply::NullArray => job.access = if job.may_write() { Access::Write } else { Access::Read },
+                reply => return Ok(reply),
+            }
+        }
+
+        let (server, client) = (self.server, self.session.client.clone());
+        let mut place = server.waiters.join(spec, job.clone(), self.session.database);
+        let (unblock, mut unblocked) = oneshot::channel();
+        self.job_bytes = 2 * job.request.encoded_len();
+        self.show_activity();
+        client.details.lock().unblock = Some(unblock);
+        let mut timed_out = std::pin::pin!(timed_out);
+        let ending = loop {
+            tokio::select! {
+                biased;
+                Ok(reply) = &mut place.reply => break Ending::Answered(reply),
+                Ok(error) = &mut unblocked => break Ending::Unblocked(error),
+                () = &mut timed_out => break Ending::TimedOut,
+                () = client.stop.cancelled() => break Ending::Closed,
+                // Later commands wait in the buffer.
+                read = self.socket.read() => if !read? || !self.fits_in_memory() { break Ending::Closed },
+            }
+        };
+        client.details.lock().unblock = None;
+        self.session.quit |= matches!(ending, Ending::Closed);
+        let ending = match ending {
+            Ending::Answered(reply) => Ending::Answered(reply),
+            other => place.leave().await.map_or(other, Ending::Answered),
+        };
+        Ok(match ending {
+            Ending::Answered(reply) => {
+                if matches!(&reply, Reply::Error(error) if error.starts_with("MOVED ")) {
+                    self.session.router.note_refusal(job.slot(), &reply);
+                }
+                reply
+            }
+            Ending::Unblocked(error) => error.unwrap_or(Reply::NullArray),
+            Ending::Closed => Reply::Several(Vec::new()),
+            Ending::TimedOut => self.last_try(job).await,
+        })
+    }
+
+    /// XREAD waits for what comes after the entries that there are now, so this fixes the ids in its arguments.
+    async fn first_read(&mut self, job: &mut Job) -> Reply {
+        if !job.may_write() && job.request.args.iter().any(|arg| arg == "$" || arg == "+") {
+            job.request.args = match self.run_alone(Job { access: Access::StreamIds, ..job.clone() }).await {
+                Reply::Array(args) => args
+                    .into_iter()
+                    .filter_map(|arg| if let Reply::Bulk(arg) = arg { Some(arg) } else { None })
+                    .collect(),
+                error => return error,
+            };
+        }
+        self.run_alone(job.clone()).await
+    }
+
+    /// Only the leader can say that there is nothing to give. It says so without a write.
+    async fn last_try(&mut self, job: Job) -> Reply {
+        let mut reply = self.run_alone(Job { access: Access::DryRun, ..job.clone() }).await;
+        if !reply.is_null() && !matches!(reply, Reply::Error(_)) {
+            reply = self.run_alone(job).await;
+        }
+        match reply {
+            Reply::Error(error) if error.starts_with("WRONGTYPE") => Reply::NullArray,
+            Reply::Null => Reply::NullArray,
+            reply => reply,
+        }
+    }
+}
+
+enum Ending {
+    Answered(Reply),
+    /// By CLIENT UNBLOCK.
+    Unblocked(Option<Reply>),
+    TimedOut,
+    Closed,
+}

@@ -1,0 +1,164 @@
+//! From a parsed command to its job or its reply.
+
+use std::io;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{Connection, MAX_QUEUED, PendingReply};
+use crate::{
+    commands::table::{Action, Control, GroupCommand, Local, Spec, Subscription, Topic},
+    job::{Access, Job, common_slot},
+    machine::refusal_without_keys,
+    resp::{Frame, Reply},
+    server::{
+        keyless,
+        transaction::{LocalCall, access_of, once},
+    },
+};
+
+impl Connection<'_> {
+    /// Takes in one command: queues its job, or its reply if it needs no job.
+    pub(super) async fn accept(&mut self, frame: Frame) -> io::Result<()> {
+        self.server.node.counters.commands.inc();
+        self.commands += 1;
+        let queued = match self.admit(frame) {
+            Ok((spec, args)) => {
+                self.last_command = spec.name;
+                match self.plan(spec, args) {
+                    Ok(Plan::Queue(job)) => {
+                        self.queue_job(spec, job);
+                        Ok(None)
+                    }
+                    Ok(Plan::Reply(reply)) => Ok(Some(reply)),
+                    // Boxed, so that a connection which never gets here does not hold its large future.
+                    Ok(Plan::Now(action, args)) => {
+                        Ok(Some(Box::pin(self.run_now(spec, action, args)).await?))
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            Err(error) => Err(error),
+        };
+        let reply = queued.inspect_err(|_| self.session.transaction.abort()).unwrap_or_else(Some);
+        self.pending.extend(reply.map(PendingReply::Ready));
+        if self.pending.len() >= MAX_QUEUED { self.answer_pending().await } else { Ok(()) }
+    }
+
+    fn plan(&mut self, spec: &'static Spec, mut args: Vec<Bytes>) -> Result<Plan, Reply> {
+        let (database, is_standalone) = (self.session.database, self.server.node.settings.standalone);
+        let ends_transaction = matches!(
+            spec.action,
+            Action::Control(Control::Exec | Control::Discard) | Action::Local(Local::Quit | Local::Reset)
+        );
+        if self.session.transaction.is_open() && !ends_transaction {
+            // As in Redis Cluster, a command for another node is redirected when it is queued, and not only at EXEC.
+            if spec.uses_keys() || matches!(spec.action, Action::Local(Local::Publish(Topic::ShardChannel))) {
+                self.check_route(spec, &args)?;
+            }
+            return self
+                .session
+                .transaction
+                .queue(spec, args, is_standalone)
+                .map(|()| Plan::Reply(Reply::Status("QUEUED")));
+        }
+        let transaction = &mut self.session.transaction;
+        Ok(match (spec.action, access_of(spec, is_standalone)) {
+            (Action::Local(command), _) => Plan::Now(Now::Local(command), args),
+            (Action::Subscription(change), _) => Plan::Now(Now::Subscription(change), args),
+            (Action::Group(command), None) => Plan::Now(Now::Group(command), args),
+            (Action::Control(Control::Script), _) => Plan::Now(Now::Script, args),
+            (Action::Control(Control::Once), _) => Plan::Queue(once(database, args)?),
+            (Action::Control(Control::Watch), _) => {
+                Plan::Now(Now::Job(Some(transaction.watch(database, args.split_off(1))?), Vec::new()), args)
+            }
+            (Action::Control(Control::Multi), _) => {
+                transaction.begin();
+                Plan::Reply(Reply::OK)
+            }
+            (Action::Control(Control::Discard), _) => {
+                transaction.discard().map(|()| Plan::Reply(Reply::OK))?
+            }
+            (Action::Control(Control::Exec), _) => match transaction.take()?.exec(database)? {
+                (Some(job), local_calls) if local_calls.is_empty() => Plan::Queue(job),
+                (job, local_calls) => Plan::Now(Now::Job(job, local_calls), args),
+            },
+            (_, access) => match (common_slot(database, spec.keys.of(&args))?, access.unwrap_or_default()) {
+                (None, Access::Script) => {
+                    Plan::Queue(Job { is_keyless: true, ..Job::new(0, args, Access::Script) })
+                }
+                (None, _) => Plan::Reply(refusal_without_keys(&args)),
+                (Some(slot), access) => match spec.wait_limit(&args, || self.server.node.replica.now()) {
+                    Some(millis) => Plan::Now(Now::Block(Job::new(slot, args, access), millis), Vec::new()),
+                    None => Plan::Queue(Job::new(slot, args, access)),
+                },
+            },
+        })
+    }
+
+    async fn run_now(&mut self, spec: &'static Spec, action: Now, args: Vec<Bytes>) -> io::Result<Reply> {
+        self.answer_pending().await?;
+        let (server, started) = (self.server, Instant::now());
+        let reply = match action {
+            Now::Block(job, millis) => {
+                server.clients.count_call(spec, Default::default());
+                return self.block(spec, job, millis).await;
+            }
+            Now::Local(command) => match self.check_shard_channels(spec, &args).await {
+                Ok(()) => self.run_local(command, &args),
+                Err(error) => error,
+            },
+            Now::Subscription(change) => self.change_subscriptions(spec, change, &args).await?,
+            Now::Group(command) => server.group_commands.run(command, args.clone()).await,
+            Now::Script => server.executor.scripts().command(&args).await.unwrap_or_else(|error| error),
+            Now::Job(job, local_calls) => {
+                let reply =
+                    if let Some(job) = job { self.run_alone(job).await } else { Reply::Array(Vec::new()) };
+                if let Reply::Array(replies) = reply {
+                    self.finish_transaction(replies, local_calls)
+                } else {
+                    reply
+                }
+            }
+        };
+        self.note_call(spec, &args, started.elapsed());
+        Ok(reply)
+    }
+
+    fn run_local(&mut self, command: Local, args: &[Bytes]) -> Reply {
+        if command == Local::Client {
+            self.show_activity();
+        }
+        keyless::run(self.server, &mut self.session, command, args)
+    }
+
+    /// Runs the commands that the job did not have, and puts their replies among its own.
+    fn finish_transaction(&mut self, replies: Vec<Reply>, local_calls: Vec<LocalCall>) -> Reply {
+        let (mut all, mut replies) = (Vec::new(), replies.into_iter());
+        for LocalCall { command, args, place } in local_calls {
+            let reply = self.run_local(command, &args);
+            if let Some(place) = place {
+                all.extend(replies.by_ref().take(place - all.len()).chain([reply]));
+            }
+        }
+        Reply::array(all.into_iter().chain(replies))
+    }
+}
+
+enum Plan {
+    Queue(Job),
+    Reply(Reply),
+    /// It is run once the commands before it are answered, and before the next is looked at.
+    Now(Now, Vec<Bytes>),
+}
+
+enum Now {
+    Local(Local),
+    Group(GroupCommand),
+    Subscription(Subscription),
+    Script,
+    /// WATCH, or a transaction with commands that the connection runs itself.
+    Job(Option<Job>, Vec<LocalCall>),
+    /// With its timeout in milliseconds, or zero for none.
+    Block(Job, u64),
+}

@@ -1,0 +1,235 @@
+//! One connection, from its first byte to its last.
+//!
+//! The loop parses every command that has arrived, queues those that name keys as jobs, runs the jobs, and writes all
+//! the replies in the order of their commands. Only then does it read again.
+
+mod admission;
+mod blocking;
+mod dispatch;
+mod subscriptions;
+
+use std::{collections::VecDeque, io, sync::Arc};
+
+use futures::FutureExt;
+use prost::Message;
+use shardwright_host::{net::Stream, offload_if_large};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    RedisServer,
+    clients::{Activity, Endpoints, Seat},
+    routing::RouteWait,
+    session::Session,
+    socket::Socket,
+};
+use crate::{
+    commands::table::{Spec, Topic},
+    job::{Job, Outcome},
+    resp::{Parser, Protocol, Reply},
+};
+
+/// The most commands that are queued before they are run.
+const MAX_QUEUED: usize = 1024;
+/// What a connection may send of one command before it has authenticated.
+const MAX_UNAUTHENTICATED_BYTES: usize = 16 << 10;
+
+/// A reply that has not been written yet.
+enum PendingReply {
+    Ready(Reply),
+    /// It comes from the next job in the queue, which is a call of this command.
+    FromJob(&'static Spec),
+}
+
+struct Connection<'a> {
+    server: &'a RedisServer,
+    socket: Socket,
+    parser: Parser,
+    session: Session<'a>,
+    seat: Seat<'a>,
+    jobs: VecDeque<Job>,
+    /// The size of the jobs that are queued or running.
+    job_bytes: usize,
+    /// One for each command that has been parsed and not answered, in order.
+    pending: VecDeque<PendingReply>,
+    last_command: &'static str,
+    commands: u64,
+}
+
+/// Serves one client until it goes, or until it is idle after `stop`.
+pub(crate) async fn serve(
+    server: Arc<RedisServer>,
+    stream: Box<dyn Stream>,
+    endpoints: Endpoints,
+    stop: CancellationToken,
+) {
+    let stop = stop.child_token();
+    let seat = Seat::new(&server.clients, endpoints, stop.clone());
+    let mut connection = Connection {
+        server: &server,
+        socket: Socket::new(stream),
+        parser: Parser::default(),
+        session: Session::new(seat.client.clone(), &server.node.settings, &server.hub),
+        seat,
+        jobs: VecDeque::new(),
+        job_bytes: 0,
+        pending: VecDeque::new(),
+        last_command: "NULL",
+        commands: 0,
+    };
+    if let Ok(closing_error) = connection.run(&stop).await {
+        closing_error.into_iter().for_each(|error| connection.send(&Reply::Error(error)));
+        connection.socket.close().await.ok();
+    }
+}
+
+impl Connection<'_> {
+    /// Returns when the connection should be closed, with the error to send first if there is one.
+    async fn run(&mut self, stop: &CancellationToken) -> io::Result<Option<String>> {
+        let mut stopped = std::pin::pin!(stop.cancelled());
+        let mut routing = self.server.node.published.routing.subscribe();
+        loop {
+            let parsed = loop {
+                match self.parser.next(&mut self.socket.input) {
+                    Ok(Some(frame)) if !self.session.quit => self.accept(frame).await?,
+                    parsed => break parsed,
+                }
+            };
+            self.answer_pending().await?;
+            if std::mem::take(&mut self.session.has_published) {
+                self.server.hub.wait_for_room().await;
+            }
+            let unparsed_bytes = self.unparsed_bytes();
+            match parsed {
+                _ if self.session.quit => return Ok(None),
+                Err(error) => return Ok(Some(error.to_string())),
+                _ if unparsed_bytes > MAX_UNAUTHENTICATED_BYTES && !self.session.authenticated => {
+                    return Ok(Some("ERR Protocol error: unauthenticated bulk length".to_owned()));
+                }
+                _ if !self.fits_in_memory() => {
+                    return Ok(Some("OOM the node's buffers for clients are full; try again".to_owned()));
+                }
+                _ => {}
+            }
+            if unparsed_bytes == 0 && !self.socket.is_busy {
+                self.session.router.end_pipeline();
+            }
+            self.show_activity();
+            loop {
+                let subscriber = &self.session.subscriber;
+                tokio::select! {
+                    biased;
+                    () = &mut stopped => return Ok(None),
+                    read = self.socket.read() => if read? { break } else { return Ok(None) },
+                    () = subscriber.wait(), if subscriber.is_active() => self.send_messages()?,
+                    _ = routing.changed(), if !subscriber.names(Topic::ShardChannel).is_empty() => self.end_moved_subscriptions()?,
+                }
+            }
+            if self.session.subscriber.is_active() {
+                self.send_messages()?;
+            }
+        }
+    }
+
+    fn queue_job(&mut self, spec: &'static Spec, job: Job) {
+        self.job_bytes += job.request.encoded_len();
+        self.jobs.push_back(job);
+        self.pending.push_back(PendingReply::FromJob(spec));
+    }
+
+    /// Runs the queued jobs, and writes every pending reply to the output buffer.
+    async fn answer_pending(&mut self) -> io::Result<()> {
+        let mut wait = RouteWait::new(&self.server.node);
+        let (mut outcomes, mut took) = (Vec::new().into_iter(), Default::default());
+        while let Some(pending) = self.pending.pop_front() {
+            let reply = match pending {
+                PendingReply::Ready(reply) => reply,
+                PendingReply::FromJob(spec) => {
+                    if outcomes.len() == 0 {
+                        self.keep_output_bounded().await?;
+                        let started = Instant::now();
+                        outcomes = self
+                            .server
+                            .executor
+                            .run_batch(&mut self.jobs, &mut self.session.router, &mut wait)
+                            .await
+                            .into_iter();
+                        took = started.elapsed();
+                    }
+                    let (job, outcome) =
+                        self.jobs.pop_front().zip(outcomes.next()).expect("a batch has at least one outcome");
+                    self.note_call(spec, &job.request.args, took);
+                    self.conclude(outcome)
+                }
+            };
+            self.send(&reply);
+        }
+        self.job_bytes = 0;
+        self.keep_output_bounded().await
+    }
+
+    /// Runs a job now, for a command that needs its reply to go on. Nothing may be pending.
+    async fn run_alone(&mut self, job: Job) -> Reply {
+        let (mut jobs, mut wait) = ([job].into(), RouteWait::new(&self.server.node));
+        let outcome = self
+            .server
+            .executor
+            .run_batch(&mut jobs, &mut self.session.router, &mut wait)
+            .await
+            .swap_remove(0);
+        self.conclude(outcome)
+    }
+
+    fn conclude(&mut self, Outcome { reply, watches, publications }: Outcome) -> Reply {
+        self.session.transaction.add_watches(watches);
+        self.session.has_published |= !publications.is_empty();
+        publications.into_iter().for_each(|publication| _ = self.server.hub.publish(publication));
+        reply
+    }
+
+    fn note_call(&self, spec: &Spec, args: &[bytes::Bytes], took: std::time::Duration) {
+        self.server.clients.count_call(spec, took);
+        self.server.slowlog.note(&self.session.client, spec, args, took, || self.server.node.replica.now());
+    }
+
+    /// For CLIENT LIST.
+    fn show_activity(&self) {
+        let Session { client, database, protocol, subscriber, transaction, .. } = &self.session;
+        let (queued, watched) = transaction.counts();
+        client.details.lock().activity = Activity {
+            last_active: client.connected.elapsed(),
+            last_command: self.last_command,
+            commands: self.commands,
+            database: database.unwrap_or(0),
+            is_resp3: *protocol == Protocol::Resp3,
+            subscriptions: [Topic::Channel, Topic::Pattern, Topic::ShardChannel]
+                .map(|topic| subscriber.names(topic).len()),
+            queued,
+            watched,
+            input_bytes: self.unparsed_bytes(),
+            output_bytes: self.socket.output.len(),
+        };
+    }
+
+    fn send(&mut self, reply: &Reply) {
+        offload_if_large(reply.size(), || reply.encode(self.session.protocol, &mut self.socket.output));
+    }
+
+    fn unparsed_bytes(&self) -> usize {
+        self.parser.pending_bytes().max(self.socket.input.len())
+    }
+
+    /// Records the memory that this connection holds, and tells whether that fits in the node's budget.
+    fn fits_in_memory(&mut self) -> bool {
+        let remembered = self.session.transaction.bytes() + self.session.subscriber.bytes();
+        self.seat.set_memory(self.unparsed_bytes() + self.job_bytes + remembered + self.socket.output.len())
+    }
+
+    /// When the node is short of memory, a client that leaves replies unread loses its connection.
+    async fn keep_output_bounded(&mut self) -> io::Result<()> {
+        if !self.fits_in_memory() && !self.socket.output.is_empty() {
+            self.socket.drain(true).now_or_never().ok_or(io::ErrorKind::OutOfMemory)??;
+        }
+        self.socket.drain(false).await
+    }
+}

@@ -1,0 +1,108 @@
+//! Runs jobs wherever the leader is, and exactly once.
+//!
+//! Each job that is logged carries a *ticket*: a `ONCE` id that this node makes up. So when an attempt's outcome is not
+//! known, the job is sent again, and whoever leads by then runs it or recalls its reply. A standalone store does this for
+//! every job. A cluster does it for blocked commands, which would otherwise lose the element that they had taken.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use prost::Message;
+
+use super::{
+    forwarder::Forwarder,
+    routing::{NO_LEADER, RouteWait, Router, Routing, unknown_outcome},
+    runner::Runner,
+};
+use crate::{
+    job::{Attempt, Job, Outcome, batch_len},
+    node::StoreNode,
+    pb::Once,
+    resp::Reply,
+};
+
+/// A batch takes no further job once it is this large.
+const BATCH_BYTES: usize = 16 << 20;
+/// The time spent on this many unanswered attempts does not count as time without a leader.
+const LOST_CALLS: u32 = 3;
+
+pub(super) struct Relay {
+    node: Arc<StoreNode>,
+    runner: Arc<Runner>,
+    forwarder: Forwarder,
+    /// Tickets that were used and answered. An id is used again with the next number, so that its one record is replaced.
+    spare_tickets: Mutex<Vec<Once>>,
+}
+
+impl Relay {
+    pub fn new(node: Arc<StoreNode>, runner: Arc<Runner>) -> Self {
+        Self { forwarder: Forwarder::new(node.clone()), node, runner, spare_tickets: Mutex::default() }
+    }
+
+    /// Gives the outcomes of some jobs at the front of `jobs`. In a cluster that is none, if this node did not run them.
+    pub async fn run(&self, jobs: &mut [Job], wait: &mut RouteWait) -> Vec<Outcome> {
+        let sizes_so_far = jobs
+            .iter()
+            .scan(0, |bytes, job| Some(std::mem::replace(bytes, *bytes + job.request.encoded_len())));
+        let fitting = sizes_so_far.take_while(|&before| before < BATCH_BYTES).count();
+        let len = batch_len(&jobs[..fitting]);
+        let batch = &mut jobs[..len];
+        let is_logged = batch[len - 1].may_write();
+        if is_logged {
+            // A read between writes needs one too, or a second attempt would show it the writes that follow it.
+            batch.iter_mut().for_each(|job| _ = job.request.once.get_or_insert_with(|| self.ticket()));
+        }
+        let outcomes = self.deliver(batch, is_logged, wait).await;
+        let used = batch[..outcomes.len()]
+            .iter_mut()
+            .filter_map(|job| job.request.once.take_if(|once| once.internal));
+        self.spare_tickets.lock().extend(used);
+        outcomes
+    }
+
+    fn ticket(&self) -> Once {
+        let new = || {
+            let id = [self.node.host.random(), self.node.host.random()].map(u64::to_be_bytes);
+            Once { client: Bytes::from(id.concat()), number: 0, internal: true }
+        };
+        let spare = self.spare_tickets.lock().pop().unwrap_or_else(new);
+        Once { number: spare.number + 1, ..spare }
+    }
+
+    async fn deliver(&self, batch: &mut [Job], is_logged: bool, wait: &mut RouteWait) -> Vec<Outcome> {
+        let mut failures = 0;
+        let error = loop {
+            let may_leave = self.node.settings.standalone || batch[0].is_in_doubt;
+            let routing =
+                Router::default().route(&self.node, &self.node.published.latest().state, batch[0].slot());
+            let attempt = match &routing {
+                Routing::Here => self.runner.run(batch).await,
+                Routing::Elsewhere(peer) if may_leave => self.forwarder.send(peer, batch, failures).await,
+                Routing::Refuse(error) if may_leave => break error.clone(),
+                _ => Attempt::NOT_RUN,
+            };
+            match attempt {
+                Attempt::Ran(outcomes) if !outcomes.is_empty() || !may_leave => {
+                    *wait = RouteWait::long();
+                    return outcomes;
+                }
+                Attempt::Ran(_) => {}
+                Attempt::Unknown => {
+                    failures += 1;
+                    batch.iter_mut().for_each(|job| job.is_in_doubt = is_logged);
+                    if failures <= LOST_CALLS {
+                        *wait = RouteWait::long();
+                    }
+                }
+            }
+            if !wait.until_change(&self.node).await {
+                break Reply::error(if let Routing::Wait(error) = routing { error } else { NO_LEADER });
+            }
+        };
+        batch
+            .iter()
+            .map(|job| if job.is_in_doubt { unknown_outcome(&self.node) } else { error.clone().into() })
+            .collect()
+    }
+}

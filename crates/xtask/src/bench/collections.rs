@@ -1,0 +1,179 @@
+//! Queues, sorted sets, streams and scripts beside Valkey, and a standalone store through a follower.
+
+use std::{path::Path, time::Instant};
+
+use anyhow::{Context, Result, ensure};
+use shardwright_testkit::{Connection, dial_tcp};
+
+use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
+use crate::{
+    compat::script,
+    systems::{Driver, ours, resp::durably, valkey::Valkey},
+};
+
+const CLIENTS: usize = 64;
+/// A sliding window of 100 requests a minute. Its spaces are tabs, so that it is one word.
+const RATE_LIMIT: &str = "local\tnow=redis.call('time')[1]\tredis.call('zremrangebyscore',KEYS[1],0,now-60)\t\
+    if\tredis.call('zcard',KEYS[1])>=100\tthen\treturn\t0\tend\t\
+    redis.call('zadd',KEYS[1],now,ARGV[1])\tredis.call('expire',KEYS[1],60)\treturn\t1";
+
+/// Sends its commands one at a time. In them `#` is a random number, and `@` a random value of 100 bytes.
+struct Commands {
+    connection: Connection,
+    commands: Vec<String>,
+    must_wait: bool,
+}
+
+impl Driver for Commands {
+    async fn request(&mut self, number: u32, value: &[u8]) -> Result<()> {
+        let number = number.to_string();
+        for command in &self.commands {
+            let command = command.replace('#', &number);
+            let args: Vec<_> =
+                command.split(' ').map(|word| if word == "@" { value } else { word.as_bytes() }).collect();
+            let reply = durably(&mut self.connection, &[&args], self.must_wait).await?.remove(0);
+            ensure!(reply.error().is_none() && reply != "*-1" && reply != "$-1", "{command} gave {reply:?}");
+        }
+        Ok(())
+    }
+}
+
+async fn measure(address: &str, must_wait: bool, commands: &[&str], numbers: u32) -> Result<Measured> {
+    let connect = async |_| {
+        let commands = commands.iter().map(|&command| command.to_owned()).collect();
+        Ok(Commands { connection: dial_tcp()(address.to_owned()).await?, commands, must_wait })
+    };
+    drive(connect, CLIENTS, numbers, RUN).await
+}
+
+/// Takes turns between two cases, and prints the second's rate against the first's.
+async fn compare(title: &str, run: impl AsyncFn(bool) -> Result<Measured>) -> Result<()> {
+    let mut runs = [Vec::new(), Vec::new()];
+    for turn in 0..2 * ROUNDS {
+        runs[turn % 2].push(run(turn % 2 == 1).await?);
+    }
+    let [first, second] = runs.map(|runs| Measured::median_of(&runs));
+    println!("  {title}: {first} and {second}, {:.2}x", second.per_second / first.per_second);
+    Ok(())
+}
+
+pub async fn versus_valkey(binary: &Path) -> Result<()> {
+    println!("Valkey and the store, clients: {CLIENTS}");
+    let mut cluster = ours::store(binary, 1).await;
+    let valkey = Valkey::start(&cluster).await;
+    let addresses =
+        [valkey.primary.addresses[0].clone(), ours::primaries(&cluster).await?.addresses.remove(0)];
+    let mut digest = String::new();
+    for address in &addresses {
+        let loaded = dial_tcp()(address.clone()).await?.call(&["SCRIPT", "LOAD", RATE_LIMIT]).await?;
+        digest = String::from_utf8(loaded.bytes().context("the script was refused")?.into())?;
+    }
+    for (title, commands) in [
+        ("LPUSH and BRPOP", &["LPUSH queue @", "BRPOP queue 10"][..]),
+        ("ZADD", &["ZADD board # member#"]),
+        ("XADD", &["XADD events MAXLEN ~ 10000 * field @"]),
+        ("a rate limit's script", &[&format!("EVALSHA {digest} 1 limit# @")]),
+    ] {
+        compare(title, async |is_ours| {
+            measure(&addresses[usize::from(is_ours)], !is_ours, commands, KEYS).await
+        })
+        .await?;
+    }
+    cluster.stores.clear();
+
+    let standalone = ours::standalone(binary, "").await;
+    let leader = standalone.store_leader("g0").await;
+    let nodes = [leader, (leader + 1) % 3].map(|place| &standalone.stores["g0"][place].1);
+    let bullmq = async |is_ours| {
+        let url = format!("redis://{}", if is_ours { nodes[0] } else { &addresses[0] });
+        let output = script("node", "jobs.cjs").arg("10000").env("REDIS_URL", url).output()?;
+        let per_second = String::from_utf8(output.stdout)?
+            .trim()
+            .parse()
+            .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())?;
+        Ok(Measured { per_second, median: Default::default(), p99: Default::default() })
+    };
+    compare("BullMQ's jobs, with no WAITAOF, standalone", bullmq).await?;
+    println!("A standalone store's leader and a follower, clients: {CLIENTS}");
+    dial_tcp()(nodes[0].clone()).await?.run("SET read value").await;
+    for command in ["SET key# @", "GET read"] {
+        compare(command, async |is_follower| {
+            measure(nodes[usize::from(is_follower)], false, &[command], KEYS).await
+        })
+        .await?;
+    }
+    Ok(())
+}
+
+pub async fn by_size(binary: &Path) -> Result<()> {
+    const SIZES: [u32; 2] = [1000, 1_000_000];
+    println!("Collections of {} elements and of {}, clients: {CLIENTS}", SIZES[0], SIZES[1]);
+    let cluster = ours::store(binary, 1).await;
+    let address = ours::primaries(&cluster).await?.addresses.remove(0);
+    let mut connection = dial_tcp()(address.clone()).await?;
+    let fill = "for n = ARGV[1], ARGV[1] + 999 do redis.call('rpush', KEYS[1] .. 'l', n) redis.call('sadd', KEYS[1] .. 's', 'm' .. n) \
+                redis.call('zadd', KEYS[1] .. 'z', n, 'm' .. n) redis.call('xadd', KEYS[1] .. 'x', n .. '-1', 'f', n) end";
+    for (size, first) in
+        SIZES.into_iter().flat_map(|size| (0..size).step_by(1000).map(move |first| (size, first)))
+    {
+        let filled =
+            connection.call(&["EVAL", fill, "1", &format!("{{{size}}}"), &first.to_string()]).await?;
+        ensure!(filled.error().is_none(), "{filled:?}");
+    }
+    for commands in [
+        &["LINDEX {}l #"][..],
+        &["LSET {}l # #"],
+        &["RPUSH {}l #", "LPOP {}l"],
+        &["SISMEMBER {}s m#"],
+        &["SREM {}s m#", "SADD {}s m#"],
+        &["ZRANK {}z m#"],
+        &["ZCOUNT {}z # +inf"],
+        &["ZINCRBY {}z 100 m#"],
+        &["XRANGE {}x # + COUNT 10"],
+    ] {
+        let run = async |is_large| {
+            let size = SIZES[usize::from(is_large)];
+            let commands: Vec<_> =
+                commands.iter().map(|command| command.replace("{}", &format!("{{{size}}}"))).collect();
+            measure(&address, false, &commands.iter().map(String::as_str).collect::<Vec<_>>(), size).await
+        };
+        compare(&commands.join(", "), run).await?;
+    }
+    Ok(())
+}
+
+pub async fn long_queue(binary: &Path) -> Result<()> {
+    const PIPELINE: usize = 100;
+    const JOBS_PER_LINE: usize = 1_000_000;
+    println!("Ten million jobs through a queue that holds 1,000, from 10 clients in pipelines of {PIPELINE}");
+    let cluster = ours::store(binary, 1).await;
+    let address = ours::primaries(&cluster).await?.addresses.remove(0);
+    let job = "j".repeat(100);
+    let (pushes, pops) = ([["LPUSH", "queue", &job]; PIPELINE], [["RPOP", "queue"]; PIPELINE]);
+    let client = async |jobs: usize, takes: bool| {
+        let mut connection = dial_tcp()(address.clone()).await?;
+        for _ in 0..jobs / PIPELINE {
+            let pushed = durably(&mut connection, &pushes, false).await?;
+            let popped = durably(&mut connection, &pops[..if takes { PIPELINE } else { 0 }], false).await?;
+            ensure!(
+                pushed.iter().all(|it| it.integer().is_some())
+                    && popped.iter().all(|it| it.bytes().is_some()),
+                "a job was refused or lost"
+            );
+        }
+        Ok(())
+    };
+    client(1000, false).await?;
+    let mut first = None;
+    for million in 1..=10 {
+        let started = Instant::now();
+        futures::future::try_join_all((0..10).map(|_| client(JOBS_PER_LINE / 10, true))).await?;
+        let rate = JOBS_PER_LINE as f64 / started.elapsed().as_secs_f64();
+        println!(
+            "  million {million}: {:.1}k/s, {:.2}x the first",
+            rate / 1000.0,
+            rate / *first.get_or_insert(rate)
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! The arguments of `copy`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+#[derive(Args)]
+#[command(after_help = "Stop the source's writers first. After an interruption, run the same command again.")]
+pub struct CopyArgs {
+    /// redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://… for TLS. For a cluster, any of its nodes
+    #[arg(env = "SHARDWRIGHT_SOURCE", hide_env_values = true)]
+    pub source: String,
+    /// The same. With no database in either URL, all are copied
+    #[arg(env = "SHARDWRIGHT_TARGET", hide_env_values = true)]
+    pub target: String,
+    /// Copy although the target has keys, and replace those that the source has too
+    #[arg(long)]
+    pub overwrite: bool,
+    /// Compare every key afterwards. If the target already has keys, only compare
+    #[arg(long)]
+    pub verify: bool,
+    /// The certificates to trust for the source [default: --tls-ca, or else the system's]
+    #[arg(long, value_name = "FILE")]
+    pub source_ca: Option<PathBuf>,
+    /// The same for the target
+    #[arg(long, value_name = "FILE")]
+    pub target_ca: Option<PathBuf>,
+}

@@ -1,0 +1,149 @@
+//! Reads one key, a piece at a time, as the commands that would make it.
+
+use std::time::UNIX_EPOCH;
+
+use anyhow::{Result, bail};
+use redis::{Value, cmd, pipe};
+
+use super::{
+    server::Server,
+    sinks::{Blob, Piece, Sink},
+    streams,
+};
+
+/// Roughly how much of a collection is asked for at once.
+const PIECE_BYTES: u64 = 1 << 20;
+const MAX_PIECE_ELEMENTS: u64 = 1000;
+
+/// Reads keys from one server, with what that turns out to support.
+pub struct Reader {
+    pub server: Server,
+    has_exact_deadlines: bool,
+    has_sizes: bool,
+    has_field_deadlines: bool,
+}
+
+pub struct Header {
+    pub kind: String,
+    /// In Unix milliseconds.
+    pub deadline: Option<i64>,
+    /// Roughly, or zero if that is not known.
+    pub bytes: u64,
+}
+
+impl Reader {
+    pub async fn new(server: Server) -> Self {
+        let key = "shardwright:no-such-key";
+        Self {
+            has_exact_deadlines: server.knows(cmd("PEXPIRETIME").arg(key)).await,
+            has_sizes: server.knows(cmd("MEMORY").arg("USAGE").arg(key)).await,
+            has_field_deadlines: server.knows(cmd("HPTTL").arg(key).arg(("FIELDS", 1, "field"))).await,
+            server,
+        }
+    }
+
+    /// Gives `None` if the key does not exist.
+    pub async fn header(&self, key: &[u8]) -> Result<Option<Header>> {
+        let mut asked = pipe();
+        asked
+            .cmd("TYPE")
+            .arg(key)
+            .cmd(if self.has_exact_deadlines { "PEXPIRETIME" } else { "PTTL" })
+            .arg(key);
+        if self.has_sizes { asked.cmd("MEMORY").arg("USAGE") } else { asked.cmd("EXISTS") }.arg(key);
+        let (kind, time, bytes): (String, i64, Option<u64>) = self.server.query_all(&asked).await?;
+        let since = if self.has_exact_deadlines { 0 } else { UNIX_EPOCH.elapsed()?.as_millis() as i64 };
+        Ok((kind != "none" && time >= -1).then(|| Header {
+            kind,
+            deadline: (time >= 0).then_some(since + time),
+            bytes: bytes.unwrap_or(0),
+        }))
+    }
+
+    /// Gives what it had to leave out, if anything.
+    pub async fn read(&self, key: &[u8], header: &Header, sink: &mut impl Sink) -> Result<Option<String>> {
+        let count = async |length: &str| {
+            let elements = if header.bytes > PIECE_BYTES {
+                self.server.query(cmd(length).arg(key)).await?
+            } else {
+                MAX_PIECE_ELEMENTS
+            };
+            anyhow::Ok((elements * PIECE_BYTES / header.bytes.max(1)).clamp(1, MAX_PIECE_ELEMENTS))
+        };
+        match header.kind.as_str() {
+            "string" => {
+                if let Some(text) = self.server.query::<Option<Blob>>(cmd("GET").arg(key)).await? {
+                    sink.take(Piece::one("SET", key, [text])).await?;
+                }
+            }
+            "list" => self.list(key, count("LLEN").await?, sink).await?,
+            "hash" => return self.scan(key, ["HSCAN", "HSET"], count("HLEN").await?, sink).await,
+            "set" => return self.scan(key, ["SSCAN", "SADD"], count("SCARD").await?, sink).await,
+            "zset" => self.sorted_set(key, count("ZCARD").await?, sink).await?,
+            "stream" => return streams::read(&self.server, key, count("XLEN").await?, sink).await,
+            other => bail!("it is of type {other}, which cannot be copied"),
+        }
+        Ok(None)
+    }
+
+    async fn list(&self, key: &[u8], count: u64, sink: &mut impl Sink) -> Result<()> {
+        for first in (0..).step_by(count as usize) {
+            let elements: Vec<Blob> =
+                self.server.query(cmd("LRANGE").arg(key).arg(first).arg(first + count - 1)).await?;
+            let len = elements.len() as u64;
+            sink.take(Piece { expected: Some(first + len), ..Piece::many("RPUSH", key, 1, elements) })
+                .await?;
+            if len < count {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn sorted_set(&self, key: &[u8], count: u64, sink: &mut impl Sink) -> Result<()> {
+        for first in (0..).step_by(count as usize) {
+            let members: Vec<(Blob, f64)> = self
+                .server
+                .query(cmd("ZRANGE").arg(key).arg(first).arg(first + count - 1).arg("WITHSCORES"))
+                .await?;
+            let is_last = (members.len() as u64) < count;
+            // Servers differ in how they write a score, so it is written anew.
+            let pairs =
+                members.into_iter().flat_map(|(member, score)| [format!("{:e}", score + 0.0).into(), member]);
+            sink.take(Piece::many("ZADD", key, 2, pairs.collect())).await?;
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn scan(
+        &self,
+        key: &[u8],
+        [scan, add]: [&'static str; 2],
+        count: u64,
+        sink: &mut impl Sink,
+    ) -> Result<Option<String>> {
+        let (is_hash, mut cursor, mut expiring) = (scan == "HSCAN", 0u64, 0);
+        loop {
+            let (next, items): (_, Vec<Blob>) =
+                self.server.query(cmd(scan).arg(key).arg(cursor).arg("COUNT").arg(count)).await?;
+            if is_hash && self.has_field_deadlines && !items.is_empty() {
+                let fields: Vec<_> = items.iter().step_by(2).collect();
+                let left: Vec<Value> = self
+                    .server
+                    .query(cmd("HPTTL").arg(key).arg("FIELDS").arg(fields.len()).arg(fields))
+                    .await?;
+                expiring += left.iter().filter(|left| matches!(left, Value::Int(0..))).count();
+            }
+            sink.take(Piece::many(add, key, 1 + usize::from(is_hash), items)).await?;
+            cursor = next;
+            if cursor == 0 {
+                return Ok((expiring > 0).then(|| {
+                    format!("{expiring} of its fields have times to live, and were copied without them")
+                }));
+            }
+        }
+    }
+}

@@ -242,9 +242,9 @@ pub enum ClientCommand {
     /// Save the controller to a file, while it serves
     Backup {
         file: PathBuf,
-        /// Also save every group of this store
-        #[arg(long, value_name = "MAP", value_parser = name)]
-        store: Option<Name>,
+        /// Also save every group of these stores
+        #[arg(long, value_name = "MAP,…")]
+        store: Vec<List<Name>>,
     },
 }
 

@@ -165,7 +165,7 @@ pub struct RestoreArgs {
     /// Where to put the new node's data
     #[arg(long, value_name = "DIR")]
     pub data_dir: PathBuf,
-    /// Restore this store group, instead of the controller
+    /// Restore this store group, instead of the controller. Add --map if several maps have a group of that name
     #[arg(long, value_parser = name)]
     pub group: Option<Name>,
     /// The new node's id, or its pod's name

@@ -1,9 +1,10 @@
-//! `backup`: the controller, and with `--store` every group of one map.
+//! `backup`: the controller, and with `--store` every group of the named maps.
 //!
 //! A node takes its snapshot when its stream opens. So hand-offs are paused only until every group's stream is open and
 //! each shard is served in exactly one of the snapshots. They resume while the data is read.
 
 use std::{
+    collections::BTreeSet,
     fs::File,
     io::BufWriter,
     path::{self, Path},
@@ -49,7 +50,7 @@ struct Saved<'a> {
     holds: Vec<&'a str>,
 }
 
-pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<()> {
+pub async fn run(cx: &Context<'_>, file: &Path, stores: BTreeSet<Name>) -> Result<()> {
     let cannot_write = || format!("cannot write {}", file.display());
     ensure!(!file.is_dir(), "{} is a directory; name a file", file.display());
     // An older backup of that name stays until this one is whole.
@@ -58,7 +59,7 @@ pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<(
     let mut signals = Signals::listen()?;
 
     let mut clusters = vec![open(&cx.client).await?];
-    if let Some(store) = &store {
+    for store in &stores {
         let map = cx.client.map(store.as_str());
         let must_pause = !store_status(&map).await?.map.paused;
         let opening = async {
@@ -83,16 +84,14 @@ pub async fn run(cx: &Context<'_>, file: &Path, store: Option<Name>) -> Result<(
             format!("Wrote {} to {}:\n  the {}", ByteSize(bytes), saved.file, saved.holds.join("\n  the "))
         },
     );
-    warn_of_other_stores(cx, store).await;
+    warn_of_other_stores(cx, &stores).await;
     Ok(())
 }
 
-async fn warn_of_other_stores(cx: &Context<'_>, saved: Option<Name>) {
+async fn warn_of_other_stores(cx: &Context<'_>, saved: &BTreeSet<Name>) {
     let maps = cx.client.maps().await.unwrap_or_default().into_iter();
-    for name in maps
-        .filter(|map| map.mode == Mode::Durable)
-        .map(|map| map.name)
-        .filter(|name| saved.as_ref() != Some(name))
+    for name in
+        maps.filter(|map| map.mode == Mode::Durable).map(|map| map.name).filter(|name| !saved.contains(name))
     {
         let groups =
             cx.client.map(name.as_str()).status().await.map(|status| status.groups).unwrap_or_default();

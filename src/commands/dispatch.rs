@@ -126,7 +126,9 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
         }
         Command::Member { command, group } => members::run(cx, command, group).await?,
         Command::ResetClock { group } => members::reset_clock(cx, group).await?,
-        Command::Backup { file, store } => backup::run(cx, &file, store).await?,
+        Command::Backup { file, store } => {
+            backup::run(cx, &file, store.into_iter().flat_map(|maps| maps.0).collect()).await?
+        }
         Command::Upgrade(command) => upgrade::run(cx, command).await?,
         Command::Check => check::run(cx).await?,
     }

@@ -7,10 +7,11 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use shardwright_controller::{CACHE_BYTES, PURPOSE};
 use shardwright_host::System;
+use shardwright_placement::Name;
 use shardwright_replica::{
     Fault,
     backup::{Backup, Restore, Source},
@@ -28,7 +29,7 @@ fn open(path: &Path) -> Result<Arc<Directory>, Fault> {
 }
 
 /// A backup is read to its end here, before anything is written.
-fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs) -> Result<Source> {
+fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs, map: Option<&Name>) -> Result<Source> {
     let is_wanted = |purpose: &str| match group {
         Some(group) => shardwright_store::is_purpose_of(purpose, group),
         None => purpose == PURPOSE,
@@ -46,9 +47,14 @@ fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs) -> Result<Sourc
     }
     let backup = Backup::open(path)?;
     let all = || backup.purposes().collect::<Vec<_>>().join("; the ");
-    let purpose = backup.purposes().find(|purpose| is_wanted(purpose)).map(str::to_owned);
-    let purpose =
-        purpose.with_context(|| format!("check --group: {} holds only the {}", path.display(), all()))?;
+    let in_map = map.zip(group.as_ref()).map(|(map, group)| shardwright_store::purpose(map, group));
+    let purpose = match backup.purposes().filter(|purpose| is_wanted(purpose)).collect::<Vec<_>>()[..] {
+        [] => bail!("check --group: {} holds only the {}", path.display(), all()),
+        [purpose] => purpose.to_owned(),
+        ref several => in_map
+            .filter(|purpose| several.contains(&purpose.as_str()))
+            .with_context(|| format!("choose with --map between the {}", several.join(" and the ")))?,
+    };
     Ok(Source::Backup(backup, purpose))
 }
 
@@ -68,7 +74,7 @@ pub fn restore(global: &Global, args: &RestoreArgs) -> Result<()> {
         "--bootstrap does not list this node, whose --id is {id}"
     );
     ensure!(is_unused(data_dir), "{} is not empty; choose a new --data-dir", data_dir.display());
-    let source = source(args)?;
+    let source = source(args, global.map.as_ref())?;
     let purpose = source.purpose()?;
 
     // Built in a folder of its own and then moved up, so that an interrupted restore leaves nothing that would start.

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 
 use futures::future::join;
-use shardwright_testkit::{Cluster, Connection, dial_tcp, eventually};
+use shardwright_testkit::{Cluster, Connection, dial_tcp, eventually, free_address};
 
-use crate::support::cluster;
+use crate::support::{cluster, refused};
 
 async fn standalone(nodes: usize) -> (Cluster, Connection) {
     let mut cluster = cluster(1).await;
@@ -104,8 +104,52 @@ async fn operators_commands_tell_the_truth() {
 async fn a_node_that_is_started_in_the_other_form_says_so() {
     let (mut cluster, _) = standalone(1).await;
     assert!(cluster.store_node("g", 0).terminate().await.success());
-    let addresses = [(); 2].map(|()| shardwright_testkit::free_address());
+    let addresses = [(); 2].map(|()| free_address());
     let mut node =
         cluster.node("g-1", &format!("store --group g --listen {} --redis {}", addresses[0], addresses[1]));
     assert!(!node.exited().await.success() && node.log().contains("Add --standalone"), "{}", node.log());
+}
+
+#[tokio::test]
+async fn one_backup_holds_several_stores_and_each_is_restored_with_every_type() {
+    let mut cluster = cluster(1).await;
+    let start = async |cluster: &Cluster, directory: &str, map: &str| {
+        let (listen, redis) = (free_address(), free_address());
+        let words = format!("store --standalone --map {map} --group g --listen {listen} --redis {redis}");
+        let node = cluster.node(directory, &words);
+        let mut connection = eventually("it listens", async || dial_tcp()(redis.clone()).await.ok()).await;
+        assert_eq!(connection.run("SELECT 3").await, "+OK");
+        (node, connection)
+    };
+    let reads = ["LRANGE l 0 -1", "SMEMBERS s", "ZRANGE z 0 -1 WITHSCORES", "XRANGE x - +", "XPENDING x g"];
+    let mut before = Vec::new();
+    let mut nodes = Vec::new();
+    for map in ["cache", "jobs"] {
+        let (node, mut connection) = start(&cluster, map, map).await;
+        for write in ["RPUSH l a", "SADD s", "ZADD z 1.5", "XADD x 1-1 map"] {
+            assert_eq!(connection.run(&format!("{write} {map}")).await.error(), None);
+        }
+        assert_eq!(connection.run("XGROUP CREATE x g 0").await, "+OK");
+        assert_eq!(connection.run("XREADGROUP GROUP g c STREAMS x >").await.items().len(), 1);
+        for read in reads {
+            before.push(format!("{:?}", connection.run(read).await));
+        }
+        nodes.push(node);
+    }
+    cluster.run("backup all --store cache,jobs,").await;
+    nodes.clear();
+    cluster.controllers[0].kill();
+
+    refused(&cluster, "restore all --data-dir new --group g", 1, "choose with --map").await;
+    cluster.run("restore all --data-dir new").await;
+    let _controller = cluster.node("new", &format!("controller --listen {}", cluster.addresses[0]));
+    let mut after = Vec::new();
+    for map in ["cache", "jobs"] {
+        cluster.run(&format!("restore all --data-dir new-{map} --group g --map {map}")).await;
+        let (_node, mut connection) = start(&cluster, &format!("new-{map}"), map).await;
+        for read in reads {
+            after.push(format!("{:?}", connection.run(read).await));
+        }
+    }
+    assert_eq!(after, before);
 }

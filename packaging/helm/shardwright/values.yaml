@@ -33,9 +33,13 @@ controller:
 
 store:
   map: kv
-  # Each may also set any of the values below. Use [] for a controller with no store.
+  # The groups of the sharded store. Each may also set any of the values below. Use [] for no sharded store.
   groups:
     - name: g1
+  # Stores that each look like one plain Redis server, at the Service RELEASE-redis-NAME. Each has a map of that name,
+  # and may also set any of the values below but `join`.
+  standalone: []
+  #  - name: jobs
   # Whether each install and upgrade joins the group with weight 1. Turn it off before you drain or reweigh the group.
   join: true
   replicas: 3

@@ -213,16 +213,16 @@ impl Keyspace<'_> {
                 continue;
             };
             match gets_it {
-                true => drop(self.put(&mut consumer.pending, Item::new(id.key(), ""))?),
-                false => drop(self.delete(&mut consumer.pending, &id.key())?),
+                true => _ = self.put(&mut consumer.pending, Item::new(id.key(), ""))?,
+                false => _ = self.delete(&mut consumer.pending, &id.key())?,
             }
             self.save_consumer(group, &consumer)?;
         }
         match pending {
             Some(pending) => {
-                drop(self.put(&mut group.pending, Item::new(id.key(), pending.encode_to_vec()))?)
+                _ = self.put(&mut group.pending, Item::new(id.key(), pending.encode_to_vec()))?
             }
-            None => drop(self.delete(&mut group.pending, &id.key())?),
+            None => _ = self.delete(&mut group.pending, &id.key())?,
         }
         Ok(old)
     }

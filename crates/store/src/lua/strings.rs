@@ -132,7 +132,10 @@ fn substitute(
             (Some(replacement), _) => out.extend_from_slice(&replacement.as_bytes()),
             (None, Value::Nil | Value::Boolean(false)) => out.extend_from_slice(&text[found]),
             (None, other) => {
-                return Err(failure(lua, format_args!("invalid replacement value (a {})", other.type_name())));
+                return Err(failure(
+                    lua,
+                    format_args!("invalid replacement value (a {})", other.type_name()),
+                ));
             }
         }
         budget::check_size(lua, out.len())?;

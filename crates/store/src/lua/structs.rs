@@ -89,7 +89,10 @@ impl<'a> Format<'a> {
                 }
             },
             _ => {
-                return Err(failure(self.lua, format_args!("invalid format option '{}'", char::from(option))));
+                return Err(failure(
+                    self.lua,
+                    format_args!("invalid format option '{}'", char::from(option)),
+                ));
             }
         }
         Ok(())

@@ -31,6 +31,7 @@ auth:
     maps = ["jobs"]
 store:
   groups: [{ name: g1 }, { name: g2, replicas: 1, env: { SHARDWRIGHT_CACHE: 16MiB } }, { name: spare, replicas: 1, join: false }]
+  standalone: [{ name: queues }]
 backup: { keep: 1 }
 "#;
 
@@ -53,7 +54,7 @@ pub async fn run(built: &Path) -> Result<()> {
     let scratch = tempfile::TempDir::new()?;
     let directory = scratch.path();
     let api = ApiServer::start(&directory.join("api")).await?;
-    let domains = ["controller", "store-g1", "store-g2", "store-spare"]
+    let domains = ["controller", "store-g1", "store-g2", "store-spare", "redis-queues"]
         .map(|set| format!("*.shardwright-{set}-pods.{NAMESPACE}.svc.cluster.local"));
     let names: Vec<_> = domains.iter().map(String::as_str).chain(["shardwright-controller"]).collect();
     Authority::new().issue(directory, &names, 2100);
@@ -76,7 +77,9 @@ pub async fn run(built: &Path) -> Result<()> {
         release.run_job(&named("shardwright-join")?["spec"]).await?;
     }
     release.exec("shardwright status --map kv --wait").await?;
+    release.count_through_each_standalone_pod(0).await?;
     using_keys(release.redis()?, release.rolling_restart()).await?;
+    release.count_through_each_standalone_pod(3).await?;
     release.exec("shardwright check").await?;
 
     let backups = release.pods.volume("shardwright-backup");
@@ -203,10 +206,10 @@ impl Release {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    fn redis(&self) -> Result<ClusterClient> {
+    fn dial(&self) -> Result<Dial> {
         let password = fs::read_to_string(self.pods.volume("shardwright-auth").join("password"))?;
         let shared = Arc::new((self.pods.clone(), self.security.clone(), password));
-        let dial: Dial = Arc::new(move |address| {
+        Ok(Arc::new(move |address| {
             let shared = shared.clone();
             Box::pin(async move {
                 let (pods, security, password) = &*shared;
@@ -216,9 +219,26 @@ impl Release {
                 connection.call(&["AUTH", password]).await?;
                 Ok(connection)
             })
-        });
-        let stores = self.nodes.iter().filter(|node| node.name.contains("store"));
-        Ok(ClusterClient::new(dial, stores.map(|node| format!("{}:6379", node.domain_name)).collect()))
+        }))
+    }
+
+    fn redis_addresses(&self, component: &str) -> Vec<String> {
+        let nodes = self.nodes.iter().filter(|node| node.name.contains(component));
+        nodes.map(|node| format!("{}:6379", node.domain_name)).collect()
+    }
+
+    fn redis(&self) -> Result<ClusterClient> {
+        Ok(ClusterClient::new(self.dial()?, self.redis_addresses("store")))
+    }
+
+    /// A Service may send a client to any pod.
+    async fn count_through_each_standalone_pod(&self, start: i64) -> Result<()> {
+        let mut counts = Vec::new();
+        for address in self.redis_addresses("redis-queues") {
+            counts.push(self.dial()?(address).await?.call(&["INCR", "n"]).await?.integer());
+        }
+        ensure!(counts == [1, 2, 3].map(|it| Some(start + it)), "the pods counted {counts:?}");
+        Ok(())
     }
 
     /// The example is for a release with no TLS, so its pods get the authority here.

@@ -18,7 +18,7 @@ pub async fn libraries(binary: &Path, python: &Path) -> Result<()> {
     let mut cluster = ours::standalone(binary, "--heartbeat 200ms").await;
     let follower = through_a_failover(&mut cluster, python).await?;
     tools(&cluster, &follower).await?;
-    println!("libraries: 17 passed, 0 failed");
+    println!("libraries: they work in a cluster and through a failover, and so do the tools");
     Ok(())
 }
 

@@ -41,6 +41,7 @@ spec:
                   cd /var/backups/shardwright
                   shardwright backup "{{ .Release.Name }}-$(date -u +%Y%m%dT%H%M%SZ).backup" --timeout 2m
                   {{- if .Values.store.groups }} --store={{ .Values.store.map }}{{ end }}
+                  {{- range .Values.store.standalone }} --store={{ .name }}{{ end }}
                   ls -r {{ .Release.Name }}-????????T??????Z.backup | tail -n +{{ add1 .Values.backup.keep }} | xargs -r rm
               env: {{- include "shardwright.clientEnv" . | nindent 16 }}
               {{- include "shardwright.container" . | nindent 14 }}

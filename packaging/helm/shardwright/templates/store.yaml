@@ -1,6 +1,15 @@
 {{- $port := dict "name" "redis" "number" 6379 }}
+{{- $redis := list "--redis" "0.0.0.0:6379" "--password-file" "/etc/shardwright/auth/password" }}
 {{- range $group := .Values.store.groups }}
 {{- $values := mergeOverwrite (deepCopy $.Values.store) $group }}
-{{- $args := list "store" "--map" $.Values.store.map "--group" $group.name "--redis" "0.0.0.0:6379" "--password-file" "/etc/shardwright/auth/password" }}
+{{- $args := concat (list "store" "--map" $.Values.store.map "--group" $group.name) $redis }}
 {{- include "shardwright.cluster" (dict "root" $ "component" (printf "store-%s" $group.name) "values" $values "args" $args "port" 7401 "clientPort" $port) }}
+{{- end }}
+{{- range $store := .Values.store.standalone }}
+{{- if and $.Values.store.groups (eq $store.name $.Values.store.map) }}
+{{- fail (printf "the sharded store has the map %s; give the standalone store another name" $store.name) }}
+{{- end }}
+{{- $values := mergeOverwrite (deepCopy $.Values.store) $store }}
+{{- $args := concat (list "store" "--standalone" "--map" $store.name "--group" $store.name) $redis }}
+{{- include "shardwright.cluster" (dict "root" $ "component" (printf "redis-%s" $store.name) "values" $values "args" $args "port" 7401 "clientPort" $port) }}
 {{- end }}

@@ -130,7 +130,9 @@ pub fn xadd(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         Some((id, false)) if id.millis() == next.millis() => next,
         Some((id, _)) if id >= next => id,
         _ => {
-            return refuse("ERR The ID specified in XADD is equal or smaller than the target stream top item");
+            return refuse(
+                "ERR The ID specified in XADD is equal or smaller than the target stream top item",
+            );
         }
     };
     let mut stream = stream.map_or_else(|| space.new_stream(), Ok)?;

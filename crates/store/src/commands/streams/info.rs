@@ -10,7 +10,7 @@ use super::{
 use crate::{
     commands::args::{NO_SUCH_KEY, integer, word},
     data::{
-        Keyspace, Result, refuse,
+        Keyspace, Result,
         stream::{Consumer, Group, Id, Stream},
     },
     pb::stream::Pending,

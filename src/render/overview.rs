@@ -1,11 +1,11 @@
 //! Every map and every cluster's nodes, worst first.
 
 use anstyle::AnsiColor;
-use shardwright_client::{Health, MapSummary, Overview, StoreGroup};
+use shardwright_client::{Health, MapSummary, Overview, Problem, StoreGroup};
 
 use super::{
     tables,
-    text::{count, table},
+    text::{count, duration, plain, table},
 };
 
 pub fn overview(overview: &Overview) -> String {
@@ -24,6 +24,7 @@ pub fn overview(overview: &Overview) -> String {
     };
     let style = colour.on_default().bold();
     let mut parts = vec![format!("{style}{verdict}{style:#}")];
+    parts.extend(overview.problems.iter().map(problem));
     let row = |it: &&MapSummary| {
         let health = if it.healthy { "ok" } else { "UNHEALTHY" };
         [it.map.name.to_string(), it.map.mode.to_string(), health.to_owned(), it.verdict.clone()]
@@ -38,6 +39,12 @@ pub fn overview(overview: &Overview) -> String {
         (!nodes.is_empty()).then(|| table(["MAP", "GROUP", "ID", "ADDRESS", "REDIS", "STATE"], nodes)),
     );
     parts.join("\n\n")
+}
+
+fn problem(it: &Problem) -> String {
+    let place = it.map.as_ref().map(|map| format!("Map {map}: ")).unwrap_or_default();
+    let age = duration(it.age_ms / 1000 * 1000);
+    format!("{place}{} (for {age})\n  {}: {}", plain(&it.text), plain(&it.advice), plain(&it.command))
 }
 
 fn node_rows(map: &MapSummary, group: &StoreGroup) -> Vec<[String; 6]> {

@@ -70,9 +70,14 @@ async fn the_overview_shows_a_node_that_is_down_in_any_cluster() {
     cluster.store_node("a", 2).kill();
     let shows_it = async || cluster.run("status --all").await.contains("down").then_some(());
     eventually("the store's node is down", shows_it).await;
-    overview(&cluster, false).await;
+    let problem = overview(&cluster, false).await.problems.remove(0);
+    assert!(problem.text.starts_with("Node 3 of store group a, at "), "{problem:?}");
+    assert_eq!(problem.command, "shardwright member list --group a --map kv");
+    let ages =
+        async || cluster.client.overview().await.ok().filter(|it| it.problems[0].age_ms > problem.age_ms);
+    eventually("the problem grows older", ages).await;
     cluster.store_node("a", 2).restart();
-    overview(&cluster, true).await;
+    assert_eq!(overview(&cluster, true).await.problems, []);
     cluster.controllers[2].kill();
     overview(&cluster, false).await;
     cluster.controllers[1].kill();

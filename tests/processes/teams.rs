@@ -107,7 +107,10 @@ async fn an_operator_is_refused_on_every_route_of_another_map_and_of_the_cluster
         match call(address, &line, &AS_PAY, body) {
             (200, listed) if line == "GET /v1/maps" => assert_eq!(listed["maps"], serde_json::json!([])),
             (200, overview) if line == "GET /v1/overview" => {
-                assert_eq!(overview, serde_json::json!({ "healthy": true, "controller": null, "maps": [] }));
+                assert_eq!(
+                    overview,
+                    serde_json::json!({ "healthy": true, "controller": null, "maps": [], "problems": [] })
+                );
             }
             (status, reply) => assert_eq!(status, 403, "{line}: {reply}"),
         }

@@ -51,7 +51,7 @@ pub use shardwright_proto::{
     model::{
         Balance, BusyShard, Cluster, Config, Difference, Event, Failing, GroupStatus, Handoff, Health,
         HistoryPage, LoadChange, Location, MapInfo, MapSummary, Member, Mode, NodeRelease, Order, Outcome,
-        Overview, Permit, Place, Reports, Retried, Status, Step, StoreGroup, StoreNode, Upgrade,
+        Overview, Permit, Place, Problem, Reports, Retried, Status, Step, StoreGroup, StoreNode, Upgrade,
     },
 };
 pub use watch::Watch;

@@ -11,9 +11,10 @@ export class Refusal extends Error {
   }
 }
 
-/** @param {string} token */
+/** @param {string | null} token Null signs out. */
 export function useToken(token) {
-  sessionStorage.setItem("token", token.trim());
+  if (token === null) sessionStorage.removeItem("token");
+  else sessionStorage.setItem("token", token);
 }
 
 export function hasToken() {
@@ -34,6 +35,15 @@ export async function ask(path, options) {
     throw new Refusal(body.error);
   }
   return body;
+}
+
+/**
+ * What went wrong, as a sentence. Whatever is not the controller's own answer means that it could not be reached.
+ * @param {unknown} error
+ */
+export function explain(error) {
+  if (!(error instanceof Refusal)) return `Lost the controller at ${location.host}.`;
+  return `${error.message.charAt(0).toUpperCase()}${error.message.slice(1)}.`;
 }
 
 /**

@@ -1,11 +1,12 @@
-// Each group's colour and tag. A group keeps them for as long as its map stays open.
+// Each group's colour and tag. A colour depends only on the group's name, so it is the same for everyone, every time.
 
 import { make } from "./dom.js";
 
-const COLOURS = ["#74aef2", "#f2b25c", "#5fcaa8", "#e893bd", "#b3a0f2", "#c3d46a", "#f28e7c", "#72cfe3", "#cfb08e", "#a9b4c6"];
+/** How far round the colour wheel each of a name's last characters turns. Names that differ in one are far apart. */
+const TURNS = [137.5, 99.5, 148.3, 77.1, 163.7];
 
-/** @type {Map<string, {colour: string, tag: string}>} */
-const badges = new Map();
+/** @type {Map<string, string>} */
+let tags = new Map();
 
 /**
  * A, B … Z, AA, AB …
@@ -16,15 +17,24 @@ function letters(place) {
   return (place < 26 ? "" : letters(Math.floor(place / 26) - 1)) + String.fromCodePoint(65 + (place % 26));
 }
 
-/** @param {string} group */
-export function badge(group) {
-  const known = badges.get(group) ?? { colour: COLOURS[badges.size % COLOURS.length], tag: letters(badges.size) };
-  badges.set(group, known);
-  return known;
+/**
+ * Tags tell apart groups whose colours are close.
+ * @param {string[]} groups
+ */
+export function assignTags(groups) {
+  tags = new Map([...new Set(groups)].map((group, place) => [group, letters(place)]));
 }
 
-export function forgetBadges() {
-  badges.clear();
+/** @param {string} group */
+export function tagOf(group) {
+  return tags.get(group) ?? "";
+}
+
+/** @param {string} group */
+export function colourOf(group) {
+  const codes = [...new TextEncoder().encode(group)].toReversed();
+  const hue = codes.reduce((sum, code, place) => sum + code * TURNS[place % TURNS.length], 0) % 360;
+  return `oklch(${codes.reduce((sum, code) => sum + code, 0) % 2 === 0 ? 0.84 : 0.75} 0.11 ${hue.toFixed()})`;
 }
 
 /**
@@ -33,11 +43,11 @@ export function forgetBadges() {
  * @param {string} group
  */
 export function coloured(element, group) {
-  element.style.setProperty("--colour", badge(group).colour);
+  element.style.setProperty("--colour", colourOf(group));
   return element;
 }
 
 /** @param {Holder} group */
 export function labelled(group) {
-  return group === null ? ["nobody"] : [coloured(make("i", "cell tag", badge(group).tag), group), group];
+  return group === null ? ["nobody"] : [coloured(make("i", "cell tag", tagOf(group)), group), group];
 }

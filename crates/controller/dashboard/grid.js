@@ -1,7 +1,7 @@
 // The shard grid. It never has more than 1,024 cells: in a larger map a cell is a run of shards, and picking it
 // zooms in on them. So any shard of the largest map is two picks away.
 
-import { badge } from "./badges.js";
+import { colourOf, tagOf } from "./badges.js";
 import { byId, make } from "./dom.js";
 import { count, labelOf, nameOf, number } from "./words.js";
 
@@ -10,6 +10,8 @@ const grid = byId("grid");
 
 /** @type {Scene | null} */
 let scene = null;
+/** The group whose shards stand out, and whether a cell's colour is its load instead of its holder. @type {GridView} */
+let view = { group: null, byLoad: false };
 /** The first shard of the run that is zoomed in on. @type {number | null} */
 let zoom = null;
 /** @type {number | null} */
@@ -31,44 +33,55 @@ function extent() {
  * @param {number} start
  * @param {number} end
  */
-function survey({ holders, moving, pins }, start, end) {
+function survey({ holders, moving, pins, failing, loads }, start, end) {
   /** @type {Map<Holder, number>} */
   const shares = new Map();
-  let [holder, moves, pinned] = [holders[start], 0, 0];
+  const found = { holder: holders[start], moves: 0, pinned: 0, fails: 0, load: 0 };
   for (let shard = start; shard < end; shard++) {
     const share = (shares.get(holders[shard]) ?? 0) + 1;
     shares.set(holders[shard], share);
-    holder = share > (shares.get(holder) ?? 0) ? holders[shard] : holder;
-    moves += Number(moving.has(shard));
-    pinned += Number(pins.has(shard));
+    if (share > (shares.get(found.holder) ?? 0)) found.holder = holders[shard];
+    found.moves += Number(moving.has(shard));
+    found.pinned += Number(pins.has(shard));
+    found.fails += Number(failing.has(shard));
+    found.load = Math.max(found.load, loads?.[shard] ?? 0);
   }
-  return { holder, mixed: shares.size > 1, moves, pinned };
+  return { ...found, mixed: shares.size > 1, isPicked: view.group === null || shares.has(view.group) };
+}
+
+/**
+ * From pale yellow to deep red. The root spreads out the many small loads.
+ * @param {number} fraction
+ */
+function heat(fraction) {
+  return `color-mix(in oklch, var(--hot) ${Math.round(100 * Math.sqrt(fraction))}%, var(--cold))`;
 }
 
 /**
  * @param {HTMLElement} cell
  * @param {Scene} scene
- * @param {number} start
- * @param {number} end
+ * @param {[number, number]} shards From the first, up to the second.
+ * @param {number} peak The highest load of any shard.
  */
-function paint(cell, scene, start, end) {
-  const { holder, mixed, moves, pinned } = survey(scene, start, end);
+function paint(cell, scene, [start, end], peak) {
+  const { holder, mixed, moves, pinned, fails, load, isPicked } = survey(scene, start, end);
   const [isOne, other] = [end - start === 1, scene.moving.get(start) ?? null];
-  const dim = scene.note !== "" && scene.moving.size > 0 && moves === 0;
-  const marks = { cell: true, empty: holder === null, moving: moves > 0, pinned: pinned > 0, mixed, dim };
+  const dim = !isPicked || (scene.note !== "" && scene.moving.size > 0 && moves === 0);
+  const marks = { cell: true, empty: holder === null, moving: moves > 0, pinned: pinned > 0, failing: fails > 0, mixed, dim };
   cell.className = Object.entries(marks).flatMap(([mark, applies]) => (applies ? [mark] : [])).join(" ");
-  cell.style.setProperty("--colour", holder === null ? null : badge(holder).colour);
-  cell.style.setProperty("--other", other === null ? null : badge(other).colour);
+  cell.style.setProperty("--colour", view.byLoad ? heat(load / peak) : holder === null ? null : colourOf(holder));
+  cell.style.setProperty("--other", other === null ? null : colourOf(other));
 
   const facts = isOne
-    ? [`Shard ${labelOf(scene, start)}: ${nameOf(holder)}`, moves && `${scene.note ? "from" : "target"} ${nameOf(other)}`, pinned && "pinned"]
-    : [`Shards ${start} to ${end - 1}: ${mixed ? "mostly " : ""}${nameOf(holder)}`, moves && `${moves} moving`, pinned && `${pinned} pinned`];
-  cell.title = facts.filter(Boolean).join(", ");
+    ? [`Shard ${labelOf(scene, start)}: ${nameOf(holder)}`, moves && `${scene.note ? "from" : "target"} ${nameOf(other)}`, pinned && "pinned", fails && "failing"]
+    : [`Shards ${start} to ${end - 1}: ${mixed ? "mostly " : ""}${nameOf(holder)}`, moves && `${moves} moving`, pinned && `${pinned} pinned`, fails && `${fails} failing`];
+  cell.title = [...facts, view.byLoad && `load ${isOne ? "" : "up to "}${number(load)}`].filter(Boolean).join(", ");
   cell.ariaLabel = cell.title;
   cell.ariaPressed = String(picked !== null && start <= picked && picked < end);
 
-  const text = holder === null ? "–" : grid.className === "large" ? holder : badge(holder).tag;
-  const parts = ["large", "medium"].includes(grid.className) ? [scene.names?.[start] === null ? "unused" : labelOf(scene, start), text] : [text];
+  const isLarge = grid.className === "large";
+  const text = holder === null ? "–" : !isLarge ? tagOf(holder) : view.byLoad ? `${holder} · ${number(load)}` : holder;
+  const parts = isLarge || grid.className === "medium" ? [scene.names?.[start] === null ? "unused" : labelOf(scene, start), text] : [text];
   // Only when they differ: a click that began on the old ones would be lost.
   if (cell.textContent !== parts.join("")) {
     cell.replaceChildren(...parts.map((part, place) => make(place < parts.length - 1 ? "small" : "span", "", part)));
@@ -80,19 +93,22 @@ function draw() {
   const { start, end, per } = extent();
   const cells = Math.ceil((end - start) / per);
   grid.className = cells <= 24 ? "large" : cells <= 128 ? "medium" : cells <= 512 ? "small" : "tiny";
-  cursor = Math.min(cursor, cells - 1);
+  const peak = (view.byLoad && scene.loads?.reduce((most, load) => Math.max(most, load), 0)) || 1;
+  cursor = Math.max(0, Math.min(cursor, cells - 1));
   while (grid.children.length > cells) grid.lastElementChild?.remove();
   for (let place = 0; place < cells; place++) {
     const cell = /** @type {HTMLElement} */ (grid.children[place] ?? grid.appendChild(make("button", "")));
     cell.tabIndex = place === cursor ? 0 : -1;
-    paint(cell, scene, start + place * per, Math.min(start + (place + 1) * per, end));
+    paint(cell, scene, [start + place * per, Math.min(start + (place + 1) * per, end)], peak);
   }
   byId("zoom-out").hidden = zoom === null;
+  byId("heat").hidden = !view.byLoad;
+  byId("peak").textContent = number(peak);
   byId("moving-means").textContent = scene.note ? "moved" : "being handed off";
   byId("scale").textContent =
     per > 1
       ? `A cell is ${count(per, "shard")}, and round if they have several holders. Pick one to zoom in.`
-      : `Shards ${number(start)} to ${number(end - 1)}. Pick one for its history.`;
+      : cells === 0 ? "" : `Shards ${number(start)} to ${number(end - 1)}. Pick one for its history.`;
 }
 
 /** @param {number} place */
@@ -102,9 +118,13 @@ function focus(place) {
   /** @type {HTMLElement | undefined} */ (grid.children[cursor])?.focus();
 }
 
-/** @param {Scene} next */
-export function showGrid(next) {
+/**
+ * @param {Scene} next
+ * @param {GridView} nextView
+ */
+export function showGrid(next, nextView) {
   scene = next;
+  view = nextView;
   draw();
 }
 

@@ -22,6 +22,8 @@ export class History {
     this.#list = byId(listId);
     this.#olderButton = byId(olderId);
     this.#onPick = onPick;
+    // If that fails, so will the next refresh, which says why.
+    this.#olderButton.addEventListener("click", () => this.#older().catch(() => {}));
   }
 
   /**
@@ -58,17 +60,17 @@ export class History {
     }
   }
 
-  async older() {
+  async #older() {
     const [open, before] = [this.#open, this.#open?.next ?? null];
     if (open === null || before === null) return;
     const page = await this.#fetch(open, before, PAGE);
     if (this.#open === open && open.next === before) this.#extend(open, page);
   }
 
-  /** @param {number | null} version */
+  /** @param {string | null} version */
   mark(version) {
     for (const button of this.#list.querySelectorAll("button")) {
-      button.ariaPressed = String(button.value === String(version));
+      button.ariaPressed = String(button.value === version);
     }
   }
 

@@ -1,106 +1,99 @@
-// The parts of the page that only show something: the verdict, groups, hand-offs and members.
+// The parts of a map's page that only show something: its verdict, failing shards, hand-offs, and one shard.
 
-import { badge, coloured, labelled } from "./badges.js";
-import { byId, fill, make, table } from "./dom.js";
-import { age, bytes, count, labelOf, number } from "./words.js";
+import { labelled } from "./badges.js";
+import { Pages, byId, fill, link, make, showVerdict, signed, table } from "./dom.js";
+import { currentPlace, linkTo } from "./place.js";
+import { problemItem } from "./problems.js";
+import { age, count, labelOf, nameOf, number } from "./words.js";
 
-const MAX_ROWS = 100;
-const SIGNS = { good: "✓", warn: "◐", bad: "✕", quiet: "○" };
+const failingPages = new Pages("more-failing", 25, draw);
+const handoffPages = new Pages("more-handoffs", 25, draw);
+
+/** @type {Live | null} */
+let latest = null;
 
 /**
- * @param {keyof typeof SIGNS} mood
- * @param {string} text
+ * @param {MapSummary} map
+ * @returns {Mood}
  */
-function signed(mood, text) {
-  return make("span", mood, `${SIGNS[mood]}\u2002${text}`);
+export function moodOf({ healthy, verdict }) {
+  if (!healthy) return "bad";
+  return verdict.startsWith("Settled:") ? "good" : verdict.startsWith("Empty") ? "quiet" : "warn";
 }
 
 /**
- * @param {number} total
- * @param {number} shown
+ * @param {MapSummary} map
+ * @param {Problem[]} problems Those of this map.
  */
-function rest(total, shown) {
-  return total > shown ? make("p", "quiet", `and ${number(total - shown)} more`) : "";
+export function showSummary(map, problems) {
+  const { verdict, mode, shards, version, paused, standbys } = map;
+  const hasFaultyNode = map.healthy && problems.some((it) => it.unhealthy);
+  showVerdict("verdict", hasFaultyNode ? "bad" : moodOf(map), hasFaultyNode ? `A node has a problem. ${verdict}` : verdict);
+  const facts = [count(shards, "shard"), `${mode} mode`, standbys && count(standbys, "standby"), `version ${version}`, paused && "paused"];
+  fill("facts", facts.filter(Boolean).join(" · "));
+  byId("map-problems").hidden = problems.length === 0;
+  fill("map-problems", ...problems.map(problemItem));
 }
 
-/** @param {Status} status */
-export function showStatus(status) {
-  const { verdict, mode, shards, version, paused } = status;
-  /** @type {[RegExp, keyof typeof SIGNS][]} */
-  const moods = [[/^Settled:/, "good"], [/^Empty/, "quiet"]];
-  const mood = status.healthy === false ? "bad" : (moods.find(([start]) => start.test(verdict))?.[1] ?? "warn");
-  byId("verdict").className = mood;
-  fill("verdict", signed(mood, verdict));
-  fill("facts", `${count(shards, "shard")} · ${mode} mode · version ${version}${paused ? " · paused" : ""}`);
+/**
+ * @param {Status} status
+ * @param {number} shard
+ */
+function shardLink(status, shard) {
+  return link(linkTo({ ...currentPlace(), shard: labelOf(status, shard) }), labelOf(status, shard));
+}
 
-  const rows = status.handoffs.slice(0, MAX_ROWS).map((it) => [
-    labelOf(status, it.shard),
+function draw() {
+  if (latest === null) return;
+  const { status, fetchedAt } = latest;
+  // A large map's status is fetched seldom, and its ages must not stand still meanwhile.
+  const elapsed = performance.now() - fetchedAt;
+
+  const failing = failingPages.of(status.failing).map(({ shard, group, error, parked, retry_in_ms }) => [
+    shardLink(status, shard),
+    labelled(group),
+    signed("bad", parked ? `parked for ${age(Math.max(0, (retry_in_ms ?? 0) - elapsed))} more` : "failing"),
+    error,
+  ]);
+  byId("failing-card").hidden = failing.length === 0;
+  fill("failing", table(["Shard", "Last on", "State", "Error"], failing));
+
+  const worstFirst = status.handoffs.toSorted((a, b) => Number(b.stuck ?? false) - Number(a.stuck ?? false));
+  const handoffs = handoffPages.of(worstFirst).map((it) => [
+    shardLink(status, it.shard),
     labelled(it.from),
     labelled(it.to),
     // The one order that is no step of a hand-off is to follow.
     it.step ?? (it.epoch > 0 ? "follow" : "queued"),
-    it.epoch > 0 ? age(it.age_ms) : "",
-    [it.waits_for, ...(it.error ? [make("div", "", signed("bad", it.error))] : [])],
+    it.epoch > 0 ? String(it.epoch) : "",
+    it.stuck ? signed("bad", `stuck for ${age(it.age_ms + elapsed)}`) : it.epoch > 0 ? age(it.age_ms + elapsed) : "",
+    [it.waits_for, it.error ? make("div", "", signed("bad", it.error)) : ""],
   ]);
   const queued = status.unsettled.length - status.in_flight;
-  byId("handoffs-card").hidden = rows.length === 0;
+  byId("handoffs-card").hidden = handoffs.length === 0;
   fill("handoffs-title", `Hand-offs: ${number(status.in_flight)} in flight, ${number(queued)} queued`);
-  fill("handoffs", table(["Shard", "From", "To", "Step", "For", "Waits for"], rows), rest(status.unsettled.length, rows.length));
+  fill("handoffs", table(["Shard", "From", "To", "Step", "Epoch", "For", "Waits for"], handoffs));
 }
 
-/** @param {GroupStatus} status */
-function health({ health, place }) {
-  const mood = /** @type {const} */ ({ up: "good", restarting: "warn", silent: "bad", unattached: "quiet" })[health];
-  return signed(mood, health + { joined: "", leaving: ", leaving", left: ", not joined" }[place]);
-}
-
-/** @param {GroupStatus["report"] | undefined} report */
-function size(report) {
-  const isStore = typeof report?.keys === "number" && typeof report.bytes === "number";
-  return isStore ? `${count(Number(report.keys), "key")}, ${bytes(Number(report.bytes))}` : "";
+/** @param {Live} live */
+export function showProgress(live) {
+  latest = live;
+  draw();
 }
 
 /**
- * Groups that are in trouble or changing come first, so that they are among the rows that are shown.
  * @param {Scene} scene
- * @param {boolean} haveProcesses
+ * @param {number} shard
  */
-export function showGroups({ groups, holders, names }, haveProcesses) {
-  const shards = names?.filter(Boolean).length ?? holders.length;
-  groups.forEach(({ name }) => badge(name));
-  /** @param {GroupRow} group */
-  const urgency = ({ status, before, after }) => (status?.health === "silent" ? 2 : Number(before !== after));
-  const shown = groups.length > MAX_ROWS ? groups.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MAX_ROWS) : groups;
-  const rows = shown.map(({ name, weight, before, after, servers, status }) => {
-    const [share, filled] = [(100 * after) / Math.max(shards, 1), make("i", "")];
-    filled.style.width = `${share}%`;
-    return [
-      labelled(name),
-      status?.zone ?? "",
-      number(weight),
-      before === after ? number(after) : `${number(before)} → ${number(after)}`,
-      [coloured(make("span", "bar", filled), name), `${share.toFixed(share > 0 && share < 1 ? 2 : 0)}%`],
-      status?.standbys ? `${number(status.ready_standbys ?? 0)} of ${number(status.standbys)}` : "",
-      status?.load_share ? `${Math.round((100 * (status.load ?? 0)) / status.load_share)}% of share` : "",
-      status && haveProcesses ? health(status) : "",
-      size(status?.report),
-      servers.join(", "),
-    ];
-  });
-  const titles = ["Group", "Zone", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Servers"];
-  const none = make("p", "quiet", "No group has joined. Preview a join to get the command for one.");
-  fill("groups", rows.length === 0 ? none : table(titles, rows), rest(groups.length, rows.length));
-}
-
-/** @param {Cluster | null} cluster Null if the token may not see it. */
-export function showMembers(cluster) {
-  if (cluster === null) return fill("members", "This token may not see the controller's nodes.");
-  const { leader, members } = cluster;
-  const rows = members.map(({ id, address, voter, reachable, lag }) => [
-    String(id),
-    address,
-    id === leader ? "leader" : voter ? "voter" : "learner",
-    reachable === null ? signed("quiet", "unknown") : reachable ? signed("good", "up") : signed("bad", `down, ${lag} behind`),
-  ]);
-  fill("members", table(["Node", "Address", "Role", "State"], rows));
+export function showShard(scene, shard) {
+  const [holder, other] = [nameOf(scene.holders[shard]), nameOf(scene.moving.get(shard) ?? null)];
+  const [isLive, moves] = [scene.note === "", scene.moving.has(shard)];
+  const [standbys, load, error] = [scene.standbys?.[shard], scene.loads?.[shard], scene.failing.get(shard)];
+  const sentences = [
+    isLive ? `Held by ${holder}${moves ? `; its target is ${other}` : ""}.` : `${scene.title}: ${holder}${moves ? `, from ${other}` : ""}.`,
+    standbys && `${isLive ? "Ready standbys" : "Standbys"}: ${standbys.join(", ") || "none"}.`,
+    load !== undefined && `Load: ${number(load)}.`,
+  ];
+  fill("shard-title", `Shard ${labelOf(scene, shard)}`);
+  fill("shard-now", sentences.filter(Boolean).join(" "), error ? make("div", "", signed("bad", error)) : "");
 }

@@ -15,6 +15,9 @@ export function live(status, config) {
     names: status.names,
     moving: new Map(status.unsettled.map((shard) => [shard, config.shards[shard]])),
     pins: new Set(config.pins),
+    failing: new Map(status.failing.map(({ shard, error }) => [shard, error])),
+    standbys: status.ready_standbys,
+    loads: status.loads,
     groups: status.groups.map((it) => ({ ...it, before: it.held, after: it.target, status: it })),
   };
 }
@@ -27,7 +30,7 @@ export function live(status, config) {
  */
 function changed(title, after, delta) {
   const blank = { servers: [], weight: 0, before: 0, after: 0 };
-  const names = [...Object.keys(after.groups), ...delta.left].sort();
+  const names = [...new Set([...Object.keys(after.groups), ...delta.left])].toSorted();
   const described = new Map(Object.entries(after.groups));
   /** @type {Map<Holder, GroupRow>} */
   const rows = new Map(names.map((name) => [name, { ...blank, ...described.get(name), name }]));
@@ -38,7 +41,8 @@ function changed(title, after, delta) {
     if (to) to.after += 1;
   }
   const note = summary(delta) || "nothing changes";
-  return { title, note, holders: after.shards, names: after.names, moving, pins: new Set(after.pins), groups: [...rows.values()] };
+  const { shards: holders, names: shardNames, standbys } = after;
+  return { title, note, holders, names: shardNames, standbys, moving, pins: new Set(after.pins), failing: new Map(), groups: [...rows.values()] };
 }
 
 /**
@@ -58,7 +62,11 @@ export function planned(config, plan) {
   for (const { shard, to } of plan.moves) {
     shards[shard] = to;
   }
+  const standbys = config.standbys && [...config.standbys];
+  for (const { shard, to } of plan.standbys ?? []) {
+    if (standbys) standbys[shard] = to;
+  }
   const groups = { ...config.groups, ...plan.joined, ...plan.updated };
   const pins = config.pins.filter((shard) => !unpinned.has(shard));
-  return changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, names: config.names }, plan);
+  return changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, standbys, names: config.names }, plan);
 }

@@ -12,14 +12,45 @@ interface MapInfo {
   generation: number;
   revision: number;
   paused: boolean;
-  named?: boolean;
+  standbys?: number;
+}
+
+interface MapSummary extends MapInfo {
+  healthy: boolean;
+  verdict: string;
+  group_count: number;
+  store_groups: StoreGroup[];
+}
+
+interface StoreGroup {
+  name: string;
+  health: GroupStatus["health"];
+  shards: number;
+  nodes: { id: number; redis: string; leader: boolean; up: boolean; disk_nearly_full: boolean }[];
+}
+
+interface Problem {
+  map: string | null;
+  unhealthy: boolean;
+  text: string;
+  age_ms: number;
+  advice: string;
+  command: string;
+}
+
+interface Overview {
+  healthy: boolean;
+  controller: Cluster | null;
+  maps: MapSummary[];
+  problems: Problem[];
 }
 
 interface Config {
   version: number;
   shards: Holder[];
-  groups: Record<string, { servers: string[]; weight: number }>;
+  groups: Record<string, { servers: string[]; weight: number; zone?: string }>;
   pins: number[];
+  standbys?: string[][];
   names?: Names;
 }
 
@@ -30,7 +61,7 @@ interface Delta {
   left: string[];
   pinned: number[];
   unpinned: number[];
-  standbys?: { shard: number }[];
+  standbys?: { shard: number; to: string[] }[];
   added?: Record<number, string>;
   removed?: Record<number, string>;
   names?: Record<number, string>;
@@ -57,6 +88,7 @@ interface GroupStatus {
   target: number;
   held: number;
   zone?: string;
+  away?: boolean;
   standbys?: number;
   ready_standbys?: number;
   load?: number;
@@ -74,6 +106,7 @@ interface Handoff {
   age_ms: number;
   waits_for: string;
   error: string | null;
+  stuck?: boolean;
 }
 
 interface Status extends MapInfo {
@@ -86,11 +119,37 @@ interface Status extends MapInfo {
   in_flight: number;
   names?: Names;
   ready_standbys?: string[][];
+  loads?: number[];
+  failing: { shard: number; group: Holder; error: string; parked: boolean; retry_in_ms: number | null }[];
 }
 
 interface Cluster {
   leader: number | null;
-  members: { id: number; address: string; voter: boolean; reachable: boolean | null; lag: number | null }[];
+  members: { id: number; address: string; voter: boolean; reachable: boolean | null; disk_nearly_full: boolean }[];
+}
+
+type Mood = "good" | "warn" | "bad" | "quiet";
+
+/** What the address names. `map` is empty for the whole cluster. */
+interface Place {
+  map: string;
+  version: string | null;
+  shard: string | null;
+  group: string | null;
+  colour: string | null;
+}
+
+/** A map as it is. */
+interface Live {
+  status: Status;
+  config: Config;
+  /** By `performance.now()`. */
+  fetchedAt: number;
+}
+
+interface GridView {
+  group: string | null;
+  byLoad: boolean;
 }
 
 /** What the grid and the table of groups show: the map now, at some version, or after a plan. */
@@ -102,6 +161,10 @@ interface Scene {
   /** The marked shards, each with the other end of its move. */
   moving: Map<number, Holder>;
   pins: Set<number>;
+  /** Each failing shard's error. */
+  failing: Map<number, string>;
+  standbys?: string[][];
+  loads?: number[];
   names?: Names;
   groups: GroupRow[];
 }
@@ -110,6 +173,7 @@ interface GroupRow {
   name: string;
   servers: string[];
   weight: number;
+  zone?: string;
   /** Its number of shards on either side of the change. */
   before: number;
   after: number;

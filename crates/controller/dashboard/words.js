@@ -24,7 +24,16 @@ export function bytes(value) {
 
 /** @param {number} millis */
 export function age(millis) {
-  return millis < 120_000 ? `${(millis / 1000).toFixed(1)} s` : `${Math.round(millis / 60_000)} min`;
+  const minutes = Math.floor(millis / 60_000);
+  if (minutes < 2) return `${Math.floor(millis / 1000)} s`;
+  return minutes < 120 ? `${minutes} min` : `${Math.floor(minutes / 60)} h`;
+}
+
+/** @param {number} millis How long ago it began. */
+export function since(millis) {
+  const start = new Date(Date.now() - millis);
+  const dateStyle = start.toDateString() === new Date().toDateString() ? undefined : "medium";
+  return `since ${start.toLocaleString(undefined, { dateStyle, timeStyle: "short" })} (${age(millis)})`;
 }
 
 /** @param {number} unixMillis */

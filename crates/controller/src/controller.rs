@@ -11,7 +11,7 @@ use crate::{
     machine::{ControllerMachine, Published, mark_restored},
     middleware,
     origin::Origins,
-    service::{ReplicatedState, Service, all_orders, lead},
+    service::{ReplicatedState, Service, all_orders, lead, survey},
 };
 
 /// The purpose that a controller's [`Settings`] must have.
@@ -24,7 +24,7 @@ pub const CACHE_BYTES: u64 = 16 << 20;
 /// A controller node, without its socket: whoever starts it serves [`Controller::router`] and the node's peers.
 pub struct Controller {
     service: Arc<Service>,
-    leading: Task,
+    tasks: [Task; 2],
 }
 
 impl Controller {
@@ -39,7 +39,7 @@ impl Controller {
         let replica = Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
         let service =
             Arc::new(Service::new(ReplicatedState { host: host.clone(), replica, published }, tokens));
-        Ok(Self { leading: host.task(lead(service.clone())), service })
+        Ok(Self { tasks: [host.task(lead(service.clone())), host.task(survey(service.clone()))], service })
     }
 
     /// The gRPC and HTTP routes.
@@ -67,7 +67,7 @@ impl Controller {
 
     pub async fn stop(&self) -> Result<(), Fault> {
         self.service.closing.cancel();
-        self.leading.abort();
+        self.tasks.iter().for_each(Task::abort);
         self.node().stop().await
     }
 }

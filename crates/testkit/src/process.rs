@@ -111,6 +111,10 @@ impl Process {
         crate::waiting::eventually("a process exits", async || self.child.try_wait().unwrap()).await
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }

@@ -1,13 +1,14 @@
 // Drives the dashboard as a user would. `cargo xtask dashboard` starts the cluster, and then this.
 const assert = require("node:assert/strict");
-const { execFileSync } = require("node:child_process");
+const { execFileSync, spawn } = require("node:child_process");
 const { dirname } = require("node:path");
 const { after, before, test } = require("node:test");
 const { chromium } = require("playwright-core");
 
 /** @typedef {import("playwright-core").Page} Page */
 
-const [binary, address, guarded, markup, screenshots] = process.argv.slice(2);
+const { binary, screenshots, markup, address, guarded, large, pids } = JSON.parse(process.argv[2]);
+const [DESKTOP, PHONE] = [{ width: 1360, height: 940 }, { width: 390, height: 844 }];
 
 /** @type {import("playwright-core").Browser} */
 let browser;
@@ -27,7 +28,8 @@ after(() => browser.close());
  */
 function onPage(title, place, check) {
   test(title, async () => {
-    const [page, url] = [await browser.newPage({ viewport: { width: 1360, height: 940 } }), new URL(`http://${place}`)];
+    const url = new URL(`${place.startsWith(large) ? "https" : "http"}://${place}`);
+    const page = await browser.newPage({ viewport: DESKTOP, ignoreHTTPSErrors: true });
     /** @type {string[]} */
     const mishaps = [];
     page.setDefaultTimeout(120_000);
@@ -51,12 +53,55 @@ function shows(page, id, text) {
 }
 
 /**
+ * Checks that nothing is wider than the window, on a phone and on a desktop, and takes a picture of each.
  * @param {Page} page
  * @param {string} name
  */
 async function shoot(page, name) {
-  if (screenshots) await page.screenshot({ path: `${screenshots}/${name}.png` });
+  for (const viewport of [PHONE, DESKTOP]) {
+    await page.setViewportSize(viewport);
+    const tooWide = "[...document.querySelectorAll('html, .scroll')].filter((it) => it.scrollWidth > it.clientWidth).map((it) => it.id)";
+    assert.deepEqual(await page.evaluate(tooWide), []);
+    if (screenshots) await page.screenshot({ path: `${screenshots}/${name}-${viewport.width}.png` });
+  }
 }
+
+/** @param {string} line A command that names its controller. */
+function shell(line) {
+  return execFileSync("sh", ["-c", line], { env: { PATH: `${dirname(binary)}:${process.env.PATH}` }, encoding: "utf8" });
+}
+
+/** @param {string} words */
+function run(words) {
+  return shell(`shardwright ${words} --endpoints ${address}`);
+}
+
+/**
+ * @param {Page} page
+ * @param {string} id
+ */
+function isInView(page, id) {
+  const top = `document.getElementById("${id}").getBoundingClientRect().top`;
+  return page.evaluate(`${top} >= 0 && ${top} < innerHeight`);
+}
+
+/**
+ * Stops processes while `check` runs.
+ * @param {number[]} stopped
+ * @param {() => Promise<void>} check
+ */
+async function whileStopped(stopped, check) {
+  stopped.forEach((pid) => process.kill(pid, "SIGSTOP"));
+  await check().finally(() => stopped.forEach((pid) => process.kill(pid, "SIGCONT")));
+}
+
+onPage("the first screen has every map and every node", address, async (page) => {
+  await shows(page, "cluster-verdict", "Healthy: 5 maps, 3 controller nodes, 6 store nodes.");
+  await shows(page, "members", "leader");
+  await shoot(page, "healthy");
+  await page.locator("#maps").getByRole("link", { name: "tenants" }).click();
+  await shows(page, "facts", "2 shards");
+});
 
 onPage("users' text stays text", `${address}/#default`, async (page) => {
   await shows(page, "groups", markup);
@@ -84,10 +129,9 @@ onPage("a what-if changes nothing, and its command does what it showed", `${addr
   await shows(page, "plan", "3 of 10 shards would move");
   assert.equal(await page.locator("#grid .moving").count(), 3);
   await shoot(page, "plan");
-  const env = { PATH: `${dirname(binary)}:${process.env.PATH}` };
-  const output = execFileSync("sh", ["-c", await page.innerText("#plan code")], { env, encoding: "utf8" });
-  assert.match(output, /version 2 -> 3[^]*3 of 10 shards move/);
-  await page.click("#live");
+  assert.match(shell(await page.innerText("#plan code")), /version 2 -> 3[^]*3 of 10 shards move/);
+  await shows(page, "plan", "The preview has ended");
+  await shows(page, "grid-title", "Holders now");
   await shows(page, "groups", "it's:80, $(false):80");
 });
 
@@ -108,10 +152,9 @@ onPage("a named shard is found by its name", `${address}/#tenants`, async (page)
   await shows(page, "shard-now", "Held by b. Ready standbys: a.");
 });
 
-onPage("hand-offs, sizes and members, in light and dark", `${address}/#kv`, async (page) => {
+onPage("hand-offs and sizes, in light and dark", `${address}/#kv`, async (page) => {
   await shows(page, "handoffs", "west-2 to prepare");
   await shows(page, "groups", "MiB");
-  await shows(page, "members", "leader");
   await page.locator("#groups tr", { hasText: /west-2.*[1-9] keys|west-2.*\d\d keys/ }).waitFor();
   const backgrounds = new Set();
   for (const colorScheme of /** @type {const} */ (["light", "dark"])) {
@@ -130,11 +173,122 @@ onPage("it says when it loses the controller, and recovers", `${address}/#defaul
   await page.locator("#trouble").waitFor({ state: "hidden" });
 });
 
-onPage("it asks for a token", guarded, async (page) => {
-  await page.fill("#token", "wrong");
-  await page.keyboard.press("Enter");
-  await shows(page, "sign-in-reason", "not known");
+onPage("it asks for a token, refuses one that cannot be sent, and signs out", guarded, async (page) => {
+  for (const [token, reason] of [["wrong", "not known"], ["sesame€", "has “€”"]]) {
+    await page.fill("#token", token);
+    await page.keyboard.press("Enter");
+    await shows(page, "sign-in-reason", reason);
+  }
   await page.fill("#token", " sesame ");
   await page.keyboard.press("Enter");
-  await shows(page, "verdict", "Empty");
+  await shows(page, "maps", "Empty");
+  await page.click("#sign-out");
+  await page.locator("#sign-in").waitFor();
+});
+
+onPage("a node that hangs is noticed by a ping, without waiting for a refresh to fail", guarded, async (page) => {
+  await page.fill("#token", "sesame");
+  await page.keyboard.press("Enter");
+  await shows(page, "cluster-verdict", "Healthy");
+  await page.route("**/v1/**", () => {});
+  await whileStopped([pids.guarded], () => shows(page, "trouble", "stale"));
+  await page.locator("#trouble").waitFor({ state: "hidden" });
+});
+
+onPage("a version, a shard and a group are in the address, and colours stay", `${address}/#default`, async (page) => {
+  const colours = () => page.evaluate("[...document.querySelectorAll('#groups .tag')].map((it) => it.style.cssText)");
+  await page.locator("#history button", { hasText: "v1" }).click();
+  await page.getByLabel("Shard 3: 100").click();
+  await page.locator("#groups").getByRole("link", { name: "200" }).click();
+  await shows(page, "group-shards", "5-9");
+  const before = await colours();
+  assert.equal(new URL(page.url()).hash, "#default?version=1&shard=3&group=200");
+  await page.reload();
+  await shows(page, "shard-now", "Targets at version 1: 100");
+  await shows(page, "group-now", "It has 5 shards");
+  assert.deepEqual(await colours(), before);
+  for (const id of ["group-card", "shard-card", "live"]) {
+    await page.goBack();
+    await page.locator(`#${id}`).waitFor({ state: "hidden" });
+  }
+});
+
+onPage("a link to what is gone says so", `${address}/#tenants?version=1&shard=initech`, async (page) => {
+  await shows(page, "not-found", "no shard “initech”");
+  run("compact --before 2 --map tenants");
+  await page.reload();
+  await shows(page, "not-found", "Version 1 has been compacted");
+  await page.goto(`http://${address}/#tenants?version=99`);
+  await shows(page, "not-found", "no version “99”");
+  run("map delete tenants");
+  await shows(page, "missing", "no map named “tenants”");
+});
+
+onPage("on a phone, what is picked comes into view", `${address}/#kv`, async (page) => {
+  await page.setViewportSize(PHONE);
+  await page.getByLabel("Shard 17:").click();
+  await shows(page, "shard-history", "latency");
+  assert.ok(await isInView(page, "shard-title"));
+  await page.locator("#history button", { hasText: "launch" }).click();
+  await shows(page, "grid-title", "version 1");
+  assert.ok(await isInView(page, "grid-title"));
+});
+
+onPage("load, zones, and the loss of one", `${address}/#zoned`, async (page) => {
+  const loads = Object.fromEntries(Array.from({ length: 96 }, (_, shard) => [shard, Math.floor(9000 / (1 + ((shard * 37) % 96)))]));
+  assert.ok((await fetch(`http://${address}/v1/maps/zoned/loads`, { method: "POST", body: JSON.stringify({ loads }) })).ok);
+  await page.click("#by-load");
+  await page.getByLabel(/^Shard 0: .*load 9,000/).waitFor();
+  await shows(page, "groups", "% of share");
+  await shoot(page, "load");
+  await page.selectOption("#change", "zone");
+  await page.selectOption("#zone", "b");
+  await page.click("#what-if .primary");
+  await shows(page, "plan", "The zone holds 48 shards. Each has a ready standby in another zone.");
+  await shows(page, "plan", "shardwright leave b1 b2");
+});
+
+onPage("thousands of maps and hundreds of groups can be searched, over TLS", large, async (page) => {
+  await shows(page, "cluster-verdict", "3,001 maps");
+  assert.equal(await page.locator("#maps tbody tr").count(), 50);
+  await shoot(page, "large");
+  await page.fill("#find-map", " TEAM-2999");
+  await page.locator("#maps").getByRole("link").click();
+  await page.click("#more-groups");
+  assert.equal(await page.locator("#groups tbody tr").count(), 250);
+  await page.fill("#find-group", "host-249");
+  assert.equal(await page.locator("#groups tbody tr").count(), 1);
+  await page.fill("#group", "newcomer");
+  await page.keyboard.press("Enter");
+  await shows(page, "plan", "--tls-ca");
+});
+
+onPage("a stuck hand-off of a large map ages, and its command ends it", `${address}/#scripted`, async (page) => {
+  run("map create scripted --shards 20000 --mode durable --release-timeout 1s --max-handoffs 1");
+  run("join db --map scripted");
+  await shows(page, "verdict", "Stuck: shard 0");
+  await shows(page, "handoffs", "stuck for");
+  const stuck = await page.locator("#handoffs .bad").innerText();
+  await page.locator("#handoffs .bad", { hasNotText: stuck }).waitFor();
+  const line = await page.innerText("#map-problems code");
+  assert.match(line, /^shardwright ack 0 \w+ --epoch \d+ --group db --map scripted/);
+  shell(line);
+  await page.locator("#map-problems code", { hasNotText: line }).waitFor();
+});
+
+onPage("what is broken anywhere is on the first screen, worst first", address, async (page) => {
+  run("map create jobs --shards 4 --mode leased");
+  const script = `[ "$SHARDWRIGHT_SHARD" != 2 ] && exec sleep 600; echo '${markup}' >&2; exit 1`;
+  const worker = spawn(binary, ["worker", "--endpoints", address, "--map", "jobs", "--group", "w", "--", "sh", "-c", script]);
+  after(() => worker.kill());
+  await whileStopped([pids.controller, pids.store], async () => {
+    const problems = ["jobs.*Failing", "scripted.*Stuck", "Node 3 of the controller.*is down", "of store group east-1.*is down"];
+    await page.locator("#problems", { hasText: new RegExp(problems.join(".*since.*")) }).waitFor();
+    await shows(page, "cluster-verdict", "Not healthy: 4 problems");
+    await shoot(page, "broken");
+    await page.locator("#problems").getByRole("link", { name: "jobs" }).click();
+    await shows(page, "failing", markup);
+    await shows(page, "elsewhere", "3 problems elsewhere");
+    await shoot(page, "failing");
+  });
 });

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use shardwright_client::{Batch, Group};
-use shardwright_testkit::{Cluster, eventually, free_address};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+use shardwright_client::{Batch, Client, Group, Mode, NewMap};
+use shardwright_testkit::{Authority, Cluster, Process, eventually, free_address};
 use tokio::process::Command;
 
 use crate::source;
@@ -22,20 +24,50 @@ pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
         "map create tenants --named --standbys 1",
         "join a b --map tenants",
         "shard add acme globex --map tenants",
+        "map create zoned --shards 96 --standbys 1",
+        "join a1 a2 --zone a --map zoned",
+        "join b1 b2 --zone b --map zoned",
     ] {
         cluster.run(words).await;
     }
     store_in_motion(&mut cluster).await?;
 
     let guarded = free_address();
-    let _node = cluster.node("guarded", &format!("controller --listen {guarded} --token sesame"));
+    let guarded_node = cluster.node("guarded", &format!("controller --listen {guarded} --token sesame"));
     cluster.run(&format!("status --endpoints {guarded} --token sesame")).await;
+    let (large, _large_node) = large_cluster(&cluster).await?;
 
+    let store_follower = (cluster.store_leader("east-1").await + 1) % 3;
+    let setting = json!({
+        "binary": binary,
+        "screenshots": screenshots,
+        "markup": MARKUP,
+        "address": cluster.addresses[0],
+        "guarded": guarded,
+        "large": large,
+        "pids": {
+            "controller": cluster.controllers[2].id(),
+            "store": cluster.store_node("east-1", store_follower).id(),
+            "guarded": guarded_node.id(),
+        },
+    });
     let mut node = Command::new("node");
-    node.arg(source("crates/xtask/scripts/dashboard.cjs")).arg(binary);
-    node.args([&cluster.addresses[0], &guarded, MARKUP]).args(screenshots);
+    node.arg(source("crates/xtask/scripts/dashboard.cjs")).arg(setting.to_string());
     ensure!(node.status().await?.success(), "the dashboard failed a check");
     Ok(())
+}
+
+/// A controller behind TLS, with thousands of maps.
+async fn large_cluster(cluster: &Cluster) -> Result<(String, Process)> {
+    let address = free_address();
+    Authority::new().issue(&cluster.path(""), &[address.split(':').next().unwrap_or_default()], 2100);
+    let tls = "--tls-ca ca.pem --tls-cert node.pem --tls-key node.key";
+    let node = cluster.node("large", &format!("controller --listen {address} {tls}"));
+    let client = Client::builder([&address]).tls_ca(cluster.path("ca.pem")).build()?;
+    let create = |number| client.create_map(NewMap::new(format!("team-{number}"), 16, Mode::Table));
+    stream::iter(0..3000).map(create).buffer_unordered(64).try_collect::<Vec<_>>().await?;
+    client.map("team-2999").join((0..250).map(|number| (format!("host-{number}"), Group::default()))).await?;
+    Ok((address, node))
 }
 
 /// Three groups with data, and a fourth that copies its share in so slowly that it stays in the act.
@@ -43,7 +75,7 @@ async fn store_in_motion(cluster: &mut Cluster) -> Result<()> {
     cluster.run("map create kv --shards 256 --mode durable --max-handoffs 64").await;
     for (group, flags) in [("east-1", ""), ("east-2", ""), ("west-1", ""), ("west-2", "--migration-rate 8KB")]
     {
-        cluster.add_store(group, 1, flags).await;
+        cluster.add_store(group, if group == "east-1" { 3 } else { 1 }, flags).await;
     }
     cluster.run("join east-1 east-2 --map kv --wait --reason launch").await;
     cluster.run("join west-1 --map kv --wait --reason expansion").await;

@@ -19,8 +19,9 @@ macro_rules! files {
 const FILES: &[(&str, &str, &str)] = files! {
     "image/svg+xml": "icon.svg";
     "text/css; charset=utf-8": "page.css" "grid.css";
-    "text/javascript; charset=utf-8": "api.js" "badges.js" "dom.js" "grid.js" "history.js" "main.js" "panels.js"
-        "scenes.js" "what-if.js" "words.js";
+    "text/javascript; charset=utf-8": "api.js" "badges.js" "commands.js" "connection.js" "dom.js" "grid.js"
+        "groups.js" "history.js" "main.js" "map.js" "overview.js" "panels.js" "place.js" "problems.js" "scenes.js"
+        "what-if.js" "words.js";
 };
 
 pub(super) fn routes() -> Router {

@@ -19,6 +19,7 @@ use super::{
     leases::Leases,
     loads::Loads,
     metrics::Metrics,
+    problems::Onsets,
     redact,
     replicated::ReplicatedState,
     watch::WatchLimit,
@@ -66,6 +67,7 @@ pub(crate) struct Service {
     pub(super) feeds: PerMap<Feed>,
     pub(super) leases: Leases,
     pub(super) loads: Loads,
+    pub(super) onsets: Onsets,
     pub(super) watch_limit: WatchLimit,
     forwarder: Forwarder,
 }
@@ -82,6 +84,7 @@ impl Service {
             feeds: PerMap::default(),
             leases: Leases::default(),
             loads: Loads::default(),
+            onsets: Onsets::default(),
             watch_limit: WatchLimit::default(),
         }
     }

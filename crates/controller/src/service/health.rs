@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::Deserialize;
 use shardwright_placement::{Name, Shard, some_of};
 use shardwright_proto::{
+    FromWire,
     model::{Health, Mode, Step},
     v1,
 };
@@ -14,19 +15,19 @@ use shardwright_proto::{
 use super::{
     copies::{Coverage, coverage},
     leases::Leases,
-    waiting::{active_order, handoff},
+    problems::{Cause, Problem},
+    waiting::{active_order, handoff, is_stuck},
 };
 use crate::{
-    ledger::{Entry, GroupState, Obstacle, Order},
+    ledger::{Entry, GroupState, Obstacle},
     machine::Map,
 };
-
-/// A worker may copy for this long before its prepare counts as stuck. Any other step gets the release timeout.
-const LONGEST_PREPARE_MS: u64 = 3_600_000;
 
 pub(super) struct Assessment {
     pub healthy: bool,
     pub verdict: String,
+    /// What the verdict names, if the map is not healthy.
+    pub problem: Option<Problem>,
     pub failing: BTreeMap<Shard, v1::Failing>,
     pub unsettled: u32,
     pub unserved: u32,
@@ -41,6 +42,7 @@ pub(super) struct Assessment {
 struct StoreReport {
     store_group: String,
     leader: u64,
+    level: u32,
     nodes: Vec<ReportedNode>,
     full_nodes: Vec<u64>,
     rolled_back: String,
@@ -57,6 +59,7 @@ struct ReportedNode {
 
 pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
     let mut silent = Vec::new();
+    let mut silent_for = Duration::ZERO;
     let mut broken = None;
     let mut store_groups = Vec::new();
     for (name, group_state) in map.ledger.groups() {
@@ -68,16 +71,20 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
             && (map.ledger.unfinished(name) > 0 || group_state.weight > Some(0))
         {
             silent.push(name);
+            silent_for = silent_for.max(heard.quiet);
         }
         let report =
             serde_json::from_str::<StoreReport>(&heard.report).ok().filter(|it| it.store_group == **name);
         if let Some(report) = report {
             if !report.rolled_back.is_empty() {
-                broken = Some(format!(
+                let text = format!(
                     "Broken: {name} was rolled back to an older copy of its data, and serves nothing: {}. Put its newest \
                      data back, or restart it with --accept-rollback.",
                     report.rolled_back
-                ));
+                );
+                broken = Some(
+                    Problem::of_map(map, Cause::RolledBack, text).advise("Then make sure with", "check"),
+                );
             }
             store_groups.push(store_group(group_state, report));
         }
@@ -106,7 +113,16 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
         let stranded: usize = silent.iter().map(|group| map.ledger.holdings(group).count()).sum();
         let held = if stranded > 0 { format!(", with {stranded} shards") } else { String::new() };
         let progress = coverage.remark.as_ref().filter(|_| !coverage.short.is_empty()).unwrap_or(&progress);
-        Some(format!("Degraded: no word from {}{held}; {progress}.", some_of(silent.iter())))
+        let text = format!("Degraded: no word from {}{held}; {progress}.", some_of(silent.iter()));
+        let problem = Problem::of_map(map, Cause::Silent, text).aged(silent_for.as_millis() as u64);
+        Some(match map.mode {
+            Mode::Durable => problem.advise(
+                "Start it again. If it is gone for good, see what giving it up would lose with",
+                &format!("abandon {}", silent[0]),
+            ),
+            _ => problem
+                .advise("Start it again, or wait for its shards to move. Follow that with", "status --wait"),
+        })
     } else if let Some(first) = failing.values().find(|it| it.parked).or(failing.values().next()) {
         let v1::Failing { shard, group, error, parked, .. } = first;
         let shard = map.label(*shard);
@@ -115,27 +131,31 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
         } else {
             "on".to_owned()
         };
-        Some(format!(
-            "Failing: {} of {shards} shards. Shard {shard} {place} {group}: {error}.",
-            failing.len()
-        ))
+        let text =
+            format!("Failing: {} of {shards} shards. Shard {shard} {place} {group}: {error}.", failing.len());
+        let problem = Problem::of_map(map, Cause::Failing, text);
+        Some(problem.advise("Put right what the error names, and then run", &format!("retry {shard}")))
     } else if let Some(first) = stuck.iter().map(|it| waiting(it)).max_by_key(|it| it.age_ms) {
-        let v1::Handoff { shard, age_ms, waits_for, epoch, .. } = first;
-        let shard = map.label(shard);
-        Some(format!(
-            "Stuck: shard {shard} has waited {} s for {waits_for}, at epoch {epoch}; {progress}.",
-            age_ms / 1000
-        ))
+        Some(stuck_problem(map, &first, &progress))
     } else if let Some(first) = unserved.iter().find(|(_, entry)| is_held_up(map, entry)) {
-        Some(format!("Blocked: {progress}, waiting for {}.", waiting(first).waits_for))
+        let text = format!("Blocked: {progress}, waiting for {}.", waiting(first).waits_for);
+        Some(
+            Problem::of_map(map, Cause::Unserved, text)
+                .advise("See what each shard waits for with", "status"),
+        )
     } else if map.mode == Mode::Leased
         && map.info.version > 0
         && map.config.groups().all(|(_, it)| it.weight == 0)
         && unassigned() > 0
     {
-        Some(format!("Unserved: no worker is left to take the {shards} shards."))
+        let text = format!("Unserved: no worker is left to take the {shards} shards.");
+        Some(
+            Problem::of_map(map, Cause::Unserved, text)
+                .advise("Start a worker, and follow it with", "status --wait"),
+        )
     } else {
-        coverage.problem.take()
+        let problem = coverage.problem.take().map(|text| Problem::of_map(map, Cause::TooFewCopies, text));
+        problem.map(|it| it.advise("Add groups, or ask for fewer standbys. See the groups with", "status"))
     };
     let progress_or_rest = || match unsettled.first() {
         Some(first) if in_flight == 0 => {
@@ -156,7 +176,8 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
     };
     Assessment {
         healthy: problem.is_none(),
-        verdict: problem.unwrap_or_else(progress_or_rest),
+        verdict: problem.as_ref().map_or_else(progress_or_rest, |it| it.text.clone()),
+        problem,
         failing,
         unsettled: unsettled.len() as u32,
         unserved: unserved.len() as u32,
@@ -166,11 +187,29 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
     }
 }
 
-fn is_stuck(map: &Map, entry: &Entry, order: Order<'_>, now: u64) -> bool {
-    let has_process = map.ledger.group(order.group).is_some_and(|it| it.health() != Health::Unattached);
-    let is_copying = order.step == Step::Prepare && has_process && entry.is_served();
-    now.saturating_sub(order.since)
-        > if is_copying { LONGEST_PREPARE_MS } else { map.info.release_timeout_ms }
+fn stuck_problem(map: &Map, handoff: &v1::Handoff, progress: &str) -> Problem {
+    let v1::Handoff { from, age_ms, waits_on, waits_for, epoch, .. } = handoff;
+    let shard = map.label(handoff.shard);
+    let text = format!(
+        "Stuck: shard {shard} has waited {} s for {waits_for}, at epoch {epoch}; {progress}.",
+        age_ms / 1000
+    );
+    let problem = Problem::of_map(map, Cause::Stuck, text).aged(*age_ms);
+    let has_process = map.ledger.group(waits_on).is_some_and(|it| it.health() != Health::Unattached);
+    match handoff.step.and_then(|step| Step::from_wire(step).ok()) {
+        Some(step) if !has_process => problem.advise(
+            &format!("Once {waits_on} has really done that, say so with"),
+            &format!("ack {shard} {step} --epoch {epoch} --group {waits_on}"),
+        ),
+        Some(Step::Prepare) if !from.is_empty() => problem.advise(
+            &format!("Look in the log of {waits_on}. To call the move off, run"),
+            &format!("move {shard} {from}"),
+        ),
+        _ => problem.advise(
+            &format!("Look in the log of {waits_on}, or restart it. See what it has been told to do with"),
+            &format!("orders --group {waits_on}"),
+        ),
+    }
 }
 
 /// Whether a shard that nobody serves is waiting for more than its hand-off, or its turn for one.
@@ -223,6 +262,8 @@ fn store_group(group_state: &GroupState, report: StoreReport) -> v1::StoreGroup 
         name: report.store_group,
         health: group_state.health().into(),
         shards: group_state.shard_count() as u32,
+        // Release 0.1 reports none.
+        level: report.level.max(1),
         nodes: report.nodes.into_iter().map(node).collect(),
     }
 }

@@ -1,20 +1,26 @@
 //! Every map's health and every cluster's nodes, in one reply.
 
+use std::{sync::Arc, time::Duration};
+
 use shardwright_host::blocking;
 use shardwright_proto::{
     access::{Caller, Need},
     v1,
 };
-use shardwright_replica::{MAX_SKEW_MS, api};
+use shardwright_replica::api;
+use tokio::time::sleep;
 
 use super::{
     dispatch::{Handle, Service},
     health::assess,
+    problems::{self, Problem},
 };
 use crate::{
     failure::{Failure, Result},
     machine::Map,
 };
+
+const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Handle for v1::OverviewRequest {
     fn need(&self) -> Need<'_> {
@@ -22,26 +28,30 @@ impl Handle for v1::OverviewRequest {
     }
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<v1::Overview> {
-        let snapshot = service.state.read().await?;
-        let now = service.node().now().max(snapshot.unix_millis);
-        let readable = snapshot.state.maps.values().filter(|map| caller.may_read(&map.name));
-        let maps: Vec<_> = blocking(|| readable.map(|map| summarize(service, map, now)).collect());
-        let controller = describe(service, caller);
-        // A group with no shards may have been stopped on purpose.
-        let store_groups = maps.iter().flat_map(|map| &map.store_groups).filter(|group| group.shards > 0);
-        let healthy = maps.iter().all(|map| map.healthy)
-            && store_groups.flat_map(|group| &group.nodes).all(|node| node.up && !node.disk_nearly_full)
-            && controller.as_ref().is_none_or(is_healthy);
-        Ok(v1::Overview { healthy, controller, maps })
+        service.state.read().await?;
+        Ok(blocking(|| overview(service, describe(service, caller), |map| caller.may_read(&map.name))))
     }
 
     /// With no leader, a node says what it knows.
     fn amend(service: &Service, caller: &Caller, answer: Result<v1::Overview>) -> Result<v1::Overview> {
         match (answer, describe(service, caller)) {
-            (Err(Failure::NotLeader), controller @ Some(_)) => {
-                Ok(v1::Overview { controller, ..Default::default() })
-            }
+            (Err(Failure::NotLeader), Some(controller)) => Ok(leaderless(service, controller)),
             (answer, _) => answer,
+        }
+    }
+}
+
+/// Looks for problems while nobody asks, so that each is known to have lasted as long as it has. It never returns.
+pub(crate) async fn survey(service: Arc<Service>) {
+    loop {
+        sleep(SURVEY_INTERVAL).await;
+        let controller = api::describe(service.node());
+        match controller.leader {
+            Some(id) if id == controller.id => {
+                _ = blocking(|| overview(&service, Some(controller), |_| true))
+            }
+            Some(_) => _ = service.onsets.date(Vec::new(), true),
+            None => _ = leaderless(&service, controller),
         }
     }
 }
@@ -50,15 +60,30 @@ fn describe(service: &Service, caller: &Caller) -> Option<v1::Cluster> {
     caller.authorize(Need::ReadCluster).ok().map(|()| api::describe(service.node()))
 }
 
-fn is_healthy(cluster: &v1::Cluster) -> bool {
-    let is_well = |it: &v1::Member| {
-        it.reachable() && !it.disk_nearly_full && it.clock_skew_ms().unsigned_abs() <= MAX_SKEW_MS
-    };
-    cluster.members.iter().all(is_well) && cluster.time_ahead_ms <= MAX_SKEW_MS
+fn leaderless(service: &Service, controller: v1::Cluster) -> v1::Overview {
+    let problems = service.onsets.date(problems::of_controller(&controller, false), true);
+    v1::Overview { healthy: false, controller: Some(controller), maps: Vec::new(), problems }
 }
 
-fn summarize(service: &Service, map: &Map, now: u64) -> v1::MapSummary {
+fn overview(
+    service: &Service,
+    controller: Option<v1::Cluster>,
+    is_wanted: impl Fn(&Map) -> bool,
+) -> v1::Overview {
+    let snapshot = service.state.local();
+    let now = service.node().now().max(snapshot.unix_millis);
+    let mut problems = controller.as_ref().map(|it| problems::of_controller(it, true)).unwrap_or_default();
+    let wanted = snapshot.state.maps.values().filter(|map| is_wanted(map));
+    let maps: Vec<_> = wanted.map(|map| summarize(service, map, now, &mut problems)).collect();
+    let problems =
+        service.onsets.date(problems, controller.is_some() && maps.len() == snapshot.state.maps.len());
+    v1::Overview { healthy: !problems.iter().any(|it| it.unhealthy), controller, maps, problems }
+}
+
+fn summarize(service: &Service, map: &Map, now: u64, problems: &mut Vec<Problem>) -> v1::MapSummary {
     let health = assess(map, &service.leases, now);
+    problems.extend(health.problem);
+    problems.extend(problems::of_store_groups(map, &health.store_groups));
     v1::MapSummary {
         map: Some(map.info.clone()),
         healthy: health.healthy,

@@ -106,6 +106,8 @@ fn add_loads(status: &mut v1::Status, map: &Map, loads: &[u32]) {
             status.groups[place].load_share = Some((total * u128::from(group.weight) / weight) as u64);
         }
     }
+    status.loads = loads.to_vec();
+    status.loads.resize(map.config.shard_count() as usize, 0);
     let loaded = (0..).zip(loads).filter(|&(shard, &load)| load > 0 && map.config.has_shard(shard));
     let busiest = loaded.k_smallest_by_key(BUSIEST_LISTED, |&(shard, &load)| (Reverse(load), shard));
     status.busiest.extend(busiest.map(|(shard, &load)| v1::BusyShard {

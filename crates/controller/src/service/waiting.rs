@@ -7,18 +7,28 @@ use shardwright_proto::{
 };
 
 use crate::{
-    ledger::{Entry, GroupState, Obstacle},
+    ledger::{Entry, GroupState, Obstacle, Order},
     machine::Map,
 };
 
+/// A worker may copy for this long before its prepare counts as stuck. Any other step gets the release timeout.
+const LONGEST_PREPARE_MS: u64 = 3_600_000;
+
 /// The order that the shard is waiting for. The drop of a staged copy counts only if the target owes it, because only
 /// then does it block a hand-off.
-pub(super) fn active_order(entry: &Entry) -> Option<crate::ledger::Order<'_>> {
+pub(super) fn active_order(entry: &Entry) -> Option<Order<'_>> {
     let matters =
         |group: &Name| entry.pending_drops.iter().any(|pending| pending.group == *group && !pending.staged);
     let is_target = |group: &Name| Some(group) == entry.target.as_ref();
     (entry.orders().find(|it| it.step != Step::Drop || matters(it.group) || is_target(it.group)))
         .or_else(|| entry.follow_orders().min_by_key(|it| !is_target(it.group)))
+}
+
+pub(super) fn is_stuck(map: &Map, entry: &Entry, order: Order<'_>, now: u64) -> bool {
+    let has_process = map.ledger.group(order.group).is_some_and(|it| it.health() != Health::Unattached);
+    let is_copying = order.step == Step::Prepare && has_process && entry.is_served();
+    now.saturating_sub(order.since)
+        > if is_copying { LONGEST_PREPARE_MS } else { map.info.release_timeout_ms }
 }
 
 pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
@@ -87,5 +97,6 @@ pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
         waits_on: text(waits_on.as_ref()),
         waits_for,
         error: entry.last_error().cloned(),
+        stuck: order.is_some_and(|order| is_stuck(map, entry, order, now)),
     }
 }

@@ -125,6 +125,9 @@ mirror! {
         /// The ten shards with the most load, if there are reports.
         #[serde(skip_serializing_if = "is_default")]
         busiest: Vec<BusyShard>,
+        /// Each shard's load, if there are reports.
+        #[serde(skip_serializing_if = "is_default")]
+        loads: Vec<u32>,
     }
 
     /// A shard and its load.
@@ -252,6 +255,9 @@ mirror! {
         waits_for: String,
         /// The last failure.
         error: Option<String>,
+        /// Whether its step is overdue.
+        #[serde(skip_serializing_if = "is_default")]
+        stuck: bool,
     }
 
     /// Where a shard is served.

@@ -18,6 +18,24 @@ mirror! {
         controller: Option<Cluster>,
         /// The maps that the token may read, in name order. Empty if the controller has no leader.
         maps: Vec<MapSummary>,
+        /// What is wrong with any of those, worst first.
+        problems: Vec<Problem>,
+    }
+
+    /// Something that an operator should put right.
+    pub struct Problem from v1::Problem {
+        /// Its map. Absent for the controller.
+        map: Option<Name>,
+        /// False for what only needs finishing, such as an upgrade.
+        unhealthy: bool,
+        /// What is wrong.
+        text: String,
+        /// How long it has lasted, at least: a new leader knows only of what it has seen, or what was logged.
+        age_ms: u64,
+        /// What to do. It leads up to `command`.
+        advice: String,
+        /// The command to run.
+        command: String,
     }
 
     /// A map's status, without its lists.
@@ -53,6 +71,8 @@ mirror! {
         shards: u32,
         /// Its nodes.
         nodes: Vec<StoreNode>,
+        /// Its feature level.
+        level: u32,
     }
 
     /// A node of a store group.

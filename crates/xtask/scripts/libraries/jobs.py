@@ -43,7 +43,7 @@ async def async_work(_: dict[str, Any], number: int) -> int:
 
 app = celery.Celery("jobs", broker=URL, backend=URL)
 celery_work = app.task(name="work")(work)
-dramatiq.set_broker(RedisBroker(url=URL))
+dramatiq.set_broker(RedisBroker(url=URL))  # type: ignore[no-untyped-call]
 dramatiq_work = dramatiq.actor(actor_name="work")(record)
 
 

@@ -1,0 +1,126 @@
+// The table of groups, which can be searched, and the shards of the one that is picked.
+
+import { coloured, labelled } from "./badges.js";
+import { Pages, byId, fill, link, make, signed, table, typed } from "./dom.js";
+import { currentPlace, linkTo } from "./place.js";
+import { bytes, count, labelOf, number } from "./words.js";
+
+/** A group with more than this percentage of its share of the load stands out. */
+const BUSY_PERCENT = 125;
+
+const groupPages = new Pages("more-groups", 100, draw);
+const shardPages = new Pages("more-shards", 200, draw);
+
+/** @type {{scene: Scene, haveProcesses: boolean} | null} */
+let latest = null;
+
+/** @param {GroupStatus} status */
+function health({ health, place, away }) {
+  const mood = /** @type {const} */ ({ up: "good", restarting: "warn", silent: "bad", unattached: "quiet" })[health];
+  return signed(away ? "bad" : mood, away ? "away" : health + { joined: "", leaving: ", leaving", left: ", not joined" }[place]);
+}
+
+/** @param {GroupStatus["report"] | undefined} report */
+function size(report) {
+  const isStore = typeof report?.keys === "number" && typeof report.bytes === "number";
+  return isStore ? `${count(Number(report.keys), "key")}, ${bytes(Number(report.bytes))}` : "";
+}
+
+/**
+ * @param {string} group
+ * @param {number} percent
+ */
+function bar(group, percent) {
+  const filled = make("i", "");
+  filled.style.width = `${Math.min(percent, 100)}%`;
+  return coloured(make("span", "bar", filled), group);
+}
+
+/** @param {GroupStatus | undefined} status */
+function load(status) {
+  if (!status?.load_share) return "";
+  const percent = Math.round((100 * (status.load ?? 0)) / status.load_share);
+  const marked = bar(status.name, percent / 2);
+  marked.classList.add("halved");
+  return [marked, make("span", percent > BUSY_PERCENT ? "warn" : "", `${percent}% of share`)];
+}
+
+/**
+ * Groups that are in trouble or changing come first.
+ * @param {Scene} scene
+ * @param {boolean} haveProcesses
+ */
+function showTable({ groups, holders, names }, haveProcesses) {
+  const shards = names?.filter(Boolean).length ?? holders.length;
+  const wanted = typed("find-group").toLowerCase();
+  const found = groups.filter(({ name, zone = "", servers }) => [name, zone, ...servers].join(" ").toLowerCase().includes(wanted));
+  /** @param {GroupRow} group */
+  const urgency = ({ status, before, after }) => (status?.health === "silent" || status?.away ? 2 : Number(before !== after));
+  const ordered = found.length > 10 ? found.toSorted((a, b) => urgency(b) - urgency(a)) : found;
+  const rows = groupPages.of(ordered).map(({ name, zone, weight, before, after, servers, status }) => {
+    const share = (100 * after) / Math.max(shards, 1);
+    return [
+      link(linkTo({ ...currentPlace(), group: name }), ...labelled(name)),
+      zone ?? "",
+      number(weight),
+      before === after ? number(after) : `${number(before)} → ${number(after)}`,
+      [bar(name, share), `${share.toFixed(share > 0 && share < 1 ? 2 : 0)}%`],
+      status?.standbys ? `${number(status.ready_standbys ?? 0)} of ${number(status.standbys)}` : "",
+      load(status),
+      status && haveProcesses ? health(status) : "",
+      size(status?.report),
+      servers.join(", "),
+    ];
+  });
+  const titles = ["Group", "Zone", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Servers"];
+  const none = groups.length > 0 ? "No group matches." : "No group has joined. Preview a join to get the command for one.";
+  fill("groups", rows.length === 0 ? make("p", "quiet", none) : table(titles, rows));
+}
+
+/**
+ * @param {Scene} scene
+ * @param {string} group
+ */
+function showShardsOf(scene, group) {
+  /** Runs of numbered shards, or single named ones. @type {[number, number][]} */
+  const runs = [];
+  let total = 0;
+  for (const [shard, holder] of scene.holders.entries()) {
+    if (holder !== group) continue;
+    const last = runs.at(-1);
+    total += 1;
+    if (scene.names === undefined && last?.[1] === shard - 1) last[1] = shard;
+    else runs.push([shard, shard]);
+  }
+  const isKnown = scene.groups.some(({ name }) => name === group);
+  const standbys = scene.standbys?.filter((list) => list.includes(group)).length ?? 0;
+  const also = standbys > 0 ? `, and is a standby of ${number(standbys)}` : "";
+  fill("group-title", `Group ${group}`);
+  fill("group-now", isKnown ? `It has ${count(total, "shard")}${also}.` : "There is no such group here.");
+  const links = shardPages.of(runs).map(([first, last]) => {
+    const shard = labelOf(scene, first);
+    return link(linkTo({ ...currentPlace(), shard }), first === last ? shard : `${first}-${last}`);
+  });
+  fill("group-shards", ...links);
+}
+
+function draw() {
+  if (latest === null) return;
+  const { group } = currentPlace();
+  showTable(latest.scene, latest.haveProcesses);
+  byId("group-card").hidden = group === null;
+  if (group !== null) showShardsOf(latest.scene, group);
+}
+
+/**
+ * @param {Scene} scene
+ * @param {boolean} haveProcesses
+ */
+export function showGroups(scene, haveProcesses) {
+  latest = { scene, haveProcesses };
+  draw();
+}
+
+export function startGroups() {
+  byId("find-group").addEventListener("input", draw);
+}

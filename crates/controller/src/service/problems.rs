@@ -1,0 +1,174 @@
+//! What an operator should put right: how bad it is, how long it has lasted, and what to run.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use shardwright_placement::Name;
+use shardwright_proto::{model::Health, v1};
+use shardwright_replica::{Level, MAX_SKEW_MS};
+use tokio::time::Instant;
+
+use crate::machine::Map;
+
+/// Worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Cause {
+    NoLeader,
+    RolledBack,
+    Silent,
+    Unserved,
+    Failing,
+    Stuck,
+    DiskNearlyFull,
+    NodeDown,
+    TooFewCopies,
+    WrongClock,
+    UnfinishedUpgrade,
+}
+
+/// Two problems with the same subject, at different times, are one problem.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Subject {
+    cause: Cause,
+    map: Option<Name>,
+    /// A store group's name, and the id of a node.
+    node: Option<(String, u64)>,
+}
+
+pub(super) struct Problem {
+    subject: Subject,
+    pub text: String,
+    age_ms: u64,
+    advice: String,
+    command: String,
+}
+
+impl Problem {
+    fn new(map: Option<&Map>, cause: Cause, text: String) -> Self {
+        let subject = Subject { cause, map: map.map(|map| map.name.clone()), node: None };
+        Self { subject, text, age_ms: 0, advice: String::new(), command: String::new() }
+    }
+
+    pub fn of_map(map: &Map, cause: Cause, text: String) -> Self {
+        Self::new(Some(map), cause, text)
+    }
+
+    /// For a problem whose age the state tells.
+    pub fn aged(self, age_ms: u64) -> Self {
+        Self { age_ms, ..self }
+    }
+
+    /// `words` are those of a command, without its `--map`.
+    pub fn advise(self, advice: &str, words: &str) -> Self {
+        let flag = self.subject.map.as_ref().map(|map| format!(" --map {map}")).unwrap_or_default();
+        Self { advice: advice.to_owned(), command: format!("shardwright {words}{flag}"), ..self }
+    }
+}
+
+/// A node of the controller, or of a store group.
+struct Node<'a> {
+    group: Option<(&'a Map, &'a str)>,
+    id: u64,
+    address: &'a str,
+}
+
+impl Node<'_> {
+    fn problem(&self, cause: Cause, state: &str, advice: &str) -> Problem {
+        let Self { id, address, .. } = self;
+        let (map, group) = self.group.unzip();
+        let cluster = group.map_or("the controller".to_owned(), |group| format!("store group {group}"));
+        let flag = group.map(|group| format!(" --group {group}")).unwrap_or_default();
+        let mut problem = Problem::new(map, cause, format!("Node {id} of {cluster}, at {address}, {state}."));
+        problem.subject.node = Some((group.unwrap_or_default().to_owned(), *id));
+        problem.advise(&format!("{advice}. Then make sure with"), &format!("member list{flag}"))
+    }
+
+    fn problems(&self, is_up: bool, is_nearly_full: bool) -> Option<Problem> {
+        if !is_up {
+            return Some(self.problem(Cause::NodeDown, "is down", "Start it again, or replace it"));
+        }
+        let full = "has a nearly full disk, so its cluster takes nothing that adds data";
+        is_nearly_full.then(|| self.problem(Cause::DiskNearlyFull, full, "Make room, or delete data"))
+    }
+}
+
+fn unfinished_upgrade(map: Option<&Map>, cluster: &str, level: u32) -> Option<Problem> {
+    let latest = Level::LATEST.number();
+    let text = format!("An upgrade is in progress: {cluster} is at feature level {level} of {latest}.");
+    let problem = Problem {
+        advice: "See which nodes still run the old release with".to_owned(),
+        command: "shardwright upgrade status".to_owned(),
+        ..Problem::new(map, Cause::UnfinishedUpgrade, text)
+    };
+    (level < latest).then_some(problem)
+}
+
+/// `leads` says whether this node is the leader. Otherwise it has found none, and knows nothing of the others.
+pub(super) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> {
+    if !leads {
+        let text = "The controller has no leader, so no map can change and no lease is renewed.".to_owned();
+        let advice = "Start a majority of its nodes, and let them reach each other. Then make sure with";
+        return vec![Problem::new(None, Cause::NoLeader, text).advise(advice, "member list")];
+    }
+    let mut problems = Vec::new();
+    for member in &cluster.members {
+        let node = Node { group: None, id: member.id, address: &member.address };
+        problems.extend(node.problems(member.reachable(), member.disk_nearly_full));
+        let skew_ms = member.clock_skew_ms().unsigned_abs();
+        if skew_ms > MAX_SKEW_MS {
+            let state = format!("has a clock that is {} s out", skew_ms / 1000);
+            problems.push(node.problem(Cause::WrongClock, &state, "Put its clock right"));
+        }
+    }
+    if cluster.time_ahead_ms > MAX_SKEW_MS {
+        let text =
+            format!("The controller's time stands still, {} s in the future.", cluster.time_ahead_ms / 1000);
+        let advice = "Put the clocks right, wait a minute, and run";
+        problems.push(Problem::new(None, Cause::WrongClock, text).advise(advice, "reset-clock"));
+    }
+    problems.extend(unfinished_upgrade(None, "the controller", cluster.level));
+    problems
+}
+
+pub(super) fn of_store_groups(map: &Map, groups: &[v1::StoreGroup]) -> Vec<Problem> {
+    // A group with no shards may have been stopped on purpose. What a silent one said of its nodes is out of date.
+    let up = i32::from(Health::Up);
+    let groups = || groups.iter().filter(|group| group.shards > 0 && group.health == up);
+    let mut problems = Vec::new();
+    for group in groups() {
+        for it in &group.nodes {
+            let node = Node { group: Some((map, &group.name)), id: it.id, address: &it.address };
+            problems.extend(node.problems(it.up, it.disk_nearly_full));
+        }
+    }
+    let oldest = groups().min_by_key(|group| group.level);
+    problems.extend(
+        oldest.and_then(|it| unfinished_upgrade(Some(map), &format!("store group {}", it.name), it.level)),
+    );
+    problems
+}
+
+/// When this node first saw each problem that it still sees.
+#[derive(Default)]
+pub(super) struct Onsets(Mutex<BTreeMap<Subject, Instant>>);
+
+impl Onsets {
+    /// Gives each problem its age, and puts the worst first. `are_all` says that any other problem has ended.
+    pub fn date(&self, mut problems: Vec<Problem>, are_all: bool) -> Vec<v1::Problem> {
+        problems.sort_by(|a, b| a.subject.cmp(&b.subject));
+        let mut onsets = self.0.lock();
+        if are_all {
+            onsets.retain(|subject, _| problems.binary_search_by(|it| it.subject.cmp(subject)).is_ok());
+        }
+        let date = |Problem { subject, text, age_ms, advice, command }| v1::Problem {
+            map: subject.map.as_deref().unwrap_or_default().to_owned(),
+            unhealthy: subject.cause != Cause::UnfinishedUpgrade,
+            age_ms: age_ms
+                .max(onsets.entry(subject).or_insert_with(Instant::now).elapsed().as_millis() as u64),
+            text,
+            advice,
+            command,
+        };
+        problems.into_iter().map(date).collect()
+    }
+}

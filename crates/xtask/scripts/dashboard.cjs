@@ -32,7 +32,7 @@ function onPage(title, place, check) {
     const page = await browser.newPage({ viewport: DESKTOP, ignoreHTTPSErrors: true });
     /** @type {string[]} */
     const mishaps = [];
-    page.setDefaultTimeout(120_000);
+    page.setDefaultTimeout(60_000);
     page.on("pageerror", (error) => mishaps.push(error.message));
     page.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));
     page.on("request", (request) => new URL(request.url()).host === url.host || mishaps.push(request.url()));

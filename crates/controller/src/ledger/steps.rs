@@ -73,8 +73,7 @@ impl Entry {
         }
         let Some(Handoff { epoch, from, to, .. }) = self.handoff.take() else { return };
         if step == Step::Release && to.is_some() {
-            // Its holder has lived to hand it on.
-            self.trouble.take_if(|trouble| trouble.deaths as usize >= trouble.groups.len());
+            self.acquit(clock.now);
         }
         if step == Step::Release && to.is_some() && self.is_replicated() {
             self.followers.extend(from.clone().map(|group| Follower {

@@ -61,6 +61,13 @@ impl Entry {
         }
     }
 
+    /// Its holder has lived to hand it on. That clears it of earlier deaths, unless it was held too briefly to tell.
+    pub(super) fn acquit(&mut self, now: u64) {
+        if self.holder.as_ref().is_some_and(|grant| grant.since + PROOF_OF_LIFE_MS < now) {
+            self.trouble.take_if(|trouble| trouble.deaths as usize >= trouble.groups.len());
+        }
+    }
+
     /// A suspect's turn was at its old target.
     pub(super) fn give_up_turn(&mut self) {
         if let Some(trouble) = self.trouble.as_mut().filter(|it| !it.parked) {

@@ -110,9 +110,8 @@ fn nothing_moves_when_every_shard_fails_or_the_one_that_fails_is_pinned() {
 
 #[test]
 fn a_shard_that_kills_its_holders_is_parked_and_the_others_are_served() {
-    for (seed, (names, deadly, delay_ms)) in
-        [(&["a"][..], 2, 0), (&["a", "b"], 0, 0), (&["a", "b", "c"], 5, 200)].into_iter().enumerate()
-    {
+    let cases = [(&["a"][..], 2, 0), (&["a", "b"], 0, 0), (&["a", "b", "c"], 5, 200)];
+    for (seed, (names, deadly, delay_ms)) in cases.into_iter().cycle().take(6).enumerate() {
         simulate(seed as u64, async |world| {
             let (_, workers) = leased(&world, 6, MapSettings::new()).await;
             let mut processes = BTreeMap::new();

@@ -22,7 +22,11 @@ async fn loads(map: &Map) -> Vec<u64> {
 fn a_new_leader_waits_for_a_whole_window_and_joins_and_leaves_go_by_load() {
     simulate(1, async |world| {
         let cluster = Cluster::start(&world, 3).await;
-        cluster.client.create_map(NewMap::new("m", 8, Mode::Table).settings(by_load())).await.unwrap();
+        cluster
+            .client
+            .create_map(NewMap::new("m", 8, Mode::Table).settings(by_load().min_load(100)))
+            .await
+            .unwrap();
         let map = cluster.client.map("m");
         map.join([("a", Group::default()), ("b", Group::default())]).await.unwrap();
         let report =

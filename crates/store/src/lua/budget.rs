@@ -6,7 +6,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
 };
@@ -16,13 +16,15 @@ use mlua::{Error, Lua, Result};
 /// The most memory that a script's values may take, and the most that it may encode or return at once.
 pub(super) const MEMORY_BYTES: usize = 128 << 20;
 
+/// Stops the scripts that were given it, once it is set.
+pub(crate) type KillSwitch = Arc<AtomicBool>;
+
 #[derive(Clone)]
 pub(crate) struct Limits {
     /// A step is about one Lua instruction.
     pub steps: u64,
     pub deadline: Option<Instant>,
-    /// The script is stopped when this number changes.
-    pub kills: Arc<AtomicU64>,
+    pub killed: KillSwitch,
 }
 
 /// Why a script was not run to its end.
@@ -38,21 +40,20 @@ pub(crate) enum Stop {
 /// Each interpreter has one, as its application data.
 pub(super) struct Budget {
     limits: Limits,
-    kills_at_start: u64,
     pub stopped: Option<Stop>,
 }
 
 impl Budget {
     pub fn new(limits: Limits) -> Self {
-        Self { kills_at_start: limits.kills.load(Relaxed), limits, stopped: None }
+        Self { limits, stopped: None }
     }
 }
 
 pub(super) fn charge(lua: &Lua, steps: u64) -> Result<()> {
     let Some(mut budget) = lua.app_data_mut::<Budget>() else { return Ok(()) };
     budget.limits.steps = budget.limits.steps.saturating_sub(steps);
-    let Limits { steps, deadline, kills } = &budget.limits;
-    if kills.load(Relaxed) != budget.kills_at_start {
+    let Limits { steps, deadline, killed } = &budget.limits;
+    if killed.load(Relaxed) {
         budget.stopped.get_or_insert(Stop::Killed);
     } else if *steps == 0 || deadline.is_some_and(|deadline| Instant::now() > deadline) {
         budget.stopped.get_or_insert(Stop::Time);

@@ -27,6 +27,6 @@ mod structs;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use budget::{Limits, Stop};
+pub(crate) use budget::{KillSwitch, Limits, Stop};
 pub(crate) use interpreter::{Interpreters, Invocation};
 pub(crate) use shebang::Flags;

@@ -8,13 +8,11 @@
 
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::{Task, has_other_threads};
 use shardwright_replica::WriteError;
@@ -26,7 +24,7 @@ use tokio::{
 use super::rehearsal::{Halt, Rehearsal, Stage};
 use crate::{
     job::{Attempt, Job, Outcome},
-    lua::{Limits, Stop},
+    lua::{KillSwitch, Limits, Stop},
     machine::{Answer, BATCH_REPLY_BYTES},
     node::StoreNode,
     pb::{self, command::Kind},
@@ -47,7 +45,8 @@ pub(crate) struct Scripts {
     pub(super) shared: Arc<Shared>,
     queue: mpsc::UnboundedSender<Submission>,
     slow_turns: Semaphore,
-    kills: Arc<AtomicU64>,
+    /// A slow script takes this before its turn, so that no SCRIPT KILL which sees the turn can miss it.
+    kill_switch: Mutex<KillSwitch>,
     _task: Task,
 }
 
@@ -96,7 +95,13 @@ impl Scripts {
         });
         let (queue, queued) = mpsc::unbounded_channel();
         let _task = host.task(shared.clone().run_rounds(queued));
-        Self { shared, queue, slow_turns: Semaphore::new(MAX_SLOW_SCRIPTS), kills: Arc::default(), _task }
+        Self {
+            shared,
+            queue,
+            slow_turns: Semaphore::new(MAX_SLOW_SCRIPTS),
+            kill_switch: Mutex::default(),
+            _task,
+        }
     }
 
     /// Every other write of a client holds this until it is applied.
@@ -120,9 +125,10 @@ impl Scripts {
     }
 
     async fn run_alone(&self, job: &Job, mut isolation: Isolation) -> Attempt {
+        let killed = self.kill_switch.lock().clone();
         let _turn = self.slow_turns.acquire().await;
         loop {
-            let round = self.shared.round(vec![[job.clone()].into()], isolation, Some(self.kills.clone()));
+            let round = self.shared.round(vec![[job.clone()].into()], isolation, Some(killed.clone()));
             isolation = match round.await.pop() {
                 Some(Verdict::Done(attempt)) => return attempt,
                 Some(Verdict::Halted(Halt::Stopped(stop))) => return Attempt::Ran(vec![self.stopped(stop)]),
@@ -139,8 +145,9 @@ impl Scripts {
         self.prepare(&batch).await;
         let mut rehearsed = self.shared.rehearse(vec![batch.clone()], 0, None).await;
         if matches!(rehearsed.halt, Some(Halt::Stopped(_))) {
+            let killed = self.kill_switch.lock().clone();
             let _turn = self.slow_turns.acquire().await;
-            rehearsed = self.shared.rehearse(vec![batch], 0, Some(self.kills.clone())).await;
+            rehearsed = self.shared.rehearse(vec![batch], 0, Some(killed)).await;
         }
         match (rehearsed.outcomes.pop(), rehearsed.halt) {
             (Some(outcome), _) => Ok(outcome),
@@ -165,8 +172,9 @@ impl Scripts {
 
     /// Stops the slow scripts that this node is running, and tells whether there were any.
     pub(super) fn kill(&self) -> bool {
-        self.kills.fetch_add(1, Relaxed);
-        self.slow_turns.available_permits() < MAX_SLOW_SCRIPTS
+        let were_any = self.slow_turns.available_permits() < MAX_SLOW_SCRIPTS;
+        std::mem::take(&mut *self.kill_switch.lock()).store(true, Relaxed);
+        were_any
     }
 }
 
@@ -209,12 +217,12 @@ impl Shared {
         }
     }
 
-    /// Rehearses and logs. With `kills`, its scripts may take all the time that a script is allowed.
+    /// Rehearses and logs. With `killed`, its scripts may take all the time that a script is allowed.
     async fn round(
         self: &Arc<Self>,
         batches: Vec<Batch>,
         isolation: Isolation,
-        kills: Option<Arc<AtomicU64>>,
+        killed: Option<KillSwitch>,
     ) -> Vec<Verdict> {
         let node = &self.stage.node;
         let not_run = || batches.iter().map(|_| Verdict::Done(Attempt::NOT_RUN)).collect();
@@ -224,7 +232,7 @@ impl Shared {
             return not_run();
         };
         let Rehearsed { requests, mut outcomes, mut halt } =
-            self.rehearse(batches.clone(), term, kills).await;
+            self.rehearse(batches.clone(), term, killed).await;
         let rehearsed = requests.len();
         let written = if requests.is_empty() {
             Ok(Answer::Done)
@@ -269,7 +277,7 @@ impl Shared {
         self: &Arc<Self>,
         batches: Vec<Batch>,
         term: u64,
-        kills: Option<Arc<AtomicU64>>,
+        killed: Option<KillSwitch>,
     ) -> Rehearsed {
         let shared = self.clone();
         // The simulator has no real time, and counts only steps.
@@ -280,12 +288,16 @@ impl Shared {
             let mut rehearsal = Rehearsal::new(&shared.stage, &snapshot, term);
             let (mut rehearsed, mut bytes) = (Rehearsed::default(), 0);
             let (steps, time) =
-                if kills.is_some() { (u64::MAX, TIME_LIMIT) } else { (QUICK_STEPS, QUICK_TIME) };
-            let kills = kills.unwrap_or_default();
+                if killed.is_some() { (u64::MAX, TIME_LIMIT) } else { (QUICK_STEPS, QUICK_TIME) };
+            let killed = killed.unwrap_or_default();
             for job in batches.iter().flat_map(|batch| batch.iter()) {
                 match rehearsal.run(
                     job,
-                    Limits { steps, deadline: started.map(|_| Instant::now() + time), kills: kills.clone() },
+                    Limits {
+                        steps,
+                        deadline: started.map(|_| Instant::now() + time),
+                        killed: killed.clone(),
+                    },
                 ) {
                     Ok((request, outcome)) => {
                         bytes += request.encoded_len() + outcome.reply.size();

@@ -76,8 +76,9 @@ async fn delete_keys(cluster: &mut Cluster, deletion: Deletion) -> Result<u64> {
     cluster.join_stores(&["a"]).await;
     let mut redis = cluster.redis();
     let mut value = vec![0; VALUE_BYTES];
+    // One value serves for all, because it is longer than the distance over which compression finds repeats.
+    rand::fill(&mut value[..]);
     for key in 0..KEYS {
-        rand::fill(&mut value[..]);
         ensure!(redis.call(&[b"SET", key.to_string().as_bytes(), &value]).await.is_ok());
     }
     let before = disk_bytes(&cluster.path("a-1"));

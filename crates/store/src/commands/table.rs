@@ -114,6 +114,7 @@ pub enum Local {
     Hello,
     Help,
     Info,
+    Latency,
     /// Every read is linearizable and goes to the leader, so `READONLY` changes nothing.
     NoEffect,
     Ping,
@@ -229,6 +230,7 @@ pub static COMMANDS: &[Spec] = table! {
         "readwrite" 1 NONE, Local(Local::NoEffect);
         "role" 1 NONE, Local(Local::Role);
         "slowlog" -2 NONE, Local(Local::Slowlog), CONTAINER;
+        "latency" -2 NONE, Local(Local::Latency), CONTAINER;
         "wait" 3 NONE, Local(Local::Wait);
         "waitaof" 4 NONE, Local(Local::WaitAof);
         "cluster" -2 NONE, Local(Local::Cluster), CONTAINER;

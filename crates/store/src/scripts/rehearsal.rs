@@ -27,6 +27,7 @@ use crate::{
 };
 
 pub(super) const NO_SCRIPT: &str = "NOSCRIPT No matching script.";
+const DIGEST_DIGITS: usize = 40;
 
 /// What a rehearsal needs of its node.
 pub(super) struct Stage {
@@ -186,6 +187,9 @@ impl Recording<'_> {
 
     fn eval(&mut self, eval: Eval, args: &[Bytes]) -> Result<Reply, Halt> {
         let refuse = |error: &str| Ok(Reply::error(error));
+        if eval.by_digest && args[1].len() != DIGEST_DIGITS {
+            return refuse(NO_SCRIPT);
+        }
         let (keys, arguments) = match resp::integer(&args[2])
             .map(|count| usize::try_from(count).map(|count| args[3..].split_at_checked(count)))
         {

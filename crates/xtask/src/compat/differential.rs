@@ -14,8 +14,8 @@ use super::{
 use crate::systems::valkey;
 
 /// They describe a node or end a connection, or Valkey does not have them. Other tests cover them.
-const NOT_COMPARED: [&str; 9] =
-    ["command", "config", "hello", "info", "once", "quit", "role", "slowlog", "waitaof"];
+const NOT_COMPARED: [&str; 10] =
+    ["command", "config", "hello", "info", "latency", "once", "quit", "role", "slowlog", "waitaof"];
 /// The store documents that these cannot be part of a transaction. In a standalone store the last five can.
 const NOT_QUEUED: [&str; 9] =
     ["auth", "client", "cluster", "script", "keys", "scan", "dbsize", "flushall", "flushdb"];

@@ -88,7 +88,7 @@ fn options(args: &[Bytes], may_create: bool) -> Result<(bool, Option<u64>)> {
             _ => return Err(bad_subcommand(args)),
         }
     }
-    if args.len() > 7 + usize::from(may_create) { Err(bad_subcommand(args)) } else { Ok((creates, read)) }
+    Ok((creates, read))
 }
 
 pub fn xgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
@@ -106,6 +106,11 @@ pub fn xgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     }
     let last_id = stream.as_ref().map_or(Id(0), |stream| stream.last_id);
     let group = stream.as_ref().map(|stream| space.group(stream, name)).transpose()?.flatten();
+    // An option may be given only once. Redis says so only after it has looked for the key and the group.
+    let is_too_long = args.len() > if subcommand == "create" { 8 } else { 7 };
+    if is_too_long && (subcommand == "create" || group.is_some()) {
+        return Err(bad_subcommand(args));
+    }
     if subcommand == "create" {
         let id = if *args[4] == *b"$" { last_id } else { ids::exact(&args[4])? };
         if group.is_some() {

@@ -24,6 +24,7 @@ const SUBCOMMANDS: [(&str, &[&str]); 11] = [
     ),
     ("command", &["COUNT | LIST | INFO [command ...]", "GETKEYS command [argument ...]"]),
     ("config", &["GET pattern [pattern ...]", "SET slowlog-log-slower-than|slowlog-max-len number"]),
+    ("latency", &["LATEST | HISTORY event | HISTOGRAM [command ...] | RESET [event ...]"]),
     ("memory", &["USAGE key [SAMPLES count]"]),
     ("object", &["ENCODING key", "IDLETIME key", "REFCOUNT key"]),
     (

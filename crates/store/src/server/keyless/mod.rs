@@ -64,6 +64,7 @@ pub(super) fn run<'a>(
         (Local::Config, rest) => introspection::config(server, rest),
         (Local::Info, rest) => Ok(info::run(server, rest)),
         (Local::Slowlog, rest) => server.slowlog.command(rest),
+        (Local::Latency, rest) => latency(rest),
         (Local::Role, _) => Ok(replication::role(node)),
         (Local::Wait, rest) => replication::wait(node, rest).map(Reply::from),
         (Local::WaitAof, rest) => replication::wait_aof(node, rest),
@@ -95,6 +96,17 @@ pub(super) fn run<'a>(
         }
     };
     answered.unwrap_or_else(Reply::Error)
+}
+
+/// Answers as Redis does while its latency monitor is off, which it is by default. Exporters ask regardless.
+fn latency(args: &[Bytes]) -> Answered {
+    match (word(&args[0]).as_str(), &args[1..]) {
+        ("latest", []) | ("history", [_]) => Ok(Reply::Array(Vec::new())),
+        ("histogram", _) => Ok(Reply::Map(Vec::new())),
+        ("reset", _) => Ok(Reply::Integer(0)),
+        (known @ ("latest" | "history"), _) => Err(wrong_arity(&format!("latency|{known}"))),
+        _ => Err(unknown_subcommand("LATENCY", &args[0])),
+    }
 }
 
 fn pubsub(hub: &Hub, args: &[Bytes]) -> Answered {

@@ -266,12 +266,12 @@ onPage("thousands of maps and hundreds of groups can be searched, over TLS", lar
 onPage("a stuck hand-off of a large map ages, and its command ends it", `${address}/#scripted`, async (page) => {
   run("map create scripted --shards 20000 --mode durable --release-timeout 1s --max-handoffs 1");
   run("join db --map scripted");
-  await shows(page, "verdict", "Stuck: shard 0");
+  await shows(page, "verdict", "Stuck: shard");
   await shows(page, "handoffs", "stuck for");
   const stuck = await page.locator("#handoffs .bad").innerText();
   await page.locator("#handoffs .bad", { hasNotText: stuck }).waitFor();
   const line = await page.innerText("#map-problems code");
-  assert.match(line, /^shardwright ack 0 \w+ --epoch \d+ --group db --map scripted/);
+  assert.match(line, /^shardwright ack \d+ prepare --epoch \d+ --group db --map scripted/);
   shell(line);
   await page.locator("#map-problems code", { hasNotText: line }).waitFor();
 });

@@ -2,7 +2,7 @@
 
 use crate::{commands::args::word, resp::Reply};
 
-const SUBCOMMANDS: [(&str, &[&str]); 11] = [
+const SUBCOMMANDS: [(&str, &[&str]); 12] = [
     (
         "client",
         &[

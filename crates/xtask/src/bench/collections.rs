@@ -8,7 +8,7 @@ use shardwright_testkit::{Connection, dial_tcp};
 use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
 use crate::{
     compat::script,
-    systems::{Driver, ours, resp::durably, valkey::Valkey},
+    systems::{Distance, Driver, ours, resp::durably, valkey::Valkey},
 };
 
 const CLIENTS: usize = 64;
@@ -60,7 +60,7 @@ async fn compare(title: &str, run: impl AsyncFn(bool) -> Result<Measured>) -> Re
 pub async fn versus_valkey(binary: &Path) -> Result<()> {
     println!("Valkey and the store, clients: {CLIENTS}");
     let mut cluster = ours::store(binary, 1).await;
-    let valkey = Valkey::start(&cluster).await;
+    let valkey = Valkey::start(&cluster, Distance::Loopback).await;
     let addresses =
         [valkey.primary.addresses[0].clone(), ours::primaries(&cluster).await?.addresses.remove(0)];
     let mut digest = String::new();
@@ -91,7 +91,7 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
             .trim()
             .parse()
             .with_context(|| String::from_utf8_lossy(&output.stderr).into_owned())?;
-        Ok(Measured { per_second, median: Default::default(), p99: Default::default() })
+        Ok(Measured { per_second, ..Default::default() })
     };
     compare("BullMQ's jobs, with no WAITAOF, standalone", bullmq).await?;
     println!("A standalone store's leader and a follower, clients: {CLIENTS}");

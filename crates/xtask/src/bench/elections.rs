@@ -9,7 +9,7 @@ use super::{
     latencies::{Latencies, compare},
     load::{KEYS, drive},
 };
-use crate::systems::{Driver, VALUE_BYTES, Work, etcd::Etcd, ours};
+use crate::systems::{Distance, Driver, VALUE_BYTES, Work, etcd::Etcd, ours};
 
 const KILLS: usize = 9;
 /// etcd holds a write that it forwarded to a dead leader for seconds, so its client gives up early and sends another.
@@ -19,7 +19,7 @@ const STEADY: Duration = Duration::from_secs(300);
 pub async fn after_a_kill(binary: &Path) -> Result<()> {
     println!("From kill -9 of the leader to the next acknowledged write, {KILLS} times: etcd and the store");
     let mut cluster = ours::store(binary, 1).await;
-    let mut etcd = Etcd::start(&cluster).await;
+    let mut etcd = Etcd::start(&cluster, Distance::Loopback).await;
     let mut theirs = Latencies::default();
     let mut own = Latencies::default();
     for _ in 0..KILLS {

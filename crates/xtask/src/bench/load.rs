@@ -8,6 +8,7 @@ use std::{
 use anyhow::Result;
 use futures::future::try_join_all;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use shardwright_testkit::Process;
 
 use super::latencies::Latencies;
 use crate::systems::{Driver, VALUE_BYTES};
@@ -18,16 +19,19 @@ pub const RUN: Duration = Duration::from_secs(3);
 /// Each figure is the median of this many runs, and the systems take turns.
 pub const ROUNDS: usize = 3;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Measured {
     pub per_second: f64,
     pub median: Duration,
     pub p99: Duration,
+    /// The processor time that each request took, on all nodes together and on the busiest.
+    pub cpu: Option<[Duration; 2]>,
 }
 
 impl fmt::Display for Measured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.1}k/s, median {:.2?}, p99 {:.2?}", self.per_second / 1000.0, self.median, self.p99)
+        write!(f, "{:.1}k/s, median {:.2?}, p99 {:.2?}", self.per_second / 1000.0, self.median, self.p99)?;
+        self.cpu.map_or(Ok(()), |[all, busiest]| write!(f, ", CPU {all:.1?} ({busiest:.1?} on the leader)"))
     }
 }
 
@@ -42,7 +46,18 @@ impl Measured {
             per_second: middle(runs.iter().map(|run| run.per_second)),
             median: middle(runs.iter().map(|run| run.median)),
             p99: middle(runs.iter().map(|run| run.p99)),
+            cpu: middle(runs.iter().map(|run| run.cpu)),
         }
+    }
+
+    /// Adds what `nodes` spend on a run of [`drive`] that lasts for [`RUN`].
+    pub async fn with_cpu(nodes: &[&Process], run: impl Future<Output = Result<Self>>) -> Result<Self> {
+        let before: Vec<_> = nodes.iter().map(|node| node.cpu()).collect();
+        let measured = run.await?;
+        let requests = (measured.per_second * (WARM_UP + RUN).as_secs_f64()).max(1.0);
+        let spent: Vec<_> =
+            nodes.iter().zip(before).map(|(node, before)| (node.cpu() - before).div_f64(requests)).collect();
+        Ok(Self { cpu: spent.iter().max().map(|&busiest| [spent.iter().sum(), busiest]), ..measured })
     }
 }
 
@@ -84,5 +99,6 @@ pub async fn drive<D: Driver>(
         per_second: all.count() as f64 / length.as_secs_f64(),
         median: all.quantile(0.5),
         p99: all.quantile(0.99),
+        cpu: None,
     })
 }

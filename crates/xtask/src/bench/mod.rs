@@ -19,10 +19,16 @@ use std::path::Path;
 use anyhow::Result;
 use clap::ValueEnum;
 
+use crate::systems::Distance;
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Bench {
     /// The store's SET and GET against etcd and Valkey
     Store,
+    /// The same with 1 ms more for each round trip between nodes
+    Zones,
+    /// That, with 2 ms more for each fsync
+    Cloud,
     /// Queues, sorted sets, streams, scripts and BullMQ against Valkey, and a follower against its leader
     Queues,
     /// Commands on a million elements against a thousand
@@ -70,7 +76,9 @@ pub enum Bench {
 pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
     for bench in if which.is_empty() { Bench::value_variants() } else { &which } {
         match bench {
-            Bench::Store => versus::store(binary).await?,
+            Bench::Store => versus::store(binary, Distance::Loopback).await?,
+            Bench::Zones => versus::store(binary, Distance::AcrossZones).await?,
+            Bench::Cloud => versus::on_cloud_disks(binary)?,
             Bench::Queues => collections::versus_valkey(binary).await?,
             Bench::Sizes => collections::by_size(binary).await?,
             Bench::LongQueue => collections::long_queue(binary).await?,

@@ -9,7 +9,7 @@ use tokio::{sync::mpsc, time::sleep};
 
 use super::latencies::{Latencies, compare};
 use crate::systems::{
-    Driver, VALUE_BYTES, Work,
+    Distance, Driver, VALUE_BYTES, Work,
     etcd::Etcd,
     ours::{self, ControllerDriver},
 };
@@ -20,7 +20,7 @@ const CHANGES: usize = 100;
 pub async fn fan_out(binary: &Path) -> Result<()> {
     println!("A change reaching the last of {WATCHERS} watchers: etcd and Shardwright");
     let cluster = Cluster::start(binary, 3).await;
-    let etcd = Etcd::start(&cluster).await;
+    let etcd = Etcd::start(&cluster, Distance::Loopback).await;
     let map = ours::table(&cluster, 10).await?;
     let (arrived, mut arrivals) = mpsc::unbounded_channel();
     let mut watchers = tokio::task::JoinSet::new();

@@ -11,7 +11,10 @@ use shardwright_testkit::{Cluster, Process, eventually, free_address};
 use tonic::{Request, Streaming, client::Grpc};
 use tonic_prost::ProstCodec;
 
-use super::driver::{Driver, VALUE_BYTES, Work, key};
+use super::{
+    Distance,
+    driver::{Driver, VALUE_BYTES, Work, key},
+};
 
 /// A put; without its value, a range request or the start of a watch.
 #[derive(Message)]
@@ -62,17 +65,19 @@ pub struct Etcd {
 pub struct EtcdDriver(Grpc<Channel>, Work);
 
 impl Etcd {
-    pub async fn start(cluster: &Cluster) -> Self {
+    pub async fn start(cluster: &Cluster, distance: Distance) -> Self {
         let [addresses, peers] = [(); 2].map(|()| [(); 3].map(|()| free_address()));
-        let members = peers.iter().enumerate().map(|(place, peer)| format!("etcd{place}=http://{peer}"));
+        let routes = peers.each_ref().map(|peer| distance.route_to(peer));
+        let members = routes.iter().enumerate().map(|(place, peer)| format!("etcd{place}=http://{peer}"));
         let members = members.collect::<Vec<_>>().join(",");
         let node = |place: usize| {
             let client = &addresses[place];
             let peer = &peers[place];
+            let route = &routes[place];
             let flags = format!(
                 "--name etcd{place} --initial-cluster {members} --listen-client-urls http://{client} \
                  --advertise-client-urls http://{client} --listen-peer-urls http://{peer} \
-                 --initial-advertise-peer-urls http://{peer}"
+                 --initial-advertise-peer-urls http://{route}"
             );
             let mut command = Command::new("etcd");
             command.args(flags.split_whitespace()).current_dir(cluster.path(""));

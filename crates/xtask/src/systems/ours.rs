@@ -4,9 +4,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use shardwright_client::{Client, Group, Map, Mode, NewMap};
-use shardwright_testkit::{Cluster, eventually};
+use shardwright_testkit::{Cluster, bootstrap, eventually, free_address};
 
 use super::{
+    Distance,
     driver::{Driver, Work},
     resp::Primaries,
 };
@@ -19,6 +20,24 @@ pub async fn store(binary: &Path, groups: usize) -> Cluster {
         cluster.add_store(group, 3, "").await;
     }
     cluster.join_stores(&names[..groups]).await;
+    cluster
+}
+
+/// A controller of one node, and one joined store group of three, named `g0`.
+pub async fn store_at(binary: &Path, distance: Distance) -> Cluster {
+    let mut cluster = Cluster::start(binary, 1).await;
+    let ports = [(); 3].map(|()| free_address());
+    let founders = bootstrap(&ports.each_ref().map(|port| distance.route_to(port)));
+    let start = |(id, port)| {
+        let redis = free_address();
+        let words =
+            format!("store --group g0 --id {id} --bootstrap {founders} --listen {port} --redis {redis}");
+        (cluster.node(&format!("g0-{id}"), &words), redis)
+    };
+    let nodes = (1..).zip(&ports).map(start).collect();
+    cluster.stores.insert("g0".to_owned(), nodes);
+    cluster.until_whole("g0").await;
+    cluster.join_stores(&["g0"]).await;
     cluster
 }
 

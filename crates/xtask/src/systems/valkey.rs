@@ -2,7 +2,7 @@
 
 use shardwright_testkit::{Cluster, Process, dial_tcp, eventually, free_address};
 
-use super::resp::Primaries;
+use super::{Distance, resp::Primaries};
 
 pub struct Valkey {
     pub nodes: Vec<Process>,
@@ -20,13 +20,13 @@ pub fn server(cluster: &Cluster, name: &str, address: &str, flags: &str) -> Proc
 }
 
 impl Valkey {
-    pub async fn start(cluster: &Cluster) -> Self {
+    pub async fn start(cluster: &Cluster, distance: Distance) -> Self {
         let addresses = [(); 3].map(|()| free_address());
         let node = |(place, address): (usize, &String)| {
             let role = if place == 0 {
                 String::new()
             } else {
-                format!("--replicaof {}", addresses[0].replace(':', " "))
+                format!("--replicaof {}", distance.route_to(&addresses[0]).replace(':', " "))
             };
             let flags = format!("--appendonly yes --appendfsync always --repl-diskless-sync-delay 0 {role}");
             server(cluster, &format!("valkey{place}"), address, &flags)

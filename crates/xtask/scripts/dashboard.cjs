@@ -37,7 +37,7 @@ function onPage(title, place, check) {
     page.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));
     page.on("request", (request) => new URL(request.url()).host === url.host || mishaps.push(request.url()));
     await page.goto(url.href);
-    await check(page);
+    await check(page).catch(async (error) => assert.fail(`${error}\nThe page says: ${await page.innerText("body")}`));
     await page.close();
     assert.deepEqual(mishaps, []);
   });
@@ -268,8 +268,8 @@ onPage("a stuck hand-off of a large map ages, and its command ends it", `${addre
   run("join db --map scripted");
   await shows(page, "verdict", "Stuck: shard");
   await shows(page, "handoffs", "stuck for");
-  const stuck = await page.locator("#handoffs .bad").innerText();
-  await page.locator("#handoffs .bad", { hasNotText: stuck }).waitFor();
+  const stuck = await page.locator("#handoffs .bad").first().innerText();
+  await page.locator("#handoffs .bad", { hasNotText: stuck }).first().waitFor();
   const line = await page.innerText("#map-problems code");
   assert.match(line, /^shardwright ack \d+ prepare --epoch \d+ --group db --map scripted/);
   shell(line);
@@ -282,8 +282,8 @@ onPage("what is broken anywhere is on the first screen, worst first", address, a
   const worker = spawn(binary, ["worker", "--endpoints", address, "--map", "jobs", "--group", "w", "--", "sh", "-c", script]);
   after(() => worker.kill());
   await whileStopped([pids.controller, pids.store], async () => {
-    const problems = ["jobs.*Failing", "scripted.*Stuck", "Node 3 of the controller.*is down", "of store group east-1.*is down"];
-    await page.locator("#problems", { hasText: new RegExp(problems.join(".*since.*")) }).waitFor();
+    const problems = ["Failing", "Stuck", "Node 3 of the controller.*is down", "of store group east-1.*is down"];
+    await page.locator("#problems", { hasText: new RegExp(problems.map((it) => `since.*${it}`).join(".*")) }).waitFor();
     await shows(page, "cluster-verdict", "Not healthy: 4 problems");
     await shoot(page, "broken");
     await page.locator("#problems").getByRole("link", { name: "jobs" }).click();

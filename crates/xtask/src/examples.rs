@@ -67,6 +67,11 @@ async fn python(cluster: &Cluster) -> Result<()> {
         cluster.spawn(group, command)
     });
     cluster.until_shared_by("ticks", 2).await;
+    for group in ["a", "b"] {
+        cluster.run(&format!("move 7 {group} --map ticks --wait")).await;
+        let has_written = async || check_fence(&database).arg(group).status().ok().filter(|it| it.success());
+        eventually("shard 7's holder has written", has_written).await;
+    }
     // A worker that is stopped in the middle of a write holds SQLite's lock, so the other may lose its lease too.
     a.pause();
     let has_expired = async || {
@@ -80,8 +85,12 @@ async fn python(cluster: &Cluster) -> Result<()> {
     cluster.until_shared_by("ticks", 1).await;
     ensure!(a.terminate().await.success(), "{}", a.log());
 
-    let checked =
-        Command::new("python3").arg(source("crates/xtask/scripts/check_fence.py")).arg(&database).status()?;
-    ensure!(checked.success(), "the fence did not hold");
+    ensure!(check_fence(&database).status()?.success(), "the fence did not hold");
     Ok(())
+}
+
+fn check_fence(database: &Path) -> Command {
+    let mut command = Command::new("python3");
+    command.arg(source("crates/xtask/scripts/check_fence.py")).arg(database);
+    command
 }

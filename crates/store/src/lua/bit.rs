@@ -2,7 +2,7 @@
 
 use mlua::{Lua, Result, Table, Variadic};
 
-use super::sandbox::define;
+use super::library::define;
 
 fn bits(number: f64) -> i32 {
     number.round_ties_even().rem_euclid(4_294_967_296.0) as u32 as i32

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use mlua::{IntoLua, Lua, LuaString, Result, Table, Value};
 
-use super::{budget, interpreter::Settings};
+use super::{budget, library::Settings};
 use crate::resp::{Protocol, Reply, double};
 
 const MAX_DEPTH: usize = 128;

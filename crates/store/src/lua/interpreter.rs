@@ -13,7 +13,8 @@ use super::{
     budget::{self, Budget, Limits, MEMORY_BYTES, Stop},
     convert,
     errors::{self, CHUNK},
-    json, redis, sandbox,
+    library::{Commands, Settings},
+    redis, sandbox,
     shebang::Flags,
 };
 use crate::resp::{Protocol, Reply};
@@ -34,17 +35,6 @@ pub(crate) struct Invocation<'a> {
     /// For `math.random`.
     pub seed: u64,
     pub limits: Limits,
-}
-
-/// Runs one of a script's commands. `None` stops the script.
-pub(super) type Commands<'a> = dyn FnMut(Vec<Bytes>) -> Option<Reply> + 'a;
-
-/// What a script can set. Each run starts afresh.
-pub(super) struct Settings {
-    /// Whose types the replies to its commands have.
-    pub protocol: Protocol,
-    pub seed: u64,
-    pub json: json::Settings,
 }
 
 /// Idle interpreters, which keep what they have compiled.
@@ -146,7 +136,7 @@ impl Interpreter {
         };
         let lua = &self.lua;
         lua.set_app_data(Budget::new(limits));
-        lua.set_app_data(Settings { protocol: Protocol::Resp2, seed, json: json::Settings::default() });
+        lua.set_app_data(Settings { protocol: Protocol::Resp2, seed, json: Default::default() });
         for (name, strings) in [("KEYS", keys), ("ARGV", args)] {
             let table = lua.create_table_with_capacity(strings.len(), 0)?;
             (1..)

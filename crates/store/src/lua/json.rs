@@ -5,43 +5,26 @@ use std::{fmt, io::Write};
 use mlua::{Lua, LuaString, MultiValue, Result, Table, Value};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use super::{budget, errors::failure, interpreter, sandbox::define};
+use super::{
+    budget,
+    errors::failure,
+    library::{JsonSettings, MAX_JSON_DEPTH, Settings, define},
+};
 
 /// An array with gaps is refused if it is longer than this, and more than half of it is gaps.
 const SPARSE_ARRAY_LEN: i64 = 10;
-const MAX_DEPTH: usize = 1000;
 /// What decoding a value counts for in the budget.
 const STEPS_PER_VALUE: u64 = 8;
 
-#[derive(Clone, Copy)]
-pub(super) struct Settings {
-    encode_max_depth: usize,
-    decode_max_depth: usize,
-    encodes_invalid_numbers: bool,
-    /// Whether an array that is too sparse is encoded as an object.
-    converts_sparse_arrays: bool,
+fn settings(lua: &Lua) -> JsonSettings {
+    lua.app_data_ref::<Settings>().map(|settings| settings.json).unwrap_or_default()
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            encode_max_depth: MAX_DEPTH,
-            decode_max_depth: MAX_DEPTH,
-            encodes_invalid_numbers: false,
-            converts_sparse_arrays: false,
-        }
-    }
-}
-
-fn settings(lua: &Lua) -> Settings {
-    lua.app_data_ref::<interpreter::Settings>().map(|settings| settings.json).unwrap_or_default()
-}
-
-fn configure<T>(lua: &Lua, new: Option<T>, field: impl Fn(&mut Settings) -> &mut T) -> Result<T>
+fn configure<T>(lua: &Lua, new: Option<T>, field: impl Fn(&mut JsonSettings) -> &mut T) -> Result<T>
 where
     T: Copy,
 {
-    if let (Some(new), Some(mut settings)) = (new, lua.app_data_mut::<interpreter::Settings>()) {
+    if let (Some(new), Some(mut settings)) = (new, lua.app_data_mut::<Settings>()) {
         *field(&mut settings.json) = new;
     }
     Ok(*field(&mut settings(lua)))
@@ -68,7 +51,7 @@ pub(super) fn library(lua: &Lua) -> Result<Table> {
             failed.unwrap_or_else(|| failure(lua, format_args!("Expected valid JSON: {error}")))
         })
     })?;
-    let limited = |depth: Option<usize>| depth.map(|depth| depth.min(MAX_DEPTH));
+    let limited = |depth: Option<usize>| depth.map(|depth| depth.min(MAX_JSON_DEPTH));
     define(lua, &library, "encode_max_depth", move |lua, depth| {
         configure(lua, limited(depth), |it| &mut it.encode_max_depth)
     })?;
@@ -87,7 +70,7 @@ pub(super) fn library(lua: &Lua) -> Result<Table> {
 
 struct Encoder<'a> {
     lua: &'a Lua,
-    settings: Settings,
+    settings: JsonSettings,
     out: Vec<u8>,
 }
 

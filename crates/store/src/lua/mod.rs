@@ -6,6 +6,7 @@
 //! | `interpreter` | compiles and runs scripts |
 //! | `budget` | the limits on one run |
 //! | `sandbox` | what a script can see, and the standard functions that had to be tamed |
+//! | `library` | what the libraries below share |
 //! | `errors` | raising errors from Rust, and showing them to scripts and to clients |
 //! | `patterns`, `strings` | Lua's pattern matching, written again so that the budget can stop it |
 //! | `redis`, `convert` | the `redis` table, and values to and from replies |
@@ -17,6 +18,7 @@ mod convert;
 mod errors;
 mod interpreter;
 mod json;
+mod library;
 mod msgpack;
 mod patterns;
 mod redis;

@@ -3,7 +3,7 @@
 use mlua::{Error, IntoLuaMulti, Lua, LuaString, MultiValue, Result, Table, Value};
 use rmp::{Marker, encode};
 
-use super::{budget, errors::failure, sandbox::define};
+use super::{budget, errors::failure, library::define};
 
 /// As in Redis, a table that lies deeper is packed as nil.
 const MAX_PACKED_DEPTH: usize = 16;

@@ -7,8 +7,7 @@ use super::{
     budget::{self, Stop},
     convert,
     errors::refusal,
-    interpreter::{Commands, Settings},
-    sandbox::define,
+    library::{Commands, Settings, define},
 };
 use crate::{
     limits::{MAX_COMMAND_BYTES, MAX_VALUE_BYTES},

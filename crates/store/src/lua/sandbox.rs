@@ -3,18 +3,16 @@
 //! Scripts share an interpreter, so the globals and the libraries are behind tables that refuse changes. Lua's hook does
 //! not run inside a function written in C, so those that could run for long, or catch the hook's error, are wrapped.
 
-use mlua::{
-    Error, FromLuaMulti, Function, IntoLuaMulti, Lua, LuaString, MultiValue, Result, Table, Value,
-    chunk::ChunkMode,
-};
+use mlua::{Error, Function, Lua, LuaString, MultiValue, Result, Table, Value, chunk::ChunkMode};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     bit,
     budget::{self, MEMORY_BYTES},
     errors::{failure, refusal, visible},
-    interpreter::Settings,
-    json, msgpack, strings, structs,
+    json,
+    library::{Settings, define},
+    msgpack, strings, structs,
 };
 
 const UNCHANGED: [&str; 16] = [
@@ -42,16 +40,6 @@ const CATCHING: &str = "local catch, show = ... \
 const READ_ONLY: &str = "Attempt to modify a readonly table";
 /// No table that fits in memory has more elements in a row. A sparse one can claim to.
 const MAX_ELEMENTS: i64 = MEMORY_BYTES as i64 / 16;
-
-/// Adds a function to a library.
-pub(super) fn define<A: FromLuaMulti, R: IntoLuaMulti>(
-    lua: &Lua,
-    library: &Table,
-    name: &str,
-    function: impl Fn(&Lua, A) -> Result<R> + Send + 'static,
-) -> Result<()> {
-    library.raw_set(name, lua.create_function(function)?)
-}
 
 /// Replaces the interpreter's globals, and gives the table behind the new ones.
 pub(super) fn install(lua: &Lua, redis: &Table) -> Result<Table> {

@@ -7,8 +7,8 @@ use mlua::{Function, IntoLuaMulti, Lua, LuaString, MultiValue, Result, Table, Va
 use super::{
     budget,
     errors::failure,
+    library::define,
     patterns::{Capture, Matcher},
-    sandbox::define,
 };
 
 pub(super) fn tame(lua: &Lua, library: Table) -> Result<Table> {

@@ -2,7 +2,7 @@
 
 use mlua::{Lua, LuaString, MultiValue, Result, Table, Value};
 
-use super::{budget, errors::failure, sandbox::define};
+use super::{budget, errors::failure, library::define};
 
 const MAX_INTEGER_BYTES: usize = 32;
 /// Lua's stack takes few more.

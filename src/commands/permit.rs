@@ -17,7 +17,10 @@ pub async fn ask(cx: &Context<'_>, group: &Name, duration: Duration, wait: bool)
     loop {
         let is_last = !wait || cx.global.timeout.is_some_and(|limit| started.elapsed() >= limit);
         let note = match cx.map.permit(group.as_str(), duration).await {
-            Ok(permit) if permit.granted => return Ok(cx.show(&permit, |permit| plain(&permit.verdict))),
+            Ok(permit) if permit.granted => {
+                cx.show(&permit, |permit| plain(&permit.verdict));
+                return Ok(());
+            }
             Ok(permit) if is_last => {
                 if cx.global.json {
                     cx.show(&permit, |_| String::new());

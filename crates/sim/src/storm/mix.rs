@@ -97,6 +97,14 @@ impl Mix {
         if mix.hardware.max_level == Level::LATEST {
             (mix.has_standbys, mix.balances_load) = (world.chance(0.5), world.chance(0.5));
         }
+        // Alone, these two look for a lost write and a stale read, which need busy clients and slow disks to show.
+        if matches!(only, Some(Outage | Pause)) {
+            mix.rounds = 5;
+            mix.group_sizes[1] = 3;
+            mix.client_pause = Duration::from_millis(60);
+            mix.hardware.sync_latency = Duration::from_millis(30);
+            mix.replaces_a_node = false;
+        }
         mix
     }
 }

@@ -71,8 +71,12 @@ enum Task {
     },
     /// Upgrade a cluster of the last release, which is built from git history, under writes. Needs Python
     Upgrade,
-    /// Delete 640 MB in each way that there is, and wait for the disk to be freed
-    Reclaim,
+    /// Delete data in each way that there is, and wait for the disk to be freed
+    Reclaim {
+        /// How much to write each time. It must be more than the 128 MiB that may stay
+        #[arg(long, default_value_t = 640)]
+        megabytes: usize,
+    },
     /// Have an API server accept the Helm chart, and run its pods as processes. Needs Linux, helm, kubectl, kube-apiserver,
     /// etcd and promtool
     Chart,
@@ -127,7 +131,7 @@ async fn main() -> Result<()> {
         Task::Libraries { python } => compat::libraries(&binary, &std::path::absolute(python)?).await,
         Task::Copy { keys } => compat::copy(&binary, keys).await,
         Task::Upgrade => upgrade::run(&built).await,
-        Task::Reclaim => reclaim::run(&binary).await,
+        Task::Reclaim { megabytes } => reclaim::run(&binary, megabytes).await,
         Task::Chart => chart::run(&built).await,
         Task::Examples => examples::run(&built).await,
         Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,

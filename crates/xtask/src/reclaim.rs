@@ -1,4 +1,4 @@
-//! Writes 640 MB, deletes it in each way that there is, and waits for the idle node to give the disk back.
+//! Writes data, deletes it in each way that there is, and waits for the idle node to give the disk back.
 
 use std::{
     fs,
@@ -13,9 +13,7 @@ use shardwright_client::{Batch, Group};
 use shardwright_testkit::Cluster;
 use tokio::{sync::Mutex, time::sleep};
 
-const WRITTEN_BYTES: u64 = 640_000_000;
 const VALUE_BYTES: usize = 100_000;
-const KEYS: u64 = WRITTEN_BYTES / VALUE_BYTES as u64;
 const SMALL_BYTES: u64 = 128 << 20;
 /// Only a node that never frees its disk takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -37,7 +35,7 @@ pub fn disk_bytes(path: &Path) -> u64 {
     }
 }
 
-pub async fn run(binary: &Path) -> Result<()> {
+pub async fn run(binary: &Path, megabytes: usize) -> Result<()> {
     use Deletion::*;
     // The cases write in turn, and wait side by side.
     let turn = Mutex::new(());
@@ -46,7 +44,7 @@ pub async fn run(binary: &Path) -> Result<()> {
         let mut cluster = Cluster::start(binary, 1).await;
         let (node, before) = match deletion {
             Compact => ("c1", compact_history(&cluster).await?),
-            _ => ("a-1", delete_keys(&mut cluster, deletion).await?),
+            _ => ("a-1", delete_keys(&mut cluster, megabytes * 1_000_000 / VALUE_BYTES, deletion).await?),
         };
         drop(writing);
         let deleted = Instant::now();
@@ -68,7 +66,7 @@ pub async fn run(binary: &Path) -> Result<()> {
 }
 
 /// Gives the size of the node's directory before the deletion.
-async fn delete_keys(cluster: &mut Cluster, deletion: Deletion) -> Result<u64> {
+async fn delete_keys(cluster: &mut Cluster, keys: usize, deletion: Deletion) -> Result<u64> {
     cluster.run("map create kv --shards 1 --mode durable").await;
     for group in ["a", "b"] {
         cluster.add_store(group, 1, "").await;
@@ -78,13 +76,13 @@ async fn delete_keys(cluster: &mut Cluster, deletion: Deletion) -> Result<u64> {
     let mut value = vec![0; VALUE_BYTES];
     // One value serves for all, because it is longer than the distance over which compression finds repeats.
     rand::fill(&mut value[..]);
-    for key in 0..KEYS {
+    for key in 0..keys {
         ensure!(redis.call(&[b"SET", key.to_string().as_bytes(), &value]).await.is_ok());
     }
     let before = disk_bytes(&cluster.path("a-1"));
     let commands = match deletion {
-        Deletion::Del => (0..KEYS).map(|key| format!("DEL {key}")).collect(),
-        Deletion::Expiry => (0..KEYS).map(|key| format!("PEXPIRE {key} 100")).collect(),
+        Deletion::Del => (0..keys).map(|key| format!("DEL {key}")).collect(),
+        Deletion::Expiry => (0..keys).map(|key| format!("PEXPIRE {key} 100")).collect(),
         Deletion::Flushall => vec!["FLUSHALL".to_owned()],
         _ => {
             cluster.client.map("kv").apply(Batch::new().leave("a").join("b", Group::default())).await?;

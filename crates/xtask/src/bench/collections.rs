@@ -70,7 +70,8 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
     }
     for (title, commands) in [
         ("LPUSH and BRPOP", &["LPUSH queue @", "BRPOP queue 10"][..]),
-        ("ZADD", &["ZADD board # member#"]),
+        // With INCR each call changes a score. Valkey logs and syncs nothing for one that does not.
+        ("ZADD", &["ZADD board INCR 1 member#"]),
         ("XADD", &["XADD events MAXLEN ~ 10000 * field @"]),
         ("a rate limit's script", &[&format!("EVALSHA {digest} 1 limit# @")]),
     ] {

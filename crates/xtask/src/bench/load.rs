@@ -30,7 +30,10 @@ pub struct Measured {
 
 impl fmt::Display for Measured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.1}k/s, median {:.2?}, p99 {:.2?}", self.per_second / 1000.0, self.median, self.p99)?;
+        write!(f, "{:.2}k/s", self.per_second / 1000.0)?;
+        if !self.median.is_zero() {
+            write!(f, ", median {:.2?}, p99 {:.2?}", self.median, self.p99)?;
+        }
         self.cpu.map_or(Ok(()), |[all, busiest]| write!(f, ", CPU {all:.1?} ({busiest:.1?} on the leader)"))
     }
 }

@@ -15,8 +15,8 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::ReadWithoutBarrier => (Fault::Pause, 0, &["linearizable"]),
-        Bug::AckBeforeFsync => (Fault::Outage, 0, &["linearizable", "ONCE", "one content"]),
+        Bug::ReadWithoutBarrier => (Fault::Pause, 2, &["linearizable"]),
+        Bug::AckBeforeFsync => (Fault::Outage, 1, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
         Bug::DeleteBeforeInstall => (Fault::Ambush, 5, &["linearizable", "ONCE"]),
         Bug::IgnoreEpoch => (Fault::Ambush, 31, &["linearizable", "ONCE"]),

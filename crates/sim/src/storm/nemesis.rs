@@ -82,7 +82,16 @@ impl Scene<'_> {
         let note = |whom: &str| self.note(format_args!("{fault:?}: {whom}"));
         match fault {
             Fault::Crash => self.crash(&node),
-            Fault::Outage => cluster.names(group).iter().for_each(|name| self.crash(name)),
+            Fault::Outage => {
+                // Left to chance, one of the disks would nearly always keep a write that it had not synced.
+                let loses_all = world.chance(0.7);
+                for name in cluster.names(group) {
+                    if loses_all {
+                        cluster.machine(&name).disk.crash(0);
+                    }
+                    self.crash(&name);
+                }
+            }
             Fault::Pause => {
                 note(&node);
                 cluster.machine(&node).process.pause();

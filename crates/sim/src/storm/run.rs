@@ -98,6 +98,7 @@ impl Scene<'_> {
     }
 
     async fn heal_a_quorum(&self) {
+        self.note("the clients have stopped");
         self.revive_workers().await;
         let config = self.map.query().await.unwrap();
         let other = config.groups.keys().find(|&group| Some(group) != config.shards[0].as_ref());
@@ -106,7 +107,9 @@ impl Scene<'_> {
             .await;
         eventually("a quorum settles the map", async || self.map.status().await.ok().filter(|it| it.settled))
             .await;
+        self.note("the map has settled");
         self.keys.touch_all(&mut self.cluster.redis()).await;
+        self.note("every key has taken a write");
         self.settle_workers().await;
     }
 

@@ -47,7 +47,7 @@ impl Server {
     pub async fn connect(role: &str, url: &str, ca: Option<&PathBuf>) -> Result<Self> {
         let malformed = || {
             anyhow!(
-                "the {role} is not a URL such as redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://… for TLS"
+                "the {role} is not a URL such as redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://… for TLS. Write / in a password as %2F, # as %23 and ? as %3F"
             )
         };
         let url = redis::parse_redis_url(url.trim()).filter(|url| url.has_host()).ok_or_else(malformed)?;
@@ -74,7 +74,12 @@ impl Server {
                 .fold(builder, |builder, certificates| builder.certs(certificates));
             Ok((node, Some(builder.build()?.get_async_connection().await?)))
         };
-        let (node, cluster) = connecting.await.map_err(|error| anyhow!("cannot use the {role}, {name}: {error}. Check its URL, its password and whether it needs rediss://"))?;
+        let (node, cluster) = connecting.await.map_err(|error| {
+            anyhow!(
+                "cannot use the {role}, {name}: {}. Check its URL, its password, and whether it needs rediss:// and --{role}-ca",
+                error.to_string().trim_end_matches('.')
+            )
+        })?;
         Ok(Self {
             name,
             chosen_database: has_database.then(|| info.redis_settings().db()),

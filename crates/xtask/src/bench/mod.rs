@@ -27,8 +27,6 @@ pub enum Bench {
     Store,
     /// The same with 1 ms more for each round trip between nodes
     Zones,
-    /// That, with 2 ms more for each fsync
-    Cloud,
     /// Queues, sorted sets, streams, scripts and BullMQ against Valkey, and a follower against its leader
     Queues,
     /// Commands on a million elements against a thousand
@@ -78,7 +76,6 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
         match bench {
             Bench::Store => versus::store(binary, Distance::Loopback).await?,
             Bench::Zones => versus::store(binary, Distance::AcrossZones).await?,
-            Bench::Cloud => versus::on_cloud_disks(binary)?,
             Bench::Queues => collections::versus_valkey(binary).await?,
             Bench::Sizes => collections::by_size(binary).await?,
             Bench::LongQueue => collections::long_queue(binary).await?,

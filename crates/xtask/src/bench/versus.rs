@@ -1,8 +1,8 @@
 //! Throughput and latency, side by side with etcd and Valkey. Clients of all three go straight to the leader.
 
-use std::{env, path::Path, process::Command};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use shardwright_testkit::{Cluster, Process};
 
 use super::{
@@ -49,17 +49,6 @@ async fn drive_etcd(etcd: &Etcd, work: Work, clients: usize) -> Result<Measured>
 
 fn peak<'a>(nodes: impl IntoIterator<Item = &'a Process>) -> u64 {
     nodes.into_iter().map(|node| node.memory("VmHWM")).max().unwrap_or(0)
-}
-
-/// Runs this program again under strace, which adds 2 ms to each fsync of every process that it starts. Go makes its
-/// system calls itself, so a preloaded library would not reach etcd.
-pub fn on_cloud_disks(binary: &Path) -> Result<()> {
-    let flags = "--follow-forks --seccomp-bpf --output=/dev/null --trace=fsync,fdatasync --inject=fsync,fdatasync:delay_exit=2ms";
-    let mut strace = Command::new("strace");
-    strace.args(flags.split(' ')).arg(env::current_exe()?).arg("--built").args(binary.parent());
-    println!("With 2 ms more for each fsync");
-    ensure!(strace.args(["bench", "zones"]).status().context("it needs strace")?.success(), "it failed");
-    Ok(())
 }
 
 pub async fn store(binary: &Path, distance: Distance) -> Result<()> {

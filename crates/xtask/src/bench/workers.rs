@@ -200,7 +200,8 @@ pub async fn failover(binary: &Path) -> Result<()> {
             map.status().await.ok().filter(|it| it.settled && it.groups.len() == 2)
         })
         .await;
-        sleep(FAILOVER_LEASE / 50 * (10 + round)).await;
+        // A death within a second would be laid on its shards, and after two of those they are granted one at a time.
+        sleep(FAILOVER_LEASE + FAILOVER_LEASE / 50 * round).await;
         victim.kill();
         latencies.time(until_admitted(&survivor, 16, 16)).await;
     }

@@ -112,14 +112,20 @@ pub async fn by_size(binary: &Path) -> Result<()> {
     let cluster = ours::store(binary, 1).await;
     let address = ours::primaries(&cluster).await?.addresses.remove(0);
     let mut connection = dial_tcp()(address.clone()).await?;
-    let fill = "for n = ARGV[1], ARGV[1] + 999 do redis.call('rpush', KEYS[1] .. 'l', n) redis.call('sadd', KEYS[1] .. 's', 'm' .. n) \
-                redis.call('zadd', KEYS[1] .. 'z', n, 'm' .. n) redis.call('xadd', KEYS[1] .. 'x', n .. '-1', 'f', n) end";
-    for (size, first) in
-        SIZES.into_iter().flat_map(|size| (0..size).step_by(1000).map(move |first| (size, first)))
-    {
-        let filled =
-            connection.call(&["EVAL", fill, "1", &format!("{{{size}}}"), &first.to_string()]).await?;
-        ensure!(filled.error().is_none(), "{filled:?}");
+    for size in SIZES {
+        for first in (0..size).step_by(1000) {
+            let numbers = first..first + 1000;
+            let words = |word: fn(u32) -> String| numbers.clone().map(word).collect::<Vec<_>>().join(" ");
+            let mut commands = vec![
+                format!("RPUSH {{{size}}}l {}", words(|n| n.to_string())),
+                format!("SADD {{{size}}}s {}", words(|n| format!("m{n}"))),
+                format!("ZADD {{{size}}}z {}", words(|n| format!("{n} m{n}"))),
+            ];
+            commands.extend(numbers.map(|n| format!("XADD {{{size}}}x {n}-1 f {n}")));
+            let commands: Vec<Vec<_>> = commands.iter().map(|command| command.split(' ').collect()).collect();
+            let replies = durably(&mut connection, &commands, false).await?;
+            ensure!(replies.iter().all(|it| it.error().is_none()), "an element was refused");
+        }
     }
     for commands in [
         &["LINDEX {}l #"][..],

@@ -93,16 +93,12 @@ async fn check_names_a_node_with_a_damaged_table_and_the_node_names_the_file() {
         content[middle.unwrap() + 2000] ^= 1;
         fs::write(&table, content).unwrap();
         cluster.store_node("a", 0).restart();
-        eventually("the node serves", async || {
-            cluster.try_run("member list --group a").await.status.success().then_some(())
-        })
-        .await;
         cluster.until_whole("a").await;
 
-        let checked = cluster.try_run("check --timeout 5s").await;
+        let checked = cluster.try_run("check --timeout 20s").await;
         let report = String::from_utf8_lossy(&checked.stdout);
         let names_it =
-            |line: &str| line.contains("FAILED") && (line.contains("node 1") || line.contains("[1]"));
+            |line: &str| ["FAILED", "group a", "replicas", "node 1"].iter().all(|it| line.contains(it));
         assert!(checked.status.code() == Some(1) && report.lines().any(names_it), "{report}");
         let node = cluster.store_node("a", 0);
         assert_eq!(node.exited().await.code(), Some(1));

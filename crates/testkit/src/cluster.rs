@@ -126,12 +126,18 @@ impl Cluster {
         self.until_whole(group).await;
     }
 
-    /// Waits until a store group reports every one of its nodes as up.
+    /// Waits until every node of a store group is reported as up, and knows a leader. The nodes are asked too, because
+    /// just after a restart the controller still has the report from before it.
     pub async fn until_whole(&self, group: &str) {
         eventually("a store group is whole", async || {
             let status = self.client.map("kv").status().await.ok()?;
             let found = status.groups.iter().find(|it| *it.name == *group && it.health == Health::Up)?;
-            found.report["nodes"].as_array()?.iter().all(|node| node["up"] == true).then_some(())
+            for node in found.report["nodes"].as_array()? {
+                let address = node["address"].as_str().filter(|_| node["up"] == true)?;
+                let seen = Client::new([address]).ok()?.cluster().await.ok()?;
+                seen.leader.filter(|_| seen.members.iter().all(|it| it.reachable != Some(false)))?;
+            }
+            Some(())
         })
         .await;
     }

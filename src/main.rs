@@ -44,8 +44,8 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
         _ => Builder::new_current_thread(),
     };
     if matches!(command, Command::Store(_)) {
-        // The other cores write the log, merge tables and run the kernel's side of every request.
-        builder.worker_threads(thread::available_parallelism()?.get().div_ceil(2));
+        // One core is left to write the log and merge tables.
+        builder.worker_threads(thread::available_parallelism()?.get().max(2) - 1);
     }
     // Spare threads take turns, so after a burst none would ever be idle for long, and each has a heap of its own.
     builder.thread_keep_alive(Duration::from_millis(50));

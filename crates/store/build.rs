@@ -5,5 +5,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for reported in [".store.Report", ".store.Node", ".store.Progress"] {
         config.type_attribute(reported, serde);
     }
+    // Few requests have these, and every request is moved about.
+    config.boxed(".store.Request.transaction").boxed(".store.Request.effects");
     Ok(config.bytes(["."]).compile_fds(protox::compile(["store.proto"], ["proto"])?)?)
 }

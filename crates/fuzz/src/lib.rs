@@ -1,12 +1,14 @@
 //! What must hold for any bytes. Each function panics if it does not, and tells whether the input was accepted.
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
+use prost::Message;
 use shardwright_host::net::Address;
 use shardwright_placement::{Name, keys::shard_of_key};
+use shardwright_proto::{pack_config, unpack_config, v1};
 use shardwright_replica::backup::Backup;
 use shardwright_store::{
     InMemoryStore,
-    resp::{Frame, Parser, ProtocolError},
+    resp::{Frame, Parser, Protocol, ProtocolError, Reply},
 };
 
 fn parse(input: &[u8], piece_bytes: usize) -> (Vec<Frame>, Option<ProtocolError>) {
@@ -25,6 +27,17 @@ fn parse(input: &[u8], piece_bytes: usize) -> (Vec<Frame>, Option<ProtocolError>
     (frames, None)
 }
 
+/// Any reply can be sent, in both protocols.
+fn is_success(reply: Option<Reply>) -> bool {
+    let Some(reply) = reply else { return false };
+    for protocol in [Protocol::Resp2, Protocol::Resp3] {
+        let mut encoded = BytesMut::new();
+        reply.encode(protocol, &mut encoded);
+        assert!(encoded.ends_with(b"\r\n"), "{reply:?}");
+    }
+    !matches!(reply, Reply::Error(_))
+}
+
 /// How requests are cut into packets makes no difference.
 pub fn resp(input: &[u8]) -> bool {
     let whole = parse(input, usize::MAX);
@@ -35,8 +48,44 @@ pub fn resp(input: &[u8]) -> bool {
 /// Options, numbers, floats and patterns: no command stops a node, and a refused one changes nothing.
 pub fn commands(input: &[u8]) -> bool {
     let mut shard = InMemoryStore::default();
-    let carried_out = |frame: &&Frame| matches!(frame, Frame::Command(args) if shard.run(args));
+    let carried_out = |frame: &&Frame| matches!(frame, Frame::Command(args) if is_success(shard.run(args)));
     parse(input, usize::MAX).0.iter().filter(carried_out).count() > 0
+}
+
+/// No script, with or without a first line of flags, stops a node or outlasts its budget.
+pub fn scripts(input: &[u8]) -> bool {
+    is_success(InMemoryStore::default().eval(input, &[]))
+}
+
+/// What scripts can decode: JSON, MessagePack, patterns and formats. The first line is the pattern or format, and the rest
+/// the data. A value that was decoded can be encoded, and then decodes again.
+pub fn decoders(input: &[u8]) -> bool {
+    const SCRIPT: &str = "
+        local pattern, data = ARGV[1], ARGV[2] or ARGV[1]
+        local accepted = 0
+        for _, codec in ipairs({{cjson.decode, cjson.encode}, {cmsgpack.unpack, cmsgpack.pack}}) do
+            local is_decoded, value = pcall(codec[1], data)
+            local is_encoded, again = pcall(codec[2], value)
+            if is_decoded and is_encoded then accepted = accepted + 1 codec[1](again) end
+        end
+        pcall(string.find, data, pattern)
+        pcall(string.gsub, data, pattern, pattern)
+        pcall(string.format, pattern, data, 1.5)
+        pcall(struct.unpack, pattern, data)
+        pcall(struct.pack, pattern, 1, data)
+        return accepted";
+    let args: Vec<_> = input.splitn(2, |&byte| byte == b'\n').map(Bytes::copy_from_slice).collect();
+    let reply = InMemoryStore::default().eval(SCRIPT.as_bytes(), &args);
+    assert!(!matches!(reply, Some(Reply::Error(_))), "{reply:?}");
+    matches!(reply, Some(Reply::Integer(1..)))
+}
+
+/// A config that a client sends, with its standbys and names packed as numbers, comes back as it went in.
+pub fn configs(input: &[u8]) -> bool {
+    let Ok(Ok(config)) = v1::Config::decode(input).map(unpack_config) else { return false };
+    let packed = pack_config(&config, 0, 0);
+    assert_eq!(unpack_config(packed.clone()).map(|it| pack_config(&it, 0, 0)), Ok(packed));
+    true
 }
 
 /// Every key has a shard, a name needs no escaping anywhere, and an address prints as itself.
@@ -74,12 +123,15 @@ mod tests {
     fn random_strings_of_the_fuzzers_words() {
         let words: Vec<_> = include_str!("../words.dict").lines().map(unescape).collect();
         let targets = [
-            (super::resp as fn(&[u8]) -> bool, 20),
-            (super::commands, 30),
-            (super::names, 3),
-            (super::backup, 4),
+            (super::resp as fn(&[u8]) -> bool, 20, 20_000),
+            (super::commands, 30, 20_000),
+            (super::scripts, 4, 1000),
+            (super::decoders, 4, 1000),
+            (super::configs, 4, 20_000),
+            (super::names, 3, 20_000),
+            (super::backup, 4, 20_000),
         ];
-        for (number, (target, most_words)) in targets.into_iter().enumerate() {
+        for (number, (target, most_words, runs)) in targets.into_iter().enumerate() {
             let mut rng = SmallRng::seed_from_u64(0);
             let mut input = || -> Vec<u8> {
                 (0..rng.random_range(1..=most_words))
@@ -87,7 +139,7 @@ mod tests {
                     .collect()
             };
 
-            assert!((0..20_000).filter(|_| target(&input())).count() > 0, "target {number} accepted nothing");
+            assert!((0..runs).filter(|_| target(&input())).count() > 0, "target {number} accepted nothing");
         }
     }
 }

@@ -16,6 +16,14 @@ pub enum Bug {
     IgnoreEpoch,
     /// A controller node renews leases until it hears of a later term.
     RenewOnDeposedLeader,
+    /// A leader stamps entries with its own wall clock, whatever the other nodes say.
+    TrustOwnClock,
+    /// A node stores the entry that raises the feature level in a directory that is still marked with the old format.
+    KeepOldFormat,
+    /// A script's writes are applied although a key that it read has changed since.
+    IgnoreScriptConflict,
+    /// A standby counts as ready from the moment that it is told to follow.
+    ReadyBeforeFollowing,
 }
 
 thread_local! {
@@ -23,13 +31,17 @@ thread_local! {
 }
 
 impl Bug {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 10] = [
         Self::ReadWithoutBarrier,
         Self::AckBeforeFsync,
         Self::LeaveRetriesBehind,
         Self::DeleteBeforeInstall,
         Self::IgnoreEpoch,
         Self::RenewOnDeposedLeader,
+        Self::TrustOwnClock,
+        Self::KeepOldFormat,
+        Self::IgnoreScriptConflict,
+        Self::ReadyBeforeFollowing,
     ];
 
     /// Switches on `bug`, and no other, for the code that runs on this thread.

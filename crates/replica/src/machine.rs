@@ -1,14 +1,24 @@
 //! What a replicated state machine must provide.
 
-use std::{any::Any, io};
+use std::{
+    any::Any,
+    io,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
+use shardwright_host::blocking;
 
 use crate::{
     level::Command,
     rows::{Changes, View},
     txn::Txn,
 };
+
+/// Applying an entry leaves the thread that sends heartbeats after this long, or at a command of this size. Leaving
+/// costs as much as applying dozens of small commands.
+const QUICK_TIME: Duration = Duration::from_millis(5);
+const LARGE_COMMAND_BYTES: usize = 8 << 10;
 
 /// A deterministic state machine: the same commands on the same rows give the same rows and replies.
 ///
@@ -73,8 +83,20 @@ impl<M: Machine> AnyMachine for M {
     }
 
     fn apply_all(&mut self, txn: &mut Txn, stamp: Stamp, commands: Vec<Bytes>) -> io::Result<Replies> {
-        let replies = commands.into_iter().map(|command| self.apply(txn, stamp, command));
-        Ok(Box::new(replies.collect::<io::Result<Vec<_>>>()?))
+        let started = Instant::now();
+        let mut replies = Vec::with_capacity(commands.len());
+        let mut commands = commands.into_iter().peekable();
+        let is_quick =
+            |command: &Bytes| command.len() < LARGE_COMMAND_BYTES && started.elapsed() < QUICK_TIME;
+        while let Some(command) = commands.next_if(is_quick) {
+            replies.push(self.apply(txn, stamp, command)?);
+        }
+        if commands.peek().is_some() {
+            blocking(|| {
+                commands.try_for_each(|it| self.apply(txn, stamp, it).map(|reply| replies.push(reply)))
+            })?;
+        }
+        Ok(Box::new(replies))
     }
 
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {

@@ -151,12 +151,13 @@ host.task(async move {
 
     /// Runs a client's read of `view` on a thread where it holds up no other. `read` may be called more than once, and
     /// must pass on any error that it gets from the rows.
-    pub async fn read<T: Send + 'static>(
+    pub fn read<I: Clone + Send + 'static, T: Send + 'static>(
         &self,
         view: View,
-        read: impl Fn(View) -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        self.readers.run(view, read).await
+        input: &[I],
+        read: impl Fn(View, &[I]) -> io::Result<T> + Send + 'static,
+    ) -> impl Future<Output = io::Result<T>> {
+        self.readers.run(view, input, read)
     }
 
     /// The members that are known to have nearly full disks. Only a leader knows of others than itself.

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream::FuturesUnordered};
 use openraft::errors::{ClientWriteError, RaftError};
 use prost::Message;
-use shardwright_host::Task;
+use shardwright_host::{Bug, Task};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     task::yield_now,
@@ -28,6 +28,13 @@ const ENTRY_BYTES: usize = 512 << 10;
 const STALL: Duration = Duration::from_millis(50);
 /// After this, a write's outcome is reported as unknown.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// With this many commands waiting, an entry does not wait for more.
+const FULL_BATCH: usize = 16;
+
+/// A deposed leader waits for a few of these, because the real reply comes if its successor commits the entry.
+const LEADERSHIP_CHECK: Duration = Duration::from_millis(500);
+const LEADERLESS_CHECKS: u32 = 3;
 
 /// For each run beyond these that waits for a merge, every entry is held back a little longer.
 const TOLERATED_RUNS: u64 = 16;
@@ -82,7 +89,7 @@ async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Pr
                     sleep(DELAY_PER_RUN * excess_runs as u32).await;
                 }
                 // Commands that are already on this node's sockets join in.
-                yield_now().await;
+                if queued.len() < FULL_BATCH { yield_now().await; }
                 let mut bytes = first.command.len();
                 let mut entry = vec![first];
                 while bytes < ENTRY_BYTES && let Ok(next) = queued.try_recv() {
@@ -101,7 +108,11 @@ async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
     let (commands, waiters): (Vec<_>, Vec<_>) =
         entry.into_iter().map(|p| (p.command, (p.waiter, p.budget))).unzip();
     core.metrics.commands.inc_by(commands.len() as u64);
-    let committed = commit(core, stamped(core, pb::Batch { commands, ..Default::default() })).await;
+    let committed = tokio::select! {
+        biased;
+        committed = commit(core, stamped(core, pb::Batch { commands, ..Default::default() })) => committed,
+        () = deposed_for_a_while(core) => Err(WriteError::Unknown),
+    };
     let mut replies = committed.and_then(|(_, replies)| match replies.map(|it| it.downcast::<Vec<R>>()) {
         Some(Ok(replies)) => Ok(replies.into_iter()),
         _ => Err(WriteError::Unknown),
@@ -113,9 +124,19 @@ async fn send<R: 'static>(core: &Core, entry: Vec<Proposal<R>>) {
     }
 }
 
+async fn deposed_for_a_while(core: &Core) {
+    let mut leaderless = 0;
+    while leaderless < LEADERLESS_CHECKS {
+        sleep(LEADERSHIP_CHECK).await;
+        leaderless += u32::from(!core.status.borrow().is_leader());
+    }
+}
+
 /// Stamps `batch` with the cluster's clock.
 pub(crate) fn stamped(core: &Core, batch: pb::Batch) -> Payload {
-    Payload::Batch(pb::Batch { unix_millis: core.clock.now(), ..batch }.encode_to_vec().into())
+    let unix_millis =
+        if Bug::TrustOwnClock.is_planted() { core.host.unix_millis() } else { core.clock.now() };
+    Payload::Batch(pb::Batch { unix_millis, ..batch }.encode_to_vec().into())
 }
 
 /// Runs one entry through Raft. Gives its index and, for a batch, its replies.

@@ -53,18 +53,29 @@ impl Default for Readers {
 }
 
 impl Readers {
-    /// `read` may be called up to three times, and must pass on any error that it gets from its view.
-    pub async fn run<T, F>(&self, view: View, mut read: F) -> io::Result<T>
+    /// `read` may be called up to three times, and must pass on any error that it gets from its view. `input` is copied
+    /// only for a read that has to leave this thread.
+    pub async fn run<I, T, F>(&self, view: View, input: &[I], read: F) -> io::Result<T>
+    where
+        I: Clone + Send + 'static,
+        T: Send + 'static,
+        F: Fn(View, &[I]) -> io::Result<T> + Send + 'static,
+    {
+        let in_memory = Limited::new(view, 0);
+        let result = read(in_memory.clone(), input);
+        if is_done(&result) {
+            return result;
+        }
+        let input = input.to_vec();
+        Box::pin(self.run_elsewhere(&in_memory, move |view| read(view, &input))).await
+    }
+
+    async fn run_elsewhere<T, F>(&self, in_memory: &Limited, mut read: F) -> io::Result<T>
     where
         T: Send + 'static,
         F: Fn(View) -> io::Result<T> + Send + 'static,
     {
-        let is_done = |result: &io::Result<T>| !result.as_ref().is_err_and(|it| it.kind() == WouldBlock);
-        let in_memory = Limited::new(view.clone(), 0);
-        let result = read(in_memory.clone());
-        if is_done(&result) {
-            return result;
-        }
+        let view = in_memory.view.clone();
         if !has_other_threads() {
             return read(view);
         }
@@ -89,6 +100,10 @@ impl Readers {
             add_thread(&self.queue, &mut queue);
         }
     }
+}
+
+fn is_done<T>(result: &io::Result<T>) -> bool {
+    !result.as_ref().is_err_and(|it| it.kind() == WouldBlock)
 }
 
 fn add_thread(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) {
@@ -175,12 +190,12 @@ mod tests {
         let disk = Arc::new(SlowDisk(Barrier::new(2)));
         let scan = tokio::spawn({
             let (readers, disk) = (readers.clone(), disk.clone());
-            async move { readers.run(disk, |rows| rows.chunk(b"a", b"z", 1)).await }
+            async move { readers.run(disk, &[()], |rows, _| rows.chunk(b"a", b"z", 1)).await }
         });
         disk.0.wait();
         for count in [1, QUEUED_READ_ROWS + 1] {
-            let read = move |rows: View| (0..count).try_fold(None, |_, _| rows.get(b"a"));
-            let reader = readers.run(disk.clone(), read).await.unwrap();
+            let read = move |rows: View, _: &[()]| (0..count).try_fold(None, |_, _| rows.get(b"a"));
+            let reader = readers.run(disk.clone(), &[], read).await.unwrap();
             assert!(reader.is_some() && reader != disk.get(b"a").unwrap());
         }
         disk.0.wait();

@@ -37,7 +37,10 @@ impl<M: Machine> Replica<M> {
     ///
     /// A command above the cluster's feature level is refused here, and never enters the log.
     pub async fn write(&self, command: M::Command) -> Result<M::Reply, WriteError> {
-        self.node.require_level(command.level()).await?;
+        let level = command.level();
+        if level > self.node.level() {
+            Box::pin(self.node.require_level(level)).await?;
+        }
         self.proposer.write(command.encode()).await
     }
 }

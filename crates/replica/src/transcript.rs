@@ -66,3 +66,15 @@ impl<M: Machine> Player<M> {
         (1..).zip(transcript.lines()).map(replay_line).collect()
     }
 }
+
+/// Replays a file of transcripts that are separated by empty lines, each on a new machine, and returns all their commands.
+pub fn replay_histories<M: Machine>(
+    path: &str,
+    level: Level,
+    machine: impl Fn() -> M,
+    describe: fn(M::Reply) -> String,
+) -> Vec<Bytes> {
+    let text = std::fs::read_to_string(path).expect("the transcript can be read");
+    let replay = |history| Player { level, ..Player::new(machine()) }.replay(history, describe);
+    text.split("\n\n").flat_map(replay).collect()
+}

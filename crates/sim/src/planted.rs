@@ -21,6 +21,10 @@ fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
         Bug::DeleteBeforeInstall => (Fault::Ambush, 5, &["linearizable", "ONCE"]),
         Bug::IgnoreEpoch => (Fault::Ambush, 31, &["linearizable", "ONCE"]),
         Bug::RenewOnDeposedLeader => (Fault::Split, 0, &["one owner"]),
+        Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
+        Bug::KeepOldFormat => (Fault::ClockStep, 0, &["feature level"]),
+        Bug::IgnoreScriptConflict => (Fault::Pause, 0, &["linearizable queues"]),
+        Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
     }
 }
 

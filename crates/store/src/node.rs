@@ -2,7 +2,6 @@
 
 use std::{
     io,
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -17,7 +16,7 @@ use shardwright_proto::access::Tokens;
 use shardwright_replica::{Fault, Replica, WriteError};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -28,9 +27,6 @@ use crate::{
     published::Published,
 };
 
-/// A write is given up on once this node has been without leadership for a few of these.
-const WRITE_CHECK: Duration = Duration::from_millis(500);
-const LEADERLESS_CHECKS: u32 = 3;
 /// Clients count as busy for this long after a write.
 const BUSY_FOR: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -91,17 +87,8 @@ pub(crate) struct StoreNode {
 }
 
 impl StoreNode {
-    pub async fn write(&self, kind: Kind) -> Result<Answer, WriteError> {
-        let mut write = pin!(self.replica.write(kind));
-        // A deposed leader waits a moment for the real reply, which comes if its successor commits the entry.
-        let mut leaderless = 0;
-        while leaderless < LEADERLESS_CHECKS {
-            match timeout(WRITE_CHECK, &mut write).await {
-                Ok(written) => return written,
-                Err(_) => leaderless += u32::from(!self.replica.status().is_leader()),
-            }
-        }
-        Err(WriteError::Unknown)
+    pub fn write(&self, kind: Kind) -> impl Future<Output = Result<Answer, WriteError>> {
+        self.replica.write(kind)
     }
 
     /// Logs a command that has no reply but success or a reason, for work that is cancelled when this node's term ends.
@@ -130,7 +117,7 @@ impl StoreNode {
         if let Some(found) = self.or_fail(look(self.published.latest(), self.replica.now()).await)? {
             return Some(found);
         }
-        self.write(Kind::Requests(pb::Requests::default())).await.ok()?;
+        Box::pin(self.write(Kind::Requests(pb::Requests::default()))).await.ok()?;
         self.or_fail(look(self.published.latest(), 0).await)?
     }
 

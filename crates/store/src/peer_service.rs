@@ -50,6 +50,10 @@ impl Peers {
                 let report = node.report.borrow().as_ref().map(pb::Report::addresses);
                 Ok(Answer::Description(pb::Description { node: Some(node.describe_self()), report }))
             }
+            // Only the leader will be asked to release the shard, and it must have the record of what changed.
+            Call::Pull(pull) if pull.number == 0 && !node.replica.status().is_leader() => {
+                Err("that node does not lead the group")
+            }
             Call::Pull(pull) => {
                 let pulled = node.or_fail(node.published.outbox.pull(pull, || node.published.latest()).await);
                 pulled.ok_or("its storage has failed")?.map(Answer::Chunk)

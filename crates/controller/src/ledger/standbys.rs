@@ -7,6 +7,7 @@
 //!
 //! Following grants nothing. A follower serves only after an acquire order, which is given as it is for any other group.
 
+use shardwright_host::Bug;
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::{Health, Step};
 
@@ -113,6 +114,7 @@ impl Entry {
         for follower in self.followers.iter_mut().filter(|it| it.group == *group) {
             (follower.epoch, follower.order, follower.since) = (clock.next(), clock.next(), clock.now);
             (follower.primary, follower.primary_epoch) = (Some(holder.group.clone()), holder.epoch);
+            follower.ready |= Bug::ReadyBeforeFollowing.is_planted();
         }
     }
 

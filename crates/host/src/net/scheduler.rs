@@ -16,8 +16,9 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::yield_now};
 
+/// For each of the runtime's worker threads.
 const SLICE: Duration = Duration::from_millis(2);
-/// How many waiting tasks are woken for one slice.
+/// How many waiting tasks are woken for one slice, for each worker thread.
 const WAKE_BATCH: usize = 64;
 
 /// Clones share one time slice.
@@ -25,6 +26,7 @@ const WAKE_BATCH: usize = 64;
 pub struct ClientScheduler(Arc<Mutex<State>>);
 
 struct State {
+    workers: usize,
     /// The time that client tasks have used in the current slice.
     spent: Duration,
     /// How many more tasks may be polled at once. A poll that blocks takes a thread of its own, so this bounds those
@@ -41,10 +43,11 @@ struct Polling<'a>(&'a ClientScheduler, Instant);
 impl ClientScheduler {
     /// A scheduler with enough slots for the current runtime's worker threads.
     pub fn for_current_runtime() -> Self {
-        let free_slots = Handle::current().metrics().num_workers() + 2;
+        let workers = Handle::current().metrics().num_workers();
         Self(Arc::new(Mutex::new(State {
+            workers,
             spent: Duration::ZERO,
-            free_slots,
+            free_slots: workers + 2,
             waiting: VecDeque::new(),
             is_scheduling: false,
         })))
@@ -59,7 +62,7 @@ impl ClientScheduler {
     /// Takes a slot for one poll, or queues the task for a later slice and returns `None`.
     fn enter(&self, cx: &Context<'_>) -> Option<Polling<'_>> {
         let mut state = self.0.lock();
-        if state.spent < SLICE && state.free_slots > 0 {
+        if state.spent < SLICE * state.workers as u32 && state.free_slots > 0 {
             state.free_slots -= 1;
             return Some(Polling(self, Instant::now()));
         }
@@ -80,7 +83,8 @@ impl ClientScheduler {
         loop {
             yield_now().await;
             let mut state = self.0.lock();
-            let count = if state.free_slots > 0 { state.waiting.len().min(WAKE_BATCH) } else { 0 };
+            let count =
+                if state.free_slots > 0 { state.waiting.len().min(WAKE_BATCH * state.workers) } else { 0 };
             state.spent = Duration::ZERO;
             state.is_scheduling = count > 0;
             state.waiting.drain(..count).for_each(Waker::wake);

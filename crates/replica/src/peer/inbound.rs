@@ -108,6 +108,8 @@ impl Inbound {
                 raft.handle_transfer_leader(rpc).await??;
                 Ok(Answer::Done(pb::Done {}))
             }
+            Call::ConfirmTerm(term) if self.core.log.term() <= term => Ok(Answer::Done(pb::Done {})),
+            Call::ConfirmTerm(_) => Err("it knows of a later term".into()),
             Call::Audit(index) => match timeout(AUDIT_WAIT, self.core.audits.result(index)).await {
                 Ok(hash) => {
                     Ok(Answer::Hash(hash.ok_or("it was catching up, or another check began; try again")??))

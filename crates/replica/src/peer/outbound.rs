@@ -156,6 +156,8 @@ impl RaftNetworkV2<Types> for Link {
         rpc: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        // A read on the leader has to see whatever a follower may have shown already.
+        self.vote_guard.learn(rpc.leader_commit);
         let append = pb::Append {
             vote: Some(rpc.vote.into()),
             previous: rpc.prev_log_id.map(Into::into),

@@ -120,6 +120,11 @@ impl Log {
         self.memory.lock().marks
     }
 
+    /// The term of this node's vote. It rises before the node tells anyone of a new vote, or follows a new leader.
+    pub fn term(&self) -> u64 {
+        self.memory.lock().marks.vote.map_or(0, |vote| vote.term)
+    }
+
     pub fn committed(&self) -> Option<LogId> {
         self.memory.lock().committed
     }
@@ -307,7 +312,7 @@ impl RaftLogStorage<Types> for Log {
         let entries: Vec<Entry> = entries.into_iter().collect();
         for entry in &entries {
             let level = level_of(entry);
-            if level > self.highest_level().max(self.levels.applied()) {
+            if level > self.highest_level().max(self.levels.applied()) && !Bug::KeepOldFormat.is_planted() {
                 blocking(|| self.levels.raise_format(level))?;
                 let marks = &mut self.memory.lock().marks;
                 marks.raise_index = entry.log_id.index;

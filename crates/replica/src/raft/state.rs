@@ -37,10 +37,6 @@ pub(crate) const APPLIED_KEY: &[u8] = &[0];
 /// Entries stop sharing a commit once they have written this much.
 const COMMIT_BYTES: usize = 256 << 10;
 
-/// Each read of the disk leaves the heartbeats' thread, which takes a moment. A larger entry may make many, so it leaves
-/// once for all of them.
-const SMALL_ENTRY_BYTES: usize = 1024;
-
 const TERM_STARTS_KEPT: usize = 8;
 
 pub(crate) type Snapshot = openraft::type_config::alias::SnapshotOf<Types, SnapshotRows>;
@@ -196,10 +192,8 @@ impl RaftStateMachine<Types> for StateMachine {
         while let Some((entry, waiter)) = entries.try_next().await? {
             let mut txn = open.take().unwrap_or_else(|| Txn::new(self.view.clone()));
             let index = entry.log_id.index;
-            let bytes = log::size(&entry);
-            self.applied_bytes.fetch_add(bytes as u64, Ordering::Relaxed);
-            let apply = || self.apply_entry(&mut txn, entry);
-            let (replies, audit) = if bytes > SMALL_ENTRY_BYTES { blocking(apply) } else { apply() }?;
+            self.applied_bytes.fetch_add(log::size(&entry) as u64, Ordering::Relaxed);
+            let (replies, audit) = self.apply_entry(&mut txn, entry)?;
             waiters.extend(waiter.map(|waiter| (waiter, replies)));
             if !audit && txn.written_bytes() <= COMMIT_BYTES {
                 open = Some(txn);

@@ -1,7 +1,8 @@
 //! Every command that the store knows.
 
-use std::{collections::HashMap, sync::LazyLock};
+use std::sync::LazyLock;
 
+use ahash::HashMap;
 use bytes::Bytes;
 use shardwright_replica::Level;
 

@@ -104,7 +104,11 @@ impl Copier {
             match copy.run(earlier.is_some(), &mut caught_up).await {
                 Ok(()) => return Ok(()),
                 Err(Failure::Refused(_)) if earlier.take().is_some() => {}
-                Err(Failure::Refused(reason) | Failure::Other(reason)) => return Err(reason),
+                Err(Failure::Refused(reason) | Failure::Other(reason)) => {
+                    // Its leader may have changed, and news of that may be slow to come through the controller.
+                    self.tracker.ask(source).await;
+                    return Err(reason);
+                }
             }
         }
     }

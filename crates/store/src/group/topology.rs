@@ -154,14 +154,16 @@ impl TopologyTracker {
             }
             let topology = self.node.published.latest().state.topology.clone();
             let others = topology.groups.iter().filter(|it| it.store_group != *self.node.settings.group);
-            let asked = others.flat_map(|it| {
-                it.nodes.iter().map(|node| describe(&self.node, &it.store_group, &node.address))
-            });
-            let mut reports: Vec<_> =
-                join_all(asked).await.into_iter().filter_map(|answer| answer?.report).collect();
-            reports.sort_by_key(|report| report.term);
-            reports.iter().for_each(|report| self.learn(report));
+            join_all(others.map(|it| self.ask(&it.store_group))).await;
         }
+    }
+
+    /// Asks a group's own nodes which of them leads.
+    pub async fn ask(&self, group: &str) {
+        let nodes = self.known.borrow().reports.get(group).map(|it| it.nodes.clone()).unwrap_or_default();
+        let answers = join_all(nodes.iter().map(|node| describe(&self.node, group, &node.address))).await;
+        let reports = answers.into_iter().filter_map(|answer| answer?.report);
+        reports.max_by_key(|report| report.term).inspect(|report| self.learn(report));
     }
 
     /// Learns each other group's nodes and leader from the reports that it sends the controller.

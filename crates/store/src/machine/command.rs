@@ -58,9 +58,9 @@ fn level_of_request(Request { slot: _, args, transaction, once, effects }: &Requ
             highest(writes, |Call { args }| of_call(args)).max(Level::TWO)
         };
     of_call(args)
-        .max(highest(transaction, of_transaction))
+        .max(highest(transaction.as_deref(), of_transaction))
         .max(highest(once, of_once))
-        .max(highest(effects, of_effects))
+        .max(highest(effects.as_deref(), of_effects))
 }
 
 fn level_of_report(report: &Report) -> Level {

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use shardwright_host::Bug;
 use shardwright_replica::Txn;
 
 use super::{
@@ -33,7 +34,7 @@ pub(super) fn apply(
         return Ok(false);
     }
     // This is at the log's time, so a key that has expired since counts as changed: a reader may have seen it gone.
-    for check in &effects.checks {
+    for check in effects.checks.iter().filter(|_| !Bug::IgnoreScriptConflict.is_planted()) {
         if space.stored_entry(check.key.clone())?.record().map_or(0, |record| record.version) != check.version
         {
             return Ok(false);

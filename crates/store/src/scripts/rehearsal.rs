@@ -110,7 +110,7 @@ impl<'a> Rehearsal<'a> {
         if let Some(once) = &request.once
             && let Some(reply) = once::recall(&mut self.txn, areas, now, once, &request.args)?
         {
-            return Ok((pb::Request { effects: Some(effects), ..logged }, reply.into()));
+            return Ok((pb::Request { effects: Some(Box::new(effects)), ..logged }, reply.into()));
         }
 
         let mut space = state.keyspace(&mut self.txn, areas, request.slot, moment);
@@ -139,8 +139,10 @@ impl<'a> Rehearsal<'a> {
                 )
                 .map_err(io::Error::from)? =>
             {
-                logged.transaction =
-                    Some(pb::Transaction { calls: Vec::new(), watches: transaction.watches.clone() });
+                logged.transaction = Some(Box::new(pb::Transaction {
+                    calls: Vec::new(),
+                    watches: transaction.watches.clone(),
+                }));
                 recording.transaction(&transaction.calls)?
             }
             Some(_) => Reply::NullArray,
@@ -160,7 +162,7 @@ impl<'a> Rehearsal<'a> {
                 effects.retry.insert(once::record(once, &request.args, &reply)),
             )?;
         }
-        let logged = pb::Request { effects: Some(effects), once: request.once.clone(), ..logged };
+        let logged = pb::Request { effects: Some(Box::new(effects)), once: request.once.clone(), ..logged };
         Ok((logged, Outcome { publications, ..reply.into() }))
     }
 }

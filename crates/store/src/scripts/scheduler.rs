@@ -78,6 +78,14 @@ enum Isolation {
     AllKeys,
 }
 
+/// How long a script may run.
+enum Allowance {
+    /// Briefly, because others wait behind it.
+    Quick,
+    /// Up to the limit, or until SCRIPT KILL.
+    Full(KillSwitch),
+}
+
 /// The scripts of some batches, up to the first that did not finish.
 #[derive(Default)]
 struct Rehearsed {
@@ -128,7 +136,8 @@ impl Scripts {
         let killed = self.kill_switch.lock().clone();
         let _turn = self.slow_turns.acquire().await;
         loop {
-            let round = self.shared.round(vec![[job.clone()].into()], isolation, Some(killed.clone()));
+            let round =
+                self.shared.round(vec![[job.clone()].into()], isolation, Allowance::Full(killed.clone()));
             isolation = match round.await.pop() {
                 Some(Verdict::Done(attempt)) => return attempt,
                 Some(Verdict::Halted(Halt::Stopped(stop))) => return Attempt::Ran(vec![self.stopped(stop)]),
@@ -143,11 +152,11 @@ impl Scripts {
     pub async fn run_keyless(&self, job: &Job) -> Result<Outcome, u16> {
         let batch: Batch = [job.clone()].into();
         self.prepare(&batch).await;
-        let mut rehearsed = self.shared.rehearse(vec![batch.clone()], 0, None).await;
+        let mut rehearsed = self.shared.rehearse(vec![batch.clone()], 0, Allowance::Quick).await;
         if matches!(rehearsed.halt, Some(Halt::Stopped(_))) {
             let killed = self.kill_switch.lock().clone();
             let _turn = self.slow_turns.acquire().await;
-            rehearsed = self.shared.rehearse(vec![batch], 0, Some(killed)).await;
+            rehearsed = self.shared.rehearse(vec![batch], 0, Allowance::Full(killed)).await;
         }
         match (rehearsed.outcomes.pop(), rehearsed.halt) {
             (Some(outcome), _) => Ok(outcome),
@@ -198,8 +207,9 @@ impl Shared {
             let round: Vec<_> = waiting.drain(..waiting.len().min(MAX_ROUND_BATCHES)).collect();
             let isolation = if exclusive_rounds > 0 { Isolation::Exclusive } else { Isolation::None };
             exclusive_rounds = exclusive_rounds.saturating_sub(1);
-            let verdicts =
-                self.round(round.iter().map(|(batch, _)| batch.clone()).collect(), isolation, None).await;
+            let verdicts = self
+                .round(round.iter().map(|(batch, _)| batch.clone()).collect(), isolation, Allowance::Quick)
+                .await;
             let mut again = VecDeque::new();
             for ((batch, reply), verdict) in round.into_iter().zip(verdicts) {
                 match verdict {
@@ -217,12 +227,12 @@ impl Shared {
         }
     }
 
-    /// Rehearses and logs. With `killed`, its scripts may take all the time that a script is allowed.
+    /// Rehearses and logs.
     async fn round(
         self: &Arc<Self>,
         batches: Vec<Batch>,
         isolation: Isolation,
-        killed: Option<KillSwitch>,
+        allowance: Allowance,
     ) -> Vec<Verdict> {
         let node = &self.stage.node;
         let not_run = || batches.iter().map(|_| Verdict::Done(Attempt::NOT_RUN)).collect();
@@ -232,7 +242,7 @@ impl Shared {
             return not_run();
         };
         let Rehearsed { requests, mut outcomes, mut halt } =
-            self.rehearse(batches.clone(), term, killed).await;
+            self.rehearse(batches.clone(), term, allowance).await;
         let rehearsed = requests.len();
         let written = if requests.is_empty() {
             Ok(Answer::Done)
@@ -273,12 +283,7 @@ impl Shared {
         batches.iter().map(verdict).collect()
     }
 
-    async fn rehearse(
-        self: &Arc<Self>,
-        batches: Vec<Batch>,
-        term: u64,
-        killed: Option<KillSwitch>,
-    ) -> Rehearsed {
+    async fn rehearse(self: &Arc<Self>, batches: Vec<Batch>, term: u64, allowance: Allowance) -> Rehearsed {
         let shared = self.clone();
         // The simulator has no real time, and counts only steps.
         let started = has_other_threads().then(Instant::now);
@@ -287,18 +292,13 @@ impl Shared {
             let snapshot = node.published.latest();
             let mut rehearsal = Rehearsal::new(&shared.stage, &snapshot, term);
             let (mut rehearsed, mut bytes) = (Rehearsed::default(), 0);
-            let (steps, time) =
-                if killed.is_some() { (u64::MAX, TIME_LIMIT) } else { (QUICK_STEPS, QUICK_TIME) };
-            let killed = killed.unwrap_or_default();
+            let (steps, time, killed) = match allowance {
+                Allowance::Quick => (QUICK_STEPS, QUICK_TIME, KillSwitch::default()),
+                Allowance::Full(killed) => (u64::MAX, TIME_LIMIT, killed),
+            };
             for job in batches.iter().flat_map(|batch| batch.iter()) {
-                match rehearsal.run(
-                    job,
-                    Limits {
-                        steps,
-                        deadline: started.map(|_| Instant::now() + time),
-                        killed: killed.clone(),
-                    },
-                ) {
+                let deadline = started.map(|_| Instant::now() + time);
+                match rehearsal.run(job, Limits { steps, deadline, killed: killed.clone() }) {
                     Ok((request, outcome)) => {
                         bytes += request.encoded_len() + outcome.reply.size();
                         rehearsed.requests.push(request);

@@ -101,10 +101,9 @@ impl GroupCommands {
 
     pub async fn run(&self, command: GroupCommand, args: Vec<Bytes>) -> Reply {
         let look = |snapshot: Arc<Snapshot>, local_now| {
-            let (args, moment) =
-                (args.clone(), Moment { now: snapshot.unix_millis, local_now, seed: self.node.seed() });
-            self.node.replica.read(snapshot.rows.clone(), move |rows| {
-                match read(&snapshot, rows, moment, command, &args) {
+            let moment = Moment { now: snapshot.unix_millis, local_now, seed: self.node.seed() };
+            self.node.replica.read(snapshot.rows.clone(), &args, move |rows, args| {
+                match read(&snapshot, rows, moment, command, args) {
                     Ok(reply) => Ok(reply),
                     Err(Failure::Refused(error)) => Ok(Some(Reply::Error(error))),
                     Err(Failure::Fault(error)) => Err(error),

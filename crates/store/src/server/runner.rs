@@ -74,11 +74,11 @@ impl Runner {
 
     /// Answers the batch from one snapshot.
     async fn read(&self, batch: &[Job]) -> Vec<Outcome> {
-        let (batch, level, seed) = (Arc::<[Job]>::from(batch), self.node.replica.level(), self.node.seed());
+        let (level, seed) = (self.node.replica.level(), self.node.seed());
         let look = |snapshot: Arc<machine::Snapshot>, local_now| {
-            let (batch, moment) = (batch.clone(), Moment { now: snapshot.unix_millis, local_now, seed });
-            self.node.replica.read(snapshot.rows.clone(), move |rows| {
-                read_batch(&snapshot.state, Txn::at_level(rows, level), moment, &batch)
+            let moment = Moment { now: snapshot.unix_millis, local_now, seed };
+            self.node.replica.read(snapshot.rows.clone(), batch, move |rows, batch| {
+                read_batch(&snapshot.state, Txn::at_level(rows, level), moment, batch)
             })
         };
         self.node.read(look).await.unwrap_or_default()

@@ -5,13 +5,13 @@
 
 use std::{future::poll_fn, io, pin::Pin, task::Poll, time::Duration};
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use shardwright_host::net::Stream;
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
     time::timeout,
 };
-use tokio_util::io::{poll_read_buf, poll_write_buf};
+use tokio_util::io::poll_read_buf;
 
 const MAX_UNREAD_BYTES: usize = 64 << 20;
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -40,14 +40,19 @@ impl Socket {
         if self.input.is_empty() && self.input.capacity() > KEEP_BYTES {
             self.input = BytesMut::new();
         }
+        if self.input.is_empty() {
+            // Back to the buffer's start, which the processor has in its cache.
+            _ = self.input.try_reclaim(self.input.capacity() + 1);
+        }
         if self.input.capacity() - self.input.len() < READ_BYTES / 4 {
             self.input.reserve(if self.is_busy { BUSY_READ_BYTES } else { READ_BYTES });
         }
         let read = poll_fn(|cx| {
             while !self.output.is_empty() {
-                match poll_write_buf(Pin::new(&mut self.stream), cx, &mut self.output)? {
+                match Pin::new(&mut self.stream).poll_write(cx, &self.output)? {
                     Poll::Ready(0) => return Poll::Ready(Err(io::Error::from(io::ErrorKind::WriteZero))),
-                    Poll::Ready(_) => {}
+                    Poll::Ready(all) if all == self.output.len() => self.output.clear(),
+                    Poll::Ready(some) => self.output.advance(some),
                     Poll::Pending => break,
                 }
             }

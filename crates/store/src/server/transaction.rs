@@ -152,7 +152,7 @@ impl Transaction {
         let mut job = Job::new(slot.unwrap_or(0), Vec::new(), access);
         job.is_keyless = slot.is_none() && access == Access::Script;
         job.request.transaction =
-            Some(pb::Transaction { calls, watches: self.watched.into_values().collect() });
+            Some(Box::new(pb::Transaction { calls, watches: self.watched.into_values().collect() }));
         Ok((Some(job), local_calls))
     }
 }

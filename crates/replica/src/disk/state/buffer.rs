@@ -4,14 +4,16 @@
 //! lookup, and reaches the disk once however often it changed.
 
 use std::{
-    collections::{BTreeSet, HashMap, VecDeque},
+    collections::{BTreeSet, VecDeque},
     iter,
     ops::{Bound, Range},
     sync::{Arc, Weak},
 };
 
+use ahash::HashMap;
 use bytes::Bytes;
 use parking_lot::RwLock;
+use smallvec::{SmallVec, smallvec};
 
 use crate::{
     ranges::Ranges,
@@ -19,8 +21,8 @@ use crate::{
 };
 
 /// What a key and a value take in memory, beside their bytes.
-const KEY_OVERHEAD_BYTES: usize = 200;
-const VALUE_OVERHEAD_BYTES: usize = 80;
+const KEY_OVERHEAD_BYTES: usize = 240;
+const VALUE_OVERHEAD_BYTES: usize = 40;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
 
@@ -29,8 +31,8 @@ type Version = (u64, Option<Bytes>);
 
 #[derive(Default)]
 struct Memtable {
-    /// Oldest first.
-    versions: HashMap<Bytes, Vec<Version>>,
+    /// Oldest first. A row that was overwritten has two: the snapshot that was published then still saw the old one.
+    versions: HashMap<Bytes, SmallVec<[Version; 2]>>,
     ordered: BTreeSet<Bytes>,
 }
 
@@ -91,7 +93,7 @@ impl Buffer {
                 let key = Bytes::copy_from_slice(key);
                 self.bytes += KEY_OVERHEAD_BYTES + key.len();
                 table.ordered.insert(key.clone());
-                table.versions.insert(key, vec![version]);
+                table.versions.insert(key, smallvec![version]);
             }
         }
         drop(table);

@@ -1,6 +1,7 @@
 //! A child process that does not outlive its test.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
@@ -133,10 +134,20 @@ impl Process {
 
     /// The processor time that it has used, from `/proc`.
     pub fn cpu(&self) -> Duration {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
-        let ticks = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
-        Duration::from_millis(ticks.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>() * 10)
+        cpu_of(Path::new(&format!("/proc/{}", self.child.id()))).expect("the process runs")
     }
+
+    /// The same for each of its threads.
+    pub fn cpu_by_thread(&self) -> BTreeMap<PathBuf, Duration> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).expect("the process runs");
+        threads.flatten().filter_map(|thread| Some((thread.path(), cpu_of(&thread.path())?))).collect()
+    }
+}
+
+fn cpu_of(directory: &Path) -> Option<Duration> {
+    let stat = fs::read_to_string(directory.join("stat")).ok()?;
+    let ticks = stat.rsplit(')').next()?.split_whitespace().skip(11).take(2);
+    Some(Duration::from_millis(ticks.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>() * 10))
 }
 
 impl Drop for Process {

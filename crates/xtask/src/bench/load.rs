@@ -1,6 +1,7 @@
 //! The load generator. Each client has a connection of its own, and sends its next request when it has a reply.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     time::{Duration, Instant},
 };
@@ -24,8 +25,15 @@ pub struct Measured {
     pub per_second: f64,
     pub median: Duration,
     pub p99: Duration,
-    /// The processor time that each request took, on all nodes together and on the busiest.
-    pub cpu: Option<[Duration; 2]>,
+    pub cpu: Option<Cpu>,
+}
+
+/// The processor time that each request took.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub struct Cpu {
+    all_nodes: Duration,
+    busiest_node: Duration,
+    busiest_thread: Duration,
 }
 
 impl fmt::Display for Measured {
@@ -34,7 +42,12 @@ impl fmt::Display for Measured {
         if !self.median.is_zero() {
             write!(f, ", median {:.2?}, p99 {:.2?}", self.median, self.p99)?;
         }
-        self.cpu.map_or(Ok(()), |[all, busiest]| write!(f, ", CPU {all:.1?} ({busiest:.1?} on the leader)"))
+        self.cpu.map_or(Ok(()), |Cpu { all_nodes, busiest_node, busiest_thread }| {
+            write!(
+                f,
+                ", CPU {all_nodes:.1?} (leader {busiest_node:.1?}, busiest thread {busiest_thread:.1?})"
+            )
+        })
     }
 }
 
@@ -56,11 +69,18 @@ impl Measured {
     /// Adds what `nodes` spend on a run of [`drive`] that lasts for [`RUN`].
     pub async fn with_cpu(nodes: &[&Process], run: impl Future<Output = Result<Self>>) -> Result<Self> {
         let before: Vec<_> = nodes.iter().map(|node| node.cpu()).collect();
+        let threads = || nodes.iter().flat_map(|node| node.cpu_by_thread());
+        let threads_before: BTreeMap<_, _> = threads().collect();
         let measured = run.await?;
         let requests = (measured.per_second * (WARM_UP + RUN).as_secs_f64()).max(1.0);
-        let spent: Vec<_> =
-            nodes.iter().zip(before).map(|(node, before)| (node.cpu() - before).div_f64(requests)).collect();
-        Ok(Self { cpu: spent.iter().max().map(|&busiest| [spent.iter().sum(), busiest]), ..measured })
+        let by_node: Vec<_> = nodes.iter().zip(before).map(|(node, before)| node.cpu() - before).collect();
+        let by_thread = threads().map(|(id, now)| now - threads_before.get(&id).copied().unwrap_or_default());
+        let cpu = Cpu {
+            all_nodes: by_node.iter().sum::<Duration>().div_f64(requests),
+            busiest_node: by_node.into_iter().max().unwrap_or_default().div_f64(requests),
+            busiest_thread: by_thread.max().unwrap_or_default().div_f64(requests),
+        };
+        Ok(Self { cpu: Some(cpu), ..measured })
     }
 }
 

@@ -25,7 +25,7 @@ use crate::systems::Distance;
 pub enum Bench {
     /// The store's SET and GET against etcd and Valkey
     Store,
-    /// The same with 1 ms more for each round trip between nodes
+    /// The same with 1 ms more for each round trip between nodes, and 2 ms more for each fsync
     Zones,
     /// Queues, sorted sets, streams, scripts and BullMQ against Valkey, and a follower against its leader
     Queues,

@@ -1,25 +1,47 @@
-//! How far apart the nodes of a system are.
+//! How far the nodes of a system are from each other, and from their disks.
 
 use std::{
+    ffi::OsStr,
     io::{self, Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
+    process::Command,
     sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
 
-use shardwright_testkit::free_address;
+use shardwright_testkit::{Cluster, free_address};
+
+use crate::source;
 
 const ONE_WAY: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Distance {
     Loopback,
-    /// A round trip between two nodes takes 1 ms more.
+    /// A round trip between two nodes takes 1 ms more, and an fsync 2 ms more.
     AcrossZones,
 }
 
 impl Distance {
+    /// A command that runs `program` as a node, in `cluster`'s directory.
+    pub fn command(self, cluster: &Cluster, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(&program);
+        if self == Self::AcrossZones {
+            let wrapper = cluster.path("slow_fsync");
+            if !wrapper.exists() {
+                let code = source("crates/xtask/scripts/slow_fsync.c");
+                let built =
+                    Command::new("cc").args(["-O", "-pthread", "-o"]).args([&wrapper, &code]).status();
+                assert!(built.is_ok_and(|status| status.success()), "cc cannot build {}", code.display());
+            }
+            command = Command::new(wrapper);
+            command.arg(program);
+        }
+        command.current_dir(cluster.path(""));
+        command
+    }
+
     /// The address at which other nodes reach one that listens on `address`.
     pub fn route_to(self, address: &str) -> String {
         if self == Self::Loopback {

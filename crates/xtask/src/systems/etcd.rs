@@ -1,7 +1,5 @@
 //! etcd at its defaults, and the few fields of its gRPC API that the benchmarks use.
 
-use std::process::Command;
-
 use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
 use http::uri::PathAndQuery;
@@ -79,8 +77,8 @@ impl Etcd {
                  --advertise-client-urls http://{client} --listen-peer-urls http://{peer} \
                  --initial-advertise-peer-urls http://{route}"
             );
-            let mut command = Command::new("etcd");
-            command.args(flags.split_whitespace()).current_dir(cluster.path(""));
+            let mut command = distance.command(cluster, "etcd");
+            command.args(flags.split_whitespace());
             cluster.spawn(&format!("etcd{place}"), command)
         };
         let etcd = Self { nodes: (0..3).map(node).collect(), addresses };

@@ -30,9 +30,12 @@ pub async fn store_at(binary: &Path, distance: Distance) -> Cluster {
     let founders = bootstrap(&ports.each_ref().map(|port| distance.route_to(port)));
     let start = |(id, port)| {
         let redis = free_address();
-        let words =
-            format!("store --group g0 --id {id} --bootstrap {founders} --listen {port} --redis {redis}");
-        (cluster.node(&format!("g0-{id}"), &words), redis)
+        let words = format!(
+            "store --group g0 --id {id} --bootstrap {founders} --listen {port} --redis {redis} --data-dir g0-{id}"
+        );
+        let mut command = distance.command(&cluster, binary);
+        command.args(words.split_whitespace()).env("SHARDWRIGHT_ENDPOINTS", &cluster.addresses[0]);
+        (cluster.spawn(&format!("g0-{id}"), command), redis)
     };
     let nodes = (1..).zip(&ports).map(start).collect();
     cluster.stores.insert("g0".to_owned(), nodes);

@@ -11,9 +11,13 @@ pub struct Valkey {
 
 /// One server with nothing saved by default, in the directory `name`.
 pub fn server(cluster: &Cluster, name: &str, address: &str, flags: &str) -> Process {
+    server_at(Distance::Loopback, cluster, name, address, flags)
+}
+
+fn server_at(distance: Distance, cluster: &Cluster, name: &str, address: &str, flags: &str) -> Process {
     let (host, port) = address.split_once(':').unwrap_or_default();
     std::fs::create_dir(cluster.path(name)).expect("the cluster's directory can be written");
-    let mut command = std::process::Command::new("valkey-server");
+    let mut command = distance.command(cluster, "valkey-server");
     command.args(["--bind", host, "--port", port, "--save", "", "--protected-mode", "no"]);
     command.args(flags.split_whitespace()).current_dir(cluster.path(name));
     cluster.spawn(name, command)
@@ -29,7 +33,7 @@ impl Valkey {
                 format!("--replicaof {}", distance.route_to(&addresses[0]).replace(':', " "))
             };
             let flags = format!("--appendonly yes --appendfsync always --repl-diskless-sync-delay 0 {role}");
-            server(cluster, &format!("valkey{place}"), address, &flags)
+            server_at(distance, cluster, &format!("valkey{place}"), address, &flags)
         };
         let nodes = addresses.iter().enumerate().map(node).collect();
         eventually("both replicas of Valkey follow", async || {

@@ -32,7 +32,8 @@ export function showSummary(map, problems) {
   const facts = [count(shards, "shard"), `${mode} mode`, standbys && count(standbys, "standby"), `version ${version}`, paused && "paused"];
   fill("facts", facts.filter(Boolean).join(" · "));
   byId("map-problems").hidden = problems.length === 0;
-  fill("map-problems", ...problems.map(problemItem));
+  // The verdict is right above, and is not said twice.
+  fill("map-problems", ...problems.map((it) => problemItem(it.text === verdict ? { ...it, text: "" } : it)));
 }
 
 /**

@@ -12,7 +12,7 @@ export function problemItem({ map, unhealthy, text, age_ms, advice, command: lin
     "li",
     unhealthy ? "problem" : "problem notice",
     make("p", "heading", make("b", "", subject), make("span", "quiet", since(age_ms))),
-    make("p", "", signed(unhealthy ? "bad" : "warn", text)),
+    ...(text === "" ? [] : [make("p", "", signed(unhealthy ? "bad" : "warn", text))]),
     make("p", "quiet", `${advice}:`),
     ...command(line.split(" ").slice(1)),
   );

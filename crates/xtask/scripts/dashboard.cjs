@@ -1,13 +1,14 @@
 // Drives the dashboard as a user would. `cargo xtask dashboard` starts the cluster, and then this.
 const assert = require("node:assert/strict");
 const { execFileSync, spawn } = require("node:child_process");
+const { once } = require("node:events");
 const { dirname } = require("node:path");
 const { after, before, test } = require("node:test");
 const { chromium } = require("playwright-core");
 
 /** @typedef {import("playwright-core").Page} Page */
 
-const { binary, screenshots, markup, address, guarded, large, pids } = JSON.parse(process.argv[2]);
+const { binary, screenshots, markup, address, guarded, large, upgrading, pids } = JSON.parse(process.argv[2]);
 const [DESKTOP, PHONE] = [{ width: 1360, height: 940 }, { width: 390, height: 844 }];
 
 /** @type {import("playwright-core").Browser} */
@@ -274,6 +275,28 @@ onPage("a stuck hand-off of a large map ages, and its command ends it", `${addre
   assert.match(line, /^shardwright ack \d+ prepare --epoch \d+ --group db --map scripted/);
   shell(line);
   await page.locator("#map-problems code", { hasNotText: line }).waitFor();
+});
+
+onPage("an upgrade in progress is shown, with the command that follows it", upgrading, async (page) => {
+  await shows(page, "problems", "An upgrade is in progress: the controller is at feature level 1 of 2.");
+  const line = await page.locator("#problems .notice code").first().innerText();
+  assert.match(line, /^shardwright upgrade status/);
+  assert.match(shell(line), /level 1/);
+});
+
+onPage("a parked shard has its error, and the command that retries it", `${address}/#poisoned`, async (page) => {
+  run("map create poisoned --shards 4 --mode leased");
+  const script = `[ "$SHARDWRIGHT_SHARD" != 1 ] && exec sleep 600; echo 'bad record' >&2; exit 1`;
+  const flags = ["--endpoints", address, "--map", "poisoned", "--", "sh", "-c", script];
+  const workers = ["p", "q"].map((group) => spawn(binary, ["worker", "--group", group, ...flags]));
+  try {
+    await shows(page, "failing", "parked for");
+    await shows(page, "failing", "bad record");
+    await shows(page, "map-problems", "shardwright retry 1 --map poisoned");
+  } finally {
+    await Promise.all(workers.map((worker) => worker.kill() && once(worker, "exit")));
+  }
+  run("map delete poisoned");
 });
 
 onPage("what is broken anywhere is on the first screen, worst first", address, async (page) => {

@@ -35,6 +35,7 @@ pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
     let guarded = free_address();
     let guarded_node = cluster.node("guarded", &format!("controller --listen {guarded} --token sesame"));
     cluster.run(&format!("status --endpoints {guarded} --token sesame")).await;
+    let (upgrading, _upgrading_node) = half_upgraded(&cluster).await?;
     let (large, _large_node) = large_cluster(&cluster).await?;
 
     let store_follower = (cluster.store_leader("east-1").await + 1) % 3;
@@ -45,6 +46,7 @@ pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
         "address": cluster.addresses[0],
         "guarded": guarded,
         "large": large,
+        "upgrading": upgrading,
         "pids": {
             "controller": cluster.controllers[2].id(),
             "store": cluster.store_node("east-1", store_follower).id(),
@@ -55,6 +57,17 @@ pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
     node.arg(source("crates/xtask/scripts/dashboard.cjs")).arg(setting.to_string());
     ensure!(node.status().await?.success(), "the dashboard failed a check");
     Ok(())
+}
+
+/// A controller on the directory that release 0.1 left.
+async fn half_upgraded(cluster: &Cluster) -> Result<(String, Process)> {
+    let mut tar = Command::new("tar");
+    tar.arg("-xzf").arg(source("tests/formats/1/data.tar.gz")).arg("c").current_dir(cluster.path(""));
+    ensure!(tar.status().await?.success(), "tar failed");
+    let address = free_address();
+    let node = cluster.node("c", &format!("controller --listen {address}"));
+    cluster.run(&format!("status --endpoints {address}")).await;
+    Ok((address, node))
 }
 
 /// A controller behind TLS, with thousands of maps.

@@ -135,7 +135,7 @@ pub(super) fn assess(map: &Map, leases: &Leases, now: u64) -> Assessment {
             format!("Failing: {} of {shards} shards. Shard {shard} {place} {group}: {error}.", failing.len());
         let problem = Problem::of_map(map, Cause::Failing, text);
         Some(problem.advise("Put right what the error names, and then run", &format!("retry {shard}")))
-    } else if let Some(first) = stuck.iter().map(|it| waiting(it)).max_by_key(|it| it.age_ms) {
+    } else if let Some(first) = stuck.iter().map(|it| waiting(it)).rev().max_by_key(|it| it.age_ms) {
         Some(stuck_problem(map, &first, &progress))
     } else if let Some(first) = unserved.iter().find(|(_, entry)| is_held_up(map, entry)) {
         let text = format!("Blocked: {progress}, waiting for {}.", waiting(first).waits_for);

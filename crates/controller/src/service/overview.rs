@@ -46,13 +46,11 @@ pub(crate) async fn survey(service: Arc<Service>) {
     loop {
         sleep(SURVEY_INTERVAL).await;
         let controller = api::describe(service.node());
-        match controller.leader {
-            Some(id) if id == controller.id => {
-                _ = blocking(|| overview(&service, Some(controller), |_| true))
-            }
-            Some(_) => _ = service.onsets.date(Vec::new(), true),
-            None => _ = leaderless(&service, controller),
-        }
+        service.onsets.record(&match controller.leader {
+            Some(id) if id == controller.id => blocking(|| inspect(&service, Some(&controller), |_| true).1),
+            Some(_) => Vec::new(),
+            None => problems::of_controller(&controller, false),
+        });
     }
 }
 
@@ -61,7 +59,7 @@ fn describe(service: &Service, caller: &Caller) -> Option<v1::Cluster> {
 }
 
 fn leaderless(service: &Service, controller: v1::Cluster) -> v1::Overview {
-    let problems = service.onsets.date(problems::of_controller(&controller, false), true);
+    let problems = service.onsets.date(problems::of_controller(&controller, false));
     v1::Overview { healthy: false, controller: Some(controller), maps: Vec::new(), problems }
 }
 
@@ -70,14 +68,21 @@ fn overview(
     controller: Option<v1::Cluster>,
     is_wanted: impl Fn(&Map) -> bool,
 ) -> v1::Overview {
+    let (maps, problems) = inspect(service, controller.as_ref(), is_wanted);
+    let problems = service.onsets.date(problems);
+    v1::Overview { healthy: !problems.iter().any(|it| it.unhealthy), controller, maps, problems }
+}
+
+fn inspect(
+    service: &Service,
+    controller: Option<&v1::Cluster>,
+    is_wanted: impl Fn(&Map) -> bool,
+) -> (Vec<v1::MapSummary>, Vec<Problem>) {
     let snapshot = service.state.local();
     let now = service.node().now().max(snapshot.unix_millis);
-    let mut problems = controller.as_ref().map(|it| problems::of_controller(it, true)).unwrap_or_default();
+    let mut problems = controller.map(|it| problems::of_controller(it, true)).unwrap_or_default();
     let wanted = snapshot.state.maps.values().filter(|map| is_wanted(map));
-    let maps: Vec<_> = wanted.map(|map| summarize(service, map, now, &mut problems)).collect();
-    let problems =
-        service.onsets.date(problems, controller.is_some() && maps.len() == snapshot.state.maps.len());
-    v1::Overview { healthy: !problems.iter().any(|it| it.unhealthy), controller, maps, problems }
+    (wanted.map(|map| summarize(service, map, now, &mut problems)).collect(), problems)
 }
 
 fn summarize(service: &Service, map: &Map, now: u64, problems: &mut Vec<Problem>) -> v1::MapSummary {

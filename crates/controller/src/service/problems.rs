@@ -153,13 +153,17 @@ pub(super) fn of_store_groups(map: &Map, groups: &[v1::StoreGroup]) -> Vec<Probl
 pub(super) struct Onsets(Mutex<BTreeMap<Subject, Instant>>);
 
 impl Onsets {
-    /// Gives each problem its age, and puts the worst first. `are_all` says that any other problem has ended.
-    pub fn date(&self, mut problems: Vec<Problem>, are_all: bool) -> Vec<v1::Problem> {
+    /// Takes in all the problems that there are now. Any other has ended.
+    pub fn record(&self, problems: &[Problem]) {
+        let mut onsets = self.0.lock();
+        let onset = |subject| onsets.get(subject).copied().unwrap_or_else(Instant::now);
+        *onsets = problems.iter().map(|it| (it.subject.clone(), onset(&it.subject))).collect();
+    }
+
+    /// Gives each problem its age, and puts the worst first.
+    pub fn date(&self, mut problems: Vec<Problem>) -> Vec<v1::Problem> {
         problems.sort_by(|a, b| a.subject.cmp(&b.subject));
         let mut onsets = self.0.lock();
-        if are_all {
-            onsets.retain(|subject, _| problems.binary_search_by(|it| it.subject.cmp(subject)).is_ok());
-        }
         let date = |Problem { subject, text, age_ms, advice, command }| v1::Problem {
             map: subject.map.as_deref().unwrap_or_default().to_owned(),
             unhealthy: subject.cause != Cause::UnfinishedUpgrade,

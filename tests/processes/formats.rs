@@ -12,11 +12,11 @@ use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually,
 
 use crate::support::{call, cluster, json};
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
+pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
 /// What shows that the controller's state is whole.
 const QUESTIONS: [&str; 5] = ["query 0", "query 2", "query", "history", "history --map dbs --before 2"];
 
-fn tar(words: &[&str], directory: &Path) {
+pub fn tar(words: &[&str], directory: &Path) {
     assert!(Command::new("tar").args(words).current_dir(directory).status().unwrap().success());
 }
 
@@ -79,7 +79,7 @@ async fn write(folder: &Path) {
 }
 
 /// Whether `now` has all that `then` had. A later release may add fields, and a restore starts a new generation.
-fn includes(now: &Value, then: &Value) -> bool {
+pub fn includes(now: &Value, then: &Value) -> bool {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => then
             .iter()
@@ -137,11 +137,10 @@ async fn open(folder: &Path, from_backup: bool) {
 async fn every_released_format_opens() {
     let folder = |format: u32| Path::new(FOLDER).join(format.to_string());
     let latest = Level::LATEST.number();
-    if std::env::var_os("WRITE_FORMAT").is_some() && !folder(latest).exists() {
+    if std::env::var_os("WRITE_FORMAT").is_some() && !folder(latest).join("data.tar.gz").exists() {
         write(&folder(latest)).await;
     }
-    // The latest format has no folder until it is released.
-    for format in (1..=latest).filter(|&format| format < latest || folder(format).exists()) {
+    for format in 1..=latest {
         let folder = folder(format);
         futures::join!(open(&folder, false), open(&folder, true));
     }

@@ -7,6 +7,7 @@ mod containers;
 mod crashes;
 #[cfg(target_os = "linux")]
 mod disk_faults;
+mod format_2;
 mod formats;
 #[cfg(target_os = "linux")]
 mod hosts;

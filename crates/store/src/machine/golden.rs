@@ -1,14 +1,17 @@
-//! At feature level 1, every command must change the same rows and give the same reply as it did in release 0.1.
+//! At each feature level, every command must change the same rows and give the same reply as in the release that added it.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::BytesMut;
-use shardwright_replica::{Command, Level, decode, transcript::Player};
+use shardwright_replica::{
+    Command, Level, decode,
+    transcript::{Player, replay_histories},
+};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Answer, StoreMachine};
 use crate::{
-    commands::table::{Action, COMMANDS},
+    commands::table::{self, Action, COMMANDS},
     pb::{self, command::Kind},
     published::Published,
     resp::Protocol,
@@ -54,4 +57,24 @@ fn level_1_gives_the_rows_and_replies_of_release_0_1() {
     }
     let unused: Vec<_> = unused.iter().map(|name| name.escape_ascii().to_string()).collect();
     assert!(unused.is_empty(), "release 0.1 does not have {unused:?}, so they need a higher level");
+}
+
+#[test]
+fn level_2_gives_the_rows_and_replies_of_release_0_2() {
+    let path = TRANSCRIPT.replace("formats/1/", "formats/2/");
+    let machine = || StoreMachine::new(Arc::new(Published::default()));
+    let mut unused: BTreeSet<_> = COMMANDS
+        .iter()
+        .filter(|spec| spec.level == Level::TWO && matches!(spec.action, Action::Write(_)))
+        .map(|spec| spec.name)
+        .collect();
+    for command in replay_histories(&path, Level::TWO, machine, describe) {
+        let kind = decode::<pb::Command>(command).unwrap().kind.unwrap();
+        assert!(kind.level() <= Level::TWO, "{kind:?}");
+        if let Kind::Requests(pb::Requests { requests }) = kind {
+            let specs = requests.iter().filter_map(|request| table::find(request.args.first()?));
+            specs.for_each(|spec| _ = unused.remove(spec.name));
+        }
+    }
+    assert!(unused.is_empty(), "release 0.2 does not have {unused:?}, so they need a higher level");
 }

@@ -102,3 +102,15 @@ fn a_command_takes_as_many_arguments_as_libraries_give_it() {
     let source = "local t = {} for i = 1, 7500 do t[i] = 'a' .. i end return {redis.call(unpack(t)), select(2, pcall(redis.call, unpack(t)))}";
     assert_eq!(run(source), Ok(Reply::array([7500u64, 7500])));
 }
+
+#[test]
+fn a_protected_call_passes_on_any_number_of_results() {
+    for count in [0u64, 19, 20, 21, 5000] {
+        let source = format!(
+            "local function many() return unpack({{}}, 1, {count}) end
+            local resumed = select('#', coroutine.resume(coroutine.create(many)))
+            return {{select('#', pcall(many)), select('#', xpcall(many, type)), resumed}}"
+        );
+        assert_eq!(run(&source), Ok(Reply::array([count + 1; 3])));
+    }
+}

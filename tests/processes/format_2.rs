@@ -20,6 +20,7 @@ mod api;
 const SCRIPT: &str = "return redis.call('llen', KEYS[1])";
 const COMMANDS: [&str; 4] =
     ["query --map tenants", "history --map tenants", "query --map jobs", "history --map jobs"];
+/// Their replies must not depend on the date, as that of a repeated `ONCE` does.
 const READS: [&str; 12] = [
     "LRANGE {k}list 995 1005",
     "SMEMBERS {k}small",
@@ -32,7 +33,7 @@ const READS: [&str; 12] = [
     "XINFO GROUPS {k}events",
     "EXISTS {k}dropped",
     "GETBIT {k}bits 100000",
-    "ONCE writer 1 RPUSH {k}once a",
+    "LRANGE {k}once 0 -1",
 ];
 
 struct Nodes {

@@ -82,6 +82,11 @@ impl GroupState {
         self.record.permit_until > 0
     }
 
+    /// Whether its present process is the one that was given a permit, so that its death is no surprise.
+    pub fn is_expected_to_stop(&self) -> bool {
+        self.has_permit() && self.record.session == self.record.permit_session
+    }
+
     pub fn has_shards(&self) -> bool {
         !self.shards.is_empty()
     }

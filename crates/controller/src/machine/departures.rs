@@ -93,10 +93,12 @@ impl Executor<'_> {
             if edit.map.info.standbys > 0 { "it did not come back in time" } else { "the lease expired" };
         self.remove_from_config(&mut edit, &gone, true, reason)?;
         for group in &expired {
-            if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased {
-                let lease_ms =
-                    edit.map.ledger.group(group).map_or(0, |group_state| group_state.record.lease_ms);
-                edit.map.ledger.blame_death(group, edit.clock.now.saturating_sub(lease_ms), &edit.clock);
+            if self.txn.level() >= Level::TWO
+                && edit.map.mode == Mode::Leased
+                && let Some(crashed) = edit.map.ledger.group(group).filter(|it| !it.is_expected_to_stop())
+            {
+                let last_heard = edit.clock.now.saturating_sub(crashed.record.lease_ms);
+                edit.map.ledger.blame_death(group, last_heard, &edit.clock);
             }
             edit.map.ledger.revoke_all(group, &mut edit.clock);
             edit.end_session(group, away.contains(group));

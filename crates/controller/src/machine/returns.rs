@@ -47,11 +47,10 @@ impl Executor<'_> {
             }
         }
         for group in groups {
-            let Some((weight, record)) =
-                edit.map.ledger.group(group).and_then(|it| Some((it.weight?, it.record.clone())))
-            else {
-                continue;
-            };
+            let Some(leaving) = edit.map.ledger.group(group) else { continue };
+            let Some(weight) = leaving.weight else { continue };
+            let crashed = died && !leaving.is_expected_to_stop();
+            let record = leaving.record.clone();
             let is_damped = record.damped_until > 0;
             let pins = pins.remove(group).unwrap_or_default();
             for &shard in &pins {
@@ -64,7 +63,7 @@ impl Executor<'_> {
                 former.pins.extend(pins);
                 former.last_heard_at = last_heard_at;
                 let is_early =
-                    died && last_heard_at < record.attached_at.max(record.damped_until) + LONG_LIFE_MS;
+                    crashed && last_heard_at < record.attached_at.max(record.damped_until) + LONG_LIFE_MS;
                 former.early_deaths = if is_early { former.early_deaths + 1 } else { 0 };
             })?;
         }

@@ -172,6 +172,23 @@ fn every_worker_asks_to_restart_at_once_and_no_shard_is_left_without_a_ready_cop
 }
 
 #[test]
+fn a_worker_that_is_killed_with_a_permit_does_not_count_against_its_shards() {
+    simulate(1, async |world| {
+        let (_cluster, workers, started) = replicated(&world, 1, 4, &ZONED[..5]).await;
+        // Each holder but the first dies as soon as it has the shard.
+        let holder = async || eventually("it is served", async || workers.admitting()[0].clone()).await.0;
+        for _ in 0..4 {
+            let group = holder().await;
+            assert!(workers.map.permit(&group, PERMIT).await.unwrap().granted);
+            started[&*group].0.kill();
+            until(&workers, "it has gone", |it| it.holders[0].as_deref() != Some(&group)).await;
+        }
+        holder().await;
+        assert!(workers.map.status().await.unwrap().failing.is_empty());
+    });
+}
+
+#[test]
 fn a_third_permit_is_refused_with_the_shards_that_it_would_strand() {
     simulate(1, async |world| {
         let (_cluster, workers, _started) = replicated(&world, 4, 1, &["x1", "x2", "y1", "y2"]).await;

@@ -15,14 +15,14 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::ReadWithoutBarrier => (Fault::Pause, 2, &["linearizable"]),
+        Bug::ReadWithoutBarrier => (Fault::Pause, 3, &["linearizable"]),
         Bug::AckBeforeFsync => (Fault::Outage, 1, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
         Bug::DeleteBeforeInstall => (Fault::Ambush, 5, &["linearizable", "ONCE"]),
         Bug::IgnoreEpoch => (Fault::Ambush, 31, &["linearizable", "ONCE"]),
         Bug::RenewOnDeposedLeader => (Fault::Split, 0, &["one owner"]),
         Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
-        Bug::KeepOldFormat => (Fault::ClockStep, 0, &["feature level"]),
+        Bug::KeepOldFormat => (Fault::ClockStep, 3, &["feature level"]),
         Bug::IgnoreScriptConflict => (Fault::Pause, 0, &["linearizable queues"]),
         Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
     }

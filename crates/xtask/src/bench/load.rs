@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -68,20 +69,34 @@ impl Measured {
 
     /// Adds what `nodes` spend on a run of [`drive`] that lasts for [`RUN`].
     pub async fn with_cpu(nodes: &[&Process], run: impl Future<Output = Result<Self>>) -> Result<Self> {
-        let before: Vec<_> = nodes.iter().map(|node| node.cpu()).collect();
-        let threads = || nodes.iter().flat_map(|node| node.cpu_by_thread());
-        let threads_before: BTreeMap<_, _> = threads().collect();
+        let before: Vec<_> = nodes.iter().map(|node| (node.cpu(), node.cpu_by_thread())).collect();
         let measured = run.await?;
         let requests = (measured.per_second * (WARM_UP + RUN).as_secs_f64()).max(1.0);
-        let by_node: Vec<_> = nodes.iter().zip(before).map(|(node, before)| node.cpu() - before).collect();
-        let by_thread = threads().map(|(id, now)| now - threads_before.get(&id).copied().unwrap_or_default());
+        let (by_node, by_thread): (Vec<_>, Vec<_>) = (nodes.iter().zip(before))
+            .map(|(node, (total_before, threads_before))| {
+                let total = node.cpu() - total_before;
+                (total, busiest_thread(total, &threads_before, &node.cpu_by_thread()))
+            })
+            .unzip();
         let cpu = Cpu {
             all_nodes: by_node.iter().sum::<Duration>().div_f64(requests),
             busiest_node: by_node.into_iter().max().unwrap_or_default().div_f64(requests),
-            busiest_thread: by_thread.max().unwrap_or_default().div_f64(requests),
+            busiest_thread: by_thread.into_iter().max().unwrap_or_default().div_f64(requests),
         };
         Ok(Self { cpu: Some(cpu), ..measured })
     }
+}
+
+/// What the busiest thread spent of a process's `total`. A tokio worker passes from thread to thread when it
+/// blocks, so threads that started or ended meanwhile count as one.
+fn busiest_thread(
+    total: Duration,
+    before: &BTreeMap<PathBuf, Duration>,
+    after: &BTreeMap<PathBuf, Duration>,
+) -> Duration {
+    let lasting: Vec<_> = after.iter().filter_map(|(id, now)| Some(*now - *before.get(id)?)).collect();
+    let passing = total.saturating_sub(lasting.iter().sum());
+    lasting.into_iter().fold(passing, Duration::max)
 }
 
 /// Runs `clients` clients for `length`, each on random keys out of `keys`.
@@ -124,4 +139,18 @@ pub async fn drive<D: Driver>(
         p99: all.quantile(0.99),
         cpu: None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_that_pass_work_on_count_as_one() {
+        let seconds = Duration::from_secs;
+        let threads = |times: [(&str, u64); 2]| times.map(|(id, time)| (id.into(), seconds(time))).into();
+        let before = threads([("log", 1), ("ended", 4)]);
+        assert_eq!(busiest_thread(seconds(10), &before, &threads([("log", 3), ("new", 1)])), seconds(8));
+        assert_eq!(busiest_thread(seconds(10), &before, &threads([("log", 8), ("new", 1)])), seconds(7));
+    }
 }

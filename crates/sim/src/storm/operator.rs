@@ -157,6 +157,10 @@ impl Scene<'_> {
                 self.sleep_up_to(Duration::from_millis(500)).await;
             }
         }
+        // The last turn may have downgraded a node after the faults ended.
+        if self.is_calm.get() {
+            self.upgrade_stragglers().await;
+        }
     }
 
     async fn go_back(&self, name: &str) {
@@ -191,6 +195,7 @@ impl Scene<'_> {
                 .into_iter()
                 .map(|it| self.cluster.machine(&it).disk.format());
             if formats.max() > Some(machine.settings.max_level) {
+                self.note(format_args!("{name} is behind its cluster's level, and gets the new binary"));
                 self.cluster.change_binary(&name, Level::LATEST).await;
             }
         }

@@ -128,6 +128,8 @@ impl Scene<'_> {
         self.cluster.install(group, new, Origin::Learner).await;
         let change = MemberChange::Replace { old, new, address: address(&format!("{group}{new}")) };
         eventually("the node is replaced", async || {
+            // A cluster whose level was raised meanwhile refuses a new node that was downgraded.
+            self.upgrade_stragglers().await;
             let leader = self.cluster.machine(&self.cluster.apparent_leader(group)?);
             timeout(Duration::from_secs(2), leader.node().change_members(change.clone())).await.ok()?.ok()
         })

@@ -35,7 +35,8 @@ impl Link {
         !self.world.is_cut(from, to) && !self.world.chance(faults.loss)
     }
 
-    /// What the caller sees of a lost message: a broken connection, or no answer ever.
+    /// What the caller sees of a lost message: a broken connection, or no answer ever. The second is harsher than a real
+    /// connection, whose pings would fail: here, a lost long poll waits for its whole timeout.
     async fn lost(&self) -> NetError {
         if self.world.chance(0.5) {
             pending().await

@@ -17,6 +17,8 @@ use super::{
 use crate::cluster::{CONTROLLER, address};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// Long enough that a cluster has to carry on without a node whose binary is too old.
+const STRAGGLER_INTERVAL: Duration = Duration::from_secs(2);
 /// More than all the steps of a run add up to, and less than any jump.
 const MAX_TIME_ERROR_MS: u64 = 3_600_000;
 
@@ -128,8 +130,6 @@ impl Scene<'_> {
         self.cluster.install(group, new, Origin::Learner).await;
         let change = MemberChange::Replace { old, new, address: address(&format!("{group}{new}")) };
         eventually("the node is replaced", async || {
-            // A cluster whose level was raised meanwhile refuses a new node that was downgraded.
-            self.upgrade_stragglers().await;
             let leader = self.cluster.machine(&self.cluster.apparent_leader(group)?);
             timeout(Duration::from_secs(2), leader.node().change_members(change.clone())).await.ok()?.ok()
         })
@@ -159,10 +159,6 @@ impl Scene<'_> {
                 self.sleep_up_to(Duration::from_millis(500)).await;
             }
         }
-        // The last turn may have downgraded a node after the faults ended.
-        if self.is_calm.get() {
-            self.upgrade_stragglers().await;
-        }
     }
 
     async fn go_back(&self, name: &str) {
@@ -186,17 +182,17 @@ impl Scene<'_> {
         is_raised
     }
 
-    /// Gives the new binary to each node that was downgraded just as its cluster's level was raised, as an operator
-    /// would. Until then such a node is cut off from its cluster.
-    pub async fn upgrade_stragglers(&self) {
-        for name in self.cluster.names("") {
-            let machine = self.cluster.machine(&name);
-            let formats = self
-                .cluster
-                .names(&machine.group)
-                .into_iter()
-                .map(|it| self.cluster.machine(&it).disk.format());
-            if formats.max() > Some(machine.settings.max_level) {
+    /// A node that is downgraded just as its cluster's level is raised is cut off from that cluster. For the whole run,
+    /// this gives each such node the new binary, as an operator would.
+    pub async fn keep_upgrading_stragglers(&self) -> ! {
+        let is_behind = |name: &String| {
+            let machine = self.cluster.machine(name);
+            let peers = self.cluster.names(&machine.group);
+            peers.iter().any(|peer| self.cluster.machine(peer).disk.format() > machine.settings.max_level)
+        };
+        loop {
+            sleep(STRAGGLER_INTERVAL).await;
+            if let Some(name) = self.cluster.names("").into_iter().find(is_behind) {
                 self.note(format_args!("{name} is behind its cluster's level, and gets the new binary"));
                 self.cluster.change_binary(&name, Level::LATEST).await;
             }

@@ -26,9 +26,11 @@ pub fn run(seed: u64, bug: Option<Bug>, only: Option<Fault>) -> Report {
         simulate(seed, async |world| {
             let scene = Scene::set(world, only, &report).await;
             tokio::select! {
-            biased;
-            never = scene.check_invariants() => never,
-            () = scene.play() => {} }
+                biased;
+                never = scene.check_invariants() => never,
+                never = scene.keep_upgrading_stragglers() => never,
+                () = scene.play() => {}
+            }
         })
     });
     Bug::plant(None);
@@ -57,7 +59,6 @@ impl Scene<'_> {
             }
             self.world.set_faults(Faults::default());
             self.is_calm.set(true);
-            self.upgrade_stragglers().await;
             self.keys.stop();
             self.queues.iter().for_each(QueueHistory::stop);
             // Before anything has had time to recover, one node of each cluster that can spare it is lost.
@@ -114,7 +115,6 @@ impl Scene<'_> {
     }
 
     async fn heal_all(&self) {
-        self.upgrade_stragglers().await;
         self.heal().await;
         eventually("no order is pending", async || {
             self.map

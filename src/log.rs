@@ -18,6 +18,9 @@ use std::{
 use shardwright_host::vitals::LOST_LOG_LINES;
 use tracing_subscriber::EnvFilter;
 
+/// Our own events, and none of the libraries': they report every missed heartbeat, and whatever matters reaches us as an
+/// error.
+pub const FILTER: &str = "off,shardwright=info";
 const QUEUE_LINES: usize = 4096;
 /// How long a process that is exiting waits for its last lines to be written.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
@@ -48,9 +51,8 @@ impl Write for Queued {
     }
 }
 
-/// Logs our own events at `level`, unless `SHARDWRIGHT_LOG` has another filter. The libraries' logs are off: they report
-/// every missed heartbeat, and whatever matters reaches us as an error.
-pub fn start(json: bool, level: &str) -> io::Result<()> {
+/// Logs what passes `default_filter`, unless `SHARDWRIGHT_LOG` has another filter.
+pub fn start(json: bool, default_filter: &str) -> io::Result<()> {
     let (queue, jobs) = mpsc::sync_channel::<Job>(QUEUE_LINES);
     thread::Builder::new().name("log".to_owned()).spawn(|| jobs.into_iter().for_each(|job| job()))?;
     QUEUE.set(queue).ok();
@@ -58,7 +60,7 @@ pub fn start(json: bool, level: &str) -> io::Result<()> {
 
     let chosen = std::env::var("SHARDWRIGHT_LOG").ok().filter(|filter| !filter.trim().is_empty());
     let filter = chosen.and_then(|filter| EnvFilter::try_new(filter).ok());
-    let filter = filter.unwrap_or_else(|| format!("off,shardwright={level}").into());
+    let filter = filter.unwrap_or_else(|| default_filter.into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(|| Queued).with_target(false);
     if json {
         log.json().init();

@@ -32,9 +32,9 @@ impl Signals {
     }
 }
 
-/// Starts the log, at `level` by default, and raises the limit on open files as far as it goes.
-pub fn begin(json: bool, level: &str) -> Result<Signals> {
-    log::start(json, level)?;
+/// Starts the log, and raises the limit on open files as far as it goes.
+pub fn begin(json: bool, log_filter: &str) -> Result<Signals> {
+    log::start(json, log_filter)?;
     // Once this is handled, a write past the limit on a file's size fails, and does not kill the process.
     drop(signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?);
 

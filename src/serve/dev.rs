@@ -24,6 +24,8 @@ const SPARE: &str = "g3";
 const STORE_MAP: &str = "kv";
 /// The name of the standalone store's map, and of its group.
 const STANDALONE: &str = "redis";
+/// Only warnings, and none about `--max-connections`, which `dev` does not have.
+const LOG_FILTER: &str = "off,shardwright=warn,shardwright::serve::ports=off";
 const POLL: Duration = Duration::from_millis(50);
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -52,7 +54,7 @@ fn founders(name: &str, ports: Ports, directory: &Path) -> Vec<NodeArgs> {
 }
 
 pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
-    let mut signals = process::begin(global.json, "warn")?;
+    let mut signals = process::begin(global.json, LOG_FILTER)?;
     let scratch =
         args.data_dir.is_none().then(|| tempfile::TempDir::with_prefix("shardwright-dev-")).transpose()?;
     let directory =

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     args::{ControllerArgs, Global, StoreArgs},
+    log,
     process::{self, Signals},
 };
 
@@ -52,7 +53,7 @@ pub async fn store(global: &Global, args: StoreArgs) -> Result<()> {
 
 /// Runs the one node of this process.
 async fn serve(global: &Global, start: impl Future<Output = Result<Running>>) -> Result<()> {
-    let mut signals = process::begin(global.json, "info")?;
+    let mut signals = process::begin(global.json, log::FILTER)?;
     let hangups = signal(SignalKind::hangup())?;
     let mut node = tokio::select! {
         biased;

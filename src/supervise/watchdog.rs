@@ -15,7 +15,7 @@ use super::{
     child::{Run, own_command, set_shard},
     messages::{self, ToWatchdog, ToWorker},
 };
-use crate::{args::ChildArgs, process};
+use crate::{args::ChildArgs, log, process};
 
 /// tokio's timers stop while the machine is suspended. The uptime clock does not, so it is read at least this often.
 const CLOCK_CHECK: Duration = Duration::from_millis(200);
@@ -40,7 +40,7 @@ struct Watchdog {
 
 pub async fn watchdog(args: ChildArgs) -> Result<()> {
     // Catch the stop signals and ignore them. If one is sent to every process, the worker decides how to stop.
-    let _ignored = process::begin(false, "info")?;
+    let _ignored = process::begin(false, log::FILTER)?;
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (worker, mut inbox) = messages::open(io::stdin().as_fd().try_clone_to_owned()?.into())?;

@@ -30,13 +30,14 @@ use super::{
 };
 use crate::{
     args::{Global, OnTerm, WorkerArgs},
+    log,
     process::{self, Signals},
     serve::bind,
 };
 
 pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
     args.child.open_files = getrlimit(Resource::Nofile).current;
-    let mut signals = process::begin(global.json, "info")?;
+    let mut signals = process::begin(global.json, log::FILTER)?;
     args.child.command.iter().take(1).try_for_each(|program| check_runnable(program))?;
     let map = global.client()?.map(global.map_or("default"));
     let host = System::host(Default::default());

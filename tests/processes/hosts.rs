@@ -4,23 +4,15 @@ use std::{
     fs,
     io::{Read, Write},
     net::TcpStream,
-    process::Command,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwright_testkit::{Cluster, ClusterClient, Process, bootstrap, dial_tcp, eventually, free_address};
 
 use crate::support::{
-    BINARY, call, cluster, host_of, json, library, metric, refused, until_logged, until_ready, with_store,
+    call, cluster, host_of, json, library, metric, refused, under_shell, until_logged, until_ready,
+    with_store,
 };
-
-/// Runs `script`, in which `$0` is the binary. It must end with `exec`, so that the process is the node.
-fn under_shell(cluster: &Cluster, script: &str) -> Process {
-    let mut command = Command::new("sh");
-    command.args(["-c", script, BINARY]).current_dir(cluster.path(""));
-    command.env("SHARDWRIGHT_ENDPOINTS", &cluster.addresses[0]);
-    cluster.spawn("shell", command)
-}
 
 fn on_faulty_host(cluster: &Cluster, name: &str, words: &str) -> Process {
     let mut command = cluster.command(&format!("{words} --data-dir {name}"));

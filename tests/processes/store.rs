@@ -9,7 +9,7 @@ use std::{
 use futures::future::join;
 use shardwright_testkit::{ClusterClient, dial_tcp, eventually};
 
-use crate::support::{cluster, refused};
+use crate::support::{cluster, refused, under_shell};
 
 #[tokio::test]
 async fn writes_survive_a_rate_limited_migration_and_kill_9_of_every_node() {
@@ -87,9 +87,10 @@ async fn the_redis_port_enforces_its_limits() {
 async fn dev_serves_the_commands_that_it_suggests() {
     let cluster = cluster(1).await;
     let base = 10_000 + (std::process::id() % 60) as u16 * 30;
-    let mut dev =
-        cluster.spawn("dev", cluster.command(&format!("dev --port {base} --redis-port {}", base + 15)));
+    let ports = format!("--port {base} --redis-port {}", base + 15);
+    let mut dev = under_shell(&cluster, &format!("ulimit -n 4096; exec \"$0\" dev {ports}"));
     eventually("dev is ready", async || dev.log().contains("status --map kv").then_some(())).await;
+    assert!(!dev.log().contains("--max-connections"), "{}", dev.log());
     let mut redis = ClusterClient::new(dial_tcp(), vec![format!("127.0.0.1:{}", base + 15)]);
     assert_eq!(redis.run("SET foo hello").await, "+OK");
     for suggested in dev.log().lines().filter_map(|line| line.strip_prefix("  shardwright ")) {

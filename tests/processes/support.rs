@@ -20,6 +20,14 @@ pub async fn with_store(controllers: usize, groups: &[(&str, usize)]) -> Cluster
     cluster
 }
 
+/// Runs `script`, in which `$0` is the binary. It must end with `exec`, so that the process is the node.
+pub fn under_shell(cluster: &Cluster, script: &str) -> Process {
+    let mut command = Command::new("sh");
+    command.args(["-c", script, BINARY]).current_dir(cluster.path(""));
+    command.env("SHARDWRIGHT_ENDPOINTS", &cluster.addresses[0]);
+    cluster.spawn("shell", command)
+}
+
 pub async fn json(cluster: &Cluster, words: &str) -> Value {
     serde_json::from_str(&cluster.run(&format!("{words} --json")).await).unwrap()
 }

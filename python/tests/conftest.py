@@ -17,7 +17,7 @@ def spawn(tmp_path):
 
     yield start
     for process in reversed(started):
-        process.kill()
+        process.close()
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ class Process:
 
     def start(self):
         self.child = subprocess.Popen(
-            self.words, cwd=self.directory, env=self.environment
+            self.words, cwd=self.directory, env=self.environment, start_new_session=True
         )
 
     def signal(self, number):
@@ -52,6 +52,12 @@ class Process:
 
     def kill(self):
         self.child.kill()
+        self.child.wait()
+
+    def close(self):
+        """Kills it, with any command that it is waiting for."""
+        if self.child.poll() is None:
+            os.killpg(self.child.pid, signal.SIGKILL)
         self.child.wait()
 
     def terminate(self):

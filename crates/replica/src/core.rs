@@ -8,6 +8,7 @@ use std::{
     },
 };
 
+use futures::future::BoxFuture;
 use openraft::{Config, Instant as _, RaftMetrics, SnapshotPolicy, async_runtime::WatchReceiver};
 use parking_lot::Mutex;
 use shardwright_host::{Host, blocking};
@@ -101,7 +102,19 @@ fn raft_config(settings: &Settings) -> Result<Config, Fault> {
 
 impl Core {
     /// Recovers from `disk` and starts Raft, which stays passive until the node has a cluster.
-    pub async fn start(
+    ///
+    /// An `async fn` is compiled in each crate that awaits it, with all that it calls and spawns: here, all of openraft.
+    /// Behind a box it is compiled once, in this crate and with this crate's optimization.
+    pub fn start(
+        host: Host,
+        settings: Settings,
+        disk: Arc<dyn Disk>,
+        machine: Box<dyn AnyMachine>,
+    ) -> BoxFuture<'static, Result<Self, Fault>> {
+        Box::pin(Self::recover(host, settings, disk, machine))
+    }
+
+    async fn recover(
         host: Host,
         mut settings: Settings,
         disk: Arc<dyn Disk>,

@@ -12,6 +12,7 @@ use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually,
 
 use crate::support::{call, cluster, json};
 
+const RELEASED: [u32; 2] = [1, 2];
 pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
 /// What shows that the controller's state is whole.
 const QUESTIONS: [&str; 5] = ["query 0", "query 2", "query", "history", "history --map dbs --before 2"];
@@ -140,7 +141,7 @@ async fn every_released_format_opens() {
     if std::env::var_os("WRITE_FORMAT").is_some() && !folder(latest).join("data.tar.gz").exists() {
         write(&folder(latest)).await;
     }
-    for format in 1..=latest {
+    for format in RELEASED {
         let folder = folder(format);
         futures::join!(open(&folder, false), open(&folder, true));
     }

@@ -3,7 +3,7 @@
 use futures::Stream;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use prometheus_client::{encoding::text, registry::Registry};
-use shardwright_host::net::Address;
+use shardwright_host::{net::Address, vitals};
 use shardwright_proto::{
     Code, Error, headers,
     v1::{self, members_request::Change},
@@ -45,6 +45,10 @@ pub fn describe(node: &Node) -> v1::Cluster {
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
         members: status.members.into_iter().map(member).collect(),
     }
+}
+
+pub fn node_state(node: &Node) -> v1::NodeState {
+    v1::NodeState { id: node.status().id, problems: vitals::SETTINGS_PROBLEMS.lock().clone() }
 }
 
 /// Has a follower's answer name its leader, which the caller may never have heard of.

@@ -35,8 +35,10 @@ impl Level {
     pub const ONE: Self = Self(1);
     /// Release 0.2.
     pub const TWO: Self = Self(2);
+    /// Release 0.3.
+    pub const THREE: Self = Self(3);
     /// The highest that this binary knows.
-    pub const LATEST: Self = Self::TWO;
+    pub const LATEST: Self = Self::THREE;
 
     /// Takes a level's number, or a protobuf field in which 0 stands for level 1.
     pub fn new(number: u32) -> Self {

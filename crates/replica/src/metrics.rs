@@ -112,8 +112,8 @@ fn register_vitals(registry: &mut Registry) {
     );
     registry.register(
         "reloads_failing",
-        "Of TLS and the tokens, how many have files that cannot be used",
-        gauge(&vitals::FAILING_RELOADS),
+        "How many problems the files of certificates, tokens and secrets have",
+        ConstGauge::new(vitals::SETTINGS_PROBLEMS.lock().len() as i64),
     );
     if vitals::CERTIFICATE_EXPIRY.load(Relaxed) > 0 {
         registry.register(

@@ -58,7 +58,7 @@ impl Txn {
         self.changes.rows.insert(key, value);
     }
 
-    pub(crate) fn written_bytes(&self) -> usize {
+    pub fn written_bytes(&self) -> usize {
         self.written_bytes
     }
 

@@ -20,6 +20,11 @@ use crate::{
 
 const TITLE: &str = "Shardwright backup, format ";
 
+/// From format 3 the checksums cover the format too, so that no changed bit makes it another.
+fn first_checksum(format: Level) -> Hasher {
+    Hasher::new_with_initial(if format >= Level::THREE { format.number() } else { 0 })
+}
+
 pub struct BackupWriter<W> {
     out: W,
     checksum: Hasher,
@@ -29,7 +34,7 @@ impl<W: Write> BackupWriter<W> {
     /// `format` is the highest among the exports that will be added.
     pub fn new(mut out: W, format: Level) -> io::Result<Self> {
         writeln!(out, "{TITLE}{format}")?;
-        Ok(Self { out, checksum: Hasher::new() })
+        Ok(Self { out, checksum: first_checksum(format) })
     }
 
     /// Takes the next part of an [`Export`](super::Export).
@@ -104,17 +109,16 @@ fn parse(
         .read_line(&mut title)
         .ok()
         .and_then(|_| title.strip_prefix(TITLE)?.strip_suffix('\n')?.parse().ok());
-    match format {
+    let mut checksum = match format {
         Some(found) if Level::new(found) > Level::LATEST => {
             return Err(Fault::NewerFormat { place: place.to_owned(), found: Level::new(found) });
         }
-        Some(1..) => {}
+        Some(found @ 1..) => first_checksum(Level::new(found)),
         _ => return Err(Fault::Mismatch(format!("{place} is not a file that `shardwright backup` wrote"))),
-    }
+    };
     let damaged = |cause: &dyn ToString| {
         Fault::Mismatch(format!("{place} is damaged: {}. Use another backup", cause.to_string()))
     };
-    let mut checksum = Hasher::new();
     let mut whole = Vec::new();
     let mut open = None;
     while let Some(part) = next_part(&mut input, &mut checksum).map_err(|cause| damaged(&cause))? {

@@ -25,7 +25,7 @@ fn describe(answer: Answer) -> String {
     let replies = match answer {
         Answer::Done => return "done".to_owned(),
         Answer::Refused(reason) => return format!("refused: {reason}"),
-        Answer::Replies(replies) => replies,
+        Answer::Replies(replies) => replies.into_iter().map(|(reply, _)| reply).collect::<Vec<_>>(),
     };
     let mut encoded = BytesMut::new();
     replies.iter().for_each(|reply| reply.encode(Protocol::Resp2, &mut encoded));

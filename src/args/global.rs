@@ -1,18 +1,21 @@
 //! The options that every command takes, and the client that they describe.
 
-use std::{env, fs, path::PathBuf, time::Duration};
+use std::{env, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, builder::FalseyValueParser};
 use shardwright_client::{Client, ClientBuilder};
-use shardwright_host::net::Address;
+use shardwright_host::net::Endpoint;
 use shardwright_placement::Name;
 
-use super::values::{List, name};
+use super::{
+    secrets::{self, SecretSource},
+    values::{List, name},
+};
 
 #[derive(Args, Clone)]
 pub struct Global {
-    /// Controller nodes to ask
+    /// Controller nodes to ask; https:// before one means TLS
     #[arg(
         long,
         global = true,
@@ -20,7 +23,7 @@ pub struct Global {
         default_value = "127.0.0.1:7400",
         value_name = "HOST:PORT,…"
     )]
-    pub endpoints: List<Address>,
+    pub endpoints: List<Endpoint>,
     /// The map to work on [default: default, and kv for a store]
     #[arg(long, global = true, env = "SHARDWRIGHT_MAP", value_parser = name)]
     pub map: Option<Name>,
@@ -30,6 +33,9 @@ pub struct Global {
     /// How long to keep trying [default: 10s, and no limit on --wait]
     #[arg(long, global = true, env = "SHARDWRIGHT_TIMEOUT", value_parser = humantime::parse_duration)]
     pub timeout: Option<Duration>,
+    /// A directory from `shardwright init`, for every certificate and secret that no other option gives
+    #[arg(long, global = true, env = "SHARDWRIGHT_SECRETS_DIR", value_name = "DIR")]
+    secrets_dir: Option<PathBuf>,
     /// The token to send; for a server, also the admin token
     #[arg(long, global = true, env = "SHARDWRIGHT_TOKEN", hide_env_values = true)]
     token: Option<String>,
@@ -38,42 +44,33 @@ pub struct Global {
     token_file: Option<PathBuf>,
     /// Use TLS, and trust the certificates in this PEM file
     #[arg(long, global = true, env = "SHARDWRIGHT_TLS_CA", value_name = "FILE")]
-    pub tls_ca: Option<PathBuf>,
-}
-
-/// A secret that was given in a file, or else as text.
-fn secret(text: Option<&String>, file: Option<&PathBuf>) -> Result<Option<String>> {
-    let Some(file) = file else {
-        return Ok(text.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()));
-    };
-    let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-    let text = text.trim_start_matches('\u{feff}').trim();
-    ensure!(!text.is_empty(), "{} is empty; it should hold the secret and nothing else", file.display());
-    Ok(Some(text.to_owned()))
-}
-
-/// The same for a server, where an empty secret is refused: taking it as absent would leave the server unprotected.
-pub(super) fn server_secret(
-    name: &str,
-    text: Option<&String>,
-    file: Option<&PathBuf>,
-) -> Result<Option<String>> {
-    let found = secret(text, file)?;
-    ensure!(
-        found.is_some() || text.is_none(),
-        "SHARDWRIGHT_{} (--{name}) is empty. Give it a secret, or leave it unset",
-        name.to_uppercase().replace('-', "_")
-    );
-    Ok(found)
+    tls_ca: Option<PathBuf>,
 }
 
 impl Global {
-    pub fn admin_token(&self) -> Result<Option<String>> {
-        server_secret("token", self.token.as_ref(), self.token_file.as_ref())
+    /// The file of this name in `--secrets-dir`, if that was given.
+    pub fn in_secrets_dir(&self, name: &str) -> Option<PathBuf> {
+        self.secrets_dir.as_ref().map(|directory| directory.join(name))
     }
 
-    fn token(&self) -> Result<Option<String>> {
-        secret(self.token.as_ref(), self.token_file.as_ref())
+    pub fn tls_ca(&self) -> Option<PathBuf> {
+        self.tls_ca.clone().or_else(|| self.in_secrets_dir(secrets::CA))
+    }
+
+    /// Where a secret comes from: its file, or else its text, or else `--secrets-dir`.
+    pub(super) fn secret_source(
+        &self,
+        name: &'static str,
+        text: &Option<String>,
+        file: &Option<PathBuf>,
+    ) -> Option<SecretSource> {
+        let text = || text.clone().map(|text| SecretSource::Text { name, text });
+        let in_directory = || self.in_secrets_dir(name).map(SecretSource::File);
+        file.clone().map(SecretSource::File).or_else(text).or_else(in_directory)
+    }
+
+    pub fn token(&self) -> Option<SecretSource> {
+        self.secret_source(secrets::TOKEN, &self.token, &self.token_file)
     }
 
     pub fn map_or(&self, default: &str) -> String {
@@ -85,18 +82,31 @@ impl Global {
     }
 
     pub fn client_builder(&self) -> Result<ClientBuilder> {
-        self.client_of(self.endpoints.0.iter().map(Address::to_string).collect())
+        self.client_of(self.endpoints.0.iter().map(Endpoint::to_string).collect())
     }
 
-    /// A client with these options, for other nodes than `--endpoints`.
-    pub fn client_of(&self, endpoints: Vec<String>) -> Result<ClientBuilder> {
+    /// A client with these options, for other nodes than `--endpoints`. It uses TLS if those do.
+    pub fn client_of(&self, mut endpoints: Vec<String>) -> Result<ClientBuilder> {
+        if let Some(directory) = &self.secrets_dir {
+            ensure!(
+                directory.is_dir(),
+                "there is no directory {}; `shardwright init` makes one",
+                directory.display()
+            );
+        }
+        if Endpoint::want_tls(&self.endpoints.0)? {
+            endpoints.iter_mut().filter(|it| !it.contains("://")).for_each(|it| it.insert_str(0, "https://"));
+        }
         let builder = Client::builder(endpoints);
         let builder = self.timeout.into_iter().fold(builder, ClientBuilder::timeout);
-        let builder = self.token()?.into_iter().fold(builder, ClientBuilder::token);
-        // A pipe, as from `--token-file <(…)`, can be read only once.
-        let builder =
-            self.token_file.iter().filter(|file| file.is_file()).fold(builder, ClientBuilder::token_file);
+        let builder = match self.token() {
+            Some(SecretSource::File(file)) if file.is_file() => builder.token_file(file),
+            // To a client, an empty variable means that it has no token.
+            Some(SecretSource::Text { text, .. }) if text.trim().is_empty() => builder,
+            Some(source) => builder.token(source.read()?[0].expose()),
+            None => builder,
+        };
         let builder = env::var("USER").into_iter().fold(builder, ClientBuilder::user);
-        Ok(self.tls_ca.iter().fold(builder, ClientBuilder::tls_ca))
+        Ok(self.tls_ca().into_iter().fold(builder, ClientBuilder::tls_ca))
     }
 }

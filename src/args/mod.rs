@@ -3,6 +3,7 @@
 mod client;
 mod copy;
 mod global;
+pub mod secrets;
 mod servers;
 mod values;
 
@@ -14,7 +15,9 @@ pub use client::{
 };
 pub use copy::CopyArgs;
 pub use global::Global;
-pub use servers::{ChildArgs, ControllerArgs, DevArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs};
+pub use servers::{
+    ChildArgs, ControllerArgs, DevArgs, InitArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs,
+};
 pub use values::{List, Placed};
 
 /// A shard controller, and a sharded key-value store that speaks Redis Cluster.
@@ -57,6 +60,8 @@ fn without_blank_variables(command: clap::Command) -> clap::Command {
 pub enum Command {
     /// Run a whole local cluster in one process
     Dev(DevArgs),
+    /// Write the certificates and secrets of a new deployment, for --secrets-dir
+    Init(InitArgs),
     /// Run one node of the controller
     Controller(ControllerArgs),
     /// Run one node of a store group
@@ -81,4 +86,6 @@ pub enum Command {
     Watchdog(ChildArgs),
     #[command(hide = true)]
     Child(ChildArgs),
+    #[command(hide = true)]
+    Keeper(ChildArgs),
 }

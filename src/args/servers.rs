@@ -2,7 +2,6 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use anyhow::Result;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum, builder::FalseyValueParser};
 use humantime::parse_duration;
@@ -11,7 +10,8 @@ use shardwright_host::net::Address;
 use shardwright_placement::Name;
 
 use super::{
-    global::server_secret,
+    global::Global,
+    secrets::{self, SecretSource},
     values::{List, Placed, name, node_id},
 };
 
@@ -26,6 +26,19 @@ pub struct DevArgs {
     /// The first of 9 consecutive loopback ports, for Redis clients. The standalone store takes the next 3 that are free
     #[arg(long, env = "SHARDWRIGHT_REDIS_PORT", default_value_t = 6379, value_parser = clap::value_parser!(u16).range(1..65_500))]
     pub redis_port: u16,
+}
+
+#[derive(Args)]
+pub struct InitArgs {
+    /// Where to write them
+    #[arg(value_name = "DIR")]
+    pub directory: PathBuf,
+    /// Every name or IP address by which a node is reached, a load balancer's too
+    #[arg(long, required = true, value_name = "HOST,…")]
+    pub hosts: List<String>,
+    /// Only replace the nodes' certificate in DIR, as when the hosts have changed
+    #[arg(long)]
+    pub renew: bool,
 }
 
 /// What a controller node and a store node have in common.
@@ -55,6 +68,9 @@ pub struct NodeArgs {
     /// Keep this above a round trip plus an fsync; an election follows 9 to 12 missed ones
     #[arg(long, env = "SHARDWRIGHT_HEARTBEAT", default_value = "50ms", value_parser = parse_duration)]
     pub heartbeat: Duration,
+    /// On SIGTERM, go on serving for up to this long while the cluster would have no quorum without this node
+    #[arg(long, env = "SHARDWRIGHT_QUORUM_WAIT", value_parser = parse_duration, value_name = "DURATION")]
+    pub quorum_wait: Option<Duration>,
     /// With less than this free on its disk, take only reads and deletes [default: 512MiB, or a quarter of a small disk]
     #[arg(long, env = "SHARDWRIGHT_DISK_RESERVE", value_name = "SIZE")]
     pub disk_reserve: Option<ByteSize>,
@@ -70,10 +86,10 @@ pub struct NodeArgs {
     /// Its PEM private key
     #[arg(long, env = "SHARDWRIGHT_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
-    /// What nodes must know to call each other [default: derived from the token]
+    /// What nodes must know to call each other
     #[arg(long, env = "SHARDWRIGHT_CLUSTER_SECRET", hide_env_values = true, value_name = "SECRET")]
-    cluster_secret: Option<String>,
-    /// Read the cluster secret from a file
+    pub cluster_secret: Option<String>,
+    /// Read the cluster secret from a file; while it is being changed, the old and the new are each on a line
     #[arg(long, env = "SHARDWRIGHT_CLUSTER_SECRET_FILE", value_name = "FILE")]
     cluster_secret_file: Option<PathBuf>,
     /// Listen beyond loopback with no authentication
@@ -82,8 +98,8 @@ pub struct NodeArgs {
 }
 
 impl NodeArgs {
-    pub fn cluster_secret(&self) -> Result<Option<String>> {
-        server_secret("cluster-secret", self.cluster_secret.as_ref(), self.cluster_secret_file.as_ref())
+    pub fn cluster_secret(&self, global: &Global) -> Option<SecretSource> {
+        global.secret_source(secrets::CLUSTER_SECRET, &self.cluster_secret, &self.cluster_secret_file)
     }
 
     /// One founder of a cluster on loopback, with every other setting at its default.
@@ -97,6 +113,7 @@ impl NodeArgs {
             learner: false,
             join_if_formed: false,
             heartbeat: shardwright_replica::Settings::HEARTBEAT,
+            quorum_wait: None,
             disk_reserve: None,
             max_connections: 10_000,
             tokens_file: None,
@@ -141,10 +158,10 @@ pub struct StoreArgs {
     /// If the group's data turns out to be from an older copy of its disks, serve it all the same
     #[arg(long, env = "SHARDWRIGHT_ACCEPT_ROLLBACK", value_parser = FalseyValueParser::new())]
     pub accept_rollback: bool,
-    /// The password for Redis AUTH [default: the token]
+    /// The password for Redis AUTH
     #[arg(long, env = "SHARDWRIGHT_PASSWORD", hide_env_values = true)]
     pub password: Option<String>,
-    /// Read the password from a file
+    /// Read the password from a file; while it is being changed, the old and the new are each on a line
     #[arg(long, env = "SHARDWRIGHT_PASSWORD_FILE", value_name = "FILE")]
     pub password_file: Option<PathBuf>,
     #[command(flatten)]
@@ -152,8 +169,8 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
-    pub fn password(&self) -> Result<Option<String>> {
-        server_secret("password", self.password.as_ref(), self.password_file.as_ref())
+    pub fn password(&self, global: &Global) -> Option<SecretSource> {
+        global.secret_source(secrets::PASSWORD, &self.password, &self.password_file)
     }
 }
 
@@ -205,7 +222,7 @@ pub struct WorkerArgs {
     /// A shell command that succeeds once a shard's child serves; the hand-off ends only then
     #[arg(long, env = "SHARDWRIGHT_READY", value_name = "COMMAND")]
     pub ready: Option<String>,
-    /// Remember enough here to take the same shards back at once after a crash; never copy it
+    /// Remember enough here to take the same shards back at once after a crash
     #[arg(long, env = "SHARDWRIGHT_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// Serve /healthz, /readyz and /metrics here

@@ -1,8 +1,9 @@
-//! `check`: quorum, disks, clocks, coverage, single ownership, and that replicas agree.
+//! `check`: quorum, disks, clocks, settings, coverage, single ownership, and that replicas agree.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use futures::future::join_all;
 use serde::Serialize;
 use shardwright_client::{Client, Cluster, Health, Member, Mode, Status};
 use shardwright_proto::v1;
@@ -54,6 +55,7 @@ impl Findings {
         let Ok(cluster @ Cluster { leader: Some(leader), .. }) = client.cluster().await else { return false };
         self.add(subject, "disks", disks(&cluster.members));
         self.add(subject, "clocks", clocks(&cluster));
+        self.add(subject, "settings", settings(client, &cluster.members).await);
         let limit = cx.global.timeout.unwrap_or(AUDIT_TIMEOUT);
         if self.add(subject, "replicas", replicas(client, leader, limit).await) {
             return true;
@@ -147,6 +149,26 @@ fn disks(members: &[Member]) -> Result<String> {
         Some(member) => Err(DiskFull(member.id).into()),
         None => Ok("none is nearly full".to_owned()),
     }
+}
+
+/// Asks each node about its own files. One that is down has failed the check of the quorum already.
+async fn settings(client: &Client, members: &[Member]) -> Result<String> {
+    let ask = async |member: &Member| match client
+        .transport()
+        .ask_node(&member.address, v1::NodeRequest {})
+        .await
+    {
+        Ok(state) => state.map(|it| it.problems),
+        Err(error) if error.is_transient() => None,
+        Err(error) => Some(vec![format!("its tokens differ from the others': {}", error.message)]),
+    };
+    let answers = join_all(members.iter().map(ask)).await;
+    let of_member = |(member, problems): (&Member, &Option<Vec<String>>)| {
+        problems.iter().flatten().map(|problem| format!("node {}: {problem}", member.id)).collect::<Vec<_>>()
+    };
+    let problems: Vec<_> = members.iter().zip(&answers).flat_map(of_member).collect();
+    ensure!(problems.is_empty(), "{}", problems.join("; "));
+    Ok(format!("{} of {} asked, and their files are in use", answers.iter().flatten().count(), members.len()))
 }
 
 fn clocks(cluster: &Cluster) -> Result<String> {

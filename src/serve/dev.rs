@@ -46,11 +46,23 @@ fn next_free(first: u16, except: &[u16]) -> Ports {
     (first..=u16::MAX).filter(is_free).take(NODES.into()).collect()
 }
 
-fn founders(name: &str, ports: Ports, directory: &Path) -> Vec<NodeArgs> {
+/// What the nodes share.
+struct Setup<'a> {
+    directory: &'a Path,
+    /// Random, and made only if there is a token, as is the password.
+    cluster_secret: Option<String>,
+    password: Option<String>,
+}
+
+fn founders(name: &str, ports: Ports, setup: &Setup) -> Vec<NodeArgs> {
     let all: Vec<_> = (1..).zip(ports).map(|(id, port)| Placed { id, address: loopback(port) }).collect();
-    all.iter()
-        .map(|node| NodeArgs::founder(node.id, all.clone(), directory.join(format!("{name}-{}", node.id))))
-        .collect()
+    let founder = |node: &Placed| {
+        let mut args =
+            NodeArgs::founder(node.id, all.clone(), setup.directory.join(format!("{name}-{}", node.id)));
+        args.cluster_secret.clone_from(&setup.cluster_secret);
+        args
+    };
+    all.iter().map(founder).collect()
 }
 
 pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
@@ -60,10 +72,13 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
     let directory =
         args.data_dir.as_deref().or(scratch.as_ref().map(|it| it.path())).unwrap_or(Path::new("."));
     let mut global = global.clone();
-    global.endpoints = List((0..NODES).map(|n| loopback(args.port + n)).collect());
+    global.endpoints = List((0..NODES).map(|n| loopback(args.port + n).into()).collect());
     global.map = Some(Name::new(STORE_MAP)?);
 
-    let (nodes, standalone_port) = start(&global, &args, directory).await.map_err(|error| {
+    let is_guarded = global.token().is_some() && global.in_secrets_dir("").is_none();
+    let secret = || is_guarded.then(|| format!("{:032x}", rand::random::<u128>()));
+    let setup = Setup { directory, cluster_secret: secret(), password: secret() };
+    let (nodes, standalone_port) = start(&global, &args, &setup).await.map_err(|error| {
         let advice = "Move dev's 12 ports with --port, or its 9 for Redis with --redis-port";
         match error.downcast::<PortRefused>() {
             Ok(PortRefused { cause, .. }) => anyhow!("{cause}. {advice}"),
@@ -80,20 +95,20 @@ pub async fn dev(global: &Global, args: DevArgs) -> Result<()> {
         ready = timeout(READY_TIMEOUT, ready) => ready.context("the store did not come up")??,
         () = signals.next() => return Ok(()),
     }
-    render::print(&welcome(&args, standalone_port, directory));
+    render::print(&welcome(&args, standalone_port, &setup));
     run(nodes, &mut signals).await
 }
 
 /// Also gives the standalone store's first port for Redis.
-async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<(Vec<Running>, u16)> {
+async fn start(global: &Global, args: &DevArgs, setup: &Setup<'_>) -> Result<(Vec<Running>, u16)> {
     let mut nodes = Vec::new();
-    for node in founders("controller", consecutive(args.port), directory) {
+    for node in founders("controller", consecutive(args.port), setup) {
         nodes.push(start_controller(global, &ControllerArgs { public_origin: None, node }).await?);
     }
     for (place, group) in (0..).zip(JOINED.into_iter().chain([SPARE])) {
-        let founders = founders(group, consecutive(args.port + (place + 1) * NODES), directory);
+        let founders = founders(group, consecutive(args.port + (place + 1) * NODES), setup);
         nodes.extend(
-            start_group(global, group, founders, consecutive(args.redis_port + place * NODES)).await?,
+            start_group(global, setup, group, founders, consecutive(args.redis_port + place * NODES)).await?,
         );
     }
     let ports = next_free(args.port + 4 * NODES, &[]);
@@ -101,13 +116,15 @@ async fn start(global: &Global, args: &DevArgs, directory: &Path) -> Result<(Vec
     let first = *redis_ports.first().context("no port is free for the standalone store")?;
     let mut global = global.clone();
     global.map = Some(Name::new(STANDALONE)?);
-    nodes
-        .extend(start_group(&global, STANDALONE, founders(STANDALONE, ports, directory), redis_ports).await?);
+    nodes.extend(
+        start_group(&global, setup, STANDALONE, founders(STANDALONE, ports, setup), redis_ports).await?,
+    );
     Ok((nodes, first))
 }
 
 async fn start_group(
     global: &Global,
+    setup: &Setup<'_>,
     group: &str,
     founders: Vec<NodeArgs>,
     redis_ports: Ports,
@@ -122,7 +139,7 @@ async fn start_group(
             cache: ByteSize::mib(16),
             migration_rate: None,
             accept_rollback: false,
-            password: None,
+            password: setup.password.clone(),
             password_file: None,
             node,
         };
@@ -169,7 +186,12 @@ async fn wait_for_standalone(client: &Client) -> Result<()> {
     Ok(map.settled().await.map(drop)?)
 }
 
-fn welcome(args: &DevArgs, standalone_port: u16, directory: &Path) -> String {
+fn welcome(args: &DevArgs, standalone_port: u16, setup: &Setup) -> String {
+    let password = setup
+        .password
+        .as_ref()
+        .map(|it| format!("\n  password    {it} (for both stores)"))
+        .unwrap_or_default();
     let DevArgs { port, redis_port, .. } = *args;
     let controllers = (0..NODES).map(|n| loopback(port + n).to_string()).collect::<Vec<_>>().join(", ");
     let kept = if args.data_dir.is_some() { "" } else { " (removed on exit; --data-dir keeps it)" };
@@ -184,7 +206,7 @@ fn welcome(args: &DevArgs, standalone_port: u16, directory: &Path) -> String {
   controller  {controllers} (gRPC and HTTP)
   dashboard   http://127.0.0.1:{port}/
   store       127.0.0.1:{redis_port} to {last_redis} (Redis Cluster): groups g1 and g2, and the spare {SPARE}
-  standalone  redis://127.0.0.1:{standalone_port} (plain Redis, in the map {STANDALONE})
+  standalone  redis://127.0.0.1:{standalone_port} (plain Redis, in the map {STANDALONE}){password}
   data        {directory}{kept}
 
 Try, in another terminal:
@@ -197,6 +219,6 @@ Try, in another terminal:
   {cli} join {SPARE} --map {STORE_MAP} --wait
   {cli} status --map {STORE_MAP}",
         last_redis = redis_port + 3 * NODES - 1,
-        directory = directory.display(),
+        directory = setup.directory.display(),
     )
 }

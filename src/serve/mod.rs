@@ -1,5 +1,6 @@
 //! The server roles: sockets, signals and data directories around a controller or a store node.
 
+mod credentials;
 mod dev;
 mod node;
 mod ports;

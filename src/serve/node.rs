@@ -2,21 +2,20 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use shardwright_host::{
-    Host, Secret, System, blocking,
-    net::{Address, Security, Tls},
+    Host, System, blocking,
+    net::{Address, Security},
 };
-use shardwright_proto::access::Tokens;
 use shardwright_replica::{Level, Origin, Settings, disk::Directory};
 use tokio::net::TcpListener;
 
 use super::{
+    credentials::Credentials,
     ports::{bind, is_wildcard},
-    reload::Source,
-    tokens,
+    reload::{Certificates, Files},
 };
-use crate::args::{Global, List, NodeArgs, Placed};
+use crate::args::{Global, List, NodeArgs, Placed, secrets};
 
 /// What differs between a controller node and a store node.
 pub struct Role {
@@ -32,9 +31,7 @@ pub struct Role {
 pub struct Prepared {
     pub host: Host,
     pub security: Security,
-    pub tokens: Tokens,
-    /// The settings that come from files which may change.
-    pub reloadable: Vec<Source>,
+    pub files: Files,
     pub settings: Settings,
     pub disk: Arc<Directory>,
     pub listener: TcpListener,
@@ -43,7 +40,12 @@ pub struct Prepared {
     pub names: Option<Vec<String>>,
 }
 
-pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Prepared> {
+pub async fn prepare(
+    global: &Global,
+    args: &NodeArgs,
+    role: Role,
+    credentials: Credentials,
+) -> Result<Prepared> {
     ensure!(
         !(args.learner && args.bootstrap.is_some()),
         "a node either founds a cluster with --bootstrap or joins one with --learner"
@@ -59,26 +61,21 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
         bail!("--bootstrap does not list this node, whose --id is {}", id.unwrap_or(1));
     }
 
-    let admin = global.admin_token()?;
-    let tokens = tokens::load(admin.as_ref(), args.tokens_file.as_deref())?;
-    let (tls, tls_source) = tls(global, args)?.unzip();
-    let security =
-        Security { tls, cluster_secret: args.cluster_secret()?.or(admin.clone()).map(Secret::new) };
-    ensure!(
-        tokens.is_empty() || security.tls.is_some() || security.cluster_secret.is_some(),
-        "the tokens would protect nothing, because anyone could call as a node. Add --cluster-secret-file, or TLS"
-    );
+    let certificates = certificates(global, args)?;
+    let tls = certificates.as_ref().map(|it| it.tls.clone());
+    let security = Security { tls, cluster_secrets: credentials.cluster_secrets.clone() };
+    let needs_token = credentials.tokens.get().is_some();
 
     let default = Address { host: "127.0.0.1".to_owned(), port: role.default_port };
     let listen = args.listen.as_ref().or(listed).unwrap_or(&default);
-    let (listener, bound) = bind(listen, "--listen", args.insecure || !tokens.is_empty()).await?;
+    let (listener, bound) = bind(listen, "--listen", args.insecure || needs_token).await?;
     let address = args.advertise.as_ref().or(listed).unwrap_or(&bound);
     let address = if is_wildcard(address) {
         Address { port: address.port, ..default.clone() }
     } else {
         address.clone()
     };
-    let names = (tokens.is_empty() && !args.insecure)
+    let names = (!needs_token && !args.insecure)
         .then(|| vec!["localhost".to_owned(), bound.host.clone(), address.host.clone()]);
 
     let default_dir =
@@ -102,11 +99,9 @@ pub async fn prepare(global: &Global, args: &NodeArgs, role: Role) -> Result<Pre
         log_bytes,
         max_level: Level::LATEST,
     };
-    let tokens = Tokens::new(tokens);
-    let tokens_source = args.tokens_file.clone().map(|file| Source::tokens(tokens.clone(), admin, file));
-    let reloadable = tls_source.into_iter().chain(tokens_source).collect();
+    let files = Files { certificates, credentials };
     let host = System::host(security.clone());
-    Ok(Prepared { host, security, tokens, reloadable, settings, disk, listener, bound, names })
+    Ok(Prepared { host, security, files, settings, disk, listener, bound, names })
 }
 
 pub fn founders(bootstrap: Option<&List<Placed>>) -> Result<BTreeMap<u64, Address>> {
@@ -126,16 +121,12 @@ pub fn founders(bootstrap: Option<&List<Placed>>) -> Result<BTreeMap<u64, Addres
     Ok(founders)
 }
 
-fn tls(global: &Global, args: &NodeArgs) -> Result<Option<(Tls, Source)>> {
-    let identity = args.tls_cert.as_deref().zip(args.tls_key.as_deref());
-    if identity.is_none() && global.tls_ca.is_none() {
-        return Ok(None);
+fn certificates(global: &Global, args: &NodeArgs) -> Result<Option<Certificates>> {
+    let certificate = args.tls_cert.clone().or_else(|| global.in_secrets_dir(secrets::CERTIFICATE));
+    let key = args.tls_key.clone().or_else(|| global.in_secrets_dir(secrets::KEY));
+    match [global.tls_ca(), certificate, key] {
+        [None, None, None] => Ok(None),
+        [Some(ca), Some(certificate), Some(key)] => Certificates::load([ca, certificate, key]).map(Some),
+        _ => bail!("TLS takes all of --tls-ca, --tls-cert and --tls-key, or --secrets-dir"),
     }
-    let (ca, (certificate, key)) = global
-        .tls_ca
-        .as_ref()
-        .zip(identity)
-        .context("TLS takes all of --tls-ca, --tls-cert and --tls-key")?;
-    let tls = Tls::load(ca, Some((certificate, key)))?;
-    Ok(Some((tls.clone(), Source::tls(tls, [ca.clone(), certificate.to_owned(), key.to_owned()]))))
 }

@@ -61,7 +61,8 @@ pub async fn bind(
     let bound = listener.local_addr()?;
     ensure!(
         is_protected || bound.ip().is_loopback(),
-        "anyone who can reach {address} could read and change everything. Set SHARDWRIGHT_TOKEN, or pass --insecure"
+        "anyone who can reach {address} could read and change everything. Give it the --secrets-dir that `shardwright init` \
+         makes, or pass --insecure"
     );
     Ok((listener, Address { port: bound.port(), ..address.clone() }))
 }

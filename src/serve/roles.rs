@@ -6,18 +6,22 @@ use anyhow::{Result, ensure};
 use futures::future::{join_all, select_all};
 use shardwright_controller::{CACHE_BYTES, Controller, LOG_BYTES, Origins, PURPOSE};
 use shardwright_host::{
-    Secret, Task,
+    Task,
     net::{Address, Server},
 };
 use shardwright_replica::Node;
 use shardwright_store::{Store, StoreSettings};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    credentials::Credentials,
     node::{Prepared, Role, prepare},
     ports::{bind, connection_limit, is_loopback, is_wildcard},
-    reload,
+    reload::Files,
 };
 use crate::{
     args::{ControllerArgs, Global, StoreArgs},
@@ -28,6 +32,7 @@ use crate::{
 /// After passing leadership on, a store node keeps answering MOVED for this long, so that clients learn of its
 /// successor before their connections close.
 const STORE_LINGER: Duration = Duration::from_millis(1500);
+const QUORUM_POLL: Duration = Duration::from_millis(500);
 /// The part of a store node's open files for clients that its Redis port gets, when they are short.
 const REDIS_PERCENT: usize = 75;
 
@@ -40,7 +45,9 @@ pub struct Running {
     kind: Kind,
     stop: CancellationToken,
     ports: Vec<Task>,
-    reloadable: Vec<reload::Source>,
+    /// Taken by the task that reloads them.
+    files: Option<Files>,
+    quorum_wait: Option<Duration>,
 }
 
 pub async fn controller(global: &Global, args: ControllerArgs) -> Result<()> {
@@ -60,7 +67,7 @@ async fn serve(global: &Global, start: impl Future<Output = Result<Running>>) ->
         node = start => node?,
         () = signals.next() => return Ok(()),
     };
-    let _reloading = Task::new(tokio::spawn(reload::follow(std::mem::take(&mut node.reloadable), hangups)));
+    let _reloading = node.files.take().map(|files| Task::new(tokio::spawn(files.follow(hangups))));
     run(vec![node], &mut signals).await
 }
 
@@ -69,11 +76,12 @@ pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<
     let short_name = PURPOSE.to_owned();
     let role =
         Role { purpose, short_name, default_port: 7400, log_bytes: LOG_BYTES, cache_bytes: CACHE_BYTES };
-    let Prepared { host, security, tokens, reloadable, settings, disk, listener, bound, names } =
-        prepare(global, &args.node, role).await?;
+    let Prepared { host, security, files, settings, disk, listener, bound, names } =
+        prepare(global, &args.node, role, Credentials::load(global, &args.node, None)?).await?;
     let max_connections = connection_limit(&bound, args.node.max_connections, 100);
     let address = settings.address.clone();
-    let controller = Controller::start(&host, settings, disk, tokens).await?;
+    let controller = Controller::start(&host, settings, disk, files.credentials.tokens.clone()).await?;
+    files.credentials.check_can_call(controller.node().status().members.len())?;
     tracing::info!(node = controller.node().status().id, address, "the controller is listening");
 
     let http = controller
@@ -84,7 +92,8 @@ pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone()))],
         kind: Kind::Controller(controller),
-        reloadable,
+        files: Some(files),
+        quorum_wait: args.node.quorum_wait,
         stop,
     })
 }
@@ -100,11 +109,11 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         cache_bytes: args.cache.as_u64(),
     };
     ensure!(role.cache_bytes >= 8 << 20, "--cache must be at least 8MiB");
-    let password = args.password()?.or(global.admin_token()?).map(Secret::new);
+    let credentials = Credentials::load(global, &args.node, Some(args.password(global)))?;
     let (redis_listener, redis_bound) =
-        bind(&args.redis, "--redis", args.node.insecure || password.is_some()).await?;
-    let Prepared { host, security, tokens, reloadable, settings, disk, listener, bound, .. } =
-        prepare(global, &args.node, role).await?;
+        bind(&args.redis, "--redis", args.node.insecure || credentials.passwords.is_some()).await?;
+    let Prepared { host, security, files, settings, disk, listener, bound, .. } =
+        prepare(global, &args.node, role, credentials).await?;
     let address: Address = settings.address.parse()?;
     let mut redis = args.advertise_redis.clone().unwrap_or(redis_bound.clone());
     if is_wildcard(&redis) {
@@ -122,15 +131,16 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         );
     }
 
-    // It shares this node's certificates, so that it follows a change of authority.
-    let controller = global.client_builder()?.host(host.clone()).build()?;
+    // It shares this node's certificates, if there are any, so that it follows a change of authority.
+    let builder = global.client_builder()?;
+    let controller = if security.tls.is_some() { builder.host(host.clone()) } else { builder }.build()?;
     let own = StoreSettings {
         map,
         group,
         standalone: args.standalone,
         redis: redis.to_string(),
-        password,
-        tokens,
+        passwords: files.credentials.passwords.clone(),
+        tokens: files.credentials.tokens.clone(),
         migration_rate: args.migration_rate.map(|rate| rate.as_u64()).filter(|&rate| rate > 0),
         max_connections: connection_limit(&redis_bound, args.node.max_connections, REDIS_PERCENT),
         accept_rollback: args.accept_rollback,
@@ -149,7 +159,8 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone())), host.task(redis_port)],
         kind: Kind::Store(store),
-        reloadable,
+        files: Some(files),
+        quorum_wait: args.node.quorum_wait,
         stop,
     })
 }
@@ -182,6 +193,9 @@ impl Running {
     }
 
     async fn step_down(&self) {
+        if let Some(limit) = self.quorum_wait {
+            timeout(limit, until_spare(self.node())).await.ok();
+        }
         match &self.kind {
             Kind::Controller(controller) => controller.step_down().await,
             Kind::Store(store) => store.step_down(STORE_LINGER).await,
@@ -196,4 +210,27 @@ impl Running {
             Kind::Store(store) => Ok(store.stop().await?),
         }
     }
+}
+
+/// Waits while stopping would cost the cluster its quorum, and the return of another node would mend that.
+async fn until_spare(node: &Node) {
+    let mut has_warned = false;
+    loop {
+        let status = node.status().clone();
+        let is_other_voter = |id| id != status.id && status.members.iter().any(|it| it.id == id && it.voter);
+        let voters = status.members.iter().filter(|it| it.voter).count();
+        let others =
+            node.releases().await.iter().filter(|it| is_other_voter(it.id) && it.release.is_ok()).count();
+        if voters < 3 || others != voters / 2 {
+            break;
+        }
+        if !std::mem::replace(&mut has_warned, true) {
+            tracing::warn!(
+                "still serving, because the cluster has no quorum without this node. Signal again to stop now"
+            );
+        }
+        sleep(QUORUM_POLL).await;
+    }
+    // Nodes that were all told to stop at once then find each other up, and none waits.
+    sleep(QUORUM_POLL * 4).await;
 }

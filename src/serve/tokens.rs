@@ -1,4 +1,4 @@
-//! The tokens that a server accepts.
+//! The tokens file.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -11,41 +11,47 @@ use shardwright_proto::access::{MapPattern, Role, Token};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct File {
+    #[serde(default)]
     tokens: BTreeMap<Name, Entry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    role: String,
-    secret: toml::Value,
+    role: Option<String>,
+    secret: Option<toml::Value>,
     #[serde(default)]
     maps: Vec<String>,
 }
 
-pub fn load(admin: Option<&String>, file: Option<&Path>) -> Result<Vec<Token>> {
-    let admin = admin.map(|secret| Token {
-        name: "admin".to_owned(),
-        role: Role::Admin,
-        maps: Default::default(),
-        secret: Secret::new(secret),
-    });
-    let listed =
-        file.map(|file| read(file).with_context(|| format!("cannot use the tokens in {}", file.display())));
-    Ok(admin.into_iter().chain(listed.transpose()?.into_iter().flatten()).collect())
+pub fn load(file: &Path) -> Result<Vec<Token>> {
+    let tokens = read(file).with_context(|| format!("cannot use the tokens in {}", file.display()))?;
+    let mut names = BTreeMap::new();
+    for Token { name, secret, .. } in &tokens {
+        if let Some(other) = names.insert(secret.expose(), name) {
+            bail!(
+                "the tokens {other} and {name} in {} have the same secret; give each its own",
+                file.display()
+            );
+        }
+    }
+    Ok(tokens)
 }
 
 fn read(file: &Path) -> Result<Vec<Token>> {
     let text = fs::read_to_string(file)?;
-    // The parser's own message quotes the line, which may hold a secret.
+    // The parser's own messages may quote a secret, but for the one that names a field.
     let parsed: File = toml::from_str(&text).map_err(|error| {
         let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count() + 1;
-        anyhow!("line {line} is wrong; each token is a [tokens.NAME] table with a role, a secret and perhaps a list of maps")
+        let cause = Some(error.message()).filter(|it| it.starts_with("unknown field")).unwrap_or("it is not as expected");
+        anyhow!(
+            "line {line} is wrong: {cause}. Each token is a [tokens.NAME] table with a role, a secret and perhaps a list of maps"
+        )
     })?;
-    if parsed.tokens.is_empty() {
-        bail!("it lists no token");
-    }
     let token = |(name, Entry { role, secret, maps }): (Name, Entry)| {
+        let role =
+            role.with_context(|| format!("token {name} has no role; add one, such as role = \"read\""))?;
+        let secret = secret.with_context(|| format!("token {name} has no secret; add secret = \"…\""))?;
         let role = match (role.trim().to_ascii_lowercase().as_str(), maps.is_empty()) {
             ("read", _) => Role::Read,
             ("admin", true) => Role::Admin,

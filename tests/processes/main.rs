@@ -5,6 +5,7 @@ mod children;
 mod cli;
 mod containers;
 mod crashes;
+mod credentials;
 #[cfg(target_os = "linux")]
 mod disk_faults;
 mod format_2;

@@ -6,7 +6,7 @@ use shardwright_testkit::{
     history::{changing, using_keys},
 };
 
-use crate::support::{cluster, json, refused, until_ready, with_store};
+use crate::support::{cluster, json, refused, until_logged, until_ready, with_store};
 
 async fn restart_in_good_order(node: &mut Process, address: &str) {
     assert!(node.terminate().await.success());
@@ -156,4 +156,20 @@ async fn abandoning_a_group_loses_only_its_own_shards() {
         assert_eq!(cluster.store_node("g2", 0).exited().await.code(), Some(1));
     };
     using_keys(redis, procedure).await;
+}
+
+#[tokio::test]
+async fn a_node_that_is_told_to_stop_waits_until_the_quorum_can_do_without_it() {
+    let mut cluster = cluster(1).await;
+    cluster.add_store("g", 3, "--standalone --quorum-wait 1h").await;
+    cluster.join_stores(&[]).await;
+    let mut redis = dial_tcp()(cluster.redis_addresses().remove(0)).await.unwrap();
+    let [_, (down, _), (stopping, _)] = &mut cluster.stores.get_mut("g").unwrap()[..] else { unreachable!() };
+    down.kill();
+    stopping.ask_to_stop();
+    until_logged(stopping, "no quorum without this node", 1).await;
+    assert_eq!(redis.run("SET k v").await, "+OK");
+    assert!(!stopping.has_exited());
+    down.restart();
+    assert!(stopping.exited().await.success());
 }

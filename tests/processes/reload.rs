@@ -14,7 +14,7 @@ use tokio::{
 use crate::support::{cluster, host_of, until_logged};
 
 async fn metrics_over_tls(address: &str, ca: &Path) -> String {
-    let security = Security { tls: Some(Tls::load(ca, None).unwrap()), cluster_secret: None };
+    let security = Security::client(Some(Tls::load(ca, None).unwrap()));
     let mut stream = security.connect(address).await.unwrap();
     stream.write_all(b"GET /metrics HTTP/1.0\r\nauthorization: Bearer admin\r\n\r\n").await.unwrap();
     let mut text = String::new();
@@ -39,7 +39,7 @@ async fn new_files_are_used_with_no_connection_dropped_and_bad_ones_are_not() {
     let client = |token| Client::builder([&address]).tls_ca(&ca).token(token).build().unwrap();
     let admin = client("admin");
     eventually("it serves", async || admin.maps().await.ok()).await;
-    let security = Security { tls: Some(Tls::load(&ca, None).unwrap()), cluster_secret: None };
+    let security = Security::client(Some(Tls::load(&ca, None).unwrap()));
     let mut connection = security.connect(&address).await.unwrap();
     let expiry = async |seconds: u64| {
         metrics_over_tls(&address, &ca)
@@ -59,7 +59,7 @@ async fn new_files_are_used_with_no_connection_dropped_and_bad_ones_are_not() {
 
     let trusted = fs::read(&ca).unwrap();
     let spoilers: [(&dyn Fn(), &str); 4] = [
-        (&|| fs::write(&tokens, "").unwrap(), "keeping the old tokens"),
+        (&|| fs::write(&tokens, "[tokens.t").unwrap(), "keeping the old tokens"),
         (&|| fs::write(cluster.path("node.key"), "half").unwrap(), "node.key for TLS"),
         (&|| authority.issue(&directory, &[host_of(&address)], 2001), "it has expired"),
         (&|| Authority::new().issue(&directory, &[host_of(&address)], 2300), "other nodes would refuse it"),

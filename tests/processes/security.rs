@@ -4,7 +4,7 @@ use std::{fs, sync::Arc};
 
 use shardwright_client::{Client, Code};
 use shardwright_host::{
-    Secret, System,
+    Secret, Secrets, System,
     net::{Security, Tls},
 };
 use shardwright_testkit::{
@@ -55,13 +55,17 @@ async fn each_role_is_refused_what_it_may_not_do() {
     ] {
         assert_eq!(lines.map(|line| status(token, line)), expected, "token {token}");
     }
-    let as_node =
-        |secret: &str| System::host(Security { tls: None, cluster_secret: Some(Secret::new(secret)) });
+    let as_node = |secret: &str| {
+        System::host(Security { tls: None, cluster_secrets: Secrets::new(vec![Secret::new(secret)]) })
+    };
     assert!(as_node("w").call_peer(&address, "R".into()).await.is_err());
 
     let _store = cluster.node(
         "store",
-        &format!("store --group s --listen {} --redis {redis} --token w --password p", free_address()),
+        &format!(
+            "store --group s --listen {} --redis {redis} --token w --password p --cluster-secret c",
+            free_address()
+        ),
     );
     let mut connection = eventually("the store listens", async || dial_tcp()(redis.clone()).await.ok()).await;
     for (command, reply) in
@@ -149,7 +153,7 @@ async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_
     let key = cluster.path("node.key");
     let security = |identity, secret: &str| Security {
         tls: Some(Tls::load(&ca, identity).unwrap()),
-        cluster_secret: Some(Secret::new(secret)),
+        cluster_secrets: Secrets::new(vec![Secret::new(secret)]),
     };
     let plain_client = security(None, "");
     let dial: Dial = Arc::new(move |address| {

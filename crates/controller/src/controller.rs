@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use shardwright_host::{Host, Task};
 use shardwright_proto::{access::Tokens, v1};
 use shardwright_replica::{Fault, Node, Replica, Settings, backup::Restore, disk::Disk};
@@ -29,17 +30,24 @@ pub struct Controller {
 
 impl Controller {
     /// Starts a node on `disk`. With no `tokens`, every caller is an administrator.
-    pub async fn start(
+    pub fn start(
         host: &Host,
         settings: Settings,
         disk: Arc<dyn Disk>,
         tokens: Tokens,
-    ) -> Result<Self, Fault> {
-        let published = Arc::new(Published::default());
-        let replica = Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
-        let service =
-            Arc::new(Service::new(ReplicatedState { host: host.clone(), replica, published }, tokens));
-        Ok(Self { tasks: [host.task(lead(service.clone())), host.task(survey(service.clone()))], service })
+    ) -> BoxFuture<'_, Result<Self, Fault>> {
+        // Boxed, so that it is compiled here and not in each crate that awaits it.
+        Box::pin(async move {
+            let published = Arc::new(Published::default());
+            let replica =
+                Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
+            let service =
+                Arc::new(Service::new(ReplicatedState { host: host.clone(), replica, published }, tokens));
+            Ok(Self {
+                tasks: [host.task(lead(service.clone())), host.task(survey(service.clone()))],
+                service,
+            })
+        })
     }
 
     /// The gRPC and HTTP routes.

@@ -149,6 +149,7 @@ controller! {
         get_reports(ReportsRequest) -> Reports;
         abandon(AbandonRequest) -> Abandoned;
         get_cluster(ClusterRequest) -> Cluster;
+        get_node(NodeRequest) -> NodeState;
         change_members(MembersRequest) -> Cluster;
         audit_replicas(AuditRequest) -> Audit;
         get_upgrade_status(UpgradeStatusRequest) -> Upgrade;

@@ -119,7 +119,7 @@ fn metered(body: Body, service: &Arc<Service>) -> Body {
 impl Middleware {
     async fn pass(&self, request: Request, next: Next) -> Result<Response, Error> {
         self.origins.check(&request)?;
-        let caller = Caller::authenticate(&self.service.tokens.get(), request.headers())?;
+        let caller = Caller::authenticate(&self.service.tokens, request.headers())?;
         // No crowd may cost a worker its lease.
         let is_renewal = ["/renew", RenewRequest::PATH].iter().any(|end| request.uri().path().ends_with(end));
         let slot = (!is_renewal).then(|| self.requests.try_acquire()).transpose();

@@ -18,5 +18,5 @@ pub use channel::{Channel, Exchange, NetError};
 pub use plant::Bug;
 pub use platform::{Host, PeerService, Platform, Task, blocking, has_other_threads, offload_if_large};
 pub use reloadable::Reloadable;
-pub use secret::Secret;
+pub use secret::{Secret, Secrets};
 pub use system::{System, open_file_limit};

@@ -2,23 +2,28 @@
 
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use tokio::sync::watch;
 
 /// Clones share one value.
 #[derive(Debug, Default)]
-pub struct Reloadable<T>(Arc<RwLock<Arc<T>>>);
+pub struct Reloadable<T>(watch::Sender<Arc<T>>);
 
 impl<T> Reloadable<T> {
     pub fn new(value: T) -> Self {
-        Self(Arc::new(RwLock::new(Arc::new(value))))
+        Self(watch::Sender::new(Arc::new(value)))
     }
 
     pub fn get(&self) -> Arc<T> {
-        self.0.read().clone()
+        self.0.borrow().clone()
     }
 
     pub fn set(&self, value: T) {
-        *self.0.write() = Arc::new(value);
+        self.0.send_replace(Arc::new(value));
+    }
+
+    /// The value, with a signal of each later change.
+    pub fn subscribe(&self) -> watch::Receiver<Arc<T>> {
+        self.0.subscribe()
     }
 }
 

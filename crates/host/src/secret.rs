@@ -5,6 +5,11 @@ use std::fmt;
 use ring::digest::{SHA256, digest};
 use subtle::ConstantTimeEq;
 
+use crate::reloadable::Reloadable;
+
+/// The secrets that are accepted for one purpose. There are several while one replaces another.
+pub type Secrets = Reloadable<Vec<Secret>>;
+
 /// A secret text. It cannot be printed by accident, and comparing it takes constant time.
 #[derive(Clone)]
 pub struct Secret {
@@ -19,6 +24,9 @@ fn hash(bytes: &[u8]) -> [u8; 32] {
 }
 
 impl Secret {
+    /// Among cluster secrets, this word stands for having none, so that a running cluster can be given its first.
+    pub const NONE: &str = "none";
+
     pub fn new(text: impl Into<String>) -> Self {
         let text = text.into();
         Self { hash: hash(text.as_bytes()), text }
@@ -36,7 +44,13 @@ impl Secret {
 
     /// What a node shows another in place of the secret.
     pub(crate) fn peer_proof(&self) -> [u8; 32] {
-        hash(&[b"shardwright peer", &self.hash[..]].concat())
+        if self.text == Self::NONE { [0; 32] } else { hash(&[b"shardwright peer", &self.hash[..]].concat()) }
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.hash.ct_eq(&other.hash).into()
     }
 }
 

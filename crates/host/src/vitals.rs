@@ -2,12 +2,14 @@
 
 use std::{fs, sync::atomic::AtomicU64};
 
+use parking_lot::Mutex;
+
 /// Log lines that their destination did not take.
 pub static LOST_LOG_LINES: AtomicU64 = AtomicU64::new(0);
 /// Connections that came while their port was at its limit.
 pub static REFUSED_CONNECTIONS: AtomicU64 = AtomicU64::new(0);
-/// How many settings, of TLS and the tokens, are not what their files say, because the files cannot be used.
-pub static FAILING_RELOADS: AtomicU64 = AtomicU64::new(0);
+/// What is wrong with the files of certificates, tokens and secrets, in a sentence each.
+pub static SETTINGS_PROBLEMS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 /// When the certificate in use expires, in Unix seconds. Zero if there is none.
 pub static CERTIFICATE_EXPIRY: AtomicU64 = AtomicU64::new(0);
 

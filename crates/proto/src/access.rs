@@ -1,10 +1,12 @@
 //! Who is calling, and what they may do.
 
-use std::{str::FromStr, sync::Arc};
+use std::{future::pending, pin::pin, str::FromStr, sync::Arc};
 
+use futures::{Stream, StreamExt, future::Either, stream};
 use http::{HeaderMap, header::AUTHORIZATION};
 use shardwright_host::{Reloadable, Secret};
 use shardwright_placement::{InvalidName, Name, some_of};
+use tokio::sync::watch;
 
 use crate::{
     error::{Code, Error},
@@ -48,7 +50,7 @@ impl MapPattern {
 }
 
 /// A bearer token that a server accepts.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Token {
     /// What the history calls its user.
     pub name: String,
@@ -58,8 +60,8 @@ pub struct Token {
     pub secret: Secret,
 }
 
-/// The tokens of a running server. With none, every caller is an administrator.
-pub type Tokens = Reloadable<Vec<Token>>;
+/// The tokens of a running server. `None` makes every caller an administrator, and an empty list admits nobody.
+pub type Tokens = Reloadable<Option<Vec<Token>>>;
 
 /// What a request needs.
 #[derive(Debug, Clone, Copy)]
@@ -96,17 +98,24 @@ pub struct Caller {
     pub forwarded: bool,
     /// The headers that a follower passes on to the leader.
     pub credentials: HeaderMap,
+    /// Signals when the server's tokens change. Absent if it needs none.
+    tokens: Option<watch::Receiver<Arc<Option<Vec<Token>>>>>,
 }
 
 impl Caller {
-    /// With no tokens configured, everyone is an administrator.
-    pub fn authenticate(tokens: &[Token], request: &HeaderMap) -> Result<Self, Error> {
+    pub fn authenticate(tokens: &Tokens, request: &HeaderMap) -> Result<Self, Error> {
+        let mut tokens = tokens.subscribe();
+        let known = tokens.borrow_and_update().clone();
+        Ok(Self { tokens: known.is_some().then_some(tokens), ..Self::among(known.as_deref(), request)? })
+    }
+
+    fn among(tokens: Option<&[Token]>, request: &HeaderMap) -> Result<Self, Error> {
         let bearer = request.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.trim().split_once(' '));
         let offered =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, text)| text.trim());
         let token =
-            offered.and_then(|offered| tokens.iter().find(|token| token.secret.matches(offered.as_bytes())));
-        if token.is_none() && !tokens.is_empty() {
+            offered.and_then(|offered| tokens?.iter().find(|token| token.secret.matches(offered.as_bytes())));
+        if token.is_none() && tokens.is_some() {
             let problem = if offered.is_some() { "does not know this token" } else { "needs a token" };
             return Err(Error::new(Code::Unauthenticated, format!("the server {problem}"))
                 .with_help("set SHARDWRIGHT_TOKEN, or send `Authorization: Bearer TOKEN`"));
@@ -130,6 +139,37 @@ impl Caller {
             actor,
             forwarded: request.contains_key(headers::FORWARDED),
             credentials,
+            tokens: None,
+        })
+    }
+
+    /// Resolves once the caller's token is removed, or no longer allows `need`.
+    pub async fn revoked(&self, need: Need<'_>) -> Error {
+        let Some(mut tokens) = self.tokens.clone() else { return pending().await };
+        while tokens.changed().await.is_ok() {
+            let now = Self::among(tokens.borrow_and_update().as_deref(), &self.credentials);
+            if let Err(error) = now.and_then(|caller| caller.authorize(need)) {
+                return error;
+            }
+        }
+        pending().await
+    }
+
+    /// Gives `items` while the token may read `map` or, with no map, is an administrator's. Then it ends with an error.
+    pub fn while_allowed<T, S: Stream<Item = Result<T, Error>>>(
+        &self,
+        map: Option<String>,
+        items: S,
+    ) -> impl Stream<Item = Result<T, Error>> + use<T, S> {
+        let caller = self.clone();
+        let revoked = async move { caller.revoked(map.as_deref().map_or(Need::Admin, Need::Read)).await };
+        stream::unfold(Some((Box::pin(items), Box::pin(revoked))), |state| async move {
+            let (mut items, mut revoked) = state?;
+            let next = match futures::future::select(&mut revoked, pin!(items.next())).await {
+                Either::Left((error, _)) => return Some((Err(error), None)),
+                Either::Right((next, _)) => next?,
+            };
+            Some((next, Some((items, revoked))))
         })
     }
 

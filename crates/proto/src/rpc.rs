@@ -100,6 +100,7 @@ rpcs! {
     "GetOrders": OrdersRequest => Orders, writes: false;
     "GetReports": ReportsRequest => Reports, writes: false;
     "GetCluster": ClusterRequest => Cluster, writes: false;
+    "GetNode": NodeRequest => NodeState, writes: false;
     "AuditReplicas": AuditRequest => Audit, writes: false;
 }
 

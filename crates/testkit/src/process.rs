@@ -98,9 +98,14 @@ impl Process {
         self.signal(Signal::CONT);
     }
 
-    /// Sends SIGTERM, and waits for it to exit.
-    pub async fn terminate(&mut self) -> ExitStatus {
+    /// Sends SIGTERM.
+    pub fn ask_to_stop(&mut self) {
         self.signal(Signal::TERM);
+    }
+
+    /// The same, and waits for it to exit.
+    pub async fn terminate(&mut self) -> ExitStatus {
+        self.ask_to_stop();
         self.exited().await
     }
 

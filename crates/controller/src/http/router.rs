@@ -59,7 +59,7 @@ routes! {
         update_map: __path_update_map, delete_map: __path_delete_map, status: __path_status,
         routes: __path_routes, watch_routes: __path_watch_routes, locate: __path_locate, cluster: __path_cluster,
         upgrade_status: __path_upgrade_status, finish_upgrade: __path_finish_upgrade, reset_clock: __path_reset_clock,
-        overview: __path_overview
+        overview: __path_overview, node: __path_node
     }
     workers {
         attach: __path_attach, renew: __path_renew, orders: __path_orders, all_orders: __path_all_orders,

@@ -41,6 +41,18 @@ impl Handle for ClusterRequest {
     }
 }
 
+impl Handle for NodeRequest {
+    const NEEDS_LEADER: bool = false;
+
+    fn need(&self) -> Need<'_> {
+        Need::ReadCluster
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<NodeState> {
+        Ok(api::node_state(service.node()))
+    }
+}
+
 impl Handle for MembersRequest {
     fn need(&self) -> Need<'_> {
         Need::Admin
@@ -107,5 +119,5 @@ pub async fn backup(
         .export(Level::new(request.max_format))
         .await
         .map_err(|not_leader| service.state.to_error(not_leader.into()))?;
-    Ok(api::backup_chunks(export, Vec::new()))
+    Ok(caller.while_allowed(None, api::backup_chunks(export, Vec::new())))
 }

@@ -116,7 +116,12 @@ impl Service {
         let result = async {
             caller.authorize(request.need())?;
             let turn = self.admit(request.need().map(), request.cost(), request.encoded_len()).await?;
-            let answer = R::amend(self, caller, self.route(caller, request).await);
+            // A long poll ends with its token. A write runs on, because an error would promise that it did nothing.
+            let answer = tokio::select! {
+                biased;
+                answer = self.route(caller, &request) => R::amend(self, caller, answer),
+                error = caller.revoked(request.need()), if !R::WRITES => Err(error.into()),
+            };
             let reply = answer.map_err(|failure| self.error_for(caller, failure))?;
             turn.run(|| encode(reply))
         };
@@ -147,7 +152,7 @@ impl Service {
         if caller.may_read_all() { error } else { redact::without_other_maps(error) }
     }
 
-    async fn route<R: Handle>(&self, caller: &Caller, request: R) -> Result<R::Reply> {
+    async fn route<R: Handle>(&self, caller: &Caller, request: &R) -> Result<R::Reply> {
         if let Some(answer) = request.answer_anywhere(self) {
             return answer;
         }
@@ -163,7 +168,7 @@ impl Service {
             let attempt = match leads {
                 true => request.answer(self, caller).await,
                 false if caller.forwarded => return Err(Failure::NotLeader),
-                false => self.forwarder.forward(self.node(), caller, &request).await,
+                false => self.forwarder.forward(self.node(), caller, request).await,
             };
             if !matches!(attempt, Err(Failure::NotLeader)) || Instant::now() >= deadline {
                 return attempt;

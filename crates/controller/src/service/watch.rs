@@ -185,10 +185,12 @@ pub async fn watch_configs(
     map.check_generation(request.generation)?;
     history::check_kept(&map, first.min(map.info.version))?;
 
-    Ok(try_unfold((watcher, first), |(mut watcher, version)| async move {
+    let name = watcher.start.name.clone();
+    let events = try_unfold((watcher, first), |(mut watcher, version)| async move {
         let event = watcher.version(version).await.map_err(|failure| watcher.to_error(failure))?;
         Ok(Some((event, (watcher, version + 1))))
-    }))
+    });
+    Ok(caller.while_allowed(Some(name), events))
 }
 
 /// Gives all of a map's routes, and then their changes. Changes that come faster than the client reads are merged.
@@ -198,8 +200,10 @@ pub async fn watch_routes(
     request: v1::RoutesRequest,
 ) -> Streamed<impl Stream<Item = Streamed<Arc<SharedEvent<v1::RoutesEvent>>>> + use<>> {
     let watcher = Watcher::new(service, caller, request.map).await?;
-    Ok(try_unfold((watcher, None), |(mut watcher, seen)| async move {
+    let name = watcher.start.name.clone();
+    let events = try_unfold((watcher, None), |(mut watcher, seen)| async move {
         let (seen, event) = watcher.routes(seen).await.map_err(|failure| watcher.to_error(failure))?;
         Ok(Some((event, (watcher, Some(seen)))))
-    }))
+    });
+    Ok(caller.while_allowed(Some(name), events))
 }

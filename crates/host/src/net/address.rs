@@ -10,6 +10,19 @@ pub struct Address {
     pub port: u16,
 }
 
+/// An address that a client is given, which may be a URL.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Endpoint {
+    pub address: Address,
+    scheme: Option<Scheme>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Scheme {
+    Http,
+    Https,
+}
+
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{text:?} is not an address: {problem}. Write HOST:PORT, such as 127.0.0.1:7400 or [::1]:7400")]
 pub struct InvalidAddress {
@@ -17,15 +30,43 @@ pub struct InvalidAddress {
     problem: &'static str,
 }
 
+impl InvalidAddress {
+    fn new(text: &str, problem: &'static str) -> Self {
+        Self { text: text.chars().take(80).collect(), problem }
+    }
+}
+
 impl FromStr for Address {
     type Err = InvalidAddress;
 
-    /// Also takes an address that was copied from a browser: with spaces, a scheme or a trailing slash.
+    /// Also takes an address that was copied from a browser: with spaces, `http://` or a trailing slash.
     fn from_str(text: &str) -> Result<Self, InvalidAddress> {
-        let invalid = |problem| InvalidAddress { text: text.chars().take(80).collect(), problem };
+        match text.parse()? {
+            Endpoint { address, scheme: None | Some(Scheme::Http) } => Ok(address),
+            _ => Err(InvalidAddress::new(
+                text,
+                "nodes use TLS when they have certificates, and not by a scheme",
+            )),
+        }
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = InvalidAddress;
+
+    fn from_str(text: &str) -> Result<Self, InvalidAddress> {
+        let invalid = |problem| InvalidAddress::new(text, problem);
         let lower = text.trim().to_ascii_lowercase();
-        let bare = lower.trim_start_matches("http://").trim_start_matches("https://").trim_end_matches('/');
-        let (host, port) = bare.rsplit_once(':').ok_or_else(|| invalid("it has no port"))?;
+        let (scheme, bare) = match lower.split_once("://") {
+            None => (None, &lower[..]),
+            Some(("http", bare)) => (Some(Scheme::Http), bare),
+            Some(("https", bare)) => (Some(Scheme::Https), bare),
+            Some(_) => return Err(invalid("its scheme is neither http nor https")),
+        };
+        let bare = bare.trim_end_matches('/');
+        let (host, port) = (bare.rsplit_once(':').filter(|_| !bare.ends_with(']')))
+            .or((scheme == Some(Scheme::Https)).then_some((bare, "443")))
+            .ok_or_else(|| invalid("it has no port"))?;
         let port = port.parse().map_err(|_| invalid("its port is not a number from 0 to 65535"))?;
         let is_name = |host: &str| host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
         let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
@@ -33,7 +74,33 @@ impl FromStr for Address {
             None if (1..=253).contains(&host.len()) && is_name(host) => host,
             _ => return Err(invalid("its host is not a name or an IP address")),
         };
-        Ok(Self { host: host.to_owned(), port })
+        Ok(Self { address: Address { host: host.to_owned(), port }, scheme })
+    }
+}
+
+impl Endpoint {
+    /// Whether `endpoints` ask for TLS. If one does, it holds for all, so that no token goes out in plain text.
+    pub fn want_tls(endpoints: &[Self]) -> Result<bool, InvalidAddress> {
+        let with = |scheme| endpoints.iter().find(|it| it.scheme == Some(scheme));
+        match (with(Scheme::Https), with(Scheme::Http)) {
+            (Some(_), Some(plain)) => {
+                Err(InvalidAddress::new(&plain.to_string(), "it is http, and another endpoint is https"))
+            }
+            (secure, _) => Ok(secure.is_some()),
+        }
+    }
+}
+
+impl From<Address> for Endpoint {
+    fn from(address: Address) -> Self {
+        Self { address, scheme: None }
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let scheme = self.scheme.map_or("", |it| if it == Scheme::Https { "https://" } else { "http://" });
+        write!(f, "{scheme}{}", self.address)
     }
 }
 
@@ -58,5 +125,15 @@ mod tests {
         for (typed, cause) in [("db", "no port"), ("db:99999", "port"), ("::1:80", "host"), (":80", "host")] {
             assert!(typed.parse::<Address>().unwrap_err().problem.contains(cause), "{typed}");
         }
+    }
+
+    #[test]
+    fn a_scheme_is_never_dropped() {
+        let endpoints = |all: &[&str]| all.iter().map(|it| it.parse().unwrap()).collect::<Vec<Endpoint>>();
+        assert_eq!(endpoints(&["HTTPS://[::1]/"])[0].to_string(), "https://[::1]:443");
+        assert!(Endpoint::want_tls(&endpoints(&["a:1", "https://b:1"])).unwrap());
+        assert!(!Endpoint::want_tls(&endpoints(&["a:1", "http://b:1"])).unwrap());
+        assert!(Endpoint::want_tls(&endpoints(&["http://a:1", "https://b:1"])).is_err());
+        assert!("grpcs://a:1".parse::<Endpoint>().is_err() && "https://a:1".parse::<Address>().is_err());
     }
 }

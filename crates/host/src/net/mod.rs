@@ -9,7 +9,7 @@ mod security;
 mod server;
 mod tls;
 
-pub use address::{Address, InvalidAddress};
+pub use address::{Address, Endpoint, InvalidAddress};
 pub(crate) use http2::Http2;
 pub use peer::MAX_FRAME_BYTES;
 pub(crate) use peer::PeerPool;

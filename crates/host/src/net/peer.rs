@@ -1,6 +1,6 @@
 //! The node-to-node protocol on a socket.
 //!
-//! The caller opens with a zero byte, which no HTTP request starts with, and 32 bytes that prove the cluster
+//! The caller opens with a zero byte, which no HTTP request starts with, and 32 bytes that prove a cluster
 //! secret; the server answers with one byte. Then requests and replies alternate, each a 32-bit length and
 //! its bytes. A connection carries one call at a time, so a large message never delays a heartbeat, and a call
 //! wakes no task but its own.
@@ -29,8 +29,13 @@ const MAX_IDLE_PER_ADDRESS: usize = 16;
 
 pub(super) type Connection = BufReader<Box<dyn Stream>>;
 
-fn proof(security: &Security) -> [u8; 32] {
-    security.cluster_secret.as_ref().map_or([0; 32], Secret::peer_proof)
+/// What a caller has shown of its cluster secret.
+pub(super) struct Proof([u8; 32]);
+
+impl Proof {
+    fn is_of_any(&self, secrets: &[Secret]) -> bool {
+        secrets.iter().any(|secret| self.0.ct_eq(&secret.peer_proof()).into())
+    }
 }
 
 async fn write_frame(connection: &mut Connection, frame: Bytes) -> io::Result<()> {
@@ -59,18 +64,30 @@ pub(super) async fn admit(
     connection: &mut Connection,
     security: &Security,
     certified: bool,
-) -> io::Result<()> {
-    let mut opening = [0; 33];
-    connection.read_exact(&mut opening).await?;
-    let welcome = certified && bool::from(opening[1..].ct_eq(&proof(security)));
+) -> io::Result<Proof> {
+    let mut proof = Proof([0; 32]);
+    connection.read_u8().await?;
+    connection.read_exact(&mut proof.0).await?;
+    let welcome = certified && proof.is_of_any(&security.cluster_secrets.get());
     connection.write_u8(if welcome { WELCOME } else { REFUSED }).await?;
     connection.flush().await?;
-    if welcome { Ok(()) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+    if welcome { Ok(proof) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }
 
-pub(super) async fn serve(mut connection: Connection, service: &dyn PeerService) -> io::Result<()> {
+/// Answers calls until the caller goes, or its secret is withdrawn.
+pub(super) async fn serve(
+    mut connection: Connection,
+    proof: Proof,
+    security: &Security,
+    service: &dyn PeerService,
+) -> io::Result<()> {
+    let mut secrets = security.cluster_secrets.subscribe();
+    secrets.mark_changed();
     loop {
         let request = read_frame(&mut connection).await?;
+        if secrets.has_changed().unwrap_or(false) && !proof.is_of_any(&secrets.borrow_and_update()) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         write_frame(&mut connection, service.answer(request).await?).await?;
     }
 }
@@ -125,15 +142,27 @@ impl PeerPool {
         opened
     }
 
+    /// Offers each secret in turn, because while one replaces another the other node may know only one of them.
     async fn open(&self, address: &str) -> io::Result<Connection> {
-        let mut connection = BufReader::new(self.security.connect(address).await?);
-        connection.write_all(&[&[FIRST_BYTE][..], &proof(&self.security)].concat()).await?;
-        connection.flush().await?;
-        match connection.read_u8().await? {
-            WELCOME => Ok(connection),
-            REFUSED => Err(io::Error::other("it refused this node's certificate or cluster secret")),
-            _ => Err(io::Error::other("it is not a Shardwright node, or it differs from this one in TLS")),
+        let secrets = self.security.cluster_secrets.get();
+        for secret in secrets.iter() {
+            let mut connection = BufReader::new(self.security.connect(address).await?);
+            connection.write_all(&[&[FIRST_BYTE][..], &secret.peer_proof()].concat()).await?;
+            connection.flush().await?;
+            match connection.read_u8().await? {
+                WELCOME => return Ok(connection),
+                REFUSED => {}
+                _ => {
+                    return Err(io::Error::other(
+                        "it is not a Shardwright node, or it differs from this one in TLS",
+                    ));
+                }
+            }
         }
+        Err(io::Error::other(match secrets.is_empty() {
+            true => "this node has no cluster secret; restart it with --cluster-secret-file or --secrets-dir",
+            false => "it refused this node's certificate or cluster secret",
+        }))
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 
 use super::{address::Address, tls::Tls};
-use crate::secret::Secret;
+use crate::secret::{Secret, Secrets};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// An idle connection ends a minute after its other end has vanished.
@@ -26,11 +26,17 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 
 /// How this process protects its connections. The default is not at all.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Security {
     pub tls: Option<Tls>,
-    /// What nodes must know to call each other.
-    pub cluster_secret: Option<Secret>,
+    /// A node must know one of these to call another. If there are none, no caller counts as a node.
+    pub cluster_secrets: Secrets,
+}
+
+impl Default for Security {
+    fn default() -> Self {
+        Self { tls: None, cluster_secrets: Secrets::new(vec![Secret::new(Secret::NONE)]) }
+    }
 }
 
 fn configure(socket: &TcpStream) -> io::Result<()> {
@@ -56,6 +62,11 @@ async fn connect(
 }
 
 impl Security {
+    /// For a process that is not a node.
+    pub fn client(tls: Option<Tls>) -> Self {
+        Self { tls, cluster_secrets: Secrets::default() }
+    }
+
     pub async fn connect(&self, address: &str) -> io::Result<Box<dyn Stream>> {
         connect(address, None, self.tls.as_ref().map(Tls::connector)).await
     }

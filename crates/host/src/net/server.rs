@@ -22,7 +22,7 @@ use tokio_io_timeout::TimeoutWriter;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    peer::{self, Connection},
+    peer::{self, Connection, Proof},
     port::{Port, Seat},
     scheduler::ClientScheduler,
     security::{Security, Stream},
@@ -55,7 +55,12 @@ pub struct Server {
 
 impl Server {
     /// Serves until `stop` is cancelled and the requests in flight have ended.
-    pub async fn run(self, listener: TcpListener, stop: CancellationToken) {
+    pub fn run(self, listener: TcpListener, stop: CancellationToken) -> BoxFuture<'static, ()> {
+        // Boxed, so that it is compiled here and not in each crate that awaits it.
+        Box::pin(self.accept(listener, stop))
+    }
+
+    async fn accept(self, listener: TcpListener, stop: CancellationToken) {
         let mut port = Port::new(listener, self.max_connections);
         let server = Arc::new(self);
         let scheduler = ClientScheduler::for_current_runtime();
@@ -87,10 +92,11 @@ impl Server {
             REFUSED_CONNECTIONS.fetch_add(seat.is_spare().into(), Relaxed);
             return Ok(());
         };
-        let (mut connection, is_peer) = opened??;
-        if is_peer {
+        let (mut connection, proof) = opened??;
+        if let Some(proof) = proof {
             drop(seat);
-            return stop.run_until_cancelled(peer::serve(connection, &*self.peers)).await.unwrap_or(Ok(()));
+            let serving = peer::serve(connection, proof, &self.security, &*self.peers);
+            return stop.run_until_cancelled(serving).await.unwrap_or(Ok(()));
         }
         let serving = async {
             if seat.is_spare() && !PROBES.iter().any(|probe| connection.buffer().starts_with(probe)) {
@@ -103,15 +109,15 @@ impl Server {
         seat.while_seated(serving).await.unwrap_or(Ok(()))
     }
 
-    /// Also tells whether the caller is a node.
-    async fn open(&self, socket: TcpStream) -> io::Result<(Connection, bool)> {
+    /// Gives a proof too if the caller is a node.
+    async fn open(&self, socket: TcpStream) -> io::Result<(Connection, Option<Proof>)> {
         let (stream, certified) = self.security.handshake(socket).await?;
         let mut connection = BufReader::new(stream);
-        let is_peer = connection.fill_buf().await?.first() == Some(&peer::FIRST_BYTE);
-        if is_peer {
-            peer::admit(&mut connection, &self.security, certified).await?;
+        if connection.fill_buf().await?.first() != Some(&peer::FIRST_BYTE) {
+            return Ok((connection, None));
         }
-        Ok((connection, is_peer))
+        let proof = peer::admit(&mut connection, &self.security, certified).await?;
+        Ok((connection, Some(proof)))
     }
 }
 

@@ -65,6 +65,11 @@ impl Loaded {
     fn read(ca: &Path, identity: Option<(&Path, &Path)>) -> Result<Self, TlsError> {
         let mut roots = RootCertStore::empty();
         certificates(ca)?.into_iter().try_for_each(|root| roots.add(root)).map_err(about(ca))?;
+        Self::trusting(roots, ca, identity)
+    }
+
+    /// `ca` is where the roots are from.
+    fn trusting(roots: RootCertStore, ca: &Path, identity: Option<(&Path, &Path)>) -> Result<Self, TlsError> {
         let roots = Arc::new(roots);
         #[allow(deprecated, reason = "ring is the one provider that builds with only a C compiler")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -79,7 +84,7 @@ impl Loaded {
         let chain = certificates(cert_path)?;
         let key = PrivateKeyDer::from_pem_file(key_path).map_err(about(key_path))?;
         let client = client.with_client_auth_cert(chain.clone(), key.clone_key()).map_err(about(key_path))?;
-        // Clients need no certificate. Showing one is what marks a caller as a node.
+        // Clients need no certificate. A node shows one, and then a cluster secret.
         let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone())
             .allow_unauthenticated()
             .build()
@@ -110,6 +115,19 @@ impl Tls {
     /// accepts and when it connects.
     pub fn load(ca: &Path, identity: Option<(&Path, &Path)>) -> Result<Self, TlsError> {
         Ok(Self(Reloadable::new(Loaded::read(ca, identity)?)))
+    }
+
+    /// For a client that trusts the authorities which its operating system does.
+    pub fn with_system_roots() -> Result<Self, TlsError> {
+        let source = Path::new("the system's certificates");
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if roots.is_empty() {
+            return Err(about(source)(
+                "there are none. Install them, or name a file of authorities (--tls-ca)",
+            ));
+        }
+        Ok(Self(Reloadable::new(Loaded::trusting(roots, source, None)?)))
     }
 
     /// Uses these files from now on. It changes nothing if they cannot be read, if the certificate has expired, or if

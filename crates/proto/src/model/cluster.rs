@@ -21,6 +21,14 @@ mirror! {
         time_ahead_ms: u64,
     }
 
+    /// What one node says of itself.
+    pub struct NodeState from v1::NodeState {
+        /// Its `--id`.
+        id: u64,
+        /// What is wrong with its files of certificates, tokens and secrets.
+        problems: Vec<String>,
+    }
+
     /// How far a cluster is through an upgrade.
     pub struct Upgrade from v1::Upgrade {
         /// Its feature level.

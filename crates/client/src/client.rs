@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use shardwright_host::{
     Host, Secret, System,
-    net::{Address, Security, Tls},
+    net::{Endpoint, Security, Tls},
 };
 use shardwright_proto::{
     Error, FromWire, Rpc,
@@ -33,7 +33,7 @@ pub struct ClientBuilder {
 
 impl Client {
     /// A client with the default settings. Each endpoint is the `HOST:PORT` of a controller node. One is enough
-    /// for as long as it is up.
+    /// for as long as it is up. `https://HOST:PORT` means TLS, with the system's authorities.
     pub fn new(endpoints: impl IntoIterator<Item = impl Into<String>>) -> Result<Self, Error> {
         Self::builder(endpoints).build()
     }
@@ -126,8 +126,8 @@ impl ClientBuilder {
         Self { token: Some(Secret::new(token)), ..self }
     }
 
-    /// Takes the token from a file, and reads that again whenever the controller refuses the token. A worker then keeps
-    /// trying, so its token can be rotated while it runs.
+    /// Takes the token from a file, and reads that again whenever the controller refuses the token. Of several
+    /// lines it takes the first. A worker then keeps trying, so its token can be rotated while it runs.
     pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
         Self { token_file: Some(path.into()), ..self }
     }
@@ -151,10 +151,16 @@ impl ClientBuilder {
     pub fn build(self) -> Result<Client, Error> {
         let invalid = |error: &dyn fmt::Display| Error::invalid(error.to_string());
         let given = self.endpoints.iter().filter(|endpoint| !endpoint.trim().is_empty());
-        let endpoints = given.map(|endpoint| endpoint.parse::<Address>().map(|address| address.to_string()));
-        let endpoints: Vec<_> = endpoints.collect::<Result<_, _>>().map_err(|error| invalid(&error))?;
-        let tls = self.tls_ca.map(|ca| Tls::load(&ca, None)).transpose().map_err(|error| invalid(&error))?;
-        let host = self.host.unwrap_or_else(|| System::host(Security { tls, cluster_secret: None }));
+        let endpoints: Vec<Endpoint> =
+            given.map(|it| it.parse()).collect::<Result<_, _>>().map_err(|error| invalid(&error))?;
+        let wants_tls = Endpoint::want_tls(&endpoints).map_err(|error| invalid(&error))?;
+        let tls = match self.tls_ca {
+            Some(ca) => Some(Tls::load(&ca, None)),
+            None => wants_tls.then(Tls::with_system_roots),
+        };
+        let tls = tls.transpose().map_err(|error| invalid(&error))?;
+        let host = self.host.unwrap_or_else(|| System::host(Security::client(tls)));
+        let endpoints: Vec<_> = endpoints.iter().map(|it| it.address.to_string()).collect();
         let nodes = Nodes::new(host.clone(), &endpoints).ok_or_else(|| invalid(&"no endpoint was given"))?;
 
         let credentials = Credentials::new(self.token, self.token_file, self.user)?;

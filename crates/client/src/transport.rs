@@ -130,7 +130,8 @@ impl Transport {
         };
         match received.map_err(|status| CallError::from(status).into_error(false)) {
             Ok(Some(event)) => return Ok(Some(event)),
-            Err(error) if !error.is_transient() => return Err(error),
+            // Opening it again reads the token's file, and fails if that is no help.
+            Err(error) if !error.is_transient() && error.code != Code::Unauthenticated => return Err(error),
             _ => self.nodes.failed(node),
         }
         Ok(None)
@@ -175,6 +176,8 @@ impl Transport {
             };
             let error = match result {
                 Ok(reply) => return Ok(reply),
+                Err(CallError::NotSent(cause)) if cause.contains("certificate") => Error::new(Code::Unavailable, cause)
+                    .with_help("trust its authority (--tls-ca), and call it by a name that its certificate has"),
                 Err(CallError::NotSent(cause)) => Error::new(Code::Unavailable, cause)
                     .with_help("start a controller with `shardwright dev` or `shardwright controller`, or check the endpoints"),
                 Err(error) => error.into_error(kind != Kind::Read),

@@ -5,6 +5,7 @@
 //! | `args` | the command line |
 //! | `commands` | what each client command asks of the controller |
 //! | `copy` | copying keys between Redis servers |
+//! | `init` | a new deployment's certificates and secrets |
 //! | `log`, `process` | what a long-running process needs once: its log, signals and limits |
 //! | `render` | results, for people |
 //! | `serve` | the server roles: sockets, signals and data directories |
@@ -13,6 +14,7 @@
 mod args;
 mod commands;
 mod copy;
+mod init;
 mod log;
 mod process;
 mod render;
@@ -58,10 +60,12 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
             Command::Controller(args) => serve::controller(&global, args).await,
             Command::Store(args) => serve::store(&global, args).await,
             Command::Copy(args) => copy::run(&global, args).await,
+            Command::Init(args) => init::run(&global, &args),
             Command::Restore(args) => serve::restore(&global, &args),
             Command::Worker(args) => supervise::worker(&global, args).await,
             Command::Watchdog(args) => supervise::watchdog(args).await,
             Command::Child(args) => supervise::become_child(&args),
+            Command::Keeper(args) => supervise::keep(&args),
             Command::Client(command) => commands::run(&global, command).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();

@@ -126,8 +126,10 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
         }
         Command::Member { command, group } => members::run(cx, command, group).await?,
         Command::ResetClock { group } => members::reset_clock(cx, group).await?,
-        Command::Backup { file, store } => {
-            backup::run(cx, &file, store.into_iter().flat_map(|maps| maps.0).collect()).await?
+        Command::Backup { file, store, controller_only, keep } => {
+            let stores = (controller_only || !store.is_empty())
+                .then(|| store.into_iter().flat_map(|maps| maps.0).collect());
+            backup::run(cx, &file, stores, keep).await?
         }
         Command::Upgrade(command) => upgrade::run(cx, command).await?,
         Command::Check => check::run(cx).await?,

@@ -1,6 +1,7 @@
 //! The commands that talk to a controller.
 
 mod backup;
+mod backup_files;
 mod change;
 mod check;
 mod context;

@@ -33,6 +33,11 @@ pub fn warn(text: &str) {
     writeln!(anstream::stderr(), "{yellow}note{yellow:#}: {}", plain(text)).ok();
 }
 
+/// A line on standard error, about how far the command has got.
+pub fn progress(text: &str) {
+    writeln!(anstream::stderr(), "{}", plain(text)).ok();
+}
+
 pub fn failure(error: &anyhow::Error, json: bool) -> ExitCode {
     let refusal = error.downcast_ref::<Error>();
     if let Some(refusal) = refusal.filter(|_| json) {

@@ -8,7 +8,7 @@ use std::{
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use serde_json::{Value, json};
 
-use crate::support::{call, cluster, request};
+use crate::support::{call, cluster, refused, request};
 
 fn events(address: &str, path: &str) -> impl Iterator<Item = Value> + use<> {
     let body = request("GET", &format!("http://{address}{path}"), &[], "").into_body().into_reader();
@@ -190,4 +190,47 @@ async fn nothing_sent_to_the_port_harms_the_node() {
     }
     assert!(cluster.run("join a").await.contains("version 0 -> 1"));
     assert!(!cluster.controllers[0].log().contains("panicked"));
+}
+
+#[tokio::test]
+async fn an_attach_that_had_to_wait_succeeds_with_the_same_key_once_the_lease_has_ended() {
+    let cluster = cluster(1).await;
+    cluster.run("map create jobs --shards 1 --mode leased --lease 1h").await;
+    let post = |route, key, body: &str| {
+        call(
+            &cluster.addresses[0],
+            &format!("POST /v1/maps/jobs/groups/a/{route}"),
+            &[("Idempotency-Key", key)],
+            body,
+        )
+    };
+    let (_, first) = post("attach", "first", "");
+    assert_eq!(post("attach", "second", "").1["error"]["code"], "conflict");
+    post("detach", "end", &json!({ "incarnation": first["incarnation"], "mode": "restart" }).to_string());
+    let (status, second) = post("attach", "second", "");
+    assert_eq!((status, post("attach", "second", "").1), (200, second));
+}
+
+#[tokio::test]
+async fn a_misspelt_owner_and_a_hopeless_wait_are_refused_and_a_large_load_report_is_not() {
+    let cluster = cluster(1).await;
+    let post = |route, body: Value| {
+        call(&cluster.addresses[0], &format!("POST /v1/maps{route}"), &[], &body.to_string())
+    };
+    for from in [
+        json!({ "shards": ["east", "eats"], "groups": { "east": {} } }),
+        json!({ "shards": ["east", "east"], "standbys": [["eats"], []], "groups": { "east": {} } }),
+    ] {
+        let (status, reply) = post("", json!({ "name": "typo", "shards": 2, "from": from }));
+        assert!(status == 400 && reply.to_string().contains("eats"), "{reply}");
+    }
+
+    cluster.run("map create big --shards 100000 --balance load").await;
+    let loads: serde_json::Map<_, _> = (0..100_000).map(|shard| (shard.to_string(), json!(1))).collect();
+    assert_eq!(post("/big/loads", json!({ "loads": loads })).1["accepted"], 100_000);
+
+    cluster.run("map create jobs --shards 1 --mode leased --lease 1h").await;
+    let _worker = cluster.spawn("a", cluster.command("worker --map jobs --group a -- sleep 300"));
+    cluster.until_shared_by("jobs", 1).await;
+    refused(&cluster, "permit a --map jobs --wait", 1, "--standbys 1").await;
 }

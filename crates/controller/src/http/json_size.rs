@@ -22,7 +22,7 @@ pub(super) fn check(json: &[u8]) -> Result<(), Error> {
         return Ok(());
     }
     let mut counts = Counts::default();
-    Counter { counts: &mut counts, max_items: MAX_ITEMS }
+    Counter { counts: &mut counts, max_items: MAX_ITEMS, max_fields: MAX_GROUPS }
         .deserialize(&mut serde_json::Deserializer::from_slice(json))
         .ok();
     counts.problem.map_or(Ok(()), |(code, problem)| {
@@ -51,6 +51,7 @@ impl Counts {
 struct Counter<'a> {
     counts: &'a mut Counts,
     max_items: usize,
+    max_fields: usize,
 }
 
 impl<'de> DeserializeSeed<'de> for Counter<'_> {
@@ -87,7 +88,10 @@ impl<'de> Visitor<'de> for Counter<'_> {
             _ => (Code::TooLarge, "items in a list"),
         };
         let mut items = 0;
-        while list.next_element_seed(Counter { counts: self.counts, max_items: MAX_ITEMS })?.is_some() {
+        while list
+            .next_element_seed(Counter { counts: self.counts, max_items: MAX_ITEMS, max_fields: MAX_GROUPS })?
+            .is_some()
+        {
             items += 1;
             self.counts.at_most(items, self.max_items, code, what)?;
         }
@@ -102,14 +106,15 @@ impl<'de> Visitor<'de> for Counter<'_> {
         let mut fields = 0;
         while let Some(key) = object.next_key::<String>()? {
             fields += 1;
-            counts.at_most(fields, MAX_GROUPS, Code::TooLarge, "groups or other fields in an object")?;
+            counts.at_most(fields, self.max_fields, Code::TooLarge, "groups or other fields in an object")?;
             if is_top && key == "report" {
                 // It may be any JSON, and is not parsed if it is large.
                 object.next_value::<de::IgnoredAny>()?;
                 continue;
             }
             let max_items = if key == "servers" { MAX_SERVERS } else { MAX_ITEMS };
-            object.next_value_seed(Counter { counts, max_items })?;
+            let max_fields = if is_top && key == "loads" { MAX_SHARDS as usize } else { MAX_GROUPS };
+            object.next_value_seed(Counter { counts, max_items, max_fields })?;
         }
         Ok(())
     }

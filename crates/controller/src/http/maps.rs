@@ -168,6 +168,12 @@ pub(super) async fn cluster(api: Api, _: NoParams) -> Reply<Cluster> {
     api.call(v1::ClusterRequest {}).await
 }
 
+/// See what is wrong with the settings of the node that you ask.
+#[utoipa::path(get, path = "/v1/node", responses((status = 200, body = NodeState)))]
+pub(super) async fn node(api: Api, _: NoParams) -> Reply<NodeState> {
+    api.call(v1::NodeRequest {}).await
+}
+
 /// Set the controller's time back to what its nodes' clocks say, after wrong clocks have taken it into the future.
 #[utoipa::path(post, path = "/v1/cluster/reset-clock", responses((status = 200, body = Cluster)))]
 pub(super) async fn reset_clock(api: Api, _: NoParams, _: NoBody) -> Reply<Cluster> {

@@ -70,9 +70,11 @@ impl Machine for ControllerMachine {
                 Seen::Answer(reply) => reply,
                 Seen::New { known } => {
                     let reply = executor.reply_to(operation)?;
-                    retries::record(executor.txn, id, operation, now, &reply);
-                    if !known {
-                        retries::admit(executor.txn, &mut executor.state.meta, id, now);
+                    if executor.txn.level() < Level::THREE || retries::is_final(operation, &reply) {
+                        retries::record(executor.txn, id, operation, now, &reply);
+                        if !known {
+                            retries::admit(executor.txn, &mut executor.state.meta, id, now);
+                        }
                     }
                     reply
                 }

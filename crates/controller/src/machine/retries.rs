@@ -5,6 +5,7 @@
 
 use std::io;
 
+use bytes::Bytes;
 use prost::Message;
 use shardwright_placement::excerpt;
 use shardwright_proto::{Code, Error, stored, v1::RequestId};
@@ -50,6 +51,18 @@ pub(super) fn look_up(txn: &Txn, meta: &stored::Meta, id: &RequestId, operation:
         Some(record) => return Ok(Seen::Answer(record.reply.unwrap_or_default())),
     };
     Ok(Seen::Answer(refusal(error)))
+}
+
+/// Whether a repeat should get the same reply. Not where the reply means "ask again later", and changed nothing.
+pub(super) fn is_final(operation: &Bytes, reply: &stored::Reply) -> bool {
+    use stored::{operation::Kind, reply::Result};
+    let kind = || decode::<stored::Operation>(operation.clone()).ok()?.kind;
+    match &reply.result {
+        Some(Result::Refused(error)) if Error::from(error.clone()).code == Code::Conflict => {
+            !matches!(kind(), Some(Kind::Attach(_)))
+        }
+        _ => true,
+    }
 }
 
 pub(super) fn record(txn: &mut Txn, id: &RequestId, operation: &[u8], now: u64, reply: &stored::Reply) {

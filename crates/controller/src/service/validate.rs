@@ -1,9 +1,9 @@
 //! Finds what is wrong with a write whatever the state is, so that it never enters the log.
 //!
-//! The state machine makes the same checks, in the same words. It has to, because an older leader makes none of these.
+//! The state machine makes most of the same checks, in the same words. It has to, because an older leader makes none of these.
 
 use shardwright_placement::{
-    Group, Name, Refusal,
+    Group, Name, Refusal, excerpt,
     limits::{MAX_GROUPS, MAX_SHARDS, MAX_SHARDS_CHANGED},
 };
 use shardwright_proto::{
@@ -36,7 +36,10 @@ fn check_operation(operation: &Kind) -> Result<(), Error> {
                     create.shards
                 )));
             }
-            create.from.iter().try_for_each(|config| check_groups(&map, config.groups.iter()))
+            create
+                .from
+                .iter()
+                .try_for_each(|config| check_groups(&map, config.groups.iter()).and(check_listed(config)))
         }
         Kind::Attach(attach) => check_servers(&name_of(&attach.map)?, &attach.group, &attach.servers),
         Kind::Ack(ack) => {
@@ -56,6 +59,20 @@ fn check_operation(operation: &Kind) -> Result<(), Error> {
 
 fn name_of(map: &str) -> Result<Name, Error> {
     Ok(Name::new(map_name(map))?)
+}
+
+/// An assignment may leave its groups out. If it lists any, then one that is not among them is probably misspelt.
+fn check_listed(config: &v1::Config) -> Result<(), Error> {
+    let primaries = config.shards.iter().flat_map(|it| &it.groups);
+    let mut named = primaries.chain(config.standbys.iter().flat_map(|it| &it.groups));
+    match named.find(|name| !config.groups.is_empty() && !config.groups.contains_key(*name)) {
+        Some(name) => Err(Error::invalid(format!(
+            "the assignment gives a shard to {}, which is not in its groups",
+            excerpt(name)
+        ))
+        .with_help("correct its name, or add it to \"groups\"")),
+        None => Ok(()),
+    }
 }
 
 fn check_change(map: &Name, change: &v1::Change) -> Result<(), Error> {

@@ -21,6 +21,11 @@ pub async fn ask(cx: &Context<'_>, group: &Name, duration: Duration, wait: bool)
                 cx.show(&permit, |permit| plain(&permit.verdict));
                 return Ok(());
             }
+            Ok(permit) if wait && cx.map.info().await.is_ok_and(|info| info.standbys == 0) => bail!(
+                "{} Waiting cannot change that. Give it some with `shardwright map update {} --standbys 1`, or drain {group}",
+                permit.verdict,
+                cx.map.name()
+            ),
             Ok(permit) if is_last => {
                 if cx.global.json {
                     cx.show(&permit, |_| String::new());

@@ -22,10 +22,13 @@ use tokio::{
     time::timeout,
 };
 
-use super::descendants::{Started, Tree};
+use super::{
+    descendants::{Started, Tree},
+    last_lines::LastLines,
+};
 use crate::args::ChildArgs;
 
-/// Of a longer line of standard error, only the end is reported.
+/// A longer line of standard error counts as several.
 const MAX_LINE_BYTES: u64 = 8192;
 /// How long to wait for a command's last words, if something that it started keeps its standard error open.
 const LAST_WORDS_WAIT: Duration = Duration::from_millis(100);
@@ -42,6 +45,7 @@ pub fn own_command(subcommand: &str, args: &ChildArgs) -> io::Result<Command> {
         .args(args.open_files.map(|limit| format!("--open-files={limit}")))
         .arg("--")
         .args(&args.command)
+        .stdin(Stdio::null())
         .process_group(0);
     Ok(command)
 }
@@ -67,24 +71,24 @@ pub fn become_child(args: &ChildArgs) -> Result<()> {
         .context(format!("cannot run {}", program.display()))
 }
 
-/// Dropping this kills the command's process group.
+/// A process that this one has started.
 pub struct Run {
     leader: Child,
     started: Started,
-    last_line: watch::Receiver<String>,
+    last_lines: watch::Receiver<LastLines>,
 }
 
 impl Run {
-    /// With `is_quiet`, its standard error is only read for the last line, and not passed on.
+    /// With `is_quiet`, its standard error is only read for its last lines, and not passed on.
     pub fn start(mut command: Command, is_quiet: bool) -> io::Result<Self> {
-        let mut leader = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+        let mut leader = command.stderr(Stdio::piped()).spawn()?;
         let id = leader
             .id()
             .and_then(|id| Pid::from_raw(id as i32))
             .ok_or_else(|| io::Error::other("it has no id"))?;
-        let (sender, last_line) = watch::channel(String::new());
+        let (sender, last_lines) = watch::channel(LastLines::default());
         leader.stderr.take().map(|stderr| tokio::spawn(read_stderr(stderr, sender, is_quiet)));
-        Ok(Self { leader, started: Started::new(id), last_line })
+        Ok(Self { leader, started: Started::new(id), last_lines })
     }
 
     /// Its process, which leads its process group.
@@ -96,10 +100,10 @@ impl Run {
         self.leader.wait().await
     }
 
-    /// How it exited, and the last line of its standard error.
+    /// How it exited, and the last lines of its standard error.
     pub async fn describe(&mut self, status: ExitStatus) -> String {
-        timeout(LAST_WORDS_WAIT, self.last_line.wait_for(|_| false)).await.ok();
-        match self.last_line.borrow().as_str() {
+        timeout(LAST_WORDS_WAIT, self.last_lines.wait_for(|_| false)).await.ok();
+        match self.last_lines.borrow().summary().as_str() {
             "" => status.to_string(),
             line => format!("{status}: {line}"),
         }
@@ -137,23 +141,12 @@ impl Run {
     }
 }
 
-impl Drop for Run {
-    fn drop(&mut self) {
-        // Once its leader has been waited for, the group's id may be another's.
-        if self.leader.id().is_some() {
-            kill_process_group(self.id(), Signal::KILL).ok();
-        }
-    }
-}
-
-async fn read_stderr(stderr: ChildStderr, last_line: watch::Sender<String>, is_quiet: bool) {
+async fn read_stderr(stderr: ChildStderr, last_lines: watch::Sender<LastLines>, is_quiet: bool) {
     let mut reader = BufReader::new(stderr);
     let mut ours = tokio::io::stderr();
     let mut line = Vec::new();
     while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|bytes| bytes > 0) {
-        if !line.trim_ascii().is_empty() {
-            last_line.send_replace(String::from_utf8_lossy(line.trim_ascii()).into_owned());
-        }
+        last_lines.send_modify(|lines| lines.push(&line));
         if !is_quiet {
             ours.write_all(&line).await.ok();
             ours.flush().await.ok();

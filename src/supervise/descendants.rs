@@ -99,7 +99,7 @@ impl Tree {
         look(&tree)
     }
 
-    fn scan() -> Self {
+    pub fn scan() -> Self {
         let mut children = HashMap::<_, Vec<_>>::new();
         for (process, parent) in all_processes().filter_map(|process| Some((process, parent_of(process)?))) {
             children.entry(parent).or_default().push(process);

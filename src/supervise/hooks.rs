@@ -1,10 +1,16 @@
 //! `--prepare`, `--follow` and `--ready`: shell commands that run beside a shard's child. They need no lease, so the worker runs them
-//! itself.
+//! itself, each under a `keeper`.
 
-use std::{process::Stdio, time::Duration};
+use std::{
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
 
 use shardwright_client::{BoxError, Follow, Order};
 use tokio::{
+    io::AsyncReadExt,
+    net::UnixStream,
     process::Command,
     sync::Semaphore,
     time::{Instant, sleep},
@@ -40,6 +46,10 @@ impl Environment {
         for secret in SECRETS {
             command.env_remove(secret).env_remove(format!("{secret}_FILE"));
         }
+        command
+            .env_remove("SHARDWRIGHT_SECRETS_DIR")
+            .env_remove("SHARDWRIGHT_TOKENS_FILE")
+            .env_remove("SHARDWRIGHT_TLS_KEY");
     }
 }
 
@@ -85,9 +95,13 @@ impl Hooks {
         Self { prepare, follow, follow_every: args.follow_every, ready, environment, ready_commands }
     }
 
-    /// Dropping the future kills the command.
+    /// Dropping the future kills the command, with all that it has started.
     async fn run(&self, args: &ChildArgs, subject: Subject<'_>, is_quiet: bool) -> Result<(), BoxError> {
-        let mut command = own_command("child", args)?;
+        let mut command = own_command("keeper", args)?;
+        let (mut socket, keepers) = UnixStream::pair()?;
+        let keepers = keepers.into_std()?;
+        keepers.set_nonblocking(false)?;
+        command.stdin(OwnedFd::from(keepers));
         self.environment.apply(&mut command);
         set_shard(&mut command, subject.shard, subject.name, subject.epoch);
         command.envs([
@@ -98,8 +112,16 @@ impl Hooks {
             command.stdout(Stdio::null());
         }
         let mut run = Run::start(command, is_quiet)?;
-        let status = run.exit().await?;
-        if status.success() { Ok(()) } else { Err(run.describe(status).await.into()) }
+        let status = match socket.read_i32().await {
+            Ok(status) => ExitStatus::from_raw(status),
+            Err(_) => run.exit().await?,
+        };
+        if !status.success() {
+            return Err(run.describe(status).await.into());
+        }
+        // What it has left in the background may run on.
+        tokio::spawn(async move { (run.exit().await, socket) });
+        Ok(())
     }
 
     pub async fn prepare(&self, order: &Order) -> Result<(), BoxError> {

@@ -7,6 +7,8 @@
 mod child;
 mod descendants;
 mod hooks;
+mod keeper;
+mod last_lines;
 mod messages;
 mod probes;
 mod service;
@@ -16,5 +18,6 @@ mod watchdog;
 mod worker;
 
 pub use child::become_child;
+pub use keeper::keep;
 pub use watchdog::watchdog;
 pub use worker::worker;

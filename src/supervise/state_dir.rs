@@ -3,9 +3,13 @@
 //! The worker may tell the controller that its last incarnation serves nothing only once that incarnation's children are
 //! gone. The watchdog and every child inherit an open, locked file, so the lock comes free when they have all exited. One
 //! that closed the file and outlived a killed watchdog is found by a variable in its environment.
+//!
+//! A copy of the directory has another lock, which says nothing of those children. So a record is believed only beside
+//! the very file, under the very kernel, that it was written with.
 
 use std::{
     fs::{self, File, TryLockError},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -29,6 +33,8 @@ struct Record {
     /// Names the run of the worker whose processes may be left.
     run: String,
     incarnation: Option<u64>,
+    /// Names the file that those processes have locked.
+    lock: String,
 }
 
 pub struct StateDir {
@@ -36,6 +42,7 @@ pub struct StateDir {
     environment: Environment,
     /// An incarnation of this group whose children are all gone.
     pub predecessor: Option<u64>,
+    children_lock: String,
     _lock: File,
 }
 
@@ -53,13 +60,17 @@ impl StateDir {
             locked => locked.with_context(cannot_write)?,
         }
 
+        let children = create("children.lock").with_context(cannot_write)?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let children_lock =
+            children.metadata().map(|it| format!("{} {} {}", boot.trim(), it.dev(), it.ino()))?;
         // A record that a power loss has torn only costs a wait for the lease.
         let last = fs::read(path.join("worker.json"))
             .ok()
-            .and_then(|json| serde_json::from_slice::<Record>(&json).ok());
+            .and_then(|json| serde_json::from_slice::<Record>(&json).ok())
+            .filter(|last| last.lock == children_lock);
         let kill_leftovers =
             || last.as_ref().is_some_and(|last| kill_all_with(&format!("{RUN_VARIABLE}={}", last.run)));
-        let children = create("children.lock").with_context(cannot_write)?;
         let mut deadline = Instant::now() + stop_timeout;
         while children.try_lock().is_err() {
             if Instant::now() >= deadline {
@@ -79,6 +90,7 @@ impl StateDir {
             path: path.to_owned(),
             environment,
             predecessor: own.and_then(|it| it.incarnation),
+            children_lock,
             _lock: lock,
         };
         state.save(state.predecessor).with_context(cannot_write)?;
@@ -88,7 +100,10 @@ impl StateDir {
     pub fn save(&self, incarnation: Option<u64>) -> std::io::Result<()> {
         let Environment { map, group, run } = self.environment.clone();
         let draft = self.path.join("worker.new");
-        fs::write(&draft, serde_json::to_vec(&Record { map, group, run, incarnation })?)?;
+        fs::write(
+            &draft,
+            serde_json::to_vec(&Record { map, group, run, incarnation, lock: self.children_lock.clone() })?,
+        )?;
         fs::rename(draft, self.path.join("worker.json"))
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 use shardwright_client::Status;
 use shardwright_testkit::{Cluster, Process, eventually, free_address};
 
-use crate::support::{BINARY, call, cluster, json, metric, refused, until_ready, with_store};
+use crate::support::{BINARY, call, cluster, json, metric, refused, until_logged, until_ready, with_store};
 
 fn worker(cluster: &Cluster, group: &str, flags: &[&str], script: &str) -> Process {
     let mut command = cluster.command(&format!("worker --map jobs --group {group} --stop-timeout 300ms"));
@@ -34,7 +34,7 @@ async fn a_child_that_keeps_exiting_shows_everywhere_until_it_is_mended() {
     let script = r#"[ "$SHARDWRIGHT_SHARD" = 0 ] || [ -e mended ] && exec sleep 300; printf 'one\n\033[31mno table\n\n' >&2; exit 3"#;
     let worker = worker(&cluster, "a", &["--listen", &port], script);
     until(&cluster, "it fails", |it| !it.healthy).await;
-    let error = "the command ended with exit status: 3: \u{1b}[31mno table";
+    let error = "the command ended with exit status: 3: one | no table";
     let failing = json!([{ "shard": 1, "group": "a", "error": error, "parked": false, "retry_in_ms": null }]);
     assert_eq!(json(&cluster, "status --map jobs").await["failing"], failing);
     let shown = cluster.run("status --map jobs").await;
@@ -229,4 +229,42 @@ async fn the_protocol_drops_a_large_report_names_the_held_epoch_and_refuses_a_mi
         cluster.run(&format!("ack 0 prepare --epoch {epoch} --map dbs")).await;
     }
     assert_eq!(json(&cluster, "orders --map dbs").await["orders"][0]["held_epoch"], held);
+}
+
+#[tokio::test]
+async fn everything_that_a_hook_started_ends_when_its_worker_is_killed() {
+    let cluster = cluster(1).await;
+    cluster.run("map create jobs --shards 2 --mode leased").await;
+    let _holder = worker(&cluster, "a", &[], "exec sleep 300");
+    cluster.until_shared_by("jobs", 1).await;
+    let escapes =
+        "(env -i setsid sleep 300 & echo $! >> pids); sleep 300 & echo $! >> pids; echo $$ >> pids; wait";
+    let mut joiner = worker(&cluster, "b", &["--prepare", escapes], "exec sleep 300");
+    let processes = lines(&cluster, "pids", 3).await;
+    let runs =
+        |id: &String| fs::read_to_string(format!("/proc/{id}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
+    assert!(processes.iter().all(runs));
+    joiner.kill();
+    eventually("they have all ended", async || (!processes.iter().any(runs)).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_copy_of_a_state_directory_takes_nothing_from_the_worker_that_has_the_original() {
+    let cluster = cluster(1).await;
+    cluster.run("map create jobs --shards 1 --mode leased").await;
+    let script = "echo $$ >> started; exec sleep 300";
+    let _original = worker(&cluster, "a", &["--state-dir", "original"], script);
+    let started = lines(&cluster, "started", 1).await;
+    assert!(
+        Command::new("cp")
+            .args(["-a", "original", "copy"])
+            .current_dir(cluster.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let twin = worker(&cluster, "a", &["--state-dir", "copy"], script);
+    until_logged(&twin, "already has a process attached", 1).await;
+    assert_eq!(lines(&cluster, "started", 1).await, started);
+    assert!(fs::exists(format!("/proc/{}", started[0])).unwrap());
 }

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use clap::Args;
 
 #[derive(Args)]
-#[command(after_help = "Stop the source's writers first. After an interruption, run the same command again.")]
+#[command(
+    after_help = "Stop the source's writers first. Every key is compared afterwards, so status 0 means that the target \
+                  has what the source has. After an interruption, run the same command again."
+)]
 pub struct CopyArgs {
     /// redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://… for TLS. For a cluster, any of its nodes
     #[arg(env = "SHARDWRIGHT_SOURCE", hide_env_values = true)]
@@ -16,9 +19,15 @@ pub struct CopyArgs {
     /// Copy although the target has keys, and replace those that the source has too
     #[arg(long)]
     pub overwrite: bool,
-    /// Compare every key afterwards. If the target already has keys, only compare
+    /// The same, and delete the target's other keys, so that the two end up equal
+    #[arg(long)]
+    pub mirror: bool,
+    /// If the target already has keys, only compare the two
     #[arg(long)]
     pub verify: bool,
+    /// Take only the keys that match this pattern, such as 'app:*'
+    #[arg(long = "match", value_name = "PATTERN")]
+    pub pattern: Option<String>,
     /// The certificates to trust for the source [default: --tls-ca, or else the system's]
     #[arg(long, value_name = "FILE")]
     pub source_ca: Option<PathBuf>,

@@ -6,19 +6,16 @@ use anyhow::{Result, bail};
 use redis::{Value, cmd, pipe};
 
 use super::{
+    pages::{PAGE_BYTES, Pages},
     server::Server,
     sinks::{Blob, Piece, Sink},
     streams,
 };
 
-/// Roughly how much of a collection is asked for at once.
-const PIECE_BYTES: u64 = 1 << 20;
-const MAX_PIECE_ELEMENTS: u64 = 1000;
-
 /// Reads keys from one server, with what that turns out to support.
 pub struct Reader {
     pub server: Server,
-    has_exact_deadlines: bool,
+    pub has_exact_deadlines: bool,
     has_sizes: bool,
     has_field_deadlines: bool,
 }
@@ -62,55 +59,29 @@ impl Reader {
 
     /// Gives what it had to leave out, if anything.
     pub async fn read(&self, key: &[u8], header: &Header, sink: &mut impl Sink) -> Result<Option<String>> {
-        let count = async |length: &str| {
-            let elements = if header.bytes > PIECE_BYTES {
-                self.server.query(cmd(length).arg(key)).await?
-            } else {
-                MAX_PIECE_ELEMENTS
-            };
-            anyhow::Ok((elements * PIECE_BYTES / header.bytes.max(1)).clamp(1, MAX_PIECE_ELEMENTS))
-        };
+        let pages = Pages::new(&self.server, header.bytes);
         match header.kind.as_str() {
-            "string" => {
-                if let Some(text) = self.server.query::<Option<Blob>>(cmd("GET").arg(key)).await? {
-                    sink.take(Piece::one("SET", key, [text])).await?;
-                }
-            }
-            "list" => self.list(key, count("LLEN").await?, sink).await?,
-            "hash" => return self.scan(key, ["HSCAN", "HSET"], count("HLEN").await?, sink).await,
-            "set" => return self.scan(key, ["SSCAN", "SADD"], count("SCARD").await?, sink).await,
-            "zset" => self.sorted_set(key, count("ZCARD").await?, sink).await?,
-            "stream" => return streams::read(&self.server, key, count("XLEN").await?, sink).await,
+            "string" => self.string(key, sink).await?,
+            "list" => Self::list(key, pages, sink).await?,
+            "hash" => return self.scan(key, ["HSCAN", "HSET"], pages, sink).await,
+            "set" => return self.scan(key, ["SSCAN", "SADD"], pages, sink).await,
+            "zset" => Self::sorted_set(key, pages, sink).await?,
+            "stream" => streams::read(&self.server, key, pages, sink).await?,
             other => bail!("it is of type {other}, which cannot be copied"),
         }
         Ok(None)
     }
 
-    async fn list(&self, key: &[u8], count: u64, sink: &mut impl Sink) -> Result<()> {
-        for first in (0..).step_by(count as usize) {
-            let elements: Vec<Blob> =
-                self.server.query(cmd("LRANGE").arg(key).arg(first).arg(first + count - 1)).await?;
-            let len = elements.len() as u64;
-            sink.take(Piece { expected: Some(first + len), ..Piece::many("RPUSH", key, 1, elements) })
-                .await?;
-            if len < count {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    async fn sorted_set(&self, key: &[u8], count: u64, sink: &mut impl Sink) -> Result<()> {
-        for first in (0..).step_by(count as usize) {
-            let members: Vec<(Blob, f64)> = self
-                .server
-                .query(cmd("ZRANGE").arg(key).arg(first).arg(first + count - 1).arg("WITHSCORES"))
-                .await?;
-            let is_last = (members.len() as u64) < count;
-            // Servers differ in how they write a score, so it is written anew.
-            let pairs =
-                members.into_iter().flat_map(|(member, score)| [format!("{:e}", score + 0.0).into(), member]);
-            sink.take(Piece::many("ZADD", key, 2, pairs.collect())).await?;
+    async fn string(&self, key: &[u8], sink: &mut impl Sink) -> Result<()> {
+        for start in (0..).step_by(PAGE_BYTES as usize) {
+            let text: Blob =
+                self.server.query(cmd("GETRANGE").arg(key).arg(start).arg(start + PAGE_BYTES - 1)).await?;
+            let is_last = (text.len() as u64) < PAGE_BYTES;
+            sink.take(match start {
+                0 => Piece::one("SET", key, [text]),
+                _ => Piece::one("SETRANGE", key, [start.to_string().into(), text]),
+            })
+            .await?;
             if is_last {
                 break;
             }
@@ -118,17 +89,49 @@ impl Reader {
         Ok(())
     }
 
+    async fn list(key: &[u8], mut pages: Pages<'_>, sink: &mut impl Sink) -> Result<()> {
+        let mut first = 0;
+        loop {
+            let (elements, asked): (Vec<Blob>, _) =
+                pages.next(|count| cmd("LRANGE").arg(key).arg(first).arg(first + count - 1).take()).await?;
+            let len = elements.len() as u64;
+            first += len;
+            sink.take(Piece { expected: Some(first), ..Piece::many("RPUSH", key, 1, elements) }).await?;
+            if len < asked {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn sorted_set(key: &[u8], mut pages: Pages<'_>, sink: &mut impl Sink) -> Result<()> {
+        let mut first = 0;
+        loop {
+            let ask =
+                |count| cmd("ZRANGE").arg(key).arg(first).arg(first + count - 1).arg("WITHSCORES").take();
+            let (members, asked): (Vec<(Blob, f64)>, _) = pages.next(ask).await?;
+            let len = members.len() as u64;
+            first += len;
+            // Servers differ in how they write a score, so it is written anew.
+            let pairs =
+                members.into_iter().flat_map(|(member, score)| [format!("{:e}", score + 0.0).into(), member]);
+            sink.take(Piece::many("ZADD", key, 2, pairs.collect())).await?;
+            if len < asked {
+                return Ok(());
+            }
+        }
+    }
+
     async fn scan(
         &self,
         key: &[u8],
         [scan, add]: [&'static str; 2],
-        count: u64,
+        mut pages: Pages<'_>,
         sink: &mut impl Sink,
     ) -> Result<Option<String>> {
         let (is_hash, mut cursor, mut expiring) = (scan == "HSCAN", 0u64, 0);
         loop {
-            let (next, items): (_, Vec<Blob>) =
-                self.server.query(cmd(scan).arg(key).arg(cursor).arg("COUNT").arg(count)).await?;
+            let ((next, items), _): ((_, Vec<Blob>), _) =
+                pages.next(|count| cmd(scan).arg(key).arg(cursor).arg("COUNT").arg(count).take()).await?;
             if is_hash && self.has_field_deadlines && !items.is_empty() {
                 let fields: Vec<_> = items.iter().step_by(2).collect();
                 let left: Vec<Value> = self
@@ -140,9 +143,8 @@ impl Reader {
             sink.take(Piece::many(add, key, 1 + usize::from(is_hash), items)).await?;
             cursor = next;
             if cursor == 0 {
-                return Ok((expiring > 0).then(|| {
-                    format!("{expiring} of its fields have times to live, and were copied without them")
-                }));
+                return Ok((expiring > 0)
+                    .then(|| format!("{expiring} of its fields have times to live, which are not copied")));
             }
         }
     }

@@ -1,22 +1,28 @@
 //! One end of a copy.
 
-use std::{collections::BTreeSet, fs, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fs, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow};
 use redis::{
-    Client, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, IntoConnectionInfo, Pipeline, RedisResult,
-    TlsCertificates, Value,
-    aio::{ConnectionManager, ConnectionManagerConfig},
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind, FromRedisValue,
+    IntoConnectionInfo, Pipeline, RedisError, RedisResult, ServerErrorKind, TlsCertificates, Value,
+    aio::{ConnectionLike, ConnectionManager, ConnectionManagerConfig, MultiplexedConnection},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
     cmd,
 };
+use tokio::time::sleep;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// Work is tried this often, which outlasts an election at either end.
+const ATTEMPTS: u32 = 8;
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub struct Server {
+    /// `source` or `target`.
+    pub role: &'static str,
     /// Its address and database, with no password.
     pub name: String,
     /// The number in its URL.
@@ -28,23 +34,95 @@ pub struct Server {
     cluster: Option<ClusterConnection>,
 }
 
-async fn open(
-    info: ConnectionInfo,
-    certificates: &Option<TlsCertificates>,
-) -> RedisResult<ConnectionManager> {
-    let client = match certificates {
-        Some(certificates) => Client::build_with_tls(info, certificates.clone())?,
-        None => Client::open(info)?,
+/// What a node says of itself, by the names that INFO uses.
+pub type Facts = BTreeMap<String, String>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("it changed in the target while it was copied")]
+pub struct Disturbed;
+
+/// Whether it is about a connection or a leader, and not about the key.
+pub fn is_passing(error: &Error) -> bool {
+    let of_server = |error: &RedisError| match error.kind() {
+        ErrorKind::Server(ServerErrorKind::ResponseError | ServerErrorKind::ExecAbort)
+        | ErrorKind::Parse
+        | ErrorKind::UnexpectedReturnType => {
+            ["MOVED", "CLUSTERDOWN", "OOM"].iter().any(|code| error.to_string().contains(code))
+        }
+        _ => error.code() != Some("WRONGTYPE") && !is_forbidden(error),
     };
+    error.is::<Disturbed>() || error.downcast_ref().is_some_and(of_server)
+}
+
+pub async fn retrying<T>(work: impl AsyncFn() -> Result<T>) -> Result<T> {
+    for attempt in 0..ATTEMPTS - 1 {
+        match work().await {
+            Err(error) if is_passing(&error) => sleep(FIRST_PAUSE * (1 << attempt)).await,
+            done => return done,
+        }
+    }
+    work().await
+}
+
+pub fn is_forbidden(error: &RedisError) -> bool {
+    error.code() == Some("NOPERM")
+}
+
+/// Whether the user may run the command, but not on that key.
+pub fn is_forbidden_key(error: &RedisError) -> bool {
+    is_forbidden(error) && error.detail().is_some_and(|detail| detail.contains("to access"))
+}
+
+pub async fn facts(node: &mut impl ConnectionLike) -> RedisResult<Facts> {
+    let text: String = match cmd("INFO").query_async(node).await {
+        // Any user may send HELLO.
+        Err(error) if is_forbidden(&error) => {
+            let hello: BTreeMap<String, Value> = cmd("HELLO").arg(2).query_async(node).await?;
+            let has = |name, value: &str| hello.get(name) == Some(&Value::BulkString(value.into()));
+            let role = if has("role", "master") { "master" } else { "slave" };
+            format!("role:{role}\ncluster_enabled:{}", u8::from(has("mode", "cluster")))
+        }
+        text => text?,
+    };
+    Ok(text
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect())
+}
+
+fn client(info: ConnectionInfo, certificates: &Option<TlsCertificates>) -> RedisResult<Client> {
+    match certificates {
+        Some(certificates) => Client::build_with_tls(info, certificates.clone()),
+        None => Client::open(info),
+    }
+}
+
+/// Connects to the node that `info` names, and to its cluster if it has one.
+async fn open(
+    info: &ConnectionInfo,
+    certificates: &Option<TlsCertificates>,
+) -> RedisResult<(ConnectionManager, Option<ClusterConnection>)> {
     let config = ConnectionManagerConfig::new()
         .set_connection_timeout(Some(CONNECT_TIMEOUT))
-        .set_response_timeout(Some(REPLY_TIMEOUT));
-    ConnectionManager::new_with_config(client, config.set_number_of_retries(1)).await
+        .set_response_timeout(Some(REPLY_TIMEOUT))
+        .set_number_of_retries(1);
+    let mut node = ConnectionManager::new_with_config(client(info.clone(), certificates)?, config).await?;
+    if facts(&mut node).await?.get("cluster_enabled").is_none_or(|it| it != "1") {
+        return Ok((node, None));
+    }
+    let builder = ClusterClient::builder([info.clone()])
+        .database_id(info.redis_settings().db())
+        .connection_timeout(CONNECT_TIMEOUT)
+        .response_timeout(REPLY_TIMEOUT);
+    let builder =
+        certificates.clone().into_iter().fold(builder, |builder, certificates| builder.certs(certificates));
+    Ok((node, Some(builder.build()?.get_async_connection().await?)))
 }
 
 impl Server {
     /// `ca` is a PEM file of the certificates to trust, in place of the system's.
-    pub async fn connect(role: &str, url: &str, ca: Option<&PathBuf>) -> Result<Self> {
+    pub async fn connect(role: &'static str, url: &str, ca: Option<&PathBuf>) -> Result<Self> {
         let malformed = || {
             anyhow!(
                 "the {role} is not a URL such as redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE], or rediss://… for TLS. Write / in a password as %2F, # as %23 and ? as %3F"
@@ -59,28 +137,14 @@ impl Server {
         let certificates = root_cert.map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
         let name = format!("{}/{}", info.addr(), info.redis_settings().db());
 
-        let connecting = async {
-            let mut node = open(info.clone(), &certificates).await?;
-            let facts: String = cmd("INFO").arg("cluster").query_async(&mut node).await?;
-            if !facts.contains("cluster_enabled:1") {
-                return RedisResult::Ok((node, None));
-            }
-            let builder = ClusterClient::builder([info.clone()])
-                .connection_timeout(CONNECT_TIMEOUT)
-                .response_timeout(REPLY_TIMEOUT);
-            let builder = certificates
-                .clone()
-                .into_iter()
-                .fold(builder, |builder, certificates| builder.certs(certificates));
-            Ok((node, Some(builder.build()?.get_async_connection().await?)))
-        };
-        let (node, cluster) = connecting.await.map_err(|error| {
+        let (node, cluster) = open(&info, &certificates).await.map_err(|error| {
             anyhow!(
                 "cannot use the {role}, {name}: {}. Check its URL, its password, and whether it needs rediss:// and --{role}-ca",
                 error.to_string().trim_end_matches('.')
             )
         })?;
         Ok(Self {
+            role,
             name,
             chosen_database: has_database.then(|| info.redis_settings().db()),
             info,
@@ -98,96 +162,75 @@ impl Server {
         if database == self.database() {
             return Ok(self.clone());
         }
-        ensure!(self.cluster.is_none(), "a cluster has only database 0");
         let info = self.info.clone().set_redis_settings(self.info.redis_settings().clone().set_db(database));
-        Ok(Self { node: open(info.clone(), &self.certificates).await?, info, ..self.clone() })
+        let (node, cluster) = open(&info, &self.certificates).await?;
+        Ok(Self { node, cluster, info, ..self.clone() })
+    }
+
+    pub fn is_cluster(&self) -> bool {
+        self.cluster.is_some()
+    }
+
+    /// The host and port of the node that the URL names.
+    pub fn address(&self) -> (String, u16) {
+        match self.info.addr() {
+            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+                (host.clone(), *port)
+            }
+            other => (other.to_string(), 0),
+        }
+    }
+
+    /// A connection to one of its nodes that is not opened again if it breaks.
+    pub async fn open_node(&self, (host, port): &(String, u16)) -> RedisResult<MultiplexedConnection> {
+        let mut address = self.info.addr().clone();
+        if let ConnectionAddr::Tcp(own_host, own_port)
+        | ConnectionAddr::TcpTls { host: own_host, port: own_port, .. } = &mut address
+        {
+            (*own_host, *own_port) = (host.clone(), *port);
+        }
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(CONNECT_TIMEOUT))
+            .set_response_timeout(Some(REPLY_TIMEOUT));
+        let client = client(self.info.clone().set_addr(address), &self.certificates)?;
+        client.get_multiplexed_async_connection_with_config(&config).await
+    }
+
+    /// Asks the node that the URL names, even in a cluster.
+    pub async fn query_node<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
+        command.query_async(&mut self.node.clone()).await
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
         match self.cluster.clone() {
             Some(mut cluster) => command.query_async(&mut cluster).await,
-            None => command.query_async(&mut self.node.clone()).await,
+            None => self.query_node(command).await,
         }
     }
 
     /// The commands must all be about one key.
     pub async fn query_all<T: FromRedisValue>(&self, commands: &Pipeline) -> RedisResult<T> {
-        match self.cluster.clone() {
+        let replies = match self.cluster.clone() {
             Some(mut cluster) => commands.query_async(&mut cluster).await,
             None => commands.query_async(&mut self.node.clone()).await,
-        }
+        };
+        // The error of a pipeline or a transaction wraps those of its commands.
+        let first_cause =
+            |error: &RedisError| Some(error.clone().into_server_errors()?.first()?.1.clone().into());
+        replies.map_err(|error| first_cause(&error).unwrap_or(error))
     }
 
-    /// Whether it runs a command, which should only read.
+    /// Whether it runs a command, which should only read. A user who may not read its key may still read others.
     pub async fn knows(&self, command: &Cmd) -> bool {
-        self.query::<Value>(command).await.is_ok()
+        self.query::<Value>(command).await.err().is_none_or(|error| is_forbidden_key(&error))
     }
 
-    pub async fn has_functions(&self) -> bool {
-        cmd("FUNCTION")
-            .arg("LIST")
-            .query_async::<Vec<Value>>(&mut self.node.clone())
-            .await
-            .is_ok_and(|libraries| !libraries.is_empty())
-    }
-
-    /// The databases that have keys, and how many.
-    pub async fn databases(&self) -> Result<Vec<(i64, u64)>> {
-        let facts: String = cmd("INFO").arg("keyspace").query_async(&mut self.node.clone()).await?;
-        let database = |line: &str| {
-            let (number, counts) = line.strip_prefix("db")?.split_once(":keys=")?;
-            Some((number.parse().ok()?, counts.split(',').next()?.trim().parse().ok()?))
-        };
-        Ok(facts.lines().filter_map(database).collect())
-    }
-
-    /// Each range of slots with its primary's host and port. It is empty unless this is a cluster.
-    pub async fn slots(&self) -> Result<BTreeSet<(i64, i64, String, u16)>> {
-        if self.cluster.is_none() {
-            return Ok(BTreeSet::new());
-        }
-        let ranges: Vec<Vec<Value>> = cmd("CLUSTER").arg("SLOTS").query_async(&mut self.node.clone()).await?;
-        let range = |range: Vec<Value>| {
-            let (first, last, primary): (_, _, Vec<Value>) =
-                redis::from_redis_value(Value::Array(range.into_iter().take(3).collect()))?;
-            let (host, port) = redis::from_redis_value(Value::Array(primary.into_iter().take(2).collect()))?;
-            anyhow::Ok((first, last, host, port))
-        };
-        let slots = ranges.into_iter().map(range).collect::<Result<BTreeSet<_>>>()?;
-        let served: i64 = slots.iter().map(|(first, last, ..)| last - first + 1).sum();
-        ensure!(
-            served == i64::from(shardwright_placement::keys::SLOTS),
-            "the cluster at {} serves only {served} of its slots; wait until it is whole",
-            self.name
-        );
-        Ok(slots)
-    }
-
-    /// A connection to each node that has keys of its own.
-    pub async fn primaries(&self) -> Result<Vec<ConnectionManager>> {
-        let mut primaries = Vec::new();
-        for (named, port) in
-            self.slots().await?.into_iter().map(|(_, _, host, port)| (host, port)).collect::<BTreeSet<_>>()
-        {
-            let mut address = self.info.addr().clone();
-            if let ConnectionAddr::Tcp(host, own_port) | ConnectionAddr::TcpTls { host, port: own_port, .. } =
-                &mut address
-            {
-                // An empty host means the one that was asked.
-                *host = if named.is_empty() { host.clone() } else { named };
-                *own_port = port;
-            }
-            primaries.push(open(self.info.clone().set_addr(address), &self.certificates).await?);
-        }
-        primaries.extend(self.cluster.is_none().then(|| self.node.clone()));
-        Ok(primaries)
-    }
-
-    pub async fn key_count(&self) -> Result<u64> {
-        let mut total = 0;
-        for mut primary in self.primaries().await? {
-            total += cmd("DBSIZE").query_async::<u64>(&mut primary).await?;
-        }
-        Ok(total)
+    /// The names of those that FUNCTION LIST gives, if it has that command.
+    pub async fn function_libraries(&self) -> Vec<String> {
+        let all: Vec<BTreeMap<String, Value>> =
+            self.query_node(cmd("FUNCTION").arg("LIST")).await.unwrap_or_default();
+        all.iter()
+            .filter_map(|library| redis::from_redis_value_ref(library.get("library_name")?).ok())
+            .collect()
     }
 }

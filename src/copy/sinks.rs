@@ -1,10 +1,10 @@
 //! What becomes of the pieces of a key.
 
 use anyhow::{Result, ensure};
-use redis::{Pipeline, RedisError, Value, pipe};
+use redis::{Pipeline, Value, pipe};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::server::Server;
+use super::server::{Disturbed, Server};
 
 /// A writer sends what it has once that is this much. A smaller key is written in one transaction.
 const WRITE_BYTES: usize = 1 << 20;
@@ -67,11 +67,8 @@ impl<'a> Writer<'a> {
     async fn send(&mut self) -> Result<()> {
         let mut unsent = std::mem::replace(&mut self.unsent, pipe());
         self.unsent_bytes = 0;
-        let replies: Vec<Value> = if unsent.is_empty() {
-            Vec::new()
-        } else {
-            self.target.query_all(unsent.atomic()).await.map_err(first_cause)?
-        };
+        let replies: Vec<Value> =
+            if unsent.is_empty() { Vec::new() } else { self.target.query_all(unsent.atomic()).await? };
         // After a broken connection the client may have sent it twice, which harms only a list.
         ensure!(
             self.expected.take().is_none_or(|(place, len)| replies[place] == Value::Int(len as i64)),
@@ -81,30 +78,30 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// A refused transaction's error wraps those of its commands.
-fn first_cause(error: RedisError) -> RedisError {
-    error
-        .clone()
-        .into_server_errors()
-        .and_then(|causes| Some(causes.first()?.1.clone().into()))
-        .unwrap_or(error)
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("it changed in the target while it was copied")]
-pub struct Disturbed;
-
 impl Sink for Writer<'_> {
-    async fn take(&mut self, Piece { command, first, rest, changing, expected, .. }: Piece) -> Result<()> {
-        if rest.is_empty() {
-            return Ok(());
+    async fn take(&mut self, Piece { command, first, rest, width, changing, expected }: Piece) -> Result<()> {
+        let size = |element: &[Blob]| element.iter().map(|part| part.len() + ARGUMENT_BYTES).sum::<usize>();
+        self.bytes += rest.iter().map(Vec::len).sum::<usize>() as u64;
+        let mut rest = &rest[..];
+        // Large elements are spread over several commands.
+        while !rest.is_empty() {
+            let mut parts = 0;
+            for element in rest.chunks(width) {
+                parts += element.len();
+                self.unsent_bytes += size(element);
+                if self.unsent_bytes >= WRITE_BYTES {
+                    break;
+                }
+            }
+            let now = rest.split_off(..parts).unwrap_or_default();
+            self.unsent_bytes += first.len();
+            self.expected = expected.map(|len| (self.unsent.len(), len - rest.len() as u64));
+            self.unsent.cmd(command).arg(&first).arg(now).arg(&changing);
+            if self.unsent_bytes >= WRITE_BYTES {
+                self.send().await?;
+            }
         }
-        let bytes: usize = rest.iter().map(Vec::len).sum();
-        self.bytes += bytes as u64;
-        self.unsent_bytes += bytes + first.len() + ARGUMENT_BYTES * rest.len();
-        self.expected = expected.map(|len| (self.unsent.len(), len));
-        self.unsent.cmd(command).arg(first).arg(rest).arg(changing);
-        if self.unsent_bytes >= WRITE_BYTES { self.send().await } else { Ok(()) }
+        Ok(())
     }
 }
 

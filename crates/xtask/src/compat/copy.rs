@@ -92,6 +92,7 @@ pub async fn copy(binary: &Path, keys: u32) -> Result<()> {
         ensure!(ours == theirs, "key {number} was {theirs:?}, and came back as {ours:?}");
     }
     refusals(&plain, &words, &to, [&mut original, &mut returned]).await?;
+    super::copy_hazards::run(&plain).await?;
     println!("copy: {keys} keys went there and back");
     Ok(())
 }
@@ -161,10 +162,12 @@ async fn refusals(
         source.run(command).await;
     }
     let to_store = format!("{} {store} --overwrite", words.rsplit_once(' ').unwrap_or_default().0);
-    fails(&to_store, &["key \"huge\"", "key \"timed\""]).await?;
+    source.call(&["SADD", "wide", &"x".repeat(5 << 20)]).await?;
+    fails(&to_store, &["key \"wide\"", "key \"timed\""]).await?;
     let mut store = dial_tcp()(store.replace("redis://", "")).await?;
     ensure!(
-        store.run("EXISTS huge lasts").await == ":1"
+        store.run("EXISTS wide lasts").await == ":1"
+            && store.run("GETRANGE huge 17000000 -1").await == "$x"
             && store.run("SELECT 3").await.is_ok()
             && store.run("GET third").await == "$3"
     );

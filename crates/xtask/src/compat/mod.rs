@@ -3,6 +3,7 @@
 mod agreement;
 mod clients;
 mod copy;
+mod copy_hazards;
 mod dialogues;
 mod differential;
 mod generator;

@@ -1,0 +1,191 @@
+//! Sources that a copy could get wrong. Each is copied whole, or the copy fails and says why.
+
+use anyhow::{Result, ensure};
+use shardwright_testkit::{Cluster, Connection, Process, dial_tcp, eventually, free_address};
+
+use crate::systems::{ours, valkey};
+
+struct Server {
+    process: Process,
+    address: String,
+    connection: Connection,
+}
+
+async fn connect(address: &str) -> Connection {
+    let answering = async || {
+        let mut connection = dial_tcp()(address.to_owned()).await.ok()?;
+        (connection.call(&["PING"]).await.ok()? == "+PONG").then_some(connection)
+    };
+    eventually("a server answers", answering).await
+}
+
+impl Server {
+    async fn start(cluster: &Cluster, flags: &str) -> Self {
+        let address = free_address();
+        let process =
+            valkey::server(cluster, &address, &address, &format!("--enable-debug-command yes {flags}"));
+        Self { process, connection: connect(&address).await, address }
+    }
+
+    async fn run(&mut self, commands: &[&str]) -> Result<()> {
+        for command in commands {
+            let reply = self.connection.run(command).await;
+            ensure!(reply.error().is_none(), "{command}: {reply:?}");
+        }
+        Ok(())
+    }
+}
+
+/// Runs a copy that must end with `status`, and say `words`. Gives all that it said.
+async fn copy(
+    cluster: &Cluster,
+    from: &str,
+    to: &str,
+    flags: &str,
+    status: i32,
+    words: &str,
+) -> Result<String> {
+    let output = cluster.try_run(&format!("copy redis://{from} redis://{to} {flags}")).await;
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    ensure!(
+        output.status.code() == Some(status) && said.contains(words),
+        "copy {flags} gave {}: {said}",
+        output.status
+    );
+    Ok(said)
+}
+
+pub async fn run(cluster: &Cluster) -> Result<()> {
+    replica(cluster).await?;
+    half_moved_slot(cluster).await?;
+    changes_meanwhile(cluster).await?;
+    there_and_back(cluster).await
+}
+
+async fn replica(cluster: &Cluster) -> Result<()> {
+    let mut primary = Server::start(cluster, "").await;
+    let replica = Server::start(cluster, &format!("--replicaof {}", primary.address.replace(':', " "))).await;
+    copy(cluster, &replica.address, &primary.address, "--overwrite", 1, "is a replica").await?;
+    ensure!(primary.connection.run("DBSIZE").await == ":0");
+    Ok(())
+}
+
+async fn half_moved_slot(cluster: &Cluster) -> Result<()> {
+    let flags = "--cluster-enabled yes --cluster-databases 2";
+    let (mut old, mut new) = (Server::start(cluster, flags).await, Server::start(cluster, flags).await);
+    let target = Server::start(cluster, "").await;
+    let host = old.address.split(':').next().unwrap_or_default().to_owned();
+    for node in [&mut old, &mut new] {
+        node.run(&[&format!("CONFIG SET cluster-announce-ip {host}")]).await?;
+    }
+    old.run(&["CLUSTER ADDSLOTSRANGE 0 16383", &format!("CLUSTER MEET {}", new.address.replace(':', " "))])
+        .await?;
+    let mut ids = Vec::new();
+    for node in [&mut old, &mut new] {
+        let has_met = async || {
+            let info = String::from_utf8(node.connection.run("CLUSTER INFO").await.bytes()?.into()).ok()?;
+            (info.contains("cluster_state:ok") && info.contains("known_nodes:2")).then_some(())
+        };
+        eventually("the cluster has formed", has_met).await;
+        ids.push(String::from_utf8(
+            node.connection.run("CLUSTER MYID").await.bytes().unwrap_or_default().into(),
+        )?);
+    }
+    old.run(&["MSET {foo}1 v {foo}2 v", "SELECT 1", "SET second v", "SELECT 0"]).await?;
+    copy(cluster, &old.address, &target.address, "", 0, "Compared 3 keys: they are equal").await?;
+
+    // Only the node that has no slot yet knows of the move.
+    new.run(&[&format!("CLUSTER SETSLOT 12182 IMPORTING {}", ids[0])]).await?;
+    old.run(&[&format!("MIGRATE {} {{foo}}1 0 9000", new.address.replace(':', " "))]).await?;
+    copy(cluster, &old.address, &target.address, "--mirror", 1, "slot 12182").await?;
+    new.run(&["CLUSTER SETSLOT 12182 STABLE"]).await?;
+    copy(cluster, &old.address, &target.address, "--mirror", 1, "slot 12182").await.map(drop)
+}
+
+/// The target takes no writes for a while, so that the source can change in the middle of the copy.
+async fn changes_meanwhile(cluster: &Cluster) -> Result<()> {
+    for restarts in [true, false] {
+        let (mut source, mut target) = (Server::start(cluster, "").await, Server::start(cluster, "").await);
+        source.run(&["DEBUG POPULATE 30000", "RPUSH jobs a b c", "SAVE"]).await?;
+        let words = format!("copy redis://{} redis://{}", source.address, target.address);
+        let mut copying = cluster.spawn(&format!("copy-{restarts}"), cluster.command(&words));
+        while target.connection.run("EXISTS jobs").await == ":0" {
+            ensure!(!copying.has_exited(), "{}", copying.log());
+        }
+        target.run(&["CLIENT PAUSE 50000 WRITE"]).await?;
+        let has_progress = async || copying.log().contains(" of 30001 keys").then_some(());
+        eventually("a line shows how far it has got", has_progress).await;
+        if restarts {
+            source.process.restart()
+        } else {
+            source.run(&["LPOP jobs"]).await?
+        }
+        target.run(&["CLIENT UNPAUSE"]).await?;
+        let cause = if restarts { "restarted" } else { "key \"jobs\"" };
+        ensure!(
+            copying.exited().await.code() == Some(1) && copying.log().contains(cause),
+            "{}",
+            copying.log()
+        );
+    }
+    Ok(())
+}
+
+async fn there_and_back(outer: &Cluster) -> Result<()> {
+    let mut cluster = ours::standalone(&outer.binary, "").await;
+    let (mut old, store) = (Server::start(&cluster, "").await, cluster.redis_addresses().remove(0));
+    let uneven =
+        "for i = 1, 9000 do redis.call('rpush', 'app:list', i > 8000 and string.rep('x', 70000) or i) end";
+    old.connection.call(&["EVAL", uneven, "0"]).await?;
+    old.run(&[
+        "ACL SETUSER app on >secret ~app:* +@read +@connection",
+        "RPUSH app:jobs a",
+        "SELECT 1",
+        "SET app:one 1",
+        "SELECT 0",
+    ])
+    .await?;
+    for stream in ["app:capped", "app:emptied"] {
+        old.run(&[&format!("XGROUP CREATE {stream} g 0 MKSTREAM")]).await?;
+        for id in 1..=5 {
+            old.run(&[&format!("XADD {stream} {id}-1 f v")]).await?;
+        }
+        old.run(&[&format!("XREADGROUP GROUP g c STREAMS {stream} >")]).await?;
+    }
+    old.run(&["XTRIM app:capped MAXLEN 3", "XDEL app:capped 4-1", "XTRIM app:emptied MAXLEN 0"]).await?;
+    copy(&cluster, &format!("app:secret@{}", old.address), &store, "", 0, "Compared 5 keys: they are equal")
+        .await?;
+    let mut new = connect(&store).await;
+    for command in
+        ["XPENDING app:capped g", "XRANGE app:capped - +", "XPENDING app:emptied g", "LLEN app:list"]
+    {
+        ensure!(new.run(command).await == old.connection.run(command).await, "{command}");
+    }
+    old.run(&["DEL app:list", "SET foreign v"]).await?;
+    copy(&cluster, &format!("app:secret@{}", old.address), &store, "--mirror", 1, "--match").await?;
+    copy(
+        &cluster,
+        &format!("app:secret@{}", old.address),
+        &store,
+        "--mirror --match app:*",
+        0,
+        "they are equal",
+    )
+    .await?;
+
+    // The store moves to another group, and its first node has no data of its own any more.
+    let first = cluster.stores.keys().next().cloned().unwrap_or_default();
+    cluster.add_store("next", 1, "--standalone").await;
+    cluster.run("join next --map kv").await;
+    cluster.run(&format!("leave {first} --map kv --wait")).await;
+    ensure!(new.run("LPOP app:jobs").await == "$a");
+    old.run(&["SELECT 1", "DEL app:one", "SELECT 2", "SET finished v"]).await?;
+    let said = copy(&cluster, &store, &old.address, "--overwrite", 0, "also has 3 keys").await?;
+    ensure!(!said.contains("equal"), "{said}");
+    copy(&cluster, &store, &old.address, "--mirror", 0, "Deleted 3 keys").await?;
+    for (database, keys) in [(0, ":2"), (1, ":1"), (2, ":0")] {
+        old.run(&[&format!("SELECT {database}")]).await?;
+        ensure!(old.connection.run("DBSIZE").await == keys, "database {database}");
+    }
+    Ok(())
+}

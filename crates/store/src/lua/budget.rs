@@ -15,6 +15,10 @@ use mlua::{Error, Lua, Result};
 
 /// The most memory that a script's values may take, and the most that it may encode or return at once.
 pub(super) const MEMORY_BYTES: usize = 128 << 20;
+/// Lua collects when its memory has grown to this percentage of what was in use after the last collection.
+pub(super) const COLLECT_AT_PERCENT: i32 = 150;
+/// The allocator's own limit. It counts garbage too, and Lua 5.1 does not collect when an allocation fails.
+pub(super) const HEAP_BYTES: usize = 2 * MEMORY_BYTES;
 
 /// Stops the scripts that were given it, once it is set.
 pub(crate) type KillSwitch = Arc<AtomicBool>;
@@ -59,6 +63,14 @@ pub(super) fn charge(lua: &Lua, steps: u64) -> Result<()> {
         budget.stopped.get_or_insert(Stop::Time);
     }
     if budget.stopped.is_some() { Err(stopped()) } else { Ok(()) }
+}
+
+/// Stops the script if the values that it can still reach are past the limit.
+pub(super) fn check_memory(lua: &Lua) -> Result<()> {
+    if lua.used_memory() > MEMORY_BYTES {
+        lua.gc_collect()?;
+    }
+    if lua.used_memory() > MEMORY_BYTES { Err(stop(lua, Stop::Memory)) } else { Ok(()) }
 }
 
 /// Ends the script. The caller raises the error that this gives.

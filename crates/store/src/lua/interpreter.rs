@@ -6,11 +6,12 @@ use bytes::Bytes;
 use mlua::{
     Error, Function, HookTriggers, Lua, LuaOptions, MultiValue, Result, StdLib, Table, Value, VmState,
     chunk::ChunkMode,
+    state::{GcIncParams, GcMode},
 };
 use parking_lot::Mutex;
 
 use super::{
-    budget::{self, Budget, Limits, MEMORY_BYTES, Stop},
+    budget::{self, Budget, COLLECT_AT_PERCENT, HEAP_BYTES, Limits, Stop},
     convert,
     errors::{self, CHUNK},
     library::{Commands, Settings},
@@ -91,9 +92,14 @@ impl Interpreter {
         let globals = sandbox::install(&lua, &redis)?;
         let checks = HookTriggers::new().every_nth_instruction(INSTRUCTIONS_PER_CHECK);
         lua.set_global_hook(checks, |lua, _| {
+            budget::check_memory(lua)?;
             budget::charge(lua, INSTRUCTIONS_PER_CHECK.into()).map(|()| VmState::Continue)
         })?;
-        lua.set_memory_limit(MEMORY_BYTES)?;
+        lua.set_memory_limit(HEAP_BYTES)?;
+        // A multiplier of zero makes each collection a whole one. In small steps it falls behind large strings.
+        lua.gc_set_mode(GcMode::Incremental(
+            GcIncParams::default().pause(COLLECT_AT_PERCENT).step_multiplier(0),
+        ));
         // A handler that raises an error is called again with it, so this one never does.
         let on_error = lua.create_function(|lua, error| Ok(errors::uncaught(lua, error).ok()))?;
         Ok(Self {

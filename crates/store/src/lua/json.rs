@@ -3,18 +3,16 @@
 use std::{fmt, io::Write};
 
 use mlua::{Lua, LuaString, MultiValue, Result, Table, Value};
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::{
     budget,
     errors::failure,
+    json_decoder::decode,
     library::{JsonSettings, MAX_JSON_DEPTH, Settings, define},
 };
 
 /// An array with gaps is refused if it is longer than this, and more than half of it is gaps.
 const SPARSE_ARRAY_LEN: i64 = 10;
-/// What decoding a value counts for in the budget.
-const STEPS_PER_VALUE: u64 = 8;
 
 fn settings(lua: &Lua) -> JsonSettings {
     lua.app_data_ref::<Settings>().map(|settings| settings.json).unwrap_or_default()
@@ -42,14 +40,7 @@ pub(super) fn library(lua: &Lua) -> Result<Table> {
         lua.create_string(encoder.out)
     })?;
     define(lua, &library, "decode", |lua, text: LuaString| {
-        let text = text.as_bytes();
-        let mut failed = None;
-        let mut json = serde_json::Deserializer::from_slice(&text);
-        let decoded = Decoder { lua, depth_left: settings(lua).decode_max_depth, failed: &mut failed }
-            .deserialize(&mut json);
-        decoded.and_then(|value| json.end().map(|()| value)).map_err(|error| {
-            failed.unwrap_or_else(|| failure(lua, format_args!("Expected valid JSON: {error}")))
-        })
+        decode(lua, &text.as_bytes(), settings(lua).decode_max_depth)
     })?;
     let limited = |depth: Option<usize>| depth.map(|depth| depth.min(MAX_JSON_DEPTH));
     define(lua, &library, "encode_max_depth", move |lua, depth| {
@@ -153,89 +144,5 @@ impl Encoder<'_> {
         self.out.pop_if(|last| *last == b',');
         self.out.push(close);
         Ok(())
-    }
-}
-
-/// Builds Lua's values as the JSON is read, so that they count toward the limit on memory.
-struct Decoder<'a> {
-    lua: &'a Lua,
-    depth_left: usize,
-    /// Lua's own error, which serde cannot carry.
-    failed: &'a mut Option<mlua::Error>,
-}
-
-impl Decoder<'_> {
-    fn check<T, E: de::Error>(&mut self, result: Result<T>) -> std::result::Result<T, E> {
-        result.map_err(|error| E::custom(self.failed.insert(error)))
-    }
-
-    fn within(&mut self) -> Decoder<'_> {
-        Decoder { lua: self.lua, depth_left: self.depth_left - 1, failed: self.failed }
-    }
-
-    fn new_table<E: de::Error>(&mut self) -> std::result::Result<Table, E> {
-        self.check(if self.depth_left == 0 {
-            Err(failure(self.lua, "Found too many nested data structures"))
-        } else {
-            self.lua.create_table()
-        })
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Decoder<'_> {
-    type Value = Value;
-
-    fn deserialize<D: de::Deserializer<'de>>(mut self, json: D) -> std::result::Result<Value, D::Error> {
-        self.check(budget::charge(self.lua, STEPS_PER_VALUE))?;
-        json.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Decoder<'_> {
-    type Value = Value;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("JSON")
-    }
-
-    fn visit_unit<E>(self) -> std::result::Result<Value, E> {
-        Ok(Value::NULL)
-    }
-
-    fn visit_bool<E>(self, flag: bool) -> std::result::Result<Value, E> {
-        Ok(Value::Boolean(flag))
-    }
-
-    fn visit_i64<E>(self, number: i64) -> std::result::Result<Value, E> {
-        Ok(Value::Number(number as f64))
-    }
-
-    fn visit_u64<E>(self, number: u64) -> std::result::Result<Value, E> {
-        Ok(Value::Number(number as f64))
-    }
-
-    fn visit_f64<E>(self, number: f64) -> std::result::Result<Value, E> {
-        Ok(Value::Number(number))
-    }
-
-    fn visit_str<E: de::Error>(mut self, text: &str) -> std::result::Result<Value, E> {
-        self.check(self.lua.create_string(text)).map(Value::String)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> std::result::Result<Value, A::Error> {
-        let table = self.new_table()?;
-        while let Some(item) = items.next_element_seed(self.within())? {
-            self.check(table.raw_push(item))?;
-        }
-        Ok(Value::Table(table))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> std::result::Result<Value, A::Error> {
-        let table = self.new_table()?;
-        while let Some(key) = entries.next_key_seed(self.within())? {
-            let value = entries.next_value_seed(self.within())?;
-            self.check(table.raw_set(key, value))?;
-        }
-        Ok(Value::Table(table))
     }
 }

@@ -10,7 +10,7 @@
 //! | `errors` | raising errors from Rust, and showing them to scripts and to clients |
 //! | `patterns`, `strings` | Lua's pattern matching, written again so that the budget can stop it |
 //! | `redis`, `convert` | the `redis` table, and values to and from replies |
-//! | `json`, `msgpack`, `bit`, `structs` | the libraries `cjson`, `cmsgpack`, `bit` and `struct` |
+//! | `json`, `json_decoder`, `msgpack`, `bit`, `structs` | the libraries `cjson`, `cmsgpack`, `bit` and `struct` |
 
 mod bit;
 mod budget;
@@ -18,6 +18,7 @@ mod convert;
 mod errors;
 mod interpreter;
 mod json;
+mod json_decoder;
 mod library;
 mod msgpack;
 mod patterns;

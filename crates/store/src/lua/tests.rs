@@ -52,6 +52,33 @@ fn no_script_catches_running_out_of_memory() {
 }
 
 #[test]
+fn only_memory_that_is_in_use_counts() {
+    let litter = "local s, n = string.rep('x', 2^24), 0 for i = 1, 40 do n = n + #(s .. i) end return n";
+    assert_eq!(run(litter), Ok(Reply::Integer((40 << 24) + 71)));
+    let hoard =
+        "local s, t = string.rep('x', 2^24), {} for i = 1, 9 do t[i] = s .. i end for i = 1, 300 do end";
+    assert_eq!(run(hoard), Err(Stop::Memory));
+}
+
+#[test]
+fn cjson_decodes_what_redis_does_beyond_json() {
+    for (json, check) in [
+        ("[NaN, nan]", "t[1] ~= t[1] and t[2] ~= t[2]"),
+        ("[Infinity, -Infinity, 1e999]", "t[1] == 1/0 and t[2] == -1/0 and t[3] == 1/0"),
+        ("[0x10, +1, 01]", "t[1] == 16 and t[2] == 1 and t[3] == 1"),
+        (r#"{"a\tb": "\255\\ud83d\\ude00\\n"}"#, r"t['a\tb'] == '\255\240\159\152\128\n'"),
+    ] {
+        assert_eq!(
+            run(&format!("local t = cjson.decode('{json}') return {check}")),
+            Ok(Reply::Integer(1)),
+            "{json}"
+        );
+    }
+    let nested = "return type(cjson.decode(string.rep('[', 200) .. string.rep(']', 200)))";
+    assert_eq!(run(nested), Ok("table".into()));
+}
+
+#[test]
 fn no_script_reaches_outside_or_changes_what_the_next_one_sees() {
     let interpreters = Interpreters::default();
     let missing = [

@@ -41,6 +41,9 @@ pub const SCRIPTS: &[&str] = &[
     "math.randomseed(5) local a = math.random(1000) math.randomseed(5) return {a == math.random(1000), math.random(3, 3), math.floor(-1.5)}",
     "return {cjson.encode({1, 'a/\\n\\1\\127\"', {}, {x = {true, false}}, 1.5, 1e20, 123456789012345, cjson.null}), cjson.encode({[2] = 1})}",
     "local t = cjson.decode('{\"a\": [1, 2.5e0, null, \"\\\\u00e9\"], \"b\": {}}') return {t.a, t.a[3] == cjson.null, cjson.encode(t.b)}",
+    r#"local seen = {} for _, json in ipairs({'NaN', '-Infinity', '1e999', '0x1F', '+1', '01', '"a\tb\255"', '"\\ud83d\\ude00"',
+        '', '[1,]', '{"a" 1}', '{1: 2}', '[1 2]', '"\\x"', '"\\ud83d"', '"open', 'nul', '-', '1 2', string.rep('[', 1001)}) do
+        local _, result = pcall(cjson.decode, json) table.insert(seen, (string.gsub(tostring(result), '^.-:%d+: ', ''))) end return seen"#,
     "return cjson.encode({[20] = 1})",
     "return cjson.encode(0 / 0)",
     "return (pcall(cjson.decode, ARGV[1])) and 1 or 1",

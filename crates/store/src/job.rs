@@ -1,5 +1,7 @@
 //! A command or a transaction on its way to being run, and what comes back.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
 
@@ -28,6 +30,8 @@ pub(crate) struct Outcome {
     pub watches: Vec<pb::Watch>,
     /// What a script published. The client's own node sends it out, in order with the client's other messages.
     pub publications: Vec<Publication>,
+    /// The time spent running it, without its waits for the log or for other commands.
+    pub took: Duration,
 }
 
 /// One try at running a batch of jobs.
@@ -99,14 +103,15 @@ pub(crate) fn common_slot<'a>(
 
 impl From<Reply> for Outcome {
     fn from(reply: Reply) -> Self {
-        Self { reply, watches: Vec::new(), publications: Vec::new() }
+        Self { reply, watches: Vec::new(), publications: Vec::new(), took: Duration::ZERO }
     }
 }
 
 impl From<Attempt> for forwarded_outcomes::Attempt {
     fn from(attempt: Attempt) -> Self {
         let Attempt::Ran(outcomes) = attempt else { return Self { unknown: true, outcomes: Vec::new() } };
-        let flat = |Outcome { reply, watches, publications }| forwarded_outcomes::Outcome {
+        let flat = |Outcome { reply, watches, publications, took }| forwarded_outcomes::Outcome {
+            micros: took.as_micros() as u64,
             reply: Some((&reply).into()),
             watches,
             publications,
@@ -117,7 +122,8 @@ impl From<Attempt> for forwarded_outcomes::Attempt {
 
 impl From<forwarded_outcomes::Attempt> for Attempt {
     fn from(attempt: forwarded_outcomes::Attempt) -> Self {
-        let outcome = |forwarded_outcomes::Outcome { reply, watches, publications }| Outcome {
+        let outcome = |forwarded_outcomes::Outcome { reply, watches, publications, micros }| Outcome {
+            took: Duration::from_micros(micros),
             reply: reply.unwrap_or_default().into(),
             watches,
             publications,

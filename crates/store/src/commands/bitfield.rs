@@ -1,6 +1,7 @@
 //! BITFIELD and BITFIELD_RO: integers of any width, at any bit of a string.
 
 use bytes::Bytes;
+use shardwright_replica::Level;
 
 use super::{
     args::{SYNTAX, integer, word},
@@ -28,7 +29,7 @@ struct Operation {
 }
 
 impl Operation {
-    fn parse(kind: &[u8], offset: &[u8], overflow: Overflow) -> Result<Self> {
+    fn parse(level: Level, kind: &[u8], offset: &[u8], overflow: Overflow) -> Result<Self> {
         let is_signed = kind.first().is_some_and(|it| it.eq_ignore_ascii_case(&b'i'));
         let width = match kind {
             [b'i' | b'u' | b'I' | b'U', digits @ ..] => {
@@ -44,7 +45,7 @@ impl Operation {
         Ok(Self {
             is_signed,
             width: width as usize,
-            offset: offset_within_limit(offset)?,
+            offset: offset_within_limit(level, offset)?,
             write: None,
             overflow,
         })
@@ -98,11 +99,11 @@ pub fn bitfield<const MAY_WRITE: bool>(space: &mut Keyspace<'_>, args: &[Bytes])
     while let [name, after @ ..] = rest {
         rest = match (word(name).as_str(), after) {
             ("get", [kind, offset, rest @ ..]) => {
-                operations.push(Operation::parse(kind, offset, overflow)?);
+                operations.push(Operation::parse(space.level(), kind, offset, overflow)?);
                 rest
             }
             (name @ ("set" | "incrby"), [kind, offset, operand, rest @ ..]) => {
-                let operation = Operation::parse(kind, offset, overflow)?;
+                let operation = Operation::parse(space.level(), kind, offset, overflow)?;
                 operations
                     .push(Operation { write: Some((integer(operand)?, name == "incrby")), ..operation });
                 rest
@@ -126,7 +127,7 @@ pub fn bitfield<const MAY_WRITE: bool>(space: &mut Keyspace<'_>, args: &[Bytes])
     let mut entry = space.entry(&args[1])?;
     let len = entry.text_len()?.unwrap_or(0);
     if let Some(end) = end.filter(|&end| end > len) {
-        offset_within_limit(Some(end as i64 * 8 - 1)).or(Err(BAD_OFFSET))?;
+        offset_within_limit(space.level(), Some(end as i64 * 8 - 1)).or(Err(BAD_OFFSET))?;
         space.write_text(&mut entry, end - 1, &[0])?;
     }
     operations

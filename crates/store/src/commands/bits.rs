@@ -1,26 +1,29 @@
 //! The commands that treat a string as an array of bits. Bit 0 is the highest bit of the first byte.
 
+use std::ops::Range;
+
 use bytes::Bytes;
+use shardwright_replica::Level;
 
 use super::args::{SYNTAX, choice, integer, ranks, word};
 use crate::{
     data::{Entry, Keyspace, Result, refuse},
-    limits::MAX_VALUE_BYTES,
+    limits::{MAX_COMMAND_BYTES, MAX_VALUE_BYTES, max_string_bytes},
     resp::{self, Reply},
 };
 
 pub(super) const BAD_OFFSET: &str = "ERR bit offset is not an integer or out of range";
 
-pub(super) fn offset_within_limit(offset: Option<i64>) -> Result<usize> {
+pub(super) fn offset_within_limit(level: Level, offset: Option<i64>) -> Result<usize> {
     Ok(offset
         .and_then(|it| usize::try_from(it).ok())
-        .filter(|it| it / 8 < MAX_VALUE_BYTES)
+        .filter(|it| it / 8 < max_string_bytes(level))
         .ok_or(BAD_OFFSET)?)
 }
 
 /// The byte that a bit offset falls in, and the bit's mask within it.
-fn locate(offset: &[u8]) -> Result<(usize, u8)> {
-    let offset = offset_within_limit(resp::integer(offset))?;
+fn locate(level: Level, offset: &[u8]) -> Result<(usize, u8)> {
+    let offset = offset_within_limit(level, resp::integer(offset))?;
     Ok((offset / 8, 0x80 >> (offset % 8)))
 }
 
@@ -33,13 +36,13 @@ fn byte_at(space: &mut Keyspace<'_>, entry: &Entry, index: usize) -> Result<Opti
 }
 
 pub fn getbit(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (index, mask) = locate(&args[2])?;
+    let (index, mask) = locate(space.level(), &args[2])?;
     let entry = space.entry(&args[1])?;
     Ok((byte_at(space, &entry, index)?.unwrap_or(0) & mask != 0).into())
 }
 
 pub fn setbit(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (index, mask) = locate(&args[2])?;
+    let (index, mask) = locate(space.level(), &args[2])?;
     let bit = match resp::integer(&args[3]) {
         Some(0) => 0,
         Some(1) => mask,
@@ -65,21 +68,24 @@ fn span(args: &[Bytes]) -> Result<Span> {
     Ok((index(0, 0)?, index(1, -1)?, args.get(2).map_or(Ok(false), |unit| choice(unit, ["byte", "bit"]))?))
 }
 
-/// The bytes that a range touches, with the bits outside it set to `outside`, and the range in bits.
-fn read_span(
-    space: &mut Keyspace<'_>,
-    entry: &Entry,
-    (first, last, in_bits): Span,
-    outside: bool,
-) -> Result<(Vec<u8>, std::ops::Range<u64>)> {
+/// The bits of its string that a range covers.
+fn bits_of(entry: &Entry, (first, last, in_bits): Span) -> Result<Range<u64>> {
     let unit = if in_bits { 1 } else { 8 };
     let len = entry.text_len()?.unwrap_or(0) as u64 * 8 / unit;
     // An end that is before the start of the string counts as its first place.
     let places = ranks(first, last.max(-(len as i64)), len);
-    let bits = places.start * unit..places.end * unit;
-    if bits.is_empty() {
-        return Ok((Vec::new(), bits));
-    }
+    Ok(places.start * unit..places.end * unit)
+}
+
+/// Splits `bits` into parts that are small enough to be read at once.
+fn parts(bits: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    const BITS: usize = 8 * MAX_VALUE_BYTES;
+    bits.clone().step_by(BITS).map(move |start| start..bits.end.min(start + BITS as u64))
+}
+
+/// The bytes that `bits` touch, with their other bits set to `outside`.
+fn read_bits(space: &mut Keyspace<'_>, entry: &Entry, bits: &Range<u64>, outside: bool) -> Result<Vec<u8>> {
+    let counted = space.reply_bytes;
     let mut bytes = space.text_range(entry, bits.start as usize / 8..bits.end.div_ceil(8) as usize)?.to_vec();
     let edges = [
         (0, !(0xff >> (bits.start % 8))),
@@ -88,15 +94,29 @@ fn read_span(
     for (place, mask) in edges {
         bytes[place] = if outside { bytes[place] | mask } else { bytes[place] & !mask };
     }
-    Ok((bytes, bits))
+    uncount(space, counted);
+    Ok(bytes)
+}
+
+/// What was read since `counted` is no part of the reply. Release 0.2 counts it all the same.
+fn uncount(space: &mut Keyspace<'_>, counted: usize) {
+    if space.level() >= Level::THREE {
+        space.reply_bytes = counted;
+    }
 }
 
 pub fn bitcount(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let span @ (first, last, _) = span(&args[2..])?;
     let entry = space.entry(&args[1])?;
-    let (bytes, _) = read_span(space, &entry, span, false)?;
+    let mut ones = 0;
+    for part in parts(bits_of(&entry, span)?) {
+        ones += read_bits(space, &entry, &part, false)?
+            .iter()
+            .map(|byte| u64::from(byte.count_ones()))
+            .sum::<u64>();
+    }
     let is_backward = first < 0 && last < first;
-    Ok(bytes.iter().filter(|_| !is_backward).map(|byte| u64::from(byte.count_ones())).sum::<u64>().into())
+    Ok(if is_backward { 0 } else { ones }.into())
 }
 
 pub fn bitpos(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
@@ -109,15 +129,16 @@ pub fn bitpos(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     if entry.text_len()?.is_none() {
         return Ok(Reply::Integer(if wanted { -1 } else { 0 }));
     }
-    let (bytes, bits) = read_span(space, &entry, span, !wanted)?;
-    let mut matches =
-        (bits.start / 8..).zip(bytes).map(|(place, byte)| (place, if wanted { byte } else { !byte }));
-    Ok(match matches.find(|&(_, byte)| byte != 0) {
-        Some((place, byte)) => (place * 8 + u64::from(byte.leading_zeros())).into(),
-        // With no end given, the string counts as padded with zeros.
-        None if !wanted && args.len() < 5 && !bits.is_empty() => bits.end.into(),
-        None => Reply::Integer(-1),
-    })
+    let bits = bits_of(&entry, span)?;
+    for part in parts(bits.clone()) {
+        let bytes = read_bits(space, &entry, &part, !wanted)?.into_iter();
+        let mut matches = (part.start / 8..).zip(bytes.map(|byte| if wanted { byte } else { !byte }));
+        if let Some((place, byte)) = matches.find(|&(_, byte)| byte != 0) {
+            return Ok((place * 8 + u64::from(byte.leading_zeros())).into());
+        }
+    }
+    // With no end given, the string counts as padded with zeros.
+    Ok(if !wanted && args.len() < 5 && !bits.is_empty() { bits.end.into() } else { Reply::Integer(-1) })
 }
 
 pub fn bitop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
@@ -133,7 +154,12 @@ pub fn bitop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut result = None::<Vec<u8>>;
     for key in &args[3..] {
         let entry = space.entry(key)?;
-        let mut bytes = space.text(&entry)?.unwrap_or_default().to_vec();
+        if entry.text_len()? > Some(MAX_COMMAND_BYTES) {
+            return refuse("ERR a string is larger than BITOP's limit of 64 MiB");
+        }
+        let counted = space.reply_bytes;
+        let mut bytes = Vec::from(space.text(&entry)?.unwrap_or_default());
+        uncount(space, counted);
         if let Some(earlier) = result {
             bytes.resize(bytes.len().max(earlier.len()), 0);
             bytes

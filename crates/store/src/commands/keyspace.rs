@@ -12,7 +12,7 @@ use super::{
     scan::{self, ScanOptions},
 };
 use crate::{
-    data::{DATABASES, Keyspace, Result, keys_in_database, read_stats, refuse},
+    data::{Keyspace, Result, keys_in_database, read_stats, refuse},
     limits::ARGUMENT_OVERHEAD_BYTES,
     resp::Reply,
 };
@@ -77,12 +77,7 @@ pub fn check_flush(args: &[Bytes]) -> Result<()> {
 /// FLUSHDB and FLUSHALL, key by key.
 pub fn flush(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     check_flush(args)?;
-    let own = space.database;
-    for database in (0..DATABASES).map(Some).filter(|&it| it == own || word(&args[0]) == "flushall") {
-        space.database = database;
-        space.empty_database()?;
-    }
-    space.database = own;
+    if word(&args[0]) == "flushall" { space.empty_all_databases() } else { space.empty_database() }?;
     Ok(Reply::OK)
 }
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::args::{SYNTAX, integer, word};
 use crate::{
     data::{Keyspace, Result, refuse},
-    limits::MAX_VALUE_BYTES,
+    limits::max_string_bytes,
     resp::Reply,
 };
 
@@ -29,7 +29,7 @@ pub fn lcs(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         return refuse("ERR If you want both the length and indexes, please just use IDX.");
     }
     let (a, b) = (space.text(&entries[0])?.unwrap_or_default(), space.text(&entries[1])?.unwrap_or_default());
-    if (a.len() + 1) * (b.len() + 1) * size_of::<u32>() > MAX_VALUE_BYTES {
+    if (a.len() + 1) * (b.len() + 1) * size_of::<u32>() > max_string_bytes(space.level()) {
         return refuse("ERR Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len");
     }
     let pairs = common_places(&a, &b);
@@ -50,23 +50,26 @@ pub fn lcs(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 
 /// Where each byte of the subsequence is in both strings, from the last to the first.
 fn common_places(a: &[u8], b: &[u8]) -> Vec<(usize, usize)> {
-    let width = b.len() + 1;
-    // The length for the first i bytes of `a` and the first j of `b` is at i × width + j.
-    let mut lengths = vec![0_u32; (a.len() + 1) * width];
-    for (i, j) in (1..=a.len()).flat_map(|i| (1..width).map(move |j| (i, j))) {
-        let at = i * width + j;
-        lengths[at] = if a[i - 1] == b[j - 1] {
-            lengths[at - width - 1] + 1
-        } else {
-            lengths[at - width].max(lengths[at - 1])
-        };
+    // The lengths for one prefix of `a` and each prefix of `b`. Only one bit of each is needed later: whether the
+    // subsequence is longer without the last byte of `a` than without that of `b`.
+    let mut lengths = vec![0_u32; b.len() + 1];
+    let mut skips_a = vec![0_u8; (a.len() * b.len()).div_ceil(8)];
+    for (i, &byte) in a.iter().enumerate() {
+        let mut diagonal = 0;
+        for (j, &other) in b.iter().enumerate() {
+            let (at, without_a, without_b) = (i * b.len() + j, lengths[j + 1], lengths[j]);
+            skips_a[at / 8] |= u8::from(without_a > without_b) << (at % 8);
+            lengths[j + 1] = if byte == other { diagonal + 1 } else { without_a.max(without_b) };
+            diagonal = without_a;
+        }
     }
     let (mut i, mut j, mut pairs) = (a.len(), b.len(), Vec::new());
     while i > 0 && j > 0 {
+        let at = (i - 1) * b.len() + j - 1;
         if a[i - 1] == b[j - 1] {
             (i, j) = (i - 1, j - 1);
             pairs.push((i, j));
-        } else if lengths[(i - 1) * width + j] > lengths[i * width + j - 1] {
+        } else if skips_a[at / 8] >> (at % 8) & 1 == 1 {
             i -= 1;
         } else {
             j -= 1;

@@ -10,7 +10,7 @@ use super::{
     scan::{self, ScanOptions},
 };
 use crate::{
-    data::{Keyspace, Result, check_length, refuse},
+    data::{Keyspace, Result, refuse},
     pb::{Item, Tree, record::Value},
     resp::{self, Reply},
 };
@@ -58,7 +58,8 @@ fn set_reply(members: Vec<Bytes>) -> Reply {
 pub fn sadd(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
     let mut set = entry.set()?;
-    args[2..].iter().try_for_each(|member| check_length(member))?;
+    args[2..].iter().try_for_each(|member| space.check_member(member))?;
+    args[2..].iter().try_for_each(|member| space.note_member(member))?;
     let added =
         args[2..].iter().map(|member| insert(space, &mut set, member).map(u64::from)).sum::<Result<u64>>()?;
     space.save(&mut entry, Value::Set, set)?;

@@ -87,6 +87,16 @@ impl Keyspace<'_> {
         Ok((!keys.is_empty()).then(|| keys.swap_remove(self.random(keys.len() as u64) as usize)))
     }
 
+    pub fn empty_all_databases(&mut self) -> Result<()> {
+        let Some(own) = self.database else { return self.empty_database() };
+        for database in 0..DATABASES {
+            self.database = Some(database);
+            self.empty_database()?;
+        }
+        self.database = Some(own);
+        Ok(())
+    }
+
     /// Deletes the keys of the database, one by one.
     pub fn empty_database(&mut self) -> Result<()> {
         let [start, end] =

@@ -1,21 +1,24 @@
 //! Hashes. A field's row holds the number that it was added under, so that a hash lists in the order that it was
 //! written, and then its value.
+//!
+//! A field is part of its row's key. A *long* one is too large for that, so the key has only its start and its digest,
+//! and the row has its length and the field itself before the value.
 
-use bytes::Bytes;
-
+use bytes::{Buf, Bytes};
+use ring::digest::{SHA256, digest};
 use shardwright_replica::Rows;
 
 use super::{
     failure::{Result, wrong_type},
-    keyspace::{Entry, Keyspace, check_length},
+    keyspace::{Entry, Keyspace},
     layout::{self, RowKind},
 };
 use crate::{
-    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_REPLY_BYTES},
+    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_KEY_BYTES, MAX_REPLY_BYTES},
     pb::{Object, record::Value},
 };
 
-const NUMBER_BYTES: usize = 8;
+const POSITION_BYTES: usize = 8;
 
 /// Fields and their values, and the position to go on from if there are more.
 type Page = (Vec<(Bytes, Bytes)>, Option<u64>);
@@ -31,31 +34,49 @@ impl Entry {
     }
 }
 
-fn split(row: &Bytes) -> (Bytes, Bytes) {
-    let at = NUMBER_BYTES.min(row.len());
-    (row.slice(..at), row.slice(at..))
+/// What a field's row holds.
+pub(super) struct FieldRow {
+    pub number: u64,
+    pub field: Bytes,
+    pub value: Bytes,
+}
+
+impl FieldRow {
+    pub fn encode(number: u64, field: &[u8], value: &[u8]) -> Vec<u8> {
+        let length = (field.len() as u32).to_be_bytes();
+        let long: [&[u8]; 2] = if field.len() > MAX_KEY_BYTES { [&length, field] } else { [&[], &[]] };
+        [&number.to_be_bytes(), long[0], long[1], value].concat()
+    }
+
+    /// `in_key` is the field as the row's key has it.
+    fn decode(in_key: Bytes, mut row: Bytes) -> Self {
+        let number = row.get_u64();
+        let length = (in_key.len() > MAX_KEY_BYTES).then(|| row.get_u32());
+        Self { number, field: length.map_or(in_key, |length| row.split_to(length as usize)), value: row }
+    }
 }
 
 impl Keyspace<'_> {
-    pub(super) fn field_key(&self, object: u64, field: &[u8]) -> Vec<u8> {
-        layout::row(
-            self.area,
-            RowKind::Objects,
-            object,
-            &[&layout::field_position(field).to_be_bytes(), field].concat(),
-        )
+    pub(super) fn field_key(&self, object: u64, field: &[u8]) -> Bytes {
+        let position = layout::field_position(field).to_be_bytes();
+        let rest = match field.len() > MAX_KEY_BYTES {
+            true => [&position, &field[..MAX_KEY_BYTES], digest(&SHA256, field).as_ref()].concat(),
+            false => [&position, field].concat(),
+        };
+        layout::row(self.area, RowKind::Objects, object, &rest).into()
     }
 
     /// The field's row key, and what is in the row.
-    pub(super) fn field_row(&self, hash: &Object, field: &[u8]) -> Result<(Vec<u8>, Option<Bytes>)> {
-        check_length(field)?;
+    pub(super) fn field_row(&self, hash: &Object, field: &[u8]) -> Result<(Bytes, Option<FieldRow>)> {
+        self.check_member(field)?;
         let key = self.field_key(hash.id, field);
         let row = if hash.fields == 0 { None } else { self.txn.get(&key)? };
+        let row = row.map(|row| FieldRow::decode(layout::parts(&key).1.slice(POSITION_BYTES..), row));
         Ok((key, row))
     }
 
     pub fn field(&mut self, hash: &Object, field: &[u8]) -> Result<Option<Bytes>> {
-        let value = self.field_row(hash, field)?.1.map(|row| split(&row).1);
+        let value = self.field_row(hash, field)?.1.map(|row| row.value);
         self.count_reply_bytes(value.as_ref().map_or(0, Bytes::len) as u64)?;
         Ok(value)
     }
@@ -63,21 +84,22 @@ impl Keyspace<'_> {
     /// Takes fields and values in turn, and gives the number of fields that are new.
     pub fn set_fields(&mut self, entry: &mut Entry, pairs: &[Bytes]) -> Result<u64> {
         let mut hash = entry.hash()?;
-        pairs.iter().step_by(2).try_for_each(|field| check_length(field))?;
+        pairs.iter().step_by(2).try_for_each(|field| self.check_member(field))?;
         let before = hash.fields;
         if before == 0 {
             hash.id = self.new_object()?;
         }
         for [field, value] in pairs.as_chunks().0 {
             let (key, old) = self.field_row(&hash, field)?;
-            let (number, old_value) = old.as_ref().map(split).unwrap_or_else(|| {
+            let (number, old_value) = old.map(|old| (old.number, old.value)).unwrap_or_else(|| {
                 hash.fields += 1;
                 hash.last_field += 1;
                 hash.bytes += field.len() as u64;
-                (Bytes::copy_from_slice(&hash.last_field.to_be_bytes()), Bytes::new())
+                (hash.last_field, Bytes::new())
             });
             hash.bytes = hash.bytes + value.len() as u64 - old_value.len() as u64;
-            self.txn.put(key, [number, value.clone()].concat());
+            self.note_member(field)?;
+            self.txn.put(key, FieldRow::encode(number, field, value));
         }
         self.store(entry, Value::Hash(hash), entry.expires_at())?;
         Ok(hash.fields - before)
@@ -86,13 +108,13 @@ impl Keyspace<'_> {
     /// Gives the number that existed. A hash goes with its last field.
     pub fn remove_fields(&mut self, entry: &mut Entry, fields: &[Bytes]) -> Result<u64> {
         let mut hash = entry.hash()?;
-        fields.iter().try_for_each(|field| check_length(field))?;
+        fields.iter().try_for_each(|field| self.check_member(field))?;
         let before = hash.fields;
         for field in fields {
             if let (key, Some(old)) = self.field_row(&hash, field)? {
                 self.txn.delete(key);
                 hash.fields -= 1;
-                hash.bytes -= (field.len() + split(&old).1.len()) as u64;
+                hash.bytes -= (field.len() + old.value.len()) as u64;
             }
         }
         match hash.fields {
@@ -114,18 +136,18 @@ impl Keyspace<'_> {
             self.txn.scan(&[&all[..], &from.to_be_bytes()].concat(), &[&all[..], &[layout::PAGES]].concat())
         {
             let (key, row) = row?;
-            let (position, field) = split(&layout::parts(&key).1);
-            let position = position.first_chunk().map(|bytes| u64::from_be_bytes(*bytes));
+            let mut field = layout::parts(&key).1;
+            let position = Some(field.get_u64());
             if (found.len() >= count && last != position) || bytes > MAX_REPLY_BYTES {
                 next = position;
                 break;
             }
             last = position;
             bytes = bytes + field.len() + row.len() + 2 * ARGUMENT_OVERHEAD_BYTES;
-            found.push((split(&row), field));
+            found.push(FieldRow::decode(field, row));
         }
         self.count_reply_bytes(bytes as u64)?;
-        found.sort_unstable_by(|((a, _), _), ((b, _), _)| a.cmp(b));
-        Ok((found.into_iter().map(|((_, value), field)| (field, value)).collect(), next))
+        found.sort_unstable_by_key(|row| row.number);
+        Ok((found.into_iter().map(|row| (row.field, row.value)).collect(), next))
     }
 }

@@ -12,7 +12,7 @@ use super::{
     layout::{self, RowKind},
 };
 use crate::{
-    limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES},
+    limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES, max_member_bytes},
     pb::{Record, Stats, record::Value},
 };
 
@@ -29,6 +29,8 @@ pub(crate) struct Keyspace<'a> {
     pub database: Option<u8>,
     /// For random picks. It is the same on every replica.
     pub seed: u64,
+    /// How many low bits of a position its SCAN cursors lack.
+    pub cursor_shift: u32,
     /// While a script runs: each stored key that was looked up, and its first version, or zero if it did not exist.
     pub looked_up: Option<BTreeMap<Bytes, u64>>,
     /// Read when first needed, and written back by [`Keyspace::finish`].
@@ -118,6 +120,7 @@ impl<'a> Keyspace<'a> {
             needs_later_time: false,
             database: None,
             seed: 0,
+            cursor_shift: 0,
             looked_up: None,
             stats: None,
             reply_bytes: 0,
@@ -145,6 +148,24 @@ impl<'a> Keyspace<'a> {
             stats.level = stats.level.max(level.number());
         }
         Ok(())
+    }
+
+    pub fn level(&self) -> Level {
+        self.txn.level()
+    }
+
+    /// For a hash's field, or a member of a set or a sorted set.
+    pub fn check_member(&self, member: &[u8]) -> Result<()> {
+        match member.len() <= max_member_bytes(self.level()) {
+            true => Ok(()),
+            false if self.level() < Level::THREE => check_length(member),
+            false => refuse("ERR a field or member is larger than the limit of 4 MiB"),
+        }
+    }
+
+    /// Call this when storing one.
+    pub fn note_member(&mut self, member: &[u8]) -> io::Result<()> {
+        if member.len() > MAX_KEY_BYTES { self.note_level(Level::THREE) } else { Ok(()) }
     }
 
     /// Counts bytes that are about to go into the reply.
@@ -304,11 +325,11 @@ impl<'a> Keyspace<'a> {
             let (row, record) = row?;
             let (position, key) = layout::parts(&row);
             // Keys that share a position go in one step, because a cursor cannot point between them.
-            if (*budget == 0 && last != Some(position)) || bytes > MAX_REPLY_BYTES {
+            if (*budget == 0 && last != Some(position >> self.cursor_shift)) || bytes > MAX_REPLY_BYTES {
                 next = Some(position);
                 break;
             }
-            last = Some(position);
+            last = Some(position >> self.cursor_shift);
             *budget = budget.saturating_sub(1);
             let Record { expires_at, value, .. } = decode(record)?;
             if let Some(value) = value.filter(|_| expires_at == 0 || expires_at >= self.now) {

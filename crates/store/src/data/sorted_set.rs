@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{failure::Result, keyspace::Keyspace};
+use super::{failure::Result, fields::FieldRow, keyspace::Keyspace};
 use crate::pb::{Item, Object, Tree};
 
 /// A member and its score.
@@ -28,8 +28,8 @@ fn key(score: f64, member: &[u8]) -> Vec<u8> {
 }
 
 /// A member's row has a field's number, which is unused, and then the score.
-fn row(score: f64) -> Vec<u8> {
-    [[0; 8], sortable(score).to_be_bytes()].concat()
+fn row(member: &[u8], score: f64) -> Vec<u8> {
+    FieldRow::encode(0, member, &sortable(score).to_be_bytes())
 }
 
 fn score_in(row: &[u8]) -> f64 {
@@ -48,7 +48,7 @@ impl Item {
 
 impl Keyspace<'_> {
     pub fn score(&self, set: &Tree, member: &[u8]) -> Result<Option<f64>> {
-        Ok(self.field_row(&as_hash(set), member)?.1.map(|row| score_in(&row)))
+        Ok(self.field_row(&as_hash(set), member)?.1.map(|row| score_in(&row.value)))
     }
 
     pub fn rank(&self, set: &Tree, member: &[u8], score: f64) -> Result<u64> {
@@ -70,8 +70,8 @@ impl Keyspace<'_> {
             self.delete(set, &key(old, member))?;
         }
         self.put(set, Item::new(key(score, member), ""))?;
-        self.txn.put(self.field_key(set.object, member), row(score));
-        Ok(())
+        self.txn.put(self.field_key(set.object, member), row(member, score));
+        Ok(self.note_member(member)?)
     }
 
     pub fn remove_ranks(&mut self, set: &mut Tree, ranks: Range<u64>) -> Result<()> {
@@ -92,9 +92,9 @@ impl Keyspace<'_> {
             0..0,
             members.iter().map(|(member, score)| Item::new(key(*score, member), "")).collect(),
         )?;
-        members
-            .iter()
-            .for_each(|(member, score)| self.txn.put(self.field_key(set.object, member), row(*score)));
+        members.iter().for_each(|(member, score)| {
+            self.txn.put(self.field_key(set.object, member), row(member, *score))
+        });
         Ok(set)
     }
 

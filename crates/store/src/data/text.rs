@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use shardwright_replica::Rows;
+use shardwright_replica::{Level, Rows};
 
 use super::{
     failure::{Result, refuse, wrong_type},
@@ -12,7 +12,7 @@ use super::{
     layout::{self, RowKind},
 };
 use crate::{
-    limits::MAX_VALUE_BYTES,
+    limits::{MAX_VALUE_BYTES, max_string_bytes},
     pb::{Object, record::Value},
 };
 
@@ -87,7 +87,7 @@ impl Keyspace<'_> {
     /// Writes into the string at `offset`, keeping its deadline. Gives its new length.
     pub fn write_text(&mut self, entry: &mut Entry, offset: usize, data: &[u8]) -> Result<usize> {
         let length = entry.text_len()?.unwrap_or(0).max(offset.saturating_add(data.len()));
-        if length > MAX_VALUE_BYTES {
+        if length > max_string_bytes(self.level()) {
             return refuse("ERR string exceeds maximum allowed size (proto-max-bulk-len)");
         }
         let short = if let Some(Value::Text(text)) = entry.value() { &text[..] } else { &[] };
@@ -109,6 +109,9 @@ impl Keyspace<'_> {
     }
 
     fn write_pieces(&mut self, object: Object, offset: usize, data: &[u8]) -> Result<Object> {
+        if offset + data.len() > MAX_VALUE_BYTES {
+            self.note_level(Level::THREE)?;
+        }
         for (piece, part, at) in pieces(offset..offset + data.len()) {
             let key = self.piece_key(&object, piece);
             let has_other_bytes =

@@ -1,11 +1,12 @@
 //! From a logged command to its answer.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::blocking;
-use shardwright_replica::{Changes, ClockReset, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
+use shardwright_replica::{Changes, ClockReset, Level, Machine, Rows, Stamp, Txn, View, decode, prefix_end};
+use tokio::time::Instant;
 
 use super::{
     effects, once,
@@ -24,10 +25,12 @@ const SWEEP_BUDGET: usize = 128 << 10;
 
 /// Once the replies of one entry are this large, its other requests are not run, and their connections send them again.
 const ENTRY_REPLY_BYTES: usize = 16 << 20;
+/// From feature level 3, the same holds once it has written this much.
+const ENTRY_WRITTEN_BYTES: usize = 64 << 20;
 
 pub(crate) enum Answer {
-    /// For as many of the requests as were run.
-    Replies(Vec<Reply>),
+    /// For as many of the requests as were run, each with the time that it took.
+    Replies(Vec<(Reply, Duration)>),
     Done,
     Refused(&'static str),
 }
@@ -53,6 +56,7 @@ struct EntryProgress {
     index: u64,
     requests: u64,
     reply_bytes: usize,
+    written_bytes: usize,
 }
 
 impl StoreMachine {
@@ -60,19 +64,28 @@ impl StoreMachine {
         Self { state: State::default(), publisher, entry: EntryProgress::default() }
     }
 
-    fn run_all(&mut self, txn: &mut Txn, stamp: Stamp, requests: &[pb::Request]) -> io::Result<Vec<Reply>> {
+    fn run_all(
+        &mut self,
+        txn: &mut Txn,
+        stamp: Stamp,
+        requests: &[pb::Request],
+    ) -> io::Result<Vec<(Reply, Duration)>> {
         if self.entry.index != stamp.index {
             self.entry = EntryProgress { index: stamp.index, ..Default::default() };
         }
         let mut replies = Vec::with_capacity(requests.len());
         let mut bytes = 0;
         for request in requests {
-            if bytes >= BATCH_REPLY_BYTES || self.entry.reply_bytes >= ENTRY_REPLY_BYTES {
+            let is_full = self.entry.reply_bytes >= ENTRY_REPLY_BYTES
+                || self.entry.written_bytes >= ENTRY_WRITTEN_BYTES && txn.level() >= Level::THREE;
+            if bytes >= BATCH_REPLY_BYTES || is_full {
                 break;
             }
+            let (started, written) = (Instant::now(), txn.written_bytes());
             let Some(reply) = self.run_one(txn, stamp, request)? else { break };
             bytes += reply.size();
-            replies.push(reply);
+            self.entry.written_bytes += txn.written_bytes() - written;
+            replies.push((reply, started.elapsed()));
         }
         self.entry.reply_bytes += bytes;
         Ok(replies)
@@ -93,7 +106,7 @@ impl StoreMachine {
             && empties_all_databases(txn, areas.keys, request.slot as u8, &request.args)?
         {
             let flush = |txn: &mut Txn| {
-                Ok(if self.state.flush(txn) {
+                Ok(if self.state.flush(txn, now)? {
                     Reply::OK
                 } else {
                     Reply::error("ERR the store is being handed off; try again")
@@ -156,7 +169,7 @@ impl Machine for StoreMachine {
                 self.state.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)
             }
             Kind::Sweep(sweep) => Ok(blocking(|| self.sweep(txn, now, &sweep.shards))?),
-            Kind::Flush(_) => self.state.flush(txn).then_some(()).ok_or("a shard is being handed off"),
+            Kind::Flush(_) => self.state.flush(txn, now)?.then_some(()).ok_or("a shard is being handed off"),
             Kind::Bind(binding) if meta.binding.is_none() => {
                 self.state.meta.binding = Some(binding);
                 self.state.shards = Arc::new(vec![pb::Shard::default(); binding.shards as usize]);

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use shardwright_host::blocking;
-use shardwright_replica::{Txn, disk::MemoryRows};
+use shardwright_replica::{Level, Txn, disk::MemoryRows};
 
 use super::{once, state::State};
 use crate::{
@@ -152,8 +152,9 @@ pub(crate) fn are_unchanged(
         let entry = space.stored_entry(watch.key.clone())?;
         let is_unchanged = match watch.deletions {
             _ if watch.epoch != copy.0 => false,
+            // A large flush starts a new area, and leaves no record of which keys it deleted.
+            _ if watch.area != copy.1 && space.level() >= Level::THREE => false,
             _ if watch.area == copy.1 && watch.version == space.version(&entry)? => true,
-            // A flush starts a new area, which has had no deletions.
             Some(count) => space.has_stayed_missing(&entry, if watch.area == copy.1 { count } else { 0 })?,
             None => false,
         };

@@ -48,6 +48,11 @@ impl pb::Shard {
     pub fn served(&self) -> Option<Areas> {
         self.live.filter(|_| self.serving != 0)
     }
+
+    /// Whether this group has a whole copy that it does not serve: one that it has released, or is about to acquire.
+    pub fn is_between_groups(&self) -> bool {
+        self.live != self.served() || self.staged.is_some_and(|staged| staged.sealed)
+    }
 }
 
 impl State {
@@ -117,6 +122,14 @@ impl State {
         let pb::Topology { groups, holders, epochs, .. } = &*self.topology;
         let place = (*holders.get(shard as usize)? as usize).checked_sub(1)?;
         Some((groups.get(place)?, *epochs.get(shard as usize)?))
+    }
+
+    /// The shards with a copy here that is not served, and that the routes have since granted at a higher epoch.
+    pub fn superseded(&self) -> impl Iterator<Item = (Shard, &pb::Shard)> {
+        (0..).zip(self.shards.iter()).filter(|&(number, shard)| {
+            (shard.live != shard.served() || shard.staged.is_some())
+                && self.holder(number).is_some_and(|(_, epoch)| epoch > shard.epoch)
+        })
     }
 
     /// The epoch at which each shard is served here, or 0.

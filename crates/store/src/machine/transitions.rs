@@ -3,10 +3,12 @@
 //! Each names its epoch. One that is older than the last that was obeyed is refused, and a repeat changes nothing.
 //! A staged copy is invisible until it is installed, and installing replaces; it never merges.
 
+use std::io;
+
 use prost::Message;
 use shardwright_replica::{Level, Txn};
 
-use super::state::State;
+use super::{requests::Moment, state::State};
 use crate::{
     data::layout,
     pb::{Areas, Chunk, Shard, chunk::Phase, shard::Staged, transition::Step},
@@ -14,6 +16,8 @@ use crate::{
 
 /// The storage engine panics on a longer key. No shard has one, so only a faulty peer could send it.
 const MAX_ROW_KEY_BYTES: usize = 32 << 10;
+/// A flush of up to this many keys deletes them one by one, which lets WATCH tell which keys there were.
+const SMALL_FLUSH_KEYS: u64 = 1024;
 
 impl State {
     pub(super) fn transition(
@@ -86,18 +90,24 @@ impl State {
 
     /// Empties every served shard. Retry records stay. Tells whether it could: not while a shard is frozen, because
     /// its keys would be neither here nor at its next holder to be flushed.
-    pub(super) fn flush(&mut self, txn: &mut Txn) -> bool {
-        let is_between_groups =
-            |it: &Shard| it.live != it.served() || it.staged.is_some_and(|staged| staged.sealed);
-        if self.shards.iter().any(is_between_groups) {
-            return false;
+    pub(super) fn flush(&mut self, txn: &mut Txn, now: u64) -> io::Result<bool> {
+        if self.shards.iter().any(Shard::is_between_groups) {
+            return Ok(false);
+        }
+        if txn.level() >= Level::THREE && self.totals(txn)?.0 <= SMALL_FLUSH_KEYS {
+            for (_, areas) in self.served() {
+                let mut space = self.keyspace(txn, areas, 0, Moment { now, local_now: now, seed: 0 });
+                space.empty_all_databases()?;
+                space.finish();
+            }
+            return Ok(true);
         }
         for (number, areas) in self.served().collect::<Vec<_>>() {
             self.drop_area(txn, areas.keys);
             let live = Some(Areas { keys: self.new_area(), ..areas });
             self.put_shard(txn, number, Shard { live, ..self.shards[number as usize] });
         }
-        true
+        Ok(true)
     }
 
     fn new_areas(&mut self) -> Areas {

@@ -77,7 +77,7 @@ async fn check_coverage(store: &mut Connection) -> Result<()> {
 async fn start_valkey(cluster: &Cluster, is_standalone: bool) -> (Process, String) {
     let address = free_address();
     // The store's limit on a value, and collections that keep their order whatever is in them.
-    let flags = "--proto-max-bulk-len 16mb --hash-max-listpack-value 1mb --zset-max-listpack-value 1mb --stream-node-max-bytes 0 --cluster-enabled";
+    let flags = "--hash-max-listpack-value 1mb --zset-max-listpack-value 1mb --stream-node-max-bytes 0 --cluster-enabled";
     let process = valkey::server(
         cluster,
         "valkey",

@@ -10,7 +10,7 @@ use crate::{
         scan::{self, ScanOptions},
         sets::items_at,
     },
-    data::{Keyspace, Result, Scored, check_length, refuse},
+    data::{Keyspace, Result, Scored, refuse},
     pb::record::Value,
     resp::{Reply, double},
 };
@@ -40,7 +40,7 @@ pub fn zadd<const INCREMENTS: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) ->
     }
     let scores = pairs
         .iter()
-        .map(|[score, member]| check_length(member).and(float(score)))
+        .map(|[score, member]| space.check_member(member).and(float(score)))
         .collect::<Result<Vec<_>>>()?;
 
     let mut entry = space.entry(&args[1])?;
@@ -71,7 +71,7 @@ pub fn zadd<const INCREMENTS: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) ->
 pub fn zrem(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
     let mut set = entry.sorted_set()?;
-    args[2..].iter().try_for_each(|member| check_length(member))?;
+    args[2..].iter().try_for_each(|member| space.check_member(member))?;
     let before = set.len;
     for member in &args[2..] {
         if let Some(score) = space.score(&set, member)? {

@@ -242,9 +242,15 @@ pub enum ClientCommand {
     /// Save the controller to a file, while it serves
     Backup {
         file: PathBuf,
-        /// Also save every group of these stores
+        /// Save only these stores, beside the controller [default: every store]
         #[arg(long, value_name = "MAP,…")]
         store: Vec<List<Name>>,
+        /// Save no store's data
+        #[arg(long, conflicts_with = "store")]
+        controller_only: bool,
+        /// Add the time to the file's name, and keep this many such files; fewer if the disk has no room for the next
+        #[arg(long, value_name = "N")]
+        keep: Option<std::num::NonZeroUsize>,
     },
 }
 

@@ -1,12 +1,14 @@
-//! `backup`: the controller, and with `--store` every group of the named maps.
+//! `backup`: the controller, and every group of each store.
 //!
-//! A node takes its snapshot when its stream opens. So hand-offs are paused only until every group's stream is open and
-//! each shard is served in exactly one of the snapshots. They resume while the data is read.
+//! A node takes its snapshot when its stream opens. The streams are opened again until each shard is served in exactly
+//! one of the snapshots. That soon happens, because a group releases no shard for a moment after a stream has opened.
+//! Nothing else is held, so a backup that is killed leaves nothing to undo.
 
 use std::{
     collections::BTreeSet,
-    fs::File,
-    io::BufWriter,
+    fs::{self, File},
+    io::{self, BufWriter, ErrorKind},
+    num::NonZeroUsize,
     path::{self, Path},
     time::Duration,
 };
@@ -15,17 +17,20 @@ use anyhow::{Context as _, Result, bail, ensure};
 use bytesize::ByteSize;
 use futures::{StreamExt, TryStreamExt, future::try_join_all, stream::BoxStream};
 use serde::Serialize;
-use shardwright_client::{Client, Code, GroupStatus, Health, Map, MapSettings, Mode, Name, Status};
+use shardwright_client::{Client, Code, GroupStatus, Health, Map, Mode, Name, Status};
 use shardwright_proto::{CallError, v1::BackupChunk};
 use shardwright_replica::{
     Level,
     backup::{Backup, BackupWriter},
 };
 use shardwright_store::Report;
-use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{context::Context, members::group_client};
+use super::{
+    backup_files::{Series, new_draft},
+    context::Context,
+    members::group_client,
+};
 use crate::{
     process::Signals,
     render::{self, text::ranges},
@@ -50,29 +55,56 @@ struct Saved<'a> {
     holds: Vec<&'a str>,
 }
 
-pub async fn run(cx: &Context<'_>, file: &Path, stores: BTreeSet<Name>) -> Result<()> {
-    let cannot_write = || format!("cannot write {}", file.display());
+/// With no `stores`, it saves them all.
+pub async fn run(
+    cx: &Context<'_>,
+    file: &Path,
+    stores: Option<BTreeSet<Name>>,
+    keep: Option<NonZeroUsize>,
+) -> Result<()> {
     ensure!(!file.is_dir(), "{} is a directory; name a file", file.display());
-    // An older backup of that name stays until this one is whole.
-    let folder = path::absolute(file)?.parent().map(Path::to_owned).with_context(cannot_write)?;
-    let draft = NamedTempFile::with_prefix_in(".backup-", &folder).with_context(cannot_write)?;
+    let folder = path::absolute(file)?.parent().map(Path::to_owned).unwrap_or_default();
     let mut signals = Signals::listen()?;
+    let Some(keep) = keep else { return signals.unless_interrupted(save(cx, &folder, file, &stores)).await };
 
+    let series = Series::new(&folder, file);
+    let is_full = |error: &anyhow::Error| {
+        let kinds = [ErrorKind::StorageFull, ErrorKind::QuotaExceeded];
+        error
+            .chain()
+            .any(|cause| cause.downcast_ref::<io::Error>().is_some_and(|it| kinds.contains(&it.kind())))
+    };
+    let newest = loop {
+        let file = series.next_file();
+        match signals.unless_interrupted(save(cx, &folder, &file, &stores)).await {
+            // The newest is never given up for one that may fail.
+            Err(error)
+                if is_full(&error)
+                    && let [oldest, _, ..] = &series.files()?[..] =>
+            {
+                render::warn(&format!("the disk is full, so {} is deleted to make room", oldest.display()));
+                fs::remove_file(oldest)?;
+            }
+            saved => break saved.map(|()| file)?,
+        }
+    };
+    let others = series.files()?.into_iter().rev().filter(|file| *file != newest);
+    Ok(others.skip(keep.get() - 1).try_for_each(fs::remove_file)?)
+}
+
+async fn save(cx: &Context<'_>, folder: &Path, file: &Path, stores: &Option<BTreeSet<Name>>) -> Result<()> {
+    let cannot_write = || format!("cannot write {}", file.display());
+    // An older backup of that name stays until this one is whole.
+    let draft = new_draft(folder).with_context(cannot_write)?;
+    let stores = match stores {
+        Some(chosen) => chosen.clone(),
+        None => all_stores(cx).await?,
+    };
     let mut clusters = vec![open(&cx.client).await?];
     for store in &stores {
-        let map = cx.client.map(store.as_str());
-        let must_pause = !store_status(&map).await?.map.paused;
-        let opening = async {
-            hold(&map, must_pause, true).await?;
-            open_groups(cx, &map).await
-        };
-        let groups = signals.unless_interrupted(opening).await;
-        hold(&map, must_pause, false)
-            .await
-            .with_context(|| format!("hand-offs are still held; run `shardwright resume --map {store}`"))?;
-        clusters.extend(groups?);
+        clusters.extend(open_groups(cx, &cx.client.map(store.as_str())).await?);
     }
-    signals.unless_interrupted(write(draft.as_file(), clusters)).await?;
+    write(draft.as_file(), clusters).await?;
 
     let backup = Backup::open(draft.path())?;
     let bytes = draft.as_file().metadata()?.len();
@@ -84,31 +116,36 @@ pub async fn run(cx: &Context<'_>, file: &Path, stores: BTreeSet<Name>) -> Resul
             format!("Wrote {} to {}:\n  the {}", ByteSize(bytes), saved.file, saved.holds.join("\n  the "))
         },
     );
-    warn_of_other_stores(cx, &stores).await;
     Ok(())
 }
 
-async fn warn_of_other_stores(cx: &Context<'_>, saved: &BTreeSet<Name>) {
-    let maps = cx.client.maps().await.unwrap_or_default().into_iter();
+/// The maps whose data is in store groups. Their reports show that, and a new leader of the controller has none yet.
+async fn all_stores(cx: &Context<'_>) -> Result<BTreeSet<Name>> {
+    let deadline = Instant::now() + cx.client.transport().timeout;
+    let mut stores = BTreeSet::new();
     for name in
-        maps.filter(|map| map.mode == Mode::Durable).map(|map| map.name).filter(|name| !saved.contains(name))
+        cx.client.maps().await?.into_iter().filter(|map| map.mode == Mode::Durable).map(|map| map.name)
     {
-        let groups =
-            cx.client.map(name.as_str()).status().await.map(|status| status.groups).unwrap_or_default();
-        if groups.iter().any(|group| Report::from_json(&group.report).is_some()) {
-            render::warn(&format!(
-                "the data of the store {name} is not in this backup; `--store {name}` saves it"
-            ));
+        loop {
+            let groups = cx.client.map(name.as_str()).status().await?.groups;
+            if groups.iter().any(|group| Report::from_json(&group.report).is_some()) {
+                stores.extend(groups.iter().any(has_shards).then_some(name));
+                break;
+            }
+            let is_unheard = |it: &&GroupStatus| {
+                has_shards(it) && it.health != Health::Unattached && it.last_heard_ms.is_none()
+            };
+            let Some(unheard) = groups.iter().find(is_unheard) else { break };
+            ensure!(
+                Instant::now() < deadline,
+                "group {} of map {name} has not been heard from, and may be a store's. No backup was written. Start it, or \
+                 choose what to save with --store or --controller-only",
+                unheard.name
+            );
+            sleep(RETRY_PAUSE).await;
         }
     }
-}
-
-/// Pauses or resumes the map's hand-offs, unless an operator had already paused them.
-async fn hold(map: &Map, is_ours_to_change: bool, paused: bool) -> Result<()> {
-    if is_ours_to_change {
-        map.configure(MapSettings::new().paused(paused)).await?;
-    }
-    Ok(())
+    Ok(stores)
 }
 
 async fn store_status(map: &Map) -> Result<Status> {

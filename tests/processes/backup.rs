@@ -4,7 +4,7 @@ use std::{cell::Cell, fs};
 
 use futures::{future::join_all, join};
 use serde_json::json;
-use shardwright_client::{Code, Group};
+use shardwright_client::{Code, Group, Status, Step};
 use shardwright_testkit::{ClusterClient, bootstrap, dial_tcp, eventually, free_address};
 
 use crate::support::{call, cluster, refused, with_store};
@@ -136,4 +136,93 @@ async fn a_damaged_backup_is_refused_before_anything_is_written() {
     }
     refused(&cluster, "restore good --data-dir parent/new --group g1", 1, "holds only the controller").await;
     assert!(!cluster.path("parent").exists());
+}
+
+#[tokio::test]
+async fn a_backup_that_is_killed_holds_nothing_back_and_the_next_one_cleans_up() {
+    let mut cluster = with_store(1, &[("g1", 1), ("g2", 1)]).await;
+    fs::create_dir(cluster.path("backups")).unwrap();
+    let folder = cluster.path("backups");
+    let names = || {
+        let mut names: Vec<_> =
+            fs::read_dir(&folder).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    };
+    cluster.store_node("g2", 0).pause();
+    let mut killed = cluster.spawn("backup", cluster.command("backup backups/all.backup"));
+    eventually("it has a draft", async || names().pop()).await;
+    killed.kill();
+    cluster.store_node("g2", 0).resume();
+    cluster.run("leave g2 --map kv --wait").await;
+
+    for name in ["all-20000101T000000Z.backup", "all-20010101T000000Z.backup", "all-mine.backup"] {
+        fs::write(folder.join(name), "").unwrap();
+    }
+    cluster.run("backup backups/all.backup --keep 2").await;
+    let [older, newest, unrelated] = &names()[..] else { panic!("{:?}", names()) };
+    assert_eq!([older, unrelated], ["all-20010101T000000Z.backup", "all-mine.backup"]);
+    cluster.run(&format!("restore backups/{newest} --data-dir new --group g1")).await;
+}
+
+#[tokio::test]
+async fn a_controller_that_is_restored_from_before_a_rebalance_leaves_no_copy_behind() {
+    let mut cluster = cluster(1).await;
+    cluster.run("map create kv --shards 64 --mode durable").await;
+    for group in ["g1", "g2"] {
+        cluster.add_store(group, 1, "").await;
+    }
+    cluster.join_stores(&["g1", "g2"]).await;
+    let mut redis = cluster.redis();
+    for key in 0..200 {
+        assert_eq!(redis.run(&format!("SET key{key} v")).await, "+OK");
+    }
+    cluster.run("backup before --controller-only").await;
+    let (map, primaries) = (cluster.client.map("kv"), cluster.redis_addresses());
+    let ask = async |place: usize, words: &str| {
+        dial_tcp()(primaries[place].clone()).await.unwrap().run(words).await
+    };
+
+    // Shards go to and fro until the controller is caught with one that has been released and not yet dropped.
+    let mut weights = [9, 0].into_iter().cycle();
+    let sources = loop {
+        map.settled().await.unwrap();
+        let weight = weights.next().unwrap();
+        let sources = map.query().await.unwrap();
+        cluster.run(&format!("update g2 --weight {weight} --map kv")).await;
+        let is_dropping = |it: &Status| it.handoffs.iter().any(|it| it.step == Some(Step::Drop));
+        let mut status = map.status().await.unwrap();
+        while !status.settled && !is_dropping(&status) {
+            status = map.status().await.unwrap();
+        }
+        cluster.controllers[0].pause();
+        if !status.settled
+            && (ask(0, "KEYS *").await.error().is_some() || ask(1, "KEYS *").await.error().is_some())
+        {
+            break sources;
+        }
+        cluster.controllers[0].resume();
+    };
+    cluster.controllers[0].kill();
+    cluster.run("restore before --data-dir new").await;
+    let _controller = cluster.node("new", &format!("controller --listen {}", cluster.addresses[0]));
+    let has_heard = |it: &Status| it.groups.iter().all(|group| group.last_heard_ms.is_some());
+    let status = eventually("both groups are back", async || map.status().await.ok().filter(has_heard)).await;
+    for shard in (0..64).filter(|&shard| status.holders[shard].is_none()) {
+        // Only the group that released it has a copy that can be served.
+        cluster
+            .run(&format!(
+                "ack {shard} acquire --epoch 0 --map kv --group {}",
+                sources.shards[shard].as_ref().unwrap()
+            ))
+            .await;
+    }
+    cluster.run("status --map kv --wait").await;
+    for key in 0..200 {
+        assert_eq!(redis.run(&format!("GET key{key}")).await, "$v");
+    }
+    for place in 0..2 {
+        assert_eq!(ask(place, "FLUSHALL").await, "+OK");
+        assert_eq!(ask(place, "DBSIZE").await, ":0");
+    }
 }

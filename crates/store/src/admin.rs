@@ -47,6 +47,8 @@ pub(crate) fn router(node: Arc<StoreNode>, server: Arc<RedisServer>) -> Router {
             Err(not_leader(()))
         }
     });
+    let routes =
+        rpc(routes, false, |node, _: v1::NodeRequest| async move { Ok(api::node_state(&node.replica)) });
     let routes = rpc(routes, false, |node, _: v1::RoutesRequest| async move {
         node.replica.barrier().await.map_err(not_leader)?;
         let epochs = node.published.latest().state.epochs();
@@ -77,11 +79,12 @@ fn not_leader<T>(_: T) -> Error {
     Error::new(Code::Unavailable, "this node does not lead its group")
 }
 
-fn admit(node: &StoreNode, headers: &HeaderMap, need: Need<'_>) -> Result<(), Error> {
+fn admit(node: &StoreNode, headers: &HeaderMap, need: Need<'_>) -> Result<Caller, Error> {
     if headers.contains_key(header::ORIGIN) {
         return Err(Error::new(Code::Forbidden, "requests from web pages are refused"));
     }
-    Caller::authenticate(&node.settings.tokens.get(), headers)?.authorize(need)
+    let caller = Caller::authenticate(&node.settings.tokens, headers)?;
+    caller.authorize(need).map(|()| caller)
 }
 
 fn rpc<R: Rpc, F>(
@@ -110,17 +113,21 @@ where
 }
 
 async fn backup(State(node): State<Arc<StoreNode>>, request: Request) -> Response {
-    if let Err(error) = admit(&node, request.headers(), Need::Admin) {
-        return tonic::Status::from(error).into_http();
-    }
+    let caller = match admit(&node, request.headers(), Need::Admin) {
+        Ok(caller) => caller,
+        Err(error) => return tonic::Status::from(error).into_http(),
+    };
     let service = tower::service_fn(move |request: tonic::Request<v1::BackupRequest>| {
-        let node = node.clone();
+        let (node, caller) = (node.clone(), caller.clone());
         async move {
+            *node.last_backup.lock() = Some(tokio::time::Instant::now());
             let export =
                 node.replica.export(Level::new(request.get_ref().max_format)).await.map_err(not_leader)?;
             let epochs =
                 node.or_fail(machine::State::load(&*export.view)).ok_or_else(|| not_leader(()))?.epochs();
-            Ok(tonic::Response::new(api::backup_chunks(export, epochs).err_into()))
+            Ok(tonic::Response::new(
+                caller.while_allowed(None, api::backup_chunks(export, epochs)).err_into(),
+            ))
         }
     });
     Grpc::new(ProstCodec::default())

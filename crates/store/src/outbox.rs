@@ -44,6 +44,8 @@ const MAX_NOTED_BYTES: usize = 64 << 20;
 const NOTE_OVERHEAD_BYTES: usize = 64;
 /// How long a pull waits for something to change.
 const PULL_WAIT: Duration = Duration::from_millis(200);
+/// A target that has not pulled for this long has given up, at least for now.
+const ABANDONED_AFTER: Duration = Duration::from_secs(2);
 const FORGET_AFTER: Duration = Duration::from_secs(600);
 
 const TARGET_TOO_OLD: &str =
@@ -96,6 +98,14 @@ impl Progress {
 impl Outbox {
     pub(super) fn clear(&self) {
         self.0.lock().clear();
+    }
+
+    /// Whether a shard is being copied to another group.
+    pub fn is_sending(&self) -> bool {
+        self.0
+            .lock()
+            .values()
+            .any(|transfer| transfer.progress.borrow().last_pull.elapsed() < ABANDONED_AFTER)
     }
 
     pub fn find(&self, shard: u32, epoch: u64) -> Option<Arc<Transfer>> {

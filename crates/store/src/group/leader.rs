@@ -13,6 +13,7 @@ use tokio::{
 use super::{
     binding::{AttachError, find_map, join_if_first},
     copy::Copier,
+    leftovers::drop_leftovers,
     orders::Orders,
     rollback,
     sweeper::sweep,
@@ -166,5 +167,6 @@ async fn run_worker(
         never = tracker.note_renewals(&worker) => match never {},
         never = tracker.follow_routes(&map) => match never {},
         never = tracker.follow_reports(&map) => match never {},
+        never = drop_leftovers(node, controller) => match never {},
     }
 }

@@ -12,7 +12,7 @@ use shardwright_host::{Bug, Task};
 use shardwright_placement::keys::slots_of_shard;
 use tokio::{
     sync::oneshot,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, sleep_until, timeout, timeout_at},
 };
 
 use super::{binding::find_map, copy::Copier};
@@ -23,6 +23,9 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A target that has not pulled for this long is taken for gone. It is less than a client's request is held, so
 /// that an abort can thaw the shard before anyone sees an error.
 const TARGET_SILENCE: Duration = Duration::from_secs(1);
+/// A backup needs a moment at which each shard is served by one group, and tries until it finds one. So after each of
+/// its tries, no shard is released for this long.
+const BACKUP_HOLD: Duration = Duration::from_secs(1);
 const SCRIPTS_TIMEOUT: Duration = Duration::from_secs(2);
 /// For those that were loaded since the prepare. The shard's clients are waiting meanwhile.
 const LAST_SCRIPTS_TIMEOUT: Duration = Duration::from_millis(100);
@@ -85,6 +88,10 @@ impl Orders {
 
     /// Waits for the target to catch up, stops serving the shard, and waits for the target to commit the last changes.
     async fn freeze_and_deliver(&self, Order { shard, epoch, .. }: Order) -> Result<(), String> {
+        let held_until = || self.copier.node.last_backup.lock().map(|at| at + BACKUP_HOLD);
+        while let Some(end) = held_until().filter(|&end| end > Instant::now()) {
+            sleep_until(end).await;
+        }
         let transfer = self.copier.node.published.outbox.find(shard, epoch);
         let mut progress = transfer
             .as_ref()

@@ -4,7 +4,7 @@
 //! logs each step before it acknowledges it. So its log must have every step that the controller has seen acknowledged,
 //! and a group whose log lacks one has lost writes as well.
 
-use shardwright_client::Client;
+use shardwright_client::{Client, Name, Status};
 use shardwright_proto::{FromWire, model::Routes, v1};
 
 use super::binding::AttachError;
@@ -13,19 +13,46 @@ use crate::{
     pb::{Chunk, Shard, Transition, chunk::Phase, command::Kind, transition::Step},
 };
 
+/// Who holds each shard, as the controller has it.
+pub(super) struct Ledger {
+    routes: Routes,
+    status: Status,
+}
+
+impl Ledger {
+    pub async fn read(node: &StoreNode, controller: &Client) -> Result<Self, AttachError> {
+        let map = controller.map(&*node.settings.map);
+        // In this order, so that the status is at least as new as the routes.
+        let request = v1::RoutesRequest { map: map.name().to_owned() };
+        let routes = Routes::from_wire(controller.transport().call(request).await?)?;
+        let status = map.status().await?;
+        let state = &node.published.latest().state;
+        if (status.map.generation, routes.epochs.len(), status.map.id)
+            != (routes.generation, state.shards.len(), state.map_id())
+        {
+            return Err(AttachError::Retry("the map was replaced meanwhile".to_owned()));
+        }
+        Ok(Self { routes, status })
+    }
+
+    /// The holder and the epoch of a shard that no hand-off is under way for.
+    pub fn settled(&self, shard: u32) -> Option<(&Name, u64)> {
+        let (Self { routes, status }, place) = (self, shard as usize);
+        let is_settled =
+            status.holders[place] == routes.holders[place] && status.unsettled.binary_search(&shard).is_err();
+        Some((routes.holders[place].as_ref().filter(|_| is_settled)?, routes.epochs[place]))
+    }
+}
+
 /// Compares the group's shards with the controller's ledger, and sets the node's [`Standing`].
 pub(super) async fn check(node: &StoreNode, controller: &Client) -> Result<(), AttachError> {
     let map = controller.map(&*node.settings.map);
     let own = &node.settings.group;
-    // In this order, so that each is at least as new as the one before.
-    let request = v1::RoutesRequest { map: map.name().to_owned() };
-    let routes = Routes::from_wire(controller.transport().call(request).await?)?;
-    let status = map.status().await?;
+    // In this order, so that the shards are at least as new as the ledger.
+    let ledger = Ledger::read(node, controller).await?;
+    let routes = &ledger.routes;
     node.replica.barrier().await.map_err(|error| AttachError::Retry(error.to_string()))?;
     let shards = node.published.latest().state.shards.clone();
-    if (status.map.generation, routes.epochs.len()) != (routes.generation, shards.len()) {
-        return Err(AttachError::Retry("the map was replaced meanwhile".to_owned()));
-    }
     let was_adopted = map.history(Some(2), None).await?.events.iter().any(|event| event.reason == "adopted");
 
     let mut evidence = None;
@@ -35,8 +62,7 @@ pub(super) async fn check(node: &StoreNode, controller: &Client) -> Result<(), A
         let epoch = routes.epochs[place];
         let Some(holder) = routes.holders[place].as_ref().filter(|_| epoch >= shard.epoch) else { continue };
         let transition = |epoch, step| Transition { shard: number, epoch, step: Some(step) };
-        let is_settled =
-            status.holders[place].as_ref() == Some(own) && status.unsettled.binary_search(&number).is_err();
+        let is_settled = ledger.settled(number).is_some();
         // The first holders of an adopted map were never ordered to acquire anything.
         let was_acquired = holder == own && is_settled && !(was_adopted && shard.epoch == 0);
         if holder != own && shard.serving != 0 && epoch > shard.epoch {

@@ -1,0 +1,48 @@
+//! Deletes the copies that no order will ever drop.
+//!
+//! A controller that is restored from a backup knows nothing of the hand-offs that were under way. Their staged and
+//! released copies would stay for ever.
+
+use std::{convert::Infallible, time::Duration};
+
+use shardwright_client::Client;
+use tokio::time::sleep;
+
+use super::rollback::Ledger;
+use crate::{
+    node::{Standing, StoreNode},
+    pb::{Transition, command::Kind, transition::Step},
+};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+pub(super) async fn drop_leftovers(node: &StoreNode, controller: &Client) -> Infallible {
+    loop {
+        sleep(CHECK_INTERVAL).await;
+        let snapshot = node.published.latest();
+        let suspects: Vec<_> = snapshot.state.superseded().map(|(number, shard)| (number, *shard)).collect();
+        drop(snapshot);
+        if suspects.is_empty() || *node.standing.read() != Standing::Current {
+            continue;
+        }
+        let Ok(ledger) = Ledger::read(node, controller).await else { continue };
+        for (number, shard) in suspects {
+            // A group serves the shard at a later epoch and owes nobody a step, so this copy can never be wanted.
+            let Some((holder, _)) = ledger.settled(number).filter(|&(_, epoch)| epoch > shard.epoch) else {
+                continue;
+            };
+            let is_frozen = shard.live != shard.served();
+            if is_frozen && *holder == node.settings.group {
+                continue;
+            }
+            // A drop deletes a live copy only at the epoch of its release. An order that has come meanwhile has a
+            // higher epoch, so these are then refused.
+            for step in is_frozen.then_some(Step::Freeze(true)).into_iter().chain([Step::Drop(true)]) {
+                let epoch = shard.epoch + u64::from(is_frozen);
+                node.command(Kind::Transition(Transition { shard: number, epoch, step: Some(step) }))
+                    .await
+                    .ok();
+            }
+        }
+    }
+}

@@ -153,3 +153,24 @@ async fn one_backup_holds_several_stores_and_each_is_restored_with_every_type() 
     }
     assert_eq!(after, before);
 }
+
+#[tokio::test]
+async fn the_slow_log_has_the_command_that_was_slow_and_not_those_that_waited_for_it() {
+    let (cluster, _) = standalone(3).await;
+    let follower = (cluster.store_leader("g").await + 1) % 3;
+    let connect = async |place: usize| dial_tcp()(cluster.redis_addresses().remove(place)).await.unwrap();
+    let (mut slow, mut waiting) = (connect(follower).await, connect(follower).await);
+    assert_eq!(slow.run("CONFIG SET slowlog-log-slower-than 900000").await, "+OK");
+    // It looks at every key, so it holds all other writes back.
+    let script = "redis.call('dbsize') local start = os.clock() while os.clock() < start + 1.5 do end";
+    let is_over = Cell::new(false);
+    let writer = async {
+        while !is_over.get() {
+            assert_eq!(waiting.run("SET k v").await, "+OK");
+        }
+    };
+    join(writer, async { is_over.set(slow.call(&["EVAL", script, "0"]).await.is_ok()) }).await;
+    let log = connect((follower + 1) % 3).await.run("SLOWLOG GET").await;
+    let names: Vec<_> = log.items().iter().map(|entry| &entry.items()[3].items()[0]).collect();
+    assert_eq!(format!("{names:?}"), "[$EVAL]");
+}

@@ -50,11 +50,13 @@ async fn writes_survive_a_rate_limited_migration_and_kill_9_of_every_node() {
     assert_eq!(redis.run("STRLEN foo").await, ":300000");
     cluster.until_whole("g1").await;
     cluster.run("check").await;
-    for (words, note) in
-        [("backup saved --map kv", "`--store kv` saves it"), ("join g22 --map kv", "registered as g22")]
-    {
-        assert!(String::from_utf8(cluster.try_run(words).await.stderr).unwrap().contains(note), "{words}");
-    }
+    assert!(cluster.run("backup saved").await.contains("store group g1"));
+    assert!(!cluster.run("backup saved --controller-only").await.contains("store group"));
+    assert!(
+        String::from_utf8(cluster.try_run("join g22 --map kv").await.stderr)
+            .unwrap()
+            .contains("registered as g22")
+    );
     assert!(cluster.run("member list --group g1").await.contains("leader"));
 }
 
@@ -68,7 +70,9 @@ async fn the_redis_port_enforces_its_limits() {
     let mut redis = dial_tcp()(address.clone()).await.unwrap();
     let long_key = "k".repeat((16 << 10) + 1);
     let long_value = "v".repeat((16 << 20) + 1);
-    for args in [["SET", &long_key, "v"], ["SET", "k", &long_value], ["HGET", "h", &long_key]] {
+    for args in
+        [["SET", &long_key, "v"], ["SET", "k", &long_value], ["HGET", "h", &long_value[..(4 << 20) + 1]]]
+    {
         assert!(redis.call(&args).await.unwrap().error().unwrap().contains("limit"));
     }
     assert_eq!(redis.call(&["SET", "k", &long_value[..1 << 20]]).await.unwrap(), "+OK");

@@ -294,7 +294,7 @@ impl Cluster {
                 map: "kv".parse().unwrap(),
                 group: machine.group.parse().unwrap(),
                 redis: format!("{name}:6379"),
-                password: None,
+                passwords: None,
                 tokens: Default::default(),
                 migration_rate,
                 max_connections: 1000,
@@ -376,7 +376,7 @@ impl Cluster {
             return Err(io::ErrorKind::ConnectionRefused.into());
         };
         let (ours, theirs) = tokio::io::duplex(64 << 10);
-        machine.process.host().spawn(store.serve_redis(theirs, CancellationToken::new()));
+        machine.process.host().spawn(store.serve_redis(Box::new(theirs), CancellationToken::new()));
         Ok(Connection::new(ours))
     }
 

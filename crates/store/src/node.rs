@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use shardwright_host::{Host, Secret};
+use shardwright_host::{Host, Secrets};
 use shardwright_placement::Name;
 use shardwright_proto::access::Tokens;
 use shardwright_replica::{Fault, Replica, WriteError};
@@ -40,7 +40,8 @@ pub struct StoreSettings {
     pub standalone: bool,
     /// Where Redis clients reach this node.
     pub redis: String,
-    pub password: Option<Secret>,
+    /// What `AUTH` takes. Absent if clients need no password.
+    pub passwords: Option<Secrets>,
     /// For the node's own port: metrics, and changes of members.
     pub tokens: Tokens,
     /// The bytes a second that this group may copy in.
@@ -84,6 +85,8 @@ pub(crate) struct StoreNode {
     pub closing: CancellationToken,
     /// When a client last wrote through this node.
     pub last_client_write: Mutex<Option<Instant>>,
+    /// When a backup of this node last began.
+    pub last_backup: Mutex<Option<Instant>>,
 }
 
 impl StoreNode {

@@ -12,7 +12,7 @@ use crate::{
     pb::{self, peer_reply::Answer, peer_request::Call},
     peers::PROTOCOL,
     scripts,
-    server::RedisServer,
+    server::{RedisServer, all_nodes},
 };
 
 pub(crate) struct Peers(pub Arc<RedisServer>);
@@ -33,7 +33,7 @@ impl PeerService for Peers {
 
 impl Peers {
     async fn dispatch(&self, request: pb::PeerRequest) -> Result<Answer, &'static str> {
-        let RedisServer { node, hub, executor, .. } = &*self.0;
+        let RedisServer { node, hub, executor, group_commands, .. } = &*self.0;
         let ours = node.published.latest().state.map_id();
         let theirs = request.map_id;
         if Level::new(request.format) > node.replica.max_level() {
@@ -65,6 +65,18 @@ impl Peers {
             Call::Scripts(query) => Ok(Answer::Scripts(scripts::missing_from(node, &query))),
             Call::ChangeScripts(change) => scripts::change_here(node, change).await.map(Answer::Done),
             Call::Forward(forwarded) => Ok(Answer::Outcomes(executor.run_forwarded(forwarded).await)),
+            Call::ReadGroup(call) => {
+                let reply = group_commands
+                    .run_forwarded(call.args)
+                    .await
+                    .ok_or("that node does not lead the group")?;
+                Ok(Answer::Reply((&reply).into()))
+            }
+            Call::FanOuts(query) => Ok(Answer::Count(group_commands.fan_outs.count(query))),
+            Call::Subscriptions(news) => Ok(Answer::Done(hub.receive_subscriptions(news))),
+            Call::Clients(query) => {
+                Ok(Answer::Reply((&all_nodes::run_here(&self.0, query.client, &query.args)).into()))
+            }
         }
     }
 }

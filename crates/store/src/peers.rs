@@ -45,3 +45,14 @@ pub(crate) async fn describe(node: &StoreNode, group: &str, address: &str) -> Op
         _ => None,
     }
 }
+
+/// Every node of the store but this one, with its group.
+pub(crate) fn others<'a>(
+    node: &'a StoreNode,
+    topology: &'a pb::Topology,
+) -> impl Iterator<Item = (&'a String, &'a pb::Node)> {
+    let me = (&*node.settings.group, node.replica.status().id);
+    let groups = topology.groups.iter().chain(&topology.others);
+    let nodes = groups.flat_map(|group| group.nodes.iter().map(|node| (&group.store_group, node)));
+    nodes.filter(move |(group, node)| (group.as_str(), node.id) != me)
+}

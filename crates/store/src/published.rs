@@ -5,11 +5,14 @@ use std::{collections::BTreeMap, sync::Arc};
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use shardwright_replica::Changes;
-use tokio::sync::{Notify, watch};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 use crate::{
     data::layout,
-    machine::{Publisher, Snapshot},
+    machine::{Publisher, Snapshot, State},
     outbox::Outbox,
 };
 
@@ -20,6 +23,32 @@ pub(crate) struct Published {
     pub routing: watch::Sender<()>,
     pub outbox: Outbox,
     pub awaited: AwaitedKeys,
+    pub tenure: Mutex<Tenure>,
+}
+
+/// When shards came and went, as far as this process has seen.
+#[derive(Default, Clone, Copy)]
+pub(crate) struct Tenure {
+    /// When the group began to serve, after having no shard.
+    pub since: Option<Instant>,
+    /// When it last deleted a shard that it had handed off.
+    pub last_departure: Option<Instant>,
+}
+
+impl Tenure {
+    fn note(&mut self, before: &State, after: &State) {
+        if before.served().next().is_none() && after.served().next().is_some() {
+            self.since = Some(Instant::now());
+        }
+        if before
+            .shards
+            .iter()
+            .zip(after.shards.iter())
+            .any(|(old, new)| old.live.is_some() && new.live.is_none())
+        {
+            self.last_departure = Some(Instant::now());
+        }
+    }
 }
 
 /// The stored keys that blocked commands wait for.
@@ -69,6 +98,10 @@ impl Published {
 impl Publisher for Published {
     fn publish(&self, snapshot: Snapshot, changes: &Changes) {
         let next = Arc::new(snapshot);
+        let before = self.latest();
+        if !Arc::ptr_eq(&before.state.shards, &next.state.shards) {
+            self.tenure.lock().note(&before.state, &next.state);
+        }
         let replace = || std::mem::replace(&mut *self.latest.write(), next.clone());
         let last = self.outbox.track(&next, changes, replace);
         self.awaited.note(changes);

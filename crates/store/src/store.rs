@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use shardwright_client::Client;
 use shardwright_host::{
     Host, PeerService, Task,
@@ -64,8 +65,19 @@ pub struct Store {
     leading: Task,
 }
 
+// The large futures are boxed, so that they are compiled here and not in each crate that awaits them.
 impl Store {
-    pub async fn start(
+    pub fn start(
+        host: &Host,
+        replica: Settings,
+        disk: Arc<dyn Disk>,
+        settings: StoreSettings,
+        controller: Client,
+    ) -> BoxFuture<'_, Result<Self, Fault>> {
+        Box::pin(Self::recover(host, replica, disk, settings, controller))
+    }
+
+    async fn recover(
         host: &Host,
         replica: Settings,
         disk: Arc<dyn Disk>,
@@ -88,6 +100,7 @@ impl Store {
             report,
             closing,
             last_client_write: None.into(),
+            last_backup: None.into(),
         });
         node.check_form()?;
         Ok(Self {
@@ -117,19 +130,28 @@ impl Store {
     }
 
     /// Serves one Redis client until it goes, or until it is idle after `stop`.
-    pub fn serve_redis<S: Stream>(
-        &self,
-        stream: S,
-        stop: CancellationToken,
-    ) -> impl Future<Output = ()> + use<S> {
-        serve(self.server.clone(), Box::new(stream), Endpoints::default(), stop)
+    pub fn serve_redis(&self, stream: Box<dyn Stream>, stop: CancellationToken) -> BoxFuture<'static, ()> {
+        Box::pin(serve(self.server.clone(), stream, Endpoints::default(), stop))
     }
 
     /// Serves Redis clients until `stop` is cancelled and their commands in flight are answered.
-    pub async fn listen(self: Arc<Self>, listener: TcpListener, security: Security, stop: CancellationToken) {
+    pub fn listen(
+        self: Arc<Self>,
+        listener: TcpListener,
+        security: Security,
+        stop: CancellationToken,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(self.accept(listener, security, stop))
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener, security: Security, stop: CancellationToken) {
         let connections = TaskTracker::new();
         let scheduler = ClientScheduler::for_current_runtime();
         let mut port = Port::new(listener, self.node.settings.max_connections);
+        let store = self.clone();
+        let _revoking = self.node.host.task(async move {
+            store.server.clients.close_revoked(store.node.settings.passwords.as_ref()).await
+        });
         while let Some((socket, seat)) = stop.run_until_cancelled(port.accept()).await {
             let server = self.server.clone();
             let security = security.clone();

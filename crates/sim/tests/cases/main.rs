@@ -2,8 +2,10 @@
 
 mod clocks;
 mod controller;
+mod fan_outs;
 mod handoff;
 mod health;
+mod limits;
 mod loads;
 mod membership;
 mod pubsub;

@@ -5,7 +5,7 @@ use std::{cell::Cell, time::Duration};
 use futures::{future::join_all, join};
 use shardwright_client::{Batch, Group};
 use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
-use shardwright_testkit::{eventually, history::QueueHistory};
+use shardwright_testkit::{Value, eventually, history::QueueHistory};
 
 use crate::{sleep_ms, waiting};
 
@@ -139,5 +139,57 @@ fn a_write_that_finds_no_leader_for_long_is_refused_or_called_unknown() {
         assert!(connection.run("INCR m").await.error().unwrap().starts_with("CLUSTERDOWN"));
         world.heal();
         assert_eq!(connection.run("GET m").await, "$-1");
+    });
+}
+
+#[test]
+fn whatever_a_client_asks_about_other_clients_it_sees_one_server() {
+    simulate(5, async |world| {
+        let cluster = standalone(&world).await;
+        sleep_ms(2000).await;
+        world.set_faults(Faults { loss: 0.0, duplication: 0.1, delay: Duration::from_millis(5) });
+        let mut asker = cluster.connect("a1").unwrap();
+        let mut subscribers = ["a1", "a2", "a3"].map(|name| cluster.connect(name).unwrap());
+        for (count, subscriber) in (1..).zip(&mut subscribers) {
+            subscriber.run("SUBSCRIBE news").await;
+            assert_eq!(asker.run("PUBSUB NUMSUB news").await.items()[1].integer(), Some(count));
+        }
+        subscribers[2].run("PSUBSCRIBE n*").await;
+        subscribers[1].run("SUBSCRIBE other").await;
+        assert_eq!(asker.run("PUBSUB CHANNELS").await, "*[$news, $other]");
+        assert_eq!(asker.run("PUBSUB NUMPAT").await, ":1");
+        assert_eq!(asker.run("PUBLISH news hello").await, ":4");
+        assert_eq!(
+            asker.call(&["EVAL", "return redis.call('publish', 'news', 1)", "0"]).await.unwrap(),
+            ":4"
+        );
+
+        let mut blocked = cluster.connect("a2").unwrap();
+        let id = blocked.run("CLIENT ID").await.integer().unwrap();
+        blocked.send(&[["BLPOP", "nothing", "0"]]).await.unwrap();
+        sleep_ms(100).await;
+        let text = |reply: Value| String::from_utf8(reply.bytes().unwrap().into()).unwrap();
+        assert_eq!(text(asker.run("CLIENT LIST").await).lines().count(), 5);
+        assert!(
+            text(asker.run("INFO clients").await)
+                .contains("connected_clients:5\r\nblocked_clients:1\r\npubsub_clients:3")
+        );
+        assert_eq!(asker.run(&format!("CLIENT UNBLOCK {id}")).await, ":1");
+        assert_eq!(blocked.receive().await.unwrap(), "*-1");
+        assert_eq!(asker.run(&format!("CLIENT KILL ID {id}")).await, ":1");
+        assert!(blocked.receive().await.is_err());
+
+        let mut counts = async |expected: &str| {
+            eventually(expected, async || {
+                (asker.run("PUBSUB NUMSUB news").await.items()[1] == expected).then_some(())
+            })
+            .await
+        };
+        world.separate("a3", "*");
+        counts(":2").await;
+        world.heal();
+        counts(":3").await;
+        cluster.crash("a2");
+        counts(":2").await;
     });
 }

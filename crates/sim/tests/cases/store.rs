@@ -444,3 +444,17 @@ fn a_copy_outlasts_a_second_in_which_its_leader_hears_no_quorum() {
         assert_filled(&cluster, 20).await;
     });
 }
+
+#[test]
+fn redis_py_is_never_told_clusterdown_because_it_would_send_its_whole_pipeline_again() {
+    simulate(1, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("g", 3)], 1).await;
+        ["g2", "g3"].iter().for_each(|name| cluster.crash(name));
+        sleep_ms(3000).await;
+        let mut connection = cluster.connect("g1").unwrap();
+        assert!(connection.run("GET foo").await.error().unwrap().starts_with("CLUSTERDOWN"));
+        connection.run("CLIENT SETINFO LIB-NAME redis-py").await;
+        assert!(connection.run("GET foo").await.error().unwrap().starts_with("MOVED 12182 g1"));
+        assert!(connection.run("DBSIZE").await.error().unwrap().starts_with("TRYAGAIN"));
+    });
+}

@@ -31,7 +31,7 @@ fn a_cluster_starts_at_the_level_that_all_its_founders_know() {
         let cluster = Cluster::start(&world, 3).await;
         assert_eq!(
             (cluster.client.cluster().await.unwrap().level, formats(&cluster, "c")),
-            (2, vec![2, 2, 2])
+            (3, vec![3, 3, 3])
         );
 
         let founders = Origin::Founders([(1, "a1:7400".to_owned()), (2, "a2:7400".to_owned())].into());
@@ -57,11 +57,11 @@ fn finishing_names_each_member_that_is_old_or_unreachable_and_changes_nothing() 
 
         upgrade_binaries(&cluster, "c").await;
         for _ in 0..2 {
-            assert_eq!(cluster.client.finish_upgrade().await.unwrap().level, 2);
+            assert_eq!(cluster.client.finish_upgrade().await.unwrap().level, 3);
         }
-        assert_eq!(formats(&cluster, "c"), [2, 2, 2]);
+        assert_eq!(formats(&cluster, "c"), [3, 3, 3]);
         cluster.restart("c1").await;
-        assert_eq!(cluster.machine("c1").node().level(), Level::TWO);
+        assert_eq!(cluster.machine("c1").node().level(), Level::THREE);
 
         cluster.install("c", 4, Origin::Learner).await;
         let leader = cluster.machine(&cluster.leader("c").await);
@@ -69,7 +69,7 @@ fn finishing_names_each_member_that_is_old_or_unreachable_and_changes_nothing() 
         assert!(add().await.unwrap_err().to_string().contains("too old"));
         cluster.change_binary("c4", Level::LATEST).await;
         add().await.unwrap();
-        assert_eq!(formats(&cluster, "c"), [2, 2, 2, 2]);
+        assert_eq!(formats(&cluster, "c"), [3, 3, 3, 3]);
     });
 }
 
@@ -98,7 +98,7 @@ fn a_raise_that_is_never_committed_lets_every_node_go_back() {
         cluster.client.map("default").join([("a", Group::default())]).await.unwrap();
 
         cluster.restart(&name).await;
-        assert_eq!(leader.disk.format(), Level::TWO);
+        assert_eq!(leader.disk.format(), Level::THREE);
         eventually("it can go back", async || cluster.change_binary(&name, Level::ONE).await.then_some(()))
             .await;
         cluster.assert_replicas_agree("c").await;

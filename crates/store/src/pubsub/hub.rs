@@ -1,7 +1,7 @@
 //! Who is subscribed to what on this node.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
@@ -9,11 +9,14 @@ use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
-use super::links::Links;
+use super::{
+    census::{Census, Counts},
+    links::Links,
+};
 use crate::{
     commands::{glob, table::Topic},
     node::StoreNode,
-    pb::{Publications, publications::Publication},
+    pb::{Publications, Subscriptions, publications::Publication},
     resp::Reply,
 };
 
@@ -28,6 +31,8 @@ pub(crate) struct Hub {
     /// For each kind of topic, by name.
     topics: RwLock<[BTreeMap<Bytes, Subscribers>; 3]>,
     links: Links,
+    /// Only in a standalone store. In a cluster each node counts its own subscribers, as in Redis.
+    census: Option<Census>,
     /// The highest batch number of each link that has reached this node, and those links, oldest first.
     received: Mutex<(BTreeMap<u64, u64>, VecDeque<u64>)>,
 }
@@ -55,10 +60,11 @@ impl Mailbox {
 
 impl Hub {
     pub fn new(node: Arc<StoreNode>) -> Self {
-        Self { topics: RwLock::default(), links: Links::new(node), received: Mutex::default() }
+        let census = node.settings.standalone.then(|| Census::new(node.clone()));
+        Self { topics: RwLock::default(), census, links: Links::new(node), received: Mutex::default() }
     }
 
-    /// Gives the number of subscribers on this node that got it.
+    /// Gives the number of subscribers that it is for.
     pub fn publish(&self, publication: Publication) -> usize {
         // A slice would keep the publisher's whole input buffer alive while the message waits.
         let publication = Publication {
@@ -67,7 +73,34 @@ impl Hub {
             ..publication
         };
         self.links.send(&publication);
-        self.deliver(&publication)
+        self.deliver(&publication) + self.audience_elsewhere(&publication)
+    }
+
+    /// Waits until the other nodes know of the subscriptions that have changed here.
+    pub async fn announced(&self) {
+        if let Some(census) = &self.census {
+            census.announced().await;
+        }
+    }
+
+    pub fn receive_subscriptions(&self, news: Subscriptions) -> bool {
+        self.census.as_ref().is_some_and(|census| census.receive(news))
+    }
+
+    fn count_elsewhere(&self, count: impl Fn(&Counts) -> u64) -> usize {
+        let mut total = 0;
+        self.census.iter().for_each(|census| census.each_node(|counts| total += count(counts)));
+        total as usize
+    }
+
+    fn audience_elsewhere(&self, Publication { channel, sharded, .. }: &Publication) -> usize {
+        let direct = if *sharded { Topic::ShardChannel } else { Topic::Channel };
+        self.count_elsewhere(|counts| {
+            let patterns = counts[Topic::Pattern as usize]
+                .iter()
+                .filter(|(it, _)| !sharded && glob::matches(it, channel));
+            counts[direct as usize].get(channel).into_iter().chain(patterns.map(|(_, count)| count)).sum()
+        })
     }
 
     /// Waits while another node is working through a backlog of this node's messages.
@@ -103,9 +136,9 @@ impl Hub {
         })
     }
 
-    /// How many subscribers on this node would get it.
+    /// How many subscribers would get it.
     pub fn audience(&self, publication: &Publication) -> usize {
-        self.each_audience(publication, |_, _| {})
+        self.each_audience(publication, |_, _| {}) + self.audience_elsewhere(publication)
     }
 
     /// Visits the subscribers of the channel and of each pattern that matches it, and counts them.
@@ -132,39 +165,40 @@ impl Hub {
     }
 
     pub(super) fn add(&self, topic: Topic, name: Bytes, client: u64, mailbox: Arc<Mailbox>) {
-        self.topics.write()[topic as usize].entry(name).or_default().insert(client, mailbox);
+        self.change(topic, &name, |subscribers| _ = subscribers.insert(client, mailbox));
     }
 
     pub(super) fn remove(&self, topic: Topic, name: &Bytes, client: u64) {
+        self.change(topic, name, |subscribers| _ = subscribers.remove(&client));
+    }
+
+    fn change(&self, topic: Topic, name: &Bytes, change: impl FnOnce(&mut Subscribers)) {
         let names = &mut self.topics.write()[topic as usize];
-        if names
-            .get_mut(name)
-            .is_some_and(|subscribers| subscribers.remove(&client).is_some() && subscribers.is_empty())
-        {
+        let subscribers = names.entry(name.clone()).or_default();
+        change(subscribers);
+        self.census.iter().for_each(|census| census.set(topic, name, subscribers.len()));
+        if subscribers.is_empty() {
             names.remove(name);
         }
     }
 
     /// The names that have a subscriber, and match `pattern` if there is one.
-    pub fn names(&self, topic: Topic, pattern: Option<&Bytes>) -> Vec<Bytes> {
-        let names = &self.topics.read()[topic as usize];
+    pub fn names(&self, topic: Topic, pattern: Option<&Bytes>) -> BTreeSet<Bytes> {
+        let mut names: BTreeSet<_> = self.topics.read()[topic as usize].keys().cloned().collect();
+        self.census
+            .iter()
+            .for_each(|census| census.each_node(|it| names.extend(it[topic as usize].keys().cloned())));
+        names.retain(|name| pattern.is_none_or(|pattern| glob::matches(pattern, name)));
         names
-            .keys()
-            .filter(|name| pattern.is_none_or(|pattern| glob::matches(pattern, name)))
-            .cloned()
-            .collect()
     }
 
-    pub fn name_count(&self, topic: Topic) -> usize {
-        self.topics.read()[topic as usize].len()
-    }
-
-    /// The names of every kind that have a subscriber.
+    /// The names of every kind that have a subscriber on this node.
     pub fn subscriptions(&self) -> usize {
         self.topics.read().iter().map(BTreeMap::len).sum()
     }
 
     pub fn subscriber_count(&self, topic: Topic, name: &Bytes) -> usize {
-        self.topics.read()[topic as usize].get(name).map_or(0, BTreeMap::len)
+        let here = self.topics.read()[topic as usize].get(name).map_or(0, BTreeMap::len);
+        here + self.count_elsewhere(|counts| counts[topic as usize].get(name).copied().unwrap_or(0))
     }
 }

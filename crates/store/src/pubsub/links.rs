@@ -17,7 +17,7 @@ use crate::{
     limits::ARGUMENT_OVERHEAD_BYTES,
     node::StoreNode,
     pb::{Publications, Topology, peer_request::Call, publications::Publication},
-    peers::call_peer,
+    peers::{call_peer, others},
 };
 
 /// Publishers wait while a link that works has this much queued.
@@ -82,15 +82,7 @@ impl Links {
     }
 
     fn links_for(&self, topology: &Topology, mut old: BTreeMap<Peer, Link>) -> BTreeMap<Peer, Link> {
-        let me = (&*self.node.settings.group, self.node.replica.status().id);
-        let nodes = topology
-            .groups
-            .iter()
-            .chain(&topology.others)
-            .flat_map(|group| group.nodes.iter().map(|node| (&group.store_group, node)));
-        let peers = nodes
-            .filter(|(group, node)| (group.as_str(), node.id) != me)
-            .map(|(group, node)| (group.clone(), node.address.clone()));
+        let peers = others(&self.node, topology).map(|(group, node)| (group.clone(), node.address.clone()));
         let link = |peer: Peer| {
             let link = old.remove(&peer).unwrap_or_else(|| {
                 let ((queue, queued), state) = (mpsc::unbounded_channel(), Arc::<LinkState>::default());

@@ -136,11 +136,14 @@ impl Scripts {
         let killed = self.kill_switch.lock().clone();
         let _turn = self.slow_turns.acquire().await;
         loop {
+            let started = tokio::time::Instant::now();
             let round =
                 self.shared.round(vec![[job.clone()].into()], isolation, Allowance::Full(killed.clone()));
             isolation = match round.await.pop() {
                 Some(Verdict::Done(attempt)) => return attempt,
-                Some(Verdict::Halted(Halt::Stopped(stop))) => return Attempt::Ran(vec![self.stopped(stop)]),
+                Some(Verdict::Halted(Halt::Stopped(stop))) => {
+                    return Attempt::Ran(vec![Outcome { took: started.elapsed(), ..self.stopped(stop) }]);
+                }
                 Some(Verdict::Halted(Halt::NeedsAllKeys)) => Isolation::AllKeys,
                 _ if isolation == Isolation::AllKeys => isolation,
                 _ => Isolation::Exclusive,
@@ -152,6 +155,7 @@ impl Scripts {
     pub async fn run_keyless(&self, job: &Job) -> Result<Outcome, u16> {
         let batch: Batch = [job.clone()].into();
         self.prepare(&batch).await;
+        let started = tokio::time::Instant::now();
         let mut rehearsed = self.shared.rehearse(vec![batch.clone()], 0, Allowance::Quick).await;
         if matches!(rehearsed.halt, Some(Halt::Stopped(_))) {
             let killed = self.kill_switch.lock().clone();
@@ -161,7 +165,7 @@ impl Scripts {
         match (rehearsed.outcomes.pop(), rehearsed.halt) {
             (Some(outcome), _) => Ok(outcome),
             (_, Some(Halt::NeedsSlot(slot))) => Err(slot),
-            (_, Some(Halt::Stopped(stop))) => Ok(self.stopped(stop)),
+            (_, Some(Halt::Stopped(stop))) => Ok(Outcome { took: started.elapsed(), ..self.stopped(stop) }),
             _ => Ok(self.stopped(Stop::Interrupted)),
         }
     }
@@ -180,7 +184,7 @@ impl Scripts {
     }
 
     /// Stops the slow scripts that this node is running, and tells whether there were any.
-    pub(super) fn kill(&self) -> bool {
+    pub fn kill(&self) -> bool {
         let were_any = self.slow_turns.available_permits() < MAX_SLOW_SCRIPTS;
         std::mem::take(&mut *self.kill_switch.lock()).store(true, Relaxed);
         were_any
@@ -298,11 +302,12 @@ impl Shared {
             };
             for job in batches.iter().flat_map(|batch| batch.iter()) {
                 let deadline = started.map(|_| Instant::now() + time);
+                let began = tokio::time::Instant::now();
                 match rehearsal.run(job, Limits { steps, deadline, killed: killed.clone() }) {
                     Ok((request, outcome)) => {
                         bytes += request.encoded_len() + outcome.reply.size();
                         rehearsed.requests.push(request);
-                        rehearsed.outcomes.push(outcome);
+                        rehearsed.outcomes.push(Outcome { took: began.elapsed(), ..outcome });
                     }
                     Err(Halt::Fault(error)) => {
                         node.replica.fail(error.into());

@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeMap,
+    convert::Infallible,
+    future::pending,
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -10,6 +12,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use shardwright_host::{Secret, Secrets};
 use tokio::{sync::oneshot, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -24,10 +27,11 @@ const FREE_BYTES: usize = 32 << 10;
 
 pub(crate) struct Clients {
     by_id: Mutex<BTreeMap<u64, Arc<Client>>>,
+    id_base: u64,
     last_id: AtomicU64,
     buffered_bytes: AtomicUsize,
     started: Instant,
-    /// For each command of the table: its calls, and the microseconds that clients waited for them.
+    /// For each command of the table: its calls, and the microseconds spent running them.
     calls: Box<[[AtomicU64; 2]]>,
 }
 
@@ -51,6 +55,8 @@ pub(super) struct Client {
 #[derive(Default)]
 pub(super) struct Details {
     pub name: String,
+    /// The one that it authenticated with.
+    pub password: Option<Secret>,
     pub library: String,
     pub library_version: String,
     /// While it waits in a blocking command, this ends the wait with an error, or with none as a timeout would.
@@ -75,9 +81,17 @@ pub(super) struct Activity {
     pub output_bytes: usize,
 }
 
+impl Client {
+    pub fn is_subscriber(&self) -> bool {
+        self.details.lock().activity.subscriptions != [0; 3]
+    }
+}
+
 impl Clients {
-    pub fn new() -> Self {
+    /// Ids count up from `id_base`.
+    pub fn new(id_base: u64) -> Self {
         Self {
+            id_base,
             by_id: Mutex::default(),
             last_id: AtomicU64::new(0),
             buffered_bytes: AtomicUsize::new(0),
@@ -94,6 +108,11 @@ impl Clients {
         self.all().iter().filter(|client| client.details.lock().unblock.is_some()).count()
     }
 
+    /// How many are connected, blocked and subscribed.
+    pub(super) fn totals(&self) -> [usize; 3] {
+        [self.connections(), self.blocked(), self.all().iter().filter(|it| it.is_subscriber()).count()]
+    }
+
     /// How many there have ever been.
     pub(super) fn total_connections(&self) -> u64 {
         self.last_id.load(Relaxed)
@@ -101,6 +120,18 @@ impl Clients {
 
     pub(super) fn all(&self) -> Vec<Arc<Client>> {
         self.by_id.lock().values().cloned().collect()
+    }
+
+    /// Whenever `passwords` change, closes the connections that used one which is gone.
+    pub async fn close_revoked(&self, passwords: Option<&Secrets>) -> Infallible {
+        let Some(mut passwords) = passwords.map(Secrets::subscribe) else { return pending().await };
+        while passwords.changed().await.is_ok() {
+            let valid = passwords.borrow_and_update().clone();
+            let is_revoked =
+                |it: &Client| it.details.lock().password.as_ref().is_some_and(|it| !valid.contains(it));
+            self.all().iter().filter(|it| is_revoked(it)).for_each(|it| it.stop.cancel());
+        }
+        pending().await
     }
 
     /// How long clients have been served.
@@ -134,7 +165,7 @@ pub(super) struct Seat<'a> {
 
 impl<'a> Seat<'a> {
     pub fn new(clients: &'a Clients, endpoints: Endpoints, stop: CancellationToken) -> Self {
-        let id = clients.last_id.fetch_add(1, Relaxed) + 1;
+        let id = clients.id_base + clients.last_id.fetch_add(1, Relaxed) + 1;
         let client =
             Arc::new(Client { id, endpoints, connected: Instant::now(), stop, details: Mutex::default() });
         clients.by_id.lock().insert(id, client.clone());

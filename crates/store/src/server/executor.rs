@@ -6,6 +6,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use futures::future::join_all;
+use shardwright_replica::Level;
 
 use super::{
     relay::Relay,
@@ -33,7 +34,7 @@ impl Executor {
         Self { relay: Arc::new(Relay::new(node.clone(), runner.clone())), runner, node }
     }
 
-    pub(super) fn scripts(&self) -> &Scripts {
+    pub fn scripts(&self) -> &Scripts {
         &self.runner.scripts
     }
 
@@ -97,7 +98,11 @@ impl Executor {
             let job = |mut job: forwarded::Job| Job::of(job.request.take().unwrap_or_default(), job.access());
             let jobs: Vec<_> = batch.jobs.into_iter().map(job).collect();
             let (_, count) = self.served_here(&jobs, &Router::default());
-            self.runner.run(&jobs[..count]).await.into()
+            let mut attempt = pb::forwarded_outcomes::Attempt::from(self.runner.run(&jobs[..count]).await);
+            if self.node.replica.level() < Level::THREE {
+                attempt.outcomes.iter_mut().for_each(|outcome| outcome.micros = 0);
+            }
+            attempt
         };
         pb::ForwardedOutcomes { attempts: join_all(forwarded.batches.into_iter().map(run)).await }
     }

@@ -1,8 +1,7 @@
 //! DBSIZE, KEYS, SCAN, RANDOMKEY and FLUSHALL in a cluster, where they are about all the shards that this group serves.
 //! Also the totals that INFO shows.
 //!
-//! On the leader they are linearizable. A follower answers the reads from its own copy, as a Redis replica
-//! does, because there is no slot to redirect by.
+//! They are linearizable. There is no slot to redirect by, so a follower passes the reads on to its leader.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,18 +9,26 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::blocking;
 use shardwright_placement::keys::{SLOTS, slots_of_shard};
-use shardwright_replica::{Txn, View, WriteError};
+use shardwright_replica::{Level, LevelTooLow, Txn, View, WriteError};
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::routing::{NO_LEADER, ROLLED_BACK, RouteWait};
+use super::{
+    fan_outs::{self, FanOuts},
+    routing::{LONG_WAIT, NO_LEADER, ROLLED_BACK, RouteWait},
+};
 use crate::{
-    commands::{args::NOT_AN_INTEGER, keyspace, table::GroupCommand},
+    commands::{
+        args::{NOT_AN_INTEGER, word},
+        keyspace,
+        table::{self, Action, GroupCommand},
+    },
     data::{
         DATABASES, Expiring, Failure, Keyspace, Result, count_expiring, layout::HASH_BITS, read_stats, refuse,
     },
-    machine::{self, Answer, Moment, Snapshot},
+    machine::{Answer, Moment, Snapshot},
     node::{Standing, StoreNode},
-    pb::{Flush, command::Kind},
+    pb::{self, Flush, command::Kind, peer_reply, peer_request::Call},
+    peers::call_peer,
     resp::{self, Reply},
 };
 
@@ -32,8 +39,20 @@ const QUICK_COUNT: Duration = Duration::from_millis(2);
 
 type Deadlines = [Expiring; DATABASES as usize];
 
-pub(super) struct GroupCommands {
+/// Whether `args` are CLUSTER COUNTKEYSINSLOT or GETKEYSINSLOT, which are run here too.
+pub(super) fn is_about_slot(args: &[Bytes]) -> bool {
+    matches!(args, [name, subcommand, rest @ ..] if name.eq_ignore_ascii_case(b"cluster")
+        && matches!((&*word(subcommand), rest.len()), ("countkeysinslot", 1) | ("getkeysinslot", 2)))
+}
+
+/// Gives `None` for a command about a slot.
+fn command_of(args: &[Bytes]) -> Option<GroupCommand> {
+    if let Action::Group(command) = table::resolve(args).ok()?.action { Some(command) } else { None }
+}
+
+pub(crate) struct GroupCommands {
     node: Arc<StoreNode>,
+    pub fan_outs: FanOuts,
     /// KEYS reads all of a group's keys, so only one runs at a time.
     keys_turn: Semaphore,
     /// The last count, and when the next may be made.
@@ -43,6 +62,7 @@ pub(super) struct GroupCommands {
 impl GroupCommands {
     pub fn new(node: Arc<StoreNode>) -> Self {
         Self {
+            fan_outs: FanOuts::new(node.clone()),
             node,
             keys_turn: Semaphore::new(1),
             deadlines: Mutex::new((Deadlines::default(), Instant::now())),
@@ -50,7 +70,7 @@ impl GroupCommands {
     }
 
     /// The keys that have a deadline, in each database of this node's copy.
-    pub fn deadlines(&self) -> Deadlines {
+    pub(super) fn deadlines(&self) -> Deadlines {
         let started = Instant::now();
         match &mut *self.deadlines.lock() {
             (last, next) if started < *next => return *last,
@@ -67,72 +87,101 @@ impl GroupCommands {
         totals
     }
 
-    /// CLUSTER COUNTKEYSINSLOT, or with `most` GETKEYSINSLOT, from this node's copy.
-    pub fn keys_in_slot(&self, slot: &[u8], most: Option<&Bytes>) -> Reply {
-        let snapshot = self.node.published.latest();
-        let look = || {
-            let (slot, limit) =
-                match (resp::integer(slot), most.map_or(Some(i64::MAX), |most| resp::integer(most))) {
-                    (Some(slot), Some(limit @ 0..)) if (0..SLOTS.into()).contains(&slot) => {
-                        (slot as u16, limit as usize)
-                    }
-                    (Some(_), Some(_)) => {
-                        return refuse(if most.is_some() {
-                            "ERR Invalid slot or number of keys"
-                        } else {
-                            "ERR Invalid slot"
-                        });
-                    }
-                    _ => return refuse(NOT_AN_INTEGER),
-                };
-            let (mut count, mut keys, mut txn) = (0u64, Vec::new(), Txn::new(snapshot.rows.clone()));
-            if let Some((areas, _)) = snapshot.state.served_copy(slot.into()) {
-                let moment =
-                    Moment { now: snapshot.unix_millis, local_now: self.node.replica.now(), seed: 0 };
-                snapshot.state.keyspace(&mut txn, areas, 0, moment).visit_slot(slot, limit, |key| {
-                    count += 1;
-                    keys.extend(most.map(|_| key));
-                })?;
-            }
-            Ok(if most.is_some() { Reply::array(keys) } else { count.into() })
-        };
-        self.node.or_fail(machine::answer(blocking(look))).unwrap_or(Reply::error(NO_LEADER))
-    }
-
-    pub async fn run(&self, command: GroupCommand, args: Vec<Bytes>) -> Reply {
-        let look = |snapshot: Arc<Snapshot>, local_now| {
-            let moment = Moment { now: snapshot.unix_millis, local_now, seed: self.node.seed() };
-            self.node.replica.read(snapshot.rows.clone(), &args, move |rows, args| {
-                match read(&snapshot, rows, moment, command, args) {
-                    Ok(reply) => Ok(reply),
-                    Err(Failure::Refused(error)) => Ok(Some(Reply::Error(error))),
-                    Err(Failure::Fault(error)) => Err(error),
-                }
-            })
-        };
-        let _turn = if command == GroupCommand::Keys { self.keys_turn.acquire().await.ok() } else { None };
+    /// Also gives the time spent running it.
+    pub async fn run(&self, args: &[Bytes]) -> (Reply, Duration) {
         let mut wait = RouteWait::new(&self.node);
         loop {
-            let leads =
-                Some(self.node.replica.status()).and_then(|status| status.leader.map(|_| status.is_leader()));
-            let standing = self.node.standing.read().clone();
-            let reply = match (command, leads) {
-                _ if standing.evidence().is_some() => Some(Reply::error(ROLLED_BACK)),
-                _ if standing == Standing::Unchecked => None,
-                (_, None) => None,
-                (GroupCommand::Flush, Some(true)) => self.flush(&args).await,
-                (GroupCommand::Flush, Some(false)) => {
-                    Some(Reply::error("READONLY You can't write against a read only replica."))
-                }
-                (_, Some(true)) => self.node.read(look).await,
-                (_, Some(false)) => self.node.or_fail(look(self.node.published.latest(), 0).await).flatten(),
+            let status = self.node.replica.status().clone();
+            let answered = match status.leader_address() {
+                None => None,
+                Some(_) if status.is_leader() => self.run_as_leader(args).await,
+                Some(leader) => self.forward(leader, args).await.map(|reply| (reply, Duration::ZERO)),
             };
-            match reply {
-                Some(reply) => return reply,
+            match answered {
+                Some(answered) => return answered,
                 None if wait.until_change(&self.node).await => {}
-                None => return Reply::error(NO_LEADER),
+                None => return (Reply::error(NO_LEADER), Duration::ZERO),
             }
         }
+    }
+
+    /// Gives `None` if this node does not lead.
+    pub async fn run_forwarded(&self, args: Vec<Bytes>) -> Option<Reply> {
+        let is_read = command_of(&args).map_or(is_about_slot(&args), |it| it != GroupCommand::Flush);
+        let leads = self.node.replica.status().is_leader();
+        if is_read && leads { Some(self.run_as_leader(&args).await?.0) } else { None }
+    }
+
+    async fn forward(&self, leader: &str, args: &[Bytes]) -> Option<Reply> {
+        let (node, current) = (&self.node, self.node.replica.level());
+        if command_of(args) == Some(GroupCommand::Flush) {
+            return Some(Reply::error("READONLY You can't write against a read only replica."));
+        }
+        if current < Level::THREE {
+            let needs = LevelTooLow { needed: Level::THREE, current };
+            return Some(Reply::Error(format!("ERR send this to the primary. On a replica {needs}")));
+        }
+        let call = Call::ReadGroup(pb::transaction::Call { args: args.to_vec() });
+        let mut status = node.replica.watch_status();
+        let replaced = async { status.wait_for(|now| now.leader_address() != Some(leader)).await.is_ok() };
+        tokio::select! {
+            biased;
+            answer = call_peer(node, &node.settings.group, leader, call, LONG_WAIT) => match answer {
+                Ok(Ok(peer_reply::Answer::Reply(reply))) => Some(reply.into()),
+                _ => None,
+            },
+            _ = replaced => None,
+        }
+    }
+
+    /// Gives `None` if it should be tried again.
+    async fn run_as_leader(&self, args: &[Bytes]) -> Option<(Reply, Duration)> {
+        let refused = |error| Some((Reply::error(error), Duration::ZERO));
+        match *self.node.standing.read() {
+            Standing::Current => {}
+            Standing::Unchecked => return None,
+            Standing::RolledBack(_) => return refused(ROLLED_BACK),
+        }
+        let command = command_of(args);
+        let kind = command.and_then(|command| match command {
+            GroupCommand::Flush => Some(fan_outs::Kind::Flush),
+            GroupCommand::Keys => Some(fan_outs::Kind::Keys),
+            GroupCommand::Scan => Some(fan_outs::Kind::Scan),
+            GroupCommand::DbSize | GroupCommand::RandomKey => None,
+        });
+        let _turn =
+            if command == Some(GroupCommand::Keys) { self.keys_turn.acquire().await.ok() } else { None };
+        let begins = command != Some(GroupCommand::Scan) || resp::integer(&args[1]) == Some(0);
+        if let Some(kind) = kind.filter(|_| begins)
+            && let Err(error) = self.fan_outs.admit(kind).await
+        {
+            return refused(error);
+        }
+        let began = Instant::now();
+        let answered = match command {
+            Some(GroupCommand::Flush) => (self.flush(args).await?, Duration::ZERO),
+            _ => self.read(command, args).await?,
+        };
+        if let Some(kind) = kind.filter(|_| !matches!(answered.0, Reply::Error(_))) {
+            self.fan_outs.note(kind, begins.then_some(began));
+        }
+        Some(answered)
+    }
+
+    async fn read(&self, command: Option<GroupCommand>, args: &[Bytes]) -> Option<(Reply, Duration)> {
+        let look = |snapshot: Arc<Snapshot>, local_now| {
+            let moment = Moment { now: snapshot.unix_millis, local_now, seed: self.node.seed() };
+            self.node.replica.read(snapshot.rows.clone(), args, move |rows, args| {
+                let started = Instant::now();
+                let reply = match read(&snapshot, rows, moment, command, args) {
+                    Ok(reply) => reply,
+                    Err(Failure::Refused(error)) => Some(Reply::Error(error)),
+                    Err(Failure::Fault(error)) => return Err(error),
+                };
+                Ok(reply.map(|reply| (reply, started.elapsed())))
+            })
+        };
+        self.node.read(look).await
     }
 
     async fn flush(&self, args: &[Bytes]) -> Option<Reply> {
@@ -154,15 +203,17 @@ fn read(
     snapshot: &Snapshot,
     rows: View,
     moment: Moment,
-    command: GroupCommand,
+    command: Option<GroupCommand>,
     args: &[Bytes],
 ) -> Result<Option<Reply>> {
     let state = &snapshot.state;
-    let (from, options) = match command {
-        GroupCommand::Scan | GroupCommand::Keys => keyspace::scan_arguments(args)?,
-        GroupCommand::RandomKey => return random_key(snapshot, rows, moment),
-        _ => return Ok(Some(state.totals(&*rows)?.0.into())),
+    let (cursor, options) = match command {
+        Some(GroupCommand::Scan | GroupCommand::Keys) => keyspace::scan_arguments(args)?,
+        Some(GroupCommand::RandomKey) => return random_key(snapshot, rows, moment),
+        Some(_) => return Ok(Some(state.totals(&*rows)?.0.into())),
+        None => return keys_in_slot(snapshot, rows, moment, &args[2], args.get(3)).map(Some),
     };
+    let from = fan_outs::position(state, cursor)?;
     let mut txn = Txn::new(rows);
     let (mut budget, mut keys, mut bytes, mut next) = (options.count, Vec::new(), 0, None);
     let first_slot = (from >> HASH_BITS).min(SLOTS.into()) as u16;
@@ -170,7 +221,7 @@ fn read(
         state.served().filter(|&(shard, _)| slots_of_shard(shard, state.shards.len() as u32).end > first_slot)
     {
         let mut space = state.keyspace(&mut txn, areas, 0, moment);
-        space.reply_bytes = bytes;
+        (space.reply_bytes, space.cursor_shift) = (bytes, fan_outs::STAMP_BITS);
         next = keyspace::collect(&mut space, from, &options, &mut budget, &mut keys)?;
         bytes = space.reply_bytes;
         if space.needs_later_time {
@@ -180,7 +231,31 @@ fn read(
             break;
         }
     }
-    Ok(Some(keyspace::scan_reply(args, next, keys)))
+    Ok(Some(keyspace::scan_reply(args, next.map(|next| fan_outs::cursor(state, next)), keys)))
+}
+
+/// CLUSTER COUNTKEYSINSLOT, or with `most` GETKEYSINSLOT.
+fn keys_in_slot(
+    snapshot: &Snapshot,
+    rows: View,
+    moment: Moment,
+    slot: &[u8],
+    most: Option<&Bytes>,
+) -> Result<Reply> {
+    let (slot, limit) = match (resp::integer(slot), most.map_or(Some(i64::MAX), |most| resp::integer(most))) {
+        (Some(slot), Some(limit @ 0..)) if (0..SLOTS.into()).contains(&slot) => (slot as u16, limit as usize),
+        (Some(_), Some(_)) if most.is_some() => return refuse("ERR Invalid slot or number of keys"),
+        (Some(_), Some(_)) => return refuse("ERR Invalid slot"),
+        _ => return refuse(NOT_AN_INTEGER),
+    };
+    let (mut count, mut keys, mut txn) = (0u64, Vec::new(), Txn::new(rows));
+    if let Some((areas, _)) = snapshot.state.served_copy(slot.into()) {
+        snapshot.state.keyspace(&mut txn, areas, 0, moment).visit_slot(slot, limit, |key| {
+            count += 1;
+            keys.extend(most.map(|_| key));
+        })?;
+    }
+    Ok(if most.is_some() { Reply::array(keys) } else { count.into() })
 }
 
 /// Picks a shard by how many keys it has, and goes on to the next if they have all expired.

@@ -10,11 +10,15 @@
 //! | `relay`, `forwarder` | runs them wherever the leader is, exactly once |
 //! | `waiters` | the blocked commands, and waking them in order |
 //! | `group_commands`, `keyless` | the commands that name no key |
+//! | `fan_outs` | keeps a command that is sent to every primary from missing a shard that moves |
 //! | `clients`, `slowlog` | what is known of all connections together |
+//! | `all_nodes` | the commands about those, across the nodes of a standalone store |
 
+pub(crate) mod all_nodes;
 mod clients;
 mod connection;
 mod executor;
+mod fan_outs;
 mod forwarder;
 mod group_commands;
 mod keyless;

@@ -12,6 +12,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::clients::Client;
 use crate::{
     job::Outcome,
     machine::State,
@@ -50,7 +51,7 @@ pub(super) struct Peer {
 
 impl Peer {
     pub fn redirect(&self, slot: u16) -> Reply {
-        Reply::Error(format!("MOVED {slot} {}", self.node.redis.replace(['[', ']'], "")))
+        Reply::Error(moved(slot, &self.node.redis))
     }
 }
 
@@ -69,6 +70,25 @@ pub(super) fn unknown_outcome(node: &StoreNode) -> Outcome {
     node.counters.unknown_outcomes.inc();
     Reply::error("UNKNOWN the write was not confirmed by a quorum, and may or may not have taken effect")
         .into()
+}
+
+/// redis-py answers one CLUSTERDOWN by sending its whole pipeline again, with the writes that other groups took. After
+/// a redirect it sends only that command again, and now and then reloads its routes. So it is redirected to this node.
+pub(super) fn without_clusterdown(node: &StoreNode, client: &Client, slot: Option<u16>, error: &mut String) {
+    let Some(cause) = error.strip_prefix("CLUSTERDOWN ").filter(|_| !node.settings.standalone) else {
+        return;
+    };
+    if ["redis-py", "valkey-py"].iter().any(|name| client.details.lock().library.starts_with(name)) {
+        *error = match slot {
+            _ if error == ROLLED_BACK => format!("ERR {cause}"),
+            Some(slot) => moved(slot, &node.settings.redis),
+            None => format!("TRYAGAIN {cause}"),
+        };
+    }
+}
+
+fn moved(slot: u16, address: &str) -> String {
+    format!("MOVED {slot} {}", address.replace(['[', ']'], ""))
 }
 
 /// Routes the commands of one connection.

@@ -57,7 +57,11 @@ impl Runner {
         let requests = batch.iter().map(|job| job.request.clone()).collect();
         let _admitted = self.scripts.admit_write().await;
         let replies = match self.node.write(Kind::Requests(pb::Requests { requests })).await {
-            Ok(Answer::Replies(replies)) => replies,
+            Ok(Answer::Replies(replies)) => {
+                return Attempt::Ran(
+                    replies.into_iter().map(|(reply, took)| Outcome { took, ..reply.into() }).collect(),
+                );
+            }
             Err(WriteError::NotLeader) => Vec::new(),
             Err(WriteError::LevelTooLow(error)) => vec![Reply::Error(format!("ERR {error}")); batch.len()],
             // An earlier attempt may have been applied, so its sender tries again.
@@ -96,6 +100,7 @@ fn read_batch(
     let mut reply_bytes = 0;
     for Job { request, access, .. } in batch {
         moment.seed = moment.seed.wrapping_add(1);
+        let started = Instant::now();
         let executed = match access {
             Access::Watch => machine::watch(state, &mut txn, moment, request)?
                 .map(|it| it.map(|watches| Outcome { watches, ..Reply::OK.into() })),
@@ -109,7 +114,7 @@ fn read_batch(
             return Ok(None);
         }
         reply_bytes += result.reply.size();
-        outcomes.push(result);
+        outcomes.push(Outcome { took: started.elapsed(), ..result });
         if reply_bytes >= BATCH_REPLY_BYTES {
             break;
         }

@@ -28,7 +28,7 @@ impl<'a> Session<'a> {
     pub fn new(client: Arc<Client>, settings: &StoreSettings, hub: &'a Hub) -> Self {
         Self {
             protocol: Protocol::Resp2,
-            authenticated: settings.password.is_none(),
+            authenticated: settings.passwords.is_none(),
             database: settings.standalone.then_some(0),
             transaction: Transaction::default(),
             router: Router::default(),

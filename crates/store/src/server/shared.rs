@@ -12,7 +12,7 @@ pub(crate) struct RedisServer {
     pub clients: Clients,
     pub executor: Executor,
     pub hub: Arc<Hub>,
-    pub(super) group_commands: GroupCommands,
+    pub group_commands: GroupCommands,
     pub(super) slowlog: Slowlog,
     pub(super) waiters: Waiters,
 }
@@ -21,10 +21,12 @@ impl RedisServer {
     pub fn new(node: Arc<StoreNode>) -> Self {
         let hub = Arc::new(Hub::new(node.clone()));
         let executor = Executor::new(node.clone(), hub.clone());
+        // The nodes of a standalone store give out different ids, which still fit in a double.
+        let id_base = if node.settings.standalone { node.host.random() >> 43 << 32 } else { 0 };
         Self {
-            clients: Clients::new(),
+            clients: Clients::new(id_base),
             group_commands: GroupCommands::new(node.clone()),
-            slowlog: Slowlog::default(),
+            slowlog: Slowlog::new(node.settings.standalone),
             waiters: Waiters::new(node.clone(), executor.relay.clone()),
             executor,
             hub,

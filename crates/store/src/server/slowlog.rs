@@ -1,4 +1,4 @@
-//! The commands that this node's clients waited longest for.
+//! The commands of this node's clients that took longest to run.
 
 use std::{
     collections::VecDeque,
@@ -26,14 +26,10 @@ pub(super) struct Slowlog {
     /// Negative to log nothing.
     pub threshold_micros: AtomicI64,
     pub max_len: AtomicI64,
+    /// Ids rise with the time, so that the entries of several nodes make one sequence.
+    has_timed_ids: bool,
     /// The next entry's id, and the entries, newest first.
     entries: Mutex<(u64, VecDeque<Reply>)>,
-}
-
-impl Default for Slowlog {
-    fn default() -> Self {
-        Self { threshold_micros: 10_000.into(), max_len: 128.into(), entries: Mutex::default() }
-    }
 }
 
 fn shortened(arg: &Bytes) -> Bytes {
@@ -46,6 +42,15 @@ fn shortened(arg: &Bytes) -> Bytes {
 }
 
 impl Slowlog {
+    pub fn new(has_timed_ids: bool) -> Self {
+        Self {
+            threshold_micros: 10_000.into(),
+            max_len: 128.into(),
+            has_timed_ids,
+            entries: Mutex::default(),
+        }
+    }
+
     pub fn note(&self, client: &Client, spec: &Spec, args: &[Bytes], took: Duration, now: impl Fn() -> u64) {
         if !(0..=took.as_micros() as i64).contains(&self.threshold_micros.load(Relaxed)) {
             return;
@@ -60,6 +65,7 @@ impl Slowlog {
         }
         let name = client.details.lock().name.clone();
         let (next_id, entries) = &mut *self.entries.lock();
+        *next_id = (*next_id).max(if self.has_timed_ids { now() * 1000 } else { 0 });
         let figures = [*next_id, now() / 1000, took.as_micros() as u64].map(Reply::from);
         entries.push_front(Reply::array(figures.into_iter().chain([
             Reply::array(shown),

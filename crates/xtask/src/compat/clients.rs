@@ -61,7 +61,28 @@ pub async fn clients(binary: &Path) -> Result<()> {
         ensure!(script.terminate().await.success(), "{}", script.log());
         println!("{}", script.log().lines().last().unwrap_or_default());
     }
-    println!("clients: 5 passed, 0 failed");
+    pipeline_without_quorum(&mut cluster, &seed).await?;
+    println!("clients: 6 passed, 0 failed");
+    Ok(())
+}
+
+/// One group's refusal must not make redis-py repeat the writes that another group has taken.
+async fn pipeline_without_quorum(cluster: &mut Cluster, seed: &str) -> Result<()> {
+    let router = cluster.client.map("kv").router().await?;
+    let key_in = |group| {
+        (0..).map(|it| format!("key{it}")).find(|key| router.route(key).holder.as_deref() == Some(group))
+    };
+    let [read, counted] = ["g3", "g1"].map(|group| key_in(group).unwrap_or_default());
+    let mut command = Command::new("python3");
+    command.arg(source("crates/xtask/scripts/redis_py_pipeline.py")).args([seed, &read, &counted]);
+    let mut script = cluster.spawn("pipeline", command);
+    eventually("the script has started", async || (!script.log().is_empty()).then_some(())).await;
+    let leader = cluster.store_leader("g3").await;
+    (1..3).for_each(|step| cluster.store_node("g3", (leader + step) % 3).kill());
+    script.hang_up();
+    ensure!(script.exited().await.success() && script.log().contains("Error"), "{}", script.log());
+    let count = cluster.redis().run(&format!("GET {counted}")).await;
+    ensure!(count == "$1", "one INCR gave {count:?}");
     Ok(())
 }
 

@@ -1,18 +1,18 @@
 //! From a parsed command to its job or its reply.
 
-use std::io;
+use std::{io, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{Connection, MAX_QUEUED, PendingReply};
 use crate::{
-    commands::table::{Action, Control, GroupCommand, Local, Spec, Subscription, Topic},
+    commands::table::{Action, Control, Local, Spec, Subscription, Topic},
     job::{Access, Job, common_slot},
     machine::refusal_without_keys,
     resp::{Frame, Reply},
     server::{
-        keyless,
+        all_nodes, group_commands, keyless,
         transaction::{LocalCall, access_of, once},
     },
 };
@@ -66,7 +66,7 @@ impl Connection<'_> {
         Ok(match (spec.action, access_of(spec, is_standalone)) {
             (Action::Local(command), _) => Plan::Now(Now::Local(command), args),
             (Action::Subscription(change), _) => Plan::Now(Now::Subscription(change), args),
-            (Action::Group(command), None) => Plan::Now(Now::Group(command), args),
+            (Action::Group(_), None) => Plan::Now(Now::Group, args),
             (Action::Control(Control::Script), _) => Plan::Now(Now::Script, args),
             (Action::Control(Control::Once), _) => Plan::Queue(once(database, args)?),
             (Action::Control(Control::Watch), _) => {
@@ -98,45 +98,60 @@ impl Connection<'_> {
 
     async fn run_now(&mut self, spec: &'static Spec, action: Now, args: Vec<Bytes>) -> io::Result<Reply> {
         self.answer_pending().await?;
-        let (server, started) = (self.server, Instant::now());
-        let reply = match action {
+        let server = self.server;
+        let (reply, took) = match action {
             Now::Block(job, millis) => {
                 server.clients.count_call(spec, Default::default());
                 return self.block(spec, job, millis).await;
             }
             Now::Local(command) => match self.check_shard_channels(spec, &args).await {
-                Ok(()) => self.run_local(command, &args),
-                Err(error) => error,
+                Ok(()) => self.run_local(command, &args).await,
+                Err(error) => (error, Duration::ZERO),
             },
-            Now::Subscription(change) => self.change_subscriptions(spec, change, &args).await?,
-            Now::Group(command) => server.group_commands.run(command, args.clone()).await,
-            Now::Script => server.executor.scripts().command(&args).await.unwrap_or_else(|error| error),
-            Now::Job(job, local_calls) => {
-                let reply =
-                    if let Some(job) = job { self.run_alone(job).await } else { Reply::Array(Vec::new()) };
-                if let Reply::Array(replies) = reply {
-                    self.finish_transaction(replies, local_calls)
-                } else {
-                    reply
-                }
+            Now::Subscription(change) => {
+                let confirmations = self.change_subscriptions(spec, change, &args).await?;
+                server.hub.announced().await;
+                (confirmations, Duration::ZERO)
             }
+            Now::Group => server.group_commands.run(&args).await,
+            Now::Script => {
+                let own = server.executor.scripts().command(&args).await.unwrap_or_else(|error| error);
+                (all_nodes::complete(server, self.session.client.id, &args, own).await, Duration::ZERO)
+            }
+            Now::Job(None, local_calls) => {
+                (self.finish_transaction(Vec::new(), local_calls).await, Duration::ZERO)
+            }
+            Now::Job(Some(job), local_calls) => match self.run_timed(job).await {
+                (Reply::Array(replies), took) => (self.finish_transaction(replies, local_calls).await, took),
+                refused => refused,
+            },
         };
-        self.note_call(spec, &args, started.elapsed());
+        self.note_call(spec, &args, took);
         Ok(reply)
     }
 
-    fn run_local(&mut self, command: Local, args: &[Bytes]) -> Reply {
+    /// Also gives the time that it took.
+    async fn run_local(&mut self, command: Local, args: &[Bytes]) -> (Reply, Duration) {
         if command == Local::Client {
             self.show_activity();
         }
-        keyless::run(self.server, &mut self.session, command, args)
+        if group_commands::is_about_slot(args) && !self.server.node.settings.standalone {
+            return self.server.group_commands.run(args).await;
+        }
+        let started = Instant::now();
+        let own = keyless::run(self.server, &mut self.session, command, args);
+        let took = started.elapsed();
+        if command == Local::Reset {
+            self.server.hub.announced().await;
+        }
+        (all_nodes::complete(self.server, self.session.client.id, args, own).await, took)
     }
 
     /// Runs the commands that the job did not have, and puts their replies among its own.
-    fn finish_transaction(&mut self, replies: Vec<Reply>, local_calls: Vec<LocalCall>) -> Reply {
+    async fn finish_transaction(&mut self, replies: Vec<Reply>, local_calls: Vec<LocalCall>) -> Reply {
         let (mut all, mut replies) = (Vec::new(), replies.into_iter());
         for LocalCall { command, args, place } in local_calls {
-            let reply = self.run_local(command, &args);
+            let (reply, _) = self.run_local(command, &args).await;
             if let Some(place) = place {
                 all.extend(replies.by_ref().take(place - all.len()).chain([reply]));
             }
@@ -154,7 +169,7 @@ enum Plan {
 
 enum Now {
     Local(Local),
-    Group(GroupCommand),
+    Group,
     Subscription(Subscription),
     Script,
     /// WATCH, or a transaction with commands that the connection runs itself.

@@ -8,18 +8,17 @@ mod blocking;
 mod dispatch;
 mod subscriptions;
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use prost::Message;
 use shardwright_host::{net::Stream, offload_if_large};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     RedisServer,
     clients::{Activity, Endpoints, Seat},
-    routing::RouteWait,
+    routing::{RouteWait, without_clusterdown},
     session::Session,
     socket::Socket,
 };
@@ -140,28 +139,29 @@ impl Connection<'_> {
     /// Runs the queued jobs, and writes every pending reply to the output buffer.
     async fn answer_pending(&mut self) -> io::Result<()> {
         let mut wait = RouteWait::new(&self.server.node);
-        let (mut outcomes, mut took) = (Vec::new().into_iter(), Default::default());
+        let mut outcomes = Vec::new().into_iter();
         while let Some(pending) = self.pending.pop_front() {
-            let reply = match pending {
-                PendingReply::Ready(reply) => reply,
+            let (mut reply, slot) = match pending {
+                PendingReply::Ready(reply) => (reply, None),
                 PendingReply::FromJob(spec) => {
                     if outcomes.len() == 0 {
                         self.keep_output_bounded().await?;
-                        let started = Instant::now();
                         outcomes = self
                             .server
                             .executor
                             .run_batch(&mut self.jobs, &mut self.session.router, &mut wait)
                             .await
                             .into_iter();
-                        took = started.elapsed();
                     }
                     let (job, outcome) =
                         self.jobs.pop_front().zip(outcomes.next()).expect("a batch has at least one outcome");
-                    self.note_call(spec, &job.request.args, took);
-                    self.conclude(outcome)
+                    self.note_call(spec, &job.request.args, outcome.took);
+                    (self.conclude(outcome), Some(job.slot()))
                 }
             };
+            if let Reply::Error(error) = &mut reply {
+                without_clusterdown(&self.server.node, &self.session.client, slot, error);
+            }
             self.send(&reply);
         }
         self.job_bytes = 0;
@@ -170,6 +170,11 @@ impl Connection<'_> {
 
     /// Runs a job now, for a command that needs its reply to go on. Nothing may be pending.
     async fn run_alone(&mut self, job: Job) -> Reply {
+        self.run_timed(job).await.0
+    }
+
+    /// The same, with the time that it took.
+    async fn run_timed(&mut self, job: Job) -> (Reply, Duration) {
         let (mut jobs, mut wait) = ([job].into(), RouteWait::new(&self.server.node));
         let outcome = self
             .server
@@ -177,17 +182,18 @@ impl Connection<'_> {
             .run_batch(&mut jobs, &mut self.session.router, &mut wait)
             .await
             .swap_remove(0);
-        self.conclude(outcome)
+        let took = outcome.took;
+        (self.conclude(outcome), took)
     }
 
-    fn conclude(&mut self, Outcome { reply, watches, publications }: Outcome) -> Reply {
+    fn conclude(&mut self, Outcome { reply, watches, publications, .. }: Outcome) -> Reply {
         self.session.transaction.add_watches(watches);
         self.session.has_published |= !publications.is_empty();
         publications.into_iter().for_each(|publication| _ = self.server.hub.publish(publication));
         reply
     }
 
-    fn note_call(&self, spec: &Spec, args: &[bytes::Bytes], took: std::time::Duration) {
+    fn note_call(&self, spec: &Spec, args: &[bytes::Bytes], took: Duration) {
         self.server.clients.count_call(spec, took);
         self.server.slowlog.note(&self.session.client, spec, args, took, || self.server.node.replica.now());
     }

@@ -1,4 +1,4 @@
-//! The CLIENT commands. They are about this node's connections.
+//! The CLIENT commands. They are about this node's connections, and `all_nodes` adds those of the others.
 
 use bytes::Bytes;
 
@@ -30,6 +30,17 @@ pub(super) fn run(clients: &Clients, me: &Client, args: &[Bytes]) -> Answered {
             Ok(Reply::OK)
         }
         ("info", []) => Ok(Reply::Text(describe(me))),
+        // Nothing is ever evicted, and no key's last use is recorded.
+        ("no-evict" | "no-touch", [setting]) => {
+            matches!(&*word(setting), "on" | "off").then_some(Reply::OK).ok_or_else(|| SYNTAX.to_owned())
+        }
+        _ => about_clients(clients, me.id, args),
+    }
+}
+
+/// The subcommands that are about other clients than the one with id `me`.
+pub(in crate::server) fn about_clients(clients: &Clients, me: u64, args: &[Bytes]) -> Answered {
+    match (word(&args[0]).as_str(), &args[1..]) {
         ("list", options) => {
             let filters = filters(me, options, false)?;
             Ok(Reply::Text(
@@ -59,10 +70,6 @@ pub(super) fn run(clients: &Clients, me: &Client, args: &[Bytes]) -> Answered {
                 .find(|it| it.id as i64 == id)
                 .and_then(|it| it.details.lock().unblock.take());
             Ok(unblock.is_some_and(|unblock| unblock.send(error).is_ok()).into())
-        }
-        // Nothing is ever evicted, and no key's last use is recorded.
-        ("no-evict" | "no-touch", [setting]) => {
-            matches!(&*word(setting), "on" | "off").then_some(Reply::OK).ok_or_else(|| SYNTAX.to_owned())
         }
         (
             known @ ("id" | "getname" | "setname" | "setinfo" | "info" | "kill" | "unblock" | "no-evict"
@@ -98,16 +105,8 @@ fn kill(clients: &Clients, filters: &[Filter<'_>]) -> usize {
         .count()
 }
 
-fn is_subscriber(client: &Client) -> bool {
-    client.details.lock().activity.subscriptions != [0; 3]
-}
-
 /// The options of LIST and KILL.
-fn filters<'a>(
-    me: &'a Client,
-    mut options: &'a [Bytes],
-    mut skips_me: bool,
-) -> Result<Vec<Filter<'a>>, String> {
+fn filters<'a>(me: u64, mut options: &'a [Bytes], mut skips_me: bool) -> Result<Vec<Filter<'a>>, String> {
     let mut filters: Vec<Filter<'a>> = Vec::new();
     while let [option, rest @ ..] = options {
         let value = rest.first().ok_or(SYNTAX)?;
@@ -124,8 +123,8 @@ fn filters<'a>(
             ("addr", _) => filters.push(Box::new(move |it| it.endpoints.client == *value)),
             ("laddr", _) => filters.push(Box::new(move |it| it.endpoints.server == *value)),
             ("name", _) => filters.push(Box::new(move |it| it.details.lock().name == *value)),
-            ("type", "normal") => filters.push(Box::new(|it| !is_subscriber(it))),
-            ("type", "pubsub") => filters.push(Box::new(is_subscriber)),
+            ("type", "normal") => filters.push(Box::new(|it| !it.is_subscriber())),
+            ("type", "pubsub") => filters.push(Box::new(Client::is_subscriber)),
             ("type", "master" | "primary" | "replica" | "slave") => filters.push(Box::new(|_| false)),
             ("type", _) => return Err(format!("ERR Unknown client type '{}'", excerpt(value, 128))),
             ("user", _) if value == "default" => {}
@@ -138,7 +137,7 @@ fn filters<'a>(
             _ => return Err(SYNTAX.to_owned()),
         }
     }
-    filters.push(Box::new(move |it| !skips_me || it.id != me.id));
+    filters.push(Box::new(move |it| !skips_me || it.id != me));
     Ok(filters)
 }
 

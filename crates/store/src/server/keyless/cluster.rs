@@ -39,8 +39,6 @@ pub(super) fn run(server: &RedisServer, args: &[Bytes]) -> Answered {
         (other, _) if other != "keyslot" && node.settings.standalone => {
             Err("ERR This instance has cluster support disabled".to_owned())
         }
-        ("countkeysinslot", [slot]) => Ok(server.group_commands.keys_in_slot(slot, None)),
-        ("getkeysinslot", [slot, most]) => Ok(server.group_commands.keys_in_slot(slot, Some(most))),
         ("myid", []) => Ok(own_id(node).into()),
         ("slots", []) => Ok(slots(&groups(node))),
         ("shards", []) => Ok(Reply::Array(groups(node).iter().map(shard).collect())),

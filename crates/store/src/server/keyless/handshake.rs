@@ -16,8 +16,15 @@ pub(super) fn authenticate(
     user: &[u8],
     password: &[u8],
 ) -> Answered {
-    if user != b"default" || node.settings.password.as_ref().is_some_and(|secret| !secret.matches(password)) {
-        return Err("WRONGPASS invalid username-password pair or user is disabled.".to_owned());
+    let wrong = || "WRONGPASS invalid username-password pair or user is disabled.".to_owned();
+    if user != b"default" {
+        return Err(wrong());
+    }
+    if let Some(passwords) = &node.settings.passwords {
+        // Locked first, so that a reload either refuses this password or finds it here.
+        let mut details = session.client.details.lock();
+        details.password =
+            Some(passwords.get().iter().find(|it| it.matches(password)).ok_or_else(wrong)?.clone());
     }
     session.authenticated = true;
     Ok(Reply::OK)

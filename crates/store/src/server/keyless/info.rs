@@ -13,6 +13,10 @@ use crate::{
     server::RedisServer,
 };
 
+/// The fields for [`Clients::totals`](crate::server::clients::Clients::totals).
+pub(in crate::server) const CLIENT_TOTALS: [&str; 3] =
+    ["connected_clients", "blocked_clients", "pubsub_clients"];
+
 #[derive(Default)]
 struct Fields(String);
 
@@ -89,15 +93,8 @@ fn identity(server: &RedisServer, fields: &mut Fields) {
 }
 
 fn clients(server: &RedisServer, fields: &mut Fields) {
-    let all = server.clients.all();
-    fields
-        .add("connected_clients", all.len())
-        .add("maxclients", server.node.settings.max_connections)
-        .add("blocked_clients", server.clients.blocked())
-        .add(
-            "pubsub_clients",
-            all.iter().filter(|it| it.details.lock().activity.subscriptions != [0; 3]).count(),
-        );
+    CLIENT_TOTALS.iter().zip(server.clients.totals()).for_each(|(name, total)| _ = fields.add(name, total));
+    fields.add("maxclients", server.node.settings.max_connections);
 }
 
 fn memory(server: &RedisServer, fields: &mut Fields) {
@@ -120,9 +117,9 @@ fn stats(server: &RedisServer, fields: &mut Fields) {
         .add("total_commands_processed", counters.commands.get())
         .add("rejected_connections", vitals::REFUSED_CONNECTIONS.load(Relaxed))
         .add("evicted_keys", 0)
-        .add("pubsub_channels", server.hub.name_count(Topic::Channel))
-        .add("pubsub_patterns", server.hub.name_count(Topic::Pattern))
-        .add("pubsubshard_channels", server.hub.name_count(Topic::ShardChannel))
+        .add("pubsub_channels", server.hub.names(Topic::Channel, None).len())
+        .add("pubsub_patterns", server.hub.names(Topic::Pattern, None).len())
+        .add("pubsubshard_channels", server.hub.names(Topic::ShardChannel, None).len())
         .add("client_output_buffer_limit_disconnections", counters.slow_subscribers.get());
 }
 

@@ -70,7 +70,7 @@ pub(super) fn command(args: &[Bytes]) -> Answered {
     }
 }
 
-pub(super) fn config(server: &RedisServer, args: &[Bytes]) -> Answered {
+pub(in crate::server) fn config(server: &RedisServer, args: &[Bytes]) -> Answered {
     let slowlog = [
         ("slowlog-log-slower-than", &server.slowlog.threshold_micros),
         ("slowlog-max-len", &server.slowlog.max_len),

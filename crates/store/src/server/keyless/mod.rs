@@ -9,6 +9,9 @@ mod introspection;
 mod replication;
 
 use bytes::Bytes;
+pub(super) use client::about_clients;
+pub(super) use info::CLIENT_TOTALS;
+pub(super) use introspection::config;
 
 use super::{RedisServer, session::Session};
 use crate::{
@@ -48,7 +51,7 @@ pub(super) fn run<'a>(
             }
         },
         (Local::Time, _) => Ok(Reply::time(node.replica.now())),
-        (Local::Auth, [_]) if node.settings.password.is_none() => {
+        (Local::Auth, [_]) if node.settings.passwords.is_none() => {
             Err("ERR AUTH <password> called without any \
                 password configured for the default user. Are you sure your configuration is correct?"
                 .to_owned())
@@ -125,7 +128,7 @@ fn pubsub(hub: &Hub, args: &[Bytes]) -> Answered {
                 .iter()
                 .flat_map(|name| [Reply::from(name.clone()), hub.subscriber_count(topic, name).into()]),
         )),
-        ("numpat", []) => Ok(hub.name_count(Topic::Pattern).into()),
+        ("numpat", []) => Ok(hub.names(Topic::Pattern, None).len().into()),
         ("numpat", _) => Err(wrong_arity("pubsub|numpat")),
         _ => Err(unknown_subcommand("PUBSUB", &args[0])),
     }

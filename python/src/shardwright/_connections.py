@@ -19,6 +19,18 @@ _IDLE_SECONDS = 20.0
 _MAX_IDLE = 8
 # It sends a stream a comment every 15 s.
 _STREAM_SECONDS = 20.0
+# A node that calls are waiting on is asked this often whether it is there.
+_PING_SECONDS = 1.0
+_PING_TIMEOUT_SECONDS = 2.5
+
+
+def scheme(endpoint: str) -> str:
+    """Its scheme in lower case, or nothing."""
+    name, separator, _ = endpoint.lower().partition("://")
+    if separator and name not in ("http", "https"):
+        problem = f"the scheme of {endpoint!r} is neither http nor https"
+        raise Error("invalid", problem, "write HOST:PORT or https://HOST:PORT")
+    return name if separator else ""
 
 
 class Node:
@@ -27,7 +39,10 @@ class Node:
     def __init__(self, endpoint: str, tls: ssl.SSLContext | None) -> None:
         try:
             url = urlsplit(endpoint if "://" in endpoint else f"//{endpoint}")
-            host, port = url.hostname, url.port
+            host, port = (
+                url.hostname,
+                url.port or (443 if url.scheme == "https" else None),
+            )
         except ValueError:
             host = port = None
         if host is None or port is None:
@@ -38,6 +53,7 @@ class Node:
         self._lock = threading.Lock()
         self._idle: list[tuple[float, HTTPConnection]] = []
         self._busy: set[socket.socket] = set()
+        self._is_pinged = False
 
     def connect(self, timeout: float) -> HTTPConnection:
         with self._lock:
@@ -65,11 +81,38 @@ class Node:
     def waiting_on(self, sock: socket.socket) -> Iterator[None]:
         with self._lock:
             self._busy.add(sock)
+            if not self._is_pinged:
+                threading.Thread(
+                    target=self._ping, name="shardwright", daemon=True
+                ).start()
+                self._is_pinged = True
         try:
             yield
         finally:
             with self._lock:
                 self._busy.discard(sock)
+
+    def _ping(self) -> None:
+        """Ends the calls that wait on a node which has gone silent."""
+        while True:
+            time.sleep(_PING_SECONDS)
+            with self._lock:
+                if not self._busy:
+                    self._is_pinged = False
+                    return
+            connection = None
+            try:
+                connection = self.connect(_PING_TIMEOUT_SECONDS)
+                connection.sock.settimeout(_PING_TIMEOUT_SECONDS)
+                connection.request("GET", "/healthz")
+                connection.getresponse().read()
+                self.keep(connection)
+            except (OSError, HTTPException) as error:
+                if connection is not None:
+                    connection.close()
+                # Any other failure is an answer, and the calls would have had one too.
+                if isinstance(error, TimeoutError):
+                    self.close()
 
     def close(self) -> None:
         """Closes its idle connections, and ends the calls that wait on the others."""
@@ -129,7 +172,8 @@ class Stream:
                     if "error" not in event:
                         return event
                     error = refusal(self.node, 0, line[5:], writes=False)
-                    if not error.is_transient:
+                    # Opening it again reads the token's file, and fails if that is no help.
+                    if not error.is_transient and error.code != "unauthenticated":
                         self._close()
                         raise error
         self._close()

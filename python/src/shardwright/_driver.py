@@ -76,6 +76,15 @@ class Driver:
         else:
             raise StepFailed("this worker is too old to know the step; upgrade it")
 
+    def number_of(self, shard: int | str) -> int | None:
+        """The number of a shard. A name is known only while it is held or followed."""
+        if not isinstance(shard, str):
+            return shard
+        if gate := self.named.get(shard):
+            return gate.shard
+        orders = (*self.held.values(), *self.followed.values())
+        return next((it.shard for it in orders if it.name == shard), None)
+
     def epoch_of(self, shard: int) -> int:
         """The epoch at which the shard is held or followed, or else 0."""
         order = self.held.get(shard) or self.followed.get(shard)

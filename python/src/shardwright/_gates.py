@@ -4,9 +4,11 @@ A shard has a gate for as long as the worker holds it at one epoch. The gate cou
 guards that it has given out, so that a release can wait for them.
 """
 
+import os
 import sys
 import time
 from functools import partial
+from weakref import WeakSet
 
 from ._errors import NotServing
 
@@ -22,10 +24,24 @@ else:
 class Lease:
     """One incarnation's right to serve."""
 
-    __slots__ = ("valid_until",)
+    __slots__ = ("__weakref__", "valid_until")
 
     def __init__(self) -> None:
         self.valid_until = 0.0
+        _leases.add(self)
+
+
+_leases: WeakSet[Lease] = WeakSet()
+
+
+def _end_leases() -> None:
+    """A forked process has no thread to close its gates when a shard is handed off."""
+    for lease in _leases:
+        lease.valid_until = 0.0
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_end_leases)
 
 
 class Gate:

@@ -2,6 +2,8 @@
 
 from binascii import crc32, crc_hqx
 
+from ._errors import Error
+
 _SLOTS = 16384
 
 
@@ -22,3 +24,9 @@ def shard_of_key(key: str | bytes, shards: int) -> int:
 def as_name(key: str | bytes) -> str:
     """In a named map, a key is the name of its shard."""
     return key if isinstance(key, str) else key.decode(errors="replace")
+
+
+def not_a_number(shard: str) -> Error:
+    """For a shard's name where the map has only numbers."""
+    problem = f"this map's shards have numbers, and {shard[:60]!r} is a name"
+    return Error("invalid", problem, "pass the number, as an int")

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +24,7 @@ _LAST_DETACH_SECONDS = 1.0
 
 
 class Lifecycle:
-    """Only `run` and `tell` may be called from outside its event loop."""
+    """Only `run`, `tell` and `has_asked` may be used from outside its event loop."""
 
     def __init__(
         self,
@@ -34,6 +35,8 @@ class Lifecycle:
         driver: Driver,
         callbacks: Callbacks,
     ) -> None:
+        self.has_asked: Future[None] = Future()
+        """Done once an attempt to attach has succeeded, or is to be repeated."""
         self._loop = asyncio.new_event_loop()
         self._transport = transport
         self._path = path
@@ -65,7 +68,9 @@ class Lifecycle:
         if for_restart:
             self._must_restart.set()
 
-    def set_failure(self, shard: int, error: object | None) -> None:
+    def set_failure(self, given: int | str, error: object | None) -> None:
+        if (shard := self._driver.number_of(given)) is None:
+            return
         _, attempts = self._driver.failing.pop(shard, ("", 0))
         if error is not None and self._driver.epoch_of(shard):
             self._driver.failing[shard] = (describe(error), min(attempts + 1, 2**31))
@@ -189,6 +194,7 @@ class Lifecycle:
                 sent = uptime()
                 request = ("POST", f"{self._path}/attach", self._request)
                 reply = await call(self._transport, *request, exactly_once=True)
+                self._note_asked()
                 return sent, reply, holdings
             except StepFailed as failure:
                 problem = f"holdings failed: {failure}"
@@ -200,7 +206,12 @@ class Lifecycle:
             if problem != last_logged:
                 _log.warning("worker %s is waiting to attach: %s", self._group, problem)
             last_logged = problem
+            self._note_asked()
             await asyncio.sleep(random.uniform(0.1, 0.2))
+
+    def _note_asked(self) -> None:
+        if not self.has_asked.done():
+            self.has_asked.set_result(None)
 
 
 def _listed(holdings: dict[int, int]) -> list[dict[str, int]]:

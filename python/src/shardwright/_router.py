@@ -7,7 +7,7 @@ from typing import Any
 
 from ._connections import Stream
 from ._errors import Error
-from ._keys import as_name, shard_of_key
+from ._keys import as_name, not_a_number, shard_of_key
 from ._model import Route, Standby
 from ._transport import Transport
 
@@ -49,19 +49,17 @@ class Router:
         with self._lock:
             if self._numbers is None:
                 return self._route(shard_of_key(key, len(self._shards)))
-            if (shard := self._numbers.get(as_name(key))) is None:
-                raise Error("not_found", f"the map has no shard {key[:60]!r}")
-            return self._route(shard)
+            return self._route(self._number(as_name(key)))
 
-    def route_shard(self, shard: int) -> Route:
-        """Where `shard` is served. A shard that does not exist has no holder."""
+    def route_shard(self, shard: int | str) -> Route:
+        """Where `shard` is served, by number or name. An unused number has no holder."""
         with self._lock:
-            return self._route(shard)
+            return self._route(self._number(shard))
 
-    def standbys(self, shard: int, zone: str | None = None) -> list[Standby]:
+    def standbys(self, shard: int | str, zone: str | None = None) -> list[Standby]:
         """The shard's ready standbys, those in `zone` first. They can be behind."""
         with self._lock:
-            *_, groups = self._shards.get(shard, _NOWHERE)
+            *_, groups = self._shards.get(self._number(shard), _NOWHERE)
             found = [
                 Standby(it, self._zones.get(it), self._servers.get(it, ()))
                 for it in groups
@@ -82,6 +80,15 @@ class Router:
     def _open(self) -> Stream:
         stream: Stream = self._transport.call("GET", self._path, stream=True)
         return stream
+
+    def _number(self, shard: int | str) -> int:
+        if not isinstance(shard, str):
+            return shard
+        if self._numbers is None:
+            raise not_a_number(shard)
+        if (number := self._numbers.get(shard)) is None:
+            raise Error("not_found", f"the map has no shard {shard[:60]!r}")
+        return number
 
     def _route(self, shard: int) -> Route:
         holder, epoch, name, _ = self._shards.get(shard, _NOWHERE)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from ._connections import Node, Stream, refusal
+from ._connections import Node, Stream, refusal, scheme
 from ._errors import Error
 
 _ATTEMPT_SECONDS = 3.0
@@ -35,11 +35,19 @@ class Transport:
         token_file: FilePath | None,
         tls_ca: FilePath | None,
     ) -> None:
+        given = [it.strip() for it in endpoints if it.strip()]
+        schemes = {scheme(it) for it in given}
+        if schemes >= {"http", "https"}:
+            raise Error("invalid", "some endpoints are https, and others http")
+        # It holds for every node, so that the token never goes out in plain text.
+        wants_tls = tls_ca or "https" in schemes
         try:
-            tls = ssl.create_default_context(cafile=tls_ca) if tls_ca else None
+            tls = (
+                ssl.create_default_context(cafile=tls_ca or None) if wants_tls else None
+            )
         except OSError as error:
             raise Error("invalid", f"cannot use {tls_ca} for TLS: {error}") from None
-        self._nodes = [Node(it.strip(), tls) for it in endpoints if it.strip()]
+        self._nodes = [Node(it, tls) for it in given]
         if not self._nodes:
             raise Error("invalid", "no endpoint was given")
         self.timeout = timeout
@@ -150,7 +158,8 @@ class Transport:
     def _reload_token(self) -> None:
         if self._token_file is not None:
             try:
-                self._token = _checked(Path(self._token_file).read_text("utf-8-sig"))
+                text = Path(self._token_file).read_text("utf-8-sig")
+                self._token = _checked(text.strip().partition("\n")[0])
             except (OSError, UnicodeError) as error:
                 problem = f"cannot read a token from {self._token_file}: {error}"
                 raise Error("invalid", problem) from None

@@ -14,7 +14,7 @@ from ._client import Map, _listed
 from ._driver import Driver
 from ._errors import Error, NotServing
 from ._gates import Gate, Guard
-from ._keys import as_name, shard_of_key
+from ._keys import as_name, not_a_number, shard_of_key
 from ._lifecycle import Lifecycle
 from ._model import Order
 
@@ -110,11 +110,15 @@ class BaseWorker:
         self._shards: int | None = 1
         self._running: tuple[Lifecycle, Future[None]] | None = None
 
-    def guard(self, shard: int) -> Guard:
+    def guard(self, shard: int | str) -> Guard:
         """Admits one request, if this worker alone holds `shard`. It does no I/O.
 
-        Raises `NotServing`. A hand-off waits until the guard's `with` block has ended.
+        Here and below, a shard of a named map may be given by its name. Raises
+        `NotServing`. A hand-off waits until the guard's `with` block has ended.
         """
+        if isinstance(shard, str):
+            self._check_shard(shard)
+            return self.guard_key(shard)
         if (gate := self._gates.get(shard)) is None:
             raise NotServing(f"this worker does not hold shard {shard!r}")
         return Guard(gate)
@@ -127,7 +131,7 @@ class BaseWorker:
             raise NotServing(f"this worker does not hold shard {key[:60]!r}")
         return Guard(gate)
 
-    def report_failure(self, shard: int, error: object) -> None:
+    def report_failure(self, shard: int | str, error: object) -> None:
         """Says that the service cannot serve a shard. Call it after each failed attempt.
 
         The map is unhealthy until `clear_failure`, or until the shard is released. In a
@@ -135,12 +139,18 @@ class BaseWorker:
         that the worker follows, it says that the copy is no longer ready.
         """
         lifecycle, _ = self._started()
+        self._check_shard(shard)
         lifecycle.tell(lifecycle.set_failure, shard, str(error))
 
-    def clear_failure(self, shard: int) -> None:
+    def clear_failure(self, shard: int | str) -> None:
         """Says that the shard is served again."""
         lifecycle, _ = self._started()
+        self._check_shard(shard)
         lifecycle.tell(lifecycle.set_failure, shard, None)
+
+    def _check_shard(self, shard: int | str) -> None:
+        if isinstance(shard, str) and self._running and self._shards is not None:
+            raise not_a_number(shard)
 
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> None:
         if self._running is not None:
@@ -157,9 +167,13 @@ class BaseWorker:
             transport, path, self.group, self._request, driver, callbacks
         )
         ended = in_thread(lifecycle.run, self._shards)
-        ended.add_done_callback(self._log_end)
         self._gates, self._named = driver.gates, driver.named
         self._running = (lifecycle, ended)
+        # The controller's first answer tells whether it takes this worker's settings.
+        concurrent.futures.wait([ended, lifecycle.has_asked], None, "FIRST_COMPLETED")
+        if ended.done():
+            ended.result()
+        ended.add_done_callback(self._log_end)
 
     def _log_end(self, ended: Future[None]) -> None:
         if error := ended.exception():
@@ -202,11 +216,11 @@ class Worker(BaseWorker):
     """One process's membership of a leased or durable map, as one group.
 
     The service's methods are called on threads. In a `with` block the worker starts, and
-    at its end it hands its shards off. Start it after any fork.
+    at its end it hands its shards off. A forked process gets no guards from it.
     """
 
     def start(self) -> None:
-        """Checks that the map can have workers, and then attaches in the background."""
+        """Raises if the controller refuses it. While it must wait, it tries again."""
         for name in _CALLBACKS:
             if inspect.iscoroutinefunction(getattr(self._service, name, None)):
                 raise TypeError(f"{name} is async, so use shardwright.aio.Worker")

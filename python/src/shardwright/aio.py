@@ -172,7 +172,7 @@ class Worker(BaseWorker):
         super().__init__(map._blocking, group, service, **options)
 
     async def start(self) -> None:
-        """Checks that the map can have workers, and then attaches in the background."""
+        """Raises if the controller refuses it. While it must wait, it tries again."""
         await _run(self._start, asyncio.get_running_loop())
 
     async def leave(self, timeout: float | None = None) -> None:

@@ -30,3 +30,16 @@ tests:
           - { labels: '{alertname="ShardwrightClockSkew",instance="behind"}', value: 1 }
           - { labels: '{alertname="ShardwrightCertificateExpiring",instance="due"}', value: 1 }
           - { labels: '{alertname="ShardwrightLogLinesLost",instance="mute"}', value: 1 }
+  - name: a backup that has stopped or has never worked is cause for alarm, and a nightly one is not
+    interval: 1m
+    input_series:
+      - { series: 'kube_cronjob_created{namespace="a",cronjob="never-backup"}', values: "-200000x10" }
+      - { series: 'kube_cronjob_created{namespace="a",cronjob="nightly-backup"}', values: "-900000x10" }
+      - { series: 'kube_cronjob_status_last_successful_time{namespace="a",cronjob="nightly-backup"}', values: "-80000x10" }
+      - { series: 'kube_cronjob_status_last_successful_time{namespace="a",cronjob="stopped-backup"}', values: "-200000x10" }
+    promql_expr_test:
+      - expr: count by (alertname, cronjob) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - { labels: '{alertname="ShardwrightBackupTooOld",cronjob="never-backup"}', value: 1 }
+          - { labels: '{alertname="ShardwrightBackupTooOld",cronjob="stopped-backup"}', value: 1 }

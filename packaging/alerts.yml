@@ -86,7 +86,7 @@ groups:
         expr: shardwright_reloads_failing > 0
         for: 5m
         labels: { severity: warning }
-        annotations: { summary: "{{ $labels.instance }} cannot use its certificate or tokens file, and would not start again. See its log." }
+        annotations: { summary: "{{ $labels.instance }} has a problem with its certificate, tokens or secrets. Run `shardwright check`." }
       - alert: ShardwrightLogLinesLost
         expr: increase(shardwright_log_lines_lost_total[15m]) > 0
         labels: { severity: warning }
@@ -114,3 +114,11 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations: { summary: "Shards of {{ $labels.map }} have too few ready copies, or all of them in one zone." }
+      - alert: ShardwrightBackupTooOld
+        # For the chart's nightly job, from kube-state-metrics. One that has never succeeded counts from its creation.
+        expr: |
+          time() - max by (namespace, cronjob) (
+            kube_cronjob_status_last_successful_time{cronjob=~".*-backup"} or kube_cronjob_created{cronjob=~".*-backup"}
+          ) > 36 * 3600
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.cronjob }} has written no backup for 36 hours. See the log of its last job." }

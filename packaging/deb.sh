@@ -33,6 +33,7 @@ Maintainer: Shardwright
 Section: database
 Priority: optional
 Depends: libc6 (>= $(getconf GNU_LIBC_VERSION | cut -d ' ' -f 2)), libgcc-s1
+Recommends: ca-certificates
 Description: shard controller and sharded key-value store
  A Raft-replicated controller that assigns shards to groups and hands them off
  safely, and a linearizable key-value store that speaks Redis Cluster.

@@ -27,7 +27,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: worker
-          image: shardwright:0.2.0
+          image: shardwright:0.3.0
           command: [shardwright]
           args: [worker, --map, jobs, --, sh, -c, 'echo "running shard $SHARDWRIGHT_SHARD"; exec sleep infinity']
           env:

@@ -58,10 +58,17 @@ spread:
   zones: ScheduleAnyway
   hosts: ScheduleAnyway
 
+# A pod that is told to stop goes on serving for up to this long while its cluster would have no quorum without it. So
+# an upgrade waits for a node that is down.
+quorumWaitSeconds: 86400
+
 backup:
   enabled: true
   schedule: "17 3 * * *"
+  # Fewer are kept while the volume has no room for the next.
   keep: 7
+  # A backup that takes longer is given up.
+  deadlineSeconds: 43200
   storage: 32Gi
   storageClass: ""
   existingClaim: ""

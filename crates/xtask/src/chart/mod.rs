@@ -65,7 +65,7 @@ pub async fn run(built: &Path) -> Result<()> {
     drop(api);
     let named =
         |name: &str| objects.iter().find(|it| it["metadata"]["name"] == name).context("an object is missing");
-    let security = Security { tls: Some(Tls::load(&directory.join("ca.pem"), None)?), cluster_secret: None };
+    let security = Security::client(Some(Tls::load(&directory.join("ca.pem"), None)?));
     let mut release = Release { pods, nodes: Vec::new(), security };
     for set in objects.iter().filter(|it| it["kind"] == "StatefulSet" && it["metadata"]["name"] != "jobs") {
         release.start_set(set)?;

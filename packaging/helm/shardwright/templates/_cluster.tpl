@@ -41,8 +41,9 @@ metadata: {{- include "shardwright.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .values.replicas }}
   serviceName: {{ $name }}-pods
-  # The pods start together. An update still replaces one at a time, and waits until it is ready, which it is once it
-  # has caught up.
+  # The pods must start together, because none is ready without a quorum. An update then replaces one at a time, but
+  # does not look at the pods that it has yet to reach. So each pod itself waits while another is down: see
+  # SHARDWRIGHT_QUORUM_WAIT.
   podManagementPolicy: Parallel
   updateStrategy: { type: RollingUpdate }
   minReadySeconds: 5
@@ -60,6 +61,7 @@ spec:
         - name: tokens
           secret: { secretName: {{ quote . }}, defaultMode: 0440 }
         {{- end }}
+      terminationGracePeriodSeconds: {{ add $root.Values.quorumWaitSeconds 30 }}
       nodeSelector: {{ toJson .values.nodeSelector }}
       tolerations: {{ toJson .values.tolerations }}
       topologySpreadConstraints:
@@ -86,6 +88,7 @@ spec:
             - name: SHARDWRIGHT_BOOTSTRAP
               value: {{ include "shardwright.addresses" (dict "root" $root "component" .component "replicas" .values.replicas "port" .port "numbered" true) | quote }}
             - { name: SHARDWRIGHT_JOIN_IF_FORMED, value: "true" }
+            - { name: SHARDWRIGHT_QUORUM_WAIT, value: "{{ int $root.Values.quorumWaitSeconds }}s" }
             - { name: SHARDWRIGHT_LISTEN, value: "0.0.0.0:{{ .port }}" }
             - { name: SHARDWRIGHT_DATA_DIR, value: /var/lib/shardwright }
             - { name: SHARDWRIGHT_CLUSTER_SECRET_FILE, value: /etc/shardwright/auth/cluster-secret }
@@ -121,6 +124,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 12
+            terminationGracePeriodSeconds: 30
   volumeClaimTemplates:
     - metadata: { name: data }
       spec:

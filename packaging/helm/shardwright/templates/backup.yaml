@@ -20,8 +20,11 @@ metadata: {{- include "shardwright.metadata" $backup | nindent 2 }}
 spec:
   schedule: {{ quote .Values.backup.schedule }}
   concurrencyPolicy: Forbid
+  # Without these two deadlines, a long outage or one job that hangs would end the backups for good.
+  startingDeadlineSeconds: 3600
   jobTemplate:
     spec:
+      activeDeadlineSeconds: {{ int .Values.backup.deadlineSeconds }}
       backoffLimit: 3
       template:
         metadata:
@@ -34,15 +37,12 @@ spec:
                 claimName: {{ .Values.backup.existingClaim | default (printf "%s-backup" (include "shardwright.name" .)) | quote }}
           containers:
             - name: backup
-              command: [sh, -ec]
-              # Older backups go only once the new one is whole.
+              command: [shardwright]
               args:
-                - |
-                  cd /var/backups/shardwright
-                  shardwright backup "{{ .Release.Name }}-$(date -u +%Y%m%dT%H%M%SZ).backup" --timeout 2m
-                  {{- if .Values.store.groups }} --store={{ .Values.store.map }}{{ end }}
-                  {{- range .Values.store.standalone }} --store={{ .name }}{{ end }}
-                  ls -r {{ .Release.Name }}-????????T??????Z.backup | tail -n +{{ add1 .Values.backup.keep }} | xargs -r rm
+                - backup
+                - /var/backups/shardwright/{{ .Release.Name }}.backup
+                - --keep={{ .Values.backup.keep }}
+                - --timeout=2m
               env: {{- include "shardwright.clientEnv" . | nindent 16 }}
               {{- include "shardwright.container" . | nindent 14 }}
                 - { name: backups, mountPath: /var/backups/shardwright }

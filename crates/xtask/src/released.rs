@@ -1,4 +1,4 @@
-//! Builds release 0.1 from the repository's history, to run it beside today's code.
+//! Builds release 0.2 from the repository's history, to run it beside today's code.
 
 use std::{
     fs,
@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{cargo, source};
 
-const COMMIT: &str = "ea986a5";
-/// The example that uses all of that release's Rust API.
+const COMMIT: &str = "375d506";
+/// The example that uses the Rust API. Both trees have it.
 pub const API_PROGRAM: &str = "released_api";
 
 pub struct Released {
@@ -41,11 +41,6 @@ pub fn build(built: &Path) -> Result<Released> {
         ensure!(Command::new("tar").arg("-xmf").arg(&archive).current_dir(&draft).status()?.success());
         fs::rename(draft.keep(), &tree)?;
     }
-    let program = fs::read(source("tests/formats/1/api.rs"))?;
-    let copy = tree.join(format!("examples/{API_PROGRAM}.rs"));
-    if fs::read(&copy).ok().as_ref() != Some(&program) {
-        fs::write(copy, program)?;
-    }
 
     let mut cargo = cargo();
     cargo
@@ -58,6 +53,6 @@ pub fn build(built: &Path) -> Result<Released> {
         .args(["--example", API_PROGRAM])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", target);
-    ensure!(cargo.status()?.success(), "release 0.1 did not build");
+    ensure!(cargo.status()?.success(), "release 0.2 did not build");
     Ok(Released { tree, built: folder.join(profile) })
 }

@@ -1,15 +1,16 @@
-//! A rolling upgrade from release 0.1, with both real binaries, while clients write and workers hold leases.
+//! A rolling upgrade from release 0.2, with both real binaries, while clients write and workers hold leases.
 //!
 //! Every new feature adds to [`Rollout::exercise`], which runs at each stage, or to [`Rollout::new_features`].
 
 use std::{
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use anyhow::{Result, ensure};
 use shardwright_testkit::{
-    Cluster, Process, eventually, free_address,
+    Cluster, Process, bootstrap, dial_tcp, eventually, free_address,
     history::{changing, using_keys},
 };
 
@@ -52,6 +53,7 @@ pub async fn run(built: &Path) -> Result<()> {
     }
 
     rollout.old_binary_refuses().await?;
+    rollout.token_that_was_every_secret().await?;
     println!("upgrade: {} passed, 0 failed", rollout.stages);
     Ok(())
 }
@@ -69,7 +71,7 @@ impl Rollout {
             self.replace_binaries(node, Binary::New).await?;
         }
         self.exercise("g2 is the only old cluster").await?;
-        self.refused(Binary::New, "upgrade finish", "still runs release 0.1.0").await?;
+        self.refused(Binary::New, "upgrade finish", "still runs release 0.2.0").await?;
         self.change_store_binary("g2", 0, Binary::New).await?;
         self.new_features(false).await?;
         self.old_programs().await?;
@@ -79,8 +81,8 @@ impl Rollout {
         self.exercise("node 1 has gone back, and leads").await?;
         self.a_new_directory_goes_back().await?;
         self.replace_binaries(1, Binary::New).await?;
-        self.run(Binary::New, "backup level-1.backup --store kv").await;
-        self.run(Binary::Old, "restore level-1.backup --data-dir restored --group g1").await;
+        self.run(Binary::New, "backup level-2.backup --store kv").await;
+        self.run(Binary::Old, "restore level-2.backup --data-dir restored --group g1").await;
 
         self.cluster.controllers[2].kill();
         self.refused(Binary::New, "upgrade finish", "is unreachable").await?;
@@ -89,7 +91,7 @@ impl Rollout {
         for _ in 0..2 {
             ensure!(self.run(Binary::New, "upgrade finish").await.starts_with("Finished"));
         }
-        self.exercise("every cluster is at level 2").await?;
+        self.exercise("every cluster is at level 3").await?;
         self.new_features(true).await?;
         self.old_programs().await
     }
@@ -107,6 +109,8 @@ impl Rollout {
             format!("HSET {gone}{}", (0..200).map(|field| format!(" {field} 1")).collect::<String>()),
             format!("DEL {gone}"),
             format!("SET {gone} brief PX 1"),
+            format!("ZADD {} 1 a 2 b", key("scores")),
+            format!("EVAL return(redis.call('rpush',KEYS[1],1)) 1 {}", key("list")),
         ] {
             ensure!(redis.run(&command).await.error().is_none(), "{command} failed");
         }
@@ -122,24 +126,12 @@ impl Rollout {
         Ok(())
     }
 
-    /// Each feature of level 2 is refused before `upgrade finish`, and works after it.
+    /// Each feature of level 3 is refused before `upgrade finish`, and works after it.
     async fn new_features(&mut self, is_finished: bool) -> Result<()> {
-        let reply = self.cluster.redis().run("SETBIT bits 7 1").await;
-        let is_refused = reply.error().is_some_and(|error| error.contains("shardwright upgrade finish"));
-        ensure!(if is_finished { reply == ":0" } else { is_refused }, "SETBIT gave {reply:?}");
-        for words in [
-            "reset-clock",
-            "reset-clock --group g1",
-            "retry 0 --map jobs",
-            "map update jobs --keep-serving false",
-            "map update jobs --standbys 0 --balance count",
-            "map create tenants --named --standbys 1",
-            "join zoned=z:1 --zone east --dry-run",
-        ] {
-            match is_finished {
-                true => drop(self.run(Binary::New, words).await),
-                false => self.refused(Binary::New, words, "shardwright upgrade finish").await?,
-            }
+        for command in ["SETBIT bits 150000000 1".to_owned(), format!("SADD members {}", "x".repeat(17_000))]
+        {
+            let reply = self.cluster.redis().run(&command).await;
+            ensure!(reply.error().is_none() == is_finished, "{command:.20} gave {reply:?}");
         }
         let status = self.run(Binary::New, "status --map kv").await;
         ensure!(is_finished || status.contains("An upgrade is not finished"), "{status}");
@@ -184,10 +176,9 @@ impl Rollout {
 
     async fn old_binary_refuses(&mut self) -> Result<()> {
         self.run(Binary::New, "backup new.backup --store kv").await;
-        self.refused(Binary::Old, "restore new.backup --data-dir no", "is in format 2").await?;
+        self.refused(Binary::Old, "restore new.backup --data-dir no", "is in format 3").await?;
         self.run(Binary::Old, "backup old.backup --store kv").await;
-        self.refused(Binary::Old, "restore old.backup --data-dir no", "only a newer release can restore")
-            .await?;
+        self.refused(Binary::Old, "restore old.backup --data-dir no", "newer release").await?;
         self.run(Binary::New, "restore old.backup --data-dir yes --group g1").await;
 
         let address = free_address();
@@ -200,13 +191,66 @@ impl Rollout {
         for node in [&mut controllers[0], &mut stores.get_mut("g1").unwrap()[0].0] {
             node.restart_as(&old);
             ensure!(
-                node.exited().await.code() == Some(1) && node.log().contains("is in format 2"),
+                node.exited().await.code() == Some(1) && node.log().contains("is in format 3"),
                 "{}",
                 node.log()
             );
         }
         self.stages += 1;
         Ok(())
+    }
+
+    /// With only a token, release 0.2 takes it as the password and the cluster secret too. This follows the changelog.
+    async fn token_that_was_every_secret(&mut self) -> Result<()> {
+        self.cluster = Cluster::start(self.path_of(Binary::Old), 1).await;
+        let cluster = &mut self.cluster;
+        let [ports, redis] = [(); 2].map(|()| [(); 3].map(|()| free_address()));
+        let start = |cluster: &Cluster, id: usize, flags: &str| {
+            let place = format!("--id {id} --bootstrap {} --redis {}", bootstrap(&ports), redis[id - 1]);
+            cluster.node(
+                &format!("s{id}"),
+                &format!("store --standalone --group s {place} --token shared {flags}"),
+            )
+        };
+        let mut nodes = [1, 2, 3].map(|id| start(cluster, id, ""));
+        let mut count = 0;
+        let mut count_on_each = async |password: &str| {
+            for address in &redis {
+                let mut connection =
+                    eventually("a node listens", async || dial_tcp()(address.clone()).await.ok()).await;
+                count += 1;
+                let replies = [connection.call(&["AUTH", password]).await?, connection.run("INCR n").await];
+                ensure!(replies[0].is_ok() && replies[1].integer() == Some(count), "{replies:?}");
+            }
+            Ok(())
+        };
+        count_on_each("shared").await?;
+
+        cluster.binary = self.built.join("shardwright");
+        let write = |last_line: &str| {
+            ["password", "secret"]
+                .iter()
+                .try_for_each(|name| fs::write(cluster.path(name), format!("new-{name}\n{last_line}")))
+        };
+        write("shared")?;
+        for id in 1..=3 {
+            ensure!(nodes[id - 1].terminate().await.success());
+            ensure!(
+                start(cluster, id, "").exited().await.code() == Some(1),
+                "it started with one secret for all"
+            );
+            nodes[id - 1] = start(cluster, id, "--password-file password --cluster-secret-file secret");
+            count_on_each("shared").await?;
+        }
+        ensure!(
+            !cluster.try_run("check --token shared").await.status.success(),
+            "`check` passed with a shared secret"
+        );
+        write("")?;
+        let passes = async || cluster.try_run("check --token shared").await.status.success().then_some(());
+        eventually("`check` passes", passes).await;
+        self.stages += 1;
+        count_on_each("new-password").await
     }
 
     async fn start_old_workers(&self) -> Vec<Process> {

@@ -7,5 +7,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     // Few requests have these, and every request is moved about.
     config.boxed(".store.Request.transaction").boxed(".store.Request.effects");
-    Ok(config.bytes(["."]).compile_fds(protox::compile(["store.proto"], ["proto"])?)?)
+    config.extern_path(".redis", "::shardwright_redis::pb");
+    let imported = std::env::var("DEP_SHARDWRIGHT_REDIS_PROTO")?;
+    Ok(config.bytes(["."]).compile_fds(protox::compile(["store.proto"], ["proto", &imported])?)?)
 }

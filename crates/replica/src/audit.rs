@@ -6,7 +6,7 @@ use shardwright_host::Host;
 use tokio::sync::watch;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::rows::{Chunks, View};
+use crate::{chunks::Chunks, rows::View};
 
 /// The latest audit's index, and in the end its hash, or why there is none.
 #[derive(Default)]

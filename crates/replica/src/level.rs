@@ -13,7 +13,7 @@
 //! refuses both. So it never sees the entry, nor any that follows it.
 
 use std::{
-    fmt, io,
+    io,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering},
@@ -21,51 +21,12 @@ use std::{
 };
 
 use bytes::Bytes;
+pub use shardwright_rows::Level;
 
 use crate::disk::Disk;
 
 /// The version of this binary.
 pub const RELEASE: &str = env!("CARGO_PKG_VERSION");
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Level(u32);
-
-impl Level {
-    /// Release 0.1.
-    pub const ONE: Self = Self(1);
-    /// Release 0.2.
-    pub const TWO: Self = Self(2);
-    /// Release 0.3.
-    pub const THREE: Self = Self(3);
-    /// The highest that this binary knows.
-    pub const LATEST: Self = Self::THREE;
-
-    /// Takes a level's number, or a protobuf field in which 0 stands for level 1.
-    pub fn new(number: u32) -> Self {
-        Self(number.max(1))
-    }
-
-    pub fn number(self) -> u32 {
-        self.0
-    }
-
-    /// The level as a protobuf field. Level 1 gives 0, which is left out of the message, as release 0.1 expects.
-    pub fn to_field(self) -> u32 {
-        if self == Self::ONE { 0 } else { self.0 }
-    }
-}
-
-impl Default for Level {
-    fn default() -> Self {
-        Self::ONE
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
 
 /// What a [`Machine`](crate::Machine) can be asked to log.
 pub trait Command: Send + Sync {
@@ -98,11 +59,11 @@ impl Levels {
     }
 
     pub fn applied(&self) -> Level {
-        Level(self.applied.load(Ordering::Acquire))
+        Level::new(self.applied.load(Ordering::Acquire))
     }
 
     pub fn set_applied(&self, level: Level) {
-        self.applied.store(level.0, Ordering::Release);
+        self.applied.store(level.number(), Ordering::Release);
     }
 
     pub fn format(&self) -> Level {

@@ -14,6 +14,7 @@ pub mod api;
 mod audit;
 pub mod backup;
 mod barrier;
+mod chunks;
 mod clock;
 mod compactor;
 mod core;
@@ -31,15 +32,12 @@ mod node;
 mod peer;
 mod proposer;
 mod raft;
-mod ranges;
 mod readers;
 mod replica;
 mod rollback;
-mod rows;
 mod settings;
 mod status;
 pub mod transcript;
-mod txn;
 mod upgrade;
 
 pub use clock::MAX_SKEW_MS;
@@ -50,12 +48,11 @@ pub use membership::{MemberChange, MemberReport};
 pub use node::Node;
 pub use peer::PROTOCOL;
 pub use raft::state::applied_index;
-pub use ranges::Ranges;
 pub use replica::Replica;
-pub use rows::{Changes, Direction, Row, Rows, Scan, View, decode, prefix_end, successor};
+pub use rows::{Changes, Direction, Ranges, Row, Rows, Scan, Txn, View, decode, prefix_end, successor};
 pub use settings::{Origin, Settings};
+use shardwright_rows as rows;
 pub use status::{Member, Status};
-pub use txn::Txn;
 pub use upgrade::{FIRST_RELEASE, MemberRelease, Release};
 
 /// A node's number within its cluster.

@@ -11,8 +11,7 @@ use shardwright_host::blocking;
 
 use crate::{
     level::Command,
-    rows::{Changes, View},
-    txn::Txn,
+    rows::{Changes, Txn, View},
 };
 
 /// Applying an entry leaves the thread that sends heartbeats after this long, or at a command of this size. Leaving

@@ -3,9 +3,6 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `resp` | Redis's wire format |
-//! | `data` | one shard's keys, as rows |
-//! | `commands` | the table of commands, and what each does to those keys |
 //! | `machine` | the replicated state: which shards are served here, and running requests on them |
 //! | `node`, `published` | what the tasks of one node share: its Raft replica, and the latest applied state |
 //! | `job` | a command or a transaction on its way to being run |
@@ -18,14 +15,10 @@
 //! | `admin`, `counters` | health, metrics and administration, on the node's own port |
 
 mod admin;
-mod commands;
 mod counters;
-mod data;
 mod group;
 mod in_memory;
 mod job;
-mod limits;
-mod lua;
 mod machine;
 mod node;
 mod outbox;
@@ -34,7 +27,6 @@ mod peers;
 mod published;
 mod pubsub;
 mod report;
-pub mod resp;
 mod scripts;
 mod server;
 mod store;
@@ -43,6 +35,8 @@ pub use in_memory::InMemoryStore;
 pub use machine::{Inventory, inventory};
 pub use node::StoreSettings;
 pub use pb::Report;
+pub use shardwright_redis::resp;
+use shardwright_redis::{commands, data, limits, lua};
 pub use store::{LOG_BYTES, Store, is_purpose_of, purpose, restore};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]

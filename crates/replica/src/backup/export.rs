@@ -6,9 +6,10 @@ use bytes::Bytes;
 use prost::Message;
 
 use crate::{
+    chunks::Chunks,
     level::Level,
     pb::{self, backup_part::Kind},
-    rows::{Chunks, View},
+    rows::View,
 };
 
 /// What starts the note after a purpose. See [`Export::new`].

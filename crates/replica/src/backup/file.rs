@@ -12,10 +12,11 @@ use shardwright_host::net::MAX_FRAME_BYTES;
 
 use super::export::FORMAT_NOTE;
 use crate::{
+    chunks::checked_rows,
     error::Fault,
     level::Level,
     pb::{self, backup_part::Kind},
-    rows::{Row, checked_rows, decode},
+    rows::{Row, decode},
 };
 
 const TITLE: &str = "Shardwright backup, format ";

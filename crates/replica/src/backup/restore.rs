@@ -19,8 +19,8 @@ use crate::{
         log::Log,
         state::{APPLIED_KEY, StateMachine, copy, read_applied},
     },
+    rows::Txn,
     rows::decode,
-    txn::Txn,
 };
 
 const REPLAY_BYTES: usize = 4 << 20;

@@ -9,4 +9,5 @@ mod state;
 
 pub use device::{Disk, LogWrite, Staging, Synced, Usage};
 pub use directory::Directory;
-pub use memory::{MemoryDisk, MemoryRows};
+pub use memory::MemoryDisk;
+pub use shardwright_rows::MemoryRows;

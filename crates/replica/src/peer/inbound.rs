@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 
 use super::PROTOCOL;
 use crate::{
+    chunks::checked_rows,
     core::Core,
     disk::Staging,
     error::Fault,
@@ -27,7 +28,7 @@ use crate::{
         types::Vote,
     },
     rollback::{append_diverges, snapshot_diverges},
-    rows::{checked_rows, decode},
+    rows::decode,
     settings::Origin,
 };
 

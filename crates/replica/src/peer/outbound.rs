@@ -22,13 +22,14 @@ use tokio::{sync::watch, time::timeout};
 use super::caller::{CALL_TIMEOUT, Caller, unexpected};
 use crate::{
     NodeId,
+    chunks::Chunks,
     pb::{self, reply::Answer, request::Call},
     raft::{
         state::{Snapshot, SnapshotRows, read_applied},
         types::{Peer, Types, Vote},
     },
     rollback::VoteGuard,
-    rows::{Chunks, View},
+    rows::View,
     status::Status,
 };
 

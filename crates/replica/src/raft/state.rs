@@ -25,12 +25,12 @@ use super::{
 };
 use crate::{
     audit::Audits,
+    chunks::Chunks,
     disk::{Disk, Staging},
     level::{Level, Levels},
     machine::{AnyMachine, ClockReset, Replies, Stamp},
     pb,
-    rows::{Chunks, View, decode},
-    txn::Txn,
+    rows::{Txn, View, decode},
 };
 
 pub(crate) const APPLIED_KEY: &[u8] = &[0];

@@ -7,7 +7,7 @@ use shardwright_replica::WriteError;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    rehearsal::{NO_SCRIPT, normal_digest},
+    rehearsal::{NO_SCRIPT, digest_for, normal_digest},
     scheduler::{Scripts, off_thread},
 };
 use crate::{
@@ -47,7 +47,7 @@ impl Scripts {
             let Some(Spec { action: Action::Eval(eval), .. }) = table::find(&args[0]) else { continue };
             let has_its_keys =
                 resp::integer(&args[2]).is_some_and(|count| (0..=args.len() as i64 - 3).contains(&count));
-            match self.source(&eval.digest(&args[1])) {
+            match self.source(&digest_for(*eval, &args[1])) {
                 Some(_) => {}
                 None if !has_its_keys => {}
                 None if eval.by_digest => is_missing = true,

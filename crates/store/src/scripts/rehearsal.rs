@@ -201,7 +201,7 @@ impl Recording<'_> {
             Some(Ok(Some(both))) => both,
         };
         let Self { stage, state, .. } = *self;
-        let digest = eval.digest(&args[1]);
+        let digest = digest_for(eval, &args[1]);
         let source = if eval.by_digest {
             state.scripts.get(&digest).map(|script| &script.source)
         } else {
@@ -330,11 +330,9 @@ impl Recording<'_> {
     }
 }
 
-impl Eval {
-    /// The digest of the script that its first argument is, or names.
-    pub(super) fn digest(self, script: &[u8]) -> String {
-        if self.by_digest { normal_digest(script) } else { digest_of(script) }
-    }
+/// The digest of the script that the first argument of `eval` is, or names.
+pub(super) fn digest_for(eval: Eval, script: &[u8]) -> String {
+    if eval.by_digest { normal_digest(script) } else { digest_of(script) }
 }
 
 /// A digest as a client gave it, in the form that scripts are kept under.

@@ -15,10 +15,7 @@ use bytes::Bytes;
 use parking_lot::RwLock;
 use smallvec::{SmallVec, smallvec};
 
-use crate::{
-    ranges::Ranges,
-    rows::{Changes, Direction},
-};
+use crate::rows::{Changes, Direction, Ranges};
 
 /// What a key and a value take in memory, beside their bytes.
 const KEY_OVERHEAD_BYTES: usize = 240;

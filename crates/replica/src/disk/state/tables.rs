@@ -38,8 +38,7 @@ use crate::{
     disk::files::at,
     error::Fault,
     pb,
-    ranges::Ranges,
-    rows::{Direction, Scan, decode},
+    rows::{Direction, Ranges, Scan, decode},
 };
 
 /// Each table is synced whole, and the log's next fsync waits behind that.

@@ -1,0 +1,344 @@
+//! The keys of one area: their records, versions and deadlines.
+
+use std::{collections::BTreeMap, io};
+
+use bytes::Bytes;
+use prost::Message;
+use shardwright_rows::{Level, Rows, Txn, decode};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    failure::{Result, refuse},
+    layout::{self, RowKind},
+};
+use crate::{
+    limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES, max_member_bytes},
+    pb::{Record, Stats, record::Value},
+};
+
+pub struct Keyspace<'a> {
+    pub(super) txn: &'a mut Txn,
+    pub(super) area: u64,
+    /// The log's time. It alone decides whether a key has expired.
+    pub now: u64,
+    /// For a read outside the log, this node's clock if that is later. Otherwise `now`.
+    pub local_now: u64,
+    /// A key was read that has expired by `local_now` but not by `now`.
+    pub needs_later_time: bool,
+    /// In a standalone store, the database that keys are looked up in.
+    pub database: Option<u8>,
+    /// For random picks. It is the same on every replica.
+    pub seed: u64,
+    /// How many low bits of a position its SCAN cursors lack.
+    pub cursor_shift: u32,
+    /// While a script runs: each stored key that was looked up, and its first version, or zero if it did not exist.
+    pub looked_up: Option<BTreeMap<Bytes, u64>>,
+    /// Read when first needed, and written back by [`Keyspace::finish`].
+    stats: Option<(Stats, Stats)>,
+    pub reply_bytes: usize,
+}
+
+/// One key, looked up once and then read or written.
+pub struct Entry {
+    /// As it is stored.
+    pub key: Bytes,
+    row: Bytes,
+    /// What is stored, even if it has expired.
+    pub(super) stored: Option<Record>,
+    is_live: bool,
+}
+
+impl Entry {
+    pub fn record(&self) -> Option<&Record> {
+        self.stored.as_ref().filter(|_| self.is_live)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.is_live
+    }
+
+    pub fn value(&self) -> Option<&Value> {
+        self.record()?.value.as_ref()
+    }
+
+    /// Zero if it has no deadline, or does not exist.
+    pub fn expires_at(&self) -> u64 {
+        self.record().map_or(0, |record| record.expires_at)
+    }
+}
+
+impl Value {
+    pub fn type_name(&self) -> &'static str {
+        match self {
+            Self::Text(_) | Self::LongText(_) => "string",
+            Self::Hash(_) => "hash",
+            Self::List(_) => "list",
+            Self::Set(_) => "set",
+            Self::SortedSet(_) => "zset",
+            Self::Stream(_) => "stream",
+        }
+    }
+
+    pub(super) fn object(&self) -> Option<u64> {
+        match self {
+            Self::Text(_) => None,
+            Self::LongText(object) | Self::Hash(object) => Some(object.id),
+            Self::List(tree) | Self::Set(tree) | Self::SortedSet(tree) => Some(tree.object),
+            Self::Stream(stream) => stream.entries.map(|tree| tree.object),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        match self {
+            Self::Text(text) => text.len() as u64,
+            Self::LongText(object) | Self::Hash(object) => object.bytes,
+            Self::List(tree) | Self::Set(tree) | Self::SortedSet(tree) => tree.bytes,
+            Self::Stream(stream) => stream.entries.map_or(0, |tree| tree.bytes),
+        }
+    }
+}
+
+pub fn read_stats(rows: &dyn Rows, area: u64) -> io::Result<Stats> {
+    decode(rows.get(&layout::row(area, RowKind::Stats, 0, &[]))?.unwrap_or_default())
+}
+
+pub fn check_length(name: &[u8]) -> Result<()> {
+    if name.len() <= MAX_KEY_BYTES {
+        Ok(())
+    } else {
+        refuse("ERR a key or field is larger than the limit of 16 KiB")
+    }
+}
+
+impl<'a> Keyspace<'a> {
+    pub fn new(txn: &'a mut Txn, area: u64, now: u64) -> Self {
+        Self {
+            txn,
+            area,
+            now,
+            local_now: now,
+            needs_later_time: false,
+            database: None,
+            seed: 0,
+            cursor_shift: 0,
+            looked_up: None,
+            stats: None,
+            reply_bytes: 0,
+        }
+    }
+
+    pub fn finish(self) {
+        if let Some((_, stats)) = self.stats.filter(|(before, after)| before != after) {
+            self.txn.put(layout::row(self.area, RowKind::Stats, 0, &[]), stats.encode_to_vec());
+        }
+    }
+
+    pub fn stats(&mut self) -> io::Result<&mut Stats> {
+        let both = match self.stats {
+            Some(both) => both,
+            None => read_stats(self.txn, self.area).map(|stats| (stats, stats))?,
+        };
+        Ok(&mut self.stats.insert(both).1)
+    }
+
+    /// Records that a command of `level` has written here, which keeps the shard from moving to a group below it.
+    pub fn note_level(&mut self, level: Level) -> io::Result<()> {
+        if level > Level::ONE {
+            let stats = self.stats()?;
+            stats.level = stats.level.max(level.number());
+        }
+        Ok(())
+    }
+
+    pub fn level(&self) -> Level {
+        self.txn.level()
+    }
+
+    /// For a hash's field, or a member of a set or a sorted set.
+    pub fn check_member(&self, member: &[u8]) -> Result<()> {
+        match member.len() <= max_member_bytes(self.level()) {
+            true => Ok(()),
+            false if self.level() < Level::THREE => check_length(member),
+            false => refuse("ERR a field or member is larger than the limit of 4 MiB"),
+        }
+    }
+
+    /// Call this when storing one.
+    pub fn note_member(&mut self, member: &[u8]) -> io::Result<()> {
+        if member.len() > MAX_KEY_BYTES { self.note_level(Level::THREE) } else { Ok(()) }
+    }
+
+    /// Counts bytes that are about to go into the reply.
+    pub fn count_reply_bytes(&mut self, bytes: u64) -> Result<()> {
+        self.reply_bytes = self.reply_bytes.saturating_add(bytes as usize);
+        if self.reply_bytes <= MAX_REPLY_BYTES {
+            Ok(())
+        } else {
+            refuse("ERR the reply would be larger than the limit of 256 MiB")
+        }
+    }
+
+    fn is_live(&mut self, record: &Record) -> bool {
+        let has_passed = |time| record.expires_at != 0 && record.expires_at < time;
+        self.needs_later_time |= has_passed(self.local_now) && !has_passed(self.now);
+        !has_passed(self.now)
+    }
+
+    pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
+        check_length(key)?;
+        self.stored_entry(layout::stored_key(self.database, key))
+    }
+
+    pub fn stored_entry(&mut self, key: Bytes) -> Result<Entry> {
+        let position =
+            if self.database.is_some() { layout::position_in_database } else { layout::key_position };
+        let row = Bytes::from(layout::row(self.area, RowKind::Keys, position(&key), &key));
+        let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
+        let is_live = stored.as_ref().is_some_and(|record| self.is_live(record));
+        let entry = Entry { is_live, key, row, stored };
+        if let Some(looked_up) = &mut self.looked_up {
+            looked_up.entry(entry.key.clone()).or_insert(entry.record().map_or(0, |record| record.version));
+        }
+        Ok(entry)
+    }
+
+    /// A number below `limit`, which is not zero.
+    pub fn random(&mut self, limit: u64) -> u64 {
+        self.seed = xxh3_64_with_seed(b"pick", self.seed);
+        ((u128::from(self.seed) * u128::from(limit)) >> 64) as u64
+    }
+
+    /// Sets the key's value and deadline, unlinking any other object that it had.
+    pub fn store(&mut self, entry: &mut Entry, value: Value, expires_at: u64) -> io::Result<()> {
+        let record = Record { version: self.version(entry)? + 1, expires_at, value: Some(value) };
+        self.txn.put(entry.row.clone(), record.encode_to_vec());
+        self.replace(entry, Some(record), false)
+    }
+
+    /// Tells whether the key existed.
+    pub fn remove(&mut self, entry: &mut Entry) -> io::Result<bool> {
+        let existed = entry.is_live;
+        self.take(entry, false)?;
+        Ok(existed)
+    }
+
+    /// Moves a value and its deadline to another key, without touching the value's rows.
+    pub fn rename(&mut self, from: &mut Entry, to: &mut Entry) -> io::Result<()> {
+        let (Some(value), expires_at) = (from.value().cloned(), from.expires_at()) else { return Ok(()) };
+        self.store(to, value, expires_at)?;
+        self.take(from, true)
+    }
+
+    pub(super) fn take(&mut self, entry: &mut Entry, keep_object: bool) -> io::Result<()> {
+        if entry.stored.is_none() {
+            return Ok(());
+        }
+        entry.is_live = false;
+        self.note_deletion(entry)?;
+        self.txn.delete(entry.row.clone());
+        self.replace(entry, None, keep_object)
+    }
+
+    /// Brings the totals, the deadlines and the objects into line with a key's new record.
+    fn replace(&mut self, entry: &mut Entry, new: Option<Record>, keep_object: bool) -> io::Result<()> {
+        let facts = |record: &Option<Record>| {
+            let value = record.as_ref().and_then(|record| record.value.as_ref());
+            let bytes = value.map_or(0, |value| entry.key.len() as u64 + value.bytes());
+            (
+                u64::from(record.is_some()),
+                bytes,
+                record.as_ref().map_or(0, |it| it.expires_at),
+                value.and_then(Value::object),
+            )
+        };
+        let (old_keys, old_bytes, old_deadline, old_object) = facts(&entry.stored);
+        let (keys, bytes, deadline, object) = facts(&new);
+        if (keys, bytes) != (old_keys, old_bytes) {
+            let stats = self.stats()?;
+            stats.keys = stats.keys + keys - old_keys;
+            stats.bytes = stats.bytes + bytes - old_bytes;
+        }
+        if keys != old_keys && self.database.is_some() {
+            self.count_key(entry.key[0], keys > old_keys)?;
+        }
+        if old_deadline != deadline && old_deadline != 0 {
+            self.txn.delete(layout::row(self.area, RowKind::Expiries, old_deadline, &entry.key));
+        }
+        if old_deadline != deadline && deadline != 0 {
+            self.txn.put(layout::row(self.area, RowKind::Expiries, deadline, &entry.key), Bytes::new());
+            let next = &mut self.stats()?.next_expiry;
+            *next = if *next == 0 { deadline } else { deadline.min(*next) };
+        }
+        match (
+            old_object.filter(|_| old_object != object && !keep_object),
+            entry.stored.as_ref().and_then(|it| it.value.as_ref()),
+        ) {
+            (None, _) => {}
+            (_, Some(Value::List(tree) | Value::Set(tree))) if tree.height == 0 => {
+                self.txn.delete(layout::page(self.area, tree, tree.root));
+            }
+            (Some(unlinked), _) => {
+                self.txn.put(layout::row(self.area, RowKind::Unlinked, unlinked, &[]), Bytes::new());
+                self.stats()?.unlinked += 1;
+            }
+        }
+        entry.is_live = new.is_some();
+        entry.stored = new;
+        Ok(())
+    }
+
+    pub(super) fn new_object(&mut self) -> io::Result<u64> {
+        let stats = self.stats()?;
+        stats.last_object += 1;
+        Ok(stats.last_object)
+    }
+
+    /// The first position that a key can have, and one past the last.
+    pub(super) fn positions(&self) -> (u64, u64) {
+        let start_of = |database: u8| u64::from(database) << layout::HASH_BITS;
+        self.database.map_or((0, u64::MAX), |database| (start_of(database), start_of(database + 1)))
+    }
+
+    fn count_key(&mut self, database: u8, is_added: bool) -> io::Result<()> {
+        let row = layout::database_keys(self.area, database);
+        let keys: u64 = decode(self.txn.get(&row)?.unwrap_or_default())?;
+        self.txn.put(row, if is_added { keys + 1 } else { keys - 1 }.encode_to_vec());
+        Ok(())
+    }
+
+    /// Visits the live keys from position `from` on, until `budget` keys have been looked at. Gives the position to
+    /// go on from, unless the area has no more.
+    pub fn scan_keys(
+        &mut self,
+        from: u64,
+        budget: &mut usize,
+        mut visit: impl FnMut(Bytes, &Value) -> usize,
+    ) -> Result<Option<u64>> {
+        let (first, last) = self.positions();
+        let start = layout::row(self.area, RowKind::Keys, from.clamp(first, last), &[]);
+        let end = layout::row(self.area, RowKind::Keys, last, &[]);
+        let mut last = None;
+        let mut next = None;
+        let mut bytes = 0;
+        let mut soonest = u64::MAX;
+        for row in self.txn.scan(&start, &end) {
+            let (row, record) = row?;
+            let (position, key) = layout::parts(&row);
+            // Keys that share a position go in one step, because a cursor cannot point between them.
+            if (*budget == 0 && last != Some(position >> self.cursor_shift)) || bytes > MAX_REPLY_BYTES {
+                next = Some(position);
+                break;
+            }
+            last = Some(position >> self.cursor_shift);
+            *budget = budget.saturating_sub(1);
+            let Record { expires_at, value, .. } = decode(record)?;
+            if let Some(value) = value.filter(|_| expires_at == 0 || expires_at >= self.now) {
+                soonest = if expires_at == 0 { soonest } else { soonest.min(expires_at) };
+                bytes += visit(key.slice(usize::from(self.database.is_some())..), &value);
+            }
+        }
+        self.needs_later_time |= soonest < self.local_now;
+        self.count_reply_bytes(bytes as u64)?;
+        Ok(next)
+    }
+}

@@ -1,0 +1,27 @@
+//! One shard's keys, as rows.
+//!
+//! Each copy of a shard lives under a prefix of its own, an *area*, and every row in it is relative to that prefix.
+//! So a shard moves by copying rows, appears by naming an area, and is deleted by forgetting one.
+//!
+//! A hash has a row for each field, and a long string a row for each piece, under an object id. Lists, sets, sorted
+//! sets and streams keep their elements in the pages of a [`tree`], under such an id too. Deleting any of them only
+//! unlinks the id. So no command reads or writes more than it names.
+
+mod collections;
+mod databases;
+mod failure;
+mod fields;
+mod keyspace;
+pub mod layout;
+mod sorted_set;
+pub mod stream;
+mod sweep;
+mod text;
+mod tree;
+mod versions;
+
+pub use databases::{DATABASES, Expiring, count_expiring, keys_in_database};
+pub use failure::{Failure, Result, refuse, wrong_type};
+pub use keyspace::{Entry, Keyspace, check_length, read_stats};
+pub use sorted_set::Scored;
+pub use sweep::clear;

@@ -1,0 +1,111 @@
+//! Sorted sets. Each member has a row with its score, laid out as a hash's field is, and an item in a tree whose keys are
+//! the score and then the member.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::{failure::Result, fields::FieldRow, keyspace::Keyspace};
+use crate::pb::{Item, Object, Tree};
+
+/// A member and its score.
+pub type Scored = (Bytes, f64);
+
+const SIGN: u64 = 1 << 63;
+
+/// Bits that sort as the scores do. The two zeros are one.
+fn sortable(score: f64) -> u64 {
+    let bits = (score + 0.0).to_bits();
+    if bits & SIGN == 0 { bits | SIGN } else { !bits }
+}
+
+fn score_of(sortable: u64) -> f64 {
+    f64::from_bits(if sortable & SIGN == 0 { !sortable } else { sortable ^ SIGN })
+}
+
+fn key(score: f64, member: &[u8]) -> Vec<u8> {
+    [&sortable(score).to_be_bytes(), member].concat()
+}
+
+/// A member's row has a field's number, which is unused, and then the score.
+fn row(member: &[u8], score: f64) -> Vec<u8> {
+    FieldRow::encode(0, member, &sortable(score).to_be_bytes())
+}
+
+fn score_in(row: &[u8]) -> f64 {
+    score_of(row.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes)))
+}
+
+fn as_hash(set: &Tree) -> Object {
+    Object { id: set.object, fields: set.len, ..Object::default() }
+}
+
+impl Item {
+    pub fn scored(&self) -> Scored {
+        (self.member(), score_of(self.position()))
+    }
+}
+
+impl Keyspace<'_> {
+    pub fn score(&self, set: &Tree, member: &[u8]) -> Result<Option<f64>> {
+        Ok(self.field_row(&as_hash(set), member)?.1.map(|row| score_in(&row.value)))
+    }
+
+    pub fn rank(&self, set: &Tree, member: &[u8], score: f64) -> Result<u64> {
+        Ok(self.find(set, &key(score, member))?.0)
+    }
+
+    /// How many members have a lower score or, with `inclusive`, no higher one.
+    pub fn rank_of_score(&self, set: &Tree, score: f64, inclusive: bool) -> Result<u64> {
+        Ok(self.find(set, &(sortable(score) + u64::from(inclusive)).to_be_bytes())?.0)
+    }
+
+    pub fn scored(&mut self, set: &Tree, ranks: Range<u64>, backward: bool) -> Result<Vec<Scored>> {
+        Ok(self.items(set, ranks, backward)?.iter().map(Item::scored).collect())
+    }
+
+    /// `old` is the score that the member has.
+    pub fn set_score(&mut self, set: &mut Tree, member: &[u8], old: Option<f64>, score: f64) -> Result<()> {
+        if let Some(old) = old {
+            self.delete(set, &key(old, member))?;
+        }
+        self.put(set, Item::new(key(score, member), ""))?;
+        self.txn.put(self.field_key(set.object, member), row(member, score));
+        Ok(self.note_member(member)?)
+    }
+
+    pub fn remove_ranks(&mut self, set: &mut Tree, ranks: Range<u64>) -> Result<()> {
+        let mut rows = Vec::new();
+        self.walk(set, ranks.clone(), false, |_, item| {
+            rows.push(self.field_key(set.object, &item.member()));
+            true
+        })?;
+        rows.into_iter().for_each(|row| self.txn.delete(row));
+        self.splice(set, ranks, Vec::new())
+    }
+
+    /// `members` are in order.
+    pub fn new_sorted_set(&mut self, members: &[Scored]) -> Result<Tree> {
+        let mut set = Tree::default();
+        self.splice(
+            &mut set,
+            0..0,
+            members.iter().map(|(member, score)| Item::new(key(*score, member), "")).collect(),
+        )?;
+        members.iter().for_each(|(member, score)| {
+            self.txn.put(self.field_key(set.object, member), row(member, *score))
+        });
+        Ok(set)
+    }
+
+    /// About `count` members from position `from` on, and the position to go on from if there are more.
+    pub fn scan_members(
+        &mut self,
+        set: &Tree,
+        from: u64,
+        count: usize,
+    ) -> Result<(Vec<Scored>, Option<u64>)> {
+        let (members, next) = self.scan_fields(&as_hash(set), from, count)?;
+        Ok((members.into_iter().map(|(member, score)| (member, score_in(&score))).collect(), next))
+    }
+}

@@ -1,0 +1,235 @@
+//! Streams. The entries, the groups, and each group's pending entries and consumers are trees of the stream's one object.
+
+use std::{fmt, ops::Range};
+
+use bytes::Bytes;
+use prost::Message;
+use shardwright_rows::decode;
+
+use super::{
+    failure::{Result, wrong_type},
+    keyspace::{Entry, Keyspace},
+};
+use crate::pb::{self, Item, Tree, record::Value, stream::Pending};
+
+/// Milliseconds in the high half, and a sequence number in the low.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id(pub u128);
+
+impl Id {
+    pub const MAX: Self = Self(u128::MAX);
+
+    pub fn new(millis: u64, sequence: u64) -> Self {
+        Self(u128::from(millis) << 64 | u128::from(sequence))
+    }
+
+    pub fn millis(self) -> u64 {
+        (self.0 >> 64) as u64
+    }
+
+    pub fn next(self) -> Option<Self> {
+        self.0.checked_add(1).map(Self)
+    }
+
+    pub fn key(self) -> Bytes {
+        self.0.to_be_bytes().to_vec().into()
+    }
+
+    pub fn of(key: &[u8]) -> Self {
+        Self(key.first_chunk().map_or(0, |bytes| u128::from_be_bytes(*bytes)))
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.millis(), self.0 as u64)
+    }
+}
+
+#[derive(Default)]
+pub struct Stream {
+    pub entries: Tree,
+    pub groups: Tree,
+    pub last_id: Id,
+    pub max_deleted_id: Id,
+    pub entries_added: u64,
+    last_tree: u64,
+}
+
+pub struct Group {
+    pub name: Bytes,
+    pub last_delivered: Id,
+    pub entries_read: Option<u64>,
+    pub pending: Tree,
+    pub consumers: Tree,
+}
+
+pub struct Consumer {
+    pub name: Bytes,
+    pub seen_at: u64,
+    pub active_at: u64,
+    pub pending: Tree,
+}
+
+/// A stored tree does not name its object, so that a copy of the stream need not rewrite it.
+fn stored(tree: Tree) -> Option<Tree> {
+    Some(Tree { object: 0, ..tree })
+}
+
+impl Entry {
+    pub fn stream(&self) -> Result<Option<Stream>> {
+        let Some(value) = self.value() else { return Ok(None) };
+        let Value::Stream(stored) = value else { return wrong_type() };
+        let entries = stored.entries.unwrap_or_default();
+        Ok(Some(Stream {
+            entries,
+            groups: Tree { object: entries.object, ..stored.groups.unwrap_or_default() },
+            last_id: Id::of(&stored.last_id),
+            max_deleted_id: Id::of(&stored.max_deleted_id),
+            entries_added: stored.entries_added,
+            last_tree: stored.last_tree,
+        }))
+    }
+}
+
+impl Stream {
+    fn own(&self, tree: Option<Tree>) -> Tree {
+        Tree { object: self.entries.object, ..tree.unwrap_or_default() }
+    }
+
+    fn new_tree(&mut self) -> Tree {
+        self.last_tree += 1;
+        self.own(Some(Tree { number: self.last_tree, ..Tree::default() }))
+    }
+
+    pub fn new_group(&mut self, name: Bytes, last_delivered: Id, entries_read: Option<u64>) -> Group {
+        Group { name, last_delivered, entries_read, pending: self.new_tree(), consumers: self.new_tree() }
+    }
+
+    pub fn new_consumer(&mut self, name: Bytes, now: u64) -> Consumer {
+        Consumer { name, seen_at: now, active_at: 0, pending: self.new_tree() }
+    }
+
+    pub fn group_in(&self, item: Item) -> Result<Group> {
+        let pb::stream::Group { last_delivered, entries_read, pending, consumers } = decode(item.value)?;
+        let (pending, consumers) = (self.own(pending), self.own(consumers));
+        Ok(Group {
+            name: item.key,
+            last_delivered: Id::of(&last_delivered),
+            entries_read,
+            pending,
+            consumers,
+        })
+    }
+
+    pub fn consumer_in(&self, item: Item) -> Result<Consumer> {
+        let pb::stream::Consumer { seen_at, active_at, pending } = decode(item.value)?;
+        Ok(Consumer { name: item.key, seen_at, active_at, pending: self.own(pending) })
+    }
+}
+
+impl Keyspace<'_> {
+    pub fn new_stream(&mut self) -> Result<Stream> {
+        let mut stream = Stream::default();
+        stream.entries.object = self.new_object()?;
+        stream.groups = stream.new_tree();
+        Ok(stream)
+    }
+
+    pub fn save_stream(&mut self, entry: &mut Entry, stream: &Stream) -> Result<()> {
+        let value = Value::Stream(pb::Stream {
+            entries: Some(stream.entries),
+            groups: stored(stream.groups),
+            last_id: stream.last_id.key(),
+            max_deleted_id: stream.max_deleted_id.key(),
+            entries_added: stream.entries_added,
+            last_tree: stream.last_tree,
+        });
+        if entry.value() != Some(&value) {
+            self.store(entry, value, entry.expires_at())?;
+        }
+        Ok(())
+    }
+
+    /// The ranks of the ids from `first` to `last`, in a tree that is by id.
+    pub fn ranks_of(&self, tree: &Tree, first: Id, last: Id) -> Result<Range<u64>> {
+        let start = if first.0 == 0 { 0 } else { self.find(tree, &first.key())?.0 };
+        let end =
+            last.next().map_or(Ok(tree.len), |next| self.find(tree, &next.key()).map(|found| found.0))?;
+        Ok(start..end.max(start))
+    }
+
+    pub fn id_at(&self, tree: &Tree, rank: u64) -> Result<Option<Id>> {
+        Ok(self.item(tree, rank)?.map(|item| Id::of(&item.key)))
+    }
+
+    pub fn group(&self, stream: &Stream, name: &Bytes) -> Result<Option<Group>> {
+        self.find(&stream.groups, name)?
+            .1
+            .map(|value| stream.group_in(Item::new(name.clone(), value)))
+            .transpose()
+    }
+
+    pub fn save_group(&mut self, stream: &mut Stream, group: &Group) -> Result<()> {
+        let value = pb::stream::Group {
+            last_delivered: group.last_delivered.key(),
+            entries_read: group.entries_read,
+            pending: stored(group.pending),
+            consumers: stored(group.consumers),
+        };
+        self.put(&mut stream.groups, Item::new(group.name.clone(), value.encode_to_vec())).map(drop)
+    }
+
+    pub fn consumer(&self, stream: &Stream, group: &Group, name: &Bytes) -> Result<Option<Consumer>> {
+        let value = self.find(&group.consumers, name)?.1;
+        value.map(|value| stream.consumer_in(Item::new(name.clone(), value))).transpose()
+    }
+
+    pub fn save_consumer(&mut self, group: &mut Group, consumer: &Consumer) -> Result<()> {
+        let Consumer { seen_at, active_at, pending, .. } = *consumer;
+        let value = pb::stream::Consumer { seen_at, active_at, pending: stored(pending) };
+        self.put(&mut group.consumers, Item::new(consumer.name.clone(), value.encode_to_vec())).map(drop)
+    }
+
+    pub fn pending(&self, group: &Group, id: Id) -> Result<Option<Pending>> {
+        Ok(self.find(&group.pending, &id.key())?.1.map(decode).transpose()?)
+    }
+
+    /// Makes `id` pending for the consumer that `pending` names, which must exist, or with `None` for nobody. Gives what
+    /// it was before.
+    pub fn set_pending(
+        &mut self,
+        stream: &Stream,
+        group: &mut Group,
+        id: Id,
+        pending: Option<Pending>,
+    ) -> Result<Option<Pending>> {
+        let old = self.pending(group, id)?;
+        let [from, to] = [&old, &pending].map(|it| it.as_ref().map(|it| &it.consumer));
+        for (name, gets_it) in [(from, false), (to, true)].into_iter().filter(|_| from != to) {
+            let Some(mut consumer) =
+                name.map(|name| self.consumer(stream, group, name)).transpose()?.flatten()
+            else {
+                continue;
+            };
+            match gets_it {
+                true => _ = self.put(&mut consumer.pending, Item::new(id.key(), ""))?,
+                false => _ = self.delete(&mut consumer.pending, &id.key())?,
+            }
+            self.save_consumer(group, &consumer)?;
+        }
+        match pending {
+            Some(pending) => {
+                _ = self.put(&mut group.pending, Item::new(id.key(), pending.encode_to_vec()))?
+            }
+            None => _ = self.delete(&mut group.pending, &id.key())?,
+        }
+        Ok(old)
+    }
+
+    /// Deletes a tree's pages.
+    pub fn clear_tree(&mut self, mut tree: Tree) -> Result<()> {
+        let len = tree.len;
+        self.splice(&mut tree, 0..len, Vec::new())
+    }
+}

@@ -1,0 +1,100 @@
+//! Deletes an area's expired keys and unlinked objects, a little at a time.
+
+use bytes::Bytes;
+use shardwright_rows::{Level, Rows, Txn, prefix_end, successor};
+
+use super::{
+    failure::Result,
+    keyspace::Keyspace,
+    layout::{self, RowKind},
+};
+use crate::pb::Stats;
+
+/// What deleting a row counts for, beside its bytes.
+const ROW_COST: usize = 256;
+
+impl Stats {
+    pub fn needs_sweep(&self, now: u64) -> bool {
+        self.unlinked > 0 || (1..now).contains(&self.next_expiry)
+    }
+}
+
+/// Deletes the rows under `prefix`, and then `marker`. Tells whether it finished.
+///
+/// From feature level 2 that is one step. At level 1 it deletes rows until `budget` is spent, and `marker` remembers how
+/// far it got, so that the next call skips the tombstones.
+pub fn clear(
+    txn: &mut Txn,
+    marker: Bytes,
+    from: &[u8],
+    prefix: &[u8],
+    budget: &mut usize,
+) -> std::io::Result<bool> {
+    if txn.level() >= Level::TWO {
+        *budget = budget.saturating_sub(ROW_COST);
+        txn.drop_range(prefix.to_vec(), prefix_end(prefix));
+        txn.delete(marker);
+        return Ok(true);
+    }
+    let mut keys = Vec::new();
+    let mut finished = true;
+    for row in txn.scan(&[prefix, from].concat(), &prefix_end(prefix)) {
+        let (key, value) = row?;
+        *budget = budget.saturating_sub(ROW_COST + value.len());
+        keys.push(key);
+        if *budget == 0 {
+            finished = false;
+            break;
+        }
+    }
+    *budget = budget.saturating_sub(ROW_COST);
+    match keys.last() {
+        Some(last) if !finished => txn.put(marker, successor(&last[prefix.len()..])),
+        _ => txn.delete(marker),
+    }
+    keys.into_iter().for_each(|key| txn.delete(key));
+    Ok(finished)
+}
+
+impl Keyspace<'_> {
+    fn first_row(&self, kind: RowKind, from: u64) -> std::io::Result<Option<(Bytes, Bytes)>> {
+        self.txn
+            .scan(&layout::row(self.area, kind, from, &[]), &layout::row(self.area, kind, u64::MAX, &[]))
+            .next()
+            .transpose()
+    }
+
+    pub fn sweep(&mut self, budget: &mut usize) -> Result<()> {
+        while *budget > 0 && (1..self.now).contains(&self.stats()?.next_expiry) {
+            let from = self.stats()?.next_expiry;
+            let (start, end) =
+                [from, u64::MAX].map(|time| layout::row(self.area, RowKind::Expiries, time, &[])).into();
+            let rows = self
+                .txn
+                .scan(&start, &end)
+                .take(*budget / (4 * ROW_COST) + 1)
+                .map(|row| Ok(layout::parts(&row?.0)));
+            let rows = rows.collect::<std::io::Result<Vec<_>>>()?;
+            self.stats()?.next_expiry = 0;
+            for (deadline, key) in rows {
+                self.stats()?.next_expiry = deadline;
+                if deadline >= self.now {
+                    break;
+                }
+                let mut expired = self.stored_entry(key)?;
+                self.remove(&mut expired)?;
+                *budget = budget.saturating_sub(4 * ROW_COST);
+            }
+        }
+        let mut object = 0;
+        while *budget > 0 && self.stats()?.unlinked > 0 {
+            let Some((marker, from)) = self.first_row(RowKind::Unlinked, object)? else { break };
+            object = layout::parts(&marker).0;
+            if clear(self.txn, marker, &from, &layout::row(self.area, RowKind::Objects, object, &[]), budget)?
+            {
+                self.stats()?.unlinked -= 1;
+            }
+        }
+        Ok(())
+    }
+}

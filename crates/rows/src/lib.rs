@@ -1,0 +1,14 @@
+//! Ordered key-value rows, and transactions on them: the form of every state machine's state. Nothing here knows of Raft
+//! or of disks.
+
+mod level;
+mod memory;
+mod ranges;
+mod rows;
+mod txn;
+
+pub use level::Level;
+pub use memory::MemoryRows;
+pub use ranges::{Direction, Ranges};
+pub use rows::{Changes, Row, Rows, Scan, View, decode, overlay, prefix_end, successor};
+pub use txn::Txn;

@@ -12,6 +12,13 @@ pub const MAX_COMMAND_BYTES: usize = 64 << 20;
 pub const ARGUMENT_OVERHEAD_BYTES: usize = 32;
 /// The reply to one command or transaction.
 pub const MAX_REPLY_BYTES: usize = 256 << 20;
+/// A reply that is stored, so that its request can be sent again.
+pub const MAX_STORED_REPLY_BYTES: usize = 64 << 20;
+/// The rows that one command, transaction or script changes.
+pub const MAX_CHANGED_BYTES: usize = 128 << 20;
+
+pub const PANICKED: &str =
+    "ERR the command met a bug in the server, and wrote nothing; please report it, with the server's log";
 
 /// A hash's field, or a member of a set or a sorted set.
 pub fn max_member_bytes(level: Level) -> usize {

@@ -1,10 +1,10 @@
 //! Ordered rows: the form of every machine's state.
 
-use std::{cmp::Ordering, collections::BTreeMap, io, iter, sync::Arc};
+use std::{cmp::Ordering, io, iter, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::ranges::{Direction, Ranges};
+use crate::Direction;
 
 /// A key and its value.
 pub type Row = (Bytes, Bytes);
@@ -12,15 +12,6 @@ pub type Row = (Bytes, Bytes);
 pub type Scan<'a> = Box<dyn Iterator<Item = io::Result<Row>> + 'a>;
 /// The state as of one log index. It never changes, however long it is held.
 pub type View = Arc<dyn Rows>;
-
-/// What one commit does.
-#[derive(Debug, Clone, Default)]
-pub struct Changes {
-    /// Writes by key. `None` deletes.
-    pub rows: BTreeMap<Bytes, Option<Bytes>>,
-    /// Every row in these ranges is deleted, even one that `rows` writes.
-    pub dropped: Ranges,
-}
 
 /// Read access to rows. Keys are 1 to 65,535 bytes long. A machine's keys start with a byte from 1 to 254.
 pub trait Rows: Send + Sync {

@@ -4,18 +4,22 @@ use std::io;
 
 use bytes::Bytes;
 
-use crate::{
-    Direction,
-    level::Level,
-    rows::{Changes, Rows, Scan, View, overlay},
-};
+use crate::{Changes, Direction, Exceeded, Level, Limits, Rows, Scan, View, budget::Budget};
+
+/// What a changed row counts for, beside its bytes.
+const ROW_OVERHEAD_BYTES: usize = 32;
 
 /// A view, and the changes made to it so far. Reads see those changes.
 pub struct Txn {
     base: View,
     changes: Changes,
-    written_bytes: usize,
+    changed_bytes: usize,
     level: Level,
+    budget: Option<Budget>,
+}
+
+fn work_for(bytes: usize) -> u64 {
+    1 + (bytes >> 10) as u64
 }
 
 impl Txn {
@@ -25,7 +29,22 @@ impl Txn {
     }
 
     pub fn at_level(base: View, level: Level) -> Self {
-        Self { base, changes: Changes::default(), written_bytes: 0, level }
+        Self { base, changes: Changes::default(), changed_bytes: 0, level, budget: None }
+    }
+
+    /// Past one of `limits`, every read fails and no write is kept. The caller asks [`Self::exceeded`] at the end, and
+    /// throws the transaction away.
+    pub fn limited(self, limits: Limits) -> Self {
+        Self { budget: Some(Budget::new(limits)), ..self }
+    }
+
+    pub fn exceeded(&self) -> Option<Exceeded> {
+        self.budget.as_ref()?.exceeded.get().copied()
+    }
+
+    /// Counts work toward the limits. Reads and writes count themselves.
+    pub fn spend(&self, work: u64) -> io::Result<()> {
+        self.budget.as_ref().map_or(Ok(()), |budget| budget.spend(work, self.changed_bytes))
     }
 
     /// The cluster's feature level at this point of the log.
@@ -46,21 +65,27 @@ impl Txn {
     }
 
     /// Deletes every row from `start` up to `end`, at a cost that does not depend on how many there are. No row may ever
-    /// be written there again. Release 0.1 cannot store this, so it needs feature level 2.
+    /// be written there again. It needs feature level 2.
     pub fn drop_range(&mut self, start: impl Into<Bytes>, end: impl Into<Bytes>) {
         assert!(self.level >= Level::TWO, "a range was dropped at feature level 1");
         let range = start.into()..end.into();
-        self.written_bytes += range.start.len() + range.end.len();
+        self.changed_bytes += range.start.len() + range.end.len();
         self.changes.dropped.insert(range);
     }
 
     fn write(&mut self, key: Bytes, value: Option<Bytes>) {
-        self.written_bytes += key.len() + value.as_ref().map_or(0, Bytes::len);
-        self.changes.rows.insert(key, value);
+        let key_bytes = key.len() + ROW_OVERHEAD_BYTES;
+        let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
+        let bytes = size(&value);
+        self.changed_bytes += bytes;
+        if self.spend(work_for(bytes)).is_ok() {
+            self.changed_bytes -= self.changes.rows.insert(key, value).as_ref().map_or(0, size);
+        }
     }
 
-    pub fn written_bytes(&self) -> usize {
-        self.written_bytes
+    /// Roughly the size of its changes.
+    pub fn changed_bytes(&self) -> usize {
+        self.changed_bytes
     }
 
     pub fn into_changes(self) -> Changes {
@@ -70,18 +95,15 @@ impl Txn {
 
 impl Rows for Txn {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        match self.changes.rows.get(key) {
-            _ if self.changes.dropped.contains(key) => Ok(None),
-            Some(changed) => Ok(changed.clone()),
-            None => self.base.get(key),
-        }
+        let value = self.changes.get(key).map_or_else(|| self.base.get(key), Ok)?;
+        self.spend(work_for(key.len() + value.as_ref().map_or(0, Bytes::len)))?;
+        Ok(value)
     }
 
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
-        Box::new(self.changes.dropped.gaps(direction, start, end).flat_map(move |gap| {
-            let base = self.base.scan_in(direction, &gap.start, &gap.end);
-            let changes = self.changes.rows.range(gap).map(|(key, value)| (key.clone(), value.clone()));
-            overlay(direction, base, direction.order(changes))
+        Box::new(self.changes.scan_over(&*self.base, direction, start, end).map(|row| {
+            let (key, value) = row?;
+            self.spend(work_for(key.len() + value.len())).map(|()| (key, value))
         }))
     }
 }

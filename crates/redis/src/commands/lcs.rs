@@ -32,6 +32,7 @@ pub fn lcs(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     if (a.len() + 1) * (b.len() + 1) * size_of::<u32>() > max_string_bytes(space.level()) {
         return refuse("ERR Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len");
     }
+    space.spend((a.len() * b.len()) as u64 >> 10)?;
     let pairs = common_places(&a, &b);
     if wants_length {
         return Ok(pairs.len().into());

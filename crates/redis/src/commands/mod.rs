@@ -1,11 +1,11 @@
 //! The Redis commands. Each is declared once, in [`table`], which drives parsing, routing and `COMMAND`.
 //!
-//! A command that writes is logged as its arguments and run on every replica, so what it does is frozen, like any
-//! other logged command. It checks everything before it changes anything: a refusal leaves no trace.
+//! A command checks everything before it changes anything: a refusal leaves no trace.
 
 pub mod args;
 mod bitfield;
 mod bits;
+mod call;
 mod counters;
 mod float;
 pub mod glob;
@@ -23,3 +23,5 @@ mod sorted_sets;
 pub mod streams;
 mod strings;
 pub mod table;
+
+pub use call::{call, call_all, refusal_without_keys};

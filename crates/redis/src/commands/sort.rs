@@ -125,7 +125,8 @@ pub fn sort<const MAY_STORE: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) -> 
     let mut values = Vec::new();
     for element in elements.into_iter().skip(offset.max(0) as usize).take(count.cast_unsigned() as usize) {
         for pattern in &options.gets {
-            space.count_reply_bytes(crate::limits::ARGUMENT_OVERHEAD_BYTES as u64)?;
+            let repeated = if pattern[..] == *b"#" && !space.is_replay { element.len() } else { 0 };
+            space.count_reply_bytes((repeated + crate::limits::ARGUMENT_OVERHEAD_BYTES) as u64)?;
             values.push(look_up(space, pattern, &element)?);
         }
         values.extend(options.gets.is_empty().then_some(Some(element)));

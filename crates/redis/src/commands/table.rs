@@ -501,10 +501,4 @@ impl Spec {
             _ => None,
         }
     }
-
-    /// The feature level that a call needs. ONCE needs that of the command that it wraps.
-    pub fn level_with(&self, args: &[Bytes]) -> Level {
-        let wrapped = args.get(3).filter(|_| matches!(self.action, Action::Control(Control::Once)));
-        wrapped.and_then(|name| find(name)).map_or(self.level, |wrapped| wrapped.level)
-    }
 }

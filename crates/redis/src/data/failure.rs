@@ -2,15 +2,26 @@
 
 use std::io;
 
+use crate::resp::Reply;
+
 #[derive(Debug)]
 pub enum Failure {
-    /// The client gets this error, and every replica agrees on it. The command has changed nothing.
+    /// The client gets this error. The command has changed nothing.
     Refused(String),
-    /// This node's storage is broken.
+    /// This node's storage is broken, or the caller's own limits have stopped the command.
     Fault(io::Error),
 }
 
 pub type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    pub fn into_reply(self) -> io::Result<Reply> {
+        match self {
+            Self::Refused(message) => Ok(Reply::Error(message)),
+            Self::Fault(error) => Err(error),
+        }
+    }
+}
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {

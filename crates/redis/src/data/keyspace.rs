@@ -1,6 +1,6 @@
 //! The keys of one area: their records, versions and deadlines.
 
-use std::{collections::BTreeMap, io};
+use std::io;
 
 use bytes::Bytes;
 use prost::Message;
@@ -27,15 +27,23 @@ pub struct Keyspace<'a> {
     pub needs_later_time: bool,
     /// In a standalone store, the database that keys are looked up in.
     pub database: Option<u8>,
-    /// For random picks. It is the same on every replica.
+    /// For random picks.
     pub seed: u64,
     /// How many low bits of a position its SCAN cursors lack.
     pub cursor_shift: u32,
-    /// While a script runs: each stored key that was looked up, and its first version, or zero if it did not exist.
-    pub looked_up: Option<BTreeMap<Bytes, u64>>,
+    /// The first deadline of the live keys that were looked up.
+    pub earliest_deadline: u64,
+    /// It runs a command from the log of feature level 1 or 2, which has to do what it did then.
+    pub is_replay: bool,
+    /// A command panicked, so whatever it changed must be thrown away.
+    pub has_panicked: bool,
     /// Read when first needed, and written back by [`Keyspace::finish`].
     stats: Option<(Stats, Stats)>,
+    /// What the reply holds so far, and what is read into memory to make it.
     pub reply_bytes: usize,
+    /// The memory that the caller has set aside for that. Past it a command fails with [`io::ErrorKind::OutOfMemory`], and
+    /// the caller tries again with more.
+    pub reply_room: usize,
 }
 
 /// One key, looked up once and then read or written.
@@ -121,9 +129,12 @@ impl<'a> Keyspace<'a> {
             database: None,
             seed: 0,
             cursor_shift: 0,
-            looked_up: None,
+            earliest_deadline: u64::MAX,
+            is_replay: false,
+            has_panicked: false,
             stats: None,
             reply_bytes: 0,
+            reply_room: MAX_REPLY_BYTES,
         }
     }
 
@@ -171,16 +182,24 @@ impl<'a> Keyspace<'a> {
     /// Counts bytes that are about to go into the reply.
     pub fn count_reply_bytes(&mut self, bytes: u64) -> Result<()> {
         self.reply_bytes = self.reply_bytes.saturating_add(bytes as usize);
-        if self.reply_bytes <= MAX_REPLY_BYTES {
-            Ok(())
-        } else {
-            refuse("ERR the reply would be larger than the limit of 256 MiB")
+        match self.reply_bytes {
+            bytes if bytes <= self.reply_room => Ok(()),
+            _ if self.reply_room < MAX_REPLY_BYTES => Err(io::Error::from(io::ErrorKind::OutOfMemory).into()),
+            _ => refuse("ERR the reply would be larger than the limit of 256 MiB"),
         }
+    }
+
+    /// Counts work that reads no rows toward the transaction's limits.
+    pub fn spend(&self, work: u64) -> io::Result<()> {
+        self.txn.spend(work)
     }
 
     fn is_live(&mut self, record: &Record) -> bool {
         let has_passed = |time| record.expires_at != 0 && record.expires_at < time;
         self.needs_later_time |= has_passed(self.local_now) && !has_passed(self.now);
+        if has_passed(u64::MAX) && !has_passed(self.now) {
+            self.earliest_deadline = self.earliest_deadline.min(record.expires_at);
+        }
         !has_passed(self.now)
     }
 
@@ -195,11 +214,7 @@ impl<'a> Keyspace<'a> {
         let row = Bytes::from(layout::row(self.area, RowKind::Keys, position(&key), &key));
         let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
         let is_live = stored.as_ref().is_some_and(|record| self.is_live(record));
-        let entry = Entry { is_live, key, row, stored };
-        if let Some(looked_up) = &mut self.looked_up {
-            looked_up.entry(entry.key.clone()).or_insert(entry.record().map_or(0, |record| record.version));
-        }
-        Ok(entry)
+        Ok(Entry { is_live, key, row, stored })
     }
 
     /// A number below `limit`, which is not zero.
@@ -266,8 +281,7 @@ impl<'a> Keyspace<'a> {
         }
         if old_deadline != deadline && deadline != 0 {
             self.txn.put(layout::row(self.area, RowKind::Expiries, deadline, &entry.key), Bytes::new());
-            let next = &mut self.stats()?.next_expiry;
-            *next = if *next == 0 { deadline } else { deadline.min(*next) };
+            self.stats()?.note_deadline(deadline);
         }
         match (
             old_object.filter(|_| old_object != object && !keep_object),
@@ -325,7 +339,7 @@ impl<'a> Keyspace<'a> {
             let (row, record) = row?;
             let (position, key) = layout::parts(&row);
             // Keys that share a position go in one step, because a cursor cannot point between them.
-            if (*budget == 0 && last != Some(position >> self.cursor_shift)) || bytes > MAX_REPLY_BYTES {
+            if (*budget == 0 && last != Some(position >> self.cursor_shift)) || bytes > self.reply_room {
                 next = Some(position);
                 break;
             }

@@ -17,6 +17,8 @@ pub const AREAS: &[u8] = &[5];
 const NEXT_CHUNKS: &[u8] = &[6];
 /// Level 2. Then a script's SHA-1, in hexadecimal: `Script`.
 pub const SCRIPTS: &[u8] = &[7];
+/// Level 3. `Head`.
+pub const HEAD: &[u8] = &[8];
 pub const AREA_PREFIX_BYTES: usize = 9;
 
 /// The kinds of row in an area.

@@ -14,6 +14,10 @@ use crate::pb::Stats;
 const ROW_COST: usize = 256;
 
 impl Stats {
+    pub(super) fn note_deadline(&mut self, deadline: u64) {
+        self.next_expiry = if self.next_expiry == 0 { deadline } else { deadline.min(self.next_expiry) };
+    }
+
     pub fn needs_sweep(&self, now: u64) -> bool {
         self.unlinked > 0 || (1..now).contains(&self.next_expiry)
     }

@@ -90,7 +90,7 @@ impl Keyspace<'_> {
         self.walk(tree, ranks, backward, |_, item| {
             bytes += item.bytes() + ARGUMENT_OVERHEAD_BYTES;
             items.push(item);
-            bytes <= crate::limits::MAX_REPLY_BYTES
+            bytes <= self.reply_room
         })?;
         self.count_reply_bytes(bytes as u64)?;
         Ok(items)

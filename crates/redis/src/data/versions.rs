@@ -14,7 +14,7 @@ use super::{
 };
 use crate::pb::Deletions;
 
-const RECENT_DELETIONS: usize = 16;
+pub(super) const RECENT_DELETIONS: usize = 16;
 
 /// The bits of its hash that do not choose its bucket.
 fn mark(entry: &Entry) -> u32 {

@@ -61,7 +61,7 @@ impl Reply {
         Self::Map(entries.into_iter().flat_map(|(key, value)| [key.into(), value]).collect())
     }
 
-    /// Roughly the memory that it takes. It decides where a logged run of requests stops, so it never changes.
+    /// Roughly the memory that it takes.
     pub fn size(&self) -> usize {
         REPLY_OVERHEAD_BYTES
             + match self {

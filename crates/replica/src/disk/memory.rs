@@ -207,7 +207,8 @@ impl Disk for MemoryDisk {
 
 impl Staging for (MemoryDisk, MemoryRows) {
     fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
-        self.1.rows.extend(rows);
+        let rows = rows.into_iter().map(|(key, value)| (key, Some(value))).collect();
+        self.1.apply(&Changes { rows, ..Default::default() });
         Ok(())
     }
 

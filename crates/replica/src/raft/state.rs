@@ -96,6 +96,10 @@ impl StateMachine {
         self.applied.last.map(Into::into)
     }
 
+    pub fn members(&self) -> impl Iterator<Item = pb::Member> + use<> {
+        self.applied.membership.clone().unwrap_or_default().members.into_iter()
+    }
+
     fn reload(&mut self) -> io::Result<()> {
         self.view = self.disk.view();
         self.applied = read_applied(&self.view)?;
@@ -150,7 +154,7 @@ impl StateMachine {
     /// Commits, shows the result to readers, and only then answers the writers.
     fn commit(&mut self, mut txn: Txn, waiters: &mut Vec<Waiter>) -> io::Result<()> {
         txn.put(APPLIED_KEY, self.applied.encode_to_vec());
-        let bytes = txn.written_bytes();
+        let bytes = txn.changed_bytes();
         let changes = txn.into_changes();
         offload_if_large(bytes, || self.disk.commit(&changes))?;
         if self.level() > self.levels.applied() {
@@ -195,7 +199,7 @@ impl RaftStateMachine<Types> for StateMachine {
             self.applied_bytes.fetch_add(log::size(&entry) as u64, Ordering::Relaxed);
             let (replies, audit) = self.apply_entry(&mut txn, entry)?;
             waiters.extend(waiter.map(|waiter| (waiter, replies)));
-            if !audit && txn.written_bytes() <= COMMIT_BYTES {
+            if !audit && txn.changed_bytes() <= COMMIT_BYTES {
                 open = Some(txn);
                 continue;
             }

@@ -20,8 +20,14 @@ pub enum Bug {
     TrustOwnClock,
     /// A node stores the entry that raises the feature level in a directory that is still marked with the old format.
     KeepOldFormat,
-    /// A script's writes are applied although a key that it read has changed since.
+    /// A slow job's writes are kept although a key that it read has changed since.
     IgnoreScriptConflict,
+    /// The executor answers a job before its entry is committed.
+    ReplyBeforeCommit,
+    /// A replica applies row changes on other rows than they were computed on, such as those of a deposed leader.
+    IgnoreBase,
+    /// The executor goes on serving a shard after it has proposed the shard's freeze.
+    WriteAfterFreeze,
     /// A standby counts as ready from the moment that it is told to follow.
     ReadyBeforeFollowing,
 }
@@ -31,7 +37,7 @@ thread_local! {
 }
 
 impl Bug {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 13] = [
         Self::ReadWithoutBarrier,
         Self::AckBeforeFsync,
         Self::LeaveRetriesBehind,
@@ -41,12 +47,29 @@ impl Bug {
         Self::TrustOwnClock,
         Self::KeepOldFormat,
         Self::IgnoreScriptConflict,
+        Self::ReplyBeforeCommit,
+        Self::IgnoreBase,
+        Self::WriteAfterFreeze,
         Self::ReadyBeforeFollowing,
     ];
 
     /// Switches on `bug`, and no other, for the code that runs on this thread.
     pub fn plant(bug: Option<Self>) {
         PLANTED.set(bug);
+    }
+
+    /// The result of a safety check. It always passes while this bug is planted.
+    #[inline]
+    pub fn passes(self, check: bool) -> bool {
+        check || self.is_planted()
+    }
+
+    /// Takes a step, which this bug leaves out when `condition` holds.
+    #[inline]
+    pub fn skips_if(self, condition: bool, step: impl FnOnce()) {
+        if !(condition && self.is_planted()) {
+            step();
+        }
     }
 
     #[inline]

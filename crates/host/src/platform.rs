@@ -5,7 +5,10 @@ use std::{
     io,
     ops::Deref,
     pin::pin,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -56,7 +59,16 @@ pub trait PeerService: Send + Sync + 'static {
 
 /// One process's handle on its [`Platform`].
 #[derive(Clone)]
-pub struct Host(Arc<dyn Platform>);
+pub struct Host(Arc<dyn Platform>, Arc<AtomicBool>);
+
+/// Sets its flag if a panic drops it.
+struct PanicFlag(Arc<AtomicBool>);
+
+impl Drop for PanicFlag {
+    fn drop(&mut self) {
+        self.0.fetch_or(std::thread::panicking(), Relaxed);
+    }
+}
 
 tokio::task_local! {
     static CURRENT: Host;
@@ -64,7 +76,7 @@ tokio::task_local! {
 
 impl Host {
     pub fn new(platform: Arc<dyn Platform>) -> Self {
-        Self(platform)
+        Self(platform, Arc::default())
     }
 
     /// The host whose task is running. This is for libraries that cannot be handed one.
@@ -96,7 +108,16 @@ impl Host {
 
     /// Starts a task that belongs to whoever holds the handle.
     pub fn task<F: Future<Output: Send> + Send + 'static>(&self, future: F) -> Task<F::Output> {
-        Task::new(self.spawn(future))
+        let (flag, future) = (self.1.clone(), Box::pin(future));
+        Task::new(self.spawn(async move {
+            let _flag = PanicFlag(flag);
+            future.await
+        }))
+    }
+
+    /// Whether one of those tasks has panicked. Its owner may wait for it for ever, so a server stops.
+    pub fn has_lost_task(&self) -> bool {
+        self.1.load(Relaxed)
     }
 
     /// A random duration between half of `limit` and all of it.

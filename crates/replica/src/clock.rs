@@ -129,11 +129,6 @@ impl Clock {
         self.offset.store(offset_of(unix_millis, self.host.uptime()), Relaxed);
     }
 
-    /// Sets the cluster's clock by this node's alone.
-    pub fn follow_own(&self) {
-        self.offset.store(self.read_own().steady, Relaxed);
-    }
-
     /// On a leader: brings the cluster's clock within what a majority of `voters` say. If it was not known, it starts
     /// from `log_millis`, the log's time.
     pub fn follow_majority(&self, voters: &[NodeId], log_millis: u64) {

@@ -25,6 +25,16 @@ pub enum Fault {
         Level::LATEST
     )]
     NewerFormat { place: String, found: Level },
+    #[error(
+        "one of the node's tasks has met a bug. Start the node again, and please report the panic in its log"
+    )]
+    LostTask,
+    #[error(
+        "this node's cluster is at feature level 1, and node {0} of it still runs an earlier release. Nothing was changed. \
+         Either finish the upgrade on release 0.2 first, with `shardwright upgrade finish`, or stop all of the cluster's \
+         nodes and start them on this release, after which there is no way back to 0.1"
+    )]
+    LevelOne(NodeId),
     /// The flags and the directory, or the flags of two founders, disagree.
     #[error("{0}")]
     Mismatch(String),

@@ -13,8 +13,8 @@ use crate::{
     clock::MAX_SKEW_MS,
     compactor::Compactor,
     core::Core,
+    error::Fault,
     health::Backlog,
-    level::Level,
     raft::types::{LogId, Types},
     status::{Member, Status},
 };
@@ -33,7 +33,7 @@ pub(crate) async fn run(core: Arc<Core>) {
         if let Err(stopped) = &metrics.running_state {
             return core.fail_storage(stopped);
         }
-        if let Some(fault) = core.disk.fault() {
+        if let Some(fault) = core.disk.fault().or(core.host.has_lost_task().then_some(Fault::LostTask)) {
             return core.fail(fault);
         }
         if Instant::now() >= next_disk_check {
@@ -57,9 +57,7 @@ pub(crate) async fn run(core: Arc<Core>) {
 }
 
 fn set_clock(core: &Core, metrics: &RaftMetrics<Types>) {
-    if core.levels.format() < Level::TWO {
-        core.clock.follow_own();
-    } else if metrics.state == ServerState::Leader {
+    if metrics.state == ServerState::Leader {
         let voters: Vec<_> = metrics.membership_config.voter_ids().collect();
         core.clock.follow_majority(&voters, core.log_millis.load(Relaxed));
     }

@@ -95,10 +95,6 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
         Command::Status { wait, check, .. } => {
             let now = if wait { wait::until_settled(cx, None, &[]).await? } else { map.status().await? };
             cx.show(&now, status::status);
-            ensure!(
-                now.feature_level > 0 || !check,
-                "a controller of release 0.1 does not say what is healthy"
-            );
             ensure!(now.healthy || !check, "map {} is not healthy", map.name());
         }
         Command::Retry { shard } => handoffs::retry(cx, &shard).await?,

@@ -9,9 +9,9 @@ use shardwright_client::{
     Client, Code, GroupStatus, Health, MapInfo, Mode, Name, NodeRelease, Place, Status, Upgrade,
 };
 use shardwright_proto::{FromWire, v1};
-use shardwright_replica::{FIRST_RELEASE, Level};
+use shardwright_replica::Level;
 use shardwright_store::Report;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{context::Context, members::group_client};
 use crate::{
@@ -20,8 +20,6 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(100);
-/// How long a cluster with no node of the new release may take to list its members.
-const LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize)]
 struct Overview {
@@ -82,10 +80,9 @@ async fn finish(cx: &Context<'_>) -> Result<()> {
 async fn overview(cx: &Context<'_>) -> Result<Overview> {
     let endpoints = cx.global.endpoints.0.iter().map(ToString::to_string).collect();
     let controller = releases(&cx.client, endpoints).await?;
-    let is_mixed = controller.nodes.iter().any(is_old);
     let mut clusters =
         vec![ClusterStatus::new("controller".to_owned(), None, Ok((cx.client.clone(), controller)))];
-    match store_groups(cx, is_mixed).await {
+    match store_groups(cx).await {
         Ok(groups) => {
             clusters.extend(join_all(groups.iter().map(|(map, group)| ask_group(cx, map, group))).await)
         }
@@ -100,10 +97,8 @@ async fn overview(cx: &Context<'_>) -> Result<Overview> {
 /// The groups of durable maps that are store groups, or may be.
 ///
 /// A store group is recognised by the report that it sends with its renewals, and the controller forgets reports at
-/// each election. So this waits for a group that has not renewed since then, and lists it if it stays silent. A
-/// controller node of release 0.1 does not say who has renewed. So with `controller_is_mixed`, a group that is up and
-/// has no report is taken for some other kind of worker.
-async fn store_groups(cx: &Context<'_>, controller_is_mixed: bool) -> Result<Vec<(Name, GroupStatus)>> {
+/// each election. So this waits for a group that has not renewed since then, and lists it if it stays silent.
+async fn store_groups(cx: &Context<'_>) -> Result<Vec<(Name, GroupStatus)>> {
     let is_unheard = |group: &GroupStatus| {
         group.health != Health::Unattached && group.last_heard_ms.is_none() && group.report.is_null()
     };
@@ -129,7 +124,7 @@ async fn store_groups(cx: &Context<'_>, controller_is_mixed: bool) -> Result<Vec
             // It has left the map and was stopped.
             _ if group.place == Place::Left && group.health != Health::Up => false,
             Some(_) => true,
-            None => is_unheard(group) && !(controller_is_mixed && group.health == Health::Up),
+            None => is_unheard(group),
         };
         found.extend(groups.into_iter().filter(may_be_store).map(|group| (map.name.clone(), group)));
     }
@@ -147,44 +142,17 @@ async fn ask_group(cx: &Context<'_>, map: &Name, group: &GroupStatus) -> Cluster
     ClusterStatus::new(group.name.to_string(), Some(map.clone()), asked.await)
 }
 
-/// The feature level of one cluster, and the release of each of its nodes. Any node of the new release can answer for
-/// the whole cluster. A node of release 0.1 cannot, so if `addresses` reach only those, every member is asked.
+/// The feature level of one cluster, and the release of each of its nodes. Any node can answer for the whole cluster.
 async fn releases(client: &Client, addresses: Vec<String>) -> Result<Upgrade> {
-    let ask = async |address: &str| client.transport().ask_node(address, v1::UpgradeStatusRequest {}).await;
-    let best = |answers: &[Result<Option<v1::Upgrade>, _>]| {
-        let known = answers.iter().flatten().flatten().filter(|upgrade| !upgrade.nodes.is_empty());
-        known
-            .max_by_key(|it| (it.level, it.nodes.iter().filter(|node| node.error.is_none()).count()))
-            .cloned()
-    };
-    let answers = join_all(addresses.iter().map(|address| ask(address))).await;
-    if let Some(upgrade) = best(&answers) {
-        return Ok(Upgrade::from_wire(upgrade)?);
+    let ask = |address| client.transport().ask_node(address, v1::UpgradeStatusRequest {});
+    let answers = join_all(addresses.iter().map(String::as_str).map(ask)).await;
+    let known = answers.iter().flatten().flatten().filter(|upgrade| !upgrade.nodes.is_empty());
+    let best = known.max_by_key(|it| (it.level, it.nodes.iter().filter(|node| node.error.is_none()).count()));
+    match (best, answers.iter().find(|it| it.as_ref().is_err_and(|it| it.code != Code::Unavailable))) {
+        (Some(upgrade), _) => Ok(Upgrade::from_wire(upgrade.clone())?),
+        (_, Some(Err(refusal))) => Err(refusal.clone().into()),
+        _ => bail!("no node answers at {}", addresses.join(", ")),
     }
-    if let Some(Err(refusal)) =
-        answers.iter().find(|it| it.as_ref().is_err_and(|it| it.code != Code::Unavailable))
-    {
-        return Err(refusal.clone().into());
-    }
-
-    let listed = timeout(LIST_TIMEOUT, client.cluster()).await;
-    let members =
-        listed.ok().with_context(|| format!("no node answers at {}", addresses.join(", ")))??.members;
-    let answers = join_all(members.iter().map(|member| ask(&member.address))).await;
-    let node = |(member, answer): (&shardwright_client::Member, &Result<_, shardwright_client::Error>)| {
-        v1::NodeRelease {
-            id: member.id,
-            address: member.address.clone(),
-            release: answer.is_ok().then(|| FIRST_RELEASE.to_owned()),
-            max_level: answer.is_ok().then_some(Level::ONE.number()),
-            error: answer.as_ref().err().map(ToString::to_string),
-        }
-    };
-    let all_old = || v1::Upgrade {
-        level: Level::ONE.number(),
-        nodes: members.iter().zip(&answers).map(node).collect(),
-    };
-    Ok(Upgrade::from_wire(best(&answers).unwrap_or_else(all_old))?)
 }
 
 fn is_old(node: &NodeRelease) -> bool {

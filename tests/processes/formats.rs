@@ -120,7 +120,7 @@ async fn open(folder: &Path, from_backup: bool) {
         assert_eq!(json(&cluster, "orders --map dbs").await["orders"][1]["step"], "prepare");
     }
 
-    // Opening it raises no level, and raising the level loses nothing.
+    // Opening it raises only level 1, and raising the level loses nothing.
     let format: u64 = folder.file_name().unwrap().to_str().unwrap().parse().unwrap();
     let all_answer = async || {
         // The nodes are at new addresses, which they take a moment to record.
@@ -128,7 +128,7 @@ async fn open(folder: &Path, from_backup: bool) {
         (0..2).all(|place| clusters[place]["nodes"][0]["release"].is_string()).then_some(clusters)
     };
     let clusters = eventually("both nodes answer", all_answer).await;
-    assert_eq!([&clusters[0]["level"], &clusters[1]["level"]], [format, format], "{clusters:#}");
+    assert_eq!([&clusters[0]["level"], &clusters[1]["level"]], [format.max(2); 2], "{clusters:#}");
     assert_eq!(json(&cluster, "upgrade finish").await["finished"], true);
     assert_eq!(answers(&cluster).await, now);
     assert_eq!(redis.run("HGETALL hash").await, "*[$b, $2]");

@@ -3,8 +3,8 @@
 //! A read joins only a round that starts after it arrived. One that is already under way may have confirmed the
 //! leader before a write that the read must see.
 //!
-//! openraft's round sends every member a heartbeat, through Raft's own task on both sides. So from feature level 2 a
-//! round first takes a shorter way to the same proof: it asks just enough voters for a majority whether they have voted
+//! openraft's round sends every member a heartbeat, through Raft's own task on both sides. So a round
+//! first takes a shorter way to the same proof: it asks just enough voters for a majority whether they have voted
 //! in a later term. If none has, no later leader existed when the round began. openraft's round is for when that fails
 //! or is slow, and for a change of members.
 
@@ -22,7 +22,6 @@ use tokio::{
 use crate::{
     core::Core,
     error::NotLeader,
-    level::Level,
     pb::{reply::Answer, request::Call},
     raft::types::Vote,
 };
@@ -78,9 +77,6 @@ async fn run(core: Arc<Core>, applied: Applied, mut queued: mpsc::Receiver<Waite
 
 /// Gives the term in which a quorum has just confirmed this node as its leader.
 async fn confirm(core: &Core, applied: Applied, turn: &mut usize) -> Option<u64> {
-    if core.levels.applied() < Level::TWO {
-        return ask_all(core, applied).await;
-    }
     let committed = core.log.committed().max(core.vote_guard.committed());
     let mut short_way = pin!(ask_a_majority(core, *turn).fuse());
     let term = match timeout(SHORT_WAY_TIME, &mut short_way).await {

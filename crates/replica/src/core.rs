@@ -25,7 +25,7 @@ use crate::{
     error::Fault,
     health::Progress,
     identity::{Identity, founding_level},
-    level::Levels,
+    level::{Level, Levels},
     machine::AnyMachine,
     metrics::Metrics,
     peer::{
@@ -41,6 +41,7 @@ use crate::{
     rollback::VoteGuard,
     settings::{Origin, Settings},
     status::Status,
+    upgrade,
 };
 
 pub(crate) struct Core {
@@ -147,6 +148,15 @@ impl Core {
         let vote_guard = Arc::<VoteGuard>::default();
         vote_guard.learn(log.committed());
         let caller = Caller::new(host.clone(), identity.clone(), levels.clone(), clock.clone());
+        if levels.format() == Level::ONE {
+            let founders = identity.get().founders.into_iter();
+            let members = state
+                .members()
+                .chain(founders)
+                .filter(|it| it.id != identity.node)
+                .map(|member| (member.id, member.address));
+            upgrade::check_neighbours(&caller, &settings, members).await?;
+        }
         let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
         let network = Network {
             caller: caller.clone(),

@@ -17,6 +17,7 @@ mod barrier;
 mod chunks;
 mod clock;
 mod compactor;
+mod compare;
 mod core;
 pub mod disk;
 mod error;
@@ -49,11 +50,13 @@ pub use node::Node;
 pub use peer::PROTOCOL;
 pub use raft::state::applied_index;
 pub use replica::Replica;
-pub use rows::{Changes, Direction, Ranges, Row, Rows, Scan, Txn, View, decode, prefix_end, successor};
+pub use rows::{
+    Changes, Direction, Exceeded, Limits, Ranges, Row, Rows, Scan, Txn, View, decode, prefix_end, successor,
+};
 pub use settings::{Origin, Settings};
 use shardwright_rows as rows;
 pub use status::{Member, Status};
-pub use upgrade::{FIRST_RELEASE, MemberRelease, Release};
+pub use upgrade::{MemberRelease, Release};
 
 /// A node's number within its cluster.
 pub type NodeId = u64;

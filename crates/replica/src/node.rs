@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
-use futures::future::join_all;
 use prometheus_client::{
     metrics::{gauge::ConstGauge, info::Info},
     registry::Registry,
@@ -15,26 +14,20 @@ use crate::{
     backup::Export,
     barrier::{Applied, Barrier},
     clock::MAX_SKEW_MS,
+    compare,
     core::Core,
     error::{DiskFull, Fault, MemberError, NotLeader, WriteError},
     formation, housekeeping,
     level::{Level, LevelTooLow, RELEASE},
     membership::{self, MemberChange, MemberReport},
-    pb::{self, reply::Answer, request::Call},
-    peer::{
-        caller::CALL_TIMEOUT,
-        inbound::{AUDIT_WAIT, Inbound},
-    },
+    pb,
+    peer::inbound::Inbound,
     proposer,
-    raft::types::Peer,
     readers::Readers,
     rows::View,
     status::Status,
     upgrade::{self, MemberRelease},
 };
-
-/// How many times the leader asks for a replica's hash while it is being computed, which makes an hour.
-const AUDIT_POLLS: usize = 720;
 
 /// One member of a Raft cluster.
 pub struct Node {
@@ -43,7 +36,7 @@ pub struct Node {
     barrier: Barrier,
     leadership_barrier: Barrier,
     readers: Readers,
-    tasks: [Task; 4],
+    tasks: [Task; 5],
 }
 
 impl Node {
@@ -62,6 +55,7 @@ host.task(async move {
             host.task(addresses::look_for_members(core.clone())),
             host.task(housekeeping::run(core.clone())),
             host.task(membership::repair(core.clone())),
+            host.task(upgrade::leave_level_1(core.clone())),
         ];
         Self {
             inbound: Arc::new(Inbound::new(core.clone())),
@@ -114,11 +108,9 @@ host.task(async move {
     pub async fn reset_clock(&self) -> Result<(), MemberError> {
         let to_error = |error| match error {
             WriteError::NotLeader => MemberError::NotLeader,
-            WriteError::LevelTooLow(_) => MemberError::Refused(error.to_string()),
             error => MemberError::Unfinished(error.to_string()),
         };
         self.barrier().await.map_err(|NotLeader| MemberError::NotLeader)?;
-        self.require_level(Level::TWO).await.map_err(to_error)?;
         let voters: Vec<_> = self.core.membership().voter_ids().collect();
         let agrees =
             |id: &&NodeId| self.core.clock.skew_of(**id).is_some_and(|it| it.unsigned_abs() <= MAX_SKEW_MS);
@@ -135,7 +127,7 @@ host.task(async move {
 
     /// Fails, with the reason, if the node is stuck in a way that other nodes cannot cause.
     pub fn check_health(&self) -> Result<(), &'static str> {
-        if self.core.fault.borrow().is_some() {
+        if self.core.fault.borrow().is_some() || self.core.host.has_lost_task() {
             return Err("it has failed, and is stopping");
         }
         self.core.progress.lock().check()
@@ -204,9 +196,12 @@ host.task(async move {
         upgrade::releases(&self.core).await
     }
 
-    /// Raises the cluster to this binary's highest level, unless a member is older or cannot be reached.
+    /// Raises the cluster to this binary's highest level, unless a member is older, cannot be reached, or has other rows
+    /// than the leader. Comparing those takes long in a large cluster, so this goes on if its caller gives up.
     pub async fn finish_upgrade(&self) -> Result<(), MemberError> {
-        self.core.host.enter(upgrade::finish(&self.core)).await
+        let core = self.core.clone();
+        let finishing = self.core.host.spawn(async move { upgrade::finish(&core).await });
+        finishing.await.unwrap_or(Err(MemberError::NotLeader))
     }
 
     pub async fn change_members(&self, change: MemberChange) -> Result<(), MemberError> {
@@ -220,22 +215,7 @@ host.task(async move {
 
     /// Has every member hash its state at one log index. Gives that index, and each one's hash or why it has none.
     pub async fn audit(&self) -> Result<(u64, BTreeMap<NodeId, Result<u64, String>>), WriteError> {
-        let audit = proposer::stamped(&self.core, pb::Batch { audit: true, ..Default::default() });
-        let (index, _) = proposer::commit(&self.core, audit).await?;
-        let membership = self.core.membership();
-        let hashes =
-            membership.nodes().map(|(&id, peer)| async move { (id, self.hash_of(id, peer, index).await) });
-        Ok((index, join_all(hashes).await.into_iter().collect()))
-    }
-
-    async fn hash_of(&self, id: NodeId, peer: &Peer, index: u64) -> Result<u64, String> {
-        for _ in 0..AUDIT_POLLS {
-            let answer = self.core.caller.call(id, peer, Call::Audit(index), CALL_TIMEOUT + AUDIT_WAIT).await;
-            if let Answer::Hash(hash) = answer.map_err(|error| error.to_string())? {
-                return Ok(hash);
-            }
-        }
-        Err("it did not finish hashing".to_owned())
+        compare::hashes(&self.core).await
     }
 
     pub fn register_metrics(&self, registry: &mut Registry) {

@@ -1,21 +1,23 @@
 //! Finds out which release each member runs, and raises the cluster's feature level once they all can follow.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
+use openraft::ReadPolicy;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    NodeId,
+    NodeId, compare,
     core::Core,
-    error::{MemberError, WriteError},
+    error::{Fault, MemberError, WriteError},
     level::Level,
-    pb, proposer,
+    pb,
+    peer::caller::Caller,
+    proposer,
     raft::types::{Payload, Peer},
+    settings::Settings,
 };
 
-/// The one release that does not say which it is.
-pub const FIRST_RELEASE: &str = "0.1.0";
 /// How long the leader waits for every member to apply a raise.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -40,8 +42,7 @@ pub struct MemberRelease {
 
 impl From<&pb::Introduction> for Release {
     fn from(pb::Introduction { release, max_level, level, .. }: &pb::Introduction) -> Self {
-        let version = if release.is_empty() { FIRST_RELEASE } else { release };
-        Self { version: version.to_owned(), max_level: Level::new(*max_level), level: Level::new(*level) }
+        Self { version: release.clone(), max_level: Level::new(*max_level), level: Level::new(*level) }
     }
 }
 
@@ -73,10 +74,8 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
         return Err(MemberError::NotLeader);
     }
     if core.levels.applied() < goal {
-        proposer::commit(core, Payload::RaiseLevel(goal)).await.map_err(|error| match error {
-            WriteError::NotLeader => MemberError::NotLeader,
-            error => MemberError::Unfinished(error.to_string()),
-        })?;
+        check_rows_are_equal(core).await?;
+        proposer::commit(core, Payload::RaiseLevel(goal)).await.map_err(unfinished)?;
         tracing::info!(level = goal.number(), "raised the cluster's feature level");
     }
 
@@ -91,6 +90,62 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
         sleep(POLL_INTERVAL).await;
     }
     Ok(())
+}
+
+fn unfinished(error: WriteError) -> MemberError {
+    match error {
+        WriteError::NotLeader => MemberError::NotLeader,
+        error => MemberError::Unfinished(error.to_string()),
+    }
+}
+
+/// From level 3 a store logs the rows that a command changed on the leader. Those are right only on the same rows, and a
+/// replica that has differed unnoticed would turn them into nonsense. Replicas that are equal here stay equal until the
+/// raise, because they now run the same commands with the same release.
+async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
+    let (_, hashes) = compare::hashes(core).await.map_err(unfinished)?;
+    if let Some((id, error)) = hashes.iter().find_map(|(id, hash)| Some((id, hash.as_ref().err()?))) {
+        return Err(MemberError::Unfinished(format!(
+            "node {id} could not be compared with the others: {error}"
+        )));
+    }
+    let sharing = |hash: &Result<u64, String>| hashes.values().filter(|other| *other == hash).count();
+    let commonest = hashes.values().max_by_key(|hash| sharing(hash));
+    match hashes.iter().find(|(_, hash)| Some(*hash) != commonest) {
+        Some((id, _)) => Err(MemberError::Refused(format!(
+            "node {id} has other data than the rest of its cluster; replace it with `shardwright member replace`"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// This release does not share a cluster at level 1 with an earlier one. `members` are the others that the disk knows.
+pub(crate) async fn check_neighbours(
+    caller: &Caller,
+    settings: &Settings,
+    members: impl Iterator<Item = (NodeId, String)>,
+) -> Result<(), Fault> {
+    let ask = async |(id, address): (NodeId, String)| {
+        let release = Release::from(&caller.hello(id, &address, pb::Hello::default()).await.ok()?);
+        (release.level == Level::ONE && release.max_level < settings.max_level).then_some(id)
+    };
+    let earlier = join_all(members.map(ask)).await.into_iter().flatten().next();
+    earlier.map_or(Ok(()), |id| Err(Fault::LevelOne(id)))
+}
+
+/// A cluster that was at level 1 goes to level 2 as soon as it has a leader.
+pub(crate) async fn leave_level_1(core: Arc<Core>) {
+    while core.levels.applied() == Level::ONE {
+        // A node is at level 1 too until it has applied the entry that says otherwise.
+        let leads = core.status.borrow().is_leader();
+        if leads
+            && core.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok()
+            && core.levels.applied() == Level::ONE
+        {
+            proposer::commit(&core, Payload::RaiseLevel(Level::TWO)).await.ok();
+        }
+        sleep(POLL_INTERVAL).await;
+    }
 }
 
 impl MemberRelease {

@@ -168,9 +168,7 @@ impl Cluster {
                 let Ok(mut connection) = dial_tcp()(address.clone()).await else { continue };
                 let info = connection.call(&["INFO", "replication"]).await.ok()?;
                 let info = String::from_utf8_lossy(info.bytes()?);
-                // Release 0.1 gives only the role.
-                if info.contains(&format!("raft_leader:{}\r", place + 1)) || info.ends_with("role:master\r\n")
-                {
+                if info.contains(&format!("raft_leader:{}\r", place + 1)) {
                     return Some(place);
                 }
             }

@@ -18,7 +18,6 @@ mod buffer;
 mod damage;
 mod garbage;
 mod generation;
-mod release_1;
 mod tables;
 #[cfg(test)]
 mod tests;

@@ -33,14 +33,16 @@ use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::blocking;
 
-use super::{damage::diagnose, garbage::TableStats, release_1};
+use super::{damage::diagnose, garbage::TableStats};
 use crate::{
-    disk::files::at,
+    disk::files::{at, sync_parent},
     error::Fault,
     pb,
     rows::{Direction, Ranges, Scan, decode},
 };
 
+/// Where the tables are, within a generation's folder.
+const TREE: &str = "keyspaces/1";
 /// Each table is synced whole, and the log's next fsync waits behind that.
 const TABLE_BYTES: u64 = 16 << 20;
 const RUNS_PER_MERGE: u8 = 8;
@@ -104,9 +106,10 @@ fn ranges_of(markers: &BTreeSet<Bytes>) -> io::Result<Ranges> {
 impl Tables {
     /// Opens the tables in `path`, or makes the folder. `cache_bytes` is for what has been read from the files.
     pub fn open(path: PathBuf, cache_bytes: u64, fault: Arc<OnceLock<Fault>>) -> Result<Arc<Self>, Fault> {
-        let tree_path = path.join(release_1::TREE);
+        let tree_path = path.join(TREE);
         if !path.exists() {
-            release_1::create_folder(&path).map_err(at(&path))?;
+            fs::create_dir_all(&tree_path).map_err(at(&path))?;
+            tree_path.ancestors().take(3).try_for_each(sync_parent).map_err(at(&path))?;
         } else if !tree_path.join("current").exists() {
             return Err(Fault::Damaged(format!("{} is missing", tree_path.join("current").display())));
         }
@@ -149,7 +152,7 @@ impl Tables {
 
     /// Records the fault, which stops the node.
     fn fail(&self, error: lsm_tree::Error) -> io::Error {
-        let diagnose = || diagnose(&self.folder.path.join(release_1::TREE), &error);
+        let diagnose = || diagnose(&self.folder.path.join(TREE), &error);
         if self.shared.lock().is_closing.load(Ordering::Relaxed) {
             return io::Error::other(error);
         }

@@ -144,6 +144,7 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         migration_rate: args.migration_rate.map(|rate| rate.as_u64()).filter(|&rate| rate > 0),
         max_connections: connection_limit(&redis_bound, args.node.max_connections, REDIS_PERCENT),
         accept_rollback: args.accept_rollback,
+        quick_work: shardwright_store::QUICK_WORK,
     };
     let store = Arc::new(Store::start(&host, settings, disk, own, controller).await?);
     tracing::info!(group = %args.group, node = store.node().status().id, %address, %redis, "the store is listening");

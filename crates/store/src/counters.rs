@@ -4,7 +4,7 @@ use prometheus_client::{metrics::counter::Counter, registry::Registry};
 
 macro_rules! counters {
     ($($name:ident: $help:literal,)*) => {
-        #[derive(Default)]
+        #[derive(Default, Clone)]
         pub(crate) struct Counters {
             $(#[doc = $help] pub $name: Counter,)*
         }
@@ -21,7 +21,11 @@ counters! {
     commands: "Redis commands received",
     unknown_outcomes: "Writes that were answered UNKNOWN",
     forwarded_commands: "Commands that were passed on to a leader",
-    script_conflicts: "Scripts that were run again because a write changed their keys meanwhile",
+    slow_commands: "Writes and scripts that were too long for the executor, and ran beside it",
+    script_conflicts: "Slow writes and scripts that were run again because their keys changed meanwhile",
+    stopped_commands: "Writes and scripts that passed a limit, or were killed",
+    panicked_commands: "Writes and scripts that met a bug in the server, and wrote nothing",
+    failed_entries: "Log entries of the executor that were skipped or not known to commit",
     stopped_scripts: "Scripts that passed a limit, or were killed",
     dropped_messages: "Published messages that could not be passed to another node",
     slow_subscribers: "Subscribers that were disconnected for falling behind",

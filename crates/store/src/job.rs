@@ -4,13 +4,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
+use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use crate::pb::forwarded::Access;
 use crate::{
+    commands::table::{self, Action, Spec},
     limits::MAX_KEY_BYTES,
     pb::{self, forwarded_outcomes, publications::Publication},
-    resp::Reply,
+    resp::{self, Reply},
 };
+
+const MAX_CLIENT_ID_BYTES: usize = 256;
 
 /// One command or one transaction, on keys of one slot or of one database.
 #[derive(Clone)]
@@ -28,8 +32,12 @@ pub(crate) struct Outcome {
     pub reply: Reply,
     /// The version of each key of a WATCH.
     pub watches: Vec<pb::Watch>,
-    /// What a script published. The client's own node sends it out, in order with the client's other messages.
+    /// What a script published, if that is left to the client's own node to send out.
     pub publications: Vec<Publication>,
+    /// The executor has sent out what it published.
+    pub has_published: bool,
+    /// A large reply's part of the node's memory for them.
+    pub room: Option<OwnedSemaphorePermit>,
     /// The time spent running it, without its waits for the log or for other commands.
     pub took: Duration,
 }
@@ -63,6 +71,14 @@ impl Job {
         matches!(self.access, Access::Write | Access::Script)
     }
 
+    /// Whether it may change a key. Unlike [`Self::may_write`], this is not so for a read under ONCE, or for EVAL_RO.
+    pub fn has_writes(&self) -> bool {
+        self.calls().filter_map(|args| table::find(args.first()?)).any(|spec| match spec.action {
+            Action::Eval(eval) => eval.may_write,
+            _ => spec.handler(true).is_some_and(|(_, writes)| writes),
+        })
+    }
+
     /// Its one command, or those of its transaction.
     pub fn calls(&self) -> impl Iterator<Item = &[Bytes]> {
         let queued = self.request.transaction.iter().flat_map(|transaction| &transaction.calls);
@@ -81,6 +97,37 @@ pub(crate) fn batch_len(jobs: &[Job]) -> usize {
         Some(last_write) => last_write + 1,
         None => leading(|job| !job.may_write()).max(leading(|job| job.access == Access::Script)),
     }
+}
+
+/// How a command that names keys is run on its own.
+pub(crate) fn access_of(spec: &Spec, is_standalone: bool) -> Option<Access> {
+    Some(match (spec.action, spec.handler(is_standalone)) {
+        (Action::Eval(_), _) => Access::Script,
+        (_, None) => return None,
+        (_, Some((_, true))) => Access::Write,
+        (action, _) if spec.scans() || matches!(action, Action::Group(_)) => Access::Scan,
+        _ => Access::Read,
+    })
+}
+
+/// `ONCE client number COMMAND ARG…`
+pub(crate) fn once(database: Option<u8>, mut args: Vec<Bytes>) -> Result<Job, Reply> {
+    let inner = args.split_off(3);
+    let number = resp::integer(&args[2]).and_then(|number| u64::try_from(number).ok());
+    let number = number
+        .ok_or_else(|| Reply::error("ERR the request number of ONCE must be an integer, 0 or higher"))?;
+    if args[1].len() > MAX_CLIENT_ID_BYTES {
+        return Err(Reply::Error(format!(
+            "ERR the client id of ONCE may be up to {MAX_CLIENT_ID_BYTES} bytes"
+        )));
+    }
+    let spec = table::resolve(&inner).map_err(Reply::Error)?;
+    let Some(slot) = common_slot(database, spec.keys.of(&inner))?.filter(|_| spec.uses_keys()) else {
+        return Err(Reply::error("ERR ONCE takes a command that reads or writes keys"));
+    };
+    let mut job = Job::new(slot, inner, access_of(spec, false).unwrap_or_default().max(Access::Write));
+    job.request.once = Some(pb::Once { client: args.swap_remove(1), number, internal: false });
+    Ok(job)
 }
 
 /// The one slot that all of `keys` are in, if there are any. In a standalone store that is the `database`.
@@ -103,14 +150,21 @@ pub(crate) fn common_slot<'a>(
 
 impl From<Reply> for Outcome {
     fn from(reply: Reply) -> Self {
-        Self { reply, watches: Vec::new(), publications: Vec::new(), took: Duration::ZERO }
+        Self {
+            reply,
+            watches: Vec::new(),
+            publications: Vec::new(),
+            has_published: false,
+            room: None,
+            took: Duration::ZERO,
+        }
     }
 }
 
 impl From<Attempt> for forwarded_outcomes::Attempt {
     fn from(attempt: Attempt) -> Self {
         let Attempt::Ran(outcomes) = attempt else { return Self { unknown: true, outcomes: Vec::new() } };
-        let flat = |Outcome { reply, watches, publications, took }| forwarded_outcomes::Outcome {
+        let flat = |Outcome { reply, watches, publications, took, .. }| forwarded_outcomes::Outcome {
             micros: took.as_micros() as u64,
             reply: Some((&reply).into()),
             watches,
@@ -124,9 +178,9 @@ impl From<forwarded_outcomes::Attempt> for Attempt {
     fn from(attempt: forwarded_outcomes::Attempt) -> Self {
         let outcome = |forwarded_outcomes::Outcome { reply, watches, publications, micros }| Outcome {
             took: Duration::from_micros(micros),
-            reply: reply.unwrap_or_default().into(),
             watches,
             publications,
+            ..Reply::from(reply.unwrap_or_default()).into()
         };
         if attempt.unknown {
             Self::Unknown

@@ -3,10 +3,11 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `machine` | the replicated state: which shards are served here, and running requests on them |
+//! | `machine` | the replicated state: which shards are served here, and applying the log |
 //! | `node`, `published` | what the tasks of one node share: its Raft replica, and the latest applied state |
-//! | `job` | a command or a transaction on its way to being run |
-//! | `lua`, `scripts` | the sandbox, and running scripts on the leader so that only their effects are logged |
+//! | `job`, `submission` | a command or a transaction on its way to being run |
+//! | `executor` | runs every write once, on the leader, and logs the rows that it changed |
+//! | `scripts` | the scripts that EVALSHA can call |
 //! | `pubsub` | subscribers, and passing messages to other nodes |
 //! | `peers`, `peer_service` | the store's own calls to other nodes, and answering theirs |
 //! | `server` | Redis clients' connections: pipelines, transactions, redirects and the cluster commands |
@@ -16,8 +17,8 @@
 
 mod admin;
 mod counters;
+mod executor;
 mod group;
-mod in_memory;
 mod job;
 mod machine;
 mod node;
@@ -30,8 +31,9 @@ mod report;
 mod scripts;
 mod server;
 mod store;
+mod submission;
 
-pub use in_memory::InMemoryStore;
+pub use executor::{InMemoryStore, QUICK_WORK};
 pub use machine::{Inventory, inventory};
 pub use node::StoreSettings;
 pub use pb::Report;

@@ -25,6 +25,7 @@ use crate::{
     machine::{Answer, Snapshot, StoreMachine},
     pb::{self, command::Kind},
     published::Published,
+    submission::Submitter,
 };
 
 /// Clients count as busy for this long after a write.
@@ -49,6 +50,8 @@ pub struct StoreSettings {
     pub max_connections: usize,
     /// Serve even if the data turns out to be from an older copy of the group's disks.
     pub accept_rollback: bool,
+    /// A write that does more work than this is run off the executor. The simulator lowers it from [`crate::QUICK_WORK`].
+    pub quick_work: u64,
 }
 
 /// Whether the group's data is as new as the controller knows it to be.
@@ -72,6 +75,7 @@ pub(crate) struct StoreNode {
     pub host: Host,
     pub replica: Replica<StoreMachine>,
     pub published: Arc<Published>,
+    pub executor: Submitter,
     pub settings: StoreSettings,
     pub standing: RwLock<Standing>,
     pub counters: Counters,
@@ -91,7 +95,7 @@ pub(crate) struct StoreNode {
 
 impl StoreNode {
     pub fn write(&self, kind: Kind) -> impl Future<Output = Result<Answer, WriteError>> {
-        self.replica.write(kind)
+        self.executor.command(kind)
     }
 
     /// Logs a command that has no reply but success or a reason, for work that is cancelled when this node's term ends.
@@ -109,6 +113,9 @@ impl StoreNode {
 
     /// A linearizable read. Gives `None` if this node cannot prove that it leads.
     ///
+    /// The barrier asks a quorum, so no clock decides who leads. The executor's changes are not visible here until they
+    /// are committed, and no client has heard of them before that.
+    ///
     /// Only the log's time decides whether a key has expired, and that time stands still while nobody writes. So `look`
     /// also gets the cluster's clock, and gives `None` if it meets a key that has expired by that clock alone. The node
     /// then logs that clock's time and looks again. The key stays expired from then on, whatever any clock says later.
@@ -124,7 +131,7 @@ impl StoreNode {
         self.or_fail(look(self.published.latest(), 0).await)?
     }
 
-    /// For random picks outside the log. The next 2^24 numbers are the caller's too.
+    /// For random picks. The next 2^24 numbers are the caller's too.
     pub fn seed(&self) -> u64 {
         self.seeds.fetch_add(1 << 24, Relaxed)
     }

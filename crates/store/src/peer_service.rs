@@ -7,6 +7,7 @@ use bytes::Bytes;
 use prost::Message;
 use shardwright_host::PeerService;
 use shardwright_replica::{Level, decode};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     pb::{self, peer_reply::Answer, peer_request::Call},
@@ -23,17 +24,37 @@ impl PeerService for Peers {
         if request.first() != Some(&PROTOCOL) {
             return self.0.node.replica.peer_service().answer(request).await;
         }
+        let mut room = Vec::new();
         let answer = self
-            .dispatch(decode(request.slice(1..))?)
+            .dispatch(decode(request.slice(1..))?, &mut room)
             .await
             .unwrap_or_else(|why| Answer::Refused(why.to_owned()));
-        Ok(pb::PeerReply { answer: Some(answer) }.encode_to_vec().into())
+        Ok(Bytes::from_owner(Encoded {
+            bytes: pb::PeerReply { answer: Some(answer) }.encode_to_vec(),
+            _room: room,
+        }))
+    }
+}
+
+/// An answer, which keeps the room of its large replies until it has been sent.
+struct Encoded {
+    bytes: Vec<u8>,
+    _room: Vec<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Encoded {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
 impl Peers {
-    async fn dispatch(&self, request: pb::PeerRequest) -> Result<Answer, &'static str> {
-        let RedisServer { node, hub, executor, group_commands, .. } = &*self.0;
+    async fn dispatch(
+        &self,
+        request: pb::PeerRequest,
+        room: &mut Vec<OwnedSemaphorePermit>,
+    ) -> Result<Answer, &'static str> {
+        let RedisServer { node, hub, dispatcher, group_commands, .. } = &*self.0;
         let ours = node.published.latest().state.map_id();
         let theirs = request.map_id;
         if Level::new(request.format) > node.replica.max_level() {
@@ -64,7 +85,11 @@ impl Peers {
             }
             Call::Scripts(query) => Ok(Answer::Scripts(scripts::missing_from(node, &query))),
             Call::ChangeScripts(change) => scripts::change_here(node, change).await.map(Answer::Done),
-            Call::Forward(forwarded) => Ok(Answer::Outcomes(executor.run_forwarded(forwarded).await)),
+            Call::Forward(forwarded) => {
+                let outcomes;
+                (outcomes, *room) = dispatcher.run_forwarded(forwarded).await;
+                Ok(Answer::Outcomes(outcomes))
+            }
             Call::ReadGroup(call) => {
                 let reply = group_commands
                     .run_forwarded(call.args)

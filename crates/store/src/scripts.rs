@@ -1,22 +1,26 @@
-//! The scripts that EVALSHA can call. They are in the group's replicated state, so they outlast an election.
+//! The scripts that EVALSHA can call, and the SCRIPT command. They are in the group's replicated state, so they outlast
+//! an election.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
-use shardwright_replica::WriteError;
-use tokio::time::{Instant, sleep};
-
-use super::{
-    rehearsal::{NO_SCRIPT, digest_for, normal_digest},
-    scheduler::{Scripts, off_thread},
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
 };
+
 use crate::{
     commands::{
         args::{unknown_subcommand, word, wrong_arity},
         table::{self, Action, Spec},
     },
-    job::Job,
-    machine::{Answer, digest_of},
+    executor::{Allowance, Halt, Stage, Surroundings, off_thread},
+    job::{Job, Outcome},
+    machine::{Answer, NO_SCRIPT, digest_for, digest_of, normal_digest},
     node::StoreNode,
     pb::{Script, ScriptChange, ScriptQuery, command::Kind, peer_reply, peer_request::Call},
     peers::call_peer,
@@ -30,18 +34,55 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a change waits for a leader, and then for this node to have applied it.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// How many slow scripts that name no key run at once.
+const SLOW_KEYLESS: usize = 2;
+
+pub(crate) struct Scripts {
+    node: Arc<StoreNode>,
+    surroundings: Arc<Surroundings>,
+    keyless_turns: Semaphore,
+}
 
 impl Scripts {
-    fn node(&self) -> &StoreNode {
-        &self.shared.stage.node
+    pub fn new(node: Arc<StoreNode>, surroundings: Arc<Surroundings>) -> Self {
+        Self { node, surroundings, keyless_turns: Semaphore::new(SLOW_KEYLESS) }
+    }
+
+    /// Runs a job that names no key, which any node can. Fails with the slot of the first key that it uses.
+    pub async fn run_keyless(&self, job: &Job) -> Result<Outcome, u16> {
+        self.prepare(std::slice::from_ref(job)).await;
+        let (node, snapshot) = (&self.node, self.node.published.latest());
+        let (state, rows) = (snapshot.state.clone(), snapshot.rows.clone());
+        let now = node.replica.now().max(snapshot.unix_millis);
+        let stage = Stage { state, rows, level: node.replica.level(), now, seed: node.seed() };
+        let quick = Allowance::Quick { work: node.settings.quick_work, may_read_disk: true };
+        let mut result = Some(stage.run(&self.surroundings, job, &quick));
+        if matches!(result, Some(Err(Halt::NeedsFullAllowance))) {
+            let full = Allowance::Full(self.surroundings.kill_switch.lock().clone());
+            let (surroundings, job, _turn) =
+                (self.surroundings.clone(), job.clone(), self.keyless_turns.acquire().await);
+            result = off_thread(move || stage.run(&surroundings, &job, &full)).await;
+        }
+        match result {
+            Some(Ok(done)) => Ok(done.outcome),
+            Some(Err(Halt::NeedsSlot(slot))) => Err(slot),
+            _ => Ok(Reply::error("ERR the script was interrupted, and wrote nothing").into()),
+        }
+    }
+
+    /// Stops the slow scripts that this node is running, and tells whether there were any.
+    pub fn kill(&self) -> bool {
+        let switch = std::mem::take(&mut *self.surroundings.kill_switch.lock());
+        switch.store(true, Relaxed);
+        Arc::strong_count(&switch) > 1
     }
 
     fn source(&self, digest: &str) -> Option<Script> {
-        self.node().published.latest().state.scripts.get(digest).cloned()
+        self.node.published.latest().state.scripts.get(digest).cloned()
     }
 
     /// Keeps the new scripts of a batch for later calls by digest. Tells whether a script that is still missing is known to be.
-    pub(super) async fn prepare(&self, batch: &[Job]) -> bool {
+    pub async fn prepare(&self, batch: &[Job]) -> bool {
         let mut is_missing = false;
         for args in batch.iter().flat_map(Job::calls) {
             let Some(Spec { action: Action::Eval(eval), .. }) = table::find(&args[0]) else { continue };
@@ -51,23 +92,23 @@ impl Scripts {
                 Some(_) => {}
                 None if !has_its_keys => {}
                 None if eval.by_digest => is_missing = true,
-                // If this fails, so does the rehearsal, or else a later call gets NOSCRIPT.
+                // If this fails, so does the script, or else a later call gets NOSCRIPT.
                 None => drop(self.add(Script { source: args[1].clone(), turn: NOT_LOADED }).await),
             }
         }
         // A new leader may not have applied the load yet.
-        !is_missing || self.node().replica.barrier().await.is_ok()
+        !is_missing || self.node.replica.barrier().await.is_ok()
     }
 
     async fn add(&self, script: Script) -> Result<String, Reply> {
         let digest = digest_of(&script.source);
-        let (shared, name, source) = (self.shared.clone(), digest.clone(), script.source.clone());
+        let (surroundings, name, source) = (self.surroundings.clone(), digest.clone(), script.source.clone());
         if let Some(error) =
-            off_thread(move || shared.stage.interpreters.check(&name, &source)).await.flatten()
+            off_thread(move || surroundings.interpreters.check(&name, &source)).await.flatten()
         {
             return Err(error);
         }
-        self.node().replica.require_room().map_err(|full| Reply::Error(format!("OOM {full}")))?;
+        self.node.replica.require_room().map_err(|full| Reply::Error(format!("OOM {full}")))?;
         self.change(ScriptChange { flush: false, scripts: vec![script] }, || self.source(&digest).is_some())
             .await?;
         Ok(digest)
@@ -75,7 +116,7 @@ impl Scripts {
 
     /// Has the leader log a change, which is safe to repeat, and waits until it `is_applied` here.
     async fn change(&self, change: ScriptChange, is_applied: impl Fn() -> bool) -> Result<(), Reply> {
-        let node = self.node();
+        let node = &*self.node;
         let deadline = Instant::now() + CHANGE_TIMEOUT;
         loop {
             let status = node.replica.status().clone();
@@ -114,8 +155,8 @@ impl Scripts {
     /// The SCRIPT command.
     pub async fn command(&self, args: &[Bytes]) -> Result<Reply, Reply> {
         let subcommand = word(&args[1]);
-        if matches!(&*subcommand, "exists" | "show") && self.node().replica.status().is_leader() {
-            self.node().replica.barrier().await.ok();
+        if matches!(&*subcommand, "exists" | "show") && self.node.replica.status().is_leader() {
+            self.node.replica.barrier().await.ok();
         }
         match (&*subcommand, &args[2..]) {
             ("load", [source]) => self.add(Script { source: source.clone(), turn: 0 }).await.map(Reply::from),
@@ -128,7 +169,7 @@ impl Scripts {
             ("flush", options)
                 if options.len() <= 1 && options.iter().all(|it| matches!(&*word(it), "sync" | "async")) =>
             {
-                let is_empty = || self.node().published.latest().state.scripts.is_empty();
+                let is_empty = || self.node.published.latest().state.scripts.is_empty();
                 self.change(ScriptChange { flush: true, scripts: Vec::new() }, is_empty)
                     .await
                     .map(|()| Reply::OK)
@@ -148,9 +189,6 @@ impl Scripts {
 pub(crate) async fn change_here(node: &StoreNode, change: ScriptChange) -> Result<bool, &'static str> {
     match node.write(Kind::Scripts(change)).await {
         Ok(Answer::Refused(reason)) => Err(reason),
-        Err(WriteError::LevelTooLow(_)) => {
-            Err("scripts need feature level 2; run `shardwright upgrade finish`")
-        }
         written => Ok(written.is_ok()),
     }
 }

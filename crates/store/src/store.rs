@@ -34,6 +34,7 @@ use crate::{
     peer_service::Peers,
     published::Published,
     server::{Endpoints, RedisServer, serve},
+    submission::Submitter,
 };
 
 /// A fitting size for a store's log: seconds of writes at full speed, so a restarted node needs no snapshot.
@@ -88,7 +89,9 @@ impl Store {
         let replica = Replica::start(host, replica, disk, StoreMachine::new(published.clone())).await?;
         let report = watch::Sender::new(None);
         let closing = CancellationToken::new();
+        let (executor, submissions) = Submitter::new();
         let node = Arc::new(StoreNode {
+            executor,
             commands_run: (0..shardwright_placement::keys::SLOTS).map(|_| Default::default()).collect(),
             counters: Default::default(),
             seeds: host.random().into(),
@@ -104,7 +107,7 @@ impl Store {
         });
         node.check_form()?;
         Ok(Self {
-            server: Arc::new(RedisServer::new(node.clone())),
+            server: Arc::new(RedisServer::new(node.clone(), submissions)),
             leading: host.task(lead(node.clone(), controller)),
             node,
         })

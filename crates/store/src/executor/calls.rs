@@ -1,193 +1,109 @@
-//! Runs requests that have scripts on a snapshot, one after another, and records what each did.
+//! The commands of one job: those that the client sent, and those that its scripts send.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    sync::Arc,
-};
+use std::io;
 
 use bytes::Bytes;
-use shardwright_replica::Txn;
+use shardwright_replica::Level;
 
+use super::run::{Abort, Done, Surroundings};
 use crate::{
     commands::{
+        self,
         args::NOT_AN_INTEGER,
         keys,
         table::{self, Action, Eval, Local, Spec, Topic},
     },
-    data::Keyspace,
-    job::{Job, Outcome, common_slot},
-    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES, MAX_REPLY_BYTES},
-    lua::{Flags, Interpreters, Invocation, Limits, Stop},
-    machine::{self, Moment, Snapshot, State, digest_of, once},
-    node::StoreNode,
-    pb::{self, effects::Check, publications::Publication, transaction::Call},
-    pubsub::Hub,
+    data::{Failure, Keyspace},
+    job::{Job, common_slot},
+    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES, PANICKED},
+    lua::{Flags, Invocation, Limits, Stop},
+    machine::{NO_SCRIPT, State, are_unchanged, digest_for},
+    pb::{self, publications::Publication, transaction::Call},
     resp::{self, Reply},
 };
 
-pub(super) const NO_SCRIPT: &str = "NOSCRIPT No matching script.";
 const DIGEST_DIGITS: usize = 40;
 
-/// What a rehearsal needs of its node.
-pub(super) struct Stage {
-    pub node: Arc<StoreNode>,
-    pub hub: Arc<Hub>,
-    pub interpreters: Interpreters,
-}
-
-/// Why a request's rehearsal did not finish. No other can follow it on the same snapshot.
-pub(super) enum Halt {
-    NotServed,
-    Stopped(Stop),
-    /// It looks at all the keys, so other writes must be held back.
-    NeedsAllKeys,
-    /// It named no key, and has used one of this slot.
-    NeedsSlot(u16),
-    Fault(io::Error),
-}
-
-impl From<io::Error> for Halt {
-    fn from(error: io::Error) -> Self {
-        Self::Fault(error)
-    }
-}
-
-pub(super) struct Rehearsal<'a> {
-    stage: &'a Stage,
-    state: &'a State,
-    /// It has the writes of the requests so far.
-    txn: Txn,
-    now: u64,
-    /// The term in which other writes are held back for it, or zero.
-    term: u64,
-    /// The area and the stored key of each check so far.
-    checked: BTreeSet<(u64, Bytes)>,
-}
-
-/// One request, while it is rehearsed.
-struct Recording<'a> {
-    stage: &'a Stage,
+pub(super) struct Calls<'a> {
+    surroundings: &'a Surroundings,
     state: &'a State,
     space: Keyspace<'a>,
     /// Absent until it has a slot.
     shard: Option<u32>,
     limits: Limits,
-    may_see_all_keys: bool,
+    saw_all_keys: bool,
+    /// Its writes are filled in only at level 2.
     effects: pb::Effects,
-    /// The database that the last logged write is in.
+    /// The database that the last of those is in.
     logged_database: Option<u8>,
+    /// How many seeds it has used for anything but those writes.
+    seeds: u64,
     publications: Vec<Publication>,
-    /// Of its writes and its publications.
+    /// Of its scripts' writes and publications.
     bytes: usize,
 }
 
-impl<'a> Rehearsal<'a> {
-    pub fn new(stage: &'a Stage, snapshot: &'a Snapshot, term: u64) -> Self {
-        let now = stage.node.replica.now().max(snapshot.unix_millis);
-        let txn = Txn::at_level(snapshot.rows.clone(), stage.node.replica.level());
-        Self { stage, state: &snapshot.state, txn, now, term, checked: BTreeSet::new() }
-    }
-
-    /// Gives the request to log, and the outcome that holds if it is applied.
-    pub fn run(&mut self, job: &Job, limits: Limits) -> Result<(pb::Request, Outcome), Halt> {
-        let Self { stage, state, now, term, .. } = *self;
-        let request = &job.request;
-        let (areas, epoch) = if job.is_keyless {
-            Default::default()
-        } else {
-            state.served_copy(request.slot).ok_or(Halt::NotServed)?
-        };
-        let moment = Moment { now, local_now: now, seed: stage.node.seed() };
-        let mut logged = pb::Request { slot: request.slot, ..Default::default() };
-        let effects = pb::Effects {
-            term,
-            area: areas.keys,
-            unix_millis: now.max(areas.clock_floor),
-            seed: moment.seed,
-            ..Default::default()
-        };
-        if let Some(once) = &request.once
-            && let Some(reply) = once::recall(&mut self.txn, areas, now, once, &request.args)?
-        {
-            return Ok((pb::Request { effects: Some(Box::new(effects)), ..logged }, reply.into()));
-        }
-
-        let mut space = state.keyspace(&mut self.txn, areas, request.slot, moment);
-        space.looked_up = Some(BTreeMap::new());
-        let shard = state.shard_of(job.slot()).filter(|_| !job.is_keyless).map(|(shard, _)| shard);
-        let logged_database = space.database;
-        let mut recording = Recording {
-            stage,
+impl<'a> Calls<'a> {
+    pub fn new(
+        surroundings: &'a Surroundings,
+        state: &'a State,
+        space: Keyspace<'a>,
+        job: &Job,
+        limits: Limits,
+    ) -> Self {
+        Self {
+            surroundings,
             state,
-            space,
-            shard,
+            shard: state.shard_of(job.slot()).filter(|_| !job.is_keyless).map(|(shard, _)| shard),
             limits,
-            may_see_all_keys: term != 0,
-            effects,
-            logged_database,
+            saw_all_keys: false,
+            effects: pb::Effects { unix_millis: space.now, seed: space.seed, ..Default::default() },
+            logged_database: space.database,
+            seeds: 0,
             publications: Vec::new(),
             bytes: 0,
-        };
-        let reply = match &request.transaction {
-            None => recording.request_call(&request.args)?,
-            Some(transaction)
-                if machine::are_unchanged(
-                    &mut recording.space,
-                    (epoch, areas.keys),
-                    &transaction.watches,
-                )
-                .map_err(io::Error::from)? =>
-            {
-                logged.transaction = Some(Box::new(pb::Transaction {
-                    calls: Vec::new(),
-                    watches: transaction.watches.clone(),
-                }));
-                recording.transaction(&transaction.calls)?
-            }
-            Some(_) => Reply::NullArray,
-        };
-
-        let Recording { mut space, mut effects, publications, .. } = recording;
-        let looked_up = space.looked_up.take().into_iter().flatten();
-        let unchecked = looked_up.filter(|(key, _)| self.checked.insert((areas.keys, key.clone())));
-        effects.checks = unchecked.map(|(key, version)| Check { key, version }).collect();
-        space.finish();
-        if let Some(once) = &request.once {
-            once::remember(
-                &mut self.txn,
-                areas,
-                now,
-                once,
-                effects.retry.insert(once::record(once, &request.args, &reply)),
-            )?;
+            space,
         }
-        let logged = pb::Request { effects: Some(Box::new(effects)), once: request.once.clone(), ..logged };
-        Ok((logged, Outcome { publications, ..reply.into() }))
     }
-}
 
-impl Recording<'_> {
-    fn transaction(&mut self, calls: &[Call]) -> Result<Reply, Halt> {
-        let mut bytes = 0;
-        let replies = calls.iter().map(|call| {
-            let reply = self.request_call(&call.args)?;
-            bytes += reply.size();
-            if bytes > MAX_REPLY_BYTES { Err(Halt::Stopped(Stop::Memory)) } else { Ok(reply) }
-        });
+    /// `copy` is the epoch and the area that are served.
+    pub fn request(&mut self, request: &pb::Request, copy: (u64, u64)) -> Result<Reply, Abort> {
+        let Some(transaction) = &request.transaction else { return self.request_call(&request.args) };
+        if !are_unchanged(&mut self.space, copy, &transaction.watches).map_err(io::Error::from)? {
+            return Ok(Reply::NullArray);
+        }
+        let replies = transaction.calls.iter().map(|call| self.request_call(&call.args));
         replies.collect::<Result<_, _>>().map(Reply::Array)
     }
 
+    pub fn finish(self, done: &mut Done) {
+        (done.outcome.publications, done.effects) = (self.publications, self.effects);
+        (done.keys.is_all, done.earliest_deadline) = (self.saw_all_keys, self.space.earliest_deadline);
+        self.space.finish();
+    }
+
     /// A command that the client sent.
-    fn request_call(&mut self, args: &[Bytes]) -> Result<Reply, Halt> {
-        match table::resolve(args) {
-            Ok(Spec { action: Action::Eval(eval), .. }) => self.eval(*eval, args),
-            Ok(spec) => self.on_keys(spec, args),
-            Err(error) => Ok(Reply::Error(error)),
+    fn request_call(&mut self, args: &[Bytes]) -> Result<Reply, Abort> {
+        let counted = self.space.reply_bytes;
+        let reply = match table::resolve(args) {
+            Ok(Spec { action: Action::Eval(eval), .. }) => self.eval(*eval, args)?,
+            Ok(spec) => return self.on_keys(spec, args),
+            Err(error) => Reply::Error(error),
+        };
+        self.space.reply_bytes = counted + reply.size();
+        if self.space.reply_bytes > self.space.reply_room {
+            Err(Abort::Stopped(Stop::Memory))
+        } else {
+            Ok(reply)
         }
     }
 
-    fn eval(&mut self, eval: Eval, args: &[Bytes]) -> Result<Reply, Halt> {
+    fn next_seed(&mut self) -> u64 {
+        self.seeds += 1;
+        !self.effects.seed.wrapping_add(self.seeds)
+    }
+
+    fn eval(&mut self, eval: Eval, args: &[Bytes]) -> Result<Reply, Abort> {
         let refuse = |error: &str| Ok(Reply::error(error));
         if eval.by_digest && args[1].len() != DIGEST_DIGITS {
             return refuse(NO_SCRIPT);
@@ -200,7 +116,7 @@ impl Recording<'_> {
             Some(Ok(None)) => return refuse("ERR Number of keys can't be greater than number of args"),
             Some(Ok(Some(both))) => both,
         };
-        let Self { stage, state, .. } = *self;
+        let Self { surroundings, state, .. } = *self;
         let digest = digest_for(eval, &args[1]);
         let source = if eval.by_digest {
             state.scripts.get(&digest).map(|script| &script.source)
@@ -212,29 +128,30 @@ impl Recording<'_> {
         if flags.is_declared && !flags.no_writes && !eval.may_write {
             return refuse("ERR Can not execute a script with write flag using *_ro command.");
         }
-        if flags.no_cluster && !stage.node.settings.standalone {
+        if flags.no_cluster && !state.is_standalone() {
             return refuse("ERR Can not run script on cluster, 'no-cluster' flag is set.");
         }
 
+        self.space.spend(source.len() as u64 >> 10)?;
         let (database, mut halt) = (self.space.database, None);
         let invocation = Invocation {
             digest: &digest,
             source,
             keys,
             args: arguments,
-            seed: stage.node.seed(),
+            seed: self.next_seed(),
             limits: self.limits.clone(),
         };
         let mut commands = |args: Vec<Bytes>| {
             self.script_call(&args, eval.may_write && !flags.no_writes).map_err(|why| halt = Some(why)).ok()
         };
-        let reply = stage.interpreters.run(invocation, &mut commands);
+        let reply = surroundings.interpreters.run(invocation, &mut commands);
         self.space.database = database;
-        reply.map_err(|stop| halt.unwrap_or(Halt::Stopped(stop)))
+        reply.map_err(|stop| halt.unwrap_or(Abort::Stopped(stop)))
     }
 
     /// A command that a script sent.
-    fn script_call(&mut self, args: &[Bytes], may_write: bool) -> Result<Reply, Halt> {
+    fn script_call(&mut self, args: &[Bytes], may_write: bool) -> Result<Reply, Abort> {
         let refuse = |error: &str| Ok(Reply::error(error));
         let spec = match table::resolve(args) {
             Ok(spec) => spec,
@@ -243,19 +160,31 @@ impl Recording<'_> {
             }
             Err(_) => return refuse("ERR Unknown command called from script"),
         };
-        match (spec.handler(self.stage.node.settings.standalone), spec.action, &args[1..]) {
+        match (spec.handler(self.state.is_standalone()), spec.action, &args[1..]) {
             (Some((_, true)), ..) | (_, Action::Local(Local::Publish(_)), _) if !may_write => {
                 refuse("ERR Write commands are not allowed from read-only scripts.")
             }
-            (Some(_), ..) => match self.stage.node.replica.require_room() {
-                Err(full) if spec.adds_data() => refuse(&format!("OOM {full}")),
-                _ => self.on_keys(spec, args),
-            },
+            (Some((_, writes)), ..) => {
+                if let Some(full) =
+                    spec.adds_data().then(&self.surroundings.require_room).and_then(Result::err)
+                {
+                    return refuse(&format!("OOM {full}"));
+                }
+                if let Some(error) = self.check_keys(spec, args)? {
+                    return Ok(error);
+                }
+                self.space.reply_bytes = 0;
+                let reply = self.on_keys(spec, args)?;
+                if writes && !matches!(reply, Reply::Error(_)) {
+                    self.count(args)?;
+                }
+                Ok(reply)
+            }
             (_, Action::Local(Local::Time), _) => Ok(Reply::time(self.space.now)),
             (_, Action::Local(Local::Ping), []) => Ok(Reply::Status("PONG")),
             (_, Action::Local(Local::Ping | Local::Echo), [text]) => Ok(text.clone().into()),
             (_, Action::Local(Local::Select), [index]) => {
-                Ok(machine::answer(keys::database(index, false).map(|_| Reply::OK))?)
+                Ok(keys::database(index, false).map(|_| Reply::OK).or_else(Failure::into_reply)?)
             }
             (_, Action::Local(Local::Wait), _) => Ok(Reply::Integer(0)),
             (_, Action::Local(Local::Publish(topic)), [channel, payload]) => {
@@ -270,7 +199,7 @@ impl Recording<'_> {
                     payload: payload.clone(),
                     sharded: topic == Topic::ShardChannel,
                 };
-                let audience = self.stage.hub.audience(&publication);
+                let audience = (self.surroundings.audience)(&publication);
                 self.publications.push(publication);
                 Ok(audience.into())
             }
@@ -279,63 +208,45 @@ impl Recording<'_> {
     }
 
     /// Gives an error unless the command's keys are in the request's shard.
-    fn check_keys(&self, spec: &Spec, args: &[Bytes]) -> Result<Option<Reply>, Halt> {
+    fn check_keys(&self, spec: &Spec, args: &[Bytes]) -> Result<Option<Reply>, Abort> {
         let slot = match common_slot(self.space.database, spec.keys.of(args)) {
             Ok(Some(slot)) => slot,
-            Ok(None) => return Ok(Some(machine::refusal_without_keys(args))),
+            Ok(None) => return Ok(Some(commands::refusal_without_keys(args))),
             Err(error) => return Ok(Some(error)),
         };
-        let own = self.shard.ok_or(Halt::NeedsSlot(slot))?;
+        let own = self.shard.ok_or(Abort::NeedsSlot(slot))?;
         let is_elsewhere = self.state.shard_of(slot).is_none_or(|(shard, _)| shard != own);
         Ok(is_elsewhere
             .then(|| Reply::error("ERR Script attempted to access keys that do not hash to the same slot")))
     }
 
-    fn on_keys(&mut self, spec: &Spec, args: &[Bytes]) -> Result<Reply, Halt> {
-        if let Some(error) = self.check_keys(spec, args)? {
-            return Ok(error);
-        }
-        if matches!(spec.action, Action::Group(_)) && !self.may_see_all_keys {
-            return Err(Halt::NeedsAllKeys);
-        }
-        let writes = spec.handler(true).is_some_and(|(_, writes)| writes);
+    fn on_keys(&mut self, spec: &Spec, args: &[Bytes]) -> Result<Reply, Abort> {
+        self.saw_all_keys |= matches!(spec.action, Action::Group(_));
+        let is_logged =
+            self.space.level() < Level::THREE && spec.handler(true).is_some_and(|(_, writes)| writes);
         if let Some(database) =
-            self.space.database.filter(|&it| writes && self.logged_database.replace(it) != Some(it))
+            self.space.database.filter(|&it| is_logged && self.logged_database.replace(it) != Some(it))
         {
             self.effects.writes.push(Call { args: vec!["select".into(), database.to_string().into()] });
         }
-        // A write must pick on every replica as it does here.
-        self.space.seed = if writes {
+        // A logged write must pick on every replica as it does here.
+        self.space.seed = if is_logged {
             self.effects.seed.wrapping_add(self.effects.writes.len() as u64)
         } else {
-            self.stage.node.seed()
+            self.next_seed()
         };
-        self.space.reply_bytes = 0;
-        let reply = machine::answer(machine::call(&mut self.space, args))?;
-        if writes && !matches!(reply, Reply::Error(_)) {
-            self.count(args)?;
+        let reply = commands::call(&mut self.space, args)?;
+        if self.space.has_panicked {
+            return Err(Abort::Refused(PANICKED));
+        }
+        if is_logged && !matches!(reply, Reply::Error(_)) {
             self.effects.writes.push(Call { args: args.to_vec() });
         }
-        let checks = self.space.looked_up.as_ref().map_or(0, BTreeMap::len);
-        if checks * ARGUMENT_OVERHEAD_BYTES > MAX_COMMAND_BYTES {
-            Err(Halt::Stopped(Stop::Memory))
-        } else {
-            Ok(reply)
-        }
+        Ok(reply)
     }
 
-    fn count(&mut self, args: &[Bytes]) -> Result<(), Halt> {
+    fn count(&mut self, args: &[Bytes]) -> Result<(), Abort> {
         self.bytes += args.iter().map(|arg| arg.len() + ARGUMENT_OVERHEAD_BYTES).sum::<usize>();
-        if self.bytes > MAX_COMMAND_BYTES { Err(Halt::Stopped(Stop::Memory)) } else { Ok(()) }
+        if self.bytes > MAX_COMMAND_BYTES { Err(Abort::Stopped(Stop::Memory)) } else { Ok(()) }
     }
-}
-
-/// The digest of the script that the first argument of `eval` is, or names.
-pub(super) fn digest_for(eval: Eval, script: &[u8]) -> String {
-    if eval.by_digest { normal_digest(script) } else { digest_of(script) }
-}
-
-/// A digest as a client gave it, in the form that scripts are kept under.
-pub(super) fn normal_digest(given: &[u8]) -> String {
-    String::from_utf8_lossy(&given[..given.len().min(41)]).to_ascii_lowercase()
 }

@@ -1,49 +1,74 @@
-//! Commands and scripts on one shard in memory, with no node around it. The fuzzer runs these.
+//! A standalone store in memory, with no node around it. The fuzzer runs commands and scripts on these.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use shardwright_replica::{Level, Txn, disk::MemoryRows};
+use shardwright_replica::{Command, Level, Rows, View, transcript::Player};
 
+use super::{
+    draft::{Draft, Footing},
+    run::{Allowance, Done, Halt, QUICK_WORK, Stage, Surroundings},
+};
 use crate::{
-    commands::table::{self, Action},
-    data::{Failure, Keyspace},
+    commands::table::{self, Action, Control},
+    job::{Job, access_of, common_slot, once},
+    limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, PANICKED},
     lua::{Interpreters, Invocation, Limits},
-    machine::answer,
+    machine::{Answer, StoreMachine},
+    pb::{self, command::Kind, transition::Step},
+    published::Published,
     resp::Reply,
 };
 
 /// Few, so that a fuzzer gets through many scripts.
 const SCRIPT_STEPS: u64 = 20_000;
 
-#[derive(Default)]
+/// A leader's draft, and a replica that applies its entries.
 pub struct InMemoryStore {
-    rows: MemoryRows,
-    now: u64,
+    pub(super) draft: Draft,
+    pub(super) replica: Player<StoreMachine>,
+    published: Arc<Published>,
+    surroundings: Surroundings,
+}
+
+impl Default for InMemoryStore {
+    fn default() -> Self {
+        let published = Arc::new(Published::default());
+        let mut replica = Player::new(StoreMachine::new(published.clone()));
+        replica.level = Level::LATEST;
+        replica.apply(1, Kind::Changes(pb::RowChanges { id: 1, ..Default::default() }).encode());
+        let surroundings = Surroundings {
+            interpreters: Interpreters::default(),
+            kill_switch: Default::default(),
+            counters: Default::default(),
+            audience: Box::new(|_| 0),
+            require_room: Box::new(|| Ok(())),
+        };
+        let draft = Draft::new(Footing { level: Level::LATEST, term: 1, head: 1 }, &published.latest());
+        let mut store = Self { draft, replica, published, surroundings };
+        store.obey(Kind::Bind(pb::Binding { map_id: 1, shards: 1, standalone: true }));
+        store.obey(Kind::Transition(pb::Transition { shard: 0, epoch: 1, step: Some(Step::Acquire(false)) }));
+        store
+    }
 }
 
 impl InMemoryStore {
-    /// Gives `None` unless it is a command on keys. Panics if it would stop a node, or if it changed rows although it
-    /// is a read or was refused.
+    /// Gives `None` unless it is a command on keys, perhaps under ONCE. Panics if it would stop a node, if it meets a bug,
+    /// if it passes a limit on memory, or if it changed keys although it is a read or was refused.
     pub fn run(&mut self, args: &[Bytes]) -> Option<Reply> {
-        let (handler, writes) = match table::resolve(args).ok()?.action {
-            Action::Read(handler) => (handler, false),
-            Action::Write(handler) => (handler, true),
-            _ => return None,
-        };
-        self.now += 1;
-        let mut txn = Txn::at_level(Arc::new(self.rows.clone()), Level::LATEST);
-        let mut space = Keyspace::new(&mut txn, 1, self.now);
-        let result = handler(&mut space, args);
-        space.finish();
-        let changes = txn.into_changes();
-        assert!(!matches!(result, Err(Failure::Fault(_))), "{args:?} gave {result:?}");
+        let job = Self::job(args).filter(|job| {
+            !matches!(table::find(&job.request.args[0]).map(|it| it.action), Some(Action::Eval(_)))
+        })?;
+        self.draft.now += 1;
+        let done = self.try_on(&self.draft.stage(self.draft.now), &job);
+        let reply = &done.outcome.reply;
+        assert_ne!(*reply, Reply::error(PANICKED), "{args:?}");
+        assert!(reply.size() <= MAX_REPLY_BYTES && done.bytes <= MAX_CHANGED_BYTES, "{args:?} took too much");
         assert!(
-            changes.rows.is_empty() || (writes && result.is_ok()),
-            "{args:?} changed rows, and gave {result:?}"
+            done.changes.is_empty() || (job.has_writes() && !matches!(reply, Reply::Error(_))),
+            "{args:?} changed rows, and gave {reply:?}"
         );
-        self.rows.apply(&changes);
-        answer(result).ok()
+        Some(self.commit_job(&job, done))
     }
 
     /// Runs a script in a new interpreter. Gives `None` if it ran out of steps or of memory.
@@ -51,5 +76,47 @@ impl InMemoryStore {
         let limits = Limits { steps: SCRIPT_STEPS, deadline: None, killed: Default::default() };
         let invocation = Invocation { digest: "", source, keys: &[], args, seed: 1, limits };
         Interpreters::default().run(invocation, &mut |args| self.run(&args)).ok()
+    }
+
+    pub(super) fn job(args: &[Bytes]) -> Option<Job> {
+        let spec = table::resolve(args).ok()?;
+        if matches!(spec.action, Action::Control(Control::Once)) {
+            return once(Some(0), args.to_vec()).ok();
+        }
+        common_slot(Some(0), spec.keys.of(args)).ok()?;
+        Some(Job::new(0, args.to_vec(), access_of(spec, true)?))
+    }
+
+    pub(super) fn try_on(&self, stage: &Stage, job: &Job) -> Done {
+        let quick =
+            stage.run(&self.surroundings, job, &Allowance::Quick { work: QUICK_WORK, may_read_disk: false });
+        let result = quick.or_else(|halt| match halt {
+            Halt::Fault(_) => Err(halt),
+            _ => stage.run(&self.surroundings, job, &Allowance::Full(Default::default())),
+        });
+        result.unwrap_or_else(|_| panic!("{:?} would stop a node", job.request.args))
+    }
+
+    pub(super) fn commit_job(&mut self, job: &Job, done: Done) -> Reply {
+        let (steps, outcome) = self.draft.conclude(job, done).expect("rows in memory cannot fail");
+        steps.into_iter().for_each(|step| self.draft.keep(step));
+        self.commit();
+        outcome.reply
+    }
+
+    pub(super) fn obey(&mut self, kind: Kind) {
+        let (step, _) = self.draft.obey(kind).expect("rows in memory cannot fail");
+        self.draft.keep(step);
+        self.commit();
+    }
+
+    /// The replica must come to the same rows as the leader.
+    fn commit(&mut self) {
+        let expected: View = self.draft.stage(0).rows;
+        let entry = self.draft.seal();
+        let Kind::Changes(pb::RowChanges { rows, .. }) = entry.clone() else { return };
+        assert!(matches!(self.replica.apply(self.draft.now, entry.encode()).0, Answer::Done));
+        assert!(rows.iter().all(|row| self.replica.rows.get(&row.key).ok() == expected.get(&row.key).ok()));
+        self.draft.advance(&self.published.latest());
     }
 }

@@ -23,6 +23,9 @@ impl Command for Kind {
             }
             Self::Transition(Transition { shard: _, epoch: _, step }) => highest(step, level_of_step),
             Self::Bind(Binding { map_id: _, shards: _, standalone }) => second_if(*standalone),
+            Self::Changes(RowChanges { id: _, builds_on: _, unix_millis: _, rows: _, dropped: _ }) => {
+                Level::THREE
+            }
             Self::Sweep(Sweep { shards: _ }) | Self::Flush(Flush {}) => Level::ONE,
             Self::Scripts(ScriptChange { flush: _, scripts }) => {
                 highest(scripts, |Script { source: _, turn: _ }| Level::TWO).max(Level::TWO)

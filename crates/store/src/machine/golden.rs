@@ -1,10 +1,11 @@
-//! At each feature level, every command must change the same rows and give the same reply as in the release that added it.
+//! A log of feature level 1 or 2 must give the rows and the replies that it gave in the release that wrote it.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::BytesMut;
 use shardwright_replica::{
-    Command, Level, decode,
+    Command, Level, Machine, Stamp, Txn, decode,
+    disk::MemoryRows,
     transcript::{Player, replay_histories},
 };
 use xxhash_rust::xxh3::xxh3_64;
@@ -14,7 +15,7 @@ use crate::{
     commands::table::{self, Action, COMMANDS},
     pb::{self, command::Kind},
     published::Published,
-    resp::Protocol,
+    resp::{Protocol, Reply},
 };
 
 const TRANSCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/formats/1/store.transcript");
@@ -25,7 +26,7 @@ fn describe(answer: Answer) -> String {
     let replies = match answer {
         Answer::Done => return "done".to_owned(),
         Answer::Refused(reason) => return format!("refused: {reason}"),
-        Answer::Replies(replies) => replies.into_iter().map(|(reply, _)| reply).collect::<Vec<_>>(),
+        Answer::Replies(replies) => replies,
     };
     let mut encoded = BytesMut::new();
     replies.iter().for_each(|reply| reply.encode(Protocol::Resp2, &mut encoded));
@@ -41,7 +42,6 @@ fn level_1_gives_the_rows_and_replies_of_release_0_1() {
         Player::new(StoreMachine::new(Arc::new(Published::default()))).replay(&transcript, describe);
     assert!(commands.len() > 1000);
 
-    // A client of release 0.1 must never be told to wait for an upgrade.
     let mut unused: BTreeSet<_> = COMMANDS
         .iter()
         .filter(|spec| spec.level == Level::ONE && matches!(spec.action, Action::Read(_) | Action::Write(_)))
@@ -77,4 +77,34 @@ fn level_2_gives_the_rows_and_replies_of_release_0_2() {
         }
     }
     assert!(unused.is_empty(), "release 0.2 does not have {unused:?}, so they need a higher level");
+}
+
+#[test]
+fn a_log_that_stopped_release_0_2_is_applied() {
+    let (mut machine, mut rows) = (StoreMachine::new(Arc::new(Published::default())), MemoryRows::default());
+    let request = |number, line: &str| {
+        let args = line.split(' ').map(|word| word.to_owned().into()).collect();
+        let once = Some(pb::Once { client: "c".into(), number, internal: true });
+        Kind::Requests(pb::Requests { requests: vec![pb::Request { args, once, ..Default::default() }] })
+    };
+    let mut index = 0;
+    let answers = [
+        Kind::Bind(pb::Binding { map_id: 1, shards: 1, standalone: true }),
+        Kind::Transition(pb::Transition {
+            shard: 0,
+            epoch: 1,
+            step: Some(pb::transition::Step::Acquire(false)),
+        }),
+        request(1, "SETRANGE k 16777215 x"),
+        request(2, &format!("MGET{}", " k".repeat(16))),
+        request(3, "STRLEN k"),
+    ]
+    .map(|kind| {
+        let mut txn = Txn::at_level(Arc::new(rows.clone()), Level::TWO);
+        index += 1;
+        let answer = machine.apply(&mut txn, Stamp { index, ..Default::default() }, kind.encode()).unwrap();
+        rows.apply(&txn.into_changes());
+        answer
+    });
+    assert!(matches!(&answers[4], Answer::Replies(replies) if *replies == [Reply::Integer(16 << 20)]));
 }

@@ -1,29 +1,27 @@
 //! A store group's state machine.
 //!
-//! Ownership is part of it: a write is checked against it when it is applied, and a read sees ownership and data in
-//! one [`Snapshot`]. So no request, however long it was delayed, touches a shard after that shard's freeze.
-//!
-//! The budgets in this module decide what a logged command does, so they are part of the log's format.
+//! Ownership is part of it: a write is checked against it when it runs, and a read sees ownership and data in one
+//! [`Snapshot`]. So no request, however long it was delayed, touches a shard after that shard's freeze.
 
 mod apply;
+mod changes;
 mod command;
-mod effects;
 #[cfg(test)]
 mod golden;
 mod inventory;
 pub(crate) mod once;
+mod replay;
 mod requests;
 mod restore;
 mod scripts;
 mod state;
+mod sweep;
 mod transitions;
 
 pub(crate) use apply::{Answer, Publisher, StoreMachine};
+pub(crate) use changes::rows_of_entry;
 pub use inventory::{Inventory, inventory};
-pub(crate) use requests::{
-    BATCH_REPLY_BYTES, Executed, Moment, answer, are_unchanged, call, refusal_without_keys, run, stream_ids,
-    watch,
-};
+pub(crate) use requests::{BATCH_REPLY_BYTES, Executed, Moment, are_unchanged, run, stream_ids, watch};
 pub(crate) use restore::prepare_restored;
-pub(crate) use scripts::digest_of;
+pub(crate) use scripts::{NO_SCRIPT, digest_for, digest_of, normal_digest};
 pub(crate) use state::{Snapshot, State};

@@ -59,6 +59,8 @@ pub(crate) fn recall(
     args: &[Bytes],
 ) -> io::Result<Option<Reply>> {
     let mut records = Keyspace::new(txn, areas.retries, now.max(areas.clock_floor));
+    // Release 0.2 stored replies of any size.
+    records.reply_room = usize::MAX;
     let entry = records.entry(&once.client)?;
     Ok(Some(match records.text(&entry)?.map(decode::<pb::Retry>).transpose()? {
         None if !once.internal && records.stats()?.keys >= MAX_RECORDS_PER_SHARD => {

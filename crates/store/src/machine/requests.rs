@@ -1,15 +1,14 @@
-//! Runs one request: a command or a transaction, perhaps under `ONCE`. Reads outside the log use this too.
+//! Runs one request without scripts: a read, a trial of a blocked command, or a command of an older log.
 
-use std::{io, sync::Arc};
+use std::io;
 
-use bytes::Bytes;
-use shardwright_host::blocking;
-use shardwright_replica::{Level, Txn, disk::MemoryRows};
+use shardwright_replica::{Level, Txn};
 
 use super::{once, state::State};
 use crate::{
-    commands::{args::SYNTAX, streams::read::with_fixed_ids, table},
+    commands::{call, call_all, streams::read::with_fixed_ids},
     data::{Failure, Keyspace, Result},
+    limits::MAX_REPLY_BYTES,
     pb::{self, Areas},
     resp::Reply,
 };
@@ -23,6 +22,14 @@ pub(crate) struct Moment {
     pub now: u64,
     pub local_now: u64,
     pub seed: u64,
+    pub reply_room: usize,
+    pub is_replay: bool,
+}
+
+impl Moment {
+    pub fn at(now: u64, seed: u64) -> Self {
+        Self { now, local_now: now, seed, reply_room: MAX_REPLY_BYTES, is_replay: false }
+    }
 }
 
 pub(crate) struct Executed<T> {
@@ -42,7 +49,7 @@ impl State {
     pub fn keyspace<'a>(&self, txn: &'a mut Txn, areas: Areas, slot: u32, moment: Moment) -> Keyspace<'a> {
         let mut space = Keyspace::new(txn, areas.keys, moment.now.max(areas.clock_floor));
         space.local_now = moment.local_now.max(space.now);
-        space.seed = moment.seed;
+        (space.seed, space.reply_room, space.is_replay) = (moment.seed, moment.reply_room, moment.is_replay);
         space.database = self.is_standalone().then_some(slot as u8);
         space
     }
@@ -59,10 +66,13 @@ pub(crate) fn run(
     let mut needs_later_time = false;
     let result = once::at_most_once(txn, areas, moment.now, request, |txn| {
         let mut space = state.keyspace(txn, areas, request.slot, moment);
-        let reply = answer(match &request.transaction {
-            Some(transaction) => run_transaction(&mut space, (epoch, areas.keys), transaction),
+        let reply = match &request.transaction {
+            Some(transaction) if are_unchanged(&mut space, (epoch, areas.keys), &transaction.watches)? => {
+                call_all(&mut space, transaction.calls.iter().map(|call| &call.args[..]))
+            }
+            Some(_) => Ok(Reply::NullArray),
             None => call(&mut space, &request.args),
-        });
+        };
         needs_later_time = space.needs_later_time;
         space.finish();
         reply
@@ -105,41 +115,8 @@ pub(crate) fn stream_ids(
 ) -> io::Result<Option<Executed<Reply>>> {
     let Some((areas, _)) = state.served_copy(request.slot) else { return Ok(None) };
     let mut space = state.keyspace(txn, areas, request.slot, moment);
-    let result = answer(with_fixed_ids(&mut space, &request.args).map(Reply::array))?;
+    let result = with_fixed_ids(&mut space, &request.args).map(Reply::array).or_else(Failure::into_reply)?;
     Ok(Some(Executed { result, needs_later_time: space.needs_later_time }))
-}
-
-/// The error for a command whose arguments are so wrong that its keys cannot be found. Any node can give it.
-pub(crate) fn refusal_without_keys(args: &[Bytes]) -> Reply {
-    let mut txn = Txn::new(Arc::new(MemoryRows::default()));
-    match call(&mut Keyspace::new(&mut txn, 0, 0), args) {
-        Err(Failure::Refused(error)) => Reply::Error(error),
-        _ => Reply::error(SYNTAX),
-    }
-}
-
-/// The leader knew the command, so skipping it would make this replica differ.
-pub(super) fn too_new() -> io::Error {
-    io::Error::other("the log has a command from a newer release")
-}
-
-pub(crate) fn answer(result: Result<Reply>) -> io::Result<Reply> {
-    match result {
-        Ok(reply) => Ok(reply),
-        Err(Failure::Refused(message)) => Ok(Reply::Error(message)),
-        Err(Failure::Fault(error)) => Err(error),
-    }
-}
-
-pub(crate) fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let spec = table::resolve(args).map_err(|_| too_new())?;
-    let (handler, writes) = spec.handler(space.database.is_some()).ok_or_else(too_new)?;
-    if !writes {
-        return handler(space, args);
-    }
-    let reply = if spec.scans() { blocking(|| handler(space, args)) } else { handler(space, args) }?;
-    space.note_level(spec.level)?;
-    Ok(reply)
 }
 
 /// Whether a transaction's watched keys are as they were. `copy` is the epoch and the area that are served now.
@@ -154,6 +131,8 @@ pub(crate) fn are_unchanged(
             _ if watch.epoch != copy.0 => false,
             // A large flush starts a new area, and leaves no record of which keys it deleted.
             _ if watch.area != copy.1 && space.level() >= Level::THREE => false,
+            // A slow command may have made it, with a version from before the WATCH.
+            Some(_) if entry.exists() && space.level() >= Level::THREE => false,
             _ if watch.area == copy.1 && watch.version == space.version(&entry)? => true,
             Some(count) => space.has_stayed_missing(&entry, if watch.area == copy.1 { count } else { 0 })?,
             None => false,
@@ -163,16 +142,4 @@ pub(crate) fn are_unchanged(
         }
     }
     Ok(true)
-}
-
-fn run_transaction(
-    space: &mut Keyspace<'_>,
-    copy: (u64, u64),
-    transaction: &pb::Transaction,
-) -> Result<Reply> {
-    if !are_unchanged(space, copy, &transaction.watches)? {
-        return Ok(Reply::NullArray);
-    }
-    let replies = transaction.calls.iter().map(|one| answer(call(space, &one.args)));
-    Ok(Reply::Array(replies.collect::<io::Result<_>>()?))
 }

@@ -22,6 +22,7 @@ pub(crate) fn prepare_restored(txn: &mut Txn, is_backup: bool) -> io::Result<()>
         state.discard(txn, live.take_if(|_| is_backup && restored == 0));
         state.put_shard(txn, number, pb::Shard { serving: 0, restored, staged: None, live, ..*shard });
     }
+    state.forget_head(txn);
     txn.delete(layout::TOPOLOGY);
     txn.put(layout::META, state.meta.encode_to_vec());
     Ok(())

@@ -5,10 +5,12 @@ use shardwright_replica::Txn;
 
 use super::state::State;
 use crate::{
+    commands::table::Eval,
     data::layout,
     pb::{Script, ScriptChange},
 };
 
+pub(crate) const NO_SCRIPT: &str = "NOSCRIPT No matching script.";
 /// Of the scripts that came only with EVAL, the oldest are forgotten beyond these.
 const KEPT_EVALS: Quota = Quota { scripts: 500, bytes: 16 << 20 };
 /// SCRIPT LOAD is refused beyond these.
@@ -30,6 +32,16 @@ impl Quota {
 
 pub(crate) fn digest_of(source: &[u8]) -> String {
     sha1_smol::Sha1::from(source).hexdigest()
+}
+
+/// The digest of the script that the first argument of `eval` is, or names.
+pub(crate) fn digest_for(eval: Eval, script: &[u8]) -> String {
+    if eval.by_digest { normal_digest(script) } else { digest_of(script) }
+}
+
+/// A digest as a client gave it, in the form that scripts are kept under.
+pub(crate) fn normal_digest(given: &[u8]) -> String {
+    String::from_utf8_lossy(&given[..given.len().min(41)]).to_ascii_lowercase()
 }
 
 fn row(digest: &str) -> Vec<u8> {

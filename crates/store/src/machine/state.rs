@@ -2,10 +2,11 @@
 
 use std::{io, sync::Arc};
 
+use bytes::Bytes;
 use prost::Message;
 use shardwright_host::blocking;
 use shardwright_placement::{Shard, keys::shard_of_slot};
-use shardwright_replica::{Row, Rows, Txn, View, decode, disk::MemoryRows};
+use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows, prefix_end};
 
 use crate::{
     data::{layout, read_stats},
@@ -15,6 +16,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub(crate) struct State {
     pub meta: pb::Meta,
+    pub head: Option<pb::Head>,
     /// Empty until the group is bound to a map.
     pub shards: Arc<Vec<pb::Shard>>,
     pub topology: Arc<pb::Topology>,
@@ -26,7 +28,7 @@ pub(crate) struct State {
 pub(crate) struct Snapshot {
     pub state: State,
     pub rows: View,
-    /// The log's time.
+    /// The time that decides which keys have expired.
     pub unix_millis: u64,
 }
 
@@ -57,28 +59,47 @@ impl pb::Shard {
 
 impl State {
     pub fn load(rows: &dyn Rows) -> io::Result<Self> {
-        let meta: pb::Meta = decode(rows.get(layout::META)?.unwrap_or_default())?;
-        let mut shards =
-            vec![pb::Shard::default(); meta.binding.map_or(0, |binding| binding.shards as usize)];
-        for row in rows.scan_prefix(layout::SHARDS) {
+        let mut state = Self::default();
+        for row in rows
+            .scan(layout::META, layout::DROPPED)
+            .chain(rows.scan(layout::SCRIPTS, &prefix_end(layout::HEAD)))
+        {
             let (key, value) = row?;
-            let slot =
-                key.last_chunk().and_then(|number| shards.get_mut(u32::from_be_bytes(*number) as usize));
-            *slot.ok_or_else(|| io::Error::other("a stored shard is not in the map"))? = decode(value)?;
+            state.note_row(&key, Some(value))?;
         }
-        let script = |row: io::Result<Row>| {
-            let (key, value) = row?;
-            Ok((
-                String::from_utf8_lossy(&key[layout::SCRIPTS.len()..]).into_owned(),
-                decode::<pb::Script>(value)?,
-            ))
-        };
-        Ok(Self {
-            meta,
-            scripts: rows.scan_prefix(layout::SCRIPTS).map(script).collect::<io::Result<_>>()?,
-            shards: Arc::new(shards),
-            topology: Arc::new(decode(rows.get(layout::TOPOLOGY)?.unwrap_or_default())?),
-        })
+        Ok(state)
+    }
+
+    /// Takes in a row that was written or deleted, if it is one of those that are kept in memory.
+    pub(super) fn note_row(&mut self, key: &[u8], value: Option<Bytes>) -> io::Result<()> {
+        // A slice would keep its whole log entry in memory.
+        let copy = || Bytes::copy_from_slice(value.as_deref().unwrap_or_default());
+        match key.split_at_checked(1).unwrap_or_default() {
+            (layout::META, _) => {
+                self.meta = decode(copy())?;
+                let count = self.meta.binding.map_or(0, |binding| binding.shards as usize);
+                if self.shards.len() != count {
+                    self.shards = Arc::new(vec![pb::Shard::default(); count]);
+                }
+            }
+            (layout::SHARDS, number) => {
+                let shards = Arc::make_mut(&mut self.shards);
+                let shard =
+                    number.first_chunk().and_then(|it| shards.get_mut(u32::from_be_bytes(*it) as usize));
+                *shard.ok_or_else(|| io::Error::other("a stored shard is not in the map"))? = decode(copy())?;
+            }
+            (layout::TOPOLOGY, _) => self.topology = Arc::new(decode(copy())?),
+            (layout::SCRIPTS, digest) => {
+                let digest = String::from_utf8_lossy(digest).into_owned();
+                match value {
+                    Some(_) => self.scripts.insert(digest, decode(copy())?),
+                    None => self.scripts.remove(&digest),
+                };
+            }
+            (layout::HEAD, _) => self.head = Some(decode(copy())?),
+            _ => {}
+        }
+        Ok(())
     }
 
     pub fn map_id(&self) -> u64 {

@@ -96,7 +96,7 @@ impl State {
         }
         if txn.level() >= Level::THREE && self.totals(txn)?.0 <= SMALL_FLUSH_KEYS {
             for (_, areas) in self.served() {
-                let mut space = self.keyspace(txn, areas, 0, Moment { now, local_now: now, seed: 0 });
+                let mut space = self.keyspace(txn, areas, 0, Moment::at(now, 0));
                 space.empty_all_databases()?;
                 space.finish();
             }

@@ -108,6 +108,11 @@ impl Hub {
         self.links.wait_for_room().await;
     }
 
+    /// Waits until the other nodes have this node's messages so far.
+    pub async fn flushed(&self) {
+        self.links.flushed().await;
+    }
+
     pub fn receive(&self, Publications { link, number, publications }: Publications) {
         let (highest, order) = &mut *self.received.lock();
         match highest.get(&link) {

@@ -11,7 +11,10 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_host::Task;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
 
 use crate::{
     limits::ARGUMENT_OVERHEAD_BYTES,
@@ -49,6 +52,8 @@ struct Link {
 #[derive(Default)]
 struct LinkState {
     queued_bytes: AtomicUsize,
+    /// The bytes that have ever left the queue.
+    done_bytes: watch::Sender<usize>,
     is_failing: AtomicBool,
 }
 
@@ -97,6 +102,19 @@ impl Links {
         peers.map(link).collect()
     }
 
+    /// Waits until the nodes that answer have been given what is queued now.
+    pub async fn flushed(&self) {
+        let goal = |link: &Link| {
+            let done = link.state.done_bytes.borrow();
+            (link.state.done_bytes.subscribe(), *done + link.state.queued_bytes.load(Relaxed))
+        };
+        let works = |link: &&Link| !link.state.is_failing.load(Relaxed);
+        let goals: Vec<_> = self.links.lock().1.values().filter(works).map(goal).collect();
+        for (mut done, goal) in goals {
+            timeout(CALL_TIMEOUT, done.wait_for(|&done| done >= goal)).await.ok();
+        }
+    }
+
     pub async fn wait_for_room(&self) {
         let is_behind = |link: &Link| {
             link.state.queued_bytes.load(Relaxed) > BACKLOG_BYTES && !link.state.is_failing.load(Relaxed)
@@ -139,6 +157,9 @@ async fn run(
             bytes += stale.iter().map(size).sum::<usize>();
             node.counters.dropped_messages.inc_by((batch.publications.len() + stale.len()) as u64);
         }
-        state.queued_bytes.fetch_sub(bytes, Relaxed);
+        state.done_bytes.send_modify(|done| {
+            *done += bytes;
+            state.queued_bytes.fetch_sub(bytes, Relaxed);
+        });
     }
 }

@@ -30,7 +30,7 @@ pub(crate) fn run_here(server: &RedisServer, asker: u64, args: &[Bytes]) -> Repl
         ["client", "list" | "kill" | "unblock"] => keyless::about_clients(&server.clients, asker, &args[1..]),
         ["slowlog", "get" | "len" | "reset"] => server.slowlog.command(&args[1..]),
         ["config", "set"] => keyless::config(server, &args[1..]),
-        ["script", "kill"] if server.executor.scripts().kill() => Ok(Reply::OK),
+        ["script", "kill"] if server.dispatcher.scripts().kill() => Ok(Reply::OK),
         ["info", _] => Ok(Reply::array(server.clients.totals())),
         _ => Err("ERR there is nothing to do here".to_owned()),
     }

@@ -3,10 +3,17 @@
 //! Consecutive jobs form a batch. The next batch starts only when this one is answered, which is what keeps a pipeline
 //! in order. In a cluster a job runs on this node or is redirected. In a standalone store it is relayed to the leader.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use futures::future::join_all;
 use shardwright_replica::Level;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     relay::Relay,
@@ -14,24 +21,29 @@ use super::{
     runner::Runner,
 };
 use crate::{
-    job::{Attempt, Job, Outcome, batch_len},
+    job::{Access, Attempt, Job, Outcome, batch_len},
     node::StoreNode,
     pb::{self, forwarded},
     pubsub::Hub,
     resp::Reply,
     scripts::Scripts,
+    submission::Submissions,
 };
 
-pub(crate) struct Executor {
+/// The answer to a call from another node takes no further reply once it is this large.
+const CALL_REPLY_BYTES: usize = 48 << 20;
+
+pub(crate) struct Dispatcher {
     node: Arc<StoreNode>,
+    hub: Arc<Hub>,
     runner: Arc<Runner>,
     pub(super) relay: Arc<Relay>,
 }
 
-impl Executor {
-    pub fn new(node: Arc<StoreNode>, hub: Arc<Hub>) -> Self {
-        let runner = Arc::new(Runner::new(node.clone(), hub));
-        Self { relay: Arc::new(Relay::new(node.clone(), runner.clone())), runner, node }
+impl Dispatcher {
+    pub fn new(node: Arc<StoreNode>, hub: Arc<Hub>, submissions: Submissions) -> Self {
+        let runner = Arc::new(Runner::new(node.clone(), hub.clone(), submissions));
+        Self { relay: Arc::new(Relay::new(node.clone(), runner.clone())), runner, hub, node }
     }
 
     pub fn scripts(&self) -> &Scripts {
@@ -47,6 +59,10 @@ impl Executor {
     ) -> Vec<Outcome> {
         let jobs = jobs.make_contiguous();
         if self.node.settings.standalone {
+            // The leader sends out what a script publishes, and that must not pass the client's earlier messages.
+            if jobs[0].access == Access::Script && !self.node.replica.status().is_leader() {
+                Box::pin(self.hub.flushed()).await;
+            }
             return self.relay.run(jobs, wait).await;
         }
         if jobs[0].is_keyless {
@@ -92,18 +108,38 @@ impl Executor {
         }
     }
 
-    /// Runs what another node has passed on, as far as this one serves it.
-    pub async fn run_forwarded(&self, forwarded: pb::Forwarded) -> pb::ForwardedOutcomes {
+    /// Runs what another node has passed on, as far as this one serves it. Also gives the room that large replies hold.
+    pub async fn run_forwarded(
+        &self,
+        forwarded: pb::Forwarded,
+    ) -> (pb::ForwardedOutcomes, Vec<OwnedSemaphorePermit>) {
+        let reply_bytes = AtomicUsize::new(0);
         let run = async |batch: forwarded::Batch| {
             let job = |mut job: forwarded::Job| Job::of(job.request.take().unwrap_or_default(), job.access());
             let jobs: Vec<_> = batch.jobs.into_iter().map(job).collect();
             let (_, count) = self.served_here(&jobs, &Router::default());
-            let mut attempt = pb::forwarded_outcomes::Attempt::from(self.runner.run(&jobs[..count]).await);
-            if self.node.replica.level() < Level::THREE {
-                attempt.outcomes.iter_mut().for_each(|outcome| outcome.micros = 0);
+            // The other batches of this call keep their room until it is answered, so none can wait for room.
+            let Attempt::Ran(mut outcomes) = self.runner.run_if_room(&jobs[..count]).await else {
+                return (Attempt::Unknown.into(), None);
+            };
+            // The sender asks again, in a call of its own, and a write's reply is then recalled.
+            if reply_bytes.fetch_add(outcomes.iter().map(|it| it.reply.size()).sum(), Relaxed)
+                > CALL_REPLY_BYTES
+            {
+                return (Attempt::Unknown.into(), None);
             }
-            attempt
+            // Nor must the client's later messages pass those of its script.
+            if outcomes.iter().any(|outcome| outcome.has_published) {
+                self.hub.flushed().await;
+            }
+            if self.node.replica.level() < Level::THREE {
+                outcomes.iter_mut().for_each(|outcome| outcome.took = Default::default());
+            }
+            let room = outcomes.iter_mut().find_map(|outcome| outcome.room.take());
+            (Attempt::Ran(outcomes).into(), room)
         };
-        pb::ForwardedOutcomes { attempts: join_all(forwarded.batches.into_iter().map(run)).await }
+        let (attempts, rooms): (_, Vec<_>) =
+            join_all(forwarded.batches.into_iter().map(run)).await.into_iter().unzip();
+        (pb::ForwardedOutcomes { attempts }, rooms.into_iter().flatten().collect())
     }
 }

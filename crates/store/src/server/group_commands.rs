@@ -170,7 +170,7 @@ impl GroupCommands {
 
     async fn read(&self, command: Option<GroupCommand>, args: &[Bytes]) -> Option<(Reply, Duration)> {
         let look = |snapshot: Arc<Snapshot>, local_now| {
-            let moment = Moment { now: snapshot.unix_millis, local_now, seed: self.node.seed() };
+            let moment = Moment { local_now, ..Moment::at(snapshot.unix_millis, self.node.seed()) };
             self.node.replica.read(snapshot.rows.clone(), args, move |rows, args| {
                 let started = Instant::now();
                 let reply = match read(&snapshot, rows, moment, command, args) {

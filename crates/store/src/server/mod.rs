@@ -5,7 +5,7 @@
 //! | `connection` | one client's loop: parses commands, queues them, and writes replies in order |
 //! | `socket`, `session`, `transaction` | a connection's buffers, its settings, and its MULTI and WATCH state |
 //! | `routing` | decides whether a command runs here, runs elsewhere, or waits |
-//! | `executor` | takes a connection's jobs to where they run |
+//! | `dispatcher` | takes a connection's jobs to where they run |
 //! | `runner` | runs them here: writes through the Raft log, and reads after a read barrier |
 //! | `relay`, `forwarder` | runs them wherever the leader is, exactly once |
 //! | `waiters` | the blocked commands, and waking them in order |
@@ -17,7 +17,7 @@
 pub(crate) mod all_nodes;
 mod clients;
 mod connection;
-mod executor;
+mod dispatcher;
 mod fan_outs;
 mod forwarder;
 mod group_commands;

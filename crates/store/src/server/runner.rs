@@ -1,48 +1,89 @@
 //! Runs jobs on this node, which leads and serves their keys.
 //!
-//! A batch with a write becomes one command in the Raft log, and a batch of reads shares one read barrier.
+//! A batch with a write or a script goes to the executor, and a batch of reads shares one read barrier.
 
 use std::{
-    io,
+    io::{self, ErrorKind},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use shardwright_replica::{Txn, WriteError};
-use tokio::time::Instant;
+use shardwright_host::Task;
+use shardwright_replica::Txn;
+use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
+    executor::{Surroundings, execute},
     job::{Access, Attempt, Job, Outcome, batch_len},
-    machine::{self, Answer, BATCH_REPLY_BYTES, Executed, Moment, State},
+    limits::MAX_REPLY_BYTES,
+    machine::{self, BATCH_REPLY_BYTES, Executed, Moment, State},
     node::StoreNode,
-    pb::{self, command::Kind},
     pubsub::Hub,
     resp::Reply,
     scripts::Scripts,
+    submission::Submissions,
 };
 
-const OVERLOADED: &str = "ERR too many writes are waiting; this one was not applied";
+/// A read is first tried with this much memory for its reply.
+const SMALL_REPLY_BYTES: usize = 1 << 20;
+/// If that is too little, it waits until it can have each of these in turn, out of a total of the last.
+const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
 
 pub(super) struct Runner {
     node: Arc<StoreNode>,
     pub scripts: Scripts,
+    reply_room: Arc<Semaphore>,
+    _executor: Task,
+}
+
+/// What a batch of reads gave.
+enum Read {
+    Outcomes(Vec<Outcome>),
+    NeedsRoom,
 }
 
 impl Runner {
-    pub fn new(node: Arc<StoreNode>, hub: Arc<Hub>) -> Self {
-        Self { scripts: Scripts::new(node.clone(), hub), node }
+    pub fn new(node: Arc<StoreNode>, hub: Arc<Hub>, submissions: Submissions) -> Self {
+        let (subscribers, disks) = (hub.clone(), node.clone());
+        let surroundings = Arc::new(Surroundings {
+            interpreters: Default::default(),
+            kill_switch: Default::default(),
+            counters: node.counters.clone(),
+            audience: Box::new(move |publication| subscribers.audience(publication)),
+            require_room: Box::new(move || disks.replica.require_room()),
+        });
+        Self {
+            _executor: node.host.task(execute(node.clone(), hub, surroundings.clone(), submissions)),
+            scripts: Scripts::new(node.clone(), surroundings),
+            reply_room: Arc::new(Semaphore::new(MAX_REPLY_BYTES)),
+            node,
+        }
     }
 
     /// Runs the batch at the front of `jobs`. Nothing is run if this node has lost its leadership or the shard.
-    pub async fn run(&self, jobs: &[Job]) -> Attempt {
+    pub fn run(&self, jobs: &[Job]) -> impl Future<Output = Attempt> {
+        self.attempt(jobs, true)
+    }
+
+    /// The same, but a large read is not run if it would have to wait for memory.
+    pub fn run_if_room(&self, jobs: &[Job]) -> impl Future<Output = Attempt> {
+        self.attempt(jobs, false)
+    }
+
+    async fn attempt(&self, jobs: &[Job], may_wait: bool) -> Attempt {
         let batch = &jobs[..batch_len(jobs)];
-        if batch.last().is_some_and(Job::may_write) {
-            *self.node.last_client_write.lock() = Some(Instant::now());
-        }
-        let attempt = match batch.last().map(|job| job.access) {
+        let attempt = match batch.last() {
             None => Attempt::NOT_RUN,
-            Some(Access::Script) => Box::pin(self.scripts.run(batch)).await,
-            Some(Access::Write) => self.write(batch).await,
-            Some(_) => Attempt::Ran(self.read(batch).await),
+            Some(last) if last.access == Access::Script && !Box::pin(self.scripts.prepare(batch)).await => {
+                Attempt::NOT_RUN
+            }
+            Some(last) if last.may_write() => {
+                *self.node.last_client_write.lock() = Some(Instant::now());
+                self.node.executor.jobs(batch.to_vec()).await
+            }
+            Some(_) => Attempt::Ran(match self.read(batch, SMALL_REPLY_BYTES).await {
+                Read::Outcomes(outcomes) => outcomes,
+                Read::NeedsRoom => Box::pin(self.read_large(&batch[..1], may_wait)).await,
+            }),
         };
         if let Attempt::Ran(outcomes) = &attempt {
             batch[..outcomes.len()]
@@ -52,64 +93,56 @@ impl Runner {
         attempt
     }
 
-    /// Logs the batch, with any reads that lie between its writes.
-    async fn write(&self, batch: &[Job]) -> Attempt {
-        let requests = batch.iter().map(|job| job.request.clone()).collect();
-        let _admitted = self.scripts.admit_write().await;
-        let replies = match self.node.write(Kind::Requests(pb::Requests { requests })).await {
-            Ok(Answer::Replies(replies)) => {
-                return Attempt::Ran(
-                    replies.into_iter().map(|(reply, took)| Outcome { took, ..reply.into() }).collect(),
-                );
+    /// The reply keeps its room until it is in its connection's buffer, which has a limit of its own.
+    async fn read_large(&self, job: &[Job], may_wait: bool) -> Vec<Outcome> {
+        for bytes in LARGE_REPLY_BYTES {
+            let all = self.reply_room.clone();
+            let room = if may_wait {
+                all.acquire_many_owned(bytes as u32).await.ok()
+            } else {
+                all.try_acquire_many_owned(bytes as u32).ok()
+            };
+            let Some(mut room) = room else { break };
+            if let Read::Outcomes(mut outcomes) = self.read(job, bytes).await {
+                outcomes.iter_mut().for_each(|it| it.room = room.split(it.reply.size().min(bytes)));
+                return outcomes;
             }
-            Err(WriteError::NotLeader) => Vec::new(),
-            Err(WriteError::LevelTooLow(error)) => vec![Reply::Error(format!("ERR {error}")); batch.len()],
-            // An earlier attempt may have been applied, so its sender tries again.
-            Err(WriteError::Overloaded)
-                if batch[0].request.once.as_ref().is_some_and(|once| once.internal) =>
-            {
-                Vec::new()
-            }
-            Err(WriteError::Overloaded) => vec![Reply::error(OVERLOADED); batch.len()],
-            _ => return Attempt::Unknown,
-        };
-        Attempt::Ran(replies.into_iter().map(Outcome::from).collect())
+        }
+        Vec::new()
     }
 
     /// Answers the batch from one snapshot.
-    async fn read(&self, batch: &[Job]) -> Vec<Outcome> {
+    async fn read(&self, batch: &[Job], reply_room: usize) -> Read {
         let (level, seed) = (self.node.replica.level(), self.node.seed());
         let look = |snapshot: Arc<machine::Snapshot>, local_now| {
-            let moment = Moment { now: snapshot.unix_millis, local_now, seed };
+            let moment = Moment { local_now, reply_room, ..Moment::at(snapshot.unix_millis, seed) };
             self.node.replica.read(snapshot.rows.clone(), batch, move |rows, batch| {
                 read_batch(&snapshot.state, Txn::at_level(rows, level), moment, batch)
             })
         };
-        self.node.read(look).await.unwrap_or_default()
+        self.node.read(look).await.unwrap_or(Read::Outcomes(Vec::new()))
     }
 }
 
 /// Gives `None` if a key has expired by the node's clock but not yet by the log's time. See [`StoreNode::read`].
-fn read_batch(
-    state: &State,
-    mut txn: Txn,
-    mut moment: Moment,
-    batch: &[Job],
-) -> io::Result<Option<Vec<Outcome>>> {
+fn read_batch(state: &State, mut txn: Txn, mut moment: Moment, batch: &[Job]) -> io::Result<Option<Read>> {
     let mut outcomes = Vec::with_capacity(batch.len());
     let mut reply_bytes = 0;
     for Job { request, access, .. } in batch {
         moment.seed = moment.seed.wrapping_add(1);
         let started = Instant::now();
         let executed = match access {
-            Access::Watch => machine::watch(state, &mut txn, moment, request)?
-                .map(|it| it.map(|watches| Outcome { watches, ..Reply::OK.into() })),
-            Access::StreamIds => {
-                machine::stream_ids(state, &mut txn, moment, request)?.map(|it| it.map(Outcome::from))
-            }
-            _ => machine::run(state, &mut txn, moment, request)?.map(|it| it.map(Outcome::from)),
+            Access::Watch => machine::watch(state, &mut txn, moment, request)
+                .map(|it| it.map(|it| it.map(|watches| Outcome { watches, ..Reply::OK.into() }))),
+            Access::StreamIds => machine::stream_ids(state, &mut txn, moment, request).map(as_outcome),
+            _ => machine::run(state, &mut txn, moment, request).map(as_outcome),
         };
-        let Some(Executed { result, needs_later_time }) = executed else { break };
+        let Executed { result, needs_later_time } = match executed {
+            Ok(Some(executed)) => executed,
+            Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
+            Err(_) if outcomes.is_empty() => return Ok(Some(Read::NeedsRoom)),
+            _ => break,
+        };
         if needs_later_time {
             return Ok(None);
         }
@@ -119,5 +152,9 @@ fn read_batch(
             break;
         }
     }
-    Ok(Some(outcomes))
+    Ok(Some(Read::Outcomes(outcomes)))
+}
+
+fn as_outcome(executed: Option<Executed<Reply>>) -> Option<Executed<Outcome>> {
+    executed.map(|it| it.map(Outcome::from))
 }

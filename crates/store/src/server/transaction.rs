@@ -1,18 +1,16 @@
-//! MULTI, EXEC, WATCH and ONCE: the commands that wrap other commands into one request.
+//! MULTI, EXEC and WATCH: the commands that wrap other commands into one request.
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
 use crate::{
-    commands::table::{self, Action, Local, Spec},
-    job::{Access, Job, common_slot},
+    commands::table::{Action, Local, Spec},
+    job::{Access, Job, access_of, common_slot},
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     pb::{self, transaction::Call},
-    resp::{self, Reply},
+    resp::Reply,
 };
-
-const MAX_CLIENT_ID_BYTES: usize = 256;
 
 /// A connection's watched keys, and the commands that it has queued since MULTI.
 #[derive(Default)]
@@ -32,17 +30,6 @@ pub(super) struct LocalCall {
     pub args: Vec<Bytes>,
     /// Its place in the transaction, unless the job has the command too and gives its reply.
     pub place: Option<usize>,
-}
-
-/// How a command that names keys is run on its own.
-pub(super) fn access_of(spec: &Spec, is_standalone: bool) -> Option<Access> {
-    Some(match (spec.action, spec.handler(is_standalone)) {
-        (Action::Eval(_), _) => Access::Script,
-        (_, None) => return None,
-        (_, Some((_, true))) => Access::Write,
-        (action, _) if spec.scans() || matches!(action, Action::Group(_)) => Access::Scan,
-        _ => Access::Read,
-    })
 }
 
 impl Transaction {
@@ -155,24 +142,4 @@ impl Transaction {
             Some(Box::new(pb::Transaction { calls, watches: self.watched.into_values().collect() }));
         Ok((Some(job), local_calls))
     }
-}
-
-/// `ONCE client number COMMAND ARG…`
-pub(super) fn once(database: Option<u8>, mut args: Vec<Bytes>) -> Result<Job, Reply> {
-    let inner = args.split_off(3);
-    let number = resp::integer(&args[2]).and_then(|number| u64::try_from(number).ok());
-    let number = number
-        .ok_or_else(|| Reply::error("ERR the request number of ONCE must be an integer, 0 or higher"))?;
-    if args[1].len() > MAX_CLIENT_ID_BYTES {
-        return Err(Reply::Error(format!(
-            "ERR the client id of ONCE may be up to {MAX_CLIENT_ID_BYTES} bytes"
-        )));
-    }
-    let spec = table::resolve(&inner).map_err(Reply::Error)?;
-    let Some(slot) = common_slot(database, spec.keys.of(&inner))?.filter(|_| spec.uses_keys()) else {
-        return Err(Reply::error("ERR ONCE takes a command that reads or writes keys"));
-    };
-    let mut job = Job::new(slot, inner, access_of(spec, false).unwrap_or_default().max(Access::Write));
-    job.request.once = Some(pb::Once { client: args.swap_remove(1), number, internal: false });
-    Ok(job)
 }

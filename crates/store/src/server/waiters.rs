@@ -143,7 +143,7 @@ impl Queues {
             std::iter::from_fn(|| messages.try_recv().ok()).for_each(|message| self.take(message));
             node.published.awaited.take_changed().iter().for_each(|key| self.mark(key));
             let ready = self.find_ready(&node.published.latest());
-            self.serve(node.or_fail(ready).unwrap_or_default()).await;
+            self.serve(node.or_fail(ready).into_iter().flatten().collect()).await;
         }
     }
 
@@ -192,14 +192,15 @@ impl Queues {
     }
 
     /// Goes through what is due, and gives the waiters that are likely to be answered, oldest first.
-    fn find_ready(&mut self, snapshot: &Snapshot) -> io::Result<Vec<u64>> {
+    fn find_ready(&mut self, snapshot: &Snapshot) -> io::Result<BTreeSet<u64>> {
         let mut scratch = Txn::at_level(snapshot.rows.clone(), self.node.replica.level());
         let now = self.node.replica.now().max(snapshot.unix_millis);
-        let moment = Moment { now, local_now: now, seed: 0 };
-        let mut ready = Vec::new();
+        let moment = Moment::at(now, 0);
+        // A waiter can come up more than once, and none that is in here is looked at again.
+        let mut ready = BTreeSet::new();
         while let Some((id, key)) = self.due.pop_first() {
             let goes_on =
-                ready.last() == Some(&id) || self.examine(id, snapshot, &mut scratch, moment, &mut ready)?;
+                ready.contains(&id) || self.examine(id, snapshot, &mut scratch, moment, &mut ready)?;
             let next = key.as_ref().and_then(|key| self.by_key.get(key)?.range(id + 1..).next());
             if let Some(&next) = next.filter(|_| goes_on) {
                 self.due.insert((next, key));
@@ -218,7 +219,7 @@ impl Queues {
         snapshot: &Snapshot,
         scratch: &mut Txn,
         moment: Moment,
-        ready: &mut Vec<u64>,
+        ready: &mut BTreeSet<u64>,
     ) -> io::Result<bool> {
         let Some(waiter) = self.waiters.get(&id) else { return Ok(true) };
         let refusal = match self.route(snapshot, waiter) {
@@ -242,7 +243,7 @@ impl Queues {
         else {
             // This group has handed its standalone store on, so only trying can tell.
             self.unrouted_since.get_or_insert_with(Instant::now);
-            ready.push(id);
+            ready.insert(id);
             return Ok(true);
         };
         let mut space = state.keyspace(scratch, areas, request.slot, moment);

@@ -1,7 +1,6 @@
 //! Whether a connection may run a command here and now.
 
 use bytes::Bytes;
-use shardwright_replica::LevelTooLow;
 
 use super::Connection;
 use crate::{
@@ -44,7 +43,6 @@ impl Connection<'_> {
                 spec.name
             )));
         }
-        self.check_level(spec, &args)?;
         if let Err(full) = self.server.node.replica.require_room()
             && spec.adds_data()
         {
@@ -52,19 +50,6 @@ impl Connection<'_> {
             return Err(Reply::Error(format!("OOM {full}")));
         }
         Ok((spec, args))
-    }
-
-    /// The log would refuse such a command too, but with it the rest of its batch. A command for another group is
-    /// redirected instead, because that group may be at a higher level.
-    fn check_level(&mut self, spec: &Spec, args: &[Bytes]) -> Result<(), Reply> {
-        let needed = spec.level_with(args);
-        let current = self.server.node.replica.level();
-        // A standalone store is never at level 1, though a new node of one says so until it has caught up.
-        if needed <= current || self.server.node.settings.standalone {
-            return Ok(());
-        }
-        self.check_route(spec, args)?;
-        Err(Reply::Error(format!("ERR {}", LevelTooLow { needed, current })))
     }
 
     /// Fails with a redirect if the command's keys are known to be served elsewhere in the cluster.

@@ -7,14 +7,13 @@ use tokio::time::Instant;
 
 use super::{Connection, MAX_QUEUED, PendingReply};
 use crate::{
-    commands::table::{Action, Control, Local, Spec, Subscription, Topic},
-    job::{Access, Job, common_slot},
-    machine::refusal_without_keys,
-    resp::{Frame, Reply},
-    server::{
-        all_nodes, group_commands, keyless,
-        transaction::{LocalCall, access_of, once},
+    commands::{
+        refusal_without_keys,
+        table::{Action, Control, Local, Spec, Subscription, Topic},
     },
+    job::{Access, Job, access_of, common_slot, once},
+    resp::{Frame, Reply},
+    server::{all_nodes, group_commands, keyless, transaction::LocalCall},
 };
 
 impl Connection<'_> {
@@ -115,7 +114,7 @@ impl Connection<'_> {
             }
             Now::Group => server.group_commands.run(&args).await,
             Now::Script => {
-                let own = server.executor.scripts().command(&args).await.unwrap_or_else(|error| error);
+                let own = server.dispatcher.scripts().command(&args).await.unwrap_or_else(|error| error);
                 (all_nodes::complete(server, self.session.client.id, &args, own).await, Duration::ZERO)
             }
             Now::Job(None, local_calls) => {

@@ -141,6 +141,7 @@ impl Connection<'_> {
         let mut wait = RouteWait::new(&self.server.node);
         let mut outcomes = Vec::new().into_iter();
         while let Some(pending) = self.pending.pop_front() {
+            let mut _room = None;
             let (mut reply, slot) = match pending {
                 PendingReply::Ready(reply) => (reply, None),
                 PendingReply::FromJob(spec) => {
@@ -148,14 +149,15 @@ impl Connection<'_> {
                         self.keep_output_bounded().await?;
                         outcomes = self
                             .server
-                            .executor
+                            .dispatcher
                             .run_batch(&mut self.jobs, &mut self.session.router, &mut wait)
                             .await
                             .into_iter();
                     }
-                    let (job, outcome) =
+                    let (job, mut outcome) =
                         self.jobs.pop_front().zip(outcomes.next()).expect("a batch has at least one outcome");
                     self.note_call(spec, &job.request.args, outcome.took);
+                    _room = outcome.room.take();
                     (self.conclude(outcome), Some(job.slot()))
                 }
             };
@@ -178,7 +180,7 @@ impl Connection<'_> {
         let (mut jobs, mut wait) = ([job].into(), RouteWait::new(&self.server.node));
         let outcome = self
             .server
-            .executor
+            .dispatcher
             .run_batch(&mut jobs, &mut self.session.router, &mut wait)
             .await
             .swap_remove(0);
@@ -186,9 +188,9 @@ impl Connection<'_> {
         (self.conclude(outcome), took)
     }
 
-    fn conclude(&mut self, Outcome { reply, watches, publications, .. }: Outcome) -> Reply {
+    fn conclude(&mut self, Outcome { reply, watches, publications, has_published, .. }: Outcome) -> Reply {
         self.session.transaction.add_watches(watches);
-        self.session.has_published |= !publications.is_empty();
+        self.session.has_published |= has_published || !publications.is_empty();
         publications.into_iter().for_each(|publication| _ = self.server.hub.publish(publication));
         reply
     }

@@ -115,6 +115,7 @@ fn stats(server: &RedisServer, fields: &mut Fields) {
     fields
         .add("total_connections_received", server.clients.total_connections())
         .add("total_commands_processed", counters.commands.get())
+        .add("slow_commands", counters.slow_commands.get())
         .add("rejected_connections", vitals::REFUSED_CONNECTIONS.load(Relaxed))
         .add("evicted_keys", 0)
         .add("pubsub_channels", server.hub.names(Topic::Channel, None).len())

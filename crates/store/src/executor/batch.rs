@@ -1,0 +1,142 @@
+//! Work on its way through the executor.
+
+use std::ops::Range;
+
+use shardwright_replica::WriteError;
+use tokio::sync::oneshot;
+
+use super::claims::Keys;
+use crate::{
+    commands::table,
+    data::layout,
+    job::{Attempt, Job, Outcome},
+    lua::KillSwitch,
+    machine::{Answer, BATCH_REPLY_BYTES},
+    pb::command::Kind,
+    submission::Submission,
+};
+
+/// A slow job whose keys keep changing under it gets the executor to itself after this many runs.
+const SHARED_RUNS: u32 = 3;
+
+pub(super) type CommandReply = oneshot::Sender<Result<Answer, WriteError>>;
+
+pub(super) enum Work {
+    Jobs(Box<Batch>),
+    Command(Box<Kind>, CommandReply),
+}
+
+/// Part of one client's pipeline. Its jobs run in order.
+pub(super) struct Batch {
+    jobs: Vec<Job>,
+    outcomes: Vec<Outcome>,
+    reply_bytes: usize,
+    /// For each outcome, the number of the entry that it depends on.
+    entries: Vec<u64>,
+    reply: oneshot::Sender<Attempt>,
+    /// Its rows were fetched. One that is still missing is read in place.
+    pub is_fetched: bool,
+    /// Present once its next job has turned out to be slow.
+    pub slow: Option<Slow>,
+}
+
+pub(super) struct Slow {
+    pub claim: Keys,
+    /// Taken before the job's turn, so that no SCRIPT KILL can miss it.
+    pub killed: KillSwitch,
+    runs: u32,
+}
+
+impl From<Submission> for Work {
+    fn from(submission: Submission) -> Self {
+        match submission {
+            Submission::Command(kind, reply) => Self::Command(kind, reply),
+            Submission::Jobs(jobs, reply) => Self::Jobs(Box::new(Batch {
+                outcomes: Vec::with_capacity(jobs.len()),
+                entries: Vec::with_capacity(jobs.len()),
+                jobs,
+                reply_bytes: 0,
+                reply,
+                is_fetched: false,
+                slow: None,
+            })),
+        }
+    }
+}
+
+impl Work {
+    /// Answers work that will not be committed. `in_doubt` is as for [`Batch::fail`].
+    pub fn fail(self, in_doubt: &Range<u64>) {
+        match self {
+            Self::Jobs(batch) => batch.fail(in_doubt),
+            Self::Command(_, reply) => drop(reply.send(Err(WriteError::NotLeader))),
+        }
+    }
+}
+
+impl Batch {
+    /// The jobs that are still to run. It ends early once its replies are large, or nobody waits for them.
+    pub fn rest(&self) -> &[Job] {
+        if self.reply_bytes >= BATCH_REPLY_BYTES || self.reply.is_closed() {
+            &[]
+        } else {
+            &self.jobs[self.outcomes.len()..]
+        }
+    }
+
+    /// The first job without an outcome, of which there must be one.
+    pub fn next_job(&self) -> &Job {
+        &self.jobs[self.outcomes.len()]
+    }
+
+    pub fn has_outcomes(&self) -> bool {
+        !self.outcomes.is_empty()
+    }
+
+    /// A slow job is the last, so that the ones before it are not kept waiting by more.
+    pub fn add(&mut self, outcome: Outcome, entry: u64) -> usize {
+        let bytes = outcome.reply.size();
+        self.reply_bytes += bytes;
+        self.outcomes.push(outcome);
+        self.entries.push(entry);
+        if self.slow.take().is_some() {
+            self.jobs.truncate(self.outcomes.len());
+        }
+        bytes
+    }
+
+    /// `database` is set in a standalone store.
+    pub fn mark_slow(&mut self, database: Option<u8>, killed: KillSwitch, is_alone: bool) {
+        let (job, mut claim) = (self.next_job(), Keys::default());
+        if job.has_writes() {
+            for args in job.calls() {
+                let keys = table::find(&args[0]).into_iter().flat_map(|spec| spec.keys.of(args));
+                keys.for_each(|key| claim.add(&layout::stored_key(database, key)));
+            }
+            claim.is_all = is_alone;
+        }
+        self.slow = Some(Slow { claim, killed, runs: 0 });
+    }
+
+    /// Its slow job has to run again, because one of `keys` changed.
+    pub fn note_conflict(&mut self, keys: &Keys) {
+        if let Some(slow) = &mut self.slow {
+            slow.runs += 1;
+            slow.claim.extend(keys);
+            slow.claim.is_all |= slow.runs >= SHARED_RUNS;
+        }
+    }
+
+    pub fn answer(self) {
+        self.reply.send(Attempt::Ran(self.outcomes)).ok();
+    }
+
+    /// The entries before `in_doubt` are committed, and those after it never will be.
+    pub fn fail(mut self, in_doubt: &Range<u64>) {
+        if self.entries.iter().any(|entry| in_doubt.contains(entry)) {
+            return drop(self.reply.send(Attempt::Unknown));
+        }
+        self.outcomes.truncate(self.entries.partition_point(|&entry| entry < in_doubt.start));
+        self.answer();
+    }
+}

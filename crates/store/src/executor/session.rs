@@ -1,0 +1,430 @@
+//! The executor's loop, from when work arrives until there is none left or an entry fails.
+//!
+//! A job may see changes that are not committed, and that never will be. So its reply is held with the entry that is
+//! open when it ends, which commits only if all before it do. That goes for a job that changed nothing too: a read in a
+//! transaction, an error, a SETNX that answers 0. Its entry's commit also proves that this node still led, as a read
+//! barrier would.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io, mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{
+    FutureExt, StreamExt,
+    future::BoxFuture,
+    stream::{FuturesOrdered, FuturesUnordered},
+};
+use shardwright_host::{Bug, has_other_threads, offload_if_large};
+use shardwright_replica::{View, WriteError};
+use tokio::{
+    task::yield_now,
+    time::{Instant, sleep},
+};
+
+use super::{
+    batch::{Batch, CommandReply, Work},
+    claims::{Claims, Keys},
+    draft::{Draft, Footing, Step},
+    run::{Allowance, Done, Halt, Stage, Surroundings, off_thread},
+};
+use crate::{
+    job::{Access, Job},
+    machine::{Answer, Snapshot},
+    node::StoreNode,
+    pb::{command::Kind, publications::Publication},
+    pubsub::Hub,
+    submission::Submissions,
+};
+
+/// An entry of this size is proposed without waiting for the one before it.
+const ENTRY_BYTES: usize = 512 << 10;
+/// No job starts while the changes and replies that wait for their commit are this large.
+const UNCOMMITTED_BYTES: usize = 32 << 20;
+/// With this many batches in it, an entry does not wait for more.
+const FULL_ENTRY: usize = 16;
+/// How long the executor keeps its thread.
+const TURN: Duration = Duration::from_millis(2);
+/// How many slow scripts, and how many other slow jobs, run at once.
+const SLOW_SCRIPTS: usize = 4;
+const SLOW_COMMANDS: usize = 2;
+/// Where there is no other thread, a slow job's result takes this long to come back.
+const SIMULATED_RUN: Duration = Duration::from_millis(3);
+
+/// What waits for one entry.
+#[derive(Default)]
+struct Held {
+    batches: Vec<Box<Batch>>,
+    /// Each with its answer, unless the entry's own is that.
+    commands: Vec<(CommandReply, Option<Answer>)>,
+    publications: Vec<Publication>,
+    /// How many jobs it has, of these batches and of unfinished ones.
+    jobs: usize,
+    bytes: usize,
+}
+
+/// Comes back from another thread, for the batch with this number.
+enum Event {
+    Fetched(u64),
+    Ran(u64, Box<(Stage, Result<Done, Halt>)>),
+}
+
+pub(super) struct Session<'a> {
+    node: &'a StoreNode,
+    hub: &'a Hub,
+    surroundings: &'a Arc<Surroundings>,
+    draft: Draft,
+    ready: &'a mut VecDeque<Work>,
+    /// It waits for a slow job to end.
+    parked: VecDeque<Work>,
+    claims: Claims,
+    /// The batches whose rows are being fetched, or whose slow job is running.
+    away: BTreeMap<u64, Box<Batch>>,
+    last_away: u64,
+    events: FuturesUnordered<BoxFuture<'a, Event>>,
+    open: Held,
+    proposed: VecDeque<Held>,
+    commits: FuturesOrdered<BoxFuture<'a, Result<Answer, WriteError>>>,
+    /// How many entries have committed.
+    committed: u64,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(
+        node: &'a StoreNode,
+        hub: &'a Hub,
+        surroundings: &'a Arc<Surroundings>,
+        footing: Footing,
+        snapshot: &Snapshot,
+        ready: &'a mut VecDeque<Work>,
+    ) -> Self {
+        Self {
+            node,
+            hub,
+            surroundings,
+            draft: Draft::new(footing, snapshot),
+            ready,
+            parked: VecDeque::new(),
+            claims: Claims::default(),
+            away: BTreeMap::new(),
+            last_away: 0,
+            events: FuturesUnordered::new(),
+            open: Held::default(),
+            proposed: VecDeque::new(),
+            commits: FuturesOrdered::new(),
+            committed: 0,
+        }
+    }
+
+    /// Gives what the next session can rely on, if every entry was committed.
+    pub async fn run(mut self, submissions: &mut Submissions) -> Option<Footing> {
+        let error = match self.serve(submissions).await {
+            Ok(None) => return Some(self.draft.footing),
+            Ok(Some(error)) => error,
+            Err(fault) => {
+                self.node.replica.fail(fault.into());
+                WriteError::Unknown
+            }
+        };
+        // Entries that build on one that was never applied are all skipped.
+        let sent = if error == WriteError::Unknown { self.proposed.len() as u64 } else { 0 };
+        let in_doubt = self.committed..self.committed + sent;
+        for held in self.proposed.into_iter().chain([self.open]) {
+            held.batches.into_iter().for_each(|batch| batch.fail(&in_doubt));
+            held.commands.into_iter().for_each(|(reply, _)| drop(reply.send(Err(error))));
+        }
+        self.away.into_values().for_each(|batch| batch.fail(&in_doubt));
+        self.parked.into_iter().chain(self.ready.drain(..)).for_each(|work| work.fail(&in_doubt));
+        None
+    }
+
+    /// Ends with the error of the first entry that fails, or with none when there is no work left.
+    async fn serve(&mut self, submissions: &mut Submissions) -> io::Result<Option<WriteError>> {
+        loop {
+            let is_done = self.take_turn(submissions)?;
+            if self.proposed.is_empty() && !self.open.is_empty() {
+                if is_done && self.open.batches.len() < FULL_ENTRY {
+                    // Commands that are already on this node's sockets join in.
+                    yield_now().await;
+                    self.take_turn(submissions)?;
+                }
+                self.propose();
+            }
+            if self.proposed.is_empty() && self.away.is_empty() && self.ready.is_empty() {
+                return Ok(None);
+            }
+            let has_room = self.has_room();
+            tokio::select! {
+                biased;
+                Some(result) = self.commits.next() => if let Err(error) = self.settle(result) { return Ok(Some(error)) },
+                Some(event) = self.events.next(), if has_room => self.take_back(event)?,
+                () = yield_now(), if has_room && !(is_done && self.ready.is_empty()) => {}
+                Some(work) = submissions.recv(), if has_room && is_done => self.ready.push_back(work.into()),
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        if self.draft.footing.logs_commands() {
+            return self.proposed.is_empty() && self.draft.bytes + self.open.bytes < ENTRY_BYTES;
+        }
+        self.proposed.iter().chain([&self.open]).map(|held| held.bytes).sum::<usize>() + self.draft.bytes
+            < UNCOMMITTED_BYTES
+    }
+
+    /// Runs work for a short while. Tells whether none is left that could run now.
+    fn take_turn(&mut self, submissions: &mut Submissions) -> io::Result<bool> {
+        let ends = Instant::now() + TURN;
+        if !self.claims.has_all() {
+            self.draft.now = self.draft.now.max(self.node.replica.now());
+        }
+        while self.has_room() {
+            let Some(work) = self.ready.pop_front().or_else(|| submissions.try_recv().ok().map(Work::from))
+            else {
+                break;
+            };
+            match work {
+                work if self.claims.has_all() => self.parked.push_back(work),
+                Work::Jobs(batch) => self.run_batch(batch, ends)?,
+                Work::Command(kind, reply) => self.run_command(kind, reply)?,
+            }
+            if self.draft.bytes >= ENTRY_BYTES && !self.draft.footing.logs_commands() {
+                self.propose();
+            }
+            if Instant::now() >= ends {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn run_command(&mut self, kind: Box<Kind>, reply: CommandReply) -> io::Result<()> {
+        if !self.draft.footing.logs_commands() {
+            let (step, answer) = self.draft.obey(*kind)?;
+            self.keep(step);
+            self.open.commands.push((reply, Some(answer)));
+        } else if self.open.is_empty() {
+            self.open.commands.push((reply, None));
+            self.send(*kind);
+        } else {
+            self.ready.push_front(Work::Command(kind, reply));
+            self.propose();
+        }
+        Ok(())
+    }
+
+    fn run_batch(&mut self, mut batch: Box<Batch>, turn_ends: Instant) -> io::Result<()> {
+        while let Some(job) = batch.rest().first() {
+            if batch.slow.is_some() {
+                return self.start_slow(batch);
+            }
+            let allowance =
+                Allowance::Quick { work: self.node.settings.quick_work, may_read_disk: batch.is_fetched };
+            let result = self.draft.stage(self.node.seed()).run(self.surroundings, job, &allowance);
+            match result {
+                Ok(done) if self.claims.is_empty() => self.conclude(&mut batch, done)?,
+                Ok(done) => match Keys::written_by(&done.changes) {
+                    keys if self.claims.meet(&keys) => {
+                        self.park(batch, &keys);
+                        return Ok(());
+                    }
+                    _ => self.conclude(&mut batch, done)?,
+                },
+                Err(Halt::NeedsDisk) => {
+                    self.fetch(batch);
+                    return Ok(());
+                }
+                Err(Halt::NeedsFullAllowance) => {
+                    self.node.counters.slow_commands.inc();
+                    let database = self.draft.state.is_standalone().then_some(job.slot() as u8);
+                    let is_script = job.access == Access::Script;
+                    let killed = if is_script {
+                        self.surroundings.kill_switch.lock().clone()
+                    } else {
+                        Default::default()
+                    };
+                    // Replicas that run its commands again have to find the rows as it found them.
+                    batch.mark_slow(database, killed, self.draft.footing.logs_commands());
+                }
+                Err(Halt::NotServed | Halt::NeedsSlot(_)) => break,
+                Err(Halt::Fault(error)) => return Err(error),
+            }
+            if !batch.rest().is_empty() && (!self.has_room() || Instant::now() >= turn_ends) {
+                self.ready.push_back(Work::Jobs(batch));
+                return Ok(());
+            }
+        }
+        self.hold(batch);
+        Ok(())
+    }
+
+    fn conclude(&mut self, batch: &mut Batch, done: Done) -> io::Result<()> {
+        let (steps, mut outcome) = self.draft.conclude(batch.next_job(), done)?;
+        steps.into_iter().for_each(|step| self.keep(step));
+        outcome.has_published = !outcome.publications.is_empty();
+        self.open.bytes += outcome.publications.iter().map(|it| it.payload.len()).sum::<usize>();
+        self.open.publications.append(&mut outcome.publications);
+        self.open.bytes += batch.add(outcome, self.committed + self.proposed.len() as u64);
+        self.open.jobs += 1;
+        Ok(())
+    }
+
+    fn keep(&mut self, step: Step) {
+        self.claims.note(&step.changes);
+        self.draft.keep(step);
+    }
+
+    fn hold(&mut self, batch: Box<Batch>) {
+        let may_answer = Bug::ReplyBeforeCommit.passes(!batch.has_outcomes());
+        if may_answer { batch.answer() } else { self.open.batches.push(batch) }
+    }
+
+    fn park(&mut self, batch: Box<Batch>, keys: &Keys) {
+        self.claims.waiting.extend(keys);
+        self.parked.push_back(Work::Jobs(batch));
+    }
+
+    fn send_away(&mut self, batch: Box<Batch>) -> u64 {
+        self.last_away += 1;
+        self.away.insert(self.last_away, batch);
+        self.last_away
+    }
+
+    /// Tries the batch on another thread, only so that the rows which it reads are in memory when it runs here.
+    fn fetch(&mut self, mut batch: Box<Batch>) {
+        batch.is_fetched = true;
+        let (node, surroundings, jobs) = (self.node, self.surroundings.clone(), batch.rest().to_vec());
+        let stage = self.draft.stage(0);
+        let (rows, allowance) =
+            (stage.rows.clone(), Allowance::Quick { work: node.settings.quick_work, may_read_disk: true });
+        let try_all = move |rows: View, jobs: &[Job]| {
+            let stage = Stage { rows, ..stage.clone() };
+            jobs.iter().try_for_each(|job| match stage.run(&surroundings, job, &allowance) {
+                Err(Halt::Fault(error)) => Err(error),
+                _ => Ok(()),
+            })
+        };
+        let number = self.send_away(batch);
+        // A fault of the disk shows again when the batch runs.
+        self.events.push(
+            async move { node.replica.read(rows, &jobs, try_all).map(|_| Event::Fetched(number)).await }
+                .boxed(),
+        );
+    }
+
+    fn start_slow(&mut self, batch: Box<Batch>) -> io::Result<()> {
+        let (job, Some(slow)) = (batch.next_job().clone(), &batch.slow) else { return Ok(()) };
+        let (claim, allowance) = (slow.claim.clone(), Allowance::Full(slow.killed.clone()));
+        let is_script = job.access == Access::Script;
+        let is_alike = |other: &&Box<Batch>| {
+            other.slow.is_some() && (other.next_job().access == Access::Script) == is_script
+        };
+        let has_turn = self.away.values().filter(is_alike).count()
+            < if is_script { SLOW_SCRIPTS } else { SLOW_COMMANDS };
+        if !has_turn || self.claims.meet(&claim) {
+            self.park(batch, &claim);
+            return Ok(());
+        }
+        let (stage, reservation) = self.draft.stage_apart(&job, self.node.seed())?;
+        let number = self.send_away(batch);
+        if !self.draft.footing.logs_commands() {
+            self.keep(reservation);
+        }
+        if job.has_writes() {
+            self.claims.begin(number, claim);
+        }
+        let (surroundings, own) = (self.surroundings.clone(), stage.clone());
+        self.events.push(Box::pin(async move {
+            let result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
+            if !has_other_threads() {
+                sleep(SIMULATED_RUN).await;
+            }
+            Event::Ran(number, Box::new((stage, result.unwrap_or(Err(Halt::NotServed)))))
+        }));
+        Ok(())
+    }
+
+    fn take_back(&mut self, event: Event) -> io::Result<()> {
+        let (Event::Fetched(number) | Event::Ran(number, _)) = event;
+        let Some(mut batch) = self.away.remove(&number) else { return Ok(()) };
+        let Event::Ran(_, ran) = event else {
+            self.ready.push_back(Work::Jobs(batch));
+            return Ok(());
+        };
+        let written = self.claims.end(number);
+        self.claims.waiting = Keys::default();
+        self.parked.drain(..).rev().for_each(|work| self.ready.push_front(work));
+        match *ran {
+            (_, Err(Halt::Fault(error))) => return Err(error),
+            (_, Err(_)) => self.hold(batch),
+            (_, Ok(done)) if self.has_conflict(&batch, &done, &written) => {
+                self.node.counters.script_conflicts.inc();
+                batch.note_conflict(&done.keys);
+                self.ready.push_front(Work::Jobs(batch));
+            }
+            (stage, Ok(mut done)) => {
+                offload_if_large(done.bytes, || self.draft.catch_up(batch.next_job(), &stage, &mut done))?;
+                self.conclude(&mut batch, done)?;
+                self.hold(batch);
+            }
+        }
+        Ok(())
+    }
+
+    /// A slow job that changed nothing took effect when it began. Any other takes effect now, so what it saw must still
+    /// be so. A key that has expired since counts as changed, because a reader may have seen it gone.
+    fn has_conflict(&self, batch: &Batch, done: &Done, written: &Keys) -> bool {
+        let copy = self.draft.state.served_copy(batch.next_job().request.slot);
+        let is_same = !done.keys.meets(written) && done.earliest_deadline >= self.draft.now;
+        let has_changes = !done.changes.is_empty() || done.flushes;
+        copy.is_none_or(|(areas, _)| areas != done.areas)
+            || (has_changes && !Bug::IgnoreScriptConflict.passes(is_same))
+    }
+
+    fn propose(&mut self) {
+        if !self.open.is_empty() {
+            self.open.bytes += self.draft.bytes;
+            let entry = self.draft.seal();
+            self.send(entry);
+        }
+    }
+
+    fn send(&mut self, entry: Kind) {
+        self.proposed.push_back(mem::take(&mut self.open));
+        self.commits.push_back(self.node.replica.write(entry).boxed());
+    }
+
+    /// Answers what waited for the oldest entry, if that was applied.
+    fn settle(&mut self, result: Result<Answer, WriteError>) -> Result<(), WriteError> {
+        let jobs = self.proposed.front().map_or(0, |held| held.jobs);
+        let mut answer = match result {
+            Ok(Answer::Refused(_)) if !self.draft.footing.logs_commands() => Err(WriteError::NotLeader),
+            Ok(Answer::Replies(applied)) if applied.len() < jobs => {
+                Err(if applied.is_empty() { WriteError::NotLeader } else { WriteError::Unknown })
+            }
+            Err(WriteError::Overloaded) => Err(WriteError::NotLeader),
+            result => result.map(Some),
+        }
+        .inspect_err(|_| _ = self.node.counters.failed_entries.inc())?;
+        let held = self.proposed.pop_front().unwrap_or_default();
+        self.committed += 1;
+        self.draft.advance(&self.node.published.latest());
+        // Here, and not by each client's connection, so that messages go out in the order of their commits.
+        held.publications.into_iter().for_each(|publication| _ = self.hub.publish(publication));
+        held.batches.into_iter().for_each(|batch| batch.answer());
+        for (reply, own) in held.commands {
+            reply.send(Ok(own.or_else(|| answer.take()).unwrap_or(Answer::Done))).ok();
+        }
+        // Under load a session never ends by itself, so this is where it hears of a new level.
+        let is_raised = self.proposed.is_empty() && self.node.replica.level() != self.draft.footing.level;
+        if is_raised { Err(WriteError::NotLeader) } else { Ok(()) }
+    }
+}
+
+impl Held {
+    fn is_empty(&self) -> bool {
+        self.jobs == 0 && self.batches.is_empty() && self.commands.is_empty()
+    }
+}

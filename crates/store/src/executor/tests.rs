@@ -1,0 +1,136 @@
+use bytes::Bytes;
+use prost::Message;
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use shardwright_replica::{Command, Rows, Txn};
+
+use super::InMemoryStore;
+use crate::{
+    data::{Keyspace, layout, read_stats},
+    limits::PANICKED,
+    machine::Answer,
+    pb::{Sweep, command::Kind},
+    resp::Reply,
+};
+
+fn words(line: &str) -> Vec<Bytes> {
+    line.split(' ').map(|word| Bytes::from(word.to_owned())).collect()
+}
+
+fn run(store: &mut InMemoryStore, line: &str) -> Reply {
+    store.run(&words(line)).unwrap()
+}
+
+/// Runs a job, and keeps its changes without proposing them.
+fn keep(store: &mut InMemoryStore, line: &str) -> Reply {
+    let job = InMemoryStore::job(&words(line)).unwrap();
+    let done = store.try_on(&store.draft.stage(0), &job);
+    let (steps, outcome) = store.draft.conclude(&job, done).unwrap();
+    steps.into_iter().for_each(|step| store.draft.keep(step));
+    outcome.reply
+}
+
+fn area(store: &InMemoryStore) -> u64 {
+    store.draft.state.served_copy(0).unwrap().0.keys
+}
+
+#[test]
+fn an_entry_is_skipped_without_the_one_that_it_builds_on() {
+    let mut store = InMemoryStore::default();
+    let entries = ["INCR n", "INCR n", "INCR n"].map(|line| (keep(&mut store, line), store.draft.seal()));
+    assert_eq!(entries.clone().map(|(reply, _)| reply), [1, 2, 3].map(Reply::Integer));
+    let mut is_applied =
+        |place: usize| matches!(store.replica.apply(1, entries[place].1.clone().encode()).0, Answer::Done);
+    assert_eq!([1, 2, 0, 2, 0, 1].map(&mut is_applied), [false, false, true, false, false, true]);
+}
+
+#[test]
+fn a_change_to_a_large_sorted_set_is_logged_as_edits() {
+    let mut store = InMemoryStore::default();
+    (0..3000).for_each(|number| _ = keep(&mut store, &format!("ZADD z {number} member-{number}")));
+    run(&mut store, "ZCARD z");
+    keep(&mut store, "ZADD z 7.5 member-1500");
+    let (whole, logged) = (store.draft.bytes, store.draft.seal().encode().len());
+    assert!(logged * 3 < whole, "{logged} of {whole}");
+}
+
+#[test]
+fn a_command_that_panics_fails_alone_and_writes_nothing() {
+    let mut store = InMemoryStore::default();
+    run(&mut store, "RPUSH from a");
+    run(&mut store, "RPUSH to b");
+    // No command leaves a list with less in its page than in its record.
+    let mut txn = Txn::new(store.draft.stage(0).rows);
+    let mut space = Keyspace::new(&mut txn, area(&store), 0);
+    space.database = Some(0);
+    let Some(shardwright_redis::pb::record::Value::List(tree)) =
+        space.entry(&"to".into()).unwrap().value().cloned()
+    else {
+        panic!()
+    };
+    txn.put(layout::page(area(&store), &tree, tree.root), ().encode_to_vec());
+    store.draft.keep(txn.into());
+    assert_eq!(keep(&mut store, "LMOVE from to LEFT RIGHT"), Reply::error(PANICKED));
+    assert_eq!(run(&mut store, "LRANGE from 0 -1"), Reply::array(["a"]));
+}
+
+#[test]
+fn a_command_past_a_limit_is_refused_and_writes_nothing() {
+    let mut store = InMemoryStore::default();
+    store.run(&["RPUSH".into(), "l".into(), vec![b'x'; 1 << 20].into()]);
+    for (gets, limit) in [(2500, "256 MiB"), (140, "128 MiB")] {
+        let reply = run(&mut store, &format!("SORT l ALPHA{} STORE d", " GET #".repeat(gets)));
+        assert!(matches!(&reply, Reply::Error(error) if error.contains(limit)), "{reply:?}");
+    }
+    assert_eq!(run(&mut store, "DBSIZE"), Reply::Integer(1));
+}
+
+#[test]
+fn a_slow_job_gives_what_it_would_have_given_after_the_writes_that_passed_it() {
+    const WRITES: [&str; 8] = [
+        "SET K v",
+        "SET K v PX 50",
+        "DEL K",
+        "RPUSH K a b",
+        "LPOP K 2",
+        "HSET K f v",
+        "PEXPIRE K 20",
+        "SETRANGE K 5000 x",
+    ];
+    for seed in 0..40 {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let mut pick = |key: &str| WRITES[rng.random_range(0..WRITES.len())].replace('K', key);
+        let (mut store, mut model) = (InMemoryStore::default(), InMemoryStore::default());
+        for _ in 0..25 {
+            let line = pick("slow");
+            let job = InMemoryStore::job(&words(&line)).unwrap();
+            let (stage, reservation) = store.draft.stage_apart(&job, 0).unwrap();
+            store.draft.keep(reservation);
+            let mut done = store.try_on(&stage, &job);
+            for other in [pick("a"), pick("b"), pick("a")] {
+                assert_eq!(keep(&mut store, &other), keep(&mut model, &other));
+            }
+            store.draft.catch_up(&job, &stage, &mut done).unwrap();
+            assert_eq!(store.commit_job(&job, done), keep(&mut model, &line));
+            let [ours, theirs] = [&mut store, &mut model].map(|it| {
+                it.draft.now += 9;
+                it.obey(Kind::Sweep(Sweep { shards: vec![0] }));
+                let stats = read_stats(&it.replica.rows, area(it)).unwrap();
+                let reads = [
+                    "DBSIZE",
+                    "LRANGE slow 0 -1",
+                    "HGETALL slow",
+                    "STRLEN slow",
+                    "LRANGE a 0 -1",
+                    "HGETALL b",
+                ];
+                (
+                    stats.keys,
+                    stats.bytes,
+                    it.replica.rows.scan_prefix(layout::AREAS).count(),
+                    reads.map(|line| keep(it, line)),
+                )
+            });
+            assert_eq!(ours, theirs, "seed {seed}");
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The rows as one job sees them.
+
+use std::{
+    io, iter,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use shardwright_replica::{Direction, Rows, Scan, View};
+
+use super::claims::Keys;
+
+pub(super) enum Tracked {
+    /// Fails instead of reading the disk, and then has its flag set.
+    InMemory(View, AtomicBool),
+    /// Notes the keys that are looked up.
+    Noting(View, Mutex<Keys>),
+}
+
+impl Tracked {
+    pub fn has_missed(&self) -> bool {
+        matches!(self, Self::InMemory(_, missed) if missed.load(Relaxed))
+    }
+
+    pub fn take_keys(&self) -> Keys {
+        if let Self::Noting(_, keys) = self { std::mem::take(&mut keys.lock()) } else { Keys::default() }
+    }
+}
+
+fn miss(missed: &AtomicBool) -> io::Error {
+    missed.store(true, Relaxed);
+    io::ErrorKind::WouldBlock.into()
+}
+
+impl Rows for Tracked {
+    fn get(&self, row: &[u8]) -> io::Result<Option<Bytes>> {
+        match self {
+            Self::InMemory(rows, missed) => rows.get_from_memory(row).ok_or_else(|| miss(missed)),
+            Self::Noting(rows, keys) => {
+                keys.lock().add_row(row);
+                rows.get(row)
+            }
+        }
+    }
+
+    fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
+        match self {
+            Self::InMemory(_, missed) => Box::new(iter::once(Err(miss(missed)))),
+            Self::Noting(rows, _) => rows.scan_in(direction, start, end),
+        }
+    }
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use shardwright_client::{Error, Name, Retried, Step};
 use shardwright_proto::{
-    model::{Abandoned, Acked, AnyOrder, AnyStep, Orders},
+    model::{Abandoned, Acked, Order, Orders},
     v1,
 };
 use tokio::time::{Instant, sleep};
@@ -65,7 +65,7 @@ pub async fn ack(
         ShardId::Number(number) => number,
         // A shard that was removed has its name only in its last orders.
         ShardId::Name(name) => {
-            let is_it = |order: &&AnyOrder| order.name.as_ref() == Some(shard) && order.epoch == epoch;
+            let is_it = |order: &&Order| order.name.as_ref() == Some(shard) && order.epoch == epoch;
             match pending(cx, "").await?.orders.iter().find(is_it) {
                 Some(order) => order.shard,
                 None => cx.map.locate(name).await?.shard,
@@ -80,9 +80,7 @@ pub async fn ack(
         let mut orders = pending(cx, "").await?.orders;
         orders.retain(|order| order.shard == number);
         // Below level 2 the controller remembers no past orders, but none can come after all those that are pending.
-        let is_ahead = |order: &AnyOrder| {
-            order.step != AnyStep::Drop && (order.epoch, order.step as i32) < (epoch, step.into())
-        };
+        let is_ahead = |order: &Order| order.step != Step::Drop && (order.epoch, order.step) < (epoch, step);
         if acked.never_ordered > 0 || orders.iter().any(is_ahead) {
             bail!(
                 "shard {shard} was never given that order, to {step} at epoch {epoch}; nothing was changed\n{}",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use shardwright_client::{Balance, Cluster, Config, Location, MapInfo, Member, Mode, Name};
 use shardwright_placement::some_of;
-use shardwright_proto::model::AnyOrder;
+use shardwright_proto::model::Order;
 use shardwright_replica::MAX_SKEW_MS;
 
 use super::{
@@ -104,9 +104,9 @@ pub fn location(location: &Location) -> String {
     plain(&format!("Shard {shard}, held by {holder}{epoch}{servers}")) + &standbys
 }
 
-pub fn orders(orders: &[AnyOrder]) -> String {
-    let row = |order: &AnyOrder| {
-        let AnyOrder { shard, name, step, epoch, group, peer, servers, .. } = order;
+pub fn orders(orders: &[Order]) -> String {
+    let row = |order: &Order| {
+        let Order { shard, name, step, epoch, group, peer, servers, .. } = order;
         [
             name.as_ref().map_or(shard.to_string(), Name::to_string),
             step.to_string(),

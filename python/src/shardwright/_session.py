@@ -77,8 +77,6 @@ class Session:
         self._tasks: set[asyncio.Task[None]] = set()
         self._report: object = None
         self._meter = Meter(driver, self.renewal_wanted)
-        # A controller of release 0.1 refuses a renewal that lists failures.
-        self._can_report_failures = "keep_serving" in attachment["map"]
 
     def renewed(self, sent: float, keep_serving: bool) -> None:
         """The clock rule. The spare tenth covers clocks that run at different rates."""
@@ -137,9 +135,7 @@ class Session:
         async def renew() -> tuple[float, Any]:
             await self._callbacks.until_responsive()
             self.renewal_wanted.clear()
-            body = {"report": self._report}
-            if self._can_report_failures:
-                body["failing"] = self._failing()
+            body = {"report": self._report, "failing": self._failing()}
             if loads := self._meter.take():
                 body["loads"] = loads
             sent = uptime()

@@ -22,6 +22,7 @@ fn exhaustive(mode: Mode, step: Step, place: Place, health: Health) -> [u8; 4] {
         Step::Release => 1,
         Step::Acquire => 2,
         Step::Drop => 3,
+        Step::Follow => 4,
     };
     let place = match place {
         Place::Joined => 0,

@@ -106,13 +106,7 @@ impl<S: Shards> ShardDriver<S> {
     }
 
     async fn release(&self, order: &Order) -> Result<(), String> {
-        let mut order = order.clone();
-        self.while_attached(|held| {
-            // A controller of release 0.1 does not say.
-            order.held_epoch = order.held_epoch.or(held.get(&order.shard).map(|acquired| acquired.epoch));
-            self.gates.close(&order);
-        })?;
-        let order = &order;
+        self.while_attached(|_| self.gates.close(order))?;
         let drained = timeout(self.timeouts.step, self.gates.drain(order.shard)).await;
         drained.map_err(|_| format!("a guard was still held after {:?}", self.timeouts.step))?;
         bounded(self.timeouts.step, async { self.service.release(order).await }).await?;
@@ -173,6 +167,8 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
         Box::pin(async move {
             self.unfollow(order.shard).await?;
             match order.step {
+                // That comes to `follow`.
+                Step::Follow => Ok(()),
                 Step::Prepare => {
                     bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await
                 }

@@ -175,7 +175,7 @@ pub(super) async fn all_orders(
 pub(super) struct Ack {
     shard: u32,
     epoch: u64,
-    step: AnyStep,
+    step: Step,
     /// Present if the step failed.
     error: Option<String>,
 }
@@ -197,7 +197,7 @@ pub(super) async fn ack(
     _: NoParams,
     Body(body): Body<Acks>,
 ) -> Reply<Acked> {
-    let ack = |Ack { shard, epoch, step, error }| v1::Ack { shard, epoch, step: step as i32, error };
+    let ack = |Ack { shard, epoch, step, error }| v1::Ack { shard, epoch, step: step.into(), error };
     let acks = body.acks.into_iter().map(ack).collect();
     api.call(v1::AckRequest { map, group, incarnation: body.incarnation, acks, request: None }).await
 }

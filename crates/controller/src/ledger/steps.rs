@@ -87,7 +87,7 @@ impl Entry {
         match step {
             Step::Prepare if from.is_some() => self.order(Step::Release, epoch, from, to, clock),
             Step::Prepare | Step::Release => self.order(Step::Acquire, epoch, from, to, clock),
-            Step::Acquire | Step::Drop => self.order_drop(from, epoch, false, clock),
+            Step::Acquire | Step::Drop | Step::Follow => self.order_drop(from, epoch, false, clock),
         }
     }
 }

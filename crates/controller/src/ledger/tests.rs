@@ -99,6 +99,7 @@ impl Model {
         local.obeyed = Some((*epoch, *step));
         let (writes, last_epoch) = self.truth.entry(*shard).or_default();
         match step {
+            Step::Follow => {}
             Prepare => local.staged = Some((*epoch, None)),
             Release => {
                 local.serving = false;

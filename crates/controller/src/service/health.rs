@@ -262,8 +262,7 @@ fn store_group(group_state: &GroupState, report: StoreReport) -> v1::StoreGroup 
         name: report.store_group,
         health: group_state.health().into(),
         shards: group_state.shard_count() as u32,
-        // Release 0.1 reports none.
-        level: report.level.max(1),
+        level: report.level,
         nodes: report.nodes.into_iter().map(node).collect(),
     }
 }

@@ -8,7 +8,7 @@ use shardwright_placement::{
 };
 use shardwright_proto::{
     Code, Error, FromWire, map_name,
-    model::{AnyStep, Mode},
+    model::{Mode, Step},
     stored::operation::Kind,
     v1::{self, change},
 };
@@ -44,7 +44,7 @@ fn check_operation(operation: &Kind) -> Result<(), Error> {
         Kind::Attach(attach) => check_servers(&name_of(&attach.map)?, &attach.group, &attach.servers),
         Kind::Ack(ack) => {
             name_of(&ack.map)?;
-            ack.acks.iter().try_for_each(|ack| AnyStep::from_wire(ack.step).map(drop))
+            ack.acks.iter().try_for_each(|ack| Step::from_wire(ack.step).map(drop))
         }
         Kind::Detach(v1::DetachRequest { map, group, .. })
         | Kind::Permit(v1::PermitRequest { map, group, .. })

@@ -15,7 +15,7 @@ mirror! {
         cluster_id: String,
         /// Its nodes, by id.
         members: Vec<Member>,
-        /// Its feature level. 0 from a node of release 0.1, whose cluster is at level 1.
+        /// Its feature level.
         level: u32,
         /// How far its replicated time is ahead of its nodes' clocks. That time stands still until they reach it.
         time_ahead_ms: u64,

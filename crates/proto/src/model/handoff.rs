@@ -22,6 +22,8 @@ mirror_enum! {
         Acquire = "acquire",
         /// A group deletes its old copy, or what it had prepared.
         Drop = "drop",
+        /// A standby follows its primary. It is no part of a hand-off.
+        Follow = "follow",
     }
 
     /// A group's place in its map.
@@ -44,32 +46,6 @@ mirror_enum! {
         Restarting = "restarting",
         /// It has not been heard from for a lease.
         Silent = "silent",
-    }
-}
-
-/// A [`Step`], or `follow`. The public enum cannot grow, and only the protocol itself needs both.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum AnyStep {
-    Prepare = v1::Step::Prepare as isize,
-    Release = v1::Step::Release as isize,
-    Acquire = v1::Step::Acquire as isize,
-    Drop = v1::Step::Drop as isize,
-    Follow = v1::Step::Follow as isize,
-}
-
-impl FromWire<i32> for AnyStep {
-    fn from_wire(wire: i32) -> Result<Self, Error> {
-        let all = [Self::Prepare, Self::Release, Self::Acquire, Self::Drop, Self::Follow];
-        all.into_iter()
-            .find(|&step| step as i32 == wire)
-            .ok_or_else(|| Error::invalid(format!("{wire} is not a Step")))
-    }
-}
-
-impl std::fmt::Display for AnyStep {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        Step::from_wire(*self as i32).map_or("follow".to_owned(), |step| step.to_string()).fmt(f)
     }
 }
 
@@ -103,10 +79,10 @@ mirror! {
         in_flight: u32,
         /// How many shards have a target and are served by nobody.
         unserved: u32,
-        /// The controller's feature level. 0 from a node of release 0.1, whose cluster is at level 1.
+        /// The controller's feature level.
         feature_level: u32,
         /// No shard is failing, parked, or unserved beyond a normal hand-off; no hand-off is stuck; and no holder is
-        /// silent. Always false from a controller of release 0.1.
+        /// silent.
         healthy: bool,
         /// Up to 1,000 shards that are failing or parked, ascending.
         failing: Vec<Failing>,
@@ -378,11 +354,11 @@ mirror! {
         group: Name,
         /// The shard.
         shard: u32,
-        /// The hand-off's epoch.
+        /// The hand-off's epoch, or one that only tells this order to follow from others.
         epoch: u64,
         /// What to do.
         step: Step,
-        /// The other group of the hand-off, if there is one.
+        /// The other group of the hand-off, if there is one, or the primary to follow.
         peer: Option<Name>,
         /// That group's addresses.
         servers: Vec<String>,
@@ -394,32 +370,10 @@ mirror! {
         name: Option<Name>,
     }
 
-    /// An [`Order`], or an order to follow.
-    #[schema(as = Order)]
-    pub struct AnyOrder from v1::Order {
-        /// The group that must do it.
-        group: Name,
-        /// The shard.
-        shard: u32,
-        /// The hand-off's epoch, or one that only tells this order to follow from others.
-        epoch: u64,
-        /// What to do.
-        step: AnyStep,
-        /// The other group of the hand-off, if there is one, or the primary to follow.
-        peer: Option<Name>,
-        /// That group's addresses.
-        servers: Vec<String>,
-        /// In a release, the epoch at which the group has held the shard.
-        held_epoch: Option<u64>,
-        /// The shard's name, in a named map.
-        #[serde(skip_serializing_if = "is_default")]
-        name: Option<Name>,
-    }
-
     /// Orders that have not been acknowledged.
     pub struct Orders from v1::Orders {
         /// In the order that they were given.
-        orders: Vec<AnyOrder>,
+        orders: Vec<Order>,
         /// Pass this back to get only later ones.
         cursor: u64,
         /// Whether the group is in the config.

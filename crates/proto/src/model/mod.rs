@@ -11,8 +11,8 @@ pub use configs::{
     Mode, Outcome,
 };
 pub use handoff::{
-    Abandoned, Acked, AnyOrder, AnyStep, Attachment, BusyShard, Failing, GroupStatus, Handoff, Health,
-    Holding, LoadsTaken, Location, Order, Orders, Permit, Place, Reports, Retried, RouteChange, RouteChanges,
-    Routes, Standing, Status, Step,
+    Abandoned, Acked, Attachment, BusyShard, Failing, GroupStatus, Handoff, Health, Holding, LoadsTaken,
+    Location, Order, Orders, Permit, Place, Reports, Retried, RouteChange, RouteChanges, Routes, Standing,
+    Status, Step,
 };
 pub use overview::*;

@@ -8,6 +8,7 @@ mod crashes;
 mod credentials;
 #[cfg(target_os = "linux")]
 mod disk_faults;
+mod engine;
 mod format_2;
 mod formats;
 #[cfg(target_os = "linux")]

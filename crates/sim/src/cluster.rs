@@ -10,6 +10,7 @@ use std::{
 use parking_lot::Mutex;
 use shardwright_client::{Client, Group, Health, Mode, NewMap, Status};
 use shardwright_controller::{Controller, PURPOSE};
+use shardwright_host::Host;
 use shardwright_proto::v1;
 use shardwright_replica::{
     Level, Node, Origin, Settings,
@@ -37,10 +38,12 @@ pub struct Hardware {
     /// The bytes a second that a store group may copy in.
     pub migration_rate: Option<u64>,
     pub sync_latency: Duration,
-    /// The highest feature level that a new machine's binary knows. Level 1 stands for release 0.1.
+    /// The highest feature level that a new machine's binary knows. Level 2 stands for release 0.2.
     pub max_level: Level,
     /// Whether the store groups are started with `--standalone`.
     pub standalone: bool,
+    /// With a low one, ordinary writes count as slow, and run beside the executor.
+    pub quick_work: u64,
 }
 
 impl Default for Hardware {
@@ -52,6 +55,7 @@ impl Default for Hardware {
             sync_latency: Duration::from_millis(2),
             max_level: Level::LATEST,
             standalone: false,
+            quick_work: shardwright_store::QUICK_WORK,
         }
     }
 }
@@ -67,6 +71,8 @@ pub struct Machine {
     pub disk: MemoryDisk,
     pub settings: Settings,
     pub process: Arc<Process>,
+    /// The one that its server was started with.
+    pub host: Option<Host>,
     pub group: String,
     accepts_rollback: bool,
     /// How far its wall clock is ahead when a process starts.
@@ -199,6 +205,7 @@ impl Cluster {
             settings,
             process,
             group: group.to_owned(),
+            host: None,
             accepts_rollback: false,
             clock_offset_ms: 0,
             server: None,
@@ -288,7 +295,7 @@ impl Cluster {
             let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
         } else {
-            let Hardware { migration_rate, standalone, .. } = *self.hardware.lock();
+            let Hardware { migration_rate, standalone, quick_work, .. } = *self.hardware.lock();
             let own = StoreSettings {
                 standalone,
                 map: "kv".parse().unwrap(),
@@ -299,6 +306,7 @@ impl Cluster {
                 migration_rate,
                 max_connections: 1000,
                 accept_rollback: machine.accepts_rollback,
+                quick_work,
             };
             let store =
                 Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await.unwrap();
@@ -312,12 +320,18 @@ impl Cluster {
             (Server::Store(store), http, peers)
         };
         let owner = process.clone();
-        let listener =
-            Listener { name: name.to_owned(), host, is_dead: Arc::new(move || owner.is_dead()), http, peers };
+        let listener = Listener {
+            name: name.to_owned(),
+            host: host.clone(),
+            is_dead: Arc::new(move || owner.is_dead()),
+            http,
+            peers,
+        };
         self.world.0.listeners.lock().insert(address(name), listener);
-        self.machines
-            .lock()
-            .insert(name.to_owned(), Machine { process, server: Some(Arc::new(server)), ..machine });
+        self.machines.lock().insert(
+            name.to_owned(),
+            Machine { process, host: Some(host), server: Some(Arc::new(server)), ..machine },
+        );
     }
 
     /// The node of `group` that believes that it leads, in the highest term if several do.

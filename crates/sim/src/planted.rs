@@ -24,6 +24,9 @@ fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
         Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
         Bug::KeepOldFormat => (Fault::ClockStep, 3, &["feature level"]),
         Bug::IgnoreScriptConflict => (Fault::Pause, 0, &["linearizable queues"]),
+        Bug::ReplyBeforeCommit => (Fault::Split, 0, &["linearizable", "ONCE"]),
+        Bug::IgnoreBase => (Fault::Pause, 0, &["linearizable", "ONCE"]),
+        Bug::WriteAfterFreeze => (Fault::Ambush, 0, &["linearizable", "ONCE"]),
         Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
     }
 }

@@ -169,6 +169,11 @@ impl ClusterClient {
 
     /// Runs a command on `key`. Gives `None` if its outcome is unknown, and CLUSTERDOWN if it was not run in time.
     pub async fn try_call<A: AsRef<[u8]>>(&mut self, key: &[u8], args: &[A]) -> Option<Value> {
+        self.try_all(key, &[args]).await
+    }
+
+    /// The same for several commands, such as those of a transaction. Gives the first error, or else the last reply.
+    async fn try_all<A: AsRef<[u8]>>(&mut self, key: &[u8], commands: &[&[A]]) -> Option<Value> {
         let range = slot_of_key(key) / 64;
         let deadline = Instant::now() + self.reply_timeout;
         for hops in 0.. {
@@ -181,7 +186,16 @@ impl ClusterClient {
                 None => (self.dial)(address.clone()).await,
             };
             if let Ok(mut connection) = connection {
-                let reply = timeout(self.reply_timeout, connection.call(args)).await.ok()?.ok()?;
+                let exchange = async {
+                    connection.send(commands).await?;
+                    let mut reply = connection.receive().await?;
+                    for _ in 1..commands.len() {
+                        let next = connection.receive().await?;
+                        reply = if reply.error().is_some() { reply } else { next };
+                    }
+                    io::Result::Ok(reply)
+                };
+                let reply = timeout(self.reply_timeout, exchange).await.ok()?.ok()?;
                 self.connections.insert(address.clone(), connection);
                 match reply.error().unwrap_or_default().split(' ').collect::<Vec<_>>()[..] {
                     ["MOVED", _, owner] => drop(self.owners.insert(range, owner.to_owned())),
@@ -211,9 +225,14 @@ impl ClusterClient {
 
     /// The same, for a command whose key is anywhere else.
     pub async fn call_on<A: AsRef<[u8]>>(&mut self, key: &[u8], args: &[A]) -> Value {
+        self.call_all(key, &[args]).await
+    }
+
+    /// The same for several commands. Gives the first error, or else the last reply.
+    pub async fn call_all<A: AsRef<[u8]>>(&mut self, key: &[u8], commands: &[&[A]]) -> Value {
         let deadline = Instant::now() + PATIENCE;
         loop {
-            match self.try_call(key, args).await {
+            match self.try_all(key, commands).await {
                 Some(reply) if reply != "-CLUSTERDOWN" => return reply,
                 _ => guarantee!(
                     "progress",

@@ -85,7 +85,8 @@ impl Mix {
                 standalone: false,
                 sync_latency: millis(&[1, 4, 30]),
                 // A cluster that starts on the old binary is upgraded during the storm.
-                max_level: world.choose(&[Level::ONE, Level::LATEST, Level::LATEST]),
+                max_level: world.choose(&[Level::TWO, Level::LATEST, Level::LATEST]),
+                quick_work: world.choose(&[0, 6, shardwright_store::QUICK_WORK]),
             },
             group_sizes: [3, world.choose(&[1, 3]), 1],
             replaces_a_node: world.chance(0.3),

@@ -163,7 +163,7 @@ impl Scene<'_> {
 
     async fn go_back(&self, name: &str) {
         let was_new = self.cluster.machine(name).settings.max_level == Level::LATEST;
-        if was_new && self.cluster.change_binary(name, Level::ONE).await {
+        if was_new && self.cluster.change_binary(name, Level::TWO).await {
             self.note(format_args!("{name} goes back to the old binary"));
             self.reach(Rare::WentBack, 1);
         }

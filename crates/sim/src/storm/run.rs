@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use futures::join;
 use shardwright_client::Batch;
 use shardwright_host::Bug;
-use shardwright_testkit::{eventually, guarantee, history::QueueHistory};
+use shardwright_testkit::{eventually, guarantee};
 
 use super::{
     mix::{Fault, GROUPS, SHARDS},
@@ -60,7 +60,8 @@ impl Scene<'_> {
             self.world.set_faults(Faults::default());
             self.is_calm.set(true);
             self.keys.stop();
-            self.queues.iter().for_each(QueueHistory::stop);
+            self.queues.stop();
+            self.leases.stop();
             // Before anything has had time to recover, one node of each cluster that can spare it is lost.
             for group in GROUPS.into_iter().chain([CONTROLLER]) {
                 if let nodes @ [_, _, _] = &self.cluster.names(group)[..] {
@@ -70,11 +71,10 @@ impl Scene<'_> {
         };
         let clients =
             self.keys.run(|| self.cluster.redis(), self.world.pick(0..u64::MAX), self.mix.client_pause);
-        let queues = self.queues.iter().map(|queues| {
-            queues.run(|| self.cluster.redis(), self.world.pick(0..u64::MAX), 2 * self.mix.client_pause)
-        });
+        let (connect, pause) = (|| self.cluster.redis(), 2 * self.mix.client_pause);
         join!(
-            futures::future::join_all(queues),
+            self.queues.run(connect, self.world.pick(0..u64::MAX), pause),
+            self.leases.run(connect, self.world.pick(0..u64::MAX), pause),
             faults,
             members,
             clients,
@@ -136,12 +136,10 @@ impl Scene<'_> {
         guarantee!("one owner", served.iter().copied().eq(0..SHARDS), "the groups serve {served:?}");
 
         self.keys.check(&mut self.cluster.redis()).await;
-        if let Some(queues) = &self.queues {
-            queues.check(&mut self.cluster.redis()).await;
-        }
+        self.queues.check(&mut self.cluster.redis()).await;
         let versions = self.configs.check(&self.map).await;
         let (calls, unknown) = self.keys.counts();
-        let calls = calls + self.queues.as_ref().map_or(0, QueueHistory::calls);
+        let calls = calls + self.queues.calls() + self.leases.check();
         let history = self.workers.map.history(None, None).await.unwrap();
         for (rare, reason) in [
             (Rare::LeaseExpired, "expired"),

@@ -9,8 +9,7 @@ use std::{
 
 use shardwright_client::{Balance, Map, MapSettings, Mode, Worker};
 use shardwright_proto::v1;
-use shardwright_replica::Level;
-use shardwright_testkit::history::{ConfigHistory, KeyHistory, QueueHistory};
+use shardwright_testkit::history::{ConfigHistory, KeyHistory, LeaseHistory, QueueHistory};
 
 use super::{
     mix::{Fault, GROUPS, Mix, SHARDS, WORKERS},
@@ -34,8 +33,8 @@ pub(super) struct Scene<'a> {
     /// The processes whose clocks have jumped, and by how many milliseconds.
     pub clock_jumps: RefCell<Vec<(Arc<Process>, i64)>>,
     pub keys: KeyHistory,
-    /// Its commands need feature level 2, so it is used only by a cluster that starts there.
-    pub queues: Option<QueueHistory>,
+    pub queues: QueueHistory,
+    pub leases: LeaseHistory,
     pub configs: ConfigHistory,
     /// Set when the faults are over, which ends the tasks that run during them.
     pub is_calm: Cell<bool>,
@@ -73,7 +72,8 @@ impl<'a> Scene<'a> {
         let keys = KeyHistory::new((0..4).map(|n| format!("key{n}")));
         let configs = ConfigHistory::new(&map).await;
         Self {
-            queues: (mix.hardware.max_level > Level::ONE).then(|| QueueHistory::new("queue-")),
+            queues: QueueHistory::new("queue-"),
+            leases: LeaseHistory::default(),
             world,
             mix,
             cluster,

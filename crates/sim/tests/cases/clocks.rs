@@ -24,9 +24,12 @@ async fn assert_time_is_right(cluster: &Cluster) {
 
 #[test]
 fn a_leaders_clock_that_is_wrong_for_a_moment_leaves_no_trace() {
-    for (nodes, max_level, step) in
-        [(3, Level::TWO, YEAR_MS), (1, Level::TWO, YEAR_MS), (3, Level::ONE, -YEAR_MS)]
-    {
+    for (nodes, max_level, step) in [
+        (3, Level::LATEST, YEAR_MS),
+        (1, Level::LATEST, YEAR_MS),
+        (3, Level::TWO, YEAR_MS),
+        (3, Level::LATEST, -YEAR_MS),
+    ] {
         simulate(1, async |world| {
             let cluster = Cluster::start_on(&world, 1, Hardware { max_level, ..Hardware::default() }).await;
             cluster.add_store(1, &[("a", nodes)], 1).await;
@@ -125,14 +128,5 @@ fn a_controller_that_is_set_back_keeps_its_timers_and_refuses_while_clocks_are_u
         };
         eventually("a pending order grows older again", has_aged).await;
         cluster.assert_replicas_agree("c").await;
-    });
-}
-
-#[test]
-fn a_reset_waits_for_level_2() {
-    simulate(5, async |world| {
-        let cluster =
-            Cluster::start_on(&world, 1, Hardware { max_level: Level::ONE, ..Hardware::default() }).await;
-        assert!(cluster.client.reset_clock().await.unwrap_err().message.contains("upgrade finish"));
     });
 }

@@ -2,6 +2,7 @@
 
 mod clocks;
 mod controller;
+mod engine;
 mod fan_outs;
 mod handoff;
 mod health;

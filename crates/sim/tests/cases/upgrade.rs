@@ -1,14 +1,14 @@
-//! Feature levels. A machine whose binary knows only level 1 plays release 0.1.
+//! Feature levels. A machine whose binary knows only level 2 plays release 0.2.
 
 use shardwright_client::{Code, Group};
-use shardwright_replica::{Level, MemberChange, Origin, disk::Disk};
+use shardwright_replica::{Changes, Level, MemberChange, Origin, disk::Disk};
 use shardwright_sim::{Cluster, Hardware, World, simulate};
 use shardwright_testkit::eventually;
 
 use crate::sleep_ms;
 
 async fn old_controller(world: &World, nodes: u64) -> Cluster {
-    Cluster::start_on(world, nodes, Hardware { max_level: Level::ONE, ..Hardware::default() }).await
+    Cluster::start_on(world, nodes, Hardware { max_level: Level::TWO, ..Hardware::default() }).await
 }
 
 async fn upgrade_binaries(cluster: &Cluster, group: &str) {
@@ -36,10 +36,10 @@ fn a_cluster_starts_at_the_level_that_all_its_founders_know() {
 
         let founders = Origin::Founders([(1, "a1:7400".to_owned()), (2, "a2:7400".to_owned())].into());
         cluster.install("a", 1, founders.clone()).await;
-        cluster.install_with(Level::ONE);
+        cluster.install_with(Level::TWO);
         cluster.install("a", 2, founders).await;
         cluster.assert_replicas_agree("a").await;
-        assert_eq!(formats(&cluster, "a"), [1, 1]);
+        assert_eq!(formats(&cluster, "a"), [2, 2]);
     });
 }
 
@@ -53,7 +53,7 @@ fn finishing_names_each_member_that_is_old_or_unreachable_and_changes_nothing() 
         assert_eq!(refusal.code, Code::Conflict);
         assert!(refusal.message.contains("node 2 at c2:7400 still runs"), "{refusal}");
         assert!(refusal.message.contains("node 3 at c3:7400 cannot be reached"), "{refusal}");
-        assert_eq!(formats(&cluster, "c"), [1, 1, 1]);
+        assert_eq!(formats(&cluster, "c"), [2, 2, 2]);
 
         upgrade_binaries(&cluster, "c").await;
         for _ in 0..2 {
@@ -81,7 +81,7 @@ fn a_raise_that_is_never_committed_lets_every_node_go_back() {
         let name = cluster.leader("c").await;
         let leader = cluster.machine(&name);
         let isolate = async {
-            while leader.disk.format() == Level::ONE {
+            while leader.disk.format() == Level::TWO {
                 tokio::task::yield_now().await;
                 tokio::time::advance(std::time::Duration::from_micros(100)).await;
             }
@@ -93,46 +93,20 @@ fn a_raise_that_is_never_committed_lets_every_node_go_back() {
             () = isolate => cluster.crash(&name),
         }
         for other in cluster.names("c").iter().filter(|other| **other != name) {
-            assert!(cluster.change_binary(other, Level::ONE).await);
+            assert!(cluster.change_binary(other, Level::TWO).await);
         }
         cluster.client.map("default").join([("a", Group::default())]).await.unwrap();
 
         cluster.restart(&name).await;
         assert_eq!(leader.disk.format(), Level::THREE);
-        eventually("it can go back", async || cluster.change_binary(&name, Level::ONE).await.then_some(()))
+        eventually("it can go back", async || cluster.change_binary(&name, Level::TWO).await.then_some(()))
             .await;
         cluster.assert_replicas_agree("c").await;
     });
 }
 
 #[test]
-fn a_level_2_command_is_refused_in_every_form_until_its_group_is_raised() {
-    simulate(4, async |world| {
-        let cluster = old_controller(&world, 1).await;
-        cluster.add_store(1, &[("a", 1)], 1).await;
-        upgrade_binaries(&cluster, "a").await;
-        cluster.redis().run("SET other 1").await;
-        let mut redis = cluster.connect("a1").unwrap();
-        let is_refused =
-            |reply: shardwright_testkit::Value| reply.error().unwrap().contains("upgrade finish");
-        assert!(
-            is_refused(redis.run("SETBIT k 7 1").await)
-                && is_refused(redis.run("ONCE c 1 SETBIT k 7 1").await)
-        );
-        redis.run("MULTI").await;
-        redis.run("SET k x").await;
-        assert!(is_refused(redis.run("GETBIT k 7").await));
-        assert!(redis.run("EXEC").await.error().unwrap().starts_with("EXECABORT"));
-        assert_eq!(redis.run("EXISTS k").await, ":0");
-
-        raise(&cluster, "a").await;
-        assert_eq!(redis.run("SETBIT k 7 1").await, ":0");
-        assert_eq!(redis.run("GET k").await, "$\\x01");
-    });
-}
-
-#[test]
-fn only_shards_without_level_2_data_go_to_a_level_1_group() {
+fn only_shards_without_level_3_data_go_to_a_level_2_group() {
     simulate(5, async |world| {
         let cluster = old_controller(&world, 1).await;
         cluster.add_store(2, &[("a", 1), ("b", 1)], 1).await;
@@ -142,7 +116,7 @@ fn only_shards_without_level_2_data_go_to_a_level_1_group() {
         let mut redis = cluster.redis();
         let marked = map.locate("foo").await.unwrap().shard;
         assert_ne!(map.locate("bar").await.unwrap().shard, marked);
-        assert_eq!(redis.run("SETBIT foo 7 1").await, ":0");
+        assert_eq!(redis.run("SETBIT foo 200000000 1").await, ":0");
         redis.run("SET bar plain").await;
 
         map.apply(shardwright_client::Batch::new().leave("a").join("b", Group::default())).await.unwrap();
@@ -150,12 +124,36 @@ fn only_shards_without_level_2_data_go_to_a_level_1_group() {
         let status = map.status().await.unwrap();
         assert_eq!(status.unsettled, [marked], "{status:?}");
         assert!(status.verdict.contains("run `shardwright upgrade finish`"), "{}", status.verdict);
-        assert_eq!(redis.run("GETBIT foo 7").await, ":1");
+        assert_eq!(redis.run("GETBIT foo 200000000").await, ":1");
 
         upgrade_binaries(&cluster, "b").await;
         raise(&cluster, "b").await;
         map.settled().await.unwrap();
-        assert_eq!(redis.run("GETBIT foo 7").await, ":1");
+        assert_eq!(redis.run("GETBIT foo 200000000").await, ":1");
         assert_eq!(redis.run("GET bar").await, "$plain");
+    });
+}
+
+#[test]
+fn a_group_whose_replicas_differ_is_not_raised() {
+    simulate(6, async |world| {
+        let cluster = old_controller(&world, 1).await;
+        cluster.add_store(1, &[("a", 3)], 1).await;
+        upgrade_binaries(&cluster, "a").await;
+        let leader = cluster.machine(&cluster.leader("a").await);
+        let odd = cluster.names("a").into_iter().map(|name| cluster.machine(&name));
+        let odd =
+            odd.filter(|it| it.settings.id != leader.settings.id).min_by_key(|it| it.settings.id).unwrap();
+        let set_stray_row = |value| {
+            let rows = [(vec![200].into(), value)].into();
+            odd.disk.commit(&Changes { rows, ..Default::default() }).unwrap();
+        };
+        set_stray_row(Some("x".into()));
+        let refusal = leader.node().finish_upgrade().await.unwrap_err().to_string();
+        assert!(refusal.contains(&format!("node {} has other data", odd.node().status().id)), "{refusal}");
+        assert_eq!(formats(&cluster, "a"), [2, 2, 2]);
+        set_stray_row(None);
+        raise(&cluster, "a").await;
+        assert_eq!(formats(&cluster, "a"), [3, 3, 3]);
     });
 }

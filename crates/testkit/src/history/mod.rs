@@ -3,12 +3,14 @@
 
 mod configs;
 mod keys;
+mod leases;
 mod linearizable;
 mod load;
 mod queues;
 
 pub use configs::ConfigHistory;
 pub use keys::KeyHistory;
+pub use leases::LeaseHistory;
 pub use load::{changing, using_keys};
 pub use queues::QueueHistory;
 

@@ -1,0 +1,98 @@
+//! The store's executor, among other nodes.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use shardwright_replica::Level;
+use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
+
+use crate::sleep_ms;
+
+async fn standalone(world: &World, hardware: Hardware) -> Cluster {
+    let cluster = Cluster::start_on(world, 1, Hardware { standalone: true, ..hardware }).await;
+    cluster.add_store(1, &[("a", 3)], 1).await;
+    cluster.redis().run("SET ready 1").await;
+    cluster
+}
+
+#[test]
+fn the_messages_of_scripts_arrive_in_the_order_of_their_commits_and_of_each_client() {
+    const SCRIPT: &str = "return redis.call('publish', 'counted', redis.call('incr', 'n'))";
+    for (seed, max_level) in [(1, Level::LATEST), (2, Level::TWO)] {
+        simulate(seed, async |world| {
+            let cluster = standalone(&world, Hardware { max_level, ..Hardware::default() }).await;
+            let connect = |number: usize| cluster.connect(&format!("a{}", number % 3 + 1)).unwrap();
+            sleep_ms(2000).await;
+            world.set_faults(Faults { delay: Duration::from_millis(5), ..Faults::default() });
+            let mut subscribers = [0, 1, 2].map(connect);
+            for subscriber in &mut subscribers {
+                subscriber.run("SUBSCRIBE counted").await;
+            }
+            let publish = async |number| {
+                let mut client = connect(number);
+                for _ in 0..10 {
+                    client.call(&["EVAL", SCRIPT, "0"]).await.unwrap();
+                }
+            };
+            join_all((0..6).map(publish)).await;
+            for number in 0..9 {
+                let [before, after] = [61, 63].map(|it| (it + 3 * number).to_string());
+                let mut client = connect(number);
+                client.run(&format!("SET n {before}")).await;
+                let commands =
+                    [["PUBLISH", "counted", &before], ["EVAL", SCRIPT, "0"], ["PUBLISH", "counted", &after]];
+                for command in commands {
+                    client.call(&command).await.unwrap();
+                }
+                sleep_ms(100).await;
+            }
+            for subscriber in &mut subscribers {
+                for expected in 1..=87 {
+                    assert_eq!(subscriber.receive().await.unwrap().items()[2], &*format!("${expected}"));
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn slow_writes_to_one_key_all_get_their_turn_and_add_up() {
+    for (seed, max_level) in [(3, Level::LATEST), (4, Level::TWO)] {
+        simulate(seed, async |world| {
+            let cluster =
+                standalone(&world, Hardware { max_level, quick_work: 0, ..Hardware::default() }).await;
+            let count = async |number: usize| {
+                let mut client = cluster.connect(&format!("a{}", number % 3 + 1)).unwrap();
+                for _ in 0..10 {
+                    // The script names no key, so it finds out by a conflict.
+                    client.call(&["EVAL", "return redis.call('incr', 'n')", "0"]).await.unwrap();
+                    client.run("INCR n").await;
+                    client.run(&format!("RPUSH own{number} x")).await;
+                }
+            };
+            join_all((0..6).map(count)).await;
+            for (command, reply) in [("GET n", "$120"), ("DBSIZE", ":8"), ("LLEN own5", ":10")] {
+                assert_eq!(cluster.connect("a1").unwrap().run(command).await, reply, "{command}");
+            }
+            cluster.assert_replicas_agree("a").await;
+        });
+    }
+}
+
+#[test]
+fn a_node_that_has_lost_a_task_is_not_ready() {
+    simulate(5, async |world| {
+        let cluster = Cluster::start(&world, 1).await;
+        let machine = cluster.machine(&cluster.leader("c").await);
+        assert_eq!(machine.node().check_health(), Ok(()));
+        // It unwinds as a panic does, without the hook that fails a run.
+        machine
+            .host
+            .as_ref()
+            .unwrap()
+            .task(async { std::panic::resume_unwind(Box::new(())) })
+            .await
+            .unwrap_err();
+        assert!(machine.node().check_ready().is_err());
+    });
+}

@@ -80,7 +80,7 @@ impl From<&Group> for v1::Group {
     }
 }
 
-/// Whether JSON leaves a field out. A map that uses no later feature reads as it did in release 0.1.
+/// Whether JSON leaves a field out. The manual lists those that are left out while they are empty.
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }

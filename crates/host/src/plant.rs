@@ -37,7 +37,8 @@ thread_local! {
 }
 
 impl Bug {
-    pub const ALL: [Self; 13] = [
+    /// Those that the storm finds. A scripted case shows the other.
+    pub const ALL: [Self; 12] = [
         Self::ReadWithoutBarrier,
         Self::AckBeforeFsync,
         Self::LeaveRetriesBehind,
@@ -48,7 +49,6 @@ impl Bug {
         Self::KeepOldFormat,
         Self::IgnoreScriptConflict,
         Self::ReplyBeforeCommit,
-        Self::IgnoreBase,
         Self::WriteAfterFreeze,
         Self::ReadyBeforeFollowing,
     ];

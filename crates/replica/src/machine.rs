@@ -14,10 +14,9 @@ use crate::{
     rows::{Changes, Txn, View},
 };
 
-/// Applying an entry leaves the thread that sends heartbeats after this long, or at a command of this size. Leaving
-/// costs as much as applying dozens of small commands.
+/// Applying an entry leaves the thread that sends heartbeats after this long. Leaving costs as much as applying dozens of
+/// small commands.
 const QUICK_TIME: Duration = Duration::from_millis(5);
-const LARGE_COMMAND_BYTES: usize = 8 << 10;
 
 /// A deterministic state machine: the same commands on the same rows give the same rows and replies.
 ///
@@ -26,6 +25,11 @@ const LARGE_COMMAND_BYTES: usize = 8 << 10;
 pub trait Machine: Send + Sync + 'static {
     type Command: Command;
     type Reply: Send + Sync + 'static;
+
+    /// A command of this size may take long to apply, and so leaves the thread that sends heartbeats.
+    const LARGE_COMMAND_BYTES: usize = 8 << 10;
+    /// Whether its writer has already gathered the requests that arrive together into each command.
+    const GATHERS_REQUESTS: bool = false;
 
     /// Rebuilds whatever it keeps in memory: at start-up, and after a snapshot replaced the rows.
     fn load(&mut self, view: &View) -> io::Result<()>;
@@ -86,7 +90,7 @@ impl<M: Machine> AnyMachine for M {
         let mut replies = Vec::with_capacity(commands.len());
         let mut commands = commands.into_iter().peekable();
         let is_quick =
-            |command: &Bytes| command.len() < LARGE_COMMAND_BYTES && started.elapsed() < QUICK_TIME;
+            |command: &Bytes| command.len() < M::LARGE_COMMAND_BYTES && started.elapsed() < QUICK_TIME;
         while let Some(command) = commands.next_if(is_quick) {
             replies.push(self.apply(txn, stamp, command)?);
         }

@@ -55,12 +55,13 @@ pub(crate) struct Proposer<R> {
 }
 
 impl<R: Send + 'static> Proposer<R> {
-    pub fn start(core: Arc<Core>) -> Self {
+    /// If it `gathers`, an entry waits for the commands that are already on this node's sockets.
+    pub fn start(core: Arc<Core>, gathers: bool) -> Self {
         let (queue, queued) = mpsc::unbounded_channel();
         Self {
             queue,
             budget: Arc::new(Semaphore::new(BUDGET_BYTES)),
-            _task: core.host.clone().task(run(core, queued)),
+            _task: core.host.clone().task(run(core, gathers, queued)),
         }
     }
 
@@ -73,7 +74,7 @@ impl<R: Send + 'static> Proposer<R> {
     }
 }
 
-async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Proposal<R>>) {
+async fn run<R: 'static>(core: Arc<Core>, gathers: bool, mut queued: mpsc::UnboundedReceiver<Proposal<R>>) {
     let mut in_flight = FuturesUnordered::new();
     let mut stalled_at = Instant::now();
     loop {
@@ -88,8 +89,7 @@ async fn run<R: 'static>(core: Arc<Core>, mut queued: mpsc::UnboundedReceiver<Pr
                     core.metrics.disk.delayed_entries.inc();
                     sleep(DELAY_PER_RUN * excess_runs as u32).await;
                 }
-                // Commands that are already on this node's sockets join in.
-                if queued.len() < FULL_BATCH { yield_now().await; }
+                if gathers && queued.len() < FULL_BATCH { yield_now().await; }
                 let mut bytes = first.command.len();
                 let mut entry = vec![first];
                 while bytes < ENTRY_BYTES && let Ok(next) = queued.try_recv() {

@@ -30,7 +30,7 @@ impl<M: Machine> Replica<M> {
         machine: M,
     ) -> Result<Self, Fault> {
         let core = Arc::new(host.enter(Core::start(host.clone(), settings, disk, Box::new(machine))).await?);
-        Ok(Self { proposer: Proposer::start(core.clone()), node: Node::start(core) })
+        Ok(Self { proposer: Proposer::start(core.clone(), !M::GATHERS_REQUESTS), node: Node::start(core) })
     }
 
     /// Replicates `command` and gives the machine's reply to it. Dropping the future does not take it back.

@@ -15,11 +15,11 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::ReadWithoutBarrier => (Fault::Pause, 3, &["linearizable"]),
-        Bug::AckBeforeFsync => (Fault::Outage, 1, &["linearizable", "ONCE", "one content"]),
+        Bug::ReadWithoutBarrier => (Fault::Pause, 6, &["linearizable"]),
+        Bug::AckBeforeFsync => (Fault::Outage, 2, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
-        Bug::DeleteBeforeInstall => (Fault::Ambush, 5, &["linearizable", "ONCE"]),
-        Bug::IgnoreEpoch => (Fault::Ambush, 31, &["linearizable", "ONCE"]),
+        Bug::DeleteBeforeInstall => (Fault::Ambush, 9, &["linearizable", "ONCE"]),
+        Bug::IgnoreEpoch => (Fault::Ambush, 33, &["linearizable", "ONCE"]),
         Bug::RenewOnDeposedLeader => (Fault::Split, 0, &["one owner"]),
         Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
         Bug::KeepOldFormat => (Fault::ClockStep, 3, &["feature level"]),

@@ -50,7 +50,7 @@ pub struct StoreSettings {
     pub max_connections: usize,
     /// Serve even if the data turns out to be from an older copy of the group's disks.
     pub accept_rollback: bool,
-    /// A write that does more work than this is run off the executor. The simulator lowers it from [`crate::QUICK_WORK`].
+    /// A write that does more work than this is run off the executor. It is `QUICK_WORK`, but in the simulator.
     pub quick_work: u64,
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use shardwright_replica::Level;
+use shardwright_host::Bug;
+use shardwright_replica::{Level, MemberChange};
 use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
 
 use crate::sleep_ms;
@@ -75,6 +76,32 @@ fn slow_writes_to_one_key_all_get_their_turn_and_add_up() {
                 assert_eq!(cluster.connect("a1").unwrap().run(command).await, reply, "{command}");
             }
             cluster.assert_replicas_agree("a").await;
+        });
+    }
+}
+
+#[test]
+fn a_leader_that_loses_the_lead_and_wins_it_back_logs_nothing_from_before() {
+    for (bug, count) in [(None, ":2"), (Some(Bug::IgnoreBase), ":1")] {
+        simulate(6, async |world| {
+            let cluster = standalone(&world, Hardware::default()).await;
+            let first = cluster.leader("a").await;
+            let second = cluster.names("a").into_iter().find(|name| *name != first).unwrap();
+            let pass_lead = async |from: &str, to: &str| {
+                let change = MemberChange::TransferLeader(cluster.machine(to).node().status().id);
+                cluster.machine(from).node().change_members(change).await.unwrap();
+            };
+            let (mut slow, script) = (cluster.connect(&first).unwrap(), "return redis.call('incr', 'n')");
+            slow.call(&["SCRIPT", "LOAD", script]).await.unwrap();
+            sleep_ms(2000).await;
+            Bug::plant(bug);
+            slow.send(&[["EVAL", script, "0", &"x".repeat(16 << 20)]]).await.unwrap();
+            sleep_ms(20).await;
+            pass_lead(&first, &second).await;
+            assert_eq!(cluster.connect(&second).unwrap().run("INCR n").await, ":1");
+            pass_lead(&second, &first).await;
+            assert_eq!(slow.receive().await.unwrap(), count);
+            Bug::plant(None);
         });
     }
 }

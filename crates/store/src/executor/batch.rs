@@ -22,7 +22,7 @@ const SHARED_RUNS: u32 = 3;
 pub(super) type CommandReply = oneshot::Sender<Result<Answer, WriteError>>;
 
 pub(super) enum Work {
-    Jobs(Box<Batch>),
+    Jobs(Batch),
     Command(Box<Kind>, CommandReply),
 }
 
@@ -51,7 +51,7 @@ impl From<Submission> for Work {
     fn from(submission: Submission) -> Self {
         match submission {
             Submission::Command(kind, reply) => Self::Command(kind, reply),
-            Submission::Jobs(jobs, reply) => Self::Jobs(Box::new(Batch {
+            Submission::Jobs(jobs, reply) => Self::Jobs(Batch {
                 outcomes: Vec::with_capacity(jobs.len()),
                 entries: Vec::with_capacity(jobs.len()),
                 jobs,
@@ -59,7 +59,7 @@ impl From<Submission> for Work {
                 reply,
                 is_fetched: false,
                 slow: None,
-            })),
+            }),
         }
     }
 }

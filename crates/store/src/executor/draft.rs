@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, io, mem, sync::Arc};
 
 use prost::Message;
-use shardwright_host::{Bug, offload_if_large};
+use shardwright_host::{Bug, blocking, offload_if_large};
 use shardwright_replica::{Changes, Level, Txn, View};
 
 use super::run::{Done, Stage};
@@ -65,6 +65,11 @@ impl From<Txn> for Step {
     fn from(txn: Txn) -> Self {
         Self { bytes: txn.changed_bytes(), changes: txn.into_changes() }
     }
+}
+
+/// Runs work on so many rows: in place, unless that would hold up heartbeats.
+fn offload_if_many<T>(rows: usize, work: impl FnOnce() -> T) -> T {
+    if rows > 8192 { blocking(work) } else { work() }
 }
 
 impl Draft {
@@ -164,18 +169,18 @@ impl Draft {
         if !changes.is_empty() {
             self.bytes += bytes;
             // It is copied only if a slow job runs on it.
-            offload_if_large(bytes, || Arc::make_mut(&mut self.open).extend(changes));
+            offload_if_many(changes.rows.len(), || Arc::make_mut(&mut self.open).extend(changes));
         }
     }
 
     /// Gives the entry for all that was kept since the last one.
     pub fn seal(&mut self) -> Kind {
-        let bytes = mem::take(&mut self.bytes);
+        self.bytes = 0;
         let open = mem::take(&mut self.open);
         if self.footing.logs_commands() {
             return Kind::Requests(pb::Requests { requests: mem::take(&mut self.requests) });
         }
-        let rows = offload_if_large(bytes, || rows_of_entry(&open, &*self.below));
+        let rows = offload_if_many(open.rows.len(), || rows_of_entry(&open, &*self.below));
         let builds_on = self.footing.head;
         self.footing.head += 1;
         self.below = open.clone().over(self.below.clone());

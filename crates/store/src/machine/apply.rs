@@ -94,6 +94,9 @@ impl Machine for StoreMachine {
     type Command = Kind;
     type Reply = Answer;
 
+    const LARGE_COMMAND_BYTES: usize = 1 << 20;
+    const GATHERS_REQUESTS: bool = true;
+
     fn load(&mut self, view: &View) -> io::Result<()> {
         self.publisher.reset();
         self.state = State::load(&**view)?;

@@ -22,8 +22,9 @@ const CLIENTS: u64 = 4;
 const MAX_UNKNOWN_POPS: usize = 4;
 const PUSH_BY_SCRIPT: &str =
     "local ahead = redis.call('llen', KEYS[1]) redis.call('rpush', KEYS[1], ARGV[2]) return ahead + 1";
+/// It declares another key of the same slot, so nothing keeps other writes off the list while it runs.
 const POP_BY_SCRIPT: &str =
-    "local job = redis.call('lindex', KEYS[1], 0) redis.call('ltrim', KEYS[1], 1, -1) return job";
+    "local job = redis.call('lindex', ARGV[1], 0) redis.call('ltrim', ARGV[1], 1, -1) return job";
 const ADD_BY_SCRIPT: &str =
     "redis.call('zadd', KEYS[1], ARGV[1], ARGV[2]) return redis.call('zrank', KEYS[1], ARGV[2]) + 1";
 const POP_LOWEST_BY_SCRIPT: &str = "local job = redis.call('zrange', KEYS[1], 0, 0)[1] if job then redis.call('zrem', KEYS[1], job) end return job";
@@ -104,10 +105,10 @@ impl QueueHistory {
                     job,
                     Some(count(&once(&["EVAL", ADD_BY_SCRIPT, "1", key, &text, &text]).await)),
                 )),
-                (2, _) => Some(popped(
-                    &once(&["EVAL", if is_list { POP_BY_SCRIPT } else { POP_LOWEST_BY_SCRIPT }, "1", key])
-                        .await,
-                )),
+                (2, true) => {
+                    Some(popped(&once(&["EVAL", POP_BY_SCRIPT, "1", &format!("{{{key}}}"), key]).await))
+                }
+                (2, false) => Some(popped(&once(&["EVAL", POP_LOWEST_BY_SCRIPT, "1", key]).await)),
                 (3, _) if may_block => match redis
                     .try_call(key.as_bytes(), &[if is_list { "BLPOP" } else { "BZPOPMIN" }, key, "0.3"])
                     .await

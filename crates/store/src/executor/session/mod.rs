@@ -5,6 +5,8 @@
 //! transaction, an error, a SETNX that answers 0. Its entry's commit also proves that this node still led, as a read
 //! barrier would.
 
+mod away;
+
 use std::{
     collections::{BTreeMap, VecDeque},
     io, mem,
@@ -17,21 +19,19 @@ use futures::{
     future::BoxFuture,
     stream::{FuturesOrdered, FuturesUnordered},
 };
-use shardwright_host::{Bug, has_other_threads, offload_if_large};
-use shardwright_replica::{View, WriteError};
-use tokio::{
-    task::yield_now,
-    time::{Instant, sleep},
-};
+use shardwright_host::Bug;
+use shardwright_replica::WriteError;
+use tokio::{task::yield_now, time::Instant};
 
+use self::away::Event;
 use super::{
     batch::{Batch, CommandReply, Work},
     claims::{Claims, Keys},
     draft::{Draft, Footing, Step},
-    run::{Allowance, Done, Halt, Stage, Surroundings, off_thread},
+    run::{Allowance, Done, Halt, Surroundings},
 };
 use crate::{
-    job::{Access, Job},
+    job::Access,
     machine::{Answer, Snapshot},
     node::StoreNode,
     pb::{command::Kind, publications::Publication},
@@ -47,28 +47,17 @@ const UNCOMMITTED_BYTES: usize = 32 << 20;
 const FULL_ENTRY: usize = 16;
 /// How long the executor keeps its thread.
 const TURN: Duration = Duration::from_millis(2);
-/// How many slow scripts, and how many other slow jobs, run at once.
-const SLOW_SCRIPTS: usize = 4;
-const SLOW_COMMANDS: usize = 2;
-/// Where there is no other thread, a slow job's result takes this long to come back.
-const SIMULATED_RUN: Duration = Duration::from_millis(3);
 
 /// What waits for one entry.
 #[derive(Default)]
 struct Held {
-    batches: Vec<Box<Batch>>,
+    batches: Vec<Batch>,
     /// Each with its answer, unless the entry's own is that.
     commands: Vec<(CommandReply, Option<Answer>)>,
     publications: Vec<Publication>,
     /// How many jobs it has, of these batches and of unfinished ones.
     jobs: usize,
     bytes: usize,
-}
-
-/// Comes back from another thread, for the batch with this number.
-enum Event {
-    Fetched(u64),
-    Ran(u64, Box<(Stage, Result<Done, Halt>)>),
 }
 
 pub(super) struct Session<'a> {
@@ -81,7 +70,7 @@ pub(super) struct Session<'a> {
     parked: VecDeque<Work>,
     claims: Claims,
     /// The batches whose rows are being fetched, or whose slow job is running.
-    away: BTreeMap<u64, Box<Batch>>,
+    away: BTreeMap<u64, Batch>,
     last_away: u64,
     events: FuturesUnordered<BoxFuture<'a, Event>>,
     open: Held,
@@ -215,7 +204,7 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn run_batch(&mut self, mut batch: Box<Batch>, turn_ends: Instant) -> io::Result<()> {
+    fn run_batch(&mut self, mut batch: Batch, turn_ends: Instant) -> io::Result<()> {
         while let Some(job) = batch.rest().first() {
             if batch.slow.is_some() {
                 return self.start_slow(batch);
@@ -276,111 +265,14 @@ impl<'a> Session<'a> {
         self.draft.keep(step);
     }
 
-    fn hold(&mut self, batch: Box<Batch>) {
+    fn hold(&mut self, batch: Batch) {
         let may_answer = Bug::ReplyBeforeCommit.passes(!batch.has_outcomes());
         if may_answer { batch.answer() } else { self.open.batches.push(batch) }
     }
 
-    fn park(&mut self, batch: Box<Batch>, keys: &Keys) {
+    fn park(&mut self, batch: Batch, keys: &Keys) {
         self.claims.waiting.extend(keys);
         self.parked.push_back(Work::Jobs(batch));
-    }
-
-    fn send_away(&mut self, batch: Box<Batch>) -> u64 {
-        self.last_away += 1;
-        self.away.insert(self.last_away, batch);
-        self.last_away
-    }
-
-    /// Tries the batch on another thread, only so that the rows which it reads are in memory when it runs here.
-    fn fetch(&mut self, mut batch: Box<Batch>) {
-        batch.is_fetched = true;
-        let (node, surroundings, jobs) = (self.node, self.surroundings.clone(), batch.rest().to_vec());
-        let stage = self.draft.stage(0);
-        let (rows, allowance) =
-            (stage.rows.clone(), Allowance::Quick { work: node.settings.quick_work, may_read_disk: true });
-        let try_all = move |rows: View, jobs: &[Job]| {
-            let stage = Stage { rows, ..stage.clone() };
-            jobs.iter().try_for_each(|job| match stage.run(&surroundings, job, &allowance) {
-                Err(Halt::Fault(error)) => Err(error),
-                _ => Ok(()),
-            })
-        };
-        let number = self.send_away(batch);
-        // A fault of the disk shows again when the batch runs.
-        self.events.push(
-            async move { node.replica.read(rows, &jobs, try_all).map(|_| Event::Fetched(number)).await }
-                .boxed(),
-        );
-    }
-
-    fn start_slow(&mut self, batch: Box<Batch>) -> io::Result<()> {
-        let (job, Some(slow)) = (batch.next_job().clone(), &batch.slow) else { return Ok(()) };
-        let (claim, allowance) = (slow.claim.clone(), Allowance::Full(slow.killed.clone()));
-        let is_script = job.access == Access::Script;
-        let is_alike = |other: &&Box<Batch>| {
-            other.slow.is_some() && (other.next_job().access == Access::Script) == is_script
-        };
-        let has_turn = self.away.values().filter(is_alike).count()
-            < if is_script { SLOW_SCRIPTS } else { SLOW_COMMANDS };
-        if !has_turn || self.claims.meet(&claim) {
-            self.park(batch, &claim);
-            return Ok(());
-        }
-        let (stage, reservation) = self.draft.stage_apart(&job, self.node.seed())?;
-        let number = self.send_away(batch);
-        if !self.draft.footing.logs_commands() {
-            self.keep(reservation);
-        }
-        if job.has_writes() {
-            self.claims.begin(number, claim);
-        }
-        let (surroundings, own) = (self.surroundings.clone(), stage.clone());
-        self.events.push(Box::pin(async move {
-            let result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
-            if !has_other_threads() {
-                sleep(SIMULATED_RUN).await;
-            }
-            Event::Ran(number, Box::new((stage, result.unwrap_or(Err(Halt::NotServed)))))
-        }));
-        Ok(())
-    }
-
-    fn take_back(&mut self, event: Event) -> io::Result<()> {
-        let (Event::Fetched(number) | Event::Ran(number, _)) = event;
-        let Some(mut batch) = self.away.remove(&number) else { return Ok(()) };
-        let Event::Ran(_, ran) = event else {
-            self.ready.push_back(Work::Jobs(batch));
-            return Ok(());
-        };
-        let written = self.claims.end(number);
-        self.claims.waiting = Keys::default();
-        self.parked.drain(..).rev().for_each(|work| self.ready.push_front(work));
-        match *ran {
-            (_, Err(Halt::Fault(error))) => return Err(error),
-            (_, Err(_)) => self.hold(batch),
-            (_, Ok(done)) if self.has_conflict(&batch, &done, &written) => {
-                self.node.counters.script_conflicts.inc();
-                batch.note_conflict(&done.keys);
-                self.ready.push_front(Work::Jobs(batch));
-            }
-            (stage, Ok(mut done)) => {
-                offload_if_large(done.bytes, || self.draft.catch_up(batch.next_job(), &stage, &mut done))?;
-                self.conclude(&mut batch, done)?;
-                self.hold(batch);
-            }
-        }
-        Ok(())
-    }
-
-    /// A slow job that changed nothing took effect when it began. Any other takes effect now, so what it saw must still
-    /// be so. A key that has expired since counts as changed, because a reader may have seen it gone.
-    fn has_conflict(&self, batch: &Batch, done: &Done, written: &Keys) -> bool {
-        let copy = self.draft.state.served_copy(batch.next_job().request.slot);
-        let is_same = !done.keys.meets(written) && done.earliest_deadline >= self.draft.now;
-        let has_changes = !done.changes.is_empty() || done.flushes;
-        copy.is_none_or(|(areas, _)| areas != done.areas)
-            || (has_changes && !Bug::IgnoreScriptConflict.passes(is_same))
     }
 
     fn propose(&mut self) {
@@ -413,7 +305,7 @@ impl<'a> Session<'a> {
         self.draft.advance(&self.node.published.latest());
         // Here, and not by each client's connection, so that messages go out in the order of their commits.
         held.publications.into_iter().for_each(|publication| _ = self.hub.publish(publication));
-        held.batches.into_iter().for_each(|batch| batch.answer());
+        held.batches.into_iter().for_each(Batch::answer);
         for (reply, own) in held.commands {
             reply.send(Ok(own.or_else(|| answer.take()).unwrap_or(Answer::Done))).ok();
         }

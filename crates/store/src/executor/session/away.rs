@@ -1,0 +1,130 @@
+//! Batches that leave the executor for a while: to fetch their rows from the disk, or to run a slow job.
+
+use std::{io, time::Duration};
+
+use futures::FutureExt;
+use prost::Message;
+use shardwright_host::{Bug, has_other_threads, offload_if_large};
+use shardwright_replica::View;
+use tokio::time::sleep;
+
+use super::Session;
+use crate::{
+    executor::{
+        batch::{Batch, Work},
+        claims::Keys,
+        run::{Allowance, Done, Halt, Stage, off_thread},
+    },
+    job::{Access, Job},
+};
+
+/// How many slow scripts, and how many other slow jobs, run at once.
+const SLOW_SCRIPTS: usize = 4;
+const SLOW_COMMANDS: usize = 2;
+/// Where there is no other thread, a slow job takes this long, and a millisecond more for each 32 KiB of its request.
+const SIMULATED_RUN: Duration = Duration::from_millis(3);
+
+/// Comes back from another thread, for the batch with this number.
+pub(super) enum Event {
+    Fetched(u64),
+    Ran(u64, Box<(Stage, Result<Done, Halt>)>),
+}
+
+impl Session<'_> {
+    fn send_away(&mut self, batch: Batch) -> u64 {
+        self.last_away += 1;
+        self.away.insert(self.last_away, batch);
+        self.last_away
+    }
+
+    /// Tries the batch on another thread, only so that the rows which it reads are in memory when it runs here.
+    pub(super) fn fetch(&mut self, mut batch: Batch) {
+        batch.is_fetched = true;
+        let (node, surroundings, jobs) = (self.node, self.surroundings.clone(), batch.rest().to_vec());
+        let stage = self.draft.stage(0);
+        let (rows, allowance) =
+            (stage.rows.clone(), Allowance::Quick { work: node.settings.quick_work, may_read_disk: true });
+        let try_all = move |rows: View, jobs: &[Job]| {
+            let stage = Stage { rows, ..stage.clone() };
+            jobs.iter().try_for_each(|job| match stage.run(&surroundings, job, &allowance) {
+                Err(Halt::Fault(error)) => Err(error),
+                _ => Ok(()),
+            })
+        };
+        let number = self.send_away(batch);
+        // A fault of the disk shows again when the batch runs.
+        self.events.push(
+            async move { node.replica.read(rows, &jobs, try_all).map(|_| Event::Fetched(number)).await }
+                .boxed(),
+        );
+    }
+
+    pub(super) fn start_slow(&mut self, batch: Batch) -> io::Result<()> {
+        let (job, Some(slow)) = (batch.next_job().clone(), &batch.slow) else { return Ok(()) };
+        let (claim, allowance) = (slow.claim.clone(), Allowance::Full(slow.killed.clone()));
+        let is_script = job.access == Access::Script;
+        let is_alike =
+            |other: &&Batch| other.slow.is_some() && (other.next_job().access == Access::Script) == is_script;
+        let has_turn = self.away.values().filter(is_alike).count()
+            < if is_script { SLOW_SCRIPTS } else { SLOW_COMMANDS };
+        if !has_turn || self.claims.meet(&claim) {
+            self.park(batch, &claim);
+            return Ok(());
+        }
+        let (stage, reservation) = self.draft.stage_apart(&job, self.node.seed())?;
+        let number = self.send_away(batch);
+        if !self.draft.footing.logs_commands() {
+            self.keep(reservation);
+        }
+        if job.has_writes() {
+            self.claims.begin(number, claim);
+        }
+        let (surroundings, own) = (self.surroundings.clone(), stage.clone());
+        self.events.push(Box::pin(async move {
+            let simulated = SIMULATED_RUN + Duration::from_millis(job.request.encoded_len() as u64 >> 15);
+            let result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
+            if !has_other_threads() {
+                sleep(simulated).await;
+            }
+            Event::Ran(number, Box::new((stage, result.unwrap_or(Err(Halt::NotServed)))))
+        }));
+        Ok(())
+    }
+
+    pub(super) fn take_back(&mut self, event: Event) -> io::Result<()> {
+        let (Event::Fetched(number) | Event::Ran(number, _)) = event;
+        let Some(mut batch) = self.away.remove(&number) else { return Ok(()) };
+        let Event::Ran(_, ran) = event else {
+            self.ready.push_back(Work::Jobs(batch));
+            return Ok(());
+        };
+        let written = self.claims.end(number);
+        self.claims.waiting = Keys::default();
+        self.parked.drain(..).rev().for_each(|work| self.ready.push_front(work));
+        match *ran {
+            (_, Err(Halt::Fault(error))) => return Err(error),
+            (_, Err(_)) => self.hold(batch),
+            (_, Ok(done)) if self.has_conflict(&batch, &done, &written) => {
+                self.node.counters.script_conflicts.inc();
+                batch.note_conflict(&done.keys);
+                self.ready.push_front(Work::Jobs(batch));
+            }
+            (stage, Ok(mut done)) => {
+                offload_if_large(done.bytes, || self.draft.catch_up(batch.next_job(), &stage, &mut done))?;
+                self.conclude(&mut batch, done)?;
+                self.hold(batch);
+            }
+        }
+        Ok(())
+    }
+
+    /// A slow job that changed nothing took effect when it began. Any other takes effect now, so what it saw must still
+    /// be so. A key that has expired since counts as changed, because a reader may have seen it gone.
+    fn has_conflict(&self, batch: &Batch, done: &Done, written: &Keys) -> bool {
+        let copy = self.draft.state.served_copy(batch.next_job().request.slot);
+        let is_same = !done.keys.meets(written) && done.earliest_deadline >= self.draft.now;
+        let has_changes = !done.changes.is_empty() || done.flushes;
+        copy.is_none_or(|(areas, _)| areas != done.areas)
+            || (has_changes && !Bug::IgnoreScriptConflict.passes(is_same))
+    }
+}

@@ -28,6 +28,7 @@ use crate::{
     level::{Level, Levels},
     machine::AnyMachine,
     metrics::Metrics,
+    neighbours,
     peer::{
         caller::Caller,
         outbound::{FullFollowers, Network},
@@ -41,7 +42,6 @@ use crate::{
     rollback::VoteGuard,
     settings::{Origin, Settings},
     status::Status,
-    upgrade,
 };
 
 pub(crate) struct Core {
@@ -155,7 +155,7 @@ impl Core {
                 .chain(founders)
                 .filter(|it| it.id != identity.node)
                 .map(|member| (member.id, member.address));
-            upgrade::check_neighbours(&caller, &settings, members).await?;
+            neighbours::check(&caller, &settings, members).await?;
         }
         let status = watch::Sender::new(Status { id: identity.node, ..Status::default() });
         let network = Network {

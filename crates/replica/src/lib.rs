@@ -29,6 +29,7 @@ mod level;
 mod machine;
 mod membership;
 mod metrics;
+mod neighbours;
 mod node;
 mod peer;
 mod proposer;

@@ -9,13 +9,10 @@ use tokio::time::{Instant, sleep};
 use crate::{
     NodeId, compare,
     core::Core,
-    error::{Fault, MemberError, WriteError},
+    error::{MemberError, WriteError},
     level::Level,
-    pb,
-    peer::caller::Caller,
-    proposer,
+    pb, proposer,
     raft::types::{Payload, Peer},
-    settings::Settings,
 };
 
 /// How long the leader waits for every member to apply a raise.
@@ -117,20 +114,6 @@ async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
         ))),
         None => Ok(()),
     }
-}
-
-/// This release does not share a cluster at level 1 with an earlier one. `members` are the others that the disk knows.
-pub(crate) async fn check_neighbours(
-    caller: &Caller,
-    settings: &Settings,
-    members: impl Iterator<Item = (NodeId, String)>,
-) -> Result<(), Fault> {
-    let ask = async |(id, address): (NodeId, String)| {
-        let release = Release::from(&caller.hello(id, &address, pb::Hello::default()).await.ok()?);
-        (release.level == Level::ONE && release.max_level < settings.max_level).then_some(id)
-    };
-    let earlier = join_all(members.map(ask)).await.into_iter().flatten().next();
-    earlier.map_or(Ok(()), |id| Err(Fault::LevelOne(id)))
 }
 
 /// A cluster that was at level 1 goes to level 2 as soon as it has a leader.

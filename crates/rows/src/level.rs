@@ -24,7 +24,7 @@ impl Level {
         self.0
     }
 
-    /// The level as a protobuf field. Level 1 gives 0, which is left out of the message, as release 0.1 expects.
+    /// The level as a protobuf field. Level 1 gives 0, as stored data of that level has it.
     pub fn to_field(self) -> u32 {
         if self == Self::ONE { 0 } else { self.0 }
     }

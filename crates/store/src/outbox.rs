@@ -251,8 +251,7 @@ impl Transfer {
         });
         // Checked after the rows were read, so that it covers every one of them.
         let snapshot = self.progress.borrow().snapshot.clone();
-        let of_data = Level::new(read_stats(&*snapshot.rows, self.areas.keys)?.level);
-        let needed = if chunk.dropped.is_empty() { of_data } else { of_data.max(Level::TWO) };
+        let needed = Level::new(read_stats(&*snapshot.rows, self.areas.keys)?.level);
         if needed > Level::new(pull.level) {
             sender.is_refused = true;
             return Ok(Err(TARGET_TOO_OLD));

@@ -29,7 +29,6 @@ fn level_1_gives_the_rows_and_replies_of_release_0_1() {
     let commands = Player::new(ControllerMachine::new(Arc::default())).replay(&transcript, describe);
     assert!(commands.len() > 1000);
 
-    // A client of release 0.1 must never be told to wait for an upgrade.
     for command in commands {
         let operation = decode::<stored::Command>(command).unwrap().operation;
         let kind = decode::<stored::Operation>(operation).unwrap().kind.unwrap();

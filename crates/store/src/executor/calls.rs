@@ -5,7 +5,10 @@ use std::io;
 use bytes::Bytes;
 use shardwright_replica::Level;
 
-use super::run::{Abort, Done, Surroundings};
+use super::{
+    result::{Abort, Done},
+    surroundings::Surroundings,
+};
 use crate::{
     commands::{
         self,

@@ -6,7 +6,7 @@ use prost::Message;
 use shardwright_host::{Bug, blocking, offload_if_large};
 use shardwright_replica::{Changes, Level, Txn, View};
 
-use super::run::{Done, Stage};
+use super::{result::Done, run::Stage};
 use crate::{
     data::{rebase, reserve_objects},
     job::{Job, Outcome},

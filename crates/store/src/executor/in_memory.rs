@@ -7,7 +7,9 @@ use shardwright_replica::{Command, Level, Rows, View, transcript::Player};
 
 use super::{
     draft::{Draft, Footing},
-    run::{Allowance, Done, Halt, QUICK_WORK, Stage, Surroundings},
+    result::{Done, Halt},
+    run::{Allowance, QUICK_WORK, Stage},
+    surroundings::Surroundings,
 };
 use crate::{
     commands::table::{self, Action, Control},

@@ -10,6 +10,7 @@
 //! | `batch` | one connection's jobs on their way through that loop |
 //! | `draft` | the rows with the changes that are not committed yet, and the entries made of those |
 //! | `run`, `calls` | runs one job on a snapshot, within its limits |
+//! | `surroundings`, `result` | what a job needs of its node, and what comes of it |
 //! | `tracked` | tells which keys a job read, and whether it needs the disk |
 //! | `claims` | keeps other writes off the keys of a slow job |
 //!
@@ -19,7 +20,7 @@
 //! 2. An entry is applied only on the rows that it was computed on: `State::apply_changes`.
 //! 3. A leader starts from all that its predecessors committed, and forgets what it could not commit: [`find_footing`].
 //! 4. A freeze is in order with the writes: [`draft::Draft::obey`].
-//! 5. Replicas have the same rows when the log turns to row changes: `Node::finish_upgrade`.
+//! 5. Replicas have the same rows when the log turns to row changes: `check_rows_are_equal`, in the replica's `upgrade.rs`.
 //! 6. Reads do not come here, and trust no clock: [`StoreNode::read`].
 
 mod batch;
@@ -27,8 +28,10 @@ mod calls;
 mod claims;
 mod draft;
 mod in_memory;
+mod result;
 mod run;
 mod session;
+mod surroundings;
 #[cfg(test)]
 mod tests;
 mod tracked;
@@ -37,9 +40,13 @@ use std::{collections::VecDeque, iter, sync::Arc};
 
 use shardwright_replica::{Level, WriteError};
 
-pub(crate) use self::run::{Allowance, Halt, Stage, Surroundings, off_thread};
 use self::{batch::Work, draft::Footing, session::Session};
 pub use self::{in_memory::InMemoryStore, run::QUICK_WORK};
+pub(crate) use self::{
+    result::Halt,
+    run::{Allowance, Stage, off_thread},
+    surroundings::Surroundings,
+};
 use crate::{
     machine::Answer,
     node::StoreNode,

@@ -1,7 +1,7 @@
 //! Runs one job on a snapshot, within its limits. That changes nothing, so it can be given up at any point.
 
 use std::{
-    io::{self, ErrorKind},
+    io::ErrorKind,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     time::{Duration, Instant},
@@ -9,18 +9,23 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_host::has_other_threads;
-use shardwright_replica::{Changes, DiskFull, Exceeded, Level, Limits, Txn, View};
+use shardwright_replica::{Exceeded, Level, Limits, Txn, View};
 use tokio::task::spawn_blocking;
 
-use super::{calls::Calls, claims::Keys, tracked::Tracked};
+use super::{
+    calls::Calls,
+    result::{Abort, Done, Halt},
+    surroundings::Surroundings,
+    tracked::Tracked,
+};
 use crate::{
     commands::keyspace::empties_all_databases,
     counters::Counters,
-    job::{Access, Job, Outcome},
+    job::{Access, Job},
     limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, MAX_STORED_REPLY_BYTES, PANICKED},
-    lua::{self, Interpreters, KillSwitch, Stop},
+    lua::{self, KillSwitch, Stop},
     machine::{Moment, State, once},
-    pb::{self, Areas, publications::Publication},
+    pb::Areas,
     resp::Reply,
 };
 
@@ -37,16 +42,6 @@ const TOO_MANY_CHANGES: &str =
     "ERR the command would change more than the limit of 128 MiB, and wrote nothing; do the work in parts";
 const REPLY_NOT_STORED: &str = "ERR the reply would be larger than the limit of 64 MiB for a write that can be retried, and nothing was written";
 
-/// What a job needs of its node.
-pub(crate) struct Surroundings {
-    pub interpreters: Interpreters,
-    /// Slow scripts hold a copy of it.
-    pub kill_switch: Mutex<KillSwitch>,
-    pub counters: Counters,
-    pub audience: Box<dyn Fn(&Publication) -> usize + Send + Sync>,
-    pub require_room: Box<dyn Fn() -> Result<(), DiskFull> + Send + Sync>,
-}
-
 /// What a job runs on.
 #[derive(Clone)]
 pub(crate) struct Stage {
@@ -62,69 +57,6 @@ pub(crate) enum Allowance {
     Quick { work: u64, may_read_disk: bool },
     /// Up to the stated limits, or until SCRIPT KILL.
     Full(KillSwitch),
-}
-
-/// Why a job has no result yet.
-pub(crate) enum Halt {
-    NotServed,
-    NeedsDisk,
-    NeedsFullAllowance,
-    /// It named no key, and has used one of this slot.
-    NeedsSlot(u16),
-    Fault(io::Error),
-}
-
-/// A job's result, which holds if its changes are committed.
-pub(crate) struct Done {
-    pub outcome: Outcome,
-    pub(super) areas: Areas,
-    pub(super) changes: Changes,
-    /// Roughly the size of those.
-    pub(super) bytes: usize,
-    /// At level 2, what to log in their place.
-    pub(super) effects: pb::Effects,
-    /// After a full allowance, the keys that it looked up.
-    pub(super) keys: Keys,
-    /// The first moment at which one of those expires.
-    pub(super) earliest_deadline: u64,
-    /// It is a flush of all keys, which is still to be done.
-    pub(super) flushes: bool,
-    /// It is a retry, and this is the first attempt's reply.
-    pub(super) is_recalled: bool,
-}
-
-impl Done {
-    fn without_changes(areas: Areas, reply: Reply) -> Self {
-        Self {
-            outcome: reply.into(),
-            areas,
-            changes: Changes::default(),
-            bytes: 0,
-            effects: pb::Effects::default(),
-            keys: Keys::default(),
-            earliest_deadline: u64::MAX,
-            flushes: false,
-            is_recalled: false,
-        }
-    }
-
-    pub(super) fn recalled(areas: Areas, reply: Reply) -> Self {
-        Self { is_recalled: true, ..Self::without_changes(areas, reply) }
-    }
-}
-
-/// Why a job ended early.
-pub(super) enum Abort {
-    Stopped(Stop),
-    Refused(&'static str),
-    NeedsSlot(u16),
-    Failed(io::Error),
-}
-
-impl From<io::Error> for Abort {
-    fn from(error: io::Error) -> Self {
-        Self::Failed(error)
-    }
 }
 
 /// Runs `work` on another thread, if there is one.
@@ -231,19 +163,5 @@ impl Allowance {
             lua::Limits { steps, deadline, killed },
             reply_room,
         )
-    }
-}
-
-impl Surroundings {
-    fn stopped(&self, stop: Stop) -> &'static str {
-        self.counters.stopped_scripts.inc();
-        match stop {
-            Stop::Time => "ERR the script ran for longer than the limit of 5 seconds, and wrote nothing",
-            Stop::Memory => {
-                "ERR the script passed the limit of 128 MiB of memory or 64 MiB of writes, and wrote nothing"
-            }
-            Stop::Killed => "ERR Script killed by user with SCRIPT KILL.",
-            Stop::Interrupted => "ERR the script was interrupted, and wrote nothing",
-        }
     }
 }

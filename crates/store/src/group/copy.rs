@@ -16,7 +16,7 @@ use std::{
 
 use futures::future::try_join;
 use prost::Message;
-use shardwright_replica::{Level, decode};
+use shardwright_replica::decode;
 use tokio::{
     sync::{Mutex, Semaphore, mpsc, oneshot},
     time::{Instant, sleep, sleep_until, timeout},
@@ -94,7 +94,7 @@ impl Copier {
     ) -> Result<(), String> {
         let mut caught_up = Some(caught_up);
         let staged = self.node.published.latest().state.shards.get(shard as usize).and_then(|it| it.staged);
-        let mut earlier = staged.filter(|it| it.epoch == epoch && self.can_resume()).map(|it| it.transfer);
+        let mut earlier = staged.filter(|it| it.epoch == epoch).map(|it| it.transfer);
         loop {
             let found = timeout(FIND_SOURCE_TIMEOUT, self.tracker.leader_of(source)).await;
             let address = found.map_err(|_| format!("group {source} has not said where its nodes are"))?;
@@ -118,13 +118,7 @@ impl Copier {
     pub async fn copy_scripts(&self, source: &str, limit: Duration) {
         let copying =
             async { scripts::copy_from(&self.node, source, &self.tracker.leader_of(source).await).await };
-        if self.node.replica.level() >= Level::TWO {
-            timeout(limit, copying).await.ok();
-        }
-    }
-
-    pub fn can_resume(&self) -> bool {
-        self.node.replica.level() >= Level::TWO
+        timeout(limit, copying).await.ok();
     }
 
     /// Under a rate limit, an entry holds no more than a tenth of a second's worth, so that the copy flows evenly.
@@ -222,7 +216,7 @@ impl ShardCopy<'_> {
         let Self { copier, shard, epoch, .. } = *self;
         let bytes = chunk.encoded_len() as u64;
         let total = chunk.total_bytes;
-        chunk.next = if copier.can_resume() { next } else { 0 };
+        chunk.next = next;
         copier.step(shard, epoch, Step::Fill(chunk)).await.map_err(Failure::Other)?;
         self.committed.store(next, Ordering::Relaxed);
 
@@ -235,7 +229,7 @@ impl ShardCopy<'_> {
 
     async fn pull(&self, number: u64) -> Result<Chunk, Failure> {
         let Self { copier, source, ref address, shard, epoch, transfer, .. } = *self;
-        let uncommitted = if copier.can_resume() { number - self.committed() } else { 0 };
+        let uncommitted = number - self.committed();
         let level = copier.node.replica.level().to_field();
         let call = Call::Pull(Pull { shard, epoch, transfer, number, level, uncommitted });
         let mut attempt = 0;

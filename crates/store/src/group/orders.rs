@@ -76,7 +76,7 @@ impl Orders {
     /// Goes on with the copies that an earlier leader left unfinished. If their prepares were acknowledged, no order
     /// will ask for that.
     fn resume_copies(&self, state: &State) {
-        for (shard, record) in (0..).zip(state.shards.iter()).filter(|_| self.copier.can_resume()) {
+        for (shard, record) in (0..).zip(state.shards.iter()) {
             if let Some(staged) = record.staged.filter(|it| !it.sealed && it.epoch == record.epoch)
                 && let Some((holder, _)) = state.holder(shard)
                 && !self.copies.lock().contains_key(&shard)

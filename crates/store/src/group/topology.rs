@@ -8,7 +8,6 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 use futures::future::join_all;
 use parking_lot::Mutex;
 use shardwright_client::{Map, Worker};
-use shardwright_replica::Level;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -211,8 +210,7 @@ impl TopologyTracker {
     pub async fn replicate(&self) -> Infallible {
         let mut known = self.known.subscribe();
         loop {
-            let topology =
-                known.borrow_and_update().topology(&self.node.settings.group, self.node.replica.level());
+            let topology = known.borrow_and_update().topology(&self.node.settings.group);
             let is_logged = *self.node.published.latest().state.topology == topology;
             let is_logged = is_logged || self.node.command(Kind::Topology(topology)).await.is_ok();
             sleep(COALESCE).await;
@@ -225,7 +223,7 @@ impl TopologyTracker {
 }
 
 impl Known {
-    fn topology(&self, own: &str, level: Level) -> Topology {
+    fn topology(&self, own: &str) -> Topology {
         let names = self.routes.iter().map(|(holder, _)| holder.as_str()).chain([own]);
         let groups: BTreeMap<_, _> = names.filter_map(|name| Some((name, self.reports.get(name)?))).collect();
         let places: BTreeMap<_, _> = groups.keys().copied().zip(1..).collect();
@@ -234,12 +232,8 @@ impl Known {
             .iter()
             .map(|(it, epoch)| places.get(it.as_str()).map_or((0, 0), |at| (*at, *epoch)))
             .unzip();
-        let others = self
-            .reports
-            .values()
-            .filter(|it| level >= Level::TWO && !groups.contains_key(&*it.store_group))
-            .cloned()
-            .collect();
+        let others =
+            self.reports.values().filter(|it| !groups.contains_key(&*it.store_group)).cloned().collect();
         Topology { groups: groups.into_values().cloned().collect(), holders, epochs, others }
     }
 }

@@ -4,25 +4,14 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
-use shardwright_host::blocking;
-use shardwright_replica::{Changes, ClockReset, Machine, Stamp, Txn, View, decode};
+use shardwright_replica::{Changes, ClockReset, Command, Level, Machine, Stamp, Txn, View, decode};
 
 use super::{
+    obey::{Answer, too_new},
     replay::Replay,
     state::{Snapshot, State},
 };
-use crate::{
-    data::layout,
-    pb::{self, command::Kind},
-    resp::Reply,
-};
-
-pub(crate) enum Answer {
-    /// For as many of the requests as were run.
-    Replies(Vec<Reply>),
-    Done,
-    Refused(&'static str),
-}
+use crate::pb::{self, command::Kind};
 
 /// Whoever shows the machine's state to the rest of the node.
 pub(crate) trait Publisher: Send + Sync {
@@ -45,48 +34,14 @@ impl StoreMachine {
     }
 }
 
-fn too_new() -> io::Error {
-    io::Error::other("the log has a command from a newer release")
-}
-
-impl State {
-    /// Does anything but requests, which are the executor's to run.
-    pub fn obey(&mut self, txn: &mut Txn, now: u64, kind: Kind) -> io::Result<Answer> {
-        let meta = self.meta;
-        let result = match kind {
-            Kind::Requests(_) | Kind::Changes(_) => Ok(()),
-            Kind::Scripts(change) => self.change_scripts(txn, change),
-            Kind::Transition(pb::Transition { shard, epoch, step }) => {
-                self.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)
-            }
-            Kind::Sweep(sweep) => Ok(blocking(|| self.sweep(txn, now, &sweep.shards))?),
-            Kind::Flush(_) => self.flush(txn, now)?.then_some(()).ok_or("a shard is being handed off"),
-            Kind::Bind(binding) if meta.binding.is_none() => {
-                self.meta.binding = Some(binding);
-                self.shards = Arc::new(vec![pb::Shard::default(); binding.shards as usize]);
-                Ok(())
-            }
-            Kind::Bind(binding) => {
-                (meta.binding == Some(binding)).then_some(()).ok_or("it belongs to another map")
-            }
-            Kind::Topology(topology) => {
-                txn.put(layout::TOPOLOGY, topology.encode_to_vec());
-                self.topology = Arc::new(topology);
-                Ok(())
-            }
-        };
-        if self.meta != meta {
-            txn.put(layout::META, self.meta.encode_to_vec());
-        }
-        Ok(result.map_or_else(Answer::Refused, |()| Answer::Done))
+impl Command for Kind {
+    /// Groups at level 2 log the other kinds, so those must never gain a field.
+    fn level(&self) -> Level {
+        if matches!(self, Self::Changes(_)) { Level::THREE } else { Level::TWO }
     }
 
-    /// FLUSHALL in a standalone store. It takes the same time however many keys there are.
-    pub fn flush_all(&mut self, txn: &mut Txn, now: u64) -> io::Result<Reply> {
-        Ok(match self.obey(txn, now, Kind::Flush(pb::Flush {}))? {
-            Answer::Done => Reply::OK,
-            _ => Reply::error("ERR the store is being handed off; try again"),
-        })
+    fn encode(self) -> Bytes {
+        pb::Command { kind: Some(self) }.encode_to_vec().into()
     }
 }
 

@@ -8,7 +8,7 @@ use shardwright_host::Bug;
 use shardwright_replica::{Changes, Rows, Stamp, Txn};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{apply::Answer, state::State};
+use super::{obey::Answer, state::State};
 use crate::{
     data::layout,
     pb::{

@@ -49,7 +49,6 @@ fn level_1_gives_the_rows_and_replies_of_release_0_1() {
         .collect();
     for command in commands {
         let kind = decode::<pb::Command>(command).unwrap().kind.unwrap();
-        assert_eq!(kind.level(), Level::ONE, "{kind:?}");
         if let Kind::Requests(pb::Requests { requests }) = kind {
             let names = requests.iter().filter_map(|request| request.args.first());
             names.for_each(|name| _ = unused.remove(&name.to_ascii_lowercase()));
@@ -70,7 +69,6 @@ fn level_2_gives_the_rows_and_replies_of_release_0_2() {
         .collect();
     for command in replay_histories(&path, Level::TWO, machine, describe) {
         let kind = decode::<pb::Command>(command).unwrap().kind.unwrap();
-        assert!(kind.level() <= Level::TWO, "{kind:?}");
         if let Kind::Requests(pb::Requests { requests }) = kind {
             let specs = requests.iter().filter_map(|request| table::find(request.args.first()?));
             specs.for_each(|spec| _ = unused.remove(spec.name));

@@ -5,10 +5,10 @@
 
 mod apply;
 mod changes;
-mod command;
 #[cfg(test)]
 mod golden;
 mod inventory;
+mod obey;
 pub(crate) mod once;
 mod replay;
 mod requests;
@@ -18,9 +18,10 @@ mod state;
 mod sweep;
 mod transitions;
 
-pub(crate) use apply::{Answer, Publisher, StoreMachine};
+pub(crate) use apply::{Publisher, StoreMachine};
 pub(crate) use changes::rows_of_entry;
 pub use inventory::{Inventory, inventory};
+pub(crate) use obey::Answer;
 pub(crate) use requests::{BATCH_REPLY_BYTES, Executed, Moment, are_unchanged, run, stream_ids, watch};
 pub(crate) use restore::prepare_restored;
 pub(crate) use scripts::{NO_SCRIPT, digest_for, digest_of, normal_digest};

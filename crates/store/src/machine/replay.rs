@@ -8,7 +8,7 @@ use shardwright_host::blocking;
 use shardwright_replica::{Stamp, Txn};
 
 use super::{
-    apply::Answer,
+    obey::Answer,
     once,
     requests::{BATCH_REPLY_BYTES, Moment, are_unchanged, run},
     state::State,

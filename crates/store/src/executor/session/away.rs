@@ -13,7 +13,8 @@ use crate::{
     executor::{
         batch::{Batch, Work},
         claims::Keys,
-        run::{Allowance, Done, Halt, Stage, off_thread},
+        result::{Done, Halt},
+        run::{Allowance, Stage, off_thread},
     },
     job::{Access, Job},
 };

@@ -28,7 +28,9 @@ use super::{
     batch::{Batch, CommandReply, Work},
     claims::{Claims, Keys},
     draft::{Draft, Footing, Step},
-    run::{Allowance, Done, Halt, Surroundings},
+    result::{Done, Halt},
+    run::Allowance,
+    surroundings::Surroundings,
 };
 use crate::{
     job::Access,

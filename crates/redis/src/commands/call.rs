@@ -23,6 +23,7 @@ pub fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> io::Result<Reply> {
     let spec = table::resolve(args).map_err(|_| too_new())?;
     let (handler, writes) = spec.handler(space.database.is_some()).ok_or_else(too_new)?;
     let counted = space.reply_bytes;
+    space.forget_objects();
     let mut result = catch_unwind(AssertUnwindSafe(|| handler(space, args))).unwrap_or_else(|_| {
         space.has_panicked = true;
         Err(PANICKED.into())

@@ -1,7 +1,6 @@
 //! What lists, sets and sorted sets have in common, and the order that a set keeps its members in.
 
 use bytes::Bytes;
-use shardwright_rows::Rows;
 
 use super::{
     failure::{Result, wrong_type},
@@ -73,12 +72,10 @@ impl Keyspace<'_> {
     pub fn duplicate(&mut self, mut value: Value) -> Result<Value> {
         let Some(old) = value.object() else { return Ok(value) };
         let new = self.new_object()?;
-        let rows = self
-            .txn
-            .scan_prefix(&layout::row(self.area, RowKind::Objects, old, &[]))
-            .collect::<std::io::Result<Vec<_>>>()?;
+        let [start, end] = [old, old + 1].map(|id| layout::row(self.area, RowKind::Objects, id, &[]));
+        let rows = self.object_rows(&start, &end).collect::<std::io::Result<Vec<_>>>()?;
         for (key, row) in rows {
-            self.txn.put(layout::row(self.area, RowKind::Objects, new, &layout::parts(&key).1), row);
+            self.put_object_row(layout::row(self.area, RowKind::Objects, new, &layout::parts(&key).1), row);
         }
         match &mut value {
             Value::Text(_) => {}

@@ -6,7 +6,6 @@
 
 use bytes::{Buf, Bytes};
 use ring::digest::{SHA256, digest};
-use shardwright_rows::Rows;
 
 use super::{
     failure::{Result, wrong_type},
@@ -14,7 +13,7 @@ use super::{
     layout::{self, RowKind},
 };
 use crate::{
-    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_KEY_BYTES, MAX_REPLY_BYTES},
+    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_KEY_BYTES},
     pb::{Object, record::Value},
 };
 
@@ -70,7 +69,7 @@ impl Keyspace<'_> {
     pub(super) fn field_row(&self, hash: &Object, field: &[u8]) -> Result<(Bytes, Option<FieldRow>)> {
         self.check_member(field)?;
         let key = self.field_key(hash.id, field);
-        let row = if hash.fields == 0 { None } else { self.txn.get(&key)? };
+        let row = if hash.fields == 0 { None } else { self.object_row(&key)? };
         let row = row.map(|row| FieldRow::decode(layout::parts(&key).1.slice(POSITION_BYTES..), row));
         Ok((key, row))
     }
@@ -99,7 +98,7 @@ impl Keyspace<'_> {
             });
             hash.bytes = hash.bytes + value.len() as u64 - old_value.len() as u64;
             self.note_member(field)?;
-            self.txn.put(key, FieldRow::encode(number, field, value));
+            self.put_object_row(key, FieldRow::encode(number, field, value));
         }
         self.store(entry, Value::Hash(hash), entry.expires_at())?;
         Ok(hash.fields - before)
@@ -112,7 +111,7 @@ impl Keyspace<'_> {
         let before = hash.fields;
         for field in fields {
             if let (key, Some(old)) = self.field_row(&hash, field)? {
-                self.txn.delete(key);
+                self.delete_object_row(key);
                 hash.fields -= 1;
                 hash.bytes -= (field.len() + old.value.len()) as u64;
             }
@@ -132,13 +131,13 @@ impl Keyspace<'_> {
         let mut last = None;
         let mut next = None;
         let mut bytes = 0;
-        for row in
-            self.txn.scan(&[&all[..], &from.to_be_bytes()].concat(), &[&all[..], &[layout::PAGES]].concat())
+        for row in self
+            .object_rows(&[&all[..], &from.to_be_bytes()].concat(), &[&all[..], &[layout::PAGES]].concat())
         {
             let (key, row) = row?;
             let mut field = layout::parts(&key).1;
             let position = Some(field.get_u64());
-            if (found.len() >= count && last != position) || bytes > MAX_REPLY_BYTES {
+            if (found.len() >= count && last != position) || bytes > self.reply_room {
                 next = position;
                 break;
             }

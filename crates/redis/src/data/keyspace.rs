@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     failure::{Result, refuse},
     layout::{self, RowKind},
+    packed::Packed,
 };
 use crate::{
     limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES, max_member_bytes},
@@ -37,6 +38,7 @@ pub struct Keyspace<'a> {
     pub is_replay: bool,
     /// A command panicked, so whatever it changed must be thrown away.
     pub has_panicked: bool,
+    pub(super) packed: Packed,
     /// Read when first needed, and written back by [`Keyspace::finish`].
     stats: Option<(Stats, Stats)>,
     /// What the reply holds so far, and what is read into memory to make it.
@@ -132,6 +134,7 @@ impl<'a> Keyspace<'a> {
             earliest_deadline: u64::MAX,
             is_replay: false,
             has_panicked: false,
+            packed: Packed::default(),
             stats: None,
             reply_bytes: 0,
             reply_room: MAX_REPLY_BYTES,
@@ -205,9 +208,12 @@ impl<'a> Keyspace<'a> {
 
     pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
         check_length(key)?;
-        self.stored_entry(layout::stored_key(self.database, key))
+        let entry = self.stored_entry(layout::stored_key(self.database, key))?;
+        entry.record().map(|record| self.look_up_object(record)).transpose()?;
+        Ok(entry)
     }
 
+    /// For a caller that does not read or change what is inside the value.
     pub fn stored_entry(&mut self, key: Bytes) -> Result<Entry> {
         let position =
             if self.database.is_some() { layout::position_in_database } else { layout::key_position };
@@ -225,7 +231,8 @@ impl<'a> Keyspace<'a> {
 
     /// Sets the key's value and deadline, unlinking any other object that it had.
     pub fn store(&mut self, entry: &mut Entry, value: Value, expires_at: u64) -> io::Result<()> {
-        let record = Record { version: self.version(entry)? + 1, expires_at, value: Some(value) };
+        let packed = self.pack(&value)?;
+        let record = Record { version: self.version(entry)? + 1, expires_at, value: Some(value), packed };
         self.txn.put(entry.row.clone(), record.encode_to_vec());
         self.replace(entry, Some(record), false)
     }
@@ -283,8 +290,9 @@ impl<'a> Keyspace<'a> {
             self.txn.put(layout::row(self.area, RowKind::Expiries, deadline, &entry.key), Bytes::new());
             self.stats()?.note_deadline(deadline);
         }
+        let unlinked = old_object.filter(|_| old_object != object && !keep_object).zip(entry.stored.as_ref());
         match (
-            old_object.filter(|_| old_object != object && !keep_object),
+            unlinked.and_then(|(id, record)| self.release_object(id, record).then_some(id)),
             entry.stored.as_ref().and_then(|it| it.value.as_ref()),
         ) {
             (None, _) => {}
@@ -299,12 +307,6 @@ impl<'a> Keyspace<'a> {
         entry.is_live = new.is_some();
         entry.stored = new;
         Ok(())
-    }
-
-    pub(super) fn new_object(&mut self) -> io::Result<u64> {
-        let stats = self.stats()?;
-        stats.last_object += 1;
-        Ok(stats.last_object)
     }
 
     /// The first position that a key can have, and one past the last.

@@ -68,9 +68,14 @@ pub fn row(area: u64, kind: RowKind, number: u64, rest: &[u8]) -> Vec<u8> {
 }
 
 /// The number and the rest of a key that [`row`] made.
+pub fn split(key: &[u8]) -> (u64, &[u8]) {
+    let (front, rest) = key.split_at((AREA_PREFIX_BYTES + 1 + 8).min(key.len()));
+    (front.last_chunk().map_or(0, |number| u64::from_be_bytes(*number)), rest)
+}
+
 pub fn parts(key: &bytes::Bytes) -> (u64, bytes::Bytes) {
-    let rest = (AREA_PREFIX_BYTES + 1 + 8).min(key.len());
-    (key[..rest].last_chunk().map_or(0, |number| u64::from_be_bytes(*number)), key.slice(rest..))
+    let (number, rest) = split(key);
+    (number, key.slice_ref(rest))
 }
 
 pub fn page(area: u64, tree: &crate::pb::Tree, page: u64) -> Vec<u8> {

@@ -5,7 +5,8 @@
 //!
 //! A hash has a row for each field, and a long string a row for each piece, under an object id. Lists, sets, sorted
 //! sets and streams keep their elements in the pages of a [`tree`], under such an id too. Deleting any of them only
-//! unlinks the id. So no command reads or writes more than it names.
+//! unlinks the id. So no command reads or writes more than it names. A small collection has those rows inside
+//! its key's own row instead: see [`packed`].
 
 mod collections;
 mod databases;
@@ -13,6 +14,7 @@ mod failure;
 mod fields;
 mod keyspace;
 pub mod layout;
+mod packed;
 mod rebase;
 mod sorted_set;
 pub mod stream;

@@ -70,7 +70,7 @@ impl Keyspace<'_> {
             self.delete(set, &key(old, member))?;
         }
         self.put(set, Item::new(key(score, member), ""))?;
-        self.txn.put(self.field_key(set.object, member), row(member, score));
+        self.put_object_row(self.field_key(set.object, member), row(member, score));
         Ok(self.note_member(member)?)
     }
 
@@ -80,7 +80,7 @@ impl Keyspace<'_> {
             rows.push(self.field_key(set.object, &item.member()));
             true
         })?;
-        rows.into_iter().for_each(|row| self.txn.delete(row));
+        rows.into_iter().for_each(|row| self.delete_object_row(row));
         self.splice(set, ranks, Vec::new())
     }
 
@@ -93,7 +93,7 @@ impl Keyspace<'_> {
             members.iter().map(|(member, score)| Item::new(key(*score, member), "")).collect(),
         )?;
         members.iter().for_each(|(member, score)| {
-            self.txn.put(self.field_key(set.object, member), row(member, *score))
+            self.put_object_row(self.field_key(set.object, member), row(member, *score))
         });
         Ok(set)
     }

@@ -2,13 +2,13 @@
 //!
 //! An inner page counts the items under each of its children, so any rank is a few rows away. No operation scans rows, so
 //! none steps over the deleted ones that a queue leaves behind. A page goes with its last item, and pages are never merged.
-//! How pages split decides which rows exist, so it is part of the log's format.
+//! How pages split decides which rows exist, so it must not change for a log of feature level 2.
 
 use std::ops::Range;
 
 use bytes::Bytes;
 use prost::Message;
-use shardwright_rows::{Rows, decode};
+use shardwright_rows::decode;
 
 use super::{failure::Result, keyspace::Keyspace, layout};
 use crate::{
@@ -36,7 +36,7 @@ impl Keyspace<'_> {
         if page == 0 {
             return Ok(Vec::new());
         }
-        let row = self.txn.get(&layout::page(self.area, tree, page))?;
+        let row = self.object_row(&layout::page(self.area, tree, page))?;
         Ok(decode::<Page>(row.ok_or_else(|| std::io::Error::other("a page of a collection is missing"))?)?
             .items)
     }
@@ -130,7 +130,7 @@ impl Keyspace<'_> {
         let (mut root, mut height) = (tree.root, tree.height);
         let mut items = self.spliced(tree, root, height, ranks, new)?;
         while let ([only], 1..) = (&items[..], height) {
-            self.txn.delete(layout::page(self.area, tree, std::mem::replace(&mut root, only.page)));
+            self.delete_object_row(layout::page(self.area, tree, std::mem::replace(&mut root, only.page)));
             (items, height) = (self.page(tree, root)?, height - 1);
         }
         let mut tops = self.write_pages(tree, root, height, items);
@@ -194,7 +194,7 @@ impl Keyspace<'_> {
             return pages;
         }
         let Some(key) = items.first().map(|first| first.key.clone()) else {
-            self.txn.delete(layout::page(self.area, tree, page));
+            self.delete_object_row(layout::page(self.area, tree, page));
             return Vec::new();
         };
         if page == 0 {
@@ -202,7 +202,7 @@ impl Keyspace<'_> {
             page = tree.last_page;
         }
         let len = items.iter().map(|item| item.len.max(1)).sum();
-        self.txn.put(layout::page(self.area, tree, page), Page { items }.encode_to_vec());
+        self.put_object_row(layout::page(self.area, tree, page), Page { items }.encode_to_vec());
         vec![Item { key, value: Bytes::new(), page, len }]
     }
 }

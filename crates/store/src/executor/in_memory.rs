@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     commands::table::{self, Action, Control},
+    data::layout::{self, RowKind},
     job::{Job, access_of, common_slot, once},
     limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, PANICKED},
     lua::{Interpreters, Invocation, Limits},
@@ -69,6 +70,12 @@ impl InMemoryStore {
         assert!(
             done.changes.is_empty() || (job.has_writes() && !matches!(reply, Reply::Error(_))),
             "{args:?} changed rows, and gave {reply:?}"
+        );
+        let changes =
+            |kind: RowKind| done.changes.rows.keys().any(|row| row[layout::AREA_PREFIX_BYTES] == kind as u8);
+        assert!(
+            changes(RowKind::Keys) || !changes(RowKind::Objects),
+            "{args:?} changed a key, and not its record"
         );
         Some(self.commit_job(&job, done))
     }

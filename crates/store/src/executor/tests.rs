@@ -57,7 +57,7 @@ fn a_change_to_a_large_sorted_set_is_logged_as_edits() {
 fn a_command_that_panics_fails_alone_and_writes_nothing() {
     let mut store = InMemoryStore::default();
     run(&mut store, "RPUSH from a");
-    run(&mut store, "RPUSH to b");
+    run(&mut store, &format!("RPUSH to {}", "b".repeat(1500)));
     // No command leaves a list with less in its page than in its record.
     let mut txn = Txn::new(store.draft.stage(0).rows);
     let mut space = Keyspace::new(&mut txn, area(&store), 0);

@@ -7,7 +7,7 @@ use shardwright_replica::{Level, Txn};
 use super::{once, state::State};
 use crate::{
     commands::{call, call_all, streams::read::with_fixed_ids},
-    data::{Failure, Keyspace, Result},
+    data::{Failure, Keyspace, Result, layout},
     limits::MAX_REPLY_BYTES,
     pb::{self, Areas},
     resp::Reply,
@@ -91,7 +91,7 @@ pub(crate) fn watch(
     let mut space = state.keyspace(txn, areas, request.slot, moment);
     let mut watches = Vec::with_capacity(request.args.len());
     for key in &request.args {
-        let entry = space.entry(key)?;
+        let entry = space.stored_entry(layout::stored_key(space.database, key))?;
         let version = space.version(&entry)?;
         let deletions = space.deletion_count(&entry)?;
         // The key is copied, because a slice would keep the connection's whole input buffer alive.

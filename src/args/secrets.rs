@@ -38,7 +38,7 @@ impl SecretSource {
             Self::File(file) => {
                 let text =
                     fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-                let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+                let lines = text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim);
                 let secrets: Vec<_> = lines.filter(|line| !line.is_empty()).map(Secret::new).collect();
                 ensure!(
                     !secrets.is_empty(),

@@ -169,7 +169,8 @@ async fn the_password_and_the_cluster_secret_change_node_by_node_while_the_store
     let [ports, redis] = [(); 2].map(|()| [(); 3].map(|()| free_address()));
     let give = |id: usize, versions: &[&str]| {
         for name in ["password", "secret"] {
-            let lines: String = versions.iter().map(|version| format!("{version}-{name}\r\n")).collect();
+            let end = ["\r\n", "\n", "\r"][id % 3];
+            let lines: String = versions.iter().map(|version| format!("{version}-{name}{end}")).collect();
             write(&cluster, &format!("{name}{id}"), &lines);
         }
     };

@@ -118,7 +118,7 @@ async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
 
 /// A cluster that was at level 1 goes to level 2 as soon as it has a leader.
 pub(crate) async fn leave_level_1(core: Arc<Core>) {
-    while core.levels.applied() == Level::ONE {
+    while core.levels.applied() < core.settings.max_level.min(Level::TWO) {
         // A node is at level 1 too until it has applied the entry that says otherwise.
         let leads = core.status.borrow().is_leader();
         if leads

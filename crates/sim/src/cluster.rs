@@ -13,7 +13,7 @@ use shardwright_controller::{Controller, PURPOSE};
 use shardwright_host::Host;
 use shardwright_proto::v1;
 use shardwright_replica::{
-    Level, Node, Origin, Settings,
+    Fault, Level, Node, Origin, Settings,
     disk::{Disk, MemoryDisk},
 };
 use shardwright_store::{Inventory, Store, StoreSettings, inventory};
@@ -221,14 +221,13 @@ impl Cluster {
     }
 
     /// Restarts a machine on the binary that knows up to `max_level`. If that binary would refuse the machine's disk,
-    /// this does nothing and gives false.
+    /// this does nothing and gives false. If it refuses to start for another reason, the machine stays down.
     pub async fn change_binary(&self, name: &str, max_level: Level) -> bool {
         match self.machines.lock().get_mut(name).filter(|machine| machine.disk.format() <= max_level) {
             Some(machine) => machine.settings.max_level = max_level,
             None => return false,
         }
-        self.restart(name).await;
-        true
+        self.try_restart(name).await.is_ok()
     }
 
     pub fn machine(&self, name: &str) -> Machine {
@@ -282,6 +281,10 @@ impl Cluster {
 
     /// Starts a machine on its disk, crashing it first if it runs.
     pub async fn restart(&self, name: &str) {
+        self.try_restart(name).await.unwrap();
+    }
+
+    pub async fn try_restart(&self, name: &str) -> Result<(), Fault> {
         self.crash(name);
         let machine = self.machine(name);
         let process = Process::new(&self.world, name);
@@ -290,7 +293,7 @@ impl Cluster {
         let settings = machine.settings.clone();
         let disk = Arc::new(machine.disk.clone());
         let (server, http, peers) = if machine.group == CONTROLLER {
-            let controller = Controller::start(&host, settings, disk, Default::default()).await.unwrap();
+            let controller = Controller::start(&host, settings, disk, Default::default()).await?;
             let http = controller.router(Default::default());
             let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
@@ -309,7 +312,7 @@ impl Cluster {
                 quick_work,
             };
             let store =
-                Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await.unwrap();
+                Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await?;
             tokio::spawn(self.ownership.clone().follow(
                 machine.group.clone(),
                 machine.disk.clone(),
@@ -332,6 +335,7 @@ impl Cluster {
             name.to_owned(),
             Machine { process, host: Some(host), server: Some(Arc::new(server)), ..machine },
         );
+        Ok(())
     }
 
     /// The node of `group` that believes that it leads, in the highest term if several do.

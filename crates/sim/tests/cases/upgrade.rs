@@ -157,3 +157,21 @@ fn a_group_whose_replicas_differ_is_not_raised() {
         assert_eq!(formats(&cluster, "a"), [3, 3, 3]);
     });
 }
+
+#[test]
+fn a_cluster_at_level_1_is_upgraded_all_at_once_or_not_at_all() {
+    simulate(7, async |world| {
+        let cluster = Cluster::start_on(&world, 3, Hardware { max_level: Level::ONE, ..Hardware::default() }).await;
+        let map = cluster.client.map("default");
+        map.join([("a", Group::default())]).await.unwrap();
+        assert!(!cluster.change_binary("c1", Level::LATEST).await);
+        let refusal = cluster.try_restart("c1").await.unwrap_err().to_string();
+        assert!(refusal.contains("finish the upgrade on release 0.2 first"), "{refusal}");
+        assert_eq!(formats(&cluster, "c"), [1, 1, 1]);
+
+        cluster.names("c").iter().for_each(|name| cluster.crash(name));
+        upgrade_binaries(&cluster, "c").await;
+        eventually("it is at level 2", async || (formats(&cluster, "c") == [2, 2, 2]).then_some(())).await;
+        assert_eq!(map.info().await.unwrap().version, 1);
+    });
+}

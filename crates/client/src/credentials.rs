@@ -41,7 +41,8 @@ impl Credentials {
         let Some(file) = &self.token_file else { return Ok(false) };
         let text = fs::read_to_string(file)
             .map_err(|error| Error::invalid(format!("cannot read {}: {error}", file.display())))?;
-        match text.trim_start_matches('\u{feff}').trim().split(['\r', '\n']).next().unwrap_or_default().trim() {
+        match text.trim_start_matches('\u{feff}').trim().split(['\r', '\n']).next().unwrap_or_default().trim()
+        {
             "" => Err(Error::invalid(format!(
                 "{} is empty; it should hold the secret and nothing else",
                 file.display()

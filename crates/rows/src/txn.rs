@@ -14,6 +14,7 @@ pub struct Txn {
     base: View,
     changes: Changes,
     changed_bytes: usize,
+    writes: u64,
     level: Level,
     budget: Option<Budget>,
 }
@@ -29,7 +30,7 @@ impl Txn {
     }
 
     pub fn at_level(base: View, level: Level) -> Self {
-        Self { base, changes: Changes::default(), changed_bytes: 0, level, budget: None }
+        Self { base, changes: Changes::default(), changed_bytes: 0, writes: 0, level, budget: None }
     }
 
     /// Past one of `limits`, every read fails and no write is kept. The caller asks [`Self::exceeded`] at the end, and
@@ -78,9 +79,14 @@ impl Txn {
         let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
         let bytes = size(&value);
         self.changed_bytes += bytes;
+        self.writes += 1;
         if self.spend(work_for(bytes)).is_ok() {
             self.changed_bytes -= self.changes.rows.insert(key, value).as_ref().map_or(0, size);
         }
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.writes
     }
 
     /// Roughly the size of its changes.

@@ -311,8 +311,7 @@ impl Cluster {
                 accept_rollback: machine.accepts_rollback,
                 quick_work,
             };
-            let store =
-                Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await?;
+            let store = Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await?;
             tokio::spawn(self.ownership.clone().follow(
                 machine.group.clone(),
                 machine.disk.clone(),

@@ -16,18 +16,24 @@ use crate::{
     resp::Reply,
 };
 
+const PASSED_LIMIT: &str =
+    "ERR a command passed the limit of 256 MiB on what it holds, and nothing was written";
+
 /// A refusal is a reply. Afterwards the keyspace's `reply_bytes` have grown by the reply's size.
 pub fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> io::Result<Reply> {
     // The leader knew the command, so skipping it would make this replica differ.
     let too_new = || io::Error::other("the log has a command from a newer release");
     let spec = table::resolve(args).map_err(|_| too_new())?;
     let (handler, writes) = spec.handler(space.database.is_some()).ok_or_else(too_new)?;
-    let counted = space.reply_bytes;
+    let (counted, written) = (space.reply_bytes, space.writes());
     space.forget_objects();
     let mut result = catch_unwind(AssertUnwindSafe(|| handler(space, args))).unwrap_or_else(|_| {
-        space.has_panicked = true;
+        space.spoilt = Some(PANICKED);
         Err(PANICKED.into())
     });
+    if matches!(result, Err(Failure::Refused(_))) && space.writes() != written {
+        space.spoilt.get_or_insert(PASSED_LIMIT);
+    }
     if writes && result.is_ok() {
         space.note_level(spec.level)?;
     }

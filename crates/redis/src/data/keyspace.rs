@@ -36,8 +36,8 @@ pub struct Keyspace<'a> {
     pub earliest_deadline: u64,
     /// It runs a command from the log of feature level 1 or 2, which has to do what it did then.
     pub is_replay: bool,
-    /// A command panicked, so whatever it changed must be thrown away.
-    pub has_panicked: bool,
+    /// A command failed after it had begun to write. The transaction must be thrown away, with this error.
+    pub spoilt: Option<&'static str>,
     pub(super) packed: Packed,
     /// Read when first needed, and written back by [`Keyspace::finish`].
     stats: Option<(Stats, Stats)>,
@@ -133,7 +133,7 @@ impl<'a> Keyspace<'a> {
             cursor_shift: 0,
             earliest_deadline: u64::MAX,
             is_replay: false,
-            has_panicked: false,
+            spoilt: None,
             packed: Packed::default(),
             stats: None,
             reply_bytes: 0,
@@ -157,7 +157,8 @@ impl<'a> Keyspace<'a> {
 
     /// Records that a command of `level` has written here, which keeps the shard from moving to a group below it.
     pub fn note_level(&mut self, level: Level) -> io::Result<()> {
-        if level > Level::ONE {
+        // A stored reply can be longer than any string of its level.
+        if level > Level::ONE && level <= self.level() {
             let stats = self.stats()?;
             stats.level = stats.level.max(level.number());
         }
@@ -190,6 +191,11 @@ impl<'a> Keyspace<'a> {
             _ if self.reply_room < MAX_REPLY_BYTES => Err(io::Error::from(io::ErrorKind::OutOfMemory).into()),
             _ => refuse("ERR the reply would be larger than the limit of 256 MiB"),
         }
+    }
+
+    /// How many rows the transaction has written so far.
+    pub fn writes(&self) -> u64 {
+        self.txn.writes()
     }
 
     /// Counts work that reads no rows toward the transaction's limits.
@@ -354,6 +360,7 @@ impl<'a> Keyspace<'a> {
             }
         }
         self.needs_later_time |= soonest < self.local_now;
+        self.earliest_deadline = self.earliest_deadline.min(soonest);
         self.count_reply_bytes(bytes as u64)?;
         Ok(next)
     }

@@ -99,6 +99,7 @@ impl Keyspace<'_> {
 
     /// Lets go of the object of a record that is being replaced. Tells whether it has real rows.
     pub(super) fn release_object(&mut self, id: u64, record: &Record) -> bool {
+        self.packed.looked_up_bytes = self.packed.looked_up_bytes.saturating_sub(record.packed.len());
         self.packed.objects.remove(&id).map_or(record.packed.is_empty(), |packed| packed.is_none())
     }
 

@@ -13,7 +13,7 @@ use super::{
     layout::{self, RowKind},
     versions::RECENT_DELETIONS,
 };
-use crate::pb::{Deletions, Stats};
+use crate::pb::{Deletions, Record, Stats};
 
 /// More objects than fit in the changes of one command.
 const RESERVED_OBJECTS: u64 = 1 << 23;
@@ -27,10 +27,26 @@ pub fn reserve_objects(txn: &mut Txn, area: u64) -> io::Result<()> {
 }
 
 /// `changes` were made on `then`, and become right for `now`.
-pub fn rebase(changes: &mut Changes, area: u64, then: &dyn Rows, now: &dyn Rows) -> io::Result<()> {
+pub fn rebase(
+    changes: &mut Changes,
+    area: u64,
+    is_standalone: bool,
+    then: &dyn Rows,
+    now: &dyn Rows,
+) -> io::Result<()> {
     let rows_of = |kind, first| -> std::ops::Range<bytes::Bytes> {
         layout::row(area, kind, first, &[]).into()..layout::row(area, kind, u64::MAX, &[]).into()
     };
+    // A missing key has its bucket's version, which may have risen, and which a WATCH may have seen.
+    for (row, value) in changes.rows.range_mut(rows_of(RowKind::Keys, 0)) {
+        let Some(value) = value else { continue };
+        let bucket = layout::deletions(area, layout::split(row).1, is_standalone);
+        let (deletions, record) =
+            (decode::<Deletions>(now.get(&bucket)?.unwrap_or_default())?, decode::<Record>(value.clone())?);
+        if record.version <= deletions.version {
+            *value = Record { version: deletions.version + 1, ..record }.encode_to_vec().into();
+        }
+    }
     // Those are the numbers of keys in each database.
     for (row, value) in changes.rows.range_mut(rows_of(RowKind::Stats, 1)) {
         let (before, ours, theirs) = versions_of::<u64>(row, value, then, now)?;

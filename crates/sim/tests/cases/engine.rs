@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join_all, select_all};
 use shardwright_host::Bug;
 use shardwright_replica::{Level, MemberChange};
 use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
@@ -78,6 +78,31 @@ fn slow_writes_to_one_key_all_get_their_turn_and_add_up() {
             cluster.assert_replicas_agree("a").await;
         });
     }
+}
+
+#[test]
+fn a_slow_job_is_answered_while_other_writes_never_pause() {
+    simulate(7, async |world| {
+        let cluster = standalone(&world, Hardware { max_level: Level::TWO, ..Hardware::default() }).await;
+        let leader = cluster.leader("a").await;
+        let write = async |client| {
+            let mut redis = cluster.connect(&leader).unwrap();
+            sleep_ms(client).await;
+            for _ in 0..300 {
+                redis.run("INCR n").await;
+            }
+        };
+        let mut reader = cluster.connect(&leader).unwrap();
+        let slow = async {
+            sleep_ms(50).await;
+            reader.call(&["EVAL_RO", "for i = 1, 1e6 do end return 1", "0"]).await.unwrap()
+        };
+        tokio::select! {
+            biased;
+            _ = select_all((0..8).map(|client| Box::pin(write(client)))) => panic!("the script still waits"),
+            reply = slow => assert_eq!(reply, ":1"),
+        }
+    });
 }
 
 #[test]

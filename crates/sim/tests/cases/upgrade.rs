@@ -161,7 +161,8 @@ fn a_group_whose_replicas_differ_is_not_raised() {
 #[test]
 fn a_cluster_at_level_1_is_upgraded_all_at_once_or_not_at_all() {
     simulate(7, async |world| {
-        let cluster = Cluster::start_on(&world, 3, Hardware { max_level: Level::ONE, ..Hardware::default() }).await;
+        let cluster =
+            Cluster::start_on(&world, 3, Hardware { max_level: Level::ONE, ..Hardware::default() }).await;
         let map = cluster.client.map("default");
         map.join([("a", Group::default())]).await.unwrap();
         assert!(!cluster.change_binary("c1", Level::LATEST).await);

@@ -18,7 +18,7 @@ use crate::{
     },
     data::{Failure, Keyspace},
     job::{Job, common_slot},
-    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES, PANICKED},
+    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     lua::{Flags, Invocation, Limits, Stop},
     machine::{NO_SCRIPT, State, are_unchanged, digest_for},
     pb::{self, publications::Publication, transaction::Call},
@@ -239,8 +239,8 @@ impl<'a> Calls<'a> {
             self.next_seed()
         };
         let reply = commands::call(&mut self.space, args)?;
-        if self.space.has_panicked {
-            return Err(Abort::Refused(PANICKED));
+        if let Some(error) = self.space.spoilt {
+            return Err(Abort::Refused(error));
         }
         if is_logged && !matches!(reply, Reply::Error(_)) {
             self.effects.writes.push(Call { args: args.to_vec() });

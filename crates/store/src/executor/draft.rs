@@ -119,7 +119,7 @@ impl Draft {
         if done.changes.is_empty() {
             return Ok(());
         }
-        rebase(&mut done.changes, done.areas.keys, &*stage.rows, &*self.rows())
+        rebase(&mut done.changes, done.areas.keys, self.state.is_standalone(), &*stage.rows, &*self.rows())
     }
 
     /// Completes a job with what only the executor may do: a flush of all keys, and the record for a retry.

@@ -134,3 +134,34 @@ fn a_slow_job_gives_what_it_would_have_given_after_the_writes_that_passed_it() {
         }
     }
 }
+
+#[test]
+fn a_key_that_a_slow_job_makes_has_a_later_version_than_any_watch_has_seen() {
+    let mut store = InMemoryStore::default();
+    let version = |store: &InMemoryStore| {
+        let mut txn = Txn::new(store.draft.stage(0).rows);
+        let mut space = Keyspace::new(&mut txn, area(store), 0);
+        space.database = Some(0);
+        let entry = space.entry(&"k".into()).unwrap();
+        space.version(&entry).unwrap()
+    };
+    let bucket = |key: &str| layout::deletions(1, &layout::stored_key(Some(0), &key.to_owned().into()), true);
+    let neighbour = (0..).map(|number| format!("n{number}")).find(|key| bucket(key) == bucket("k")).unwrap();
+    let (job, stage) = (InMemoryStore::job(&words("SET k v")).unwrap(), store.draft.stage(0));
+    let mut done = store.try_on(&stage, &job);
+    for command in ["INCR", "INCR", "DEL"] {
+        run(&mut store, &format!("{command} {neighbour}"));
+    }
+    let watched = version(&store);
+    store.draft.catch_up(&job, &stage, &mut done).unwrap();
+    store.commit_job(&job, done);
+    assert!(version(&store) > watched);
+}
+
+#[test]
+fn a_scan_notes_when_the_first_of_its_keys_expires() {
+    let mut store = InMemoryStore::default();
+    run(&mut store, "SET k v PXAT 5000");
+    let done = store.try_on(&store.draft.stage(0), &InMemoryStore::job(&words("KEYS *")).unwrap());
+    assert_eq!(done.earliest_deadline, 5000);
+}

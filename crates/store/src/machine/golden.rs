@@ -10,9 +10,10 @@ use shardwright_replica::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Answer, StoreMachine};
+use super::{Answer, State, StoreMachine};
 use crate::{
     commands::table::{self, Action, COMMANDS},
+    data::read_stats,
     pb::{self, command::Kind},
     published::Published,
     resp::{Protocol, Reply},
@@ -105,4 +106,10 @@ fn a_log_that_stopped_release_0_2_is_applied() {
         answer
     });
     assert!(matches!(&answers[4], Answer::Replies(replies) if *replies == [Reply::Integer(16 << 20)]));
+    let retries = State::load(&rows).unwrap().served_copy(0).unwrap().0.retries;
+    assert_eq!(
+        read_stats(&rows, retries).unwrap().level,
+        0,
+        "a replica on release 0.2 would have other rows"
+    );
 }

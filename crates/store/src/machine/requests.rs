@@ -131,8 +131,6 @@ pub(crate) fn are_unchanged(
             _ if watch.epoch != copy.0 => false,
             // A large flush starts a new area, and leaves no record of which keys it deleted.
             _ if watch.area != copy.1 && space.level() >= Level::THREE => false,
-            // A slow command may have made it, with a version from before the WATCH.
-            Some(_) if entry.exists() && space.level() >= Level::THREE => false,
             _ if watch.area == copy.1 && watch.version == space.version(&entry)? => true,
             Some(count) => space.has_stayed_missing(&entry, if watch.area == copy.1 { count } else { 0 })?,
             None => false,

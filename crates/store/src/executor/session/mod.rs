@@ -134,6 +134,12 @@ impl<'a> Session<'a> {
     /// Ends with the error of the first entry that fails, or with none when there is no work left.
     async fn serve(&mut self, submissions: &mut Submissions) -> io::Result<Option<WriteError>> {
         loop {
+            // First, because new work may take all the room that a commit has made.
+            while self.has_room()
+                && let Some(Some(event)) = self.events.next().now_or_never()
+            {
+                self.take_back(event)?;
+            }
             let is_done = self.take_turn(submissions)?;
             if self.proposed.is_empty() && !self.open.is_empty() {
                 if is_done && self.open.batches.len() < FULL_ENTRY {

@@ -82,7 +82,7 @@ impl Client {
     }
 
     /// Sets the controller's replicated time back to what its nodes' clocks say, after wrong clocks have taken it into
-    /// the future. It needs feature level 2, and is safe to repeat.
+    /// the future. It is safe to repeat.
     pub async fn reset_clock(&self) -> Result<Cluster, Error> {
         self.call(v1::ResetClockRequest {}).await
     }

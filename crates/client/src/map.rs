@@ -123,7 +123,7 @@ impl Map {
         self.client.call(v1::StatusRequest { map: self.name.clone() }).await
     }
 
-    /// Forgets a shard's failures, and grants it again at once if it is parked. It needs feature level 2.
+    /// Forgets a shard's failures, and grants it again at once if it is parked.
     pub async fn retry(&self, shard: u32) -> Result<Retried, Error> {
         self.client
             .call(v1::RetryRequest { map: self.name.clone(), request: None, shard, name: String::new() })
@@ -131,7 +131,7 @@ impl Map {
     }
 
     /// Asks whether `group` may restart now: whether every shard keeps a ready copy on the groups that have no permit.
-    /// The permit ends when the group has restarted and is ready again, or after `timeout`. It needs feature level 2.
+    /// The permit ends when the group has restarted and is ready again, or after `timeout`.
     pub async fn permit(&self, group: impl Into<String>, timeout: Duration) -> Result<Permit, Error> {
         let timeout_ms = timeout.as_millis().clamp(1, u64::MAX.into()) as u64;
         self.client.call(v1::PermitRequest { timeout_ms, ..self.permit_request(group.into()) }).await

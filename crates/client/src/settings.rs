@@ -18,7 +18,7 @@ impl NewMap {
         Self(v1::CreateMapRequest { map: name.into(), shards, mode: mode.into(), ..Default::default() })
     }
 
-    /// A map whose shards have names, and come and go. It starts with none. It needs feature level 2.
+    /// A map whose shards have names, and come and go. It starts with none.
     pub fn named(name: impl Into<String>, mode: Mode) -> Self {
         Self(v1::CreateMapRequest { named: true, ..Self::new(name, 0, mode).0 })
     }
@@ -77,12 +77,12 @@ impl MapSettings {
     }
 
     /// In a leased map, lets holders go on serving while no controller answers. A worker that is cut off then serves
-    /// shards that another has been given, so use it only where that does no harm. It needs feature level 2.
+    /// shards that another has been given, so use it only where that does no harm.
     pub fn keep_serving(self, keep_serving: bool) -> Self {
         Self(v1::MapSettings { keep_serving: Some(keep_serving), ..self.0 })
     }
 
-    /// How many warm copies each shard has on other groups, from 0 to 4. This and the three below need feature level 2.
+    /// How many warm copies each shard has on other groups, from 0 to 4.
     pub fn standbys(self, count: u32) -> Self {
         Self(v1::MapSettings { standbys: Some(count), ..self.0 })
     }

@@ -278,7 +278,7 @@ onPage("a stuck hand-off of a large map ages, and its command ends it", `${addre
 });
 
 onPage("an upgrade in progress is shown, with the command that follows it", upgrading, async (page) => {
-  await shows(page, "problems", "An upgrade is in progress: the controller is at feature level 1 of 2.");
+  await shows(page, "problems", "An upgrade is in progress: the controller is at feature level 2 of 3.");
   const line = await page.locator("#problems .notice code").first().innerText();
   assert.match(line, /^shardwright upgrade status/);
   assert.match(shell(line), /^controller +1 /m);

@@ -156,7 +156,7 @@ impl WorkerBuilder {
         self
     }
 
-    /// The group's zone, in a leased map. A shard's copies are spread over zones. It needs feature level 2.
+    /// The group's zone, in a leased map. A shard's copies are spread over zones.
     pub fn zone(mut self, zone: impl Into<String>) -> Self {
         self.request.zone = zone.into();
         self

@@ -281,7 +281,7 @@ onPage("an upgrade in progress is shown, with the command that follows it", upgr
   await shows(page, "problems", "An upgrade is in progress: the controller is at feature level 2 of 3.");
   const line = await page.locator("#problems .notice code").first().innerText();
   assert.match(line, /^shardwright upgrade status/);
-  assert.match(shell(line), /^controller +1 /m);
+  assert.match(shell(line), /^controller +2 /m);
 });
 
 onPage("a parked shard has its error, and the command that retries it", `${address}/#poisoned`, async (page) => {

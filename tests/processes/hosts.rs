@@ -74,7 +74,13 @@ async fn a_crowd_of_clients_leaves_a_node_its_files_its_peers_and_its_probes() {
     assert_eq!(first.run("PING").await, "+PONG");
 
     drop(crowd);
-    assert!(ClusterClient::new(dial_tcp(), vec![redis_address]).run("SET k v").await.is_ok());
+    // A seat is free only once the node has read that its client has gone.
+    let has_left = async || {
+        let info = first.run("INFO clients").await;
+        String::from_utf8_lossy(info.bytes()?).contains("connected_clients:1\r").then_some(())
+    };
+    eventually("the crowd has left", has_left).await;
+    assert_eq!(ClusterClient::new(dial_tcp(), vec![redis_address]).run("SET k v").await, "+OK");
     let counted = async || metric(&crowded, &[], "connections_refused_total").filter(|&count| count > 200.0);
     eventually("the refusals are counted", counted).await;
     assert!(node.terminate().await.success());

@@ -109,3 +109,12 @@ pub enum MemberError {
     #[error("{0}; run the same command again to finish")]
     Unfinished(String),
 }
+
+impl From<WriteError> for MemberError {
+    fn from(error: WriteError) -> Self {
+        match error {
+            WriteError::NotLeader => Self::NotLeader,
+            error => Self::Unfinished(error.to_string()),
+        }
+    }
+}

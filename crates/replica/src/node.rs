@@ -106,10 +106,6 @@ host.task(async move {
 
     /// Sets the log's time to the cluster's clock, even if that takes it back.
     pub async fn reset_clock(&self) -> Result<(), MemberError> {
-        let to_error = |error| match error {
-            WriteError::NotLeader => MemberError::NotLeader,
-            error => MemberError::Unfinished(error.to_string()),
-        };
         self.barrier().await.map_err(|NotLeader| MemberError::NotLeader)?;
         let voters: Vec<_> = self.core.membership().voter_ids().collect();
         let agrees =
@@ -122,7 +118,8 @@ host.task(async move {
             ));
         }
         let reset = proposer::stamped(&self.core, pb::Batch { reset_clock: true, ..Default::default() });
-        proposer::commit(&self.core, reset).await.map(drop).map_err(to_error)
+        proposer::commit(&self.core, reset).await?;
+        Ok(())
     }
 
     /// Fails, with the reason, if the node is stuck in a way that other nodes cannot cause.

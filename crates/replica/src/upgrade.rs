@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     NodeId, compare,
     core::Core,
-    error::{MemberError, WriteError},
+    error::MemberError,
     level::Level,
     pb, proposer,
     raft::types::{Payload, Peer},
@@ -72,7 +72,7 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
     }
     if core.levels.applied() < goal {
         check_rows_are_equal(core).await?;
-        proposer::commit(core, Payload::RaiseLevel(goal)).await.map_err(unfinished)?;
+        proposer::commit(core, Payload::RaiseLevel(goal)).await?;
         tracing::info!(level = goal.number(), "raised the cluster's feature level");
     }
 
@@ -89,18 +89,11 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
     Ok(())
 }
 
-fn unfinished(error: WriteError) -> MemberError {
-    match error {
-        WriteError::NotLeader => MemberError::NotLeader,
-        error => MemberError::Unfinished(error.to_string()),
-    }
-}
-
 /// From level 3 a store logs the rows that a command changed on the leader. Those are right only on the same rows, and a
 /// replica that has differed unnoticed would turn them into nonsense. Replicas that are equal here stay equal until the
 /// raise, because they now run the same commands with the same release.
 async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
-    let (_, hashes) = compare::hashes(core).await.map_err(unfinished)?;
+    let (_, hashes) = compare::hashes(core).await?;
     if let Some((id, error)) = hashes.iter().find_map(|(id, hash)| Some((id, hash.as_ref().err()?))) {
         return Err(MemberError::Unfinished(format!(
             "node {id} could not be compared with the others: {error}"

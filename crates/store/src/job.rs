@@ -75,7 +75,7 @@ impl Job {
     pub fn has_writes(&self) -> bool {
         self.calls().filter_map(|args| table::find(args.first()?)).any(|spec| match spec.action {
             Action::Eval(eval) => eval.may_write,
-            _ => spec.handler(true).is_some_and(|(_, writes)| writes),
+            _ => spec.writes(),
         })
     }
 

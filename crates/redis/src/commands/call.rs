@@ -9,7 +9,10 @@ use std::{
 use bytes::Bytes;
 use shardwright_rows::{MemoryRows, Txn};
 
-use super::{args::SYNTAX, table};
+use super::{
+    args::SYNTAX,
+    table::{self, Spec},
+};
 use crate::{
     data::{Failure, Keyspace},
     limits::PANICKED,
@@ -19,11 +22,18 @@ use crate::{
 const PASSED_LIMIT: &str =
     "ERR a command passed the limit of 256 MiB on what it holds, and nothing was written";
 
+/// The leader knew the command, so skipping it would make this replica differ.
+fn too_new() -> io::Error {
+    io::Error::other("the log has a command from a newer release")
+}
+
 /// A refusal is a reply. Afterwards the keyspace's `reply_bytes` have grown by the reply's size.
 pub fn call(space: &mut Keyspace<'_>, args: &[Bytes]) -> io::Result<Reply> {
-    // The leader knew the command, so skipping it would make this replica differ.
-    let too_new = || io::Error::other("the log has a command from a newer release");
-    let spec = table::resolve(args).map_err(|_| too_new())?;
+    call_resolved(space, table::resolve(args).map_err(|_| too_new())?, args)
+}
+
+/// The same, for a caller that has looked the command up.
+pub fn call_resolved(space: &mut Keyspace<'_>, spec: &Spec, args: &[Bytes]) -> io::Result<Reply> {
     let (handler, writes) = spec.handler(space.database.is_some()).ok_or_else(too_new)?;
     let (counted, written) = (space.reply_bytes, space.writes());
     space.forget_objects();

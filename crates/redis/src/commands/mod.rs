@@ -24,4 +24,4 @@ pub mod streams;
 mod strings;
 pub mod table;
 
-pub use call::{call, call_all, refusal_without_keys};
+pub use call::{call, call_all, call_resolved, refusal_without_keys};

@@ -485,6 +485,11 @@ impl Spec {
         matches!(self.action, Action::Read(_) | Action::Write(_) | Action::Eval(_))
     }
 
+    /// Whether it is a write in any form of store. A script is not one, though its commands may be.
+    pub fn writes(&self) -> bool {
+        self.handler(true).is_some_and(|(_, writes)| writes)
+    }
+
     /// What it does to one keyspace, and whether that is a write. The commands about all keys have that only in a
     /// standalone store.
     pub fn handler(&self, is_standalone: bool) -> Option<(Handler, bool)> {

@@ -225,8 +225,7 @@ impl<'a> Calls<'a> {
 
     fn on_keys(&mut self, spec: &Spec, args: &[Bytes]) -> Result<Reply, Abort> {
         self.saw_all_keys |= matches!(spec.action, Action::Group(_));
-        let is_logged =
-            self.space.level() < Level::THREE && spec.handler(true).is_some_and(|(_, writes)| writes);
+        let is_logged = self.space.level() < Level::THREE && spec.writes();
         if let Some(database) =
             self.space.database.filter(|&it| is_logged && self.logged_database.replace(it) != Some(it))
         {
@@ -238,7 +237,7 @@ impl<'a> Calls<'a> {
         } else {
             self.next_seed()
         };
-        let reply = commands::call(&mut self.space, args)?;
+        let reply = commands::call_resolved(&mut self.space, spec, args)?;
         if let Some(error) = self.space.spoilt {
             return Err(Abort::Refused(error));
         }

@@ -22,8 +22,12 @@ pub(super) struct Keys {
 impl Keys {
     pub fn written_by(changes: &Changes) -> Self {
         let mut keys = Self::default();
-        changes.rows.keys().for_each(|row| keys.add_row(row));
+        keys.add_written(changes);
         keys
+    }
+
+    fn add_written(&mut self, changes: &Changes) {
+        changes.rows.keys().for_each(|row| self.add_row(row));
     }
 
     pub fn add(&mut self, stored_key: &[u8]) {
@@ -82,9 +86,7 @@ impl Claims {
     }
 
     pub fn note(&mut self, changes: &Changes) {
-        for (_, written) in self.running.values_mut() {
-            changes.rows.keys().for_each(|row| written.add_row(row));
-        }
+        self.running.values_mut().for_each(|(_, written)| written.add_written(changes));
     }
 
     /// Gives what others wrote while it ran.

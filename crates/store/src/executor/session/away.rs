@@ -82,9 +82,10 @@ impl Session<'_> {
         }
         let (surroundings, own) = (self.surroundings.clone(), stage.clone());
         self.events.push(Box::pin(async move {
-            let simulated = SIMULATED_RUN + Duration::from_millis(job.request.encoded_len() as u64 >> 15);
+            let simulated = (!has_other_threads())
+                .then(|| SIMULATED_RUN + Duration::from_millis(job.request.encoded_len() as u64 >> 15));
             let result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
-            if !has_other_threads() {
+            if let Some(simulated) = simulated {
                 sleep(simulated).await;
             }
             Event::Ran(number, Box::new((stage, result.unwrap_or(Err(Halt::NotServed)))))

@@ -5,10 +5,19 @@ use std::{path::Path, time::Instant};
 use anyhow::{Context, Result, ensure};
 use shardwright_testkit::{Connection, dial_tcp};
 
-use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
+use super::{
+    load::{KEYS, Measured, ROUNDS, RUN, drive},
+    versus::report,
+};
 use crate::{
     compat::script,
-    systems::{Distance, Driver, ours, resp::durably, valkey::Valkey},
+    systems::{
+        Distance, Driver,
+        kvrocks::Kvrocks,
+        ours,
+        resp::{Wait, durably},
+        valkey::Valkey,
+    },
 };
 
 const CLIENTS: usize = 64;
@@ -21,7 +30,7 @@ const RATE_LIMIT: &str = "local\tnow=redis.call('time')[1]\tredis.call('zremrang
 struct Commands {
     connection: Connection,
     commands: Vec<String>,
-    must_wait: bool,
+    wait: Wait,
 }
 
 impl Driver for Commands {
@@ -31,17 +40,17 @@ impl Driver for Commands {
             let command = command.replace('#', &number);
             let args: Vec<_> =
                 command.split(' ').map(|word| if word == "@" { value } else { word.as_bytes() }).collect();
-            let reply = durably(&mut self.connection, &[&args], self.must_wait).await?.remove(0);
+            let reply = durably(&mut self.connection, &[&args], self.wait).await?.remove(0);
             ensure!(reply.error().is_none() && reply != "*-1" && reply != "$-1", "{command} gave {reply:?}");
         }
         Ok(())
     }
 }
 
-async fn measure(address: &str, must_wait: bool, commands: &[&str], numbers: u32) -> Result<Measured> {
+async fn measure(address: &str, wait: Wait, commands: &[&str], numbers: u32) -> Result<Measured> {
     let connect = async |_| {
         let commands = commands.iter().map(|&command| command.to_owned()).collect();
-        Ok(Commands { connection: dial_tcp()(address.to_owned()).await?, commands, must_wait })
+        Ok(Commands { connection: dial_tcp()(address.to_owned()).await?, commands, wait })
     };
     drive(connect, CLIENTS, numbers, RUN).await
 }
@@ -58,11 +67,12 @@ async fn compare(title: &str, run: impl AsyncFn(bool) -> Result<Measured>) -> Re
 }
 
 pub async fn versus_valkey(binary: &Path) -> Result<()> {
-    println!("Valkey and the store, clients: {CLIENTS}");
+    println!("Collections and scripts, clients: {CLIENTS}");
     let mut cluster = ours::store(binary, 1).await;
     let valkey = Valkey::start(&cluster, Distance::Loopback).await;
-    let addresses =
-        [valkey.primary.addresses[0].clone(), ours::primaries(&cluster).await?.addresses.remove(0)];
+    let kvrocks = Kvrocks::start(&cluster, Distance::Loopback).await;
+    let servers = [&valkey.primary, &kvrocks.primary, &ours::primaries(&cluster).await?];
+    let (addresses, waits) = (servers.map(|it| it.addresses[0].clone()), servers.map(|it| it.wait));
     let mut digest = String::new();
     for address in &addresses {
         let loaded = dial_tcp()(address.clone()).await?.call(&["SCRIPT", "LOAD", RATE_LIMIT]).await?;
@@ -75,19 +85,24 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
         ("XADD", &["XADD events MAXLEN ~ 10000 * field @"]),
         ("a rate limit's script", &[&format!("EVALSHA {digest} 1 limit# @")]),
     ] {
-        compare(title, async |is_ours| {
-            measure(&addresses[usize::from(is_ours)], !is_ours, commands, KEYS).await
-        })
-        .await?;
+        // Kvrocks refuses `MAXLEN ~`.
+        let peers = if title == "XADD" { &[0][..] } else { &[0, 1] };
+        let mut runs = [(); 3].map(|()| Vec::new());
+        for &server in peers.iter().chain(&[2]).cycle().take(ROUNDS * (peers.len() + 1)) {
+            runs[server].push(measure(&addresses[server], waits[server], commands, KEYS).await?);
+        }
+        runs.rotate_right(1);
+        report(title, &["Valkey", "Kvrocks"][..peers.len()], &runs);
     }
     cluster.stores.clear();
+    drop(kvrocks);
 
     let standalone = ours::standalone(binary, "").await;
     let leader = standalone.store_leader("g0").await;
     let nodes = [leader, (leader + 1) % 3].map(|place| &standalone.stores["g0"][place].1);
     let bullmq = async |is_ours| {
         let url = format!("redis://{}", if is_ours { nodes[0] } else { &addresses[0] });
-        let output = script("node", "jobs.cjs").arg("10000").env("REDIS_URL", url).output()?;
+        let output = script("node", "jobs.cjs").arg("4000").env("REDIS_URL", url).output()?;
         let per_second = String::from_utf8(output.stdout)?
             .trim()
             .parse()
@@ -99,7 +114,7 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
     dial_tcp()(nodes[0].clone()).await?.run("SET read value").await;
     for command in ["SET key# @", "GET read"] {
         compare(command, async |is_follower| {
-            measure(nodes[usize::from(is_follower)], false, &[command], KEYS).await
+            measure(nodes[usize::from(is_follower)], Wait::Never, &[command], KEYS).await
         })
         .await?;
     }
@@ -123,7 +138,7 @@ pub async fn by_size(binary: &Path) -> Result<()> {
             ];
             commands.extend(numbers.map(|n| format!("XADD {{{size}}}x {n}-1 f {n}")));
             let commands: Vec<Vec<_>> = commands.iter().map(|command| command.split(' ').collect()).collect();
-            let replies = durably(&mut connection, &commands, false).await?;
+            let replies = durably(&mut connection, &commands, Wait::Never).await?;
             ensure!(replies.iter().all(|it| it.error().is_none()), "an element was refused");
         }
     }
@@ -142,7 +157,8 @@ pub async fn by_size(binary: &Path) -> Result<()> {
             let size = SIZES[usize::from(is_large)];
             let commands: Vec<_> =
                 commands.iter().map(|command| command.replace("{}", &format!("{{{size}}}"))).collect();
-            measure(&address, false, &commands.iter().map(String::as_str).collect::<Vec<_>>(), size).await
+            measure(&address, Wait::Never, &commands.iter().map(String::as_str).collect::<Vec<_>>(), size)
+                .await
         };
         compare(&commands.join(", "), run).await?;
     }
@@ -160,8 +176,9 @@ pub async fn long_queue(binary: &Path) -> Result<()> {
     let client = async |jobs: usize, takes: bool| {
         let mut connection = dial_tcp()(address.clone()).await?;
         for _ in 0..jobs / PIPELINE {
-            let pushed = durably(&mut connection, &pushes, false).await?;
-            let popped = durably(&mut connection, &pops[..if takes { PIPELINE } else { 0 }], false).await?;
+            let pushed = durably(&mut connection, &pushes, Wait::Never).await?;
+            let popped =
+                durably(&mut connection, &pops[..if takes { PIPELINE } else { 0 }], Wait::Never).await?;
             ensure!(
                 pushed.iter().all(|it| it.integer().is_some())
                     && popped.iter().all(|it| it.bytes().is_some()),

@@ -1,4 +1,4 @@
-//! The load generator. Each client has a connection of its own, and sends its next request when it has a reply.
+//! The load generator. Each client sends its next request when it has a reply.
 
 use std::{
     collections::BTreeMap,
@@ -16,10 +16,10 @@ use super::latencies::Latencies;
 use crate::systems::{Driver, VALUE_BYTES};
 
 pub const KEYS: u32 = 10_000;
-const WARM_UP: Duration = Duration::from_millis(500);
-pub const RUN: Duration = Duration::from_secs(3);
+const WARM_UP: Duration = Duration::from_millis(250);
+pub const RUN: Duration = Duration::from_millis(1500);
 /// Each figure is the median of this many runs, and the systems take turns.
-pub const ROUNDS: usize = 3;
+pub const ROUNDS: usize = 5;
 
 #[derive(Clone, Copy, Default)]
 pub struct Measured {

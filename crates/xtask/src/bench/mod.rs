@@ -23,7 +23,7 @@ use crate::systems::Distance;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Bench {
-    /// The store's SET and GET against etcd and Valkey
+    /// The store's SET and GET against etcd, Valkey and Kvrocks
     Store,
     /// The same with 1 ms more for each round trip between nodes, and 2 ms more for each fsync
     Zones,

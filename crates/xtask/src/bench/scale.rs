@@ -7,13 +7,13 @@ use anyhow::Result;
 use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
 use crate::systems::{Work, ours};
 
-/// At 116 bytes each, over three times the default cache of 64 MiB.
-const MANY_KEYS: u32 = 2_000_000;
+/// At 116 bytes each, about twice the default cache of 64 MiB.
+const MANY_KEYS: u32 = 1_000_000;
 
 pub async fn run(binary: &Path) -> Result<()> {
     println!("Store SET with 256 clients, and GET with 64");
     let mut base = None;
-    for (groups, keys) in [(1, KEYS), (1, 10 * KEYS), (1, MANY_KEYS), (2, KEYS), (4, KEYS)] {
+    for (groups, keys) in [(1, KEYS), (1, MANY_KEYS), (2, KEYS)] {
         let cluster = ours::store(binary, groups).await;
         let store = ours::primaries(&cluster).await?;
         store.fill(keys).await?;

@@ -1,8 +1,9 @@
-//! Throughput and latency, side by side with etcd and Valkey. Clients of all three go straight to the leader.
+//! Throughput and latency, side by side with etcd, Valkey and Kvrocks. All clients go straight to the leader.
 
 use std::path::Path;
 
 use anyhow::Result;
+use shardwright_client::Client;
 use shardwright_testkit::{Cluster, Process};
 
 use super::{
@@ -12,12 +13,16 @@ use super::{
 use crate::systems::{
     Distance, Driver, VALUE_BYTES, Work,
     etcd::Etcd,
+    kvrocks::Kvrocks,
     ours::{self, ControllerDriver},
     resp::Primaries,
     valkey::Valkey,
 };
 
-fn report(title: &str, names: &[&str], runs: &[Vec<Measured>]) {
+const GRPC_CONNECTIONS: usize = 4;
+
+/// The first of `runs` are the store's.
+pub fn report(title: &str, names: &[&str], runs: &[Vec<Measured>]) {
     println!("{title}");
     let ours = Measured::median_of(&runs[0]);
     println!("  Shardwright: {ours}");
@@ -43,7 +48,9 @@ async fn filled_etcd(cluster: &Cluster, distance: Distance) -> Result<Etcd> {
 
 async fn drive_etcd(etcd: &Etcd, work: Work, clients: usize) -> Result<Measured> {
     let leader = etcd.leader().await;
-    let run = drive(async |_| Ok(etcd.connect(leader, work)), clients, KEYS, RUN);
+    // gRPC multiplexes, and etcd is fastest when its clients share a few connections.
+    let connections = [(); GRPC_CONNECTIONS].map(|()| etcd.connect(leader, work));
+    let run = drive(async |client| Ok(connections[client % GRPC_CONNECTIONS].clone()), clients, KEYS, RUN);
     Measured::with_cpu(&Vec::from_iter(&etcd.nodes), run).await
 }
 
@@ -58,10 +65,11 @@ pub async fn store(binary: &Path, distance: Distance) -> Result<()> {
     let store = ours::primaries(&cluster).await?;
     store.fill(KEYS).await?;
     valkey.primary.fill(KEYS).await?;
+    let kvrocks = Kvrocks::start(&cluster, distance).await;
+    kvrocks.primary.fill(KEYS).await?;
     let store_nodes: Vec<_> = cluster.stores["g0"].iter().map(|(node, _)| node).collect();
     let (write, read) = (("SET", Work::Write), ("GET", Work::Read));
-    for ((title, work), clients, pipeline) in
-        [(write, 256, 1), (write, 1, 1), (read, 64, 1), (write, 64, 16), (read, 64, 16)]
+    for ((title, work), clients, pipeline) in [(write, 256, 1), (write, 1, 1), (read, 64, 1), (write, 64, 16)]
     {
         let drive_redis = async |primaries: &Primaries, nodes: &[&Process]| {
             let connect = async |_| {
@@ -71,15 +79,16 @@ pub async fn store(binary: &Path, distance: Distance) -> Result<()> {
             };
             Measured::with_cpu(nodes, drive(connect, clients, KEYS, RUN)).await
         };
-        let mut runs = [(); 3].map(|()| Vec::new());
+        let mut runs = [(); 4].map(|()| Vec::new());
         for _ in 0..ROUNDS {
             runs[0].push(drive_redis(&store, &store_nodes).await?);
             runs[1].push(drive_redis(&valkey.primary, &Vec::from_iter(&valkey.nodes)).await?);
+            runs[2].push(drive_redis(&kvrocks.primary, &Vec::from_iter(&kvrocks.nodes)).await?);
             if pipeline == 1 {
-                runs[2].push(drive_etcd(&etcd, work, clients).await?);
+                runs[3].push(drive_etcd(&etcd, work, clients).await?);
             }
         }
-        let peers = if pipeline == 1 { &["Valkey", "etcd"][..] } else { &["Valkey"] };
+        let peers = &["Valkey", "Kvrocks", "etcd"][..if pipeline == 1 { 3 } else { 2 }];
         report(
             &format!("Store {title}, clients: {clients}, commands in a request: {pipeline}"),
             peers,
@@ -107,7 +116,11 @@ pub async fn controller(binary: &Path) -> Result<()> {
     for (title, peer, work) in [("Move", "etcd's put", Work::Write), ("Query", "etcd's get", Work::Read)] {
         let mut runs = [(); 2].map(|()| Vec::new());
         for _ in 0..ROUNDS {
-            let connect = async |number| ControllerDriver::connect(leader, &map, number, work).await;
+            let clients =
+                (0..GRPC_CONNECTIONS).map(|_| Client::new([leader])).collect::<Result<Vec<_>, _>>()?;
+            let connect = async |number| {
+                ControllerDriver::connect(&clients[number % GRPC_CONNECTIONS], &map, number, work).await
+            };
             let run = drive(connect, CLIENTS, KEYS, RUN);
             runs[0].push(Measured::with_cpu(&Vec::from_iter(&cluster.controllers), run).await?);
             runs[1].push(drive_etcd(&etcd, work, CLIENTS).await?);

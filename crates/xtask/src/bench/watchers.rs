@@ -38,7 +38,10 @@ pub async fn fan_out(binary: &Path) -> Result<()> {
     }
     let mut theirs = (etcd.connect(etcd.leader().await, Work::Write), Latencies::default());
     let leader = &cluster.addresses[cluster.leader().await];
-    let mut ours = (ControllerDriver::connect(leader, &map, 0, Work::Write).await?, Latencies::default());
+    let mut ours = (
+        ControllerDriver::connect(&Client::new([leader])?, &map, 0, Work::Write).await?,
+        Latencies::default(),
+    );
     for _ in 0..CHANGES {
         one_change(&mut theirs, &mut arrivals).await?;
         one_change(&mut ours, &mut arrivals).await?;

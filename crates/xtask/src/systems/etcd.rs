@@ -60,6 +60,7 @@ pub struct Etcd {
     addresses: [String; 3],
 }
 
+#[derive(Clone)]
 pub struct EtcdDriver(Grpc<Channel>, Work);
 
 impl Etcd {

@@ -3,6 +3,7 @@
 mod distance;
 mod driver;
 pub mod etcd;
+pub mod kvrocks;
 pub mod ours;
 pub mod resp;
 pub mod valkey;

@@ -9,7 +9,7 @@ use shardwright_testkit::{Cluster, bootstrap, eventually, free_address};
 use super::{
     Distance,
     driver::{Driver, Work},
-    resp::Primaries,
+    resp::{Primaries, Wait},
 };
 
 /// A controller of three nodes, and `groups` joined store groups of three, named from `g0` up.
@@ -60,7 +60,7 @@ pub async fn primaries(cluster: &Cluster) -> Result<Primaries> {
     let holders = cluster.client.map("kv").status().await?.holders;
     let places =
         holders.iter().flatten().filter_map(|holder| cluster.stores.keys().position(|it| *it == **holder));
-    Ok(Primaries { addresses, places: places.collect(), must_wait: false })
+    Ok(Primaries { addresses, places: places.collect(), wait: Wait::Never })
 }
 
 /// A table map whose shards all start on `a`, and can be moved to `b`.
@@ -81,8 +81,8 @@ pub struct ControllerDriver {
 }
 
 impl ControllerDriver {
-    pub async fn connect(address: &str, map: &Map, shard: usize, work: Work) -> Result<Self> {
-        let map = Client::new([address])?.map(map.name());
+    pub async fn connect(client: &Client, map: &Map, shard: usize, work: Work) -> Result<Self> {
+        let map = client.map(map.name());
         let is_on_a = map.query().await?.shards[shard].as_deref() == Some("a");
         Ok(Self { map, shard: shard as u32, is_on_a, work })
     }

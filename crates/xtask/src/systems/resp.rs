@@ -1,4 +1,4 @@
-//! A client of the store or of Valkey, with a connection to each primary.
+//! A client of the store, of Valkey or of Kvrocks, with a connection to each primary.
 
 use std::sync::Arc;
 
@@ -13,8 +13,15 @@ use super::driver::{Driver, VALUE_BYTES, Work, key};
 pub struct Primaries {
     pub addresses: Vec<String>,
     pub places: Arc<[usize]>,
-    /// Valkey acknowledges before a replica has synced, unless it is asked to wait.
-    pub must_wait: bool,
+    pub wait: Wait,
+}
+
+/// What makes a server's write as durable as the store's: synced there, and on one replica.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wait {
+    Never,
+    AppendOnlyFile,
+    Replica,
 }
 
 pub struct RespDriver {
@@ -36,41 +43,43 @@ impl Primaries {
 
     /// Writes the first `keys` keys.
     pub async fn fill(&self, keys: u32) -> Result<()> {
-        let writer = async |first: u32| {
-            let mut driver = self.connect(Work::Write).await?;
+        // A pipeline needs a store of one group.
+        let pipeline = if self.addresses.len() == 1 { 50 } else { 1 };
+        let writer = async |client: u32| {
+            let mut driver = RespDriver { pipeline, ..self.connect(Work::Write).await? };
             let mut value = [0; VALUE_BYTES];
-            for number in (first..keys).step_by(256) {
+            for last in (pipeline - 1..keys).step_by(pipeline as usize).skip(client as usize).step_by(64) {
                 rand::fill(&mut value);
-                driver.request(number, &value).await?;
+                driver.request(last, &value).await?;
             }
             anyhow::Ok(())
         };
-        futures::future::try_join_all((0..256).map(writer)).await.map(drop)
+        futures::future::try_join_all((0..64).map(writer)).await.map(drop)
     }
 }
 
-/// Sends a pipeline, and gives its replies. With `must_wait`, a WAITAOF for one replica follows it in the same write.
+/// Sends a pipeline, and gives its replies. The command that waits follows it in the same write.
 pub async fn durably<A: AsRef<[u8]>>(
     connection: &mut Connection,
     commands: &[impl AsRef<[A]>],
-    must_wait: bool,
+    wait: Wait,
 ) -> Result<Vec<Value>> {
-    let wait: Vec<&[u8]> = vec![b"WAITAOF", b"1", b"1", b"0"];
-    let commands = commands
-        .iter()
-        .map(|args| args.as_ref().iter().map(AsRef::as_ref).collect())
-        .chain(must_wait.then_some(wait));
+    let waiting: Option<Vec<&[u8]>> = match wait {
+        Wait::Never => None,
+        Wait::AppendOnlyFile => Some(vec![b"WAITAOF", b"1", b"1", b"0"]),
+        Wait::Replica => Some(vec![b"WAIT", b"1", b"0"]),
+    };
+    let commands =
+        commands.iter().map(|args| args.as_ref().iter().map(AsRef::as_ref).collect()).chain(waiting);
     let commands: Vec<Vec<&[u8]>> = commands.collect();
     connection.send(&commands).await?;
     let mut replies = Vec::with_capacity(commands.len());
     for _ in &commands {
         replies.push(connection.receive().await?);
     }
-    if let Some(synced) = replies.pop_if(|_| must_wait) {
-        ensure!(
-            synced.items().iter().filter(|it| it.integer() >= Some(1)).count() == 2,
-            "WAITAOF gave {synced:?}"
-        );
+    if let Some(synced) = replies.pop_if(|_| wait != Wait::Never) {
+        let count = synced.integer().or_else(|| synced.items().iter().filter_map(Value::integer).min());
+        ensure!(count >= Some(1), "waiting for a replica gave {synced:?}");
     }
     Ok(replies)
 }
@@ -79,12 +88,13 @@ impl Driver for RespDriver {
     /// A pipeline is about the keys from `number` down, so it needs a store of one group.
     async fn request(&mut self, number: u32, value: &[u8]) -> Result<()> {
         let keys: Vec<_> = (0..self.pipeline).map(|back| key(number.abs_diff(back))).collect();
-        let Primaries { places, must_wait, .. } = &self.primaries;
+        let Primaries { places, wait, .. } = &self.primaries;
         let connection =
             &mut self.connections[places[shard_of_key(keys[0].as_bytes(), places.len() as u32) as usize]];
         if self.work == Work::Read {
             let replies =
-                durably(connection, &keys.iter().map(|key| ["GET", key]).collect::<Vec<_>>(), false).await?;
+                durably(connection, &keys.iter().map(|key| ["GET", key]).collect::<Vec<_>>(), Wait::Never)
+                    .await?;
             ensure!(
                 replies.iter().all(|it| it.bytes().map(<[u8]>::len) == Some(VALUE_BYTES)),
                 "GET gave {replies:?}"
@@ -93,7 +103,7 @@ impl Driver for RespDriver {
             let replies = durably(
                 connection,
                 &keys.iter().map(|key| [b"SET", key.as_bytes(), value]).collect::<Vec<_>>(),
-                *must_wait,
+                *wait,
             )
             .await?;
             ensure!(replies.iter().all(Value::is_ok), "SET gave {replies:?}");

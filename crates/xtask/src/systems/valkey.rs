@@ -2,7 +2,10 @@
 
 use shardwright_testkit::{Cluster, Process, dial_tcp, eventually, free_address};
 
-use super::{Distance, resp::Primaries};
+use super::{
+    Distance,
+    resp::{Primaries, Wait},
+};
 
 pub struct Valkey {
     pub nodes: Vec<Process>,
@@ -44,7 +47,11 @@ impl Valkey {
         .await;
         Self {
             nodes,
-            primary: Primaries { addresses: addresses[..1].into(), places: [0].into(), must_wait: true },
+            primary: Primaries {
+                addresses: addresses[..1].into(),
+                places: [0].into(),
+                wait: Wait::AppendOnlyFile,
+            },
         }
     }
 }

@@ -54,6 +54,11 @@ pub fn next_chunk(shard: u32) -> Vec<u8> {
     [NEXT_CHUNKS, &shard.to_be_bytes()].concat()
 }
 
+/// Level 3. `Cursor`, for the same copy.
+pub fn copy_cursor(shard: u32) -> Vec<u8> {
+    [NEXT_CHUNKS, &shard.to_be_bytes(), &[0]].concat()
+}
+
 pub fn dropped(area: u64) -> Vec<u8> {
     [DROPPED, &area.to_be_bytes()].concat()
 }
@@ -79,12 +84,9 @@ pub fn parts(key: &bytes::Bytes) -> (u64, bytes::Bytes) {
 }
 
 pub fn page(area: u64, tree: &crate::pb::Tree, page: u64) -> Vec<u8> {
-    row(
-        area,
-        RowKind::Objects,
-        tree.object,
-        &[&[PAGES][..], &tree.number.to_be_bytes(), &page.to_be_bytes()].concat(),
-    )
+    let (kind, object) = (RowKind::Objects as u8, tree.object.to_be_bytes());
+    [AREAS, &area.to_be_bytes(), &[kind], &object, &[PAGES], &tree.number.to_be_bytes(), &page.to_be_bytes()]
+        .concat()
 }
 
 pub fn field_position(field: &[u8]) -> u64 {

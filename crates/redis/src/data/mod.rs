@@ -15,6 +15,7 @@ mod fields;
 mod keyspace;
 pub mod layout;
 mod packed;
+mod page;
 mod rebase;
 mod sorted_set;
 pub mod stream;

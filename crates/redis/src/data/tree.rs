@@ -7,13 +7,16 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use prost::Message;
-use shardwright_rows::decode;
 
-use super::{failure::Result, keyspace::Keyspace, layout};
+use super::{
+    failure::Result,
+    keyspace::Keyspace,
+    layout,
+    page::{self, slots},
+};
 use crate::{
     limits::ARGUMENT_OVERHEAD_BYTES,
-    pb::{Item, Page, Tree},
+    pb::{Item, Tree},
 };
 
 const MAX_PAGE_ITEMS: usize = 24;
@@ -32,28 +35,31 @@ impl Item {
 }
 
 impl Keyspace<'_> {
-    fn page(&self, tree: &Tree, page: u64) -> Result<Vec<Item>> {
+    fn page(&self, tree: &Tree, page: u64) -> Result<Bytes> {
         if page == 0 {
-            return Ok(Vec::new());
+            return Ok(Bytes::new());
         }
         let row = self.object_row(&layout::page(self.area, tree, page))?;
-        Ok(decode::<Page>(row.ok_or_else(|| std::io::Error::other("a page of a collection is missing"))?)?
-            .items)
+        Ok(row.ok_or_else(|| std::io::Error::other("a page of a collection is missing"))?)
     }
 
     /// How many items sort before `key`, and the value of the next if it has that key.
     pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<(u64, Option<Bytes>)> {
-        let (mut items, mut rank) = (self.page(tree, tree.root)?, 0);
+        let (mut page, mut rank) = (self.page(tree, tree.root)?, 0);
         for _ in 0..tree.height {
-            let child = items.partition_point(|item| *item.key <= *key).saturating_sub(1);
-            rank += items[..child].iter().map(|item| item.len).sum::<u64>();
-            items = self.page(tree, items[child].page)?;
+            let mut children = slots(&page);
+            let mut child = children.next().unwrap_or_default();
+            for next in children.take_while(|next| next.key <= key) {
+                rank += std::mem::replace(&mut child, next).len;
+            }
+            let below = child.page;
+            page = self.page(tree, below)?;
         }
-        let place = items.partition_point(|item| *item.key < *key);
-        Ok((
-            rank + place as u64,
-            items.get(place).filter(|item| *item.key == *key).map(|item| item.value.clone()),
-        ))
+        let next = slots(&page).find(|slot| {
+            rank += u64::from(slot.key < key);
+            slot.key >= key
+        });
+        Ok((rank, next.filter(|slot| slot.key == key).map(|slot| page.slice_ref(slot.value))))
     }
 
     /// Calls `visit` with each item in `ranks` and its rank, until that returns false.
@@ -64,21 +70,20 @@ impl Keyspace<'_> {
         backward: bool,
         mut visit: impl FnMut(u64, Item) -> bool,
     ) -> Result<()> {
-        let mut stack = vec![(Item { page: tree.root, ..Item::default() }, 0, tree.height + 1)];
-        while let Some((item, first, levels_below)) = stack.pop().filter(|_| !ranks.is_empty()) {
-            if levels_below == 0 {
-                if visit(first, item) { continue } else { break }
+        let mut stack = vec![(tree.root, 0, tree.height)];
+        while let Some((number, first, height)) = stack.pop().filter(|_| !ranks.is_empty()) {
+            let page = self.page(tree, number)?;
+            let ranked = slots(&page)
+                .scan(first, |next, slot| Some((std::mem::replace(next, *next + slot.len), slot)));
+            let within = ranked.take_while(|(start, _)| *start < ranks.end);
+            let mut within: Vec<_> = within.filter(|(start, slot)| start + slot.len > ranks.start).collect();
+            if backward {
+                within.reverse();
             }
-            let (bottom, mut next) = (stack.len(), first);
-            for child in self.page(tree, item.page)? {
-                let start = next;
-                next += child.len.max(1);
-                if next > ranks.start && start < ranks.end {
-                    stack.push((child, start, levels_below - 1));
-                }
-            }
-            if !backward {
-                stack[bottom..].reverse();
+            if height > 0 {
+                stack.extend(within.into_iter().rev().map(|(start, child)| (child.page, start, height - 1)));
+            } else if !within.into_iter().all(|(rank, slot)| visit(rank, slot.to_item(&page))) {
+                break;
             }
         }
         Ok(())
@@ -128,17 +133,18 @@ impl Keyspace<'_> {
         tree.inserted += new.len() as u64;
         tree.bytes += new.iter().map(Item::bytes).sum::<usize>() as u64;
         let (mut root, mut height) = (tree.root, tree.height);
-        let mut items = self.spliced(tree, root, height, ranks, new)?;
-        while let ([only], 1..) = (&items[..], height) {
-            self.delete_object_row(layout::page(self.area, tree, std::mem::replace(&mut root, only.page)));
-            (items, height) = (self.page(tree, root)?, height - 1);
+        let mut page = self.spliced(tree, root, height, ranks, new)?;
+        while let Some(only) = only_child(&page).filter(|_| height > 0) {
+            self.delete_object_row(layout::page(self.area, tree, std::mem::replace(&mut root, only)));
+            (page, height) = (self.page(tree, root)?, height - 1);
         }
-        let mut tops = self.write_pages(tree, root, height, items);
-        while tops.len() > 1 {
+        let mut tops = Vec::new();
+        self.write_pages(tree, root, height, page, &mut tops);
+        while slots(&tops).nth(1).is_some() {
             height += 1;
-            tops = self.write_pages(tree, 0, height, tops);
+            self.write_pages(tree, 0, height, std::mem::take(&mut tops).into(), &mut tops);
         }
-        (tree.root, tree.height) = tops.first().map_or((0, 0), |top| (top.page, height));
+        (tree.root, tree.height) = only_child(&tops).map_or((0, 0), |top| (top, height));
         Ok(())
     }
 
@@ -146,65 +152,75 @@ impl Keyspace<'_> {
     fn spliced(
         &mut self,
         tree: &mut Tree,
-        page: u64,
+        number: u64,
         height: u32,
         ranks: Range<u64>,
         new: Vec<Item>,
-    ) -> Result<Vec<Item>> {
-        let mut items = self.page(tree, page)?;
-        if height == 0 {
-            let removed = items.splice(ranks.start as usize..ranks.end as usize, new);
-            tree.bytes -= removed.map(|item| item.bytes() as u64).sum::<u64>();
-            return Ok(items);
-        }
-        let mut new = Some(new);
-        let (mut children, mut end) = (Vec::with_capacity(items.len() + 1), 0);
-        let last = items.len() - 1;
-        for (place, child) in items.into_iter().enumerate() {
+    ) -> Result<Bytes> {
+        let old = self.page(tree, number)?;
+        let added = if height == 0 { new.iter().map(|item| item.bytes() + 12).sum() } else { 64 };
+        let mut page = Vec::with_capacity(old.len() + added);
+        let (mut new, mut end, mut rest) = (Some(new), 0, &old[..]);
+        for slot in slots(&old) {
             let start = end;
-            end = start + child.len;
-            // The first child that reaches past the start takes the new items.
-            let own = new.take_if(|_| ranks.start < end || place == last);
-            if own.is_none() && (new.is_some() || ranks.end <= start) {
-                children.push(child);
-                continue;
+            end = start + slot.len;
+            if new.is_none() && ranks.end <= start {
+                break;
             }
-            let within = ranks.start.max(start) - start..ranks.end.min(end) - start;
-            let items = self.spliced(tree, child.page, height - 1, within, own.unwrap_or_default())?;
-            children.extend(self.write_pages(tree, child.page, height - 1, items));
+            rest = &rest[slot.encoded.len()..];
+            // The first slot that reaches past the start takes the new items.
+            let own = new.take_if(|_| ranks.start < end || (height > 0 && rest.is_empty()));
+            if new.is_some() {
+                page.extend_from_slice(slot.encoded);
+            } else if height > 0 {
+                let within = ranks.start.max(start) - start..ranks.end.min(end) - start;
+                let child = self.spliced(tree, slot.page, height - 1, within, own.unwrap_or_default())?;
+                self.write_pages(tree, slot.page, height - 1, child, &mut page);
+            } else {
+                own.iter().flatten().for_each(|item| page::append(&mut page, item));
+                match ranks.contains(&start) {
+                    true => tree.bytes -= slot.bytes() as u64,
+                    false => page.extend_from_slice(slot.encoded),
+                }
+            }
         }
-        Ok(children)
+        new.iter().flatten().for_each(|item| page::append(&mut page, item));
+        page.extend_from_slice(rest);
+        Ok(page.into())
     }
 
-    /// Writes `items` as `page`, and as new pages if they are too many for one. Gives an item for each page. Page 0 is a new one.
+    /// Writes `page` under `number`, and under new numbers if it is too much for one. Number 0 is a new one. Adds an item
+    /// for each page to `parent`.
     fn write_pages(
         &mut self,
         tree: &mut Tree,
-        mut page: u64,
+        mut number: u64,
         height: u32,
-        mut items: Vec<Item>,
-    ) -> Vec<Item> {
+        mut page: Bytes,
+        parent: &mut Vec<u8>,
+    ) {
+        let (count, bytes, len) = slots(&page)
+            .fold((0, 0, 0), |(count, bytes, len), slot| (count + 1, bytes + slot.bytes(), len + slot.len));
         let fewest = if height == 0 { 1 } else { MIN_CHILDREN };
-        let is_large =
-            || items.len() >= 2 * fewest && items.iter().map(Item::bytes).sum::<usize>() > MAX_PAGE_BYTES;
-        if items.len() > MAX_PAGE_ITEMS || is_large() {
-            let second = items.split_off(items.len() / 2);
-            let mut pages = self.write_pages(tree, page, height, items);
-            pages.extend(self.write_pages(tree, 0, height, second));
-            return pages;
+        if count > MAX_PAGE_ITEMS || (count >= 2 * fewest && bytes > MAX_PAGE_BYTES) {
+            let first = page.split_to(slots(&page).take(count / 2).map(|slot| slot.encoded.len()).sum());
+            self.write_pages(tree, number, height, first, parent);
+            return self.write_pages(tree, 0, height, page, parent);
         }
-        let Some(key) = items.first().map(|first| first.key.clone()) else {
-            self.delete_object_row(layout::page(self.area, tree, page));
-            return Vec::new();
+        let Some(key) = slots(&page).next().map(|first| page.slice_ref(first.key)) else {
+            return self.delete_object_row(layout::page(self.area, tree, number));
         };
-        if page == 0 {
+        if number == 0 {
             tree.last_page += 1;
-            page = tree.last_page;
+            number = tree.last_page;
         }
-        let len = items.iter().map(|item| item.len.max(1)).sum();
-        self.put_object_row(layout::page(self.area, tree, page), Page { items }.encode_to_vec());
-        vec![Item { key, value: Bytes::new(), page, len }]
+        page::append(parent, &Item { key, value: Bytes::new(), page: number, len });
+        self.put_object_row(layout::page(self.area, tree, number), page);
     }
+}
+
+fn only_child(page: &[u8]) -> Option<u64> {
+    slots(page).next().filter(|first| first.encoded.len() == page.len()).map(|only| only.page)
 }
 
 #[cfg(test)]

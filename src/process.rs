@@ -1,6 +1,6 @@
 //! What a long-running process needs once: a log, signals and enough file descriptors.
 
-use std::io;
+use std::{env, io, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Result, anyhow};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -41,4 +41,12 @@ pub fn begin(json: bool, log_filter: &str) -> Result<Signals> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
     Ok(Signals::listen()?)
+}
+
+/// Replaces this process with a new run of the same command. It returns only if that fails.
+pub fn restart() {
+    log::finish(|| ());
+    if let Ok(program) = env::current_exe() {
+        _ = Command::new(program).args(env::args_os().skip(1)).exec();
+    }
 }

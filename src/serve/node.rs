@@ -81,7 +81,7 @@ pub async fn prepare(
     let default_dir =
         || PathBuf::from("shardwright-data").join(format!("{}-{}", role.short_name, id.unwrap_or(1)));
     let directory = args.data_dir.clone().unwrap_or_else(default_dir);
-    let disk = blocking(|| Directory::open(&directory, role.log_bytes, role.cache_bytes))?;
+    let disk = blocking(|| Directory::open_for_node(&directory, role.log_bytes, role.cache_bytes))?;
     let disk = Arc::new(disk.with_reserve(args.disk_reserve.map(|size| size.as_u64())));
     let origin = match founders.is_empty() {
         true if args.learner => Origin::Learner,

@@ -9,7 +9,7 @@ use shardwright_host::{
     Task,
     net::{Address, Server},
 };
-use shardwright_replica::Node;
+use shardwright_replica::{Fault, Node};
 use shardwright_store::{Store, StoreSettings};
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -60,6 +60,15 @@ pub async fn store(global: &Global, args: StoreArgs) -> Result<()> {
 
 /// Runs the one node of this process.
 async fn serve(global: &Global, start: impl Future<Output = Result<Running>>) -> Result<()> {
+    let ended = serve_once(global, start).await;
+    if let Some(Fault::NeedsRefill(reason)) = ended.as_ref().err().and_then(|error| error.downcast_ref()) {
+        tracing::error!("{reason}; restarting to copy the state from another node");
+        process::restart();
+    }
+    ended
+}
+
+async fn serve_once(global: &Global, start: impl Future<Output = Result<Running>>) -> Result<()> {
     let mut signals = process::begin(global.json, log::FILTER)?;
     let hangups = signal(SignalKind::hangup())?;
     let mut node = tokio::select! {

@@ -74,7 +74,7 @@ async fn reads_and_writes_go_on_while_the_leaders_fsync_is_stuck() {
 }
 
 #[tokio::test]
-async fn check_names_a_node_with_a_damaged_table_and_the_node_names_the_file() {
+async fn check_names_a_node_with_a_damaged_table_which_repairs_itself_if_it_has_peers() {
     for nodes in [1, 3] {
         let mut cluster = with_store(1, &[("a", nodes)]).await;
         let mut redis = cluster.redis();
@@ -101,10 +101,17 @@ async fn check_names_a_node_with_a_damaged_table_and_the_node_names_the_file() {
             |line: &str| ["FAILED", "group a", "replicas", "node 1"].iter().all(|it| line.contains(it));
         assert!(checked.status.code() == Some(1) && report.lines().any(names_it), "{report}");
         let node = cluster.store_node("a", 0);
-        assert_eq!(node.exited().await.code(), Some(1));
-        let advice =
-            format!("{} is damaged. Replace this node with `shardwright member replace`", table.display());
-        assert!(node.log().contains(&advice), "{}", node.log());
+        let damage = format!("{} is damaged", table.display());
+        if nodes == 1 {
+            assert_eq!(node.exited().await.code(), Some(1));
+            assert!(node.log().contains(&format!("{damage}. Replace this node")), "{}", node.log());
+            continue;
+        }
+        eventually("it is repaired", async || node.log().contains("the state is whole again").then_some(()))
+            .await;
+        assert!(node.log().contains(&damage), "{}", node.log());
+        cluster.until_whole("a").await;
+        cluster.run("check").await;
     }
 }
 

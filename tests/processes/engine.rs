@@ -83,6 +83,25 @@ async fn clients_that_do_not_read_large_replies_do_not_take_the_nodes_memory() {
 }
 
 #[tokio::test]
+async fn a_pipeline_of_large_writes_and_a_script_that_reads_many_keys_take_little_memory() {
+    const SCRIPT: &str =
+        "local k = string.rep('k', 16000) for i = 1, 200000 do redis.call('exists', k .. i) end";
+    let (_cluster, node, address) = capped().await;
+    let mut redis = connect(&address).await;
+    let reply = redis.call(&["EVAL", SCRIPT, "0"]).await.unwrap();
+    assert!(
+        reply == "$-1" || reply.error().is_some_and(|error| error.contains("limit of 5 seconds")),
+        "{reply:?}"
+    );
+    redis.run(&format!("SETRANGE k {} x", LARGEST - 1)).await;
+    redis.send(&[["BITOP", "NOT", "k", "k"]; 24]).await.unwrap();
+    for _ in 0..24 {
+        assert_eq!(redis.receive().await.unwrap().integer(), Some(LARGEST as i64));
+    }
+    assert!(node.memory("VmHWM") < 1 << 30);
+}
+
+#[tokio::test]
 async fn what_a_command_reads_does_not_count_toward_its_transactions_reply() {
     let (_cluster, _node, address) = capped().await;
     let mut redis = connect(&address).await;

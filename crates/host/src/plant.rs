@@ -1,17 +1,20 @@
 //! Bugs that the simulator switches on, to prove that its checks would catch them. A release build has none.
+//!
+//! A bug has no code of its own. The product passes a safeguard through this seam, as a check or as a step, and the bug
+//! switches that safeguard off.
 
 use std::cell::Cell;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Bug {
-    /// A node that believes that it leads answers reads without asking a quorum.
-    ReadWithoutBarrier,
+    /// A node that believes that it leads answers reads, whatever the others say.
+    ReadWithoutQuorum,
     /// The log reports an entry as stored before it is synced.
     AckBeforeFsync,
     /// A hand-off does not copy the records of `ONCE`.
     LeaveRetriesBehind,
-    /// The old holder deletes its copy before the new one has installed its own.
-    DeleteBeforeInstall,
+    /// A copy lacks the rows that were deleted or changed after they had been sent.
+    MissLateChanges,
     /// A holder takes a release at any epoch for the release of this hand-off.
     IgnoreEpoch,
     /// A controller node renews leases until it hears of a later term.
@@ -26,6 +29,10 @@ pub enum Bug {
     ReplyBeforeCommit,
     /// A replica applies row changes on other rows than they were computed on, such as those of a deposed leader.
     IgnoreBase,
+    /// A new leader's executor starts from the rows that it had before it caught up.
+    StartFromOldRows,
+    /// The log turns to row changes although a replica has other rows.
+    RaiseUnequalReplicas,
     /// The executor goes on serving a shard after it has proposed the shard's freeze.
     WriteAfterFreeze,
     /// A standby counts as ready from the moment that it is told to follow.
@@ -37,12 +44,12 @@ thread_local! {
 }
 
 impl Bug {
-    /// Those that the storm finds. A scripted case shows the other.
+    /// Those that the storm finds. Scripted cases show the others.
     pub const ALL: [Self; 12] = [
-        Self::ReadWithoutBarrier,
+        Self::ReadWithoutQuorum,
         Self::AckBeforeFsync,
         Self::LeaveRetriesBehind,
-        Self::DeleteBeforeInstall,
+        Self::MissLateChanges,
         Self::IgnoreEpoch,
         Self::RenewOnDeposedLeader,
         Self::TrustOwnClock,
@@ -73,7 +80,7 @@ impl Bug {
     }
 
     #[inline]
-    pub fn is_planted(self) -> bool {
+    fn is_planted(self) -> bool {
         cfg!(debug_assertions) && PLANTED.get() == Some(self)
     }
 }

@@ -12,7 +12,7 @@ use std::{iter, pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::try_join_all};
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
-use shardwright_host::Task;
+use shardwright_host::{Bug, Task};
 use tokio::{
     sync::{mpsc, oneshot},
     task::yield_now,
@@ -114,7 +114,7 @@ async fn ask_a_majority(core: &Core, turn: usize) -> Option<u64> {
     let ask = async |&id| {
         let peer = config.membership().get_node(&id).ok_or(())?;
         let answer = core.caller.call(id, peer, Call::ConfirmTerm(term), ROUND_TIMEOUT).await;
-        if matches!(answer, Ok(Answer::Done(_))) { Ok(()) } else { Err(()) }
+        if Bug::ReadWithoutQuorum.passes(matches!(answer, Ok(Answer::Done(_)))) { Ok(()) } else { Err(()) }
     };
     try_join_all(others.take(voters.len() / 2).map(ask)).await.ok().map(|_| term)
 }

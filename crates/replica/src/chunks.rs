@@ -26,7 +26,11 @@ pub(crate) struct Chunks {
 
 impl Chunks {
     pub fn new(view: View) -> Self {
-        Self { view, next: vec![0] }
+        Self::starting_at(view, &[])
+    }
+
+    pub fn starting_at(view: View, key: &[u8]) -> Self {
+        Self { view, next: key.max(&[0]).to_vec() }
     }
 
     /// Empty at the end.

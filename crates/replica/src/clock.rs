@@ -17,7 +17,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use shardwright_host::Host;
+use shardwright_host::{Bug, Host};
 
 use crate::{NodeId, pb};
 
@@ -88,7 +88,7 @@ impl Clock {
         let offset = Some(self.offset.load(Relaxed)).filter(|&it| it != UNKNOWN);
         let wall = self.host.unix_millis();
         let agreed = time_at(offset.unwrap_or_else(|| self.own.lock().offset), self.host.uptime());
-        if wall.abs_diff(agreed) <= CLOSE_MS { wall } else { agreed }
+        if Bug::TrustOwnClock.passes(wall.abs_diff(agreed) <= CLOSE_MS) { wall } else { agreed }
     }
 
     fn read_own(&self) -> Reading {

@@ -7,9 +7,8 @@ use tokio::time::Instant;
 
 use crate::{core::Core, raft::types::Types};
 
-/// While a snapshot is being sent, the log may grow to this many times its usual size. Without the entries that
-/// follow the snapshot, its receiver would only need another.
-const SNAPSHOT_ALLOWANCE: u64 = 32;
+/// While the log is held, it may grow to this many times its usual size.
+const HELD_ALLOWANCE: u64 = 32;
 /// A node is idle once it takes longer than this for its log to grow by a small share of its usual size.
 const IDLE_AFTER: Duration = Duration::from_secs(8);
 const BUSY_SHARE: u64 = 64;
@@ -18,7 +17,7 @@ const BUSY_SHARE: u64 = 64;
 pub(crate) struct Compactor {
     synced_at_bytes: u64,
     purged_at_bytes: u64,
-    /// The index to purge through next time. It is left as it is while a snapshot is being sent.
+    /// The index to purge through next time. It is left as it is while the log is held.
     horizon: Option<u64>,
     busy_at: Instant,
     busy_at_bytes: u64,
@@ -58,7 +57,7 @@ impl Compactor {
     /// Each time the log has grown by its allowance, syncs the state and purges what the sync before covered.
     async fn compact_if_long(&mut self, core: &Core, metrics: &RaftMetrics<Types>, bytes: u64) {
         let allowance = core.settings.log_bytes;
-        if core.is_sending_snapshot() && bytes - self.purged_at_bytes < allowance * SNAPSHOT_ALLOWANCE {
+        if core.log.is_held() && bytes - self.purged_at_bytes < allowance * HELD_ALLOWANCE {
             self.synced_at_bytes = bytes;
         }
         if bytes - self.synced_at_bytes < allowance {
@@ -82,6 +81,7 @@ async fn compact_while_idle(core: &Core, metrics: &RaftMetrics<Types>) {
     let stored = metrics.replication.iter().flat_map(|members| members.values().copied());
     if let Some(Some(through)) = stored.chain([metrics.snapshot]).min()
         && is_large
+        && !core.log.is_held()
     {
         core.raft.trigger().purge_log(through.index).await.ok();
     }

@@ -28,7 +28,7 @@ use crate::{
     level::{Level, Levels},
     machine::AnyMachine,
     metrics::Metrics,
-    neighbours,
+    neighbours, pb,
     peer::{
         caller::Caller,
         outbound::{FullFollowers, Network},
@@ -39,6 +39,7 @@ use crate::{
         state::StateMachine,
         types::{Membership, Types},
     },
+    refill::{self, Loans, Refill},
     rollback::VoteGuard,
     settings::{Origin, Settings},
     status::Status,
@@ -75,7 +76,9 @@ pub(crate) struct Core {
     pub refresh: Notify,
     /// Held for the length of a change of members.
     pub changing_members: tokio::sync::Mutex<()>,
-    sending_snapshot: std::sync::Weak<()>,
+    pub loans: Loans,
+    /// As it is on the disk.
+    pub refill_note: Mutex<pb::Refill>,
     /// Whether Raft's messages are let in.
     open: AtomicBool,
     leader_heard: Mutex<Option<Instant>>,
@@ -95,7 +98,7 @@ fn raft_config(settings: &Settings) -> Result<Config, Fault> {
         max_in_snapshot_log_to_keep: u64::MAX,
         // A follower may come back from an older copy of its disk. `rollback` says why that is safe to allow.
         allow_log_reversion: Some(true),
-        backoff: "20ms 40ms ...200ms".to_owned(),
+        backoff: Some("20ms 40ms ...200ms".to_owned()),
         ..Config::default()
     };
     config.validate().map_err(|error| Fault::Mismatch(format!("--heartbeat cannot be used: {error}")))
@@ -133,7 +136,19 @@ impl Core {
         }
         let metrics = Metrics::default();
         let mut log = Log::open(disk.clone(), levels.clone(), metrics.fsync_seconds.clone())?;
-        let state = blocking(|| StateMachine::open(disk.clone(), levels.clone(), machine))?;
+        let clock = Arc::new(Clock::new(host.clone(), identity.node));
+        let caller = Caller::new(host.clone(), identity.clone(), levels.clone(), clock.clone());
+        let mut note = refill::read_note(&*disk)?;
+        match disk.fault() {
+            Some(Fault::DamagedState(reason)) if !note.sources.is_empty() => note.reason = reason,
+            fault => fault.map_or(Ok(()), Err)?,
+        }
+        if !note.reason.is_empty() {
+            Refill { disk: &*disk, log: &log, levels: &levels, caller: &caller }.run(note).await?;
+        }
+        let refill_note = Mutex::new(refill::read_note(&*disk)?);
+        let state = blocking(|| StateMachine::open(disk.clone(), levels.clone(), machine))
+            .map_err(|error| refill::ask_if_damaged(&*disk, &refill_note.lock(), error.into()))?;
         log.check_reaches(state.last_applied())?;
         if let Some(applied) = state.last_applied() {
             log.catch_up_with(applied).await?;
@@ -144,10 +159,8 @@ impl Core {
         let audits = state.audits.clone();
         let applied_bytes = state.applied_bytes.clone();
         let log_millis = state.log_millis.clone();
-        let clock = Arc::new(Clock::new(host.clone(), identity.node));
         let vote_guard = Arc::<VoteGuard>::default();
         vote_guard.learn(log.committed());
-        let caller = Caller::new(host.clone(), identity.clone(), levels.clone(), clock.clone());
         if levels.format() == Level::ONE {
             let founders = identity.get().founders.into_iter();
             let members = state
@@ -162,11 +175,10 @@ impl Core {
             caller: caller.clone(),
             status: status.subscribe(),
             vote_guard: vote_guard.clone(),
-            sending_snapshot: Arc::new(()),
+            log: log.clone(),
             full_followers: Arc::default(),
         };
         let full_followers = network.full_followers.clone();
-        let sending_snapshot = Arc::downgrade(&network.sending_snapshot);
         let raft = Raft::new(identity.node, config, network, log.clone(), state).await;
         Ok(Self {
             raft: raft.map_err(|error| disk.fault().unwrap_or_else(|| Fault::Storage(error.to_string())))?,
@@ -195,13 +207,23 @@ impl Core {
             audits,
             metrics,
             applied_bytes,
-            sending_snapshot,
+            loans: Loans::default(),
+            refill_note,
         })
     }
 
     /// Records the first fault, which ends the process.
     pub fn fail(&self, fault: Fault) {
-        self.fault.send_if_modified(|first| first.is_none() && first.replace(fault).is_none());
+        let note = self.refill_note.lock();
+        if self.fault.borrow().is_none() {
+            self.fault.send_replace(Some(refill::ask_if_damaged(&*self.disk, &note, fault)));
+        }
+    }
+
+    /// Stops the node, so that it copies its state from one of `sources` when it starts again.
+    pub fn stop_to_refill(&self, reason: String, sources: Vec<pb::Member>) {
+        self.refill_note.lock().sources = sources;
+        self.fail(Fault::DamagedState(reason));
     }
 
     /// For a failure that is known only by its text. The disk may know the cause, and so the right advice.
@@ -228,10 +250,6 @@ impl Core {
 
     pub fn is_open(&self) -> bool {
         self.open.load(Ordering::Acquire)
-    }
-
-    pub fn is_sending_snapshot(&self) -> bool {
-        self.sending_snapshot.strong_count() > 1
     }
 
     /// A copy, because holding openraft's own would block the node.

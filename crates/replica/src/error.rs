@@ -18,6 +18,11 @@ pub enum Fault {
         "{0}. Replace this node with `shardwright member replace`; if no quorum is left, `shardwright restore` another node's directory"
     )]
     Damaged(String),
+    /// Only the state is damaged, so a node that has peers can copy theirs.
+    #[error("{}", Self::Damaged(.0.clone()))]
+    DamagedState(String),
+    #[error("{0}. Start this node again, and it copies the state from another")]
+    NeedsRefill(String),
     #[error("{0} is in use by another process. Stop that one, or choose another --data-dir")]
     Locked(String),
     #[error(

@@ -1,6 +1,7 @@
 //! A node's housekeeping: sets its clock, publishes its status, watches its disk, and notices when Raft or the disk has failed.
 
 use std::{
+    io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -15,7 +16,10 @@ use crate::{
     core::Core,
     error::Fault,
     health::Backlog,
+    level::Level,
+    pb,
     raft::types::{LogId, Types},
+    refill,
     status::{Member, Status},
 };
 
@@ -40,6 +44,10 @@ pub(crate) async fn run(core: Arc<Core>) {
             next_disk_check = Instant::now() + DISK_CHECK_INTERVAL;
             check_disk(&core, &metrics, compactor.is_idle());
             core.log.save_notes();
+            core.loans.end_forgotten();
+            if let Err(error) = note_other_members(&core) {
+                return core.fail(error.into());
+            }
         }
         compactor.step(&core, &metrics).await;
         // A new leader is not in touch with a quorum until its first replies come, and nothing signals those.
@@ -54,6 +62,18 @@ pub(crate) async fn run(core: Arc<Core>) {
             () = sleep(pause) => {}
         }
     }
+}
+
+/// The members are part of the state, so a node whose state is damaged needs another record of them.
+fn note_other_members(core: &Core) -> io::Result<()> {
+    let mut sources = pb::Membership::from(&core.membership()).members;
+    sources.retain(|member| member.id != core.identity.node);
+    let mut note = core.refill_note.lock();
+    if core.levels.applied() < Level::THREE || note.sources == sources || core.fault.borrow().is_some() {
+        return Ok(());
+    }
+    note.sources = sources;
+    refill::write_note(&*core.disk, &note)
 }
 
 fn set_clock(core: &Core, metrics: &RaftMetrics<Types>) {

@@ -35,6 +35,7 @@ mod peer;
 mod proposer;
 mod raft;
 mod readers;
+mod refill;
 mod replica;
 mod rollback;
 mod settings;
@@ -49,7 +50,10 @@ pub use machine::{ClockReset, Machine, Stamp};
 pub use membership::{MemberChange, MemberReport};
 pub use node::Node;
 pub use peer::PROTOCOL;
-pub use raft::state::applied_index;
+pub use raft::{
+    log::{LogHold, LoggedEntry},
+    state::applied_index,
+};
 pub use replica::Replica;
 pub use rows::{
     Changes, Direction, Exceeded, Limits, Ranges, Row, Rows, Scan, Txn, View, decode, prefix_end, successor,

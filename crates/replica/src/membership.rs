@@ -222,7 +222,7 @@ async fn set_voters(core: &Core, add: Option<NodeId>, remove: Option<NodeId>) ->
     if !membership.voter_ids().eq(voters.iter().copied()) || membership.get_joint_config().len() > 1 {
         commit(core, ChangeMembers::ReplaceAllVoters(voters)).await?;
     }
-    match remove.filter(|id| core.membership().learner_ids().any(|learner| learner == *id)) {
+    match remove.filter(|id| core.membership().non_write_voter_ids().any(|learner| learner == *id)) {
         Some(learner) => commit(core, ChangeMembers::RemoveNodes(BTreeSet::from([learner]))).await,
         None => Ok(()),
     }

@@ -1,12 +1,12 @@
 //! A running node, apart from its machine's commands.
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use prometheus_client::{
-    metrics::{gauge::ConstGauge, info::Info},
+    metrics::{counter::ConstCounter, gauge::ConstGauge, info::Info},
     registry::Registry,
 };
-use shardwright_host::{Bug, PeerService, Task, blocking};
+use shardwright_host::{PeerService, Task, blocking};
 use tokio::sync::watch;
 
 use crate::{
@@ -23,6 +23,7 @@ use crate::{
     pb,
     peer::inbound::Inbound,
     proposer,
+    raft::log::{LogHold, LoggedEntry},
     readers::Readers,
     rows::View,
     status::Status,
@@ -42,16 +43,8 @@ pub struct Node {
 impl Node {
     pub(crate) fn start(core: Arc<Core>) -> Self {
         let host = &core.host;
-        let forming = core.clone();
         let tasks = [
-host.task(async move {
-                let Core { vote_guard, caller, identity, raft, .. } = &*forming;
-                let members = raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
-                let members = members.await.unwrap_or_default();
-                let identity = identity.get();
-                let ((), formed) = tokio::join!(biased; vote_guard.ask(caller, &identity, &members), formation::form(&forming));
-                formed.unwrap_or_else(|fault| forming.fail(fault));
-            }),
+            host.task(form(core.clone())),
             host.task(addresses::look_for_members(core.clone())),
             host.task(housekeeping::run(core.clone())),
             host.task(membership::repair(core.clone())),
@@ -83,9 +76,6 @@ host.task(async move {
     /// Proves that this node led at some moment after the call, and gives the term that it led in. The machine has
     /// by then published every write that was acknowledged before the call.
     pub async fn barrier(&self) -> Result<u64, NotLeader> {
-        if Bug::ReadWithoutBarrier.is_planted() && self.status().is_leader() {
-            return Ok(self.status().term);
-        }
         self.barrier.pass().await
     }
 
@@ -147,6 +137,15 @@ host.task(async move {
         read: impl Fn(View, &[I]) -> io::Result<T> + Send + 'static,
     ) -> impl Future<Output = io::Result<T>> {
         self.readers.run(view, input, read)
+    }
+
+    /// The entries of `indexes` that the log still has, until they reach `max_bytes`. They must have been applied.
+    pub fn logged(&self, indexes: Range<u64>, max_bytes: usize) -> io::Result<Vec<LoggedEntry>> {
+        self.core.log.read(indexes, max_bytes)?.into_iter().map(TryInto::try_into).collect()
+    }
+
+    pub fn hold_log(&self) -> LogHold {
+        self.core.log.hold()
     }
 
     /// The members that are known to have nearly full disks. Only a leader knows of others than itself.
@@ -226,6 +225,8 @@ host.task(async move {
         registry.register("max_feature_level", "The highest that its binary knows", gauge(self.max_level()));
         let healthy = ConstGauge::new(i64::from(self.check_health().is_ok()));
         registry.register("healthy", "1 while /healthz passes", healthy);
+        let refills = ConstCounter::new(self.core.refill_note.lock().count);
+        registry.register("refills", "Times that this node has replaced its state with another's", refills);
         registry.register("build", "The release that this node runs", Info::new([("release", RELEASE)]));
     }
 
@@ -260,4 +261,14 @@ host.task(async move {
         self.core.raft.shutdown().await.ok();
         Ok(blocking(|| self.core.disk.sync_state())?)
     }
+}
+
+/// Finds or founds the node's cluster.
+async fn form(core: Arc<Core>) {
+    let Core { vote_guard, caller, identity, raft, .. } = &*core;
+    let members = raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
+    let (members, identity) = (members.await.unwrap_or_default(), identity.get());
+    let ((), formed) =
+        tokio::join!(biased; vote_guard.ask(caller, &identity, &members), formation::form(&core));
+    formed.unwrap_or_else(|fault| core.fail(fault));
 }

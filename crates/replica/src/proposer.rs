@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream::FuturesUnordered};
 use openraft::errors::{ClientWriteError, RaftError};
 use prost::Message;
-use shardwright_host::{Bug, Task};
+use shardwright_host::Task;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     task::yield_now,
@@ -134,8 +134,7 @@ async fn deposed_for_a_while(core: &Core) {
 
 /// Stamps `batch` with the cluster's clock.
 pub(crate) fn stamped(core: &Core, batch: pb::Batch) -> Payload {
-    let unix_millis =
-        if Bug::TrustOwnClock.is_planted() { core.host.unix_millis() } else { core.clock.now() };
+    let unix_millis = core.clock.now();
     Payload::Batch(pb::Batch { unix_millis, ..batch }.encode_to_vec().into())
 }
 

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use openraft::ReadPolicy;
+use shardwright_host::Bug;
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -11,8 +12,13 @@ use crate::{
     core::Core,
     error::MemberError,
     level::Level,
-    pb, proposer,
-    raft::types::{Payload, Peer},
+    pb::{self, request::Call},
+    peer::caller::CALL_TIMEOUT,
+    proposer,
+    raft::{
+        codec::peers,
+        types::{Payload, Peer},
+    },
 };
 
 /// How long the leader waits for every member to apply a raise.
@@ -91,7 +97,7 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
 
 /// From level 3 a store logs the rows that a command changed on the leader. Those are right only on the same rows, and a
 /// replica that has differed unnoticed would turn them into nonsense. Replicas that are equal here stay equal until the
-/// raise, because they now run the same commands with the same release.
+/// raise, because they now run the same commands with the same release. One that differs is told to refill.
 async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
     let (_, hashes) = compare::hashes(core).await?;
     if let Some((id, error)) = hashes.iter().find_map(|(id, hash)| Some((id, hash.as_ref().err()?))) {
@@ -99,14 +105,32 @@ async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
             "node {id} could not be compared with the others: {error}"
         )));
     }
-    let sharing = |hash: &Result<u64, String>| hashes.values().filter(|other| *other == hash).count();
-    let commonest = hashes.values().max_by_key(|hash| sharing(hash));
-    match hashes.iter().find(|(_, hash)| Some(*hash) != commonest) {
-        Some((id, _)) => Err(MemberError::Refused(format!(
-            "node {id} has other data than the rest of its cluster; replace it with `shardwright member replace`"
-        ))),
-        None => Ok(()),
+    let sharing = |id: NodeId| hashes.values().filter(|hash| hashes.get(&id) == Some(hash)).count();
+    let (sources, odd): (Vec<_>, Vec<_>) = pb::Membership::from(&core.membership())
+        .members
+        .into_iter()
+        .partition(|it| 2 * sharing(it.id) > hashes.len());
+    if Bug::RaiseUnequalReplicas.passes(odd.is_empty()) {
+        return Ok(());
     }
+    let id = odd[0].id;
+    if sources.is_empty() {
+        return Err(MemberError::Refused(
+            "the nodes have different data, and no majority agrees; restore the right one with `shardwright restore`".to_owned(),
+        ));
+    }
+    let note = pb::Refill {
+        sources,
+        reason: "this node has other data than the rest of its cluster".to_owned(),
+        count: 0,
+    };
+    for (id, peer) in peers(odd) {
+        // It may stop before it answers.
+        core.caller.call(id, &peer, Call::Refill(note.clone()), CALL_TIMEOUT).await.ok();
+    }
+    Err(MemberError::Unfinished(format!(
+        "node {id} had other data than the rest of its cluster, and is copying theirs"
+    )))
 }
 
 /// A cluster that was at level 1 goes to level 2 as soon as it has a leader.

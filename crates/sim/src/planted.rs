@@ -15,19 +15,21 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::ReadWithoutBarrier => (Fault::Pause, 9, &["linearizable"]),
+        Bug::ReadWithoutQuorum => (Fault::Pause, 9, &["linearizable"]),
         Bug::AckBeforeFsync => (Fault::Outage, 3, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
-        Bug::DeleteBeforeInstall => (Fault::Ambush, 16, &["linearizable", "ONCE"]),
+        Bug::MissLateChanges => (Fault::ClockStep, 1, &["linearizable", "ONCE"]),
         Bug::IgnoreEpoch => (Fault::Ambush, 56, &["linearizable", "ONCE"]),
         Bug::RenewOnDeposedLeader => (Fault::Split, 1, &["one owner"]),
         Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
         Bug::KeepOldFormat => (Fault::ClockStep, 3, &["feature level"]),
         Bug::IgnoreScriptConflict => (Fault::Pause, 0, &["linearizable queues"]),
         Bug::ReplyBeforeCommit => (Fault::Split, 0, &["linearizable", "ONCE"]),
-        Bug::IgnoreBase => (Fault::Pause, 0, &["linearizable", "ONCE"]),
         Bug::WriteAfterFreeze => (Fault::Ambush, 15, &["linearizable", "ONCE"]),
         Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
+        Bug::IgnoreBase | Bug::StartFromOldRows | Bug::RaiseUnequalReplicas => {
+            unreachable!("a scripted case shows it")
+        }
     }
 }
 

@@ -114,7 +114,7 @@ impl Entry {
         for follower in self.followers.iter_mut().filter(|it| it.group == *group) {
             (follower.epoch, follower.order, follower.since) = (clock.next(), clock.next(), clock.now);
             (follower.primary, follower.primary_epoch) = (Some(holder.group.clone()), holder.epoch);
-            follower.ready |= Bug::ReadyBeforeFollowing.is_planted();
+            follower.ready = Bug::ReadyBeforeFollowing.passes(follower.ready);
         }
     }
 

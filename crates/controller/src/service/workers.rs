@@ -41,7 +41,7 @@ impl Handle for v1::RenewRequest {
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
         // Only for the simulator: this planted bug skips the read barrier, to prove that the simulator catches it.
         let skips_barrier =
-            Bug::RenewOnDeposedLeader.is_planted() && service.leases.term() == service.node().status().term;
+            Bug::RenewOnDeposedLeader.passes(false) && service.leases.term() == service.node().status().term;
         skips_barrier.then(|| renew(service, self, &service.state.local().state, service.leases.term()))
     }
 

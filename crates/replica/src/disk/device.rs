@@ -54,6 +54,11 @@ pub trait Disk: Send + Sync + 'static {
     /// Atomic, and durable on return.
     fn set_identity(&self, identity: Bytes) -> io::Result<()>;
 
+    fn refill_note(&self) -> io::Result<Option<Bytes>>;
+
+    /// Atomic, and durable on return.
+    fn set_refill_note(&self, note: Bytes) -> io::Result<()>;
+
     /// The marks of the last durable [`LogWrite`].
     fn log_marks(&self) -> Option<Bytes>;
 

@@ -5,6 +5,7 @@
 //! | `lock` | nothing; the running node holds a lock on it |
 //! | `format` | the lowest feature level that a binary must know to open the directory, as text |
 //! | `identity` | the node, disk and cluster ids; written last when a directory is made |
+//! | `refill` | from format 3, the other members, and why the state must be copied from one, if it must |
 //! | `log/` | the Raft log |
 //! | `state/` | the machine's rows |
 
@@ -55,6 +56,12 @@ impl Directory {
     /// Opens `path`, creating it if need be. `log_bytes` is that of the node's settings, and `cache_bytes`
     /// bounds the memory that the state may use.
     pub fn open(path: &Path, log_bytes: u64, cache_bytes: u64) -> Result<Self, Fault> {
+        let directory = Self::open_for_node(path, log_bytes, cache_bytes)?;
+        directory.fault().map_or(Ok(directory), Err)
+    }
+
+    /// The same, but a state that is too damaged to open shows only as [`Disk::fault`], so that a node can replace it.
+    pub fn open_for_node(path: &Path, log_bytes: u64, cache_bytes: u64) -> Result<Self, Fault> {
         let path = path::absolute(path).map_err(at(path))?;
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&path);
         let lock = created.and_then(|()| File::create(path.join("lock"))).map_err(|error| match error.kind() {
@@ -141,6 +148,11 @@ fn write_format(directory: &Path, level: Level) -> io::Result<()> {
     replace(&directory.join("format"), format!("{level}\n").as_bytes())
 }
 
+fn read_sealed(path: &Path) -> io::Result<Option<Bytes>> {
+    let open = |sealed: Vec<u8>| unseal(&sealed).map(Bytes::copy_from_slice).ok_or("its checksum is wrong");
+    read_if_present(path)?.map(open).transpose().map_err(at(path))
+}
+
 impl Disk for Directory {
     fn place(&self) -> String {
         self.path.display().to_string()
@@ -157,14 +169,19 @@ impl Disk for Directory {
     }
 
     fn identity(&self) -> io::Result<Option<Bytes>> {
-        let path = self.path.join("identity");
-        let open =
-            |sealed: Vec<u8>| unseal(&sealed).map(Bytes::copy_from_slice).ok_or("its checksum is wrong");
-        read_if_present(&path)?.map(open).transpose().map_err(at(&path))
+        read_sealed(&self.path.join("identity"))
     }
 
     fn set_identity(&self, identity: Bytes) -> io::Result<()> {
         replace(&self.path.join("identity"), &seal(&identity))
+    }
+
+    fn refill_note(&self) -> io::Result<Option<Bytes>> {
+        read_sealed(&self.path.join("refill"))
+    }
+
+    fn set_refill_note(&self, note: Bytes) -> io::Result<()> {
+        replace(&self.path.join("refill"), &seal(&note))
     }
 
     fn log_marks(&self) -> Option<Bytes> {

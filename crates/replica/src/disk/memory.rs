@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use shardwright_host::Host;
+use shardwright_host::{Bug, Host};
 
 use super::device::{Disk, LogWrite, Staging, Synced, Usage};
 use crate::{
@@ -27,6 +27,7 @@ pub struct MemoryDisk(Arc<Mutex<Contents>>);
 struct Contents {
     format: Level,
     identity: Option<Bytes>,
+    refill_note: Option<Bytes>,
     log: BTreeMap<u64, Bytes>,
     marks: Option<Bytes>,
     unsynced_log: VecDeque<(LogWrite, Synced)>,
@@ -36,6 +37,7 @@ struct Contents {
     synced_rows: MemoryRows,
     snapshots_installed: u64,
     is_nearly_full: bool,
+    is_damaged: bool,
 }
 
 impl Contents {
@@ -61,6 +63,11 @@ impl MemoryDisk {
 
     pub fn set_nearly_full(&self, is_nearly_full: bool) {
         self.0.lock().is_nearly_full = is_nearly_full;
+    }
+
+    /// From now on it reports its state as damaged, until another is installed.
+    pub fn damage_state(&self) {
+        self.0.lock().is_damaged = true;
     }
 
     /// Cuts the power, once the process that used the disk is dead. `seed` decides how much of what was never
@@ -91,6 +98,7 @@ impl MemoryDisk {
         *contents = Contents {
             format: *format,
             identity: identity.clone(),
+            refill_note: None,
             log: log.clone(),
             marks: marks.clone(),
             rows: synced_rows.clone(),
@@ -135,7 +143,7 @@ impl Disk for MemoryDisk {
     }
 
     fn set_format(&self, level: Level) -> io::Result<()> {
-        self.0.lock().format = level;
+        Bug::KeepOldFormat.skips_if(level > Level::TWO, || self.0.lock().format = level);
         Ok(())
     }
 
@@ -145,6 +153,15 @@ impl Disk for MemoryDisk {
 
     fn set_identity(&self, identity: Bytes) -> io::Result<()> {
         self.0.lock().identity = Some(identity);
+        Ok(())
+    }
+
+    fn refill_note(&self) -> io::Result<Option<Bytes>> {
+        Ok(self.0.lock().refill_note.clone())
+    }
+
+    fn set_refill_note(&self, note: Bytes) -> io::Result<()> {
+        self.0.lock().refill_note = Some(note);
         Ok(())
     }
 
@@ -161,7 +178,10 @@ impl Disk for MemoryDisk {
         Ok(self.0.lock().log.range(range).map(|(_, entry)| entry.clone()).take_while(fits).collect())
     }
 
-    fn write_log(&self, write: LogWrite, synced: Synced) {
+    fn write_log(&self, write: LogWrite, mut synced: Synced) {
+        if !write.entries.is_empty() && Bug::AckBeforeFsync.passes(false) {
+            std::mem::replace(&mut synced, Box::new(drop))(Ok(()));
+        }
         let mut contents = self.0.lock();
         contents.unsynced_log.push_back((write, synced));
         match Host::current() {
@@ -197,7 +217,7 @@ impl Disk for MemoryDisk {
     fn set_idle(&self, _: bool) {}
 
     fn fault(&self) -> Option<Fault> {
-        None
+        self.0.lock().is_damaged.then(|| Fault::DamagedState("a table is damaged".to_owned()))
     }
 
     fn stage(&self) -> io::Result<Box<dyn Staging>> {
@@ -215,6 +235,7 @@ impl Staging for (MemoryDisk, MemoryRows) {
     fn install(self: Box<Self>) -> io::Result<()> {
         let (disk, rows) = *self;
         disk.0.lock().rows = rows;
+        disk.0.lock().is_damaged = false;
         disk.0.lock().snapshots_installed += 1;
         disk.sync_state()
     }

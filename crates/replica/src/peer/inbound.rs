@@ -9,7 +9,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::{PeerService, blocking};
@@ -25,7 +25,7 @@ use crate::{
     pb::{self, reply::Answer, request::Call},
     raft::{
         state::{Snapshot, SnapshotRows},
-        types::Vote,
+        types::{Types, Vote},
     },
     rollback::{append_diverges, snapshot_diverges},
     rows::decode,
@@ -96,9 +96,12 @@ impl Inbound {
             Call::Append(append) => self.append(append).await,
             Call::Snapshot(chunk) => self.receive(chunk).await,
             Call::RequestVote(asked) => {
-                let mut rpc = VoteRequest::new(vote(asked.vote), asked.last.map(Into::into));
+                let mut rpc = VoteRequest::<Types>::new(vote(asked.vote), asked.last.map(Into::into));
                 self.core.vote_guard.check(rpc.last_log_id)?;
-                rpc.leadership_transfer = asked.transfer;
+                // A term has one leader, so the one that asked for this election is that of the term before.
+                let own_vote = vote(self.core.log.marks().vote);
+                let is_asked_for = asked.transfer && own_vote.leader_id.term + 1 == rpc.vote.leader_id.term;
+                rpc.leadership_transfer_from = is_asked_for.then_some(own_vote);
                 let cast = if asked.pre_vote { raft.pre_vote(rpc).await? } else { raft.vote(rpc).await? };
                 let vote = Some(cast.vote.into());
                 let last = cast.last_log_id.map(Into::into);
@@ -111,6 +114,13 @@ impl Inbound {
             }
             Call::ConfirmTerm(term) if self.core.log.term() <= term => Ok(Answer::Done(pb::Done {})),
             Call::ConfirmTerm(_) => Err("it knows of a later term".into()),
+            Call::Refill(note) => {
+                self.core.stop_to_refill(note.reason, note.sources);
+                Ok(Answer::Done(pb::Done {}))
+            }
+            Call::Fetch(fetch) => {
+                Ok(Answer::Chunk(self.core.loans.read(&self.core.disk, &self.core.log, fetch)?))
+            }
             Call::Audit(index) => match timeout(AUDIT_WAIT, self.core.audits.result(index)).await {
                 Ok(hash) => {
                     Ok(Answer::Hash(hash.ok_or("it was catching up, or another check began; try again")??))
@@ -175,19 +185,20 @@ impl Inbound {
             core.clock.follow_leader(append.unix_millis);
             core.log.note_followed(pb::Leadership { term, process: append.process });
         }
-        let rpc = AppendEntriesRequest {
+        let rpc = AppendEntriesRequest::<Types> {
             vote: vote(append.vote),
             prev_log_id: append.previous.map(Into::into),
             entries: append.entries.into_iter().map(TryInto::try_into).collect::<io::Result<_>>()?,
             leader_commit: append.committed.map(Into::into),
         };
+        let last = rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id);
         let mut appended = match self.core.raft.append_entries(rpc).await? {
-            AppendEntriesResponse::Success => pb::Appended::default(),
-            AppendEntriesResponse::Conflict => pb::Appended { conflict: true, ..Default::default() },
-            AppendEntriesResponse::HigherVote(vote) => {
+            Ok(stored) if stored == last => pb::Appended::default(),
+            Ok(_) => return Err("it stored only some entries".into()),
+            Err(AppendError::Conflict { .. }) => pb::Appended { conflict: true, ..Default::default() },
+            Err(AppendError::HigherVote(vote)) => {
                 pb::Appended { higher_vote: Some(vote.into()), ..Default::default() }
             }
-            AppendEntriesResponse::PartialSuccess(_) => return Err("it stored only some entries".into()),
         };
         if appended.higher_vote.is_none() {
             self.core.heard_from_leader(Instant::now());

@@ -12,8 +12,8 @@ use openraft::{
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::{RPCOption, stream_append_sequential},
     raft::{
-        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendResult,
-        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+        AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
+        TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
 use parking_lot::Mutex;
@@ -25,6 +25,7 @@ use crate::{
     chunks::Chunks,
     pb::{self, reply::Answer, request::Call},
     raft::{
+        log::Log,
         state::{Snapshot, SnapshotRows, read_applied},
         types::{Peer, Types, Vote},
     },
@@ -49,8 +50,7 @@ pub(crate) struct Network {
     pub caller: Caller,
     pub status: watch::Receiver<Status>,
     pub vote_guard: Arc<VoteGuard>,
-    /// Cloned for as long as a snapshot is being sent, so its count tells whether one is.
-    pub sending_snapshot: Arc<()>,
+    pub log: Log,
     pub full_followers: FullFollowers,
 }
 
@@ -58,7 +58,7 @@ pub(crate) struct Link {
     caller: Caller,
     status: watch::Receiver<Status>,
     vote_guard: Arc<VoteGuard>,
-    sending_snapshot: std::sync::Weak<()>,
+    log: Log,
     full_followers: FullFollowers,
     node: NodeId,
     peer: Peer,
@@ -68,12 +68,11 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, node: NodeId, peer: &Peer) -> Link {
-        let sending_snapshot = Arc::downgrade(&self.sending_snapshot);
         Link {
             caller: self.caller.clone(),
             status: self.status.clone(),
             vote_guard: self.vote_guard.clone(),
-            sending_snapshot,
+            log: self.log.clone(),
             full_followers: self.full_followers.clone(),
             node,
             peer: peer.clone(),
@@ -105,7 +104,8 @@ impl Link {
         self.vote_guard.check(rpc.last_log_id).map_err(unreachable)?;
         let vote = Some(rpc.vote.into());
         let last = rpc.last_log_id.map(Into::into);
-        let asked = pb::RequestVote { vote, last, pre_vote, transfer: rpc.leadership_transfer };
+        let asked =
+            pb::RequestVote { vote, last, pre_vote, transfer: rpc.leadership_transfer_from.is_some() };
         let Answer::VoteReply(reply) = self.call(Call::RequestVote(asked)).await? else {
             return Err(unreachable(unexpected()).into());
         };
@@ -114,7 +114,8 @@ impl Link {
     }
 
     async fn send_snapshot(&self, vote: Vote, view: View) -> io::Result<Vote> {
-        let _sending = self.sending_snapshot.upgrade();
+        // Without the entries that follow the snapshot, its receiver would only need another.
+        let _hold = self.log.hold();
         let transfer = self.caller.host.random();
         let applied = read_applied(&view)?;
         let mut chunks = Chunks::new(view);
@@ -156,7 +157,7 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         rpc: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
         // A read on the leader has to see whatever a follower may have shown already.
         self.vote_guard.learn(rpc.leader_commit);
         let append = pb::Append {
@@ -173,10 +174,10 @@ impl RaftNetworkV2<Types> for Link {
             true => self.full_followers.lock().insert(self.node),
             false => self.full_followers.lock().remove(&self.node),
         };
-        Ok(match appended {
-            pb::Appended { higher_vote: Some(vote), .. } => AppendEntriesResponse::HigherVote(vote.into()),
-            pb::Appended { conflict: true, .. } => AppendEntriesResponse::Conflict,
-            _ => AppendEntriesResponse::Success,
+        Ok(match (appended.higher_vote, rpc.prev_log_id.filter(|_| appended.conflict)) {
+            (Some(vote), _) => Err(AppendError::HigherVote(vote.into())),
+            (_, Some(log_id)) => Err(AppendError::Conflict { log_id, hint: None }),
+            _ => Ok(rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id)),
         })
     }
 
@@ -186,10 +187,7 @@ impl RaftNetworkV2<Types> for Link {
         &'s mut self,
         appends: S,
         option: RPCOption,
-    ) -> BoxFuture<
-        's,
-        Result<BoxStream<'s, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
-    >
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Result<AppendResult<Types>, RPCError<Types>>>, RPCError<Types>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {

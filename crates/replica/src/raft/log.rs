@@ -9,11 +9,12 @@ use std::{
     io,
     ops::{Bound, Range, RangeBounds},
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering},
     },
 };
 
+use bytes::Bytes;
 use openraft::{
     EntryPayload, LogState, RaftLogReader,
     storage::{IOFlushed, RaftLogStorage},
@@ -21,7 +22,7 @@ use openraft::{
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
-use shardwright_host::{Bug, blocking};
+use shardwright_host::blocking;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::types::{Entry, LogId, Payload, Types, Vote, level_of};
@@ -49,6 +50,32 @@ pub(crate) struct Log {
     fsync_seconds: Histogram,
 }
 
+/// While one exists the log may grow to many times its usual size, because someone needs its older entries.
+pub struct LogHold {
+    _counted: Arc<()>,
+}
+
+/// A committed entry, as a machine's own code may read it back.
+pub struct LoggedEntry {
+    pub index: u64,
+    /// Differs between two entries that have had this index, even in a cluster that was started from older disks.
+    pub mark: u64,
+    pub commands: Vec<Bytes>,
+}
+
+impl TryFrom<Entry> for LoggedEntry {
+    type Error = io::Error;
+
+    fn try_from(Entry { log_id, payload }: Entry) -> io::Result<Self> {
+        let batch: pb::Batch = match payload {
+            EntryPayload::Normal(Payload::Batch(batch)) => decode(batch)?,
+            _ => pb::Batch::default(),
+        };
+        let mark = (log_id.leader_id.term << 48) ^ batch.unix_millis;
+        Ok(Self { index: log_id.index, mark, commands: batch.commands })
+    }
+}
+
 struct Memory {
     marks: pb::LogMarks,
     /// Whether the marks have changed since the last write.
@@ -59,6 +86,7 @@ struct Memory {
     tail: VecDeque<(u64, Entry)>,
     tail_bytes: usize,
     writes: u64,
+    holds: Vec<Weak<()>>,
 }
 
 /// Roughly what an entry takes, in memory or on disk.
@@ -91,6 +119,7 @@ impl Log {
             tail: VecDeque::new(),
             tail_bytes: 0,
             writes: 0,
+            holds: Vec::new(),
         };
         Ok(Self {
             disk,
@@ -99,6 +128,26 @@ impl Log {
             synced_writes: Arc::default(),
             fsync_seconds,
         })
+    }
+
+    pub fn hold(&self) -> LogHold {
+        let hold = LogHold { _counted: Arc::new(()) };
+        self.memory.lock().holds.push(Arc::downgrade(&hold._counted));
+        hold
+    }
+
+    pub fn is_held(&self) -> bool {
+        let holds = &mut self.memory.lock().holds;
+        holds.retain(|hold| hold.strong_count() > 0);
+        !holds.is_empty()
+    }
+
+    /// Records a vote for `node` in `term`, if this node has not heard of that term yet.
+    pub async fn raise_term(&self, term: u64, node: u64) -> io::Result<()> {
+        if term <= self.term() {
+            return Ok(());
+        }
+        self.mark(|memory| memory.marks.vote = Some(pb::Vote { term, node, committed: false })).await
     }
 
     /// Squares the log with the state after a crash.
@@ -312,7 +361,7 @@ impl RaftLogStorage<Types> for Log {
         let entries: Vec<Entry> = entries.into_iter().collect();
         for entry in &entries {
             let level = level_of(entry);
-            if level > self.highest_level().max(self.levels.applied()) && !Bug::KeepOldFormat.is_planted() {
+            if level > self.highest_level().max(self.levels.applied()) {
                 blocking(|| self.levels.raise_format(level))?;
                 let marks = &mut self.memory.lock().marks;
                 marks.raise_index = entry.log_id.index;
@@ -323,14 +372,8 @@ impl RaftLogStorage<Types> for Log {
         memory.marks.last = entries.last().map(|entry| entry.log_id.into()).or(memory.marks.last);
         let started = Instant::now();
         let fsync_seconds = self.fsync_seconds.clone();
-        let mut flushed = Some(flushed);
-        if let Some(early) = flushed.take_if(|_| Bug::AckBeforeFsync.is_planted()) {
-            early.io_completed(Ok(()));
-        }
         let synced = move |result| {
-            if let Some(flushed) = flushed {
-                flushed.io_completed(result);
-            }
+            flushed.io_completed(result);
             fsync_seconds.observe(started.elapsed().as_secs_f64());
         };
         self.store(&mut memory, &entries, None, Box::new(synced));

@@ -23,12 +23,12 @@ openraft::declare_raft_types!(
 );
 
 pub(crate) type Term = CommittedLeaderId<u64>;
-pub(crate) type Entry = openraft::Entry<Term, EntryPayload<Payload, NodeId, Peer>>;
+pub(crate) type Entry = openraft::Entry<Term, EntryPayload<Payload, Membership>>;
 pub(crate) type LogId = openraft::LogId<Term>;
 pub(crate) type Vote = openraft::Vote<LeaderId<u64, NodeId>>;
 pub(crate) type Membership = openraft::Membership<NodeId, Peer>;
-pub(crate) type StoredMembership = openraft::StoredMembership<Term, NodeId, Peer>;
-pub(crate) type SnapshotMeta = openraft::SnapshotMeta<Term, NodeId, Peer>;
+pub(crate) type StoredMembership = openraft::StoredMembership<Term, Membership>;
+pub(crate) type SnapshotMeta = openraft::SnapshotMeta<Term, Membership>;
 
 /// What we put in a log entry.
 #[derive(Clone)]

@@ -1,6 +1,6 @@
 //! The store's executor, among other nodes.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use futures::future::{join_all, select_all};
 use shardwright_host::Bug;
@@ -129,6 +129,53 @@ fn a_leader_that_loses_the_lead_and_wins_it_back_logs_nothing_from_before() {
             Bug::plant(None);
         });
     }
+}
+
+#[test]
+fn a_new_leader_runs_nothing_before_it_has_applied_what_the_last_one_committed() {
+    let count = |seed, bug| {
+        let count = Cell::new(0);
+        simulate(seed, async |world| {
+            let cluster = standalone(&world, Hardware::default()).await;
+            sleep_ms(2000).await;
+            let leader = cluster.leader("a").await;
+            let slow = cluster.names("a").into_iter().find(|name| *name != leader).unwrap();
+            // The others store the entry, and never hear from this leader that it is committed.
+            assert_eq!(cluster.connect(&leader).unwrap().run("INCR n").await, ":1");
+            cluster.crash(&leader);
+            // If this one wins, it hears from a quorum long before it can commit.
+            cluster.machine(&slow).disk.set_latency(Duration::from_millis(80));
+            Bug::plant(bug);
+            count.set(cluster.connect(&slow).unwrap().run("INCR n").await.integer().unwrap());
+            Bug::plant(None);
+        });
+        count.get()
+    };
+    let seed =
+        (0..20).find(|&seed| count(seed, Some(Bug::StartFromOldRows)) == 1).expect("a seed shows the bug");
+    assert_eq!(count(seed, None), 2);
+}
+
+#[test]
+fn blocked_commands_on_many_keys_outlive_every_change_of_leader() {
+    simulate(9, async |world| {
+        let cluster = standalone(&world, Hardware::default()).await;
+        let pop = async |client: usize| {
+            let mut redis = cluster.connect(&format!("a{}", client % 3 + 1)).unwrap();
+            let keys: Vec<_> = (0..5).map(|key| format!("q{}", (client + key) % 7)).collect();
+            assert_eq!(redis.run(&format!("BLPOP {} 0", keys.join(" "))).await.items().len(), 2);
+        };
+        let push = async {
+            let mut redis = cluster.redis();
+            for round in 0..30 {
+                redis.run(&format!("RPUSH q{} a b c", round % 7)).await;
+                let (leader, next) = (cluster.machine(&cluster.leader("a").await), round % 3 + 1);
+                leader.node().change_members(MemberChange::TransferLeader(next)).await.ok();
+            }
+        };
+        futures::future::join(join_all((0..60).map(pop)), push).await;
+        assert!(cluster.names("a").iter().all(|name| cluster.machine(name).node().check_health().is_ok()));
+    });
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Feature levels. A machine whose binary knows only level 2 plays release 0.2.
 
 use shardwright_client::{Code, Group};
-use shardwright_replica::{Changes, Level, MemberChange, Origin, disk::Disk};
+use shardwright_host::Bug;
+use shardwright_replica::{Changes, Fault, Level, MemberChange, Origin, disk::Disk};
 use shardwright_sim::{Cluster, Hardware, World, simulate};
 use shardwright_testkit::eventually;
 
@@ -135,27 +136,35 @@ fn only_shards_without_level_3_data_go_to_a_level_2_group() {
 }
 
 #[test]
-fn a_group_whose_replicas_differ_is_not_raised() {
-    simulate(6, async |world| {
-        let cluster = old_controller(&world, 1).await;
-        cluster.add_store(1, &[("a", 3)], 1).await;
-        upgrade_binaries(&cluster, "a").await;
-        let leader = cluster.machine(&cluster.leader("a").await);
-        let odd = cluster.names("a").into_iter().map(|name| cluster.machine(&name));
-        let odd =
-            odd.filter(|it| it.settings.id != leader.settings.id).min_by_key(|it| it.settings.id).unwrap();
-        let set_stray_row = |value| {
-            let rows = [(vec![200].into(), value)].into();
+fn a_replica_that_differs_is_refilled_before_its_group_is_raised() {
+    for bug in [None, Some(Bug::RaiseUnequalReplicas)] {
+        simulate(6, async |world| {
+            let cluster = old_controller(&world, 1).await;
+            cluster.add_store(1, &[("a", 3)], 1).await;
+            upgrade_binaries(&cluster, "a").await;
+            let leader = cluster.leader("a").await;
+            let name = cluster.names("a").into_iter().find(|name| *name != leader).unwrap();
+            let odd = cluster.machine(&name);
+            let rows = [(vec![200].into(), Some("stray".into()))].into();
             odd.disk.commit(&Changes { rows, ..Default::default() }).unwrap();
-        };
-        set_stray_row(Some("x".into()));
-        let refusal = leader.node().finish_upgrade().await.unwrap_err().to_string();
-        assert!(refusal.contains(&format!("node {} has other data", odd.node().status().id)), "{refusal}");
-        assert_eq!(formats(&cluster, "a"), [2, 2, 2]);
-        set_stray_row(None);
-        raise(&cluster, "a").await;
-        assert_eq!(formats(&cluster, "a"), [3, 3, 3]);
-    });
+            odd.disk.sync_state().unwrap();
+            Bug::plant(bug);
+            if let Err(refusal) = cluster.machine(&leader).node().finish_upgrade().await {
+                assert!(
+                    refusal.to_string().contains(&format!("node {} had other data", &name[1..])),
+                    "{refusal}"
+                );
+                assert_eq!(formats(&cluster, "a"), [2, 2, 2]);
+                assert!(matches!(odd.node().failed().await, Fault::NeedsRefill(_)));
+                cluster.restart(&name).await;
+                sleep_ms(500).await;
+                raise(&cluster, "a").await;
+            }
+            Bug::plant(None);
+            assert_eq!(formats(&cluster, "a"), [3, 3, 3]);
+            assert_eq!(odd.disk.view().get(&[200]).unwrap().is_some(), bug.is_some());
+        });
+    }
 }
 
 #[test]

@@ -38,6 +38,7 @@ mod tracked;
 
 use std::{collections::VecDeque, iter, sync::Arc};
 
+use shardwright_host::Bug;
 use shardwright_replica::{Level, WriteError};
 
 use self::{batch::Work, draft::Footing, session::Session};
@@ -71,9 +72,11 @@ pub(crate) async fn execute(
         };
         if !last.as_ref().is_some_and(holds) {
             last = find_footing(&node).await.ok();
-            snapshot = node.published.latest();
+            Bug::StartFromOldRows.skips_if(true, || snapshot = node.published.latest());
         }
-        if let Some(footing) = last.filter(|it| it.holds(&snapshot, node.replica.status().term)) {
+        if let Some(footing) =
+            last.filter(|it| it.holds(&node.published.latest(), node.replica.status().term))
+        {
             let session = Session::new(&node, &hub, &surroundings, footing, &snapshot, &mut ready);
             drop(snapshot);
             last = session.run(&mut submissions).await;

@@ -1,5 +1,4 @@
 use bytes::Bytes;
-use prost::Message;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use shardwright_replica::{Command, Rows, Txn};
 
@@ -58,7 +57,7 @@ fn a_command_that_panics_fails_alone_and_writes_nothing() {
     let mut store = InMemoryStore::default();
     run(&mut store, "RPUSH from a");
     run(&mut store, &format!("RPUSH to {}", "b".repeat(1500)));
-    // No command leaves a list with less in its page than in its record.
+    // No command leaves a list with such a page.
     let mut txn = Txn::new(store.draft.stage(0).rows);
     let mut space = Keyspace::new(&mut txn, area(&store), 0);
     space.database = Some(0);
@@ -67,7 +66,7 @@ fn a_command_that_panics_fails_alone_and_writes_nothing() {
     else {
         panic!()
     };
-    txn.put(layout::page(area(&store), &tree, tree.root), ().encode_to_vec());
+    txn.put(layout::page(area(&store), &tree, tree.root), vec![0xff]);
     store.draft.keep(txn.into());
     assert_eq!(keep(&mut store, "LMOVE from to LEFT RIGHT"), Reply::error(PANICKED));
     assert_eq!(run(&mut store, "LRANGE from 0 -1"), Reply::array(["a"]));

@@ -84,7 +84,9 @@ impl Machine for StoreMachine {
 
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {
         let unix_millis = self.state.head.map_or(stamp.unix_millis, |head| head.unix_millis);
-        self.publisher
-            .publish(Snapshot { state: self.state.clone(), rows: view.clone(), unix_millis }, changes);
+        self.publisher.publish(
+            Snapshot { state: self.state.clone(), rows: view.clone(), index: stamp.index, unix_millis },
+            changes,
+        );
     }
 }

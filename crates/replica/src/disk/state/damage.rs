@@ -16,14 +16,14 @@ use crate::error::Fault;
 const SEARCH_TIME: Duration = Duration::from_secs(2);
 
 pub(super) fn diagnose(tree: &Path, error: &Error) -> Fault {
-    let damaged = |place: &Path| Fault::Damaged(format!("{} is damaged", place.display()));
+    let damaged = |place: &Path| Fault::DamagedState(format!("{} is damaged", place.display()));
     match error {
         Error::Io(error) => match error.kind() {
             ErrorKind::NotFound
             | ErrorKind::UnexpectedEof
             | ErrorKind::InvalidData
             | ErrorKind::InvalidInput => {
-                Fault::Damaged(format!("a file in {} is missing or damaged: {error}", tree.display()))
+                Fault::DamagedState(format!("a file in {} is missing or damaged: {error}", tree.display()))
             }
             _ => Fault::Storage(format!("{}: {error}", tree.display())),
         },

@@ -9,7 +9,7 @@ use std::{
     io,
     ops::Range,
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -86,10 +86,10 @@ impl State {
 
 impl Generation {
     /// Half of the memory is for what is read from the disk, and a quarter for each of the two buffers.
-    pub(super) fn open(path: PathBuf, cache_bytes: u64, fault: &Arc<OnceLock<Fault>>) -> Result<Self, Fault> {
-        let tables = Tables::open(path, cache_bytes / 2, fault.clone())?;
+    pub(super) fn open(path: PathBuf, cache_bytes: u64) -> Result<Self, Fault> {
+        let tables = Tables::open(path, cache_bytes / 2)?;
         let active = Buffer::new();
-        let on_disk = tables.view(None);
+        let on_disk = tables.view(0);
         let layers = Layers { active: active.latest(), frozen: None, tables: on_disk.clone() };
         let stats = tables.stats();
         let state = State {
@@ -163,6 +163,15 @@ impl Generation {
             is_nearly_full: free_bytes < reserve_bytes(total_bytes),
             log_bytes: 0,
         }
+    }
+
+    /// The first read, flush or merge that failed.
+    pub(super) fn fault(&self) -> Option<Fault> {
+        self.shared.tables.fault.get().cloned()
+    }
+
+    pub(super) fn set_fault(&self, fault: Fault) {
+        self.shared.tables.fault.set(fault).ok();
     }
 
     pub(super) fn keep_files(&self, keep: bool) {
@@ -256,7 +265,9 @@ impl Shared {
             }
             Ok(true)
         };
+        let update_cache = self.tables.rows.begin_flush();
         let needed = changes.filter_map(|(key, value)| {
+            update_cache(&key, &value);
             is_needed(&key, value.is_none()).map(|is_needed| is_needed.then_some((key, value))).transpose()
         });
         let rows = self.tables.write(needed, &large_ranges)?;
@@ -264,9 +275,9 @@ impl Shared {
         let stats = self.tables.stats();
         let mut state = self.state.lock();
         state.frozen = None;
-        state.on_disk = self.tables.view(None);
-        state.refresh_latest_view();
         state.flushes += 1;
+        state.on_disk = self.tables.view(state.flushes);
+        state.refresh_latest_view();
         state.stats = stats;
         state.rows_written += rows;
         state.garbage.add(garbage.rows, garbage.bytes);
@@ -321,7 +332,7 @@ impl Shared {
                 state.garbage.remove_rows(newly_removed);
             }
             state.stats = stats;
-            state.on_disk = self.tables.view(Some(&state.on_disk));
+            state.on_disk = self.tables.view(state.flushes);
             state.refresh_latest_view();
             if has_changed {
                 self.changed.notify_all();
@@ -335,7 +346,7 @@ impl Shared {
     fn count_dropped(&self, range: Range<Bytes>) -> io::Result<()> {
         let measure = |limit: u64| -> io::Result<Garbage> {
             let mut found = Garbage::default();
-            for row in self.tables.view(None).scan_files(Forward, range.clone()) {
+            for row in self.tables.view(0).scan_files(Forward, range.clone()) {
                 let (key, value) = row?;
                 found.add(1, (key.len() + value.len()) as u64);
                 if found.bytes >= limit {

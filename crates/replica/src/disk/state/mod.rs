@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`buffer`] | holds the newest rows in memory |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
+//! | [`cache`] | keeps the rows that were read from those lately |
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
 //! | [`garbage`] | estimates what a merge would free, and decides when that is worth it |
@@ -15,6 +16,7 @@
 //! leader becomes a new generation, and is installed by rewriting that file.
 
 mod buffer;
+mod cache;
 mod damage;
 mod garbage;
 mod generation;
@@ -27,7 +29,7 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -49,8 +51,6 @@ pub(super) struct StateFiles {
     cache_bytes: u64,
     current: Mutex<Arc<Generation>>,
     last_number: AtomicU64,
-    /// The first read, flush or merge that failed, in any generation.
-    fault: Arc<OnceLock<Fault>>,
 }
 
 impl StateFiles {
@@ -72,11 +72,19 @@ impl StateFiles {
             }
         }
         let number = named.unwrap_or(1);
-        let fault = Arc::default();
-        let current = Generation::open(path.join(number.to_string()), cache_bytes, &fault)?;
+        let (current, last_number) = match Generation::open(path.join(number.to_string()), cache_bytes) {
+            // An empty one stands in for it, and fails as it did.
+            Err(damage @ Fault::DamagedState(_)) => {
+                let empty = Generation::open(path.join((number + 1).to_string()), cache_bytes)?;
+                empty.keep_files(false);
+                empty.set_fault(damage);
+                (empty, number + 1)
+            }
+            opened => (opened?, number),
+        };
         replace(&pointer, number.to_string().as_bytes())?;
-        let current = Mutex::new(Arc::new(current));
-        Ok(Arc::new(Self { path: path.to_owned(), cache_bytes, current, last_number: number.into(), fault }))
+        let (current, last_number) = (Mutex::new(Arc::new(current)), last_number.into());
+        Ok(Arc::new(Self { path: path.to_owned(), cache_bytes, current, last_number }))
     }
 
     pub fn current(&self) -> Arc<Generation> {
@@ -84,12 +92,12 @@ impl StateFiles {
     }
 
     pub fn fault(&self) -> Option<Fault> {
-        self.fault.get().cloned()
+        self.current().fault()
     }
 
     pub fn stage(self: Arc<Self>) -> io::Result<Box<dyn Staging>> {
         let number = self.last_number.fetch_add(1, Ordering::Relaxed) + 1;
-        let generation = Generation::open(self.path.join(number.to_string()), self.cache_bytes, &self.fault)?;
+        let generation = Generation::open(self.path.join(number.to_string()), self.cache_bytes)?;
         generation.keep_files(false);
         Ok(Box::new(Staged { files: self, number, generation }))
     }

@@ -33,7 +33,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::blocking;
 
-use super::{damage::diagnose, garbage::TableStats};
+use super::{cache::RowCache, damage::diagnose, garbage::TableStats};
 use crate::{
     disk::files::{at, sync_parent},
     error::Fault,
@@ -49,15 +49,14 @@ const RUNS_PER_MERGE: u8 = 8;
 /// Or an eighth of the files that the process may have open, if that is less.
 const MAX_OPEN_FILES: usize = 400;
 const MARKER_PREFIX: &[u8] = &[u8::MAX];
-const CACHED_ROW_OVERHEAD_BYTES: usize = 160;
 
 pub(super) struct Tables {
     tree: AnyTree,
     /// Rises with each change to the set of files. A read names one, and sees the files as they were then.
     version: SequenceNumberCounter,
     shared: Arc<Mutex<Shared>>,
-    row_cache_bytes: u64,
-    fault: Arc<OnceLock<Fault>>,
+    pub rows: RowCache,
+    pub fault: OnceLock<Fault>,
     /// Last, so that the tree is closed before its folder is removed.
     folder: Folder,
 }
@@ -105,13 +104,13 @@ fn ranges_of(markers: &BTreeSet<Bytes>) -> io::Result<Ranges> {
 
 impl Tables {
     /// Opens the tables in `path`, or makes the folder. `cache_bytes` is for what has been read from the files.
-    pub fn open(path: PathBuf, cache_bytes: u64, fault: Arc<OnceLock<Fault>>) -> Result<Arc<Self>, Fault> {
+    pub fn open(path: PathBuf, cache_bytes: u64) -> Result<Arc<Self>, Fault> {
         let tree_path = path.join(TREE);
         if !path.exists() {
             fs::create_dir_all(&tree_path).map_err(at(&path))?;
             tree_path.ancestors().take(3).try_for_each(sync_parent).map_err(at(&path))?;
         } else if !tree_path.join("current").exists() {
-            return Err(Fault::Damaged(format!("{} is missing", tree_path.join("current").display())));
+            return Err(Fault::DamagedState(format!("{} is missing", tree_path.join("current").display())));
         }
         let shared = Arc::new(Mutex::new(Shared {
             markers: BTreeSet::new(),
@@ -147,7 +146,8 @@ impl Tables {
         shared.lock().dropped = ranges_of(&markers)?;
         shared.lock().markers = markers;
         let folder = Folder { path, keep: true.into() };
-        Ok(Arc::new(Self { tree, version, shared, row_cache_bytes: cache_bytes / 4, fault, folder }))
+        let rows = RowCache::new(cache_bytes / 4);
+        Ok(Arc::new(Self { tree, version, shared, rows, fault: OnceLock::new(), folder }))
     }
 
     /// Records the fault, which stops the node.
@@ -181,15 +181,12 @@ impl Tables {
         self.shared.lock().is_closing.store(true, Ordering::Relaxed);
     }
 
-    /// The rows as they are now. It does not wait for the disk. Give `same_rows` if nothing has been written since that
-    /// view was taken, to keep its cache.
-    pub fn view(self: &Arc<Self>, same_rows: Option<&TableView>) -> Arc<TableView> {
-        let new_cache = || Arc::new(RowCache::with_weighter(4096, self.row_cache_bytes, RowWeight));
-        let cache = same_rows.map_or_else(new_cache, |view| view.cache.clone());
+    /// The rows as they are now, after so many flushes. It does not wait for the disk.
+    pub fn view(self: &Arc<Self>, flushes: u64) -> Arc<TableView> {
         let mut shared = self.shared.lock();
         let version = self.version.get();
         let view =
-            Arc::new(TableView { tables: self.clone(), version, dropped: shared.dropped.clone(), cache });
+            Arc::new(TableView { tables: self.clone(), version, dropped: shared.dropped.clone(), flushes });
         shared.views.retain(|(_, view)| view.strong_count() > 0);
         shared.views.push_back((version, Arc::downgrade(&view)));
         view
@@ -269,6 +266,10 @@ impl Tables {
             .map_err(|error| self.fail(error))?;
         let mut shared = self.shared.lock();
         let retired = std::mem::take(&mut shared.retiring);
+        if !retired.is_empty() {
+            // Only their markers hid the dropped rows that it has.
+            self.rows.forget(&ranges_of(&retired)?);
+        }
         shared.markers.retain(|marker| !retired.contains(marker));
         shared.dropped = ranges_of(&shared.markers)?;
         Ok(())
@@ -328,29 +329,17 @@ impl CompactionFilter for Filter {
     }
 }
 
-type RowCache = quick_cache::sync::Cache<Box<[u8]>, Option<Bytes>, RowWeight>;
-
-#[derive(Clone)]
-struct RowWeight;
-
-impl quick_cache::Weighter<Box<[u8]>, Option<Bytes>> for RowWeight {
-    fn weight(&self, key: &Box<[u8]>, value: &Option<Bytes>) -> u64 {
-        (CACHED_ROW_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)) as u64
-    }
-}
-
 /// The tables as of one version, whose files stay for as long as this is held.
 pub(super) struct TableView {
     tables: Arc<Tables>,
     version: SeqNo,
     dropped: Ranges,
-    /// Rows that were read lately. Each flush starts a new one, so it is never out of date.
-    cache: Arc<RowCache>,
+    flushes: u64,
 }
 
 impl TableView {
     pub fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        if self.dropped.contains(key) { Some(None) } else { self.cache.get(key) }
+        if self.dropped.contains(key) { Some(None) } else { self.tables.rows.get(key, self.flushes) }
     }
 
     /// For a row that [`get_from_memory`](Self::get_from_memory) does not have.
@@ -358,7 +347,7 @@ impl TableView {
         let value = self.tables.tree.get(key, self.version).map_err(|error| self.tables.fail(error))?;
         // Copied, because a slice would keep its whole block in memory.
         let value = value.as_deref().map(Bytes::copy_from_slice);
-        self.cache.insert(key.into(), value.clone());
+        self.tables.rows.remember(key, value.clone(), self.flushes);
         Ok(value)
     }
 

@@ -174,8 +174,12 @@ fn any_file_that_is_cut_short_or_missing_is_called_damage() {
             if is_missing {
                 fs::remove_file(&file).unwrap();
             }
-            let opened = StateFiles::open(folder.path(), 64 << 20).map(drop);
-            assert!(matches!(opened, Err(Fault::Damaged(_))), "{name}, {is_missing}: {opened:?}");
+            let opened =
+                StateFiles::open(folder.path(), 64 << 20).and_then(|it| it.fault().map_or(Ok(()), Err));
+            assert!(
+                matches!(opened, Err(Fault::Damaged(_) | Fault::DamagedState(_))),
+                "{name}, {is_missing}: {opened:?}"
+            );
         }
     }
 }

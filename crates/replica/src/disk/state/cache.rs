@@ -1,0 +1,83 @@
+//! Rows that were read from the tables lately.
+//!
+//! All views share the cache, and a flush does not empty it. Each row says since which flush it has had its value, so a
+//! view from before that passes it over.
+
+use bytes::Bytes;
+use parking_lot::RwLock;
+use quick_cache::{Weighter, sync::Cache};
+
+use crate::rows::Ranges;
+
+const ROW_OVERHEAD_BYTES: usize = 160;
+
+/// The number of a flush, and the row as it is from then on.
+type Cached = (u64, Option<Bytes>);
+
+pub(super) struct RowCache {
+    rows: Cache<Box<[u8]>, Cached, RowWeight>,
+    /// The flushes that have begun. A view from before the last may read a row that is about to change.
+    flushes: RwLock<u64>,
+}
+
+#[derive(Clone)]
+struct RowWeight;
+
+impl Weighter<Box<[u8]>, Cached> for RowWeight {
+    fn weight(&self, key: &Box<[u8]>, (_, value): &Cached) -> u64 {
+        (ROW_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)) as u64
+    }
+}
+
+impl RowCache {
+    pub fn new(bytes: u64) -> Self {
+        Self { rows: Cache::with_weighter(4096, bytes, RowWeight), flushes: RwLock::new(0) }
+    }
+
+    /// For a view of the tables after so many `flushes`.
+    pub fn get(&self, key: &[u8], flushes: u64) -> Option<Option<Bytes>> {
+        self.rows.get(key).filter(|(since, _)| *since <= flushes).map(|(_, value)| value)
+    }
+
+    /// Keeps what such a view has read.
+    pub fn remember(&self, key: &[u8], value: Option<Bytes>, flushes: u64) {
+        let begun = self.flushes.read();
+        if *begun == flushes {
+            self.rows.insert(key.into(), (flushes, value));
+        }
+    }
+
+    /// Gives what the flush must call for each row that it writes or deletes.
+    pub fn begin_flush(&self) -> impl Fn(&[u8], &Option<Bytes>) {
+        let mut begun = self.flushes.write();
+        *begun += 1;
+        let number = *begun;
+        move |key, value| {
+            if let Some((key, _)) = self.rows.remove(key) {
+                self.rows.insert(key, (number, value.clone()));
+            }
+        }
+    }
+
+    pub fn forget(&self, ranges: &Ranges) {
+        self.rows.retain(|key, _| !ranges.contains(key));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_outlives_a_flush_and_no_view_gets_the_value_of_another() {
+        let cache = RowCache::new(1 << 20);
+        let [old, new] = ["old", "new"].map(|it| Some(Bytes::from(it)));
+        [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.clone(), 0));
+        let write = cache.begin_flush();
+        [b"made", b"late"].into_iter().for_each(|key| write(key, &new));
+        cache.remember(b"late", old.clone(), 0);
+        let seen = |flushes| [b"same", b"made", b"late"].map(|key| cache.get(key, flushes));
+        assert_eq!(seen(0), [Some(old.clone()), None, None]);
+        assert_eq!(seen(1), [Some(old), Some(new), None]);
+    }
+}

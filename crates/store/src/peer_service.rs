@@ -10,8 +10,9 @@ use shardwright_replica::{Level, decode};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
+    node::StoreNode,
     pb::{self, peer_reply::Answer, peer_request::Call},
-    peers::PROTOCOL,
+    peers::{NOT_LEADER, PROTOCOL},
     scripts,
     server::{RedisServer, all_nodes},
 };
@@ -48,6 +49,13 @@ impl AsRef<[u8]> for Encoded {
     }
 }
 
+/// A new leader may not have applied all that its predecessor had sent.
+async fn is_settled_leader(node: &StoreNode, pull: &pb::Pull) -> bool {
+    let has_applied = pull.cursor.as_ref().is_some_and(|it| it.index <= node.published.latest().index);
+    let leads = node.replica.status().is_leader();
+    leads && (has_applied || node.replica.barrier().await.is_ok())
+}
+
 impl Peers {
     async fn dispatch(
         &self,
@@ -71,12 +79,14 @@ impl Peers {
                 let report = node.report.borrow().as_ref().map(pb::Report::addresses);
                 Ok(Answer::Description(pb::Description { node: Some(node.describe_self()), report }))
             }
-            // Only the leader will be asked to release the shard, and it must have the record of what changed.
-            Call::Pull(pull) if pull.number == 0 && !node.replica.status().is_leader() => {
-                Err("that node does not lead the group")
+            // Only the leader will be asked to release the shard, and it must know how far the copy has got.
+            Call::Pull(pull)
+                if (pull.number == 0 || pull.cursor.is_some()) && !is_settled_leader(node, &pull).await =>
+            {
+                Err(NOT_LEADER)
             }
             Call::Pull(pull) => {
-                let pulled = node.or_fail(node.published.outbox.pull(pull, || node.published.latest()).await);
+                let pulled = node.or_fail(node.published.outbox.pull(node, pull).await);
                 pulled.ok_or("its storage has failed")?.map(Answer::Chunk)
             }
             Call::Publish(publications) => {
@@ -91,10 +101,7 @@ impl Peers {
                 Ok(Answer::Outcomes(outcomes))
             }
             Call::ReadGroup(call) => {
-                let reply = group_commands
-                    .run_forwarded(call.args)
-                    .await
-                    .ok_or("that node does not lead the group")?;
+                let reply = group_commands.run_forwarded(call.args).await.ok_or(NOT_LEADER)?;
                 Ok(Answer::Reply((&reply).into()))
             }
             Call::FanOuts(query) => Ok(Answer::Count(group_commands.fan_outs.count(query))),

@@ -12,6 +12,7 @@ use crate::{
 };
 
 pub(crate) const PROTOCOL: u8 = b'S';
+pub(crate) const NOT_LEADER: &str = "that node does not lead the group";
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The outer error is the network's, and the inner one a refusal.

@@ -21,6 +21,8 @@ pub(crate) struct Published {
     latest: RwLock<Arc<Snapshot>>,
     /// Signals each change of ownership or topology. Commands that wait for their shard listen to it.
     pub routing: watch::Sender<()>,
+    /// Signals each new snapshot.
+    pub applied: watch::Sender<()>,
     pub outbox: Outbox,
     pub awaited: AwaitedKeys,
     pub tenure: Mutex<Tenure>,
@@ -103,7 +105,9 @@ impl Publisher for Published {
             self.tenure.lock().note(&before.state, &next.state);
         }
         let replace = || std::mem::replace(&mut *self.latest.write(), next.clone());
-        let last = self.outbox.track(&next, changes, replace);
+        let last = self.outbox.noted.track(&next, changes, replace);
+        self.outbox.tidy(&next);
+        self.applied.send(()).ok();
         self.awaited.note(changes);
         if !Arc::ptr_eq(&last.state.shards, &next.state.shards)
             || !Arc::ptr_eq(&last.state.topology, &next.state.topology)
@@ -113,6 +117,6 @@ impl Publisher for Published {
     }
 
     fn reset(&self) {
-        self.outbox.clear();
+        self.outbox.noted.clear();
     }
 }

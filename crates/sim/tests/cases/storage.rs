@@ -1,9 +1,9 @@
 //! Copies that are interrupted, ranges that are dropped meanwhile, and disks that are nearly full.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use shardwright_client::{Code, Group};
-use shardwright_replica::disk::Disk;
+use shardwright_replica::{Fault, disk::Disk};
 use shardwright_sim::{Cluster, Hardware, World, simulate};
 use shardwright_testkit::eventually;
 
@@ -18,7 +18,7 @@ async fn copying(world: &World) -> Cluster {
     let value = "x".repeat(10_000);
     let migration_rate = Some((HASHES * 5 * value.len()) as u64 / COPY_TIME.as_secs());
     let cluster = Cluster::start_on(world, 1, Hardware { migration_rate, ..Hardware::default() }).await;
-    cluster.add_store(1, &[("a", 1), ("b", 3)], 1).await;
+    cluster.add_store(1, &[("a", 3), ("b", 3)], 1).await;
     let mut redis = cluster.redis();
     for hash in 0..HASHES {
         redis.run(&format!("HSET h{hash} a {value} b {value} c {value} d {value} e {value}")).await;
@@ -34,13 +34,13 @@ async fn bytes_held_by(cluster: &Cluster, group: &str) -> usize {
 }
 
 #[test]
-fn a_copy_goes_on_from_where_it_was_after_each_election_in_the_target() {
+fn a_copy_goes_on_from_where_it_was_after_each_election_in_either_group() {
     simulate(1, async |world| {
         let cluster = copying(&world).await;
         let started = world.now();
-        for _ in 0..3 {
+        for group in ["a", "b", "a"] {
             sleep_ms(5000).await;
-            let leader = cluster.leader("b").await;
+            let leader = cluster.leader(group).await;
             cluster.crash(&leader);
             sleep_ms(500).await;
             cluster.restart(&leader).await;
@@ -53,6 +53,68 @@ fn a_copy_goes_on_from_where_it_was_after_each_election_in_the_target() {
             assert_eq!(redis.run(&format!("HVALS h{hash}")).await.items().len(), 5);
         }
     });
+}
+
+#[test]
+fn a_shard_whose_writes_never_pause_moves_with_all_of_them() {
+    simulate(2, async |world| {
+        let hardware = Hardware { log_bytes: 8 << 20, ..Hardware::default() };
+        let cluster = Cluster::start_on(&world, 1, hardware).await;
+        cluster.add_store(1, &[("a", 1), ("b", 1)], 1).await;
+        // A slow target, so that each of its chunks is overtaken by more than a chunk of writes.
+        cluster.machine("b1").disk.set_latency(Duration::from_millis(200));
+        let (written, has_moved) = (Cell::new(0), Cell::new(false));
+        let write = async {
+            let mut redis = cluster.redis();
+            while !has_moved.get() {
+                let key = format!("{:16000}", written.get()).replace(' ', "k");
+                assert_eq!(redis.call(&["SET", &key, &"v".repeat(64_000)]).await, "+OK");
+                written.set(written.get() + 1);
+            }
+        };
+        let hand_off = async {
+            cluster.client.map("kv").join([("b", Group::default())]).await.unwrap();
+            crate::hand_off(&cluster, "b").await;
+            has_moved.set(true);
+        };
+        futures::future::join(write, hand_off).await;
+        assert_eq!(cluster.connect("b1").unwrap().run("DBSIZE").await.integer(), Some(written.get()));
+    });
+}
+
+#[test]
+fn a_node_whose_state_is_damaged_copies_anothers_or_says_why_it_cannot() {
+    for (seed, is_leader) in [(3, true), (4, false)] {
+        simulate(seed, async |world| {
+            let cluster = Cluster::with_store(&world, 1, &[("a", 3)], 1).await;
+            let mut redis = cluster.redis();
+            for key in 0..100 {
+                redis.run(&format!("SET {key} {}", "x".repeat(500))).await;
+            }
+            sleep_ms(500).await;
+            let leader = cluster.leader("a").await;
+            let name = cluster.names("a").into_iter().find(|name| (*name == leader) == is_leader).unwrap();
+            let machine = cluster.machine(&name);
+            machine.disk.damage_state();
+            assert!(matches!(machine.node().failed().await, Fault::NeedsRefill(_)));
+
+            let others: Vec<_> = cluster.names("a").into_iter().filter(|other| *other != name).collect();
+            others.iter().for_each(|other| cluster.crash(other));
+            let refusal = cluster.try_restart(&name).await.unwrap_err().to_string();
+            assert!(
+                refusal.contains("a table is damaged, and node") && refusal.contains("gave no copy"),
+                "{refusal}"
+            );
+            for other in &others {
+                cluster.restart(other).await;
+            }
+            assert_eq!(redis.run("SET later 1").await, "+OK");
+            cluster.restart(&name).await;
+            cluster.assert_replicas_agree("a").await;
+            cluster.crash(&others[0]);
+            assert_eq!(redis.run("INCR later").await, ":2");
+        });
+    }
 }
 
 #[test]

@@ -430,8 +430,10 @@ fn a_copy_outlasts_a_second_in_which_its_leader_hears_no_quorum() {
         let cluster = Cluster::with_store(&world, SHARDS, &[("a", 1), ("b", 3)], 1).await;
         fill(&cluster, 20).await;
         let leader = cluster.leader("b").await;
-        // The followers still hear their leader, so they elect no other.
-        cluster.names("b").iter().filter(|name| **name != leader).for_each(|name| world.cut(name, &leader));
+        let followers = || {
+            cluster.names("b").into_iter().filter(|name| *name != leader).map(|name| cluster.machine(&name))
+        };
+        followers().for_each(|it| it.process.pause());
         sleep_ms(400).await;
         kv(&cluster).join([("b", Group::default())]).await.unwrap();
         for _ in 0..100 {
@@ -439,7 +441,7 @@ fn a_copy_outlasts_a_second_in_which_its_leader_hears_no_quorum() {
             assert_eq!((handoffs[0].step, &handoffs[0].error), (Some(Step::Prepare), &None));
             sleep_ms(5).await;
         }
-        world.heal();
+        followers().for_each(|it| it.process.resume());
         kv(&cluster).settled().await.unwrap();
         assert_filled(&cluster, 20).await;
     });

@@ -4,7 +4,7 @@
 //! waiting share one log entry. After that, each chunk is logged before the next is pulled. So when the holder is asked
 //! for the chunk after the last, it knows that the whole copy is committed.
 //!
-//! From feature level 2, each entry also records the number of the next chunk, and a new leader goes on from there.
+//! Each entry also records where the copy has got to. After an election in either group it goes on from there.
 
 use std::{
     sync::{
@@ -16,7 +16,7 @@ use std::{
 
 use futures::future::try_join;
 use prost::Message;
-use shardwright_replica::decode;
+use shardwright_replica::{Level, decode};
 use tokio::{
     sync::{Mutex, Semaphore, mpsc, oneshot},
     time::{Instant, sleep, sleep_until, timeout},
@@ -27,10 +27,10 @@ use crate::{
     data::layout,
     node::StoreNode,
     pb::{
-        Chunk, Progress, Pull, Transition, chunk::Phase, command::Kind, peer_reply::Answer,
+        Chunk, Cursor, Progress, Pull, Transition, chunk::Phase, command::Kind, peer_reply::Answer,
         peer_request::Call, transition::Step,
     },
-    peers::call_peer,
+    peers::{NOT_LEADER, call_peer},
     scripts,
 };
 
@@ -38,13 +38,16 @@ use crate::{
 const WINDOW_BYTES: usize = 1 << 20;
 /// An entry takes no more chunks beyond this size while clients are writing, because their writes queue behind it.
 const BUSY_ENTRY_BYTES: usize = 256 << 10;
-/// Chunks with no rows are not logged, but the holder keeps them until a later one is.
-const MAX_UNLOGGED_CHUNKS: u64 = 64;
-const FIND_SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Chunks with no rows are not logged, but the holder needs its log, or the chunks, until a later one is.
+const MAX_UNLOGGED_CHUNKS: u64 = 16;
+/// How long a holder may be out of reach before the copy fails, so that its order shows why.
+const SOURCE_SILENCE: Duration = Duration::from_secs(10);
 /// Each try for a chunk waits twice as long as the one before, because a chunk may hold a very large value.
 const FIRST_PULL_TIMEOUT: Duration = Duration::from_millis(500);
-const PULL_ATTEMPTS: u32 = 5;
+const MAX_PULL_TIMEOUT: Duration = Duration::from_secs(8);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// How often a finished copy says so again, in case the holder has a new leader.
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What all the copies into this group share.
 pub(super) struct Copier {
@@ -59,12 +62,18 @@ pub(super) struct Copier {
 struct ShardCopy<'a> {
     copier: &'a Copier,
     source: &'a str,
-    address: String,
     shard: u32,
     epoch: u64,
     transfer: u64,
     /// The number of the first chunk that is not committed.
     committed: AtomicU64,
+}
+
+/// Which chunk comes next.
+#[derive(Clone, Default)]
+struct Position {
+    number: u64,
+    cursor: Option<Cursor>,
 }
 
 /// Why a copy ended early.
@@ -94,21 +103,20 @@ impl Copier {
     ) -> Result<(), String> {
         let mut caught_up = Some(caught_up);
         let staged = self.node.published.latest().state.shards.get(shard as usize).and_then(|it| it.staged);
-        let mut earlier = staged.filter(|it| it.epoch == epoch).map(|it| it.transfer);
+        let mut earlier = staged.filter(|it| it.epoch == epoch);
         loop {
-            let found = timeout(FIND_SOURCE_TIMEOUT, self.tracker.leader_of(source)).await;
-            let address = found.map_err(|_| format!("group {source} has not said where its nodes are"))?;
-            let transfer = earlier.unwrap_or_else(|| self.node.host.random());
-            let copy =
-                ShardCopy { copier: self, source, address, shard, epoch, transfer, committed: 0.into() };
-            match copy.run(earlier.is_some(), &mut caught_up).await {
-                Ok(()) => return Ok(()),
-                Err(Failure::Refused(_)) if earlier.take().is_some() => {}
-                Err(Failure::Refused(reason) | Failure::Other(reason)) => {
-                    // Its leader may have changed, and news of that may be slow to come through the controller.
-                    self.tracker.ask(source).await;
-                    return Err(reason);
+            let transfer = earlier.map_or_else(|| self.node.host.random(), |it| it.transfer);
+            let copy = ShardCopy { copier: self, source, shard, epoch, transfer, committed: 0.into() };
+            let ended = match earlier {
+                Some(staged) if staged.sealed => {
+                    return copy.confirm(copy.stored_position(), caught_up).await;
                 }
+                _ => copy.run(earlier.is_some(), &mut caught_up).await,
+            };
+            match ended {
+                Ok(end) => return copy.confirm(end, caught_up).await,
+                Err(Failure::Refused(_)) if earlier.take().is_some() => {}
+                Err(Failure::Refused(reason) | Failure::Other(reason)) => return Err(reason),
             }
         }
     }
@@ -138,35 +146,53 @@ impl Copier {
 }
 
 impl ShardCopy<'_> {
+    /// Commits every chunk, and gives the position after the last.
     async fn run(
         &self,
         is_resumed: bool,
         caught_up: &mut Option<oneshot::Sender<()>>,
-    ) -> Result<(), Failure> {
-        let node = &self.copier.node;
+    ) -> Result<Position, Failure> {
         // This also waits for any entry that an earlier run left in flight.
         self.copier.step(self.shard, self.epoch, Step::Stage(self.transfer)).await.map_err(Failure::Other)?;
-        let row = node.published.latest().rows.get(&layout::next_chunk(self.shard));
-        let first = node.or_fail(row.and_then(|row| decode(row.unwrap_or_default()))).unwrap_or(0);
-        if is_resumed && first == 0 {
+        let mut next = self.stored_position();
+        if is_resumed && next.number == 0 {
             // Asking for chunk 0 would start the holder afresh, on top of any rows that were logged at level 1.
             return Err(Failure::Refused("no progress was recorded".to_owned()));
         }
-        self.committed.store(first, Ordering::Relaxed);
 
-        let (mut next, mut phase) = self.first_pass(first).await?;
+        let mut phase = self.first_pass(&mut next).await?;
         while phase != Phase::Last {
             caught_up.take_if(|_| phase == Phase::CaughtUp).map(|signal| signal.send(()));
-            let chunk = self.pull(next).await?;
+            let chunk = self.pull(&mut next).await?;
             phase = chunk.phase();
-            next += 1;
             let is_empty = chunk.rows.is_empty() && chunk.dropped.is_empty();
-            if !is_empty || phase == Phase::Last || next - self.committed() >= MAX_UNLOGGED_CHUNKS {
-                self.log(chunk, next).await?;
+            if !is_empty || phase == Phase::Last || next.number - self.committed() >= MAX_UNLOGGED_CHUNKS {
+                self.log(chunk).await?;
             }
         }
-        // Asking for one more is what tells the holder. It may already have heard, and dropped the shard.
-        self.pull(next).await.ok();
+        Ok(next)
+    }
+
+    fn stored_position(&self) -> Position {
+        let (node, rows) = (&self.copier.node, self.copier.node.published.latest().rows.clone());
+        let read = || {
+            let number = decode(rows.get(&layout::next_chunk(self.shard))?.unwrap_or_default())?;
+            Ok(Position {
+                number,
+                cursor: rows.get(&layout::copy_cursor(self.shard))?.map(decode).transpose()?,
+            })
+        };
+        let position = node.or_fail(read()).unwrap_or_default();
+        self.committed.store(position.number, Ordering::Relaxed);
+        position
+    }
+
+    /// Asking for one more chunk is what tells the holder. It may already have heard, and dropped the shard.
+    async fn confirm(&self, end: Position, caught_up: Option<oneshot::Sender<()>>) -> Result<(), String> {
+        caught_up.map(|signal| signal.send(()));
+        while self.pull(&mut end.clone()).await.is_ok() && end.cursor.is_some() {
+            sleep(CONFIRM_INTERVAL).await;
+        }
         Ok(())
     }
 
@@ -174,49 +200,41 @@ impl ShardCopy<'_> {
         self.committed.load(Ordering::Relaxed)
     }
 
-    /// Commits chunks up to the first of a later phase. Gives the number of the chunk after that, and that phase.
-    async fn first_pass(&self, first: u64) -> Result<(u64, Phase), Failure> {
+    /// Commits chunks up to the first of a later phase, and gives that phase.
+    async fn first_pass(&self, next: &mut Position) -> Result<Phase, Failure> {
         let window = &Semaphore::new(WINDOW_BYTES);
         let (queue, mut pulled) = mpsc::unbounded_channel();
         let pull_ahead = async move {
-            for number in first.. {
-                let chunk = self.pull(number).await?;
+            loop {
+                let chunk = self.pull(next).await?;
                 let phase = chunk.phase();
                 let room = window.acquire_many(chunk.encoded_len().min(WINDOW_BYTES) as u32).await;
                 if queue.send((chunk, room)).is_err() || phase != Phase::Copying {
-                    break;
+                    return Ok(phase);
                 }
             }
-            Ok(())
         };
         let log = async {
-            let mut next = first;
-            let mut phase = Phase::Copying;
             while let Some((mut joined, _)) = pulled.recv().await {
                 self.copier.node.replica.require_room().map_err(|full| Failure::Other(full.to_string()))?;
                 let mut bytes = joined.encoded_len();
-                next += 1;
                 while bytes < self.copier.entry_bytes()
                     && let Ok((chunk, _)) = pulled.try_recv()
                 {
                     bytes += chunk.encoded_len();
-                    next += 1;
                     joined = join(joined, chunk);
                 }
-                phase = joined.phase();
                 let _turn = self.copier.take_turn(bytes as u64).await;
-                self.log(joined, next).await?;
+                self.log(joined).await?;
             }
-            Ok((next, phase))
+            Ok(())
         };
-        Ok(try_join(pull_ahead, log).await?.1)
+        Ok(try_join(pull_ahead, log).await?.0)
     }
 
-    async fn log(&self, mut chunk: Chunk, next: u64) -> Result<(), Failure> {
+    async fn log(&self, chunk: Chunk) -> Result<(), Failure> {
         let Self { copier, shard, epoch, .. } = *self;
-        let bytes = chunk.encoded_len() as u64;
-        let total = chunk.total_bytes;
-        chunk.next = next;
+        let (bytes, total, next) = (chunk.encoded_len() as u64, chunk.total_bytes, chunk.next);
         copier.step(shard, epoch, Step::Fill(chunk)).await.map_err(Failure::Other)?;
         self.committed.store(next, Ordering::Relaxed);
 
@@ -227,27 +245,46 @@ impl ShardCopy<'_> {
         Ok(())
     }
 
-    async fn pull(&self, number: u64) -> Result<Chunk, Failure> {
-        let Self { copier, source, ref address, shard, epoch, transfer, .. } = *self;
-        let uncommitted = number - self.committed();
-        let level = copier.node.replica.level().to_field();
-        let call = Call::Pull(Pull { shard, epoch, transfer, number, level, uncommitted });
-        let mut attempt = 0;
+    /// Gets the next chunk from whichever node leads the holder, and moves `next` past it.
+    async fn pull(&self, next: &mut Position) -> Result<Chunk, Failure> {
+        let Self { copier, source, shard, epoch, transfer, .. } = *self;
+        let level = copier.node.replica.level();
+        let call = Call::Pull(Pull {
+            shard,
+            epoch,
+            transfer,
+            number: next.number,
+            level: level.to_field(),
+            uncommitted: next.number - self.committed(),
+            cursor: next.cursor.clone(),
+            max_bytes: if level >= Level::THREE { copier.entry_bytes() as u64 } else { 0 },
+        });
+        let (mut limit, deadline) = (FIRST_PULL_TIMEOUT, Instant::now() + SOURCE_SILENCE);
         loop {
-            match call_peer(&copier.node, source, address, call.clone(), FIRST_PULL_TIMEOUT * (1 << attempt))
-                .await
-            {
-                Ok(Ok(Answer::Chunk(chunk))) => return Ok(chunk),
+            let found = timeout(SOURCE_SILENCE, copier.tracker.leader_of(source)).await;
+            let address = found
+                .map_err(|_| Failure::Other(format!("group {source} has not said where its nodes are")))?;
+            let obstacle = match call_peer(&copier.node, source, &address, call.clone(), limit).await {
+                Ok(Ok(Answer::Chunk(chunk))) => {
+                    *next = Position { number: next.number + 1, cursor: chunk.cursor.clone() };
+                    return Ok(Chunk { next: next.number, ..chunk });
+                }
+                Ok(Err(reason)) if reason == NOT_LEADER => reason,
                 Ok(answer) => {
                     let reason = answer.err().unwrap_or_default();
                     return Err(Failure::Refused(format!("{source} gave no data: {reason}")));
                 }
-                Err(error) if attempt + 1 == PULL_ATTEMPTS => {
-                    return Err(Failure::Other(format!("cannot reach {source} at {address}: {error}")));
+                Err(error) => {
+                    limit = MAX_PULL_TIMEOUT.min(limit * 2);
+                    error.to_string()
                 }
-                Err(_) => attempt += 1,
+            };
+            if Instant::now() >= deadline {
+                return Err(Failure::Other(format!("cannot reach {source} at {address}: {obstacle}")));
             }
             sleep(RETRY_PAUSE).await;
+            // Its leader may have changed, and news of that may be slow to come through the controller.
+            copier.tracker.ask(source).await;
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_client::{BoxError, Client, Order, Shards};
-use shardwright_host::{Bug, Task};
+use shardwright_host::Task;
 use shardwright_placement::keys::slots_of_shard;
 use tokio::{
     sync::oneshot,
@@ -16,7 +16,11 @@ use tokio::{
 };
 
 use super::{binding::find_map, copy::Copier};
-use crate::{machine::State, outbox::Progress, pb::transition::Step as Logged};
+use crate::{
+    machine::State,
+    outbox::Progress,
+    pb::{chunk::Phase, transition::Step as Logged},
+};
 
 /// How long a holder waits, still serving, for its target to catch up.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -77,7 +81,7 @@ impl Orders {
     /// will ask for that.
     fn resume_copies(&self, state: &State) {
         for (shard, record) in (0..).zip(state.shards.iter()) {
-            if let Some(staged) = record.staged.filter(|it| !it.sealed && it.epoch == record.epoch)
+            if let Some(staged) = record.staged.filter(|it| it.epoch == record.epoch)
                 && let Some((holder, _)) = state.holder(shard)
                 && !self.copies.lock().contains_key(&shard)
             {
@@ -92,31 +96,24 @@ impl Orders {
         while let Some(end) = held_until().filter(|&end| end > Instant::now()) {
             sleep_until(end).await;
         }
-        let transfer = self.copier.node.published.outbox.find(shard, epoch);
-        let mut progress = transfer
-            .as_ref()
-            .ok_or("the record of what changed during the copy was lost")?
-            .progress
-            .subscribe();
-        let is_ready = |it: &Progress| it.is_nearly_done() && it.last_pull.elapsed() < TARGET_SILENCE;
-        let caught_up = timeout(CATCH_UP_TIMEOUT, progress.wait_for(is_ready)).await.is_ok();
-        if !caught_up {
-            return Err("the target is not keeping up".to_owned());
+        let node = &self.copier.node;
+        let mut progress = node.published.outbox.progress.subscribe();
+        // An earlier leader may have got this far.
+        if node.published.latest().state.shards.get(shard as usize).is_none_or(|it| it.released != epoch) {
+            let is_ready = |it: &Progress| {
+                it.epoch == epoch && it.phase >= Phase::CaughtUp && it.last_pull.elapsed() < TARGET_SILENCE
+            };
+            let caught_up = progress.wait_for(|all| all.get(&shard).is_some_and(is_ready));
+            timeout(CATCH_UP_TIMEOUT, caught_up).await.map(drop).or(Err("the target is not keeping up"))?;
         }
         self.copier.step(shard, epoch, Logged::Freeze(true)).await?;
         let frozen = Instant::now();
         loop {
-            let (delivered, last_pull) = {
-                let now = progress.borrow_and_update();
-                (now.delivered, now.last_pull)
+            let last_pull = match progress.borrow_and_update().get(&shard).filter(|it| it.epoch == epoch) {
+                Some(Progress { is_delivered: true, .. }) => return Ok(()),
+                seen => seen.map_or(frozen, |it| it.last_pull.max(frozen)),
             };
-            if delivered {
-                if Bug::DeleteBeforeInstall.is_planted() {
-                    self.copier.step(shard, epoch, Logged::Drop(true)).await?;
-                }
-                return Ok(());
-            }
-            let heard = timeout_at(last_pull.max(frozen) + TARGET_SILENCE, progress.changed()).await;
+            let heard = timeout_at(last_pull + TARGET_SILENCE, progress.changed()).await;
             heard.map_err(|_| "the target did not take the last changes")?.ok();
         }
     }

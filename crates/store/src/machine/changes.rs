@@ -51,6 +51,13 @@ fn edited(old: &[u8], middle: &[u8], Edit { front, back, checksum }: Edit) -> io
     new.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a row differs from the leader's"))
 }
 
+impl RowChanges {
+    /// Whether it is applied, if `head` is the id of the last one that was.
+    pub(crate) fn follows(&self, head: u64) -> bool {
+        Bug::IgnoreBase.passes(self.builds_on == 0 || self.builds_on == head)
+    }
+}
+
 impl State {
     /// Row changes are right only on the rows that they were computed on. So an entry names the one that it builds on,
     /// and is skipped if any other came last. That also skips all that are built on it. A node may lose the lead and win
@@ -63,7 +70,7 @@ impl State {
     ) -> io::Result<Answer> {
         let last = self.head.unwrap_or_default();
         let is_first = entry.builds_on == 0;
-        if !Bug::IgnoreBase.passes(is_first || entry.builds_on == last.id) {
+        if !entry.follows(last.id) {
             return Ok(Answer::Refused("it was computed on other rows"));
         }
         for Row { key, mut value, edit } in entry.rows {

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
-use shardwright_host::blocking;
+use shardwright_host::{Bug, blocking};
 use shardwright_placement::{Shard, keys::shard_of_slot};
 use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows, prefix_end};
 
@@ -28,13 +28,14 @@ pub(crate) struct State {
 pub(crate) struct Snapshot {
     pub state: State,
     pub rows: View,
+    pub index: u64,
     /// The time that decides which keys have expired.
     pub unix_millis: u64,
 }
 
 impl Default for Snapshot {
     fn default() -> Self {
-        Self { state: State::default(), rows: Arc::new(MemoryRows::default()), unix_millis: 0 }
+        Self { state: State::default(), rows: Arc::new(MemoryRows::default()), index: 0, unix_millis: 0 }
     }
 }
 
@@ -49,6 +50,12 @@ impl pb::Shard {
     /// Its live copy, if that is being served.
     pub fn served(&self) -> Option<Areas> {
         self.live.filter(|_| self.serving != 0)
+    }
+
+    /// Once it is frozen for the hand-off at `epoch`: its time then.
+    pub fn frozen_at(&self, epoch: u64) -> Option<u64> {
+        let is_frozen = self.released != 0 && Bug::IgnoreEpoch.passes(self.released == epoch);
+        self.live.filter(|_| is_frozen).map(|live| live.clock_floor)
     }
 
     /// Whether this group has a whole copy that it does not serve: one that it has released, or is about to acquire.

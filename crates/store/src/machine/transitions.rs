@@ -6,6 +6,7 @@
 use std::io;
 
 use prost::Message;
+use shardwright_host::Bug;
 use shardwright_replica::{Level, Txn};
 
 use super::{requests::Moment, state::State};
@@ -81,6 +82,9 @@ impl State {
         let transfer_of = |shard: Shard| shard.staged.map(|staged| staged.transfer);
         if txn.level() >= Level::TWO && transfer_of(shard) != transfer_of(before) {
             txn.delete(layout::next_chunk(number));
+            if txn.level() >= Level::THREE {
+                txn.delete(layout::copy_cursor(number));
+            }
         }
         if shard != before {
             self.put_shard(txn, number, shard);
@@ -139,10 +143,13 @@ fn fill(txn: &mut Txn, shard: u32, staged: Option<Staged>, chunk: Chunk) -> Resu
     if chunk.next > 0 {
         txn.put(layout::next_chunk(shard), chunk.next.encode_to_vec());
     }
+    if let Some(cursor) = &chunk.cursor {
+        txn.put(layout::copy_cursor(shard), cursor.encode_to_vec());
+    }
     for row in chunk.rows {
         let key = place(row.retries, &row.key);
         match row.value {
-            Some(value) => txn.put(key, value),
+            Some(value) => Bug::LeaveRetriesBehind.skips_if(row.retries, || txn.put(key, value)),
             None => txn.delete(key),
         }
     }

@@ -78,6 +78,11 @@ impl Runner {
             }
             Some(last) if last.may_write() => {
                 *self.node.last_client_write.lock() = Some(Instant::now());
+                let published = &self.node.published;
+                published
+                    .outbox
+                    .pace(|| published.latest().state.shard_of(last.slot()).unzip().0.unwrap_or(0))
+                    .await;
                 self.node.executor.jobs(batch.to_vec()).await
             }
             Some(_) => Attempt::Ran(match self.read(batch, SMALL_REPLY_BYTES).await {

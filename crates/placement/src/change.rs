@@ -35,6 +35,10 @@ pub enum Change {
     RemoveShard(Name),
     /// Leaves every primary that can stay where it is, in a map that is balanced by load and not by count.
     KeepPrimaries,
+    /// A group that comes back from being away causes no rebalance.
+    KeepCopies,
+    /// Takes copies from runs of neighbouring shards, as feature level 2 does, instead of from all over the map.
+    TakeRuns,
 }
 
 /// Why a batch cannot be applied. Each message continues "map NAME …".

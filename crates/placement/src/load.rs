@@ -1,7 +1,5 @@
 //! Balancing by load: when to act, and which shards to move.
 //!
-//! The leader runs this and logs the moves that it gives, so unlike [`plan`](crate::plan) it may change between releases.
-//!
 //! A group's *share* is its part of the total load, by weight. A shard that is larger than a share is *hot*. It gets a
 //! group to itself, and the other groups share the rest.
 
@@ -191,6 +189,22 @@ impl<'a> Balance<'a> {
             .filter_map(now_on)
             .filter(|&(shard, to)| self.config.target(shard) != Some(to))
             .collect()
+    }
+
+    /// The groups for new shards, in turn. Each is taken to bring the mean load of the shards that there are.
+    pub fn takers(&self) -> impl Iterator<Item = &'a Name> {
+        let total: u64 = self.groups.iter().map(|group| group.load).sum();
+        let mean = (total / u64::from(self.config.shards_in_use().max(1))).max(1);
+        let key = move |place: usize, load: u64| {
+            ((u128::from(load) << 32) / u128::from(self.groups[place].weight), place, load)
+        };
+        let mut order: BTreeSet<_> =
+            self.groups.iter().enumerate().map(|(place, it)| key(place, it.load)).collect();
+        std::iter::from_fn(move || {
+            let (_, place, load) = order.pop_first()?;
+            order.insert(key(place, load + mean));
+            Some(self.groups[place].name)
+        })
     }
 
     fn load(&self, shard: Shard) -> u64 {

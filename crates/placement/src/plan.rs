@@ -45,9 +45,10 @@ pub fn plan_around(
         ignored: Vec::new(),
         scope: batch.rebalance.then_some(Scope::Copies),
         keep_primaries: batch.keep_primaries,
+        takes_runs: batch.takes_runs,
     };
     draft.change_groups(&batch.groups)?;
-    draft.mark_away(&batch.away)?;
+    draft.mark_away(&batch.away, batch.keep_copies)?;
     if let Some(count) = batch.standbys.filter(|&count| count != draft.config.standby_count()) {
         // Columns that are no longer wanted go after the rebalance, which chooses the copies to keep.
         draft.config.set_standby_count(count.max(draft.config.standby_count()));
@@ -86,6 +87,8 @@ struct Batch<'a> {
     standbys: Option<u32>,
     names: BTreeMap<&'a Name, &'a Change>,
     keep_primaries: bool,
+    keep_copies: bool,
+    takes_runs: bool,
 }
 
 impl<'a> Batch<'a> {
@@ -129,6 +132,8 @@ impl<'a> Batch<'a> {
                     }
                 }
                 Change::KeepPrimaries => batch.keep_primaries = true,
+                Change::KeepCopies => batch.keep_copies = true,
+                Change::TakeRuns => batch.takes_runs = true,
             }
         }
         match batch.unpins.iter().find(|shard| batch.moves.get(shard).is_some_and(|&(_, pin)| pin)) {
@@ -145,6 +150,7 @@ struct Draft {
     /// How much of a rebalance the batch calls for.
     scope: Option<Scope>,
     keep_primaries: bool,
+    takes_runs: bool,
 }
 
 impl Draft {
@@ -201,12 +207,13 @@ impl Draft {
         Ok(())
     }
 
-    fn mark_away(&mut self, changes: &BTreeMap<&Name, bool>) -> Result<(), Refusal> {
+    fn mark_away(&mut self, changes: &BTreeMap<&Name, bool>, keep_copies: bool) -> Result<(), Refusal> {
         for (&name, &away) in changes {
             let old = self.config.group(name).ok_or_else(|| Refusal::UnknownGroup(name.clone()))?;
             if old.away != away {
                 self.config.put_group(name.clone(), Group { away, ..old.clone() });
-                self.scope = self.scope.max(Some(if away { Scope::Failover } else { Scope::Copies }));
+                self.scope =
+                    self.scope.max(Some(if away || keep_copies { Scope::Failover } else { Scope::Copies }));
             }
         }
         Ok(())
@@ -263,7 +270,7 @@ impl Draft {
     fn rebalance(&mut self, standbys: u32) {
         match self.scope {
             Some(scope) if self.config.standby_count() > 0 => {
-                copies::rebalance(&mut self.config, standbys, scope, self.keep_primaries);
+                copies::rebalance(&mut self.config, standbys, scope, self.keep_primaries, self.takes_runs);
                 self.config.set_standby_count(standbys);
             }
             Some(Scope::Copies) => balance::rebalance(&mut self.config, self.keep_primaries),

@@ -47,6 +47,11 @@ impl Window {
         self.moved[0] = 0;
     }
 
+    /// Forgets all but the latest reports, so that nothing moves until a whole window has passed.
+    pub fn restart(&mut self) {
+        self.rounds.clear();
+    }
+
     pub fn is_full(&self) -> bool {
         self.rounds.len() == ROUNDS
     }

@@ -330,3 +330,14 @@ fn slots_do_not_affect_a_plan() {
         assert!(ours == theirs && !ours.is_empty());
     }
 }
+
+#[test]
+fn the_standbys_of_groups_that_joined_one_by_one_are_spread() {
+    let groups: Vec<_> = (0..10).map(|number| format!("w{number}")).collect();
+    let mut config = map_of(256, 1, &[]);
+    groups.iter().for_each(|group| drop(step(&mut config, &[join(group, 1)])));
+    for group in &groups {
+        let after = plan(&config, &[Change::Away(name(group), true)]).unwrap().config;
+        assert!(primaries(&after).iter().all(|&count| count <= 36), "{group}: {:?}", primaries(&after));
+    }
+}

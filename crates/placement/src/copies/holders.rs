@@ -1,6 +1,8 @@
 //! Chooses the groups that hold each shard's copies. A copy costs 1 on a group that had none of the shard.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     flow::{Flow, Shards},
@@ -12,15 +14,33 @@ use crate::limits::MAX_STANDBYS;
 
 const MAX_COPIES: usize = MAX_STANDBYS as usize + 1;
 
-pub(super) fn choose(table: &mut Table, zones: &Zones) {
+/// Rows are shuffled in blocks, of which a map has at most this many, so that a large one is still read in runs.
+const MAX_BLOCKS: usize = 8192;
+
+pub(super) fn choose(table: &mut Table, zones: &Zones, takes_runs: bool) {
+    let blocks = blocks(table.rows(), (!takes_runs).then_some(zones.groups.len() as u64));
     let shares = shares::of_copies(zones, table.rows() as u32, &table.pins(zones));
-    let mut holders = Holders { changed: vec![false; table.rows()], table, zones, targets: Vec::new() };
+    let mut holders =
+        Holders { changed: vec![false; table.rows()], table, zones, targets: Vec::new(), blocks };
     let mut counts = holders.keep_what_fits();
     holders.fill_gaps(&mut counts, &shares);
     Flow::new(&counts, &shares).solve(&mut holders);
 }
 
+/// The order in which rows give up copies. If each new group took from the same run of shards, it would share them with
+/// the few groups that came just before, and those would take all its load when it died.
+fn blocks(rows: usize, seed: Option<u64>) -> Vec<Range<usize>> {
+    let size = rows.div_ceil(MAX_BLOCKS).max(1);
+    let mut blocks: Vec<_> =
+        (0..rows).step_by(size).rev().map(|start| start..rows.min(start + size)).collect();
+    if let Some(seed) = seed {
+        blocks.sort_by_cached_key(|block| xxh3_64_with_seed(&(block.start as u64).to_le_bytes(), seed));
+    }
+    blocks
+}
+
 struct Holders<'a> {
+    blocks: Vec<Range<usize>>,
     table: &'a mut Table,
     zones: &'a Zones,
     /// For each row, whether it may differ from what it was.
@@ -138,7 +158,7 @@ impl Shards for Holders<'_> {
     fn exchange(&mut self, flow: &mut Flow) {
         // The first seat is last, because that is where a primary is.
         for seats in [1..self.zones.copies, 0..1] {
-            for row in (0..self.table.rows()).rev() {
+            for row in self.blocks.clone().into_iter().flat_map(Range::rev) {
                 for seat in seats.clone() {
                     let from = self.table.after(row)[seat];
                     if !flow.has_excess(from) {

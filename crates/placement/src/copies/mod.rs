@@ -30,11 +30,17 @@ pub(crate) enum Scope {
 
 /// Plans for `standbys` standbys, which may be fewer than the config has.
 /// With `keep_primaries`, every primary that can stay does, as if it were pinned.
-pub(crate) fn rebalance(config: &mut Config, standbys: u32, scope: Scope, keep_primaries: bool) {
+pub(crate) fn rebalance(
+    config: &mut Config,
+    standbys: u32,
+    scope: Scope,
+    keep_primaries: bool,
+    takes_runs: bool,
+) {
     let zones = Zones::of(config, standbys);
     let mut table = Table::read(config, &zones, keep_primaries);
     if scope == Scope::Copies {
-        holders::choose(&mut table, &zones);
+        holders::choose(&mut table, &zones, takes_runs);
     }
     primaries::choose(&mut table, &zones, scope);
     table.write(config, &zones, scope);

@@ -49,9 +49,10 @@ pub use shardwright_placement::{Delta, Group, InvalidName, Move, Name, StandbyCh
 pub use shardwright_proto::{
     Code, Error,
     model::{
-        Balance, BusyShard, Cluster, Config, Difference, Event, Failing, GroupStatus, Handoff, Health,
-        HistoryPage, LoadChange, Location, MapInfo, MapSummary, Member, Mode, NodeRelease, Order, Outcome,
-        Overview, Permit, Place, Problem, Reports, Retried, Status, Step, StoreGroup, StoreNode, Upgrade,
+        Balance, BusyShard, Cluster, Config, Contact, Difference, Event, Failing, GroupStatus, Handoff,
+        Health, HistoryPage, HolderChange, LoadChange, Location, MapInfo, MapSummary, Member, Mode,
+        NodeRelease, Order, Outcome, Overview, Permit, Place, Problem, Reports, Retried, Status, Step,
+        StoreGroup, StoreNode, Upgrade,
     },
 };
 pub use watch::Watch;

@@ -200,6 +200,7 @@ impl Session {
                 report: handler.report(),
                 failing: handler.failing(),
                 loads: handler.loads(),
+                ..Default::default()
             };
             let renewed =
                 self.client.transport().call_within(request, attempt_timeout, attempt_timeout * 7).await;

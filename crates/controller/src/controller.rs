@@ -5,11 +5,11 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use shardwright_host::{Host, Task};
 use shardwright_proto::{access::Tokens, v1};
-use shardwright_replica::{Fault, Node, Replica, Settings, backup::Restore, disk::Disk};
+use shardwright_replica::{Fault, Node, Settings, backup::Restore, disk::Disk};
 
 use crate::{
     grpc, http,
-    machine::{ControllerMachine, Published, mark_restored},
+    machine::{ControllerMachine, mark_restored},
     middleware,
     origin::Origins,
     service::{ReplicatedState, Service, all_orders, lead, survey},
@@ -38,11 +38,7 @@ impl Controller {
     ) -> BoxFuture<'_, Result<Self, Fault>> {
         // Boxed, so that it is compiled here and not in each crate that awaits it.
         Box::pin(async move {
-            let published = Arc::new(Published::default());
-            let replica =
-                Replica::start(host, settings, disk, ControllerMachine::new(published.clone())).await?;
-            let service =
-                Arc::new(Service::new(ReplicatedState { host: host.clone(), replica, published }, tokens));
+            let service = Arc::new(Service::new(ReplicatedState::start(host, settings, disk).await?, tokens));
             Ok(Self {
                 tasks: [host.task(lead(service.clone())), host.task(survey(service.clone()))],
                 service,
@@ -83,5 +79,5 @@ impl Controller {
 /// Makes a new controller's storage from an old one's. The new controller never reissues an epoch, and forgets the
 /// recorded holders, which may have changed since.
 pub fn restore(restore: Restore) -> Result<(), Fault> {
-    restore.run(ControllerMachine::new(Arc::default()), mark_restored)
+    restore.run(ControllerMachine::default(), mark_restored)
 }

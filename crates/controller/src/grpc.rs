@@ -75,7 +75,7 @@ impl Grpc {
         let service = self.0.clone();
         let copy = move |event: Arc<SharedEvent<T>>| {
             let service = service.clone();
-            async move { event.copy(&service).await }
+            async move { event.copy(&service.admission).await }
         };
         Response::new(events.and_then(copy).err_into().boxed())
     }

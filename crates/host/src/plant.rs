@@ -37,6 +37,12 @@ pub enum Bug {
     WriteAfterFreeze,
     /// A standby counts as ready from the moment that it is told to follow.
     ReadyBeforeFollowing,
+    /// A group that has stopped counts as able to serve, so shards wait for it.
+    TrustStoppedGroup,
+    /// A holder that cannot acquire a shard keeps it, although an operator has assigned it elsewhere.
+    IgnoreDrain,
+    /// A step that never ends does not count against a map's health.
+    MissStuckShard,
 }
 
 thread_local! {

@@ -27,7 +27,12 @@ fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
         Bug::ReplyBeforeCommit => (Fault::Split, 0, &["linearizable", "ONCE"]),
         Bug::WriteAfterFreeze => (Fault::Ambush, 15, &["linearizable", "ONCE"]),
         Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
-        Bug::IgnoreBase | Bug::StartFromOldRows | Bug::RaiseUnequalReplicas => {
+        Bug::IgnoreBase
+        | Bug::StartFromOldRows
+        | Bug::RaiseUnequalReplicas
+        | Bug::TrustStoppedGroup
+        | Bug::IgnoreDrain
+        | Bug::MissStuckShard => {
             unreachable!("a scripted case shows it")
         }
     }

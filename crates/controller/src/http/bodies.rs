@@ -27,11 +27,13 @@ pub(super) struct ChangeParams {
     reason: Option<String>,
     /// Let a shard that has data be removed from a durable map.
     accept_data_loss: Option<bool>,
+    /// As the CLI does, refuse a Leave of an unknown group, and a Join of one that has registered with another map.
+    strict: Option<bool>,
 }
 
 impl From<ChangeParams> for v1::ChangeOptions {
     fn from(
-        ChangeParams { dry_run, if_version, if_generation, reason, accept_data_loss }: ChangeParams,
+        ChangeParams { dry_run, if_version, if_generation, reason, accept_data_loss, strict }: ChangeParams,
     ) -> Self {
         let dry_run = dry_run.unwrap_or(false);
         let reason = reason.unwrap_or_default();
@@ -40,7 +42,7 @@ impl From<ChangeParams> for v1::ChangeOptions {
             if_version,
             if_generation,
             reason,
-            strict: false,
+            strict: strict.unwrap_or(false),
             accept_data_loss: accept_data_loss.unwrap_or(false),
         }
     }

@@ -35,7 +35,7 @@ pub(super) fn events<T: Clone + Send + Sync + 'static>(
 ) -> Response {
     let texts = shared.and_then(move |event| {
         let service = service.clone();
-        async move { event.text(&service, encode).await }
+        async move { event.text(&service.admission, encode).await }
     });
     let texts = stream::unfold(Some(texts.boxed()), async |texts| {
         let mut texts = texts?;

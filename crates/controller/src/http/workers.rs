@@ -124,6 +124,7 @@ pub(super) async fn renew(
         report,
         failing,
         loads: shard_loads(body.loads),
+        ..Default::default()
     })
     .await
 }

@@ -36,6 +36,46 @@ impl Ledger {
         }
     }
 
+    /// Call it before [`Self::revoke_all`], so that the shards which `group` serves can wait for it, or go back to it.
+    pub fn note_last_holder(&mut self, group: &Name) {
+        for (shard, _) in self.holdings(group).collect::<Vec<_>>() {
+            self.annotate(shard, |entry| entry.last_holder = Some(group.clone()));
+        }
+        self.set_reclaimed(group, false);
+    }
+
+    /// Says whether the shards that `group` served last, and that nobody has taken since, go back to it first.
+    pub fn set_reclaimed(&mut self, group: &Name, reclaimed: bool) -> Vec<Shard> {
+        let is_its = |it: &Entry| {
+            it.last_holder.as_ref() == Some(group)
+                && it.target.as_ref() != Some(group)
+                && it.reclaimed != reclaimed
+        };
+        let shards: Vec<_> =
+            self.unsettled().filter(|&shard| self.entry(shard).is_some_and(is_its)).collect();
+        shards.iter().for_each(|&shard| self.update(shard, |entry| entry.reclaimed = reclaimed));
+        shards
+    }
+
+    /// The process that served these shards lost only its lease, so it can serve them again sooner than their targets.
+    pub fn reclaim(&mut self, group: &Name, clock: &mut Clock) {
+        for shard in self.set_reclaimed(group, true) {
+            self.update(shard, |entry| entry.turn_back(clock));
+        }
+    }
+
+    /// The shards that nobody holds, and that wait for `group` or are being prepared by it.
+    pub fn awaiting<'a>(&'a self, group: &'a Name) -> impl Iterator<Item = (Shard, &'a Entry)> {
+        let queued = self
+            .group(group)
+            .into_iter()
+            .flat_map(|it| it.waiting.iter().take_while(|(pair, _)| pair.0.is_none()));
+        let ordered = self.group(group).into_iter().flat_map(|it| it.orders.values());
+        let shards =
+            queued.map(|(_, shard)| shard).chain(ordered).filter_map(|&it| Some((it, self.entry(it)?)));
+        shards.filter(move |(_, entry)| entry.holder.is_none() && entry.destination() == Some(group))
+    }
+
     /// Takes every shard from `group`, and withdraws all its orders, including its drops. The caller must know that the
     /// group serves nothing.
     pub fn revoke_all(&mut self, group: &Name, clock: &mut Clock) -> Revoked {

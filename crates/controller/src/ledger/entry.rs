@@ -28,6 +28,11 @@ pub(crate) struct Entry {
     pub ordered: Vec<stored::shard::Ordered>,
     /// The name that it had, if it was removed from a named map and is not yet released and dropped.
     pub removed: Option<Name>,
+    /// While nobody holds it: the group that served it last.
+    pub last_holder: Option<Name>,
+    /// That group's process has attached again, and serves it until the target is ready.
+    pub reclaimed: bool,
+    pub holder_changes: u32,
 }
 
 /// A group that has a warm copy, or is to build one.
@@ -124,7 +129,7 @@ impl Entry {
     }
 
     /// The group that should hold it next: its target, unless it is parked. If nobody holds it and the target's copy is
-    /// not ready, a ready one stands in.
+    /// not ready, a ready one stands in, or else the last holder if that has come back.
     pub fn destination(&self) -> Option<&Name> {
         let target = self.target.as_ref().filter(|_| !self.is_parked())?;
         let ready = self.followers.iter().filter(|it| it.ready && self.holder.is_none());
@@ -136,7 +141,8 @@ impl Entry {
                 it.epoch.wrapping_mul(0x9e37_79b9_7f4a_7c15),
             )
         });
-        Some(best.map_or(target, |follower| &follower.group))
+        let returned = self.last_holder.as_ref().filter(|_| self.reclaimed);
+        Some(best.map(|follower| &follower.group).or(returned).unwrap_or(target))
     }
 
     /// Whether it has standbys, or still has copies from when it did.
@@ -166,6 +172,13 @@ impl Entry {
     pub fn last_error(&self) -> Option<&String> {
         let of_followers = self.followers.iter().map(|follower| &follower.error).filter(|it| !it.is_empty());
         self.failure.iter().map(|failure| &failure.error).chain(of_followers).next()
+    }
+
+    /// Whether its last step failed on `group`, after at least `times` failures in a row.
+    pub fn keeps_failing(&self, group: Option<&Name>, times: u32) -> bool {
+        self.failure
+            .as_ref()
+            .is_some_and(|it| it.count >= times && it.error.split(' ').next() == group.map(Name::as_str))
     }
 
     pub fn follow_orders(&self) -> impl Iterator<Item = Order<'_>> {

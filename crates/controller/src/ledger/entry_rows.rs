@@ -29,6 +29,9 @@ impl Entry {
         stored::Shard {
             followers: self.followers.iter().map(follower).collect(),
             removed: text(&self.removed),
+            last_holder: text(&self.last_holder),
+            reclaimed: self.reclaimed,
+            holder_changes: self.holder_changes,
             holder: self.holder.as_ref().map(|it| shard::Grant {
                 group: it.group.to_string(),
                 epoch: it.epoch,
@@ -75,6 +78,9 @@ impl Entry {
             standbys: Vec::new(),
             followers: stored.followers.into_iter().map(follower).collect::<Result<_, Error>>()?,
             removed: FromWire::from_wire(stored.removed)?,
+            last_holder: FromWire::from_wire(stored.last_holder)?,
+            reclaimed: stored.reclaimed,
+            holder_changes: stored.holder_changes,
             holder: stored.holder.map(grant).transpose()?,
             handoff: stored.handoff.map(handoff).transpose()?,
             pending_drops: stored.pending_drops.into_iter().map(pending).collect::<Result<_, Error>>()?,

@@ -73,6 +73,11 @@ impl GroupState {
         self.record.damped_until > 0
     }
 
+    /// Whether it has no weight because every shard failed on it.
+    pub fn is_on_probation(&self) -> bool {
+        self.is_damped() && self.record.failed_trials > 0
+    }
+
     /// Whether its process, or its last one, does not follow.
     pub fn is_cold(&self) -> bool {
         !self.record.follows && self.health() != Health::Unattached

@@ -50,6 +50,7 @@ mod departure;
 mod entry;
 mod entry_rows;
 mod group;
+mod invariants;
 mod past_orders;
 mod permits;
 mod recovery;

@@ -16,10 +16,16 @@ impl Ledger {
         self.permits.iter().map(|(_, group)| group)
     }
 
-    /// The shards that would have no ready copy if `group` restarted, along with all that hold permits.
-    pub fn endangered_by<'a>(&'a self, group: &'a Name) -> impl Iterator<Item = Shard> {
-        let stays =
-            move |other: &Name| other != group && self.group(other).is_some_and(|it| !it.has_permit());
+    /// The shards that would have no ready copy if `group` restarted, along with all that hold permits. Only a copy on
+    /// a group that `can_serve` counts.
+    pub fn endangered_by<'a>(
+        &'a self,
+        group: &'a Name,
+        can_serve: impl Fn(&Name) -> bool + Copy,
+    ) -> impl Iterator<Item = Shard> {
+        let stays = move |other: &Name| {
+            other != group && can_serve(other) && self.group(other).is_some_and(|it| !it.has_permit())
+        };
         let is_endangered = move |entry: &Entry| {
             entry.target.is_some() && entry.ready().any(|it| it == group) && !entry.ready().any(stays)
         };

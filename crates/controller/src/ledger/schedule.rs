@@ -85,8 +85,7 @@ impl Ledger {
             let next = waiting.and_then(|group_state| group_state.waiting.get_next(&(pair.clone(), shard)));
             heads.extend(next.filter(|(next, _)| *next == pair).map(|(_, shard)| (*shard, pair.clone())));
         }
-        self.changed_groups.clear();
-        self.changed_copies.clear();
+        self.rest();
 
         let is_done = |group_state: &GroupState| {
             group_state.place() == Place::Left && group_state.health() == Health::Unattached
@@ -173,12 +172,12 @@ impl Ledger {
     fn groups_present(&self) -> usize {
         self.groups
             .values()
-            .filter(|group_state| group_state.weight > Some(0) && self.is_available(group_state))
+            .filter(|it| (it.weight > Some(0) || it.is_on_probation()) && self.is_available(it))
             .count()
     }
 
     /// Whether shards with no holder may be granted now.
-    pub(super) fn may_grant(&self) -> bool {
+    pub fn may_grant(&self) -> bool {
         let enough = self.rules.min_groups == 0 || self.groups_present() >= self.rules.min_groups as usize;
         enough && self.rules.no_grants_until == 0
     }

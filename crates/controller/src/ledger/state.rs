@@ -2,7 +2,7 @@
 //!
 //! Every change to an entry goes through `Ledger::update`, which keeps the indexes consistent with the entries.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use shardwright_placement::{Config, Delta, Name, Shard};
@@ -72,9 +72,7 @@ impl Ledger {
     ) -> Self {
         let mut ledger = Self { rules, ..Self::default() };
         for (name, record) in groups {
-            let weight = config.group(&name).map(|group| group.weight);
-            ledger.permits.extend((record.permit_until > 0).then(|| (record.permit_until, name.clone())));
-            ledger.groups.insert(name, GroupState { record, weight, ..GroupState::default() });
+            ledger.put_group(config, name, record);
         }
         let mut entries = entries.into_iter().peekable();
         for (shard, target) in (0..).zip(config.targets()) {
@@ -83,10 +81,47 @@ impl Ledger {
             let standbys = config.standbys(shard).cloned().collect();
             ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), standbys, ..stored });
         }
-        ledger.grants_blocked = !ledger.may_grant();
-        ledger.changed_groups.clear();
-        ledger.changed_copies.clear();
+        ledger.rest();
         ledger
+    }
+
+    fn put_group(&mut self, config: &Config, name: Name, record: stored::GroupRecord) {
+        let group_state = self.groups.entry(name.clone()).or_default();
+        self.permits.remove(&(group_state.record.permit_until, name.clone()));
+        self.permits.extend((record.permit_until > 0).then(|| (record.permit_until, name.clone())));
+        (group_state.record, group_state.weight) = (record, config.group(&name).map(|group| group.weight));
+    }
+
+    /// Takes in what the leader has decided: the rows that changed, and the shards that `config` assigns differently.
+    pub fn absorb(
+        &mut self,
+        rules: Rules,
+        config: &Config,
+        groups: Vec<(Name, Option<stored::GroupRecord>)>,
+        entries: BTreeMap<Shard, Option<Entry>>,
+    ) {
+        self.rules = rules;
+        for (shard, stored) in entries {
+            let (target, standbys) =
+                (config.target(shard).cloned(), config.standbys(shard).cloned().collect());
+            self.update(shard, |entry| {
+                *entry = Entry { target, standbys, ..stored.unwrap_or_else(|| std::mem::take(entry)) }
+            });
+        }
+        for (name, record) in groups {
+            self.put_group(config, name.clone(), record.clone().unwrap_or_default());
+            if record.is_none() {
+                self.groups.remove(&name);
+            }
+        }
+        self.rest();
+    }
+
+    /// Says that nothing is left for an advance to do.
+    pub fn rest(&mut self) {
+        self.grants_blocked = !self.may_grant();
+        self.changed_groups.clear();
+        self.changed_copies.clear();
     }
 
     pub fn entry(&self, shard: Shard) -> Option<&Entry> {

@@ -28,6 +28,7 @@ impl Entry {
         }
         if step == Step::Acquire {
             self.holder = to.clone().map(|group| Grant { group, epoch, since: 0 });
+            (self.last_holder, self.reclaimed) = (None, false);
         }
         let handoff = Handoff { step, epoch, from, to, order: clock.next(), since: clock.now, deadline: 0 };
         // A shard that is released with no target has nobody to acquire it.
@@ -57,6 +58,7 @@ impl Entry {
 
     /// Records a failure. If the hand-off can be turned back, it is, and is tried again after a growing delay.
     pub(super) fn fail(&mut self, step: Step, error: String, clock: &mut Clock) {
+        self.reclaimed = false;
         let failure = self.failure.get_or_insert_default();
         failure.error = error;
         failure.count = failure.count.saturating_add(1);

@@ -11,7 +11,8 @@ use shardwright_proto::{
 };
 use shardwright_replica::Level;
 
-use super::{Map, State, tests::Fixture};
+use super::tests::Fixture;
+use crate::state::{Map, State};
 
 const GROUPS: [&str; 5] = ["a", "b", "c", "d", "e"];
 
@@ -24,7 +25,7 @@ struct Scene {
 impl Scene {
     fn new(standbys: u32) -> Self {
         let mut fixture = Fixture::new();
-        fixture.level = Level::TWO;
+        fixture.level = Level::THREE;
         let settings =
             Some(v1::MapSettings { standbys: Some(standbys), max_handoffs: Some(2), ..Default::default() });
         let mode = Mode::Leased.into();
@@ -167,7 +168,7 @@ fn planned_changes_keep_their_ready_copies_and_everything_settles() {
         for _ in 0..3 {
             while GROUPS.iter().any(|group| scene.obey(group, 0, None)) {}
             scene.fixture.unix_millis += 3_600_000;
-            scene.fixture.apply(1, Kind::Tick(stored::Tick {}));
+            scene.fixture.apply(1, Kind::Tick(stored::Tick { map: "m".into() }));
         }
         let map = scene.map();
         assert_eq!(Vec::from_iter(map.ledger.unsettled().map(|it| map.ledger.entry(it))), [], "seed {seed}");

@@ -11,7 +11,12 @@ use shardwright_proto::{
 };
 use shardwright_replica::{Level, Machine, Stamp, Txn, View, disk::MemoryRows};
 
-use super::{ControllerMachine, Published, State};
+use super::{Applied, Command, ControllerMachine, Request, Verdict, decide};
+use crate::{
+    policy::{Trial, map_of},
+    state::{Published, State},
+    view::Heard,
+};
 
 pub(super) struct Fixture {
     machine: ControllerMachine,
@@ -23,27 +28,154 @@ pub(super) struct Fixture {
 
 impl Fixture {
     pub fn new() -> Self {
-        let published = Arc::<Published>::default();
+        let machine = ControllerMachine::default();
         Self {
-            machine: ControllerMachine::new(published.clone()),
-            published,
+            published: machine.published.clone(),
+            machine,
             rows: MemoryRows::default(),
             level: Level::ONE,
             unix_millis: 1000,
         }
     }
 
-    /// Tells whether the command was carried out.
-    pub fn apply(&mut self, term: u64, kind: Kind) -> bool {
-        let operation = stored::Operation { kind: Some(kind) }.encode_to_vec().into();
-        let command = stored::Command { operation, nonce: 7, ..Default::default() }.encode_to_vec();
+    fn log(&mut self, term: u64, command: Command) -> Applied {
         let mut txn = Txn::at_level(Arc::new(self.rows.clone()), self.level);
         let stamp = Stamp { index: 1, term, unix_millis: self.unix_millis };
-        let reply = self.machine.apply(&mut txn, stamp, command.into()).expect("no command may stop a node");
+        let command = shardwright_replica::Command::encode(command);
+        let applied = self.machine.apply(&mut txn, stamp, command).expect("no command may stop a node");
         let changes = txn.into_changes();
         self.rows.apply(&changes);
         self.machine.publish(&(Arc::new(self.rows.clone()) as View), &changes, stamp);
+        applied
+    }
+
+    fn decide(&self, term: u64, operation: Kind) -> super::Decided {
+        let name = map_of(&operation).parse().unwrap();
+        let snapshot = self.published.latest();
+        let heard = Heard {
+            at: tokio::time::Instant::now(),
+            unix_millis: self.unix_millis,
+            groups: Default::default(),
+            loads: None,
+        };
+        decide(
+            &Trial { snapshot: &snapshot, level: self.level, term, heard: &heard },
+            &name,
+            &[request(operation)],
+            1,
+        )
+        .unwrap()
+    }
+
+    /// Tells whether the operation was carried out. At level 3 it is decided, and then applied as a follower would.
+    pub fn apply(&mut self, term: u64, operation: Kind) -> bool {
+        let is_decided = self.level >= Level::THREE && self.published.latest().state.is_ready();
+        let reply = if is_decided && let Ok(name) = map_of(&operation).parse::<shardwright_placement::Name>()
+        {
+            let mut decided = self.decide(term, operation.clone());
+            assert!(
+                matches!(self.log(term, decided.command), Applied::Decision(Verdict::Recorded)),
+                "{operation:?}"
+            );
+            let facts = |map: Option<&Arc<crate::state::Map>>| {
+                map.map(|it| (it.record(), it.config.clone(), it.ledger.clone()))
+            };
+            assert_eq!(
+                facts(self.published.latest().state.maps.get(&name)),
+                facts(decided.map.as_ref()),
+                "{operation:?}"
+            );
+            decided.replies.remove(0)
+        } else {
+            let Applied::Operation(reply) = self.log(term, Command::operation(request(operation))) else {
+                unreachable!()
+            };
+            reply
+        };
         matches!(reply.result, Some(stored::reply::Result::Done(_)))
+    }
+}
+
+fn request(operation: Kind) -> Request {
+    Request { operation, id: None, actor: String::new(), nonce: 7, load_moves: None }
+}
+
+fn create(map: &str) -> Kind {
+    Kind::CreateMap(v1::CreateMapRequest {
+        map: map.into(),
+        shards: 2,
+        mode: Mode::Leased.into(),
+        ..Default::default()
+    })
+}
+
+#[test]
+fn a_decision_is_void_once_its_map_or_its_term_has_changed_but_not_another_map() {
+    let mut fixture = Fixture::new();
+    fixture.level = Level::THREE;
+    assert!(fixture.apply(1, create("a")) && fixture.apply(1, create("b")));
+    let attach = |map: &str, group: &str| {
+        Kind::Attach(v1::AttachRequest { map: map.into(), group: group.into(), ..Default::default() })
+    };
+    let operations =
+        [attach("a", "x"), attach("a", "x"), attach("b", "x"), attach("a", "y"), create("c"), create("d")];
+    let decided = operations.map(|operation| fixture.decide(1, operation).command);
+    let terms = [2, 1, 1, 1, 1, 1];
+    let log = |(term, command)| matches!(fixture.log(term, command), Applied::Decision(Verdict::Recorded));
+    assert_eq!(
+        terms.into_iter().zip(decided).map(log).collect::<Vec<_>>(),
+        [false, true, true, false, true, false]
+    );
+}
+
+#[test]
+fn a_replica_refuses_a_decision_that_would_give_a_shard_two_holders_or_an_old_epoch() {
+    let mut fixture = Fixture::new();
+    fixture.level = Level::THREE;
+    fixture.apply(1, create("a"));
+    fixture.apply(
+        1,
+        Kind::Attach(v1::AttachRequest { map: "a".into(), group: "x".into(), ..Default::default() }),
+    );
+    let map = |fixture: &Fixture| fixture.published.latest().state.map("a").unwrap().clone();
+    let epoch = map(&fixture).ledger.orders_of("x", 0).next().unwrap().1.epoch;
+    let acks = [v1::Step::Prepare, v1::Step::Acquire].map(|step| v1::Ack {
+        shard: 0,
+        epoch,
+        step: step.into(),
+        error: None,
+    });
+    fixture.apply(
+        1,
+        Kind::Ack(v1::AckRequest {
+            map: "a".into(),
+            group: "x".into(),
+            incarnation: 7,
+            acks: acks.into(),
+            request: None,
+        }),
+    );
+    let before = map(&fixture);
+    for (group, epoch, reason) in
+        [("y", epoch + 100, "may still serve it"), ("x", epoch - 1, "would not rise")]
+    {
+        let holder = Some(stored::shard::Grant { group: group.into(), epoch, since: 0 });
+        let rows = [
+            (crate::state::keys::map("a"), before.record().encode_to_vec()),
+            (
+                crate::state::keys::shard(before.number, 0),
+                stored::Shard { holder, ..Default::default() }.encode_to_vec(),
+            ),
+        ];
+        let rows = rows
+            .map(|(key, value)| stored::decision::Row { key: key.into(), value: Some(value.into()) })
+            .into();
+        let v1::Map { generation, revision, .. } = before.info;
+        let decision =
+            stored::Decision { map: "a".into(), term: 1, generation, revision, rows, ..Default::default() };
+        let applied = fixture.log(1, Command::decision(&decision));
+        assert!(matches!(applied, Applied::Decision(Verdict::Unsafe(it)) if it.contains(reason)));
+        assert_eq!(map(&fixture).ledger, before.ledger);
     }
 }
 
@@ -143,7 +275,7 @@ fn random_operation(rng: &mut SmallRng) -> Kind {
                 Some(v1::MapSettings { min_groups: Some(small), paused: Some(flag), ..Default::default() });
             Kind::UpdateMap(v1::UpdateMapRequest { map, request: None, settings })
         }
-        _ => Kind::Tick(stored::Tick {}),
+        _ => Kind::Tick(stored::Tick::default()),
     }
 }
 
@@ -153,6 +285,7 @@ fn any_command_applies_a_refusal_changes_nothing_and_the_rows_always_reload() {
     for seed in 0..150 {
         let mut rng = SmallRng::seed_from_u64(seed);
         let mut fixture = Fixture::new();
+        fixture.level = if seed % 2 == 0 { Level::ONE } else { Level::THREE };
         let map = "m".to_owned();
         let mode = seed as i32 % 3;
         fixture

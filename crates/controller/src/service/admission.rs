@@ -19,7 +19,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::machine::Map;
+use crate::state::Map;
 
 /// A request's or reply's bytes count against no budget up to this size.
 pub(crate) const FREE_BYTES: usize = 16 << 10;
@@ -124,11 +124,13 @@ impl Admission {
             Cost::Shards(shards) => Some(shards as usize),
         };
         let map_number = map.map_or(0, |map| map.number);
-        async move {
-            let Some(shards) = shards else { return Ok(Turn::default()) };
-            let turn = timeout(MAX_WAIT, self.wait(map_number, shards + bytes / BYTES_PER_SHARD)).await;
-            turn.map_err(|_| overloaded("requests waiting"))
-        }
+        self.admit_work(map_number, shards.map(|shards| shards + bytes / BYTES_PER_SHARD))
+    }
+
+    /// `work` is in shards. With `None` there is no wait.
+    pub async fn admit_work(&self, map_number: u64, work: Option<usize>) -> Result<Turn, Error> {
+        let Some(work) = work else { return Ok(Turn::default()) };
+        timeout(MAX_WAIT, self.wait(map_number, work)).await.map_err(|_| overloaded("requests waiting"))
     }
 
     async fn wait(&self, map_number: u64, work: usize) -> Turn {

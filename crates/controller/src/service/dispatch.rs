@@ -2,32 +2,36 @@
 //!
 //! A request is forwarded at most one hop. It is tried again only after `NotLeader`, which means that nothing was done.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use shardwright_proto::{
     Error, Rpc,
     access::{Caller, Need, Tokens},
 };
 use shardwright_replica::Node;
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout_at},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    admission::{Admission, Cost, PerMap, Turn},
+    admission::{Admission, Cost, PerMap},
     feed::Feed,
     forward::Forwarder,
-    leases::Leases,
-    loads::Loads,
     metrics::Metrics,
-    problems::Onsets,
     redact,
     replicated::ReplicatedState,
-    watch::WatchLimit,
+    writer::Writer,
 };
-use crate::failure::{Failure, Result};
+use crate::{
+    failure::{Failure, Result},
+    view::problems::Onsets,
+};
 
 /// How long a request waits for there to be a leader.
 const ELECTION_WAIT: Duration = Duration::from_secs(2);
+const MAX_WATCHES: usize = 100_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// A request that the service can answer. Each request type of the API implements it once, for both gRPC and HTTP.
@@ -58,23 +62,24 @@ pub(crate) trait Handle: Rpc {
 
 /// The parts of a controller node that requests use.
 pub(crate) struct Service {
-    pub state: ReplicatedState,
+    pub state: Arc<ReplicatedState>,
     pub tokens: Tokens,
     pub metrics: Metrics,
     /// Cancelled when the node is about to stop.
     pub closing: CancellationToken,
     pub admission: Admission,
     pub(super) feeds: PerMap<Feed>,
-    pub(super) leases: Leases,
-    pub(super) loads: Loads,
+    pub(super) writer: Writer,
     pub(super) onsets: Onsets,
-    pub(super) watch_limit: WatchLimit,
+    pub(super) watch_slots: Arc<Semaphore>,
     forwarder: Forwarder,
 }
 
 impl Service {
     pub fn new(state: ReplicatedState, tokens: Tokens) -> Self {
+        let state = Arc::new(state);
         Self {
+            writer: Writer::new(state.clone()),
             forwarder: Forwarder::new(state.host.clone()),
             state,
             tokens,
@@ -82,10 +87,9 @@ impl Service {
             closing: CancellationToken::new(),
             admission: Admission::default(),
             feeds: PerMap::default(),
-            leases: Leases::default(),
-            loads: Loads::default(),
+
             onsets: Onsets::default(),
-            watch_limit: WatchLimit::default(),
+            watch_slots: Arc::new(Semaphore::new(MAX_WATCHES)),
         }
     }
 
@@ -95,7 +99,7 @@ impl Service {
 
     /// The metrics in Prometheus's text format.
     pub fn render_metrics(&self) -> String {
-        self.metrics.render(&self.state, &self.leases, &self.loads)
+        self.metrics.render(&self.state)
     }
 
     pub fn check_ready(&self) -> std::result::Result<(), &'static str> {
@@ -115,7 +119,10 @@ impl Service {
     ) -> std::result::Result<T, Error> {
         let result = async {
             caller.authorize(request.need())?;
-            let turn = self.admit(request.need().map(), request.cost(), request.encoded_len()).await?;
+            let map = request.need().map().and_then(|name| self.state.local().state.maps.get(name).cloned());
+            let admitting = self.admission.admit(map.as_deref(), request.cost(), request.encoded_len());
+            drop(map);
+            let turn = admitting.await?;
             // A long poll ends with its token. A write runs on, because an error would promise that it did nothing.
             let answer = tokio::select! {
                 biased;
@@ -128,23 +135,6 @@ impl Service {
         let result = result.await;
         self.metrics.count_request(R::PATH, result.as_ref().err());
         result
-    }
-
-    pub(super) async fn admit(
-        &self,
-        map: Option<&str>,
-        cost: Cost,
-        bytes: usize,
-    ) -> std::result::Result<Turn, Error> {
-        let admitting = {
-            let snapshot = self.state.local();
-            self.admission.admit(
-                map.and_then(|name| snapshot.state.maps.get(name)).map(|map| &**map),
-                cost,
-                bytes,
-            )
-        };
-        admitting.await
     }
 
     pub(super) fn error_for(&self, caller: &Caller, failure: Failure) -> Error {

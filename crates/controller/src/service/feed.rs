@@ -6,11 +6,8 @@ use bytes::Bytes;
 use shardwright_proto::{Error, v1};
 use tokio::sync::{Mutex, OnceCell, OwnedSemaphorePermit};
 
-use super::{
-    admission::{Admission, Cost, FREE_BYTES, Turn},
-    dispatch::Service,
-};
-use crate::{failure::Result, machine::Map};
+use super::admission::{Admission, Cost, FREE_BYTES, Turn};
+use crate::{failure::Result, state::Map};
 
 /// The latest event of each kind that any watcher of the map has needed.
 #[derive(Default)]
@@ -34,7 +31,7 @@ impl<K: Clone, T: prost::Message> Latest<K, T> {
     /// The latest event if its key `fits`, and otherwise a new one from `build`, in its turn.
     pub async fn get_or_build(
         &self,
-        service: &Service,
+        admission: &Admission,
         map: &Map,
         cost: Cost,
         fits: impl FnOnce(&K) -> bool,
@@ -44,11 +41,11 @@ impl<K: Clone, T: prost::Message> Latest<K, T> {
         if let Some(found) = latest.as_ref().filter(|(key, _)| fits(key)) {
             return Ok(found.clone());
         }
-        let (key, message) = service.admission.admit(Some(map), cost, 0).await?.run(build)?;
+        let (key, message) = admission.admit(Some(map), cost, 0).await?.run(build)?;
         let event = SharedEvent {
             bytes: message.encoded_len(),
             message,
-            map: map.name.to_string(),
+            map_number: map.number,
             text: OnceCell::new(),
             reservation: parking_lot::Mutex::default(),
         };
@@ -58,7 +55,7 @@ impl<K: Clone, T: prost::Message> Latest<K, T> {
 
 pub(crate) struct SharedEvent<T> {
     pub message: T,
-    map: String,
+    map_number: u64,
     bytes: usize,
     text: OnceCell<Bytes>,
     /// The text's part of the budget for replies, while any watcher has yet to send some of it.
@@ -74,24 +71,23 @@ impl AsRef<[u8]> for Reserved {
 }
 
 impl<T: Clone> SharedEvent<T> {
-    async fn turn(&self, service: &Service) -> std::result::Result<Turn, Error> {
-        let cost = if self.bytes > FREE_BYTES { Cost::Constant } else { Cost::Exempt };
-        // A packed shard takes about four bytes, where a request's takes sixteen.
-        service.admit(Some(&self.map), cost, self.bytes * 4).await
+    async fn turn(&self, admission: &Admission) -> std::result::Result<Turn, Error> {
+        // A packed shard takes about four bytes.
+        admission.admit_work(self.map_number, (self.bytes > FREE_BYTES).then_some(self.bytes / 4)).await
     }
 
-    pub async fn copy(&self, service: &Service) -> std::result::Result<T, Error> {
-        Ok(self.turn(service).await?.run(|| self.message.clone()))
+    pub async fn copy(&self, admission: &Admission) -> std::result::Result<T, Error> {
+        Ok(self.turn(admission).await?.run(|| self.message.clone()))
     }
 
     /// The event as text. Only the first watcher that asks runs `encode`.
     pub async fn text(
         &self,
-        service: &Service,
+        admission: &Admission,
         encode: fn(T) -> std::result::Result<Bytes, Error>,
     ) -> std::result::Result<Bytes, Error> {
-        let encoding = async || self.turn(service).await?.run(|| encode(self.message.clone()));
-        self.reserve(&service.admission, self.text.get_or_try_init(encoding).await?.clone())
+        let encoding = async || self.turn(admission).await?.run(|| encode(self.message.clone()));
+        self.reserve(admission, self.text.get_or_try_init(encoding).await?.clone())
     }
 
     fn reserve(&self, admission: &Admission, text: Bytes) -> std::result::Result<Bytes, Error> {

@@ -4,22 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use parking_lot::Mutex;
 use shardwright_placement::{Name, Shard, Window, load::ROUNDS};
-use shardwright_proto::{
-    access::{Caller, Need},
-    v1,
-};
+use shardwright_proto::{model::Mode, v1};
 use tokio::time::Instant;
 
-use super::{
-    admission::Cost,
-    dispatch::{Handle, Service},
-};
-use crate::{
-    failure::Result,
-    machine::{Map, State},
-};
-
-const MAX_IGNORED_LISTED: usize = 1000;
+use crate::state::{Map, State};
 
 /// By map number.
 #[derive(Default)]
@@ -30,6 +18,19 @@ struct Reports {
     round_ends: Instant,
     /// In a named map, whose load each number has, so that a new shard does not get that of a removed one.
     names: BTreeMap<Shard, Name>,
+    /// The newest version whose removed shards have been forgotten.
+    version: u64,
+}
+
+impl Reports {
+    fn forget_removed(&mut self, map: &Map) {
+        if self.version < map.info.version {
+            self.version = map.info.version;
+            let removed =
+                self.names.extract_if(.., |&shard, name| map.config.shard_name(shard) != Some(name));
+            removed.for_each(|(shard, _)| self.window.forget(shard));
+        }
+    }
 }
 
 pub(super) fn round(map: &Map) -> Duration {
@@ -47,6 +48,7 @@ impl Loads {
             window: Window::default(),
             round_ends: Instant::now() + round(map),
             names: BTreeMap::new(),
+            version: 0,
         });
         for (shard, load) in loads {
             if let Some(name) = map.config.shard_name(shard)
@@ -60,7 +62,10 @@ impl Loads {
 
     /// A copy of the map's window, which is cheap, to work on without keeping renewals waiting.
     pub fn window(&self, map: &Map) -> Option<Window> {
-        self.0.lock().get(&map.number).map(|reports| reports.window.clone())
+        let mut all = self.0.lock();
+        let reports = all.get_mut(&map.number)?;
+        reports.forget_removed(map);
+        Some(reports.window.clone())
     }
 
     pub fn note_moves(&self, map: &Map, count: usize) {
@@ -71,8 +76,8 @@ impl Loads {
         self.0.lock().clear();
     }
 
-    /// Ends the rounds that are due, and gives their maps.
-    pub fn end_rounds<'a>(&self, state: &'a State) -> Vec<&'a Map> {
+    /// Ends the rounds that are due, and gives the numbers of their maps.
+    pub fn end_rounds(&self, state: &State) -> Vec<u64> {
         let mut all = self.0.lock();
         let now = Instant::now();
         if all.values().all(|reports| reports.round_ends > now) {
@@ -83,12 +88,13 @@ impl Loads {
         let due = all.iter_mut().filter(|(_, reports)| reports.round_ends <= now);
         let end = |(number, reports): (&u64, &mut Reports)| {
             let map = *maps.get(number)?;
-            let removed =
-                reports.names.extract_if(.., |&shard, name| map.config.shard_name(shard) != Some(name));
-            removed.for_each(|(shard, _)| reports.window.forget(shard));
             reports.window.end_round();
+            // Loads are not what they will be once a worker that has stopped is back, or has been given up.
+            if map.mode == Mode::Leased && map.weighted().any(|(_, it)| it.is_down()) {
+                reports.window.restart();
+            }
             reports.round_ends = now + round(map);
-            Some(map)
+            Some(*number)
         };
         due.filter_map(end).collect()
     }
@@ -102,35 +108,4 @@ pub(super) fn shard_of(map: &Map, load: &v1::ShardLoad) -> Option<Shard> {
         number => number.trim().parse().ok(),
     }
     .filter(|&shard| map.config.has_shard(shard))
-}
-
-impl Handle for v1::LoadsRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Work(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::Shards(self.loads.len() as u32)
-    }
-
-    async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::LoadsTaken> {
-        let snapshot = service.state.read().await?;
-        let map = snapshot.state.map(&self.map)?;
-        let mut ignored = Vec::new();
-        let mut known = Vec::new();
-        for load in &self.loads {
-            match shard_of(map, load) {
-                Some(shard) => known.push((shard, load.load)),
-                None if ignored.len() == MAX_IGNORED_LISTED => {}
-                None => ignored.push(if load.name.is_empty() {
-                    load.shard.to_string()
-                } else {
-                    load.name.clone()
-                }),
-            }
-        }
-        let accepted = known.len() as u32;
-        service.loads.record(map, known);
-        Ok(v1::LoadsTaken { accepted, ignored })
-    }
 }

@@ -10,7 +10,8 @@ use shardwright_proto::{
     model::{Mode, Step},
 };
 
-use super::{health::assess, leases::Leases, loads::Loads, replicated::ReplicatedState};
+use super::replicated::ReplicatedState;
+use crate::view::MapView;
 
 /// What a node counts as it runs. Every other metric is read from the state when it is asked for.
 #[derive(Default)]
@@ -29,7 +30,7 @@ impl Metrics {
     }
 
     /// Only the leader reports the metrics of maps, so a sum over nodes is right.
-    pub(super) fn render(&self, state: &ReplicatedState, leases: &Leases, loads: &Loads) -> String {
+    pub(super) fn render(&self, state: &ReplicatedState) -> String {
         let mut registry = Registry::with_prefix("shardwright");
         state.replica.register_metrics(&mut registry);
         registry.register("requests", "Requests by method and result", self.requests.clone());
@@ -57,14 +58,17 @@ impl Metrics {
         let unsettled =
             gauges("unsettled_shards", "Shards that are not yet with their target, or owe a drop");
         let unserved = gauges("unserved_shards", "Shards that have a target and are served by nobody");
-        let down = gauges("groups_down", "Groups that hold shards and are silent or restarting");
+        let down = gauges("groups_down", "Groups that have shards and cannot serve");
+        let unheard = gauges("groups_unheard", "Groups that have not renewed since the last election");
         let healthy = gauges("map_healthy", "1 while the map's status says that it is healthy");
         let failing = gauges("failing_shards", "Shards that are failing or parked");
         let parked =
             gauges("parked_shards", "Shards that have failed on so many groups that none is given them");
         let stuck = gauges("stuck_handoffs", "Hand-offs whose step is overdue");
-        let damped =
-            gauges("damped_groups", "Groups that wait for their share, because their processes keep dying");
+        let damped = gauges(
+            "damped_groups",
+            "Groups that wait for their share, because their processes keep dying or every shard failed on them",
+        );
         let short = gauges("short_shards", "Shards that have fewer ready copies than they should");
         let one_zone =
             gauges("one_zone_shards", "Shards with standbys that have all their ready copies in one zone");
@@ -83,7 +87,8 @@ impl Metrics {
             let label = vec![("map", map.name.to_string())];
             version.get_or_create(&label).set(map.info.version as i64);
             shards.get_or_create(&label).set(map.info.shards.into());
-            if let Some(typical) = loads.window(map).map(|window| window.typical()) {
+            let heard = state.heard(Some(map));
+            if let Some(typical) = heard.loads.as_ref().map(|window| window.typical()) {
                 let balance = Balance::new(&map.config, &typical, |_| false);
                 let percent =
                     balance.groups().iter().filter_map(|it| (it.load * 100).checked_div(it.share)).max();
@@ -94,7 +99,7 @@ impl Metrics {
                 continue;
             }
             let entries = || map.ledger.unsettled().filter_map(|shard| map.ledger.entry(shard));
-            let health = assess(map, leases, now);
+            let health = MapView::of(map, &heard);
             for (gauge, value) in [
                 (&healthy, health.healthy.into()),
                 (&unsettled, health.unsettled as usize),
@@ -105,7 +110,8 @@ impl Metrics {
                 (&short, health.coverage.short.len()),
                 (&one_zone, health.coverage.one_zone.len()),
                 (&permits, map.ledger.permit_holders().count()),
-                (&down, map.ledger.groups().filter(|(_, it)| it.is_down() && it.has_shards()).count()),
+                (&down, health.lost_groups as usize),
+                (&unheard, health.unheard_groups as usize),
                 (&damped, map.ledger.groups().filter(|(_, it)| it.is_damped()).count()),
             ] {
                 gauge.get_or_create(&label).set(value as i64);

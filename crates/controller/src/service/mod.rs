@@ -1,29 +1,23 @@
 //! Answers each API request. gRPC and HTTP both call this one implementation.
 
 mod admission;
-mod balance;
 mod cluster;
-mod copies;
 mod dispatch;
 mod feed;
 mod forward;
-mod health;
 mod leader;
 mod leases;
 mod loads;
 mod metrics;
 mod overview;
-mod problems;
 mod reads;
 mod redact;
-mod remedies;
 mod replicated;
 mod routes;
 mod status;
-mod validate;
-mod waiting;
 mod watch;
 mod workers;
+mod writer;
 mod writes;
 
 pub(crate) use admission::{FREE_BYTES, overloaded};

@@ -10,14 +10,14 @@ use shardwright_proto::{
 use shardwright_replica::api;
 use tokio::time::sleep;
 
-use super::{
-    dispatch::{Handle, Service},
-    health::assess,
-    problems::{self, Problem},
-};
+use super::dispatch::{Handle, Service};
 use crate::{
     failure::{Failure, Result},
-    machine::Map,
+    state::Map,
+    view::{
+        MapView,
+        problems::{self, Problem},
+    },
 };
 
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
@@ -79,16 +79,14 @@ fn inspect(
     is_wanted: impl Fn(&Map) -> bool,
 ) -> (Vec<v1::MapSummary>, Vec<Problem>) {
     let snapshot = service.state.local();
-    let now = service.node().now().max(snapshot.unix_millis);
     let mut problems = controller.map(|it| problems::of_controller(it, true)).unwrap_or_default();
     let wanted = snapshot.state.maps.values().filter(|map| is_wanted(map));
-    (wanted.map(|map| summarize(service, map, now, &mut problems)).collect(), problems)
+    (wanted.map(|map| summarize(service, map, &mut problems)).collect(), problems)
 }
 
-fn summarize(service: &Service, map: &Map, now: u64, problems: &mut Vec<Problem>) -> v1::MapSummary {
-    let health = assess(map, &service.leases, now);
-    problems.extend(health.problem);
-    problems.extend(problems::of_store_groups(map, &health.store_groups));
+fn summarize(service: &Service, map: &Map, problems: &mut Vec<Problem>) -> v1::MapSummary {
+    let health = MapView::of(map, &service.state.heard(Some(map)));
+    problems.extend(health.problems);
     v1::MapSummary {
         map: Some(map.info.clone()),
         healthy: health.healthy,

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     failure::Result,
-    machine::{self, Snapshot, history},
+    state::{self, Snapshot, history, holders},
 };
 
 const DEFAULT_PAGE_EVENTS: usize = 100;
@@ -26,11 +26,11 @@ const HEAVY_SHARDS: u32 = 16_384;
 
 /// Runs work whose cost grows with the size of `map`. For a large map it runs as blocking work, so that it does not
 /// delay other tasks.
-pub(super) fn offload_if_large<T>(map: &machine::Map, work: impl FnOnce() -> T) -> T {
+pub(super) fn offload_if_large<T>(map: &state::Map, work: impl FnOnce() -> T) -> T {
     if map.config.shard_count() > HEAVY_SHARDS { blocking(work) } else { work() }
 }
 
-fn packed(snapshot: &Snapshot, map: &machine::Map, version: u64) -> Result<Config> {
+fn packed(snapshot: &Snapshot, map: &state::Map, version: u64) -> Result<Config> {
     offload_if_large(map, || {
         Ok(pack_config(&history::config(&*snapshot.rows, map, version)?, version, map.info.generation))
     })
@@ -137,8 +137,18 @@ impl Handle for HistoryRequest {
             if self.limit == 0 { DEFAULT_PAGE_EVENTS } else { MAX_PAGE_EVENTS.min(self.limit as usize) };
         let versions =
             map.info.oldest_version.max(1)..self.before.unwrap_or(u64::MAX).min(map.info.version + 1);
+        // A number stands for the name that has it now, because another shard may have had it before.
+        let name = match self.shard.filter(|_| map.info.named && self.name.is_empty()) {
+            Some(shard) => map.shard_name(shard).ok_or_else(|| map.no_such_shard(&shard.to_string()))?,
+            None => self.name.as_str(),
+        };
+        let number = self.shard.filter(|_| !map.info.named);
         blocking(|| {
             let mut page = HistoryPage::default();
+            if let Some(shard) = number.or(map.config.shard_named(name)).filter(|_| self.before.is_none()) {
+                let count = map.ledger.entry(shard).map_or(0, |entry| entry.holder_changes);
+                page.holders = holders::read(&*snapshot.rows, map.number, shard, count)?;
+            }
             let mut bytes = 0;
             for version in versions.rev() {
                 if page.events.len() == limit || bytes >= MAX_PAGE_BYTES {
@@ -147,9 +157,7 @@ impl Handle for HistoryRequest {
                 }
                 let mut event = history::event(&*snapshot.rows, map, version)?;
                 bytes += event.encoded_len();
-                if (self.shard.is_none() && self.name.is_empty())
-                    || narrow(&mut event, self.shard, &self.name)
-                {
+                if (self.shard.is_none() && self.name.is_empty()) || narrow(&mut event, number, name) {
                     page.events.push(event);
                 }
             }

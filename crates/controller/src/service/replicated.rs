@@ -1,4 +1,4 @@
-//! Linearizable reads of the controller's state, and writes to it through the Raft log.
+//! This node's replica, and what it has heard as the leader: linearizable reads, dry runs, and writes to the log.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,14 +7,17 @@ use shardwright_host::{Host, blocking};
 use shardwright_proto::{
     Code, Error,
     stored::{self, operation::Kind, reply},
-    v1::RequestId,
 };
-use shardwright_replica::{Replica, WriteError, decode};
-use tokio::time::timeout;
+use shardwright_replica::{Fault, Replica, Settings, WriteError, decode, disk::Disk};
+use tokio::time::{Instant, timeout};
 
+use super::{leases::Leases, loads::Loads};
 use crate::{
     failure::{Failure, Result},
-    machine::{Command, ControllerMachine, Published, Snapshot, level_of, preview},
+    machine::{Applied, Command, ControllerMachine, Expected, Request},
+    policy::{ByLoad, Trial, map_of, plan_by_load, to_reply},
+    state::{Map, Published, Snapshot},
+    view::Heard,
 };
 
 /// How long a node that has lost touch with the quorum still waits for a write that is already under way.
@@ -24,9 +27,52 @@ pub(crate) struct ReplicatedState {
     pub host: Host,
     pub replica: Replica<ControllerMachine>,
     pub published: Arc<Published>,
+    pub(super) expected: Arc<Expected>,
+    pub(super) leases: Leases,
+    pub(super) loads: Loads,
 }
 
 impl ReplicatedState {
+    pub async fn start(
+        host: &Host,
+        settings: Settings,
+        disk: Arc<dyn Disk>,
+    ) -> std::result::Result<Self, Fault> {
+        let machine = ControllerMachine::default();
+        let (published, expected) = (machine.published.clone(), machine.expected.clone());
+        let replica = Replica::start(host, settings, disk, machine).await?;
+        Ok(Self {
+            host: host.clone(),
+            replica,
+            published,
+            expected,
+            leases: Leases::default(),
+            loads: Loads::default(),
+        })
+    }
+
+    pub fn heard(&self, map: Option<&Map>) -> Heard {
+        let term = self.replica.status().term;
+        Heard {
+            groups: map.map(|map| self.leases.words(term, map)).unwrap_or_default(),
+            loads: map.and_then(|map| self.loads.window(map)),
+            at: Instant::now(),
+            unix_millis: self.replica.now().max(self.local().unix_millis),
+        }
+    }
+
+    /// Runs `work` with all that policy needs to know of `map`.
+    pub(super) fn with_trial<T>(&self, map: &str, work: impl FnOnce(&Trial<'_>) -> T) -> T {
+        let (snapshot, term) = (self.local(), self.replica.status().term);
+        let heard = self.heard(snapshot.state.maps.get(map).map(|map| &**map));
+        work(&Trial { snapshot: &snapshot, level: self.replica.level(), term, heard: &heard })
+    }
+
+    pub(super) fn plan_by_load(&self, operation: &Kind) -> Option<ByLoad> {
+        self.local().state.maps.get(map_of(operation)).filter(|map| map.balances_load())?;
+        blocking(|| self.with_trial(map_of(operation), |trial| plan_by_load(trial, operation)))
+    }
+
     /// The state as far as this node has applied the log. It may be out of date.
     pub fn local(&self) -> Arc<Snapshot> {
         self.published.latest()
@@ -61,26 +107,20 @@ impl ReplicatedState {
         Ok(self.read_in_term().await?.0)
     }
 
+    /// Logs an entry that makes a new or restored controller ready, and sweeps some garbage.
     pub async fn tick(&self) -> Result<()> {
-        self.propose("", None, Kind::Tick(stored::Tick {}), None).await
+        let operation = Kind::Tick(stored::Tick::default());
+        let request = Request {
+            operation,
+            id: None,
+            actor: String::new(),
+            nonce: self.host.random(),
+            load_moves: None,
+        };
+        self.log(Command::operation(request)).await.map(drop)
     }
 
-    /// Logs an operation, and gives its reply.
-    pub async fn propose<T: Message + Default>(
-        &self,
-        actor: &str,
-        request: Option<RequestId>,
-        operation: Kind,
-        load_moves: Option<stored::LoadMoves>,
-    ) -> Result<T> {
-        if matches!(operation, Kind::Batch(_) | Kind::CreateMap(_)) && !actor.is_empty() {
-            self.replica.require_room().map_err(|full| {
-                Error::new(Code::Conflict, format!("{full}; nothing was changed"))
-                    .with_help("`shardwright compact` deletes old history")
-            })?;
-        }
-        let command =
-            Command { request, actor: actor.to_owned(), nonce: self.host.random(), operation, load_moves };
+    pub(super) async fn log(&self, command: Command) -> Result<Applied> {
         let mut write = std::pin::pin!(self.replica.write(command));
         // A write on a leader that is cut off never returns by itself.
         let written = tokio::select! {
@@ -88,7 +128,7 @@ impl ReplicatedState {
             written = &mut write => written,
             () = self.deposed() => timeout(LOST_TOUCH_WAIT, write).await.unwrap_or(Err(WriteError::Unknown)),
         };
-        decode_reply(written?)
+        Ok(written?)
     }
 
     /// What `operation` would reply if it were logged now.
@@ -97,9 +137,11 @@ impl ReplicatedState {
         operation: Kind,
         load_moves: Option<stored::LoadMoves>,
     ) -> Result<T> {
-        self.replica.require_level(level_of(&operation)).await?;
-        let snapshot = self.read().await?;
-        decode_reply(blocking(|| preview(&snapshot, self.replica.level(), operation, load_moves))?)
+        self.read().await?;
+        let name = map_of(&operation).to_owned();
+        decode_reply(to_reply(blocking(|| {
+            self.with_trial(&name, |trial| trial.run(operation, load_moves).1)
+        }))?)
     }
 
     /// Resolves once this node no longer believes that it leads.
@@ -108,7 +150,7 @@ impl ReplicatedState {
     }
 }
 
-fn decode_reply<T: Message + Default>(reply: stored::Reply) -> Result<T> {
+pub(super) fn decode_reply<T: Message + Default>(reply: stored::Reply) -> Result<T> {
     match reply.result {
         Some(reply::Result::Refused(refusal)) => Err(Error::from(refusal).into()),
         Some(reply::Result::Done(encoded)) => Ok(decode(encoded)?),

@@ -15,7 +15,7 @@ use super::{
     dispatch::{Handle, Service},
     reads::offload_if_large,
 };
-use crate::{failure::Result, ledger::Entry, machine::Map};
+use crate::{failure::Result, ledger::Entry, state::Map};
 
 type Route<'a> = (Option<&'a Name>, u64);
 

@@ -17,16 +17,19 @@ use shardwright_proto::{
 use super::{
     admission::Cost,
     dispatch::{Handle, Service},
-    health::assess,
-    leases::Leases,
     reads::offload_if_large,
     routes::{all_standbys, route},
-    waiting::{active_order, handoff},
 };
 use crate::{
     failure::Result,
     ledger::GroupState,
-    machine::{Map, drained_groups},
+    policy::drained_groups,
+    state::Map,
+    view::{
+        Heard, MapView,
+        problems::Onsets,
+        waiting::{active_order, handoff},
+    },
 };
 
 const MAX_HANDOFFS_LISTED: usize = 1000;
@@ -44,12 +47,10 @@ impl Handle for v1::StatusRequest {
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Status> {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
-        let now = service.node().now().max(snapshot.unix_millis);
+        let heard = service.state.heard(Some(map));
         let mut status = offload_if_large(map, || {
-            let mut status = status(map, &service.leases, now);
-            if let Some(window) = service.loads.window(map) {
-                add_loads(&mut status, map, &window.typical());
-            }
+            let mut status = status(map, &heard, &service.onsets);
+            heard.loads.iter().for_each(|window| add_loads(&mut status, map, &window.typical()));
             status
         });
         if map.mode == Mode::Leased {
@@ -58,7 +59,7 @@ impl Handle for v1::StatusRequest {
                     name: name.to_string(),
                     place: Place::Left.into(),
                     last_heard_ms: (former.last_heard_at > 0)
-                        .then(|| now.saturating_sub(former.last_heard_at)),
+                        .then(|| heard.unix_millis.saturating_sub(former.last_heard_at)),
                     ..Default::default()
                 });
             status.groups.extend(drained);
@@ -68,23 +69,24 @@ impl Handle for v1::StatusRequest {
     }
 }
 
-fn status(map: &Map, leases: &Leases, now: u64) -> v1::Status {
+fn status(map: &Map, heard: &Heard, onsets: &Onsets) -> v1::Status {
     let holders = Packer::assignment((0..map.config.shard_count()).map(|shard| route(map, shard).0));
     let unsettled: Vec<_> =
         map.ledger.unsettled().filter_map(|shard| Some((shard, map.ledger.entry(shard)?))).collect();
     let (in_flight, waiting): (Vec<_>, Vec<_>) =
         unsettled.iter().partition(|(_, entry)| active_order(entry).is_some());
     let listed = in_flight.iter().chain(&waiting).take(MAX_HANDOFFS_LISTED);
-    let health = assess(map, leases, now);
+    let health = MapView::of(map, heard);
     v1::Status {
         map: Some(map.info.clone()),
         settled: unsettled.is_empty(),
         healthy: health.healthy,
         verdict: health.verdict,
+        problems: onsets.date(health.problems),
         failing: health.failing.into_values().take(MAX_FAILING).collect(),
-        groups: groups(map, &holders, leases, now),
+        groups: groups(map, &holders, heard),
         holders: Some(holders),
-        handoffs: listed.map(|&&(shard, entry)| handoff(map, shard, entry, now)).collect(),
+        handoffs: listed.map(|&&(shard, entry)| handoff(map, shard, entry, heard.unix_millis)).collect(),
         in_flight: in_flight.len() as u32,
         unserved: health.unserved,
         unsettled: unsettled.into_iter().map(|(shard, _)| shard).collect(),
@@ -118,7 +120,8 @@ fn add_loads(status: &mut v1::Status, map: &Map, loads: &[u32]) {
     }));
 }
 
-fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases, now: u64) -> Vec<v1::GroupStatus> {
+fn groups(map: &Map, holders: &v1::Assignment, heard: &Heard) -> Vec<v1::GroupStatus> {
+    let now = heard.unix_millis;
     let tally = |numbers: &[u32], names: usize| {
         let mut counts = vec![0; names + 1];
         numbers.iter().for_each(|&number| counts[number as usize] += 1);
@@ -133,7 +136,7 @@ fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases, now: u64) -> Vec
         let group_state = map.ledger.group(name);
         let servers =
             group_state.map(|group_state| &group_state.record.servers).or(group.map(|group| &group.servers));
-        let heard = leases.heard(map, name);
+        let renewed = heard.groups.get(name).and_then(|word| word.renewed);
         let damped = group_state.filter(|it| it.is_damped());
         let standbys = map.config.copies_on(name) - map.config.primaries_on(name);
         let permit = group_state.filter(|it| it.has_permit());
@@ -147,9 +150,11 @@ fn groups(map: &Map, holders: &v1::Assignment, leases: &Leases, now: u64) -> Vec
             held: held.get(name.as_str()).copied().unwrap_or(0),
             orders: group_state.map_or(0, GroupState::order_count) as u32,
             unfinished: map.ledger.unfinished(name) as u32,
-            last_heard_ms: heard.renewed.map(|age| age.as_millis() as u64),
+            last_heard_ms: renewed.map(|at| (heard.at - at).as_millis() as u64),
+            contact: heard.contact(map, name).into(),
+            on_probation: group_state.is_some_and(GroupState::is_on_probation),
             damped_for_ms: damped.map(|it| it.record.damped_until.saturating_sub(now)),
-            report: heard.report,
+            report: heard.report(name).to_owned(),
             zone: group.and_then(|group| group.zone.as_deref()).unwrap_or_default().to_owned(),
             away: group.is_some_and(|group| group.away),
             standbys,

@@ -16,7 +16,7 @@ use shardwright_proto::{
 };
 use shardwright_replica::Status;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, watch},
+    sync::{OwnedSemaphorePermit, watch},
     time::{Duration, sleep},
 };
 
@@ -29,30 +29,11 @@ use super::{
 };
 use crate::{
     failure::{Failure, Result},
-    machine::{Map, Snapshot, Topic, history},
+    state::{Map, Snapshot, Topic, history},
 };
 
 /// How long a watch waits while this node has no leader or has not caught up. It is long enough for an election.
 const LEADERLESS_LIMIT: Duration = Duration::from_secs(2);
-
-const MAX_WATCHES: usize = 100_000;
-
-/// Bounds the watches that are open on this node.
-pub(super) struct WatchLimit(Arc<Semaphore>);
-
-impl Default for WatchLimit {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_WATCHES)))
-    }
-}
-
-impl WatchLimit {
-    fn take_slot(&self) -> std::result::Result<OwnedSemaphorePermit, Error> {
-        self.0.clone().try_acquire_owned().map_err(|_| {
-            Error::new(Code::Overloaded, "this node has too many watches").with_help("use another node")
-        })
-    }
-}
 
 /// Follows one generation of one map on this node.
 struct Watcher {
@@ -72,7 +53,9 @@ impl Watcher {
     async fn new(service: &Arc<Service>, caller: &Caller, map: String) -> std::result::Result<Self, Error> {
         let start = service.call(caller, v1::GetMapRequest { map }).await?;
         Ok(Self {
-            _slot: service.watch_limit.take_slot()?,
+            _slot: service.watch_slots.clone().try_acquire_owned().map_err(|_| {
+                Error::new(Code::Overloaded, "this node has too many watches").with_help("use another node")
+            })?,
             changes: service.state.published.subscribe(Topic::Map(Name::new(&start.name)?)),
             status: service.node().watch_status(),
             feed: service.feeds.get_or(start.generation, Feed::default),
@@ -118,7 +101,7 @@ impl Watcher {
         Ok(self
             .feed
             .versions
-            .get_or_build(&self.service, &map, Cost::Exempt, |&it| it == version, build)
+            .get_or_build(&self.service.admission, &map, Cost::Exempt, |&it| it == version, build)
             .await?
             .1)
     }
@@ -142,7 +125,7 @@ impl Watcher {
             return self
                 .feed
                 .routes
-                .get_or_build(&self.service, &map, Cost::WholeMap, is_recent, build)
+                .get_or_build(&self.service.admission, &map, Cost::WholeMap, is_recent, build)
                 .await;
         };
         loop {
@@ -153,7 +136,7 @@ impl Watcher {
             let (_, event) = self
                 .feed
                 .changes
-                .get_or_build(&self.service, &new, Cost::Exempt, |&it| it == step, build)
+                .get_or_build(&self.service.admission, &new, Cost::Exempt, |&it| it == step, build)
                 .await?;
             if event.message.kind.is_some() {
                 return Ok((new, event));

@@ -23,10 +23,11 @@ use super::{
 use crate::{
     failure::{Failure, Result},
     ledger::{Entry, Order},
-    machine::{Map, State, Topic},
+    state::{Map, State, Topic},
 };
 
 pub(crate) const MAX_REPORT_BYTES: usize = 4 << 10;
+const MAX_IGNORED_LISTED: usize = 1000;
 const MAX_WAIT_MS: u64 = 60_000;
 
 impl Handle for v1::RenewRequest {
@@ -39,13 +40,16 @@ impl Handle for v1::RenewRequest {
     }
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
-        // Only for the simulator: this planted bug skips the read barrier, to prove that the simulator catches it.
-        let skips_barrier =
-            Bug::RenewOnDeposedLeader.passes(false) && service.leases.term() == service.node().status().term;
-        skips_barrier.then(|| renew(service, self, &service.state.local().state, service.leases.term()))
+        let term = service.state.leases.term();
+        let has_led = term == service.node().status().term && self.leaderless_identity.is_empty();
+        (has_led && Bug::RenewOnDeposedLeader.passes(false))
+            .then(|| renew(service, self, &service.state.local().state, term))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Standing> {
+        if !self.leaderless_identity.is_empty() {
+            return note_leaderless(service, self);
+        }
         // Restart the lease timer before the read barrier as well as after it, so that a slow barrier cannot make the
         // lease expire. Only the renewal after the barrier is acknowledged.
         let term = service.node().status().term;
@@ -59,11 +63,22 @@ impl Handle for v1::RenewRequest {
     }
 }
 
+fn note_leaderless(service: &Service, request: &v1::RenewRequest) -> Result<v1::Standing> {
+    let snapshot = service.state.local();
+    let (map, group) = (snapshot.state.map(&request.map)?, Name::new(&request.group)?);
+    let is_its_data =
+        map.ledger.group(&group).is_some_and(|it| it.record.identity == request.leaderless_identity);
+    if is_its_data && request.report.len() <= MAX_REPORT_BYTES {
+        service.state.leases.note_leaderless(map, &group, &request.report);
+    }
+    Ok(v1::Standing::default())
+}
+
 fn record_renewal(service: &Service, request: &v1::RenewRequest, state: &State, term: u64) -> Result<Place> {
     let map = state.map(&request.map)?;
     let group = Name::new(&request.group)?;
     let group_state = map.attached(&group, request.incarnation)?;
-    if service.leases.record_renewal(term, map, &group, group_state)? {
+    if service.state.leases.record_renewal(term, map, &group)? {
         Ok(group_state.place())
     } else {
         Err(map.lease_lost(&group).into())
@@ -75,11 +90,11 @@ fn renew(service: &Service, request: &v1::RenewRequest, state: &State, term: u64
     let map = state.map(&request.map)?;
     let report_dropped = request.report.len() > MAX_REPORT_BYTES;
     let report = if report_dropped { "" } else { &request.report };
-    service.leases.publish(map, &Name::new(&request.group)?, report, &request.failing);
+    service.state.leases.publish(map, &Name::new(&request.group)?, report, &request.failing);
     let holds =
         |shard| map.ledger.entry(shard).and_then(Entry::holder_name).is_some_and(|it| **it == request.group);
     let own = |it: &v1::ShardLoad| Some((loads::shard_of(map, it).filter(|&shard| holds(shard))?, it.load));
-    service.loads.record(map, request.loads.iter().filter_map(own));
+    service.state.loads.record(map, request.loads.iter().filter_map(own));
     let load_interval_ms = loads::round(map).as_millis() as u64;
     Ok(v1::Standing {
         place: place.into(),
@@ -189,13 +204,44 @@ impl Handle for v1::ReportsRequest {
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Reports> {
         let deadline = deadline(self.wait_ms);
-        let mut changes = service.leases.reported.subscribe();
+        let mut changes = service.state.leases.reported.subscribe();
         let map = service.state.read().await?.state.map(&self.map)?.clone();
         loop {
-            let (reports, cursor) = service.leases.reports(&map, self.cursor);
+            let (reports, cursor) = service.state.leases.reports(&map, self.cursor);
             if !reports.is_empty() || !long_poll(service, &mut changes, deadline).await? {
                 return Ok(v1::Reports { reports, cursor });
             }
         }
+    }
+}
+
+impl Handle for v1::LoadsRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Work(&self.map)
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::Shards(self.loads.len() as u32)
+    }
+
+    async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::LoadsTaken> {
+        let snapshot = service.state.read().await?;
+        let map = snapshot.state.map(&self.map)?;
+        let mut ignored = Vec::new();
+        let mut known = Vec::new();
+        for load in &self.loads {
+            match loads::shard_of(map, load) {
+                Some(shard) => known.push((shard, load.load)),
+                None if ignored.len() == MAX_IGNORED_LISTED => {}
+                None => ignored.push(if load.name.is_empty() {
+                    load.shard.to_string()
+                } else {
+                    load.name.clone()
+                }),
+            }
+        }
+        let accepted = known.len() as u32;
+        service.state.loads.record(map, known);
+        Ok(v1::LoadsTaken { accepted, ignored })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_host::offload_if_large;
+use shardwright_placement::Name;
 use shardwright_proto::{
     Code, Error, Rpc,
     access::{Caller, Need},
@@ -12,16 +12,12 @@ use shardwright_proto::{
 
 use super::{
     admission::Cost,
-    balance::ByLoad,
     dispatch::{Handle, Service},
-    validate,
 };
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 
 const MAX_CLIENT_ID_BYTES: usize = 256;
 const MAX_REASON_BYTES: usize = 1024;
-/// A larger request is tried on a copy of the state first, so that the log is spared one that would be refused.
-const MAX_UNTRIED_BYTES: usize = 256 << 10;
 
 fn check_length(what: &str, text: &str, limit: usize) -> Result<()> {
     if text.len() <= limit {
@@ -30,7 +26,7 @@ fn check_length(what: &str, text: &str, limit: usize) -> Result<()> {
     Err(Error::new(Code::TooLarge, format!("{what} may be up to {limit} bytes; nothing was changed")).into())
 }
 
-/// Proposes a request. Its request id is logged beside the operation, where the state machine checks for a retry.
+/// Carries out a request. Its request id goes beside the operation, so that a retry has the same bytes.
 async fn write<R: Rpc>(
     service: &Service,
     caller: &Caller,
@@ -52,19 +48,9 @@ async fn write_by_load<R: Rpc>(
     if let Some(id) = &id {
         check_length("a client id or Idempotency-Key", &id.client, MAX_CLIENT_ID_BYTES)?;
     }
-    let bytes = request.encoded_len();
     let operation = kind(request);
-    offload_if_large(bytes, || validate::check(&operation))?;
-    if bytes > MAX_UNTRIED_BYTES {
-        match service.state.dry_run::<()>(operation.clone(), None).await {
-            // Another refusal may be due to this very request's first attempt, which only the log can tell.
-            Err(Failure::Refused(error))
-                if id.is_some() && ![Code::Invalid, Code::TooLarge].contains(&error.code) => {}
-            tried => tried?,
-        }
-    }
-    let ByLoad { moves, loads } = service.plan_by_load(&operation);
-    Ok((service.state.propose(&caller.actor, id, operation, moves).await?, loads))
+    let (moves, loads) = service.state.plan_by_load(&operation).map(|it| (it.moves, it.loads)).unzip();
+    Ok((service.writer.write(&caller.actor, id, operation, moves).await?, loads.unwrap_or_default()))
 }
 
 macro_rules! logged {
@@ -95,7 +81,6 @@ logged! {
     DeleteMapRequest => DeleteMap, Operate, |_| Cost::Constant;
     CompactRequest => Compact, Operate, |_| Cost::WholeMap;
     RetryRequest => Retry, Operate, |_| Cost::Constant;
-    AttachRequest => Attach, Work, |_| Cost::Constant;
     AckRequest => Ack, Work, |_| Cost::Constant;
     DetachRequest => Detach, Work, |_| Cost::Constant;
 }
@@ -125,12 +110,29 @@ impl Handle for BatchRequest {
         let (outcome, loads) = if dry_run {
             let operation = Kind::Batch(self.clone());
             service.state.read().await?;
-            let ByLoad { moves, loads } = service.plan_by_load(&operation);
-            (service.state.dry_run(operation, moves).await?, loads)
+            let (moves, loads) =
+                service.state.plan_by_load(&operation).map(|it| (it.moves, it.loads)).unzip();
+            (service.state.dry_run(operation, moves).await?, loads.unwrap_or_default())
         } else {
             write_by_load(service, caller, self, Kind::Batch).await?
         };
         Ok(Outcome { loads, ..outcome })
+    }
+}
+
+impl Handle for AttachRequest {
+    fn need(&self) -> Need<'_> {
+        Need::Work(&self.map)
+    }
+
+    async fn answer(&self, service: &Service, caller: &Caller) -> Result<Attachment> {
+        let attachment = write(service, caller, self, Kind::Attach).await?;
+        if let Ok(map) = service.state.local().state.map(&self.map)
+            && map.attached(&self.group, attachment.incarnation).is_ok()
+        {
+            service.state.leases.note_attach(map, &Name::new(&self.group)?);
+        }
+        Ok(attachment)
     }
 }
 

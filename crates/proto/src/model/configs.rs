@@ -169,6 +169,21 @@ mirror! {
         events: Vec<Event>,
         /// Where the next page starts, if there may be one.
         next: Option<u64>,
+        /// On the first page about one shard: its last 16 changes of holder, newest first.
+        #[serde(skip_serializing_if = "is_default")]
+        holders: Vec<HolderChange>,
+    }
+
+    /// A shard's passing to a group, or to nobody.
+    pub struct HolderChange from v1::HolderChange {
+        /// When it was decided, in Unix milliseconds.
+        unix_millis: u64,
+        /// The new holder.
+        group: Option<Name>,
+        /// Its epoch, or 0 if there is none.
+        epoch: u64,
+        /// Why.
+        cause: String,
     }
 
     /// What turns one version into another.

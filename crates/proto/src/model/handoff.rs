@@ -47,6 +47,18 @@ mirror_enum! {
         /// It has not been heard from for a lease.
         Silent = "silent",
     }
+
+    /// Whether a group can serve now, by all that the controller's leader knows.
+    pub enum Contact, unknown as Lost {
+        /// It has no process. A script may drive it.
+        None = "none",
+        /// It renews on time.
+        Live = "live",
+        /// It has not renewed since the controller's last election, and is not yet overdue.
+        Unheard = "unheard",
+        /// It has missed three renewals, is silent, has stopped for a restart, or is a store group with no quorum.
+        Lost = "lost",
+    }
 }
 
 #[doc(hidden)]
@@ -104,6 +116,24 @@ mirror! {
         /// Each shard's load, if there are reports.
         #[serde(skip_serializing_if = "is_default")]
         loads: Vec<u32>,
+        /// All that is wrong with the map or its store groups, worst first.
+        problems: Vec<Problem>,
+    }
+
+    /// Something that an operator should put right.
+    pub struct Problem from v1::Problem {
+        /// Its map. Absent for the controller.
+        map: Option<Name>,
+        /// False for a notice, such as of an upgrade that needs finishing.
+        unhealthy: bool,
+        /// What is wrong.
+        text: String,
+        /// How long it has lasted, at least: a new leader knows only of what it has seen, or what was logged.
+        age_ms: u64,
+        /// What to do. It leads up to `command`.
+        advice: String,
+        /// The command to run.
+        command: String,
     }
 
     /// A shard and its load.
@@ -170,6 +200,11 @@ mirror! {
         place: Place,
         /// Whether its process is there.
         health: Health,
+        /// Whether it can serve now.
+        contact: Contact,
+        /// Every shard failed on it, so it has no weight until it has served one on trial.
+        #[serde(skip_serializing_if = "is_default")]
+        on_probation: bool,
         /// How many shards the config gives it.
         target: u32,
         /// How many it holds.

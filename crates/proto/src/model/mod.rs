@@ -7,12 +7,12 @@ mod overview;
 
 pub use cluster::{Audit, Cluster, Member, NodeRelease, NodeState, ReplicaHash, Upgrade};
 pub use configs::{
-    Balance, Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, LoadChange, MapInfo, MapList,
-    Mode, Outcome,
+    Balance, Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, HolderChange, LoadChange,
+    MapInfo, MapList, Mode, Outcome,
 };
 pub use handoff::{
-    Abandoned, Acked, Attachment, BusyShard, Failing, GroupStatus, Handoff, Health, Holding, LoadsTaken,
-    Location, Order, Orders, Permit, Place, Reports, Retried, RouteChange, RouteChanges, Routes, Standing,
-    Status, Step,
+    Abandoned, Acked, Attachment, BusyShard, Contact, Failing, GroupStatus, Handoff, Health, Holding,
+    LoadsTaken, Location, Order, Orders, Permit, Place, Problem, Reports, Retried, RouteChange, RouteChanges,
+    Routes, Standing, Status, Step,
 };
 pub use overview::*;

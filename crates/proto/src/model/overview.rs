@@ -2,7 +2,11 @@
 
 use shardwright_placement::Name;
 
-use super::{cluster::Cluster, configs::MapInfo, handoff::Health};
+use super::{
+    cluster::Cluster,
+    configs::MapInfo,
+    handoff::{Health, Problem},
+};
 use crate::{
     error::Error,
     v1,
@@ -20,22 +24,6 @@ mirror! {
         maps: Vec<MapSummary>,
         /// What is wrong with any of those, worst first.
         problems: Vec<Problem>,
-    }
-
-    /// Something that an operator should put right.
-    pub struct Problem from v1::Problem {
-        /// Its map. Absent for the controller.
-        map: Option<Name>,
-        /// False for what only needs finishing, such as an upgrade.
-        unhealthy: bool,
-        /// What is wrong.
-        text: String,
-        /// How long it has lasted, at least: a new leader knows only of what it has seen, or what was logged.
-        age_ms: u64,
-        /// What to do. It leads up to `command`.
-        advice: String,
-        /// The command to run.
-        command: String,
     }
 
     /// A map's status, without its lists.

@@ -1,19 +1,18 @@
 //! An operator's changes to a config: Join, Leave, Move and the rest, alone or in a batch.
 
-use shardwright_placement::{Change, Group, Name, Plan, Refusal, Shard, some_of};
+use shardwright_placement::{Change, Group, Name, Plan, Refusal, Shard, load::Balance, some_of};
 use shardwright_proto::{
     Code, Error, FromWire,
-    model::{Health, Mode},
+    model::{Contact, Health, Mode},
     v1::{self, change::Kind},
 };
 use shardwright_replica::Level;
 
-use super::{
-    edit::{Edit, Executor},
-    history,
-    state::Map,
+use super::edit::{Edit, Executor};
+use crate::{
+    failure::Result,
+    state::{Map, history},
 };
-use crate::failure::Result;
 
 impl Executor<'_> {
     pub fn batch(&mut self, request: v1::BatchRequest) -> Result<v1::Outcome> {
@@ -33,6 +32,9 @@ impl Executor<'_> {
         for change in request.changes {
             self.resolve(&edit.map, change, options.strict, &mut changes)?;
         }
+        if changes.iter().all(|it| matches!(it, Change::AddShard { .. } | Change::RemoveShard(_))) {
+            self.place_by_load(&edit.map, &mut changes);
+        }
         let plan = edit.plan(&changes)?;
         check_data_keeps_a_target(&edit.map, &plan)?;
         check_data_may_go(&edit.map, &plan, options.accept_data_loss)?;
@@ -48,9 +50,37 @@ impl Executor<'_> {
         for group in &plan.delta.left {
             edit.update_former(self.txn, group, |former| (former.dismissed, former.drained) = (true, false))?;
         }
+        if edit.is_decided {
+            edit.unpark(&changes, &plan);
+        }
         let outcome = edit.commit(plan, &options.reason);
         self.save(edit);
         Ok(v1::Outcome { warnings, ..outcome })
+    }
+
+    /// In a map that is balanced by load, gives each new shard that was not sent to a group one that has little load.
+    fn place_by_load(&self, map: &Map, changes: &mut [Change]) {
+        let mut new = changes
+            .iter_mut()
+            .filter_map(|change| match change {
+                Change::AddShard { name, group: group @ None } if map.config.shard_named(name).is_none() => {
+                    Some((name.clone(), group))
+                }
+                _ => None,
+            })
+            .collect::<Vec<_>>();
+        let Some((heard, window)) = self.heard.and_then(|it| Some((it, it.loads.as_ref()?))) else { return };
+        if new.is_empty() || !map.balances_load() {
+            return;
+        }
+        let loads = window.typical();
+        let balance = Balance::new(&map.config, &loads, |group| heard.contact(map, group) == Contact::Lost);
+        if balance.busiest() > map.min_load() {
+            new.sort_by(|a, b| a.0.cmp(&b.0));
+            for (same, taker) in new.chunk_by_mut(|a, b| a.0 == b.0).zip(balance.takers()) {
+                same.iter_mut().for_each(|(_, group)| **group = Some(taker.clone()));
+            }
+        }
     }
 
     /// Checks one change, and puts it in the planner's terms.
@@ -163,6 +193,23 @@ impl Executor<'_> {
             )
             .with_help(format!("add `--map {there}`, or give its servers: {group}=HOST:PORT")))
         })
+    }
+}
+
+impl Edit {
+    /// An operator's order beats the failures on record: those of a shard that is moved, or whose group is drained.
+    fn unpark(&mut self, changes: &[Change], plan: &Plan) {
+        let is_drained = |group: &Name| plan.config.group(group).is_none_or(|it| it.weight == 0);
+        let drained =
+            plan.delta.moves.iter().filter(|it| it.from.as_ref().is_some_and(is_drained)).map(|it| it.shard);
+        let moved = changes
+            .iter()
+            .filter_map(|it| if let Change::Move { shard, .. } = it { Some(*shard) } else { None });
+        for shard in drained.chain(moved) {
+            if self.map.ledger.entry(shard).is_some_and(|entry| entry.is_parked()) {
+                self.map.ledger.update(shard, |entry| entry.trouble = None);
+            }
+        }
     }
 }
 

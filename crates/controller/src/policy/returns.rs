@@ -3,18 +3,23 @@
 //! The weight and the pins that an operator gave the group hold again. And a group whose processes keep dying is
 //! *damped*: it joins with no weight, and waits longer each time for its share.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use shardwright_placement::{Change, Name, Shard};
 use shardwright_proto::stored::FormerGroup;
 use shardwright_replica::{Rows, decode};
 
-use super::{
-    edit::{Edit, Executor},
-    keys::{self, RowKind},
-    state::Map,
+use super::edit::{Edit, Executor};
+use crate::{
+    failure::Result,
+    state::{
+        Map,
+        keys::{self, RowKind},
+    },
 };
-use crate::failure::Result;
 
 /// A process that lasts this long has not died early.
 const LONG_LIFE_MS: u64 = 300_000;
@@ -70,11 +75,53 @@ impl Executor<'_> {
         Ok(())
     }
 
+    /// Where primaries go by load, no rebalance would give them back to groups that are about to go away.
+    pub(super) fn remember_primaries(&self, edit: &mut Edit, groups: &[Name]) -> Result<()> {
+        for group in groups.iter().filter(|_| edit.is_decided && edit.map.balances_load()).collect::<Vec<_>>()
+        {
+            let primaries = edit.map.ledger.holdings(group).map(|(shard, _)| shard).collect();
+            edit.update_former(self.txn, group, |former| former.primaries = primaries)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the moves that give a returning group those of its primaries that it still has a copy of.
+    pub(super) fn take_primaries(
+        &self,
+        edit: &mut Edit,
+        group: &Name,
+        changes: &mut Vec<Change>,
+    ) -> Result<()> {
+        if !edit.is_decided || edit.load_moves.is_none() {
+            return Ok(());
+        }
+        let mut primaries = BTreeSet::new();
+        edit.update_former(self.txn, group, |former| primaries.extend(former.primaries.drain(..)))?;
+        for change in &*changes {
+            if let Change::Move { shard, .. } = change {
+                primaries.remove(shard);
+            }
+        }
+        let config = &edit.map.config;
+        primaries.retain(|&shard| {
+            config.has_shard(shard)
+                && !config.is_pinned(shard)
+                && config.standbys(shard).any(|it| it == group)
+        });
+        changes.extend(primaries.into_iter().map(|shard| Change::Move {
+            shard,
+            group: group.clone(),
+            pin: false,
+        }));
+        changes.push(Change::KeepCopies);
+        Ok(())
+    }
+
     /// Gives a damped group its weight and its pins.
     pub(super) fn undamp(&self, edit: &mut Edit, group: &Name) -> Result<()> {
         let damped = edit.map.ledger.group(group).filter(|it| it.is_damped() && it.weight.is_some());
         let Some(weight) = damped.map(|it| it.record.undamped_weight) else { return Ok(()) };
-        edit.map.ledger.update_group(group, |record| record.damped_until = 0);
+        edit.map.ledger.update_group(group, |record| (record.damped_until, record.trial) = (0, None));
         let mut changes = self.take_pins(edit, group, weight)?;
         changes.push(Change::Update {
             group: group.clone(),
@@ -127,9 +174,11 @@ impl Executor<'_> {
 /// How long a returning group waits for its share. It does not wait if no other group could take that.
 pub(super) fn damping_ms(map: &Map, former: &FormerGroup) -> u64 {
     match former.early_deaths.checked_sub(2) {
-        Some(doublings) if map.config.groups().any(|(_, group)| group.weight > 0) => {
-            (FIRST_WAIT_MS << doublings.min(16)).min(LONGEST_WAIT_MS)
-        }
+        Some(doublings) if map.config.groups().any(|(_, group)| group.weight > 0) => wait_ms(doublings),
         _ => 0,
     }
+}
+
+pub(super) fn wait_ms(doublings: u32) -> u64 {
+    (FIRST_WAIT_MS << doublings.min(16)).min(LONGEST_WAIT_MS)
 }

@@ -13,7 +13,7 @@ use shardwright_replica::{Rows, Txn, decode, prefix_end};
 
 use super::{
     keys::{self, RowKind},
-    state::{Map, first_config},
+    map::{Map, first_config},
 };
 use crate::failure::Result;
 
@@ -23,7 +23,7 @@ const MIN_REPLAY_BYTES: u64 = 16 << 10;
 const NAME_BYTES: usize = 24;
 
 /// Stores the events that led to the map's newest version.
-pub(super) fn append(txn: &mut Txn, map: &mut Map, events: Vec<v1::Event>) {
+pub(crate) fn append(txn: &mut Txn, map: &mut Map, events: Vec<v1::Event>) {
     for event in events {
         map.replay_bytes += event.encoded_len() as u64;
         txn.put(keys::event(map.number, event.version), event.encode_to_vec());
@@ -38,13 +38,13 @@ pub(super) fn append(txn: &mut Txn, map: &mut Map, events: Vec<v1::Event>) {
     }
 }
 
-pub(super) fn checkpoint(txn: &mut Txn, map: &Map, config: &Config, version: u64) {
+pub(crate) fn checkpoint(txn: &mut Txn, map: &Map, config: &Config, version: u64) {
     txn.put(keys::checkpoint(map.number, version), pack_config(config, version, 0).encode_to_vec());
 }
 
 /// Rebuilds a version from the latest checkpoint at or before it, and the events since. The caller must know that the
 /// version exists and has not been compacted.
-pub(super) fn rebuild(rows: &dyn Rows, map: &Map, version: u64) -> io::Result<Config> {
+pub(crate) fn rebuild(rows: &dyn Rows, map: &Map, version: u64) -> io::Result<Config> {
     let end = prefix_end(&keys::row(map.number, RowKind::Checkpoints, &[]));
     let (mut at, mut config) = match rows.scan(&keys::checkpoint(map.number, version), &end).next() {
         Some(row) => {

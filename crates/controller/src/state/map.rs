@@ -29,9 +29,9 @@ pub(crate) struct Map {
     /// Identifies the map in the keys of its rows. A map that is deleted and created again gets a new number.
     pub number: u64,
     /// The size of the history events since the last checkpoint.
-    pub(super) replay_bytes: u64,
+    pub(crate) replay_bytes: u64,
     /// After a restore, a leased map grants no shard before this time. Zero for no limit.
-    pub(super) no_grants_until: u64,
+    pub(crate) no_grants_until: u64,
     pub config: Config,
     /// Empty in a table map.
     pub ledger: Ledger,
@@ -57,7 +57,7 @@ impl State {
 }
 
 impl Map {
-    pub(super) fn new(record: stored::Map) -> Result<Self, Error> {
+    pub(crate) fn new(record: stored::Map) -> Result<Self, Error> {
         let info = record.info.unwrap_or_default();
         Ok(Self {
             name: Name::new(&info.name)?,
@@ -71,12 +71,12 @@ impl Map {
         })
     }
 
-    pub(super) fn record(&self) -> stored::Map {
+    pub(crate) fn record(&self) -> stored::Map {
         let Self { number, replay_bytes, no_grants_until, .. } = *self;
         stored::Map { info: Some(self.info.clone()), number, replay_bytes, no_grants_until }
     }
 
-    pub(super) fn rules(&self) -> Rules {
+    pub(crate) fn rules(&self) -> Rules {
         let v1::Map { paused, min_groups, max_handoffs, release_timeout_ms, .. } = self.info;
         let durable = self.mode == Mode::Durable;
         let no_grants_until = self.no_grants_until;
@@ -129,6 +129,11 @@ impl Map {
     /// What to call a shard in a message.
     pub fn label(&self, shard: Shard) -> String {
         self.shard_name(shard).map_or_else(|| shard.to_string(), Name::to_string)
+    }
+
+    /// The groups that the config gives weight.
+    pub fn weighted(&self) -> impl Iterator<Item = (&Name, &GroupState)> {
+        self.ledger.groups().filter(|(_, it)| it.weight > Some(0))
     }
 
     pub fn balances_load(&self) -> bool {
@@ -188,6 +193,6 @@ impl Map {
 }
 
 /// Version 0 of a map.
-pub(super) fn first_config(info: &v1::Map) -> Config {
+pub(crate) fn first_config(info: &v1::Map) -> Config {
     if info.named { Config::named() } else { Config::empty(info.shards) }
 }

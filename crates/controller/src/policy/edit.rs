@@ -4,6 +4,7 @@
 //! refused part of the way through changes nothing.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     io,
     sync::Arc,
@@ -14,43 +15,49 @@ use shardwright_placement::{Change, Name, Plan, Refusal, Shard, plan, plan_aroun
 use shardwright_proto::{Code, Error, model::Mode, stored, v1};
 use shardwright_replica::{Level, Rows, Stamp, Txn, decode};
 
-use super::{
-    history,
-    keys::{self, RowKind},
-    state::{Map, State},
-};
 use crate::{
     failure::Result,
     ledger::{Clock, Entry},
+    state::{
+        Map, State, history, holders,
+        keys::{self, RowKind},
+    },
+    view::Heard,
 };
 
 /// Ids and incarnations stay below 2⁵³, so that JSON numbers carry them exactly.
 const JSON_SAFE: u64 = (1 << 53) - 1;
 
 /// What an operation runs against.
-pub(super) struct Executor<'a> {
+pub(crate) struct Executor<'a> {
     pub state: &'a mut State,
     pub txn: &'a mut Txn,
     pub stamp: Stamp,
     pub actor: &'a str,
     pub nonce: u64,
     pub load_moves: Option<Arc<stored::LoadMoves>>,
+    /// What the leader has heard from the operation's map. `None` where every replica runs the operation itself.
+    pub heard: Option<&'a Heard>,
 }
 
 /// A working copy of one map, with the history events and former-group records that saving it will write.
 pub(super) struct Edit {
     pub map: Map,
     pub clock: Clock,
+    /// Why a holder that loses a shard loses it.
+    pub cause: &'static str,
+    /// Whether the leader alone is deciding this.
+    pub is_decided: bool,
     before: Arc<Map>,
     actor: String,
-    load_moves: Option<Arc<stored::LoadMoves>>,
+    pub load_moves: Option<Arc<stored::LoadMoves>>,
     events: Vec<v1::Event>,
     former: BTreeMap<Name, stored::FormerGroup>,
 }
 
 impl<'a> Executor<'a> {
     pub fn new(state: &'a mut State, txn: &'a mut Txn, stamp: Stamp) -> Self {
-        Self { state, txn, stamp, actor: "", nonce: 0, load_moves: None }
+        Self { state, txn, stamp, actor: "", nonce: 0, load_moves: None, heard: None }
     }
 
     /// An id that is random and never zero. It comes from the command's nonce, so every replica gets the same one.
@@ -58,15 +65,17 @@ impl<'a> Executor<'a> {
         (self.nonce & JSON_SAFE).max(1)
     }
 
-    pub fn edit(&self, map: &str) -> Result<Edit> {
+    pub(super) fn edit(&self, map: &str) -> Result<Edit> {
         Ok(self.edit_from(self.state.map(map)?.clone()))
     }
 
-    pub fn edit_from(&self, before: Arc<Map>) -> Edit {
+    pub(super) fn edit_from(&self, before: Arc<Map>) -> Edit {
         Edit {
             map: Map::clone(&before),
             clock: Clock { now: self.stamp.unix_millis, counter: self.state.meta.counter },
             before,
+            cause: "",
+            is_decided: self.heard.is_some(),
             actor: self.actor.to_owned(),
             load_moves: self.load_moves.clone(),
             events: Vec::new(),
@@ -76,8 +85,8 @@ impl<'a> Executor<'a> {
 
     /// Starts the hand-offs that the edit made possible, writes the rows that changed, and puts the new map in the
     /// state.
-    pub fn save(&mut self, edit: Edit) -> Arc<Map> {
-        let Edit { mut map, mut clock, before, events, former, .. } = edit;
+    pub(super) fn save(&mut self, edit: Edit) -> Arc<Map> {
+        let Edit { mut map, mut clock, before, events, former, cause, is_decided, .. } = edit;
         if map.no_grants_until <= clock.now {
             map.no_grants_until = 0;
         }
@@ -86,6 +95,9 @@ impl<'a> Executor<'a> {
             map.ledger.advance(&mut clock);
             if self.txn.level() >= Level::TWO {
                 record_changes(&mut map, &before, clock.now);
+            }
+            if is_decided {
+                record_holders(self.txn, &mut map, &before, clock.now, cause);
             }
         }
         self.state.meta.counter = clock.counter;
@@ -141,15 +153,53 @@ fn record_changes(map: &mut Map, before: &Map, now: u64) {
     }
 }
 
+fn record_holders(txn: &mut Txn, map: &mut Map, before: &Map, unix_millis: u64, cause: &str) {
+    let (after, none) = (map.ledger.clone(), Entry::default());
+    for (shard, old, new) in after.entries_since(&before.ledger) {
+        let old = old.unwrap_or(&none);
+        let Some(new) = new.filter(|it| it.holder_changes == old.holder_changes) else {
+            holders::forget(txn, map.number, shard, old.holder_changes);
+            continue;
+        };
+        let [was, is] = [old, new].map(|it| it.holder.as_ref().map(|grant| (&grant.group, grant.epoch)));
+        let from = new.handoff.as_ref().and_then(|it| it.from.as_ref());
+        let cause = match (was, is, from) {
+            _ if was == is => continue,
+            (_, None, _) if cause.is_empty() => "it was released".to_owned(),
+            (_, None, _) => cause.to_owned(),
+            (_, _, Some(from)) => format!("handed off by {from}"),
+            (Some((was, _)), Some((is, _)), _) if was == is => "its hand-off was called off".to_owned(),
+            (Some((was, _)), ..) if !cause.is_empty() => format!("took over from {was}: {cause}"),
+            _ => "nobody held it".to_owned(),
+        };
+        let (group, epoch) = is.map(|(group, epoch)| (group.to_string(), epoch)).unwrap_or_default();
+        holders::record(
+            txn,
+            map.number,
+            shard,
+            new.holder_changes,
+            &v1::HolderChange { unix_millis, group, epoch, cause },
+        );
+        map.ledger.annotate(shard, |entry| entry.holder_changes = entry.holder_changes.wrapping_add(1));
+    }
+}
+
 impl Edit {
     pub fn plan(&self, changes: &[Change]) -> std::result::Result<Plan, Error> {
         let is_busy = |shard| self.map.ledger.entry(shard).is_some();
-        match self.load_moves.as_ref().filter(|_| self.map.balances_load()) {
-            None => plan_around(&self.map.config, changes, is_busy),
-            Some(moves) => {
-                plan_around(&self.map.config, &[changes, &[Change::KeepPrimaries]].concat(), is_busy)
-                    .and_then(|kept| self.add_moves(kept, changes, moves))
-            }
+        let moves = self.load_moves.as_ref().filter(|_| self.map.balances_load());
+        let mut changes = Cow::from(changes);
+        for option in moves
+            .map(|_| Change::KeepPrimaries)
+            .into_iter()
+            .chain((!self.is_decided).then_some(Change::TakeRuns))
+        {
+            changes.to_mut().push(option);
+        }
+        let planned = plan_around(&self.map.config, &changes, is_busy);
+        match moves {
+            None => planned,
+            Some(moves) => planned.and_then(|kept| self.add_moves(kept, &changes, moves)),
         }
         .map_err(|refusal| explain(&self.map, &refusal))
     }

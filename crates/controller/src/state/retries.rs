@@ -5,12 +5,14 @@
 
 use std::io;
 
-use bytes::Bytes;
 use prost::Message;
 use shardwright_placement::excerpt;
-use shardwright_proto::{Code, Error, stored, v1::RequestId};
+use shardwright_proto::{
+    Code, Error,
+    stored::{self, decision::Answer},
+    v1::RequestId,
+};
 use shardwright_replica::{Rows, Txn, decode, prefix_end};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::keys;
 
@@ -19,61 +21,50 @@ const MAX_RECORDS: u64 = 2_000_000;
 /// More than a command can add, so that expiry keeps up.
 const EXPIRIES_PER_COMMAND: usize = 8;
 
-/// Whether a request should run. If not, `Answer` holds the reply to its first attempt, or a refusal.
-pub(super) enum Seen {
-    /// The request has not run, so the caller should run it. `known` is whether the client already has a record.
-    New {
-        known: bool,
-    },
-    Answer(stored::Reply),
-}
-
-pub(super) fn refusal(error: Error) -> stored::Reply {
+pub(crate) fn refusal(error: Error) -> stored::Reply {
     stored::Reply { result: Some(stored::reply::Result::Refused(error.into())) }
 }
 
-pub(super) fn look_up(txn: &Txn, meta: &stored::Meta, id: &RequestId, operation: &[u8]) -> io::Result<Seen> {
+/// The reply to the request's first attempt, or a refusal. `None` if it should run. `fingerprint` is its operation's.
+pub(crate) fn look_up(
+    txn: &dyn Rows,
+    meta: &stored::Meta,
+    id: &RequestId,
+    fingerprint: u64,
+) -> io::Result<Option<stored::Reply>> {
     let record = txn.get(&keys::retry(id.client.as_bytes()))?.map(decode::<stored::Retry>).transpose()?;
     let request = || format!("request {} of client {}", id.number, excerpt(&id.client));
     let error = match record {
-        None if meta.retry_records < MAX_RECORDS => return Ok(Seen::New { known: false }),
+        None if meta.retry_records < MAX_RECORDS => return Ok(None),
         None => Error::new(Code::Overloaded, format!("{MAX_RECORDS} clients have written in the last hour"))
             .with_help("reuse client ids with rising request numbers, or try again later"),
-        Some(record) if id.number > record.number => return Ok(Seen::New { known: true }),
+        Some(record) if id.number > record.number => return Ok(None),
         Some(record) if id.number < record.number => Error::new(
             Code::Conflict,
             format!("{} came after its request {}, so it was not run", request(), record.number),
         ),
-        Some(record) if record.fingerprint != xxh3_64(operation) => {
+        Some(record) if record.fingerprint != fingerprint => {
             Error::new(Code::Conflict, format!("{} was already used for a different request", request()))
                 .with_help("use a new Idempotency-Key or request number for each new request")
         }
-        Some(record) => return Ok(Seen::Answer(record.reply.unwrap_or_default())),
+        Some(record) => return Ok(Some(record.reply.unwrap_or_default())),
     };
-    Ok(Seen::Answer(refusal(error)))
+    Ok(Some(refusal(error)))
 }
 
-/// Whether a repeat should get the same reply. Not where the reply means "ask again later", and changed nothing.
-pub(super) fn is_final(operation: &Bytes, reply: &stored::Reply) -> bool {
-    use stored::{operation::Kind, reply::Result};
-    let kind = || decode::<stored::Operation>(operation.clone()).ok()?.kind;
-    match &reply.result {
-        Some(Result::Refused(error)) if Error::from(error.clone()).code == Code::Conflict => {
-            !matches!(kind(), Some(Kind::Attach(_)))
-        }
-        _ => true,
+pub(crate) fn record(txn: &mut Txn, meta: &mut stored::Meta, answer: Answer, now: u64) -> io::Result<()> {
+    let Answer { request, fingerprint, reply } = answer;
+    let id = request.unwrap_or_default();
+    let key = keys::retry(id.client.as_bytes());
+    if txn.get(&key)?.is_none() {
+        admit(txn, meta, &id, now);
     }
-}
-
-pub(super) fn record(txn: &mut Txn, id: &RequestId, operation: &[u8], now: u64, reply: &stored::Reply) {
-    let number = id.number;
-    let fingerprint = xxh3_64(operation);
-    let record = stored::Retry { number, fingerprint, unix_millis: now, reply: Some(reply.clone()) };
-    txn.put(keys::retry(id.client.as_bytes()), record.encode_to_vec());
+    txn.put(key, stored::Retry { number: id.number, fingerprint, unix_millis: now, reply }.encode_to_vec());
+    Ok(())
 }
 
 /// Counts a client's first record, and schedules its expiry.
-pub(super) fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now: u64) {
+fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now: u64) {
     txn.put(keys::retry_expiry(now + KEEP_MS, id.client.as_bytes()), Vec::new());
     // After a reset of the clock, the older records expire later than this one.
     if meta.retry_records == 0 || meta.next_retry_expiry > now + KEEP_MS {
@@ -83,7 +74,7 @@ pub(super) fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now:
 }
 
 /// Deletes a few expired records. If a client has written since its expiry was scheduled, the expiry is put off.
-pub(super) fn expire(txn: &mut Txn, meta: &mut stored::Meta, now: u64) -> io::Result<()> {
+pub(crate) fn expire(txn: &mut Txn, meta: &mut stored::Meta, now: u64) -> io::Result<()> {
     for _ in 0..EXPIRIES_PER_COMMAND {
         if meta.retry_records == 0 || meta.next_retry_expiry > now {
             break;

@@ -8,7 +8,7 @@ use shardwright_proto::{
 
 use crate::{
     ledger::{Entry, GroupState, Obstacle, Order},
-    machine::Map,
+    state::Map,
 };
 
 /// A worker may copy for this long before its prepare counts as stuck. Any other step gets the release timeout.
@@ -16,7 +16,7 @@ const LONGEST_PREPARE_MS: u64 = 3_600_000;
 
 /// The order that the shard is waiting for. The drop of a staged copy counts only if the target owes it, because only
 /// then does it block a hand-off.
-pub(super) fn active_order(entry: &Entry) -> Option<Order<'_>> {
+pub(crate) fn active_order(entry: &Entry) -> Option<Order<'_>> {
     let matters =
         |group: &Name| entry.pending_drops.iter().any(|pending| pending.group == *group && !pending.staged);
     let is_target = |group: &Name| Some(group) == entry.target.as_ref();
@@ -31,14 +31,16 @@ pub(super) fn is_stuck(map: &Map, entry: &Entry, order: Order<'_>, now: u64) -> 
         > if is_copying { LONGEST_PREPARE_MS } else { map.info.release_timeout_ms }
 }
 
-pub(super) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
+pub(crate) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::Handoff {
     let text = |name: Option<&Name>| name.map(Name::to_string).unwrap_or_default();
     let health = |group: &Name| map.ledger.group(group).map_or(Health::Unattached, GroupState::health);
     let is_down = |group: &&Name| map.ledger.group(group).is_some_and(GroupState::is_down);
     let order = active_order(entry);
     let queued = entry.followers.iter().find(|follower| !follower.ready).map(|follower| &follower.group);
-    let (waits_on, waits_for) = match (order, map.ledger.obstacle(entry.holder_name(), entry.target.as_ref()))
-    {
+    let (waits_on, waits_for) = match (
+        order,
+        map.ledger.obstacle(entry.holder_name(), entry.destination().or(entry.target.as_ref())),
+    ) {
         (Some(order), _) => match Some(order.group).filter(is_down).or(order.peer.filter(is_down)) {
             Some(down) if down == order.group || order.step == Step::Prepare => {
                 (Some(down.clone()), format!("{down}, which is {}", health(down)))

@@ -86,6 +86,7 @@ impl Executor<'_> {
         let (away, gone): (Vec<_>, Vec<_>) = expired.iter().cloned().partition(may_return);
         if !away.is_empty() {
             self.remember_groups(&mut edit, &away, true)?;
+            self.remember_primaries(&mut edit, &away)?;
             let changes: Vec<_> = away.iter().map(|group| Change::Away(group.clone(), true)).collect();
             edit.commit(edit.plan(&changes)?, "the lease expired");
         }
@@ -100,7 +101,7 @@ impl Executor<'_> {
                 let last_heard = edit.clock.now.saturating_sub(crashed.record.lease_ms);
                 edit.map.ledger.blame_death(group, last_heard, &edit.clock);
             }
-            edit.map.ledger.revoke_all(group, &mut edit.clock);
+            edit.revoke_all(group, "the lease expired");
             edit.end_session(group, away.contains(group));
         }
         self.save(edit);
@@ -128,6 +129,7 @@ impl Executor<'_> {
         let mut revoked = map.ledger.revoke_all(&group, clock);
         revoked.lost.extend(map.ledger.give_up_unclaimed(&group));
         revoked.lost.sort_unstable();
+        edit.cause = "its group was abandoned";
 
         let plan = edit.plan(&[Change::Leave(group.clone())])?;
         check_data_keeps_a_target(&edit.map, &plan)?;
@@ -145,6 +147,15 @@ impl Executor<'_> {
 }
 
 impl Edit {
+    /// Takes every shard from a group whose process is known to serve nothing.
+    pub(super) fn revoke_all(&mut self, group: &Name, cause: &'static str) {
+        if self.is_decided {
+            self.map.ledger.note_last_holder(group);
+        }
+        self.map.ledger.revoke_all(group, &mut self.clock);
+        self.cause = cause;
+    }
+
     /// Ends the group's incarnation, and takes a new session number so that lease events about the old one are ignored.
     pub(super) fn end_session(&mut self, group: &Name, restarting: bool) {
         let session = self.clock.next();

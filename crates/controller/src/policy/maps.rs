@@ -2,17 +2,18 @@
 
 use std::{ops::RangeInclusive, sync::Arc};
 
-use shardwright_placement::{Change, Name, Plan, limits::MAX_SHARDS, some_of};
+use shardwright_placement::{Change, Name, Plan, excerpt, limits::MAX_SHARDS, some_of};
 use shardwright_proto::{Code, DEFAULT_MAP, Error, map_name, model::Mode, stored, unpack_config, v1};
-use shardwright_replica::{Level, prefix_end};
+use shardwright_replica::{ClockReset, Level, prefix_end};
 
-use super::{
-    edit::{Edit, Executor},
-    garbage, history,
-    keys::{self, RowKind},
-    state::Map,
+use super::edit::{Edit, Executor};
+use crate::{
+    failure::Result,
+    state::{
+        Map, garbage, history,
+        keys::{self, RowKind},
+    },
 };
-use crate::failure::Result;
 
 const MAX_MAPS: usize = 4096;
 const DAY_MS: u64 = 86_400_000;
@@ -55,6 +56,16 @@ impl Executor<'_> {
         self.save(edit);
     }
 
+    /// Corrects every stored time, because the log's time has been set back.
+    pub fn reset_clock(&mut self, reset: ClockReset) {
+        for map in self.state.maps.values().cloned().collect::<Vec<_>>() {
+            let mut edit = self.edit_from(map);
+            edit.map.no_grants_until = reset.shift(edit.map.no_grants_until);
+            edit.map.ledger.shift_times(|time| reset.shift(time));
+            self.save(edit);
+        }
+    }
+
     fn new_generation(&mut self) -> u64 {
         let meta = &mut self.state.meta;
         meta.generation = self.stamp.unix_millis.max(meta.generation + 1);
@@ -94,6 +105,9 @@ impl Executor<'_> {
         edit.map.number = edit.clock.next();
 
         if let Some(mut from) = request.from {
+            if edit.is_decided {
+                check_listed(&from)?;
+            }
             from.groups.values_mut().for_each(|group| group.away = false);
             let count = from.shards.as_ref().map_or(0, |assignment| assignment.shards.len());
             within("shards", Some(count).filter(|_| named), 0..=MAX_SHARDS as usize, &mut 0)?;
@@ -200,6 +214,18 @@ impl Edit {
         }
         Ok(())
     }
+}
+
+/// An assignment may leave its groups out. If it lists any, then one that is not among them is probably misspelt.
+fn check_listed(config: &v1::Config) -> std::result::Result<(), Error> {
+    let primaries = config.shards.iter().flat_map(|it| &it.groups);
+    let mut named = primaries.chain(config.standbys.iter().flat_map(|it| &it.groups));
+    let unlisted = named.find(|name| !config.groups.is_empty() && !config.groups.contains_key(*name));
+    unlisted.map_or(Ok(()), |name| {
+        let problem =
+            format!("the assignment gives a shard to {}, which is not in its groups", excerpt(name));
+        Err(Error::invalid(problem).with_help("correct its name, or add it to \"groups\""))
+    })
 }
 
 fn configure(info: &mut v1::Map, settings: v1::MapSettings) -> std::result::Result<(), Error> {

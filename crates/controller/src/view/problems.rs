@@ -4,25 +4,31 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use shardwright_placement::Name;
-use shardwright_proto::{model::Health, v1};
+use shardwright_proto::v1;
 use shardwright_replica::{Level, MAX_SKEW_MS};
 use tokio::time::Instant;
 
-use crate::machine::Map;
+use crate::state::Map;
 
 /// Worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Cause {
+pub(crate) enum Cause {
     NoLeader,
     RolledBack,
+    NoQuorum,
     Silent,
     Unserved,
     Failing,
     Stuck,
+    Unheard,
+    TooFewCopies,
+    /// From here on the map itself is healthy, though not all is well.
     DiskNearlyFull,
     NodeDown,
-    TooFewCopies,
     WrongClock,
+    /// From here on it is only a notice.
+    Probation,
+    SlowPrepare,
     UnfinishedUpgrade,
 }
 
@@ -35,7 +41,7 @@ struct Subject {
     node: Option<(String, u64)>,
 }
 
-pub(super) struct Problem {
+pub(crate) struct Problem {
     subject: Subject,
     pub text: String,
     age_ms: u64,
@@ -53,6 +59,16 @@ impl Problem {
         Self::new(Some(map), cause, text)
     }
 
+    pub fn cause(&self) -> Cause {
+        self.subject.cause
+    }
+
+    /// For a cause that several groups may have at once.
+    pub fn about(mut self, group: &str) -> Self {
+        self.subject.node = Some((group.to_owned(), 0));
+        self
+    }
+
     /// For a problem whose age the state tells.
     pub fn aged(self, age_ms: u64) -> Self {
         Self { age_ms, ..self }
@@ -66,14 +82,14 @@ impl Problem {
 }
 
 /// A node of the controller, or of a store group.
-struct Node<'a> {
-    group: Option<(&'a Map, &'a str)>,
-    id: u64,
-    address: &'a str,
+pub(super) struct Node<'a> {
+    pub group: Option<(&'a Map, &'a str)>,
+    pub id: u64,
+    pub address: &'a str,
 }
 
 impl Node<'_> {
-    fn problem(&self, cause: Cause, state: &str, advice: &str) -> Problem {
+    fn is(&self, cause: Cause, state: &str, advice: &str) -> Problem {
         let Self { id, address, .. } = self;
         let (map, group) = self.group.unzip();
         let cluster = group.map_or("the controller".to_owned(), |group| format!("store group {group}"));
@@ -83,16 +99,16 @@ impl Node<'_> {
         problem.advise(&format!("{advice}. Then make sure with"), &format!("member list{flag}"))
     }
 
-    fn problems(&self, is_up: bool, is_nearly_full: bool) -> Option<Problem> {
+    pub fn problem(&self, is_up: bool, is_nearly_full: bool) -> Option<Problem> {
         if !is_up {
-            return Some(self.problem(Cause::NodeDown, "is down", "Start it again, or replace it"));
+            return Some(self.is(Cause::NodeDown, "is down", "Start it again, or replace it"));
         }
         let full = "has a nearly full disk, so its cluster takes nothing that adds data";
-        is_nearly_full.then(|| self.problem(Cause::DiskNearlyFull, full, "Make room, or delete data"))
+        is_nearly_full.then(|| self.is(Cause::DiskNearlyFull, full, "Make room, or delete data"))
     }
 }
 
-fn unfinished_upgrade(map: Option<&Map>, cluster: &str, level: u32) -> Option<Problem> {
+pub(super) fn unfinished_upgrade(map: Option<&Map>, cluster: &str, level: u32) -> Option<Problem> {
     let latest = Level::LATEST.number();
     let text = format!("An upgrade is in progress: {cluster} is at feature level {level} of {latest}.");
     let problem = Problem {
@@ -104,7 +120,7 @@ fn unfinished_upgrade(map: Option<&Map>, cluster: &str, level: u32) -> Option<Pr
 }
 
 /// `leads` says whether this node is the leader. Otherwise it has found none, and knows nothing of the others.
-pub(super) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> {
+pub(crate) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> {
     if !leads {
         let text = "The controller has no leader, so no map can change and no lease is renewed.".to_owned();
         let advice = "Start a majority of its nodes, and let them reach each other. Then make sure with";
@@ -113,11 +129,11 @@ pub(super) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> 
     let mut problems = Vec::new();
     for member in &cluster.members {
         let node = Node { group: None, id: member.id, address: &member.address };
-        problems.extend(node.problems(member.reachable(), member.disk_nearly_full));
+        problems.extend(node.problem(member.reachable(), member.disk_nearly_full));
         let skew_ms = member.clock_skew_ms().unsigned_abs();
         if skew_ms > MAX_SKEW_MS {
             let state = format!("has a clock that is {} s out", skew_ms / 1000);
-            problems.push(node.problem(Cause::WrongClock, &state, "Put its clock right"));
+            problems.push(node.is(Cause::WrongClock, &state, "Put its clock right"));
         }
     }
     if cluster.time_ahead_ms > MAX_SKEW_MS {
@@ -130,27 +146,9 @@ pub(super) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> 
     problems
 }
 
-pub(super) fn of_store_groups(map: &Map, groups: &[v1::StoreGroup]) -> Vec<Problem> {
-    // A group with no shards may have been stopped on purpose. What a silent one said of its nodes is out of date.
-    let up = i32::from(Health::Up);
-    let groups = || groups.iter().filter(|group| group.shards > 0 && group.health == up);
-    let mut problems = Vec::new();
-    for group in groups() {
-        for it in &group.nodes {
-            let node = Node { group: Some((map, &group.name)), id: it.id, address: &it.address };
-            problems.extend(node.problems(it.up, it.disk_nearly_full));
-        }
-    }
-    let oldest = groups().min_by_key(|group| group.level);
-    problems.extend(
-        oldest.and_then(|it| unfinished_upgrade(Some(map), &format!("store group {}", it.name), it.level)),
-    );
-    problems
-}
-
 /// When this node first saw each problem that it still sees.
 #[derive(Default)]
-pub(super) struct Onsets(Mutex<BTreeMap<Subject, Instant>>);
+pub(crate) struct Onsets(Mutex<BTreeMap<Subject, Instant>>);
 
 impl Onsets {
     /// Takes in all the problems that there are now. Any other has ended.
@@ -166,7 +164,7 @@ impl Onsets {
         let mut onsets = self.0.lock();
         let date = |Problem { subject, text, age_ms, advice, command }| v1::Problem {
             map: subject.map.as_deref().unwrap_or_default().to_owned(),
-            unhealthy: subject.cause != Cause::UnfinishedUpgrade,
+            unhealthy: subject.cause < Cause::Probation,
             age_ms: age_ms
                 .max(onsets.entry(subject).or_insert_with(Instant::now).elapsed().as_millis() as u64),
             text,

@@ -1,4 +1,4 @@
-//! The logged operations of the worker protocol: attach, acknowledge and detach.
+//! The operations of the worker protocol: attach, acknowledge and detach.
 //! The `ledger` module defines incarnation, session, order and place.
 //!
 //! A group has at most one incarnation at a time. While it has one, no other caller can acknowledge its orders.
@@ -73,6 +73,7 @@ impl Executor<'_> {
                     let new_weight = weight.unwrap_or(listed.weight);
                     changes = self.take_pins(&mut edit, &group, new_weight)?;
                     changes.push(Change::Away(group.clone(), false));
+                    self.take_primaries(&mut edit, &group, &mut changes)?;
                 }
                 Some(Change::Update { group: group.clone(), servers, weight, zone: zone.map(Some) })
             }
@@ -107,9 +108,14 @@ impl Executor<'_> {
                 follows: request.features.iter().any(|it| it == FEATURE_FOLLOW),
                 permit_until: old.permit_until,
                 permit_session: old.permit_session,
+                passed_over: old.passed_over,
+                failed_trials: if damped_until > 0 { old.failed_trials } else { 0 },
                 ..Default::default()
             };
         });
+        if leased && request.resume && self.heard.is_some() {
+            ledger.reclaim(&group, &mut edit.clock);
+        }
         let claims =
             request.holdings.iter().filter(|claim| ledger.claim(&group, claim.shard, claim.epoch)).count();
         if was_unreported || claims > 0 {
@@ -194,7 +200,7 @@ impl Executor<'_> {
             )?;
         }
         if request.restart && edit.map.mode == Mode::Leased {
-            edit.map.ledger.revoke_all(&group, &mut edit.clock);
+            edit.revoke_all(&group, "its worker stopped for a restart");
         } else if request.restart {
             edit.map.ledger.stop_waiting_for(&group, &mut edit.clock);
         }

@@ -7,7 +7,7 @@ use shardwright_placement::Name;
 use shardwright_replica::{View, disk::MemoryRows};
 use tokio::sync::watch;
 
-use super::state::State;
+use super::map::State;
 
 /// The state, and the rows that it was derived from, as of one log index.
 pub(crate) struct Snapshot {
@@ -61,7 +61,7 @@ impl Published {
     }
 
     /// Replaces the snapshot, and wakes the subscribers of each topic that changed.
-    pub(super) fn replace(&self, next: Snapshot) {
+    pub(crate) fn replace(&self, next: Snapshot) {
         let next = Arc::new(next);
         let last = std::mem::replace(&mut *self.latest.write(), next.clone());
         let topics = self.topics.lock();

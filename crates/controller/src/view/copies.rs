@@ -1,12 +1,13 @@
 //! How well a map with standbys is covered: the shards that have too few ready copies, or all of them in one zone.
 
 use shardwright_placement::{Name, Shard, some_of};
-use shardwright_proto::model::Mode;
+use shardwright_proto::model::{Contact, Mode};
 
-use crate::machine::Map;
+use super::heard::Heard;
+use crate::state::Map;
 
 #[derive(Default)]
-pub(super) struct Coverage {
+pub(crate) struct Coverage {
     pub short: Vec<Shard>,
     pub one_zone: Vec<Shard>,
     /// Why the map is unhealthy, if it is for want of copies.
@@ -15,8 +16,8 @@ pub(super) struct Coverage {
     pub remark: Option<String>,
 }
 
-/// It reads only the shards that lack a copy which the config names, unless the groups are too few for any to be covered.
-pub(super) fn coverage(map: &Map) -> Coverage {
+/// It reads only the shards that lack a copy which the config names, unless a group is lost or they are too few.
+pub(super) fn coverage(map: &Map, heard: &Heard) -> Coverage {
     let wanted = map.info.standbys as usize + 1;
     let groups: Vec<_> = map.config.groups().filter(|(_, group)| group.weight > 0).collect();
     if wanted == 1 || groups.is_empty() {
@@ -25,7 +26,9 @@ pub(super) fn coverage(map: &Map) -> Coverage {
     let zone = |group: &Name| map.config.group(group)?.zone.as_ref();
     let only_zone =
         zone(groups[0].0).filter(|&first| groups.iter().all(|(name, _)| zone(name) == Some(first)));
-    let suspects: Vec<_> = match groups.len() < wanted || only_zone.is_some() {
+    let is_lost = |group: &Name| heard.contact(map, group) == Contact::Lost;
+    let has_lost_copies = map.ledger.groups().any(|(name, it)| it.has_shards() && is_lost(name));
+    let suspects: Vec<_> = match groups.len() < wanted || only_zone.is_some() || has_lost_copies {
         true => (0..map.config.shard_count()).filter(|&shard| map.config.has_shard(shard)).collect(),
         false => map.ledger.incomplete().collect(),
     };
@@ -39,6 +42,7 @@ pub(super) fn coverage(map: &Map) -> Coverage {
             }
             _ => ready.extend(map.ledger.entry(shard).into_iter().flat_map(|entry| entry.ready())),
         }
+        ready.retain(|group| !has_lost_copies || !is_lost(group));
         coverage.short.extend((ready.len() < wanted).then_some(shard));
         let first = ready.first().and_then(|group| zone(group));
         coverage

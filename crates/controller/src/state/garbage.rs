@@ -13,7 +13,7 @@ use super::keys;
 const SWEEP_BYTES: usize = 256 << 10;
 
 /// Deletes or queues the rows from `start` up to `end`, which nothing will read or write again.
-pub(super) fn discard(txn: &mut Txn, meta: &mut stored::Meta, start: Vec<u8>, end: Vec<u8>) {
+pub(crate) fn discard(txn: &mut Txn, meta: &mut stored::Meta, start: Vec<u8>, end: Vec<u8>) {
     if txn.level() >= Level::TWO {
         return txn.drop_range(start, end);
     }
@@ -23,7 +23,7 @@ pub(super) fn discard(txn: &mut Txn, meta: &mut stored::Meta, start: Vec<u8>, en
 }
 
 /// Deletes up to about `SWEEP_BYTES` of the oldest queued range.
-pub(super) fn sweep(txn: &mut Txn, meta: &mut stored::Meta) -> io::Result<()> {
+pub(crate) fn sweep(txn: &mut Txn, meta: &mut stored::Meta) -> io::Result<()> {
     let key = keys::garbage(meta.garbage_start);
     let Some(mut garbage) = txn.get(&key)?.map(decode::<stored::Garbage>).transpose()? else { return Ok(()) };
     let rows = txn.chunk(&garbage.start, &garbage.end, SWEEP_BYTES)?;

@@ -1,4 +1,6 @@
-//! The logged request for a permit to restart.
+//! The request for a permit to restart.
+
+use std::collections::BTreeSet;
 
 use shardwright_placement::{Name, some_of};
 use shardwright_proto::{Code, Error, MAX_FAILING, model::Mode, v1};
@@ -26,7 +28,9 @@ impl Executor<'_> {
         }
         let holders: Vec<_> =
             map.ledger.permit_holders().filter(|&it| *it != group).map(Name::to_string).collect();
-        let mut shards: Vec<_> = map.ledger.endangered_by(&group).filter(|_| !request.cancel).collect();
+        let can_serve = |other: &Name| self.heard.is_none_or(|heard| heard.can_serve(map, other));
+        let mut shards: Vec<_> =
+            map.ledger.endangered_by(&group, can_serve).filter(|_| !request.cancel).collect();
         let granted = shards.is_empty() && !request.cancel;
         let verdict = if request.cancel {
             format!("{group} has no permit now.")
@@ -34,7 +38,11 @@ impl Executor<'_> {
             format!("{group} may restart.")
         } else {
             let endangered = some_of(shards.iter().map(|&shard| map.label(shard)));
+            let ready =
+                shards.iter().filter_map(|&shard| map.ledger.entry(shard)).flat_map(|entry| entry.ready());
+            let unheard: BTreeSet<_> = ready.filter(|&it| *it != group && !can_serve(it)).collect();
             let cause = match holders.is_empty() {
+                _ if !unheard.is_empty() => format!("; there is no word from {}", some_of(unheard.iter())),
                 _ if map.info.standbys == 0 => "; the map has no standbys".to_owned(),
                 true => String::new(),
                 false => format!(" outside the groups with permits ({})", some_of(holders.iter())),

@@ -94,6 +94,11 @@ pub(crate) struct StoreNode {
 }
 
 impl StoreNode {
+    /// The name of the group's data, to the controller.
+    pub fn identity(&self) -> String {
+        format!("{:016x}", self.replica.status().cluster)
+    }
+
     pub fn write(&self, kind: Kind) -> impl Future<Output = Result<Answer, WriteError>> {
         self.executor.command(kind)
     }

@@ -13,6 +13,7 @@ use tokio::{
 use super::{
     binding::{AttachError, find_map, join_if_first},
     copy::Copier,
+    leaderless,
     leftovers::drop_leftovers,
     orders::Orders,
     rollback,
@@ -32,6 +33,7 @@ pub(crate) async fn lead(node: Arc<StoreNode>, controller: Client) {
     let fault = tokio::select! {
         biased;
         fault = wrong_form(&node) => fault,
+        never = leaderless::report(&node, &controller) => match never {},
         fault = serve_terms(&node, &controller) => fault,
     };
     node.replica.fail(fault);
@@ -140,10 +142,9 @@ async fn run_worker(
     let mut report = node.report.subscribe();
     let listed = report.wait_for(Option::is_some).await.map(|report| servers(&report)).unwrap_or_default();
     let map = controller.map(&*node.settings.map);
-    let identity = format!("{:016x}", node.replica.status().cluster);
     let worker = Worker::builder(map.clone(), &*node.settings.group)
         .servers(&listed)
-        .identity(identity)
+        .identity(node.identity())
         .map_id(binding.map_id)
         // A copy takes as long as its shard is large, and the other steps have time limits of their own.
         .prepare_timeout(Duration::MAX)

@@ -4,6 +4,7 @@
 mod binding;
 mod copy;
 mod leader;
+mod leaderless;
 mod leftovers;
 mod orders;
 mod rollback;

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use futures::future::join_all;
 use serde::Serialize;
-use shardwright_client::{Client, Cluster, Health, Member, Mode, Status};
+use shardwright_client::{Client, Cluster, Contact, Map, Member, Mode, Status};
 use shardwright_proto::v1;
 use shardwright_replica::{DiskFull, MAX_SKEW_MS};
 use shardwright_store::Report;
@@ -81,17 +81,15 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
     };
     for map in maps.iter().filter(|map| cx.global.map.as_ref().is_none_or(|name| *name == map.name)) {
         let subject = format!("map {}", map.name);
-        let status = cx.client.map(map.name.as_str()).status().await?;
+        let status = heard_status(&cx.client.map(map.name.as_str())).await?;
         findings.add(&subject, "coverage", coverage(&status));
         // A leased map's last worker may have been stopped on purpose.
-        if status.feature_level > 0
-            && status.map.mode != Mode::Table
-            && status.groups.iter().any(|it| it.target > 0)
-        {
+        if status.map.mode != Mode::Table && status.groups.iter().any(|it| it.target > 0) {
             let health = if status.healthy {
                 Ok(status.verdict.clone())
             } else {
-                Err(anyhow!(status.verdict.clone()))
+                let faults = status.problems.iter().filter(|it| it.unhealthy).map(|it| it.text.as_str());
+                Err(anyhow!(faults.collect::<Vec<_>>().join(" ")))
             };
             findings.add(&subject, "health", health);
         }
@@ -133,6 +131,17 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
     });
     ensure!(failed == 0, "{} failed", count(failed, "check"));
     Ok(())
+}
+
+/// After an election, each group soon renews or becomes overdue.
+async fn heard_status(map: &Map) -> Result<Status> {
+    loop {
+        let status = map.status().await?;
+        if status.groups.iter().all(|group| group.contact != Contact::Unheard) {
+            return Ok(status);
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
 }
 
 async fn quorum(client: &Client) -> Result<String> {
@@ -207,7 +216,7 @@ fn coverage(status: &Status) -> Result<String> {
         return Ok("no group has joined".to_owned());
     }
     let down: Vec<_> =
-        status.groups.iter().filter(|it| it.health == Health::Silent).map(|it| &it.name).collect();
+        status.groups.iter().filter(|it| it.contact == Contact::Lost).map(|it| &it.name).collect();
     let exists = |shard: &u32| status.names.as_ref().is_none_or(|names| names[*shard as usize].is_some());
     let is_bare =
         |shard: &u32| status.holders[*shard as usize].as_ref().is_none_or(|holder| down.contains(&holder));

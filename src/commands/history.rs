@@ -1,13 +1,13 @@
 //! `history`, `diff` and `watch`.
 
 use anyhow::Result;
-use shardwright_client::{HistoryPage, Name};
+use shardwright_client::{HistoryPage, HolderChange, Name};
 use shardwright_proto::v1;
 
 use super::{context::Context, shards::ShardId};
 use crate::render::{
     changes::{self, event_row},
-    text::{plain, table},
+    text::{or_dash, plain, table, time},
 };
 
 pub async fn list(cx: &Context<'_>, shard: Option<Name>, before: Option<u64>, limit: u32) -> Result<()> {
@@ -27,10 +27,24 @@ pub async fn list(cx: &Context<'_>, shard: Option<Name>, before: Option<u64>, li
         ([], _) => format!("Map {} has no such changes.", cx.map.name()),
         (events, next) => {
             let more = next.map(|next| format!("\nFor older ones, add --before {next}.")).unwrap_or_default();
-            table(["VERSION", "WHEN", "WHO", "CHANGE", "REASON"], events.iter().map(event_row)) + &more
+            table(["VERSION", "WHEN", "WHO", "CHANGE", "REASON"], events.iter().map(event_row))
+                + &more
+                + &holders(&page.holders)
         }
     });
     Ok(())
+}
+
+fn holders(changes: &[HolderChange]) -> String {
+    let row = |it: &HolderChange| {
+        let epoch = if it.epoch > 0 { it.epoch.to_string() } else { String::new() };
+        [time(it.unix_millis), or_dash(it.group.as_ref()), epoch, it.cause.clone()]
+    };
+    if changes.is_empty() {
+        String::new()
+    } else {
+        format!("\n\n{}", table(["SINCE", "HOLDER", "EPOCH", "CAUSE"], changes.iter().map(row)))
+    }
 }
 
 pub async fn diff(cx: &Context<'_>, from: u64, to: u64) -> Result<()> {

@@ -24,7 +24,8 @@ pub fn overview(overview: &Overview) -> String {
     };
     let style = colour.on_default().bold();
     let mut parts = vec![format!("{style}{verdict}{style:#}")];
-    parts.extend(overview.problems.iter().map(problem));
+    let place = |it: &Problem| it.map.as_ref().map(|map| format!("Map {map}: ")).unwrap_or_default();
+    parts.extend(overview.problems.iter().map(|it| place(it) + &problem(it)));
     let row = |it: &&MapSummary| {
         let health = if it.healthy { "ok" } else { "UNHEALTHY" };
         [it.map.name.to_string(), it.map.mode.to_string(), health.to_owned(), it.verdict.clone()]
@@ -41,10 +42,9 @@ pub fn overview(overview: &Overview) -> String {
     parts.join("\n\n")
 }
 
-fn problem(it: &Problem) -> String {
-    let place = it.map.as_ref().map(|map| format!("Map {map}: ")).unwrap_or_default();
+pub fn problem(it: &Problem) -> String {
     let age = duration(it.age_ms / 1000 * 1000);
-    format!("{place}{} (for {age})\n  {}: {}", plain(&it.text), plain(&it.advice), plain(&it.command))
+    format!("{} (for {age})\n  {}: {}", plain(&it.text), plain(&it.advice), plain(&it.command))
 }
 
 fn node_rows(map: &MapSummary, group: &StoreGroup) -> Vec<[String; 6]> {

@@ -2,12 +2,15 @@
 
 use anstyle::AnsiColor;
 use bytesize::ByteSize;
-use shardwright_client::{Balance, BusyShard, Failing, GroupStatus, Handoff, Health, Mode, Place, Status};
-use shardwright_replica::{DiskFull, Level};
+use shardwright_client::{
+    Balance, BusyShard, Contact, Failing, GroupStatus, Handoff, Health, Mode, Place, Status,
+};
+use shardwright_replica::Level;
 use shardwright_store::Report;
 
 use super::{
     labels::Labels,
+    overview::problem,
     text::{count, duration, or_dash, plain, table},
 };
 
@@ -17,15 +20,9 @@ const BUSIEST_SHOWN: usize = 5;
 pub fn status(status: &Status) -> String {
     let map = &status.map;
     let reports: Vec<_> = status.groups.iter().map(|group| Report::from_json(&group.report)).collect();
-    let full_disks = reports.iter().flatten().flat_map(|report| {
-        let group = plain(&report.store_group);
-        report.full_nodes.iter().map(move |&node| format!("In group {group}, {}.", DiskFull(node)))
-    });
-    let full_disks: Vec<_> = full_disks.collect();
-    let has_node_down = reports.iter().flatten().flat_map(|report| &report.nodes).any(|node| !node.up);
-    let style = if !status.healthy && status.feature_level > 0 {
+    let style = if !status.healthy {
         AnsiColor::Red
-    } else if status.verdict.starts_with("Settled:") && full_disks.is_empty() && !has_node_down {
+    } else if status.verdict.starts_with("Settled:") && status.problems.is_empty() {
         AnsiColor::Green
     } else {
         AnsiColor::Yellow
@@ -48,6 +45,10 @@ pub fn status(status: &Status) -> String {
         count(map.shards as usize, "shard"),
         map.mode
     )];
+    parts.extend(status.problems.iter().map(|it| match it.text == status.verdict {
+        true => format!("{}: {}", plain(&it.advice), plain(&it.command)),
+        false => problem(it),
+    }));
     if !status.groups.is_empty() {
         let rows = status
             .groups
@@ -86,9 +87,7 @@ pub fn status(status: &Status) -> String {
     if !status.handoffs.is_empty() {
         parts.push(handoffs(status, &reports));
     }
-    parts.extend(full_disks);
-    let levels = reports.iter().flatten().map(|report| report.level).chain([status.feature_level]);
-    if levels.map(Level::new).any(|level| level < Level::LATEST) {
+    if Level::new(status.feature_level) < Level::LATEST {
         parts.push(
             "An upgrade is not finished, so some features are off. See `shardwright upgrade status`."
                 .to_owned(),
@@ -103,10 +102,13 @@ fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [Strin
         Place::Left if group.health == Health::Unattached && mode == Mode::Leased => {
             "stopped, drained".to_owned()
         }
+        _ if group.on_probation => "on probation".to_owned(),
         _ if group.damped_for_ms.is_some() => {
             format!("keeps dying; waits {}", duration(group.damped_for_ms.unwrap_or(0)))
         }
         _ if group.away => "away".to_owned(),
+        _ if group.contact == Contact::Unheard => "unknown".to_owned(),
+        _ if group.contact == Contact::Lost && group.health == Health::Up => "not serving".to_owned(),
         Place::Joined => group.health.to_string(),
         Place::Leaving => format!("{}, leaving", group.health),
         Place::Left => format!("{}, not joined", group.health),

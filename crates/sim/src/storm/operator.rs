@@ -22,6 +22,9 @@ const STRAGGLER_INTERVAL: Duration = Duration::from_secs(2);
 /// More than all the steps of a run add up to, and less than any jump.
 const MAX_TIME_ERROR_MS: u64 = 3_600_000;
 
+/// After the faults, and once every worker runs.
+const SERVED_WITHIN: Duration = Duration::from_secs(30);
+
 impl Scene<'_> {
     pub async fn keep_changing(&self) {
         let mut rng = self.world.fork_rng();
@@ -104,9 +107,17 @@ impl Scene<'_> {
                 }
             }
         };
+        let served_in_time = async {
+            let is_served = async || self.workers.admitting().iter().all(Option::is_some).then_some(());
+            let in_time =
+                timeout(SERVED_WITHIN, eventually("every shard is served", is_served)).await.is_ok();
+            guarantee!("liveness", in_time, "the workers serve only {:?}", self.workers.admitting());
+            std::future::pending().await
+        };
         tokio::select! {
             biased;
             () = self.workers.settled(&WORKERS) => {}
+            () = served_in_time => {}
             never = retrying => never,
         }
     }

@@ -155,3 +155,30 @@ fn names_come_and_go_through_crashes_and_each_is_served_by_one_worker() {
         });
     }
 }
+
+#[test]
+fn new_names_go_where_there_is_little_load_and_inherit_nothing_from_their_numbers() {
+    simulate(3, async |world| {
+        let cluster = Cluster::start(&world, 1).await;
+        cluster
+            .client
+            .create_map(NewMap::named("m", Mode::Table).settings(by_load().paused(true)))
+            .await
+            .unwrap();
+        let map = cluster.client.map("m");
+        map.join(["a", "b", "c"].map(|group| (group, Group::default()))).await.unwrap();
+        let names = |prefix: &'static str, count| (0..count).map(move |number| format!("{prefix}{number}"));
+        for (group, count) in [("a", 1), ("b", 10), ("c", 10)] {
+            map.apply(Batch::new().add_shards(names(group, count), Some(group))).await.unwrap();
+        }
+        map.report_loads((0..21).map(|shard| (shard, if shard == 0 { 9000 } else { 230 }))).await.unwrap();
+        map.apply(Batch::new().add_shards(names("new", 9), None)).await.unwrap();
+        assert_eq!(map.status().await.unwrap().groups[0].target, 1);
+
+        map.apply(Batch::new().remove_shards(["a0"])).await.unwrap();
+        let version = map.apply(Batch::new().add_shards(["heir"], None)).await.unwrap().version;
+        assert_eq!(map.status().await.unwrap().loads[0], 0);
+        let history = map.history(None, Some(0)).await.unwrap().events;
+        assert_eq!(Vec::from_iter(history.iter().map(|it| it.version)), [version]);
+    });
+}

@@ -7,6 +7,7 @@ mod fan_outs;
 mod handoff;
 mod health;
 mod limits;
+mod liveness;
 mod loads;
 mod membership;
 mod pubsub;

@@ -4,10 +4,19 @@ const TIMEOUT_MS = 20_000;
 
 /** The controller answered with an error. */
 export class Refusal extends Error {
-  /** @param {{code: string, message: string, help?: string}} error */
-  constructor({ code, message, help }) {
+  /**
+   * @param {{code: string, message: string, help?: string}} error
+   * @param {string | null} token The one that the request was sent with.
+   */
+  constructor({ code, message, help }, token) {
     super(help ? `${message}; ${help}` : message);
     this.code = code;
+    this.token = token;
+  }
+
+  /** Whether it is about a token that has been replaced since. */
+  get isOutdated() {
+    return this.code === "unauthenticated" && this.token !== sessionStorage.getItem("token");
   }
 }
 
@@ -28,11 +37,12 @@ export function hasToken() {
  * @returns {Promise<T>}
  */
 export async function ask(path, options) {
-  const headers = new Headers(hasToken() ? { authorization: `Bearer ${sessionStorage.getItem("token")}` } : {});
+  const token = sessionStorage.getItem("token");
+  const headers = new Headers(token === null ? {} : { authorization: `Bearer ${token}` });
   const response = await fetch(`v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
   const body = await response.json();
   if (!response.ok) {
-    throw new Refusal(body.error);
+    throw new Refusal(body.error, token);
   }
   return body;
 }
@@ -61,9 +71,9 @@ export function pathOf(map, route, query = {}) {
  * @param {string} route
  * @param {number} version
  * @param {object} change
- * @returns {Promise<Delta>}
+ * @returns {Promise<Plan>}
  */
 export function dryRun(map, route, version, change) {
-  const path = `${pathOf(map, route, { if_version: version })}&dry_run=true`;
+  const path = `${pathOf(map, route, { if_version: version })}&dry_run=true&strict=true`;
   return ask(path, { method: "POST", body: JSON.stringify(change) });
 }

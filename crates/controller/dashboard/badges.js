@@ -6,7 +6,7 @@ import { make } from "./dom.js";
 const TURNS = [137.5, 99.5, 148.3, 77.1, 163.7];
 
 /** @type {Map<string, string>} */
-let tags = new Map();
+const tags = new Map();
 
 /**
  * A, B … Z, AA, AB …
@@ -18,11 +18,17 @@ function letters(place) {
 }
 
 /**
- * Tags tell apart groups whose colours are close.
+ * Tags tell apart groups whose colours are close. A group keeps its tag for as long as its map is on show.
  * @param {string[]} groups
  */
 export function assignTags(groups) {
-  tags = new Map([...new Set(groups)].map((group, place) => [group, letters(place)]));
+  for (const group of groups) {
+    if (!tags.has(group)) tags.set(group, letters(tags.size));
+  }
+}
+
+export function forgetTags() {
+  tags.clear();
 }
 
 /** @param {string} group */

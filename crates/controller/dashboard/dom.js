@@ -78,10 +78,14 @@ function update(old, next) {
 export function fill(id, ...children) {
   const element = byId(id);
   const next = make("div", "", ...children.filter((child) => child !== ""));
+  const focused = element.contains(document.activeElement) ? document.activeElement : null;
   if (element.childNodes.length === next.childNodes.length) {
     Array.from(next.childNodes).forEach((child, place) => update(element.childNodes[place], child));
   } else {
     element.replaceChildren(...next.childNodes);
+  }
+  if (focused instanceof HTMLAnchorElement && focused !== document.activeElement) {
+    [...element.querySelectorAll("a")].find(({ href }) => href === focused.href)?.focus({ preventScroll: true });
   }
 }
 

@@ -15,9 +15,10 @@ const shardPages = new Pages("more-shards", 200, draw);
 let latest = null;
 
 /** @param {GroupStatus} status */
-function health({ health, place, away }) {
-  const mood = /** @type {const} */ ({ up: "good", restarting: "warn", silent: "bad", unattached: "quiet" })[health];
-  return signed(away ? "bad" : mood, away ? "away" : health + { joined: "", leaving: ", leaving", left: ", not joined" }[place]);
+function health({ health, contact, place, away, on_probation }) {
+  const mood = /** @type {const} */ ({ live: on_probation ? "warn" : "good", unheard: "warn", lost: "bad", none: "quiet" })[contact];
+  const state = away ? "away" : health !== "up" ? health : { live: on_probation ? "on probation" : "up", unheard: "unknown", lost: "not serving", none: "" }[contact];
+  return signed(mood, state + { joined: "", leaving: ", leaving", left: ", not joined" }[place]);
 }
 
 /** @param {GroupStatus["report"] | undefined} report */
@@ -55,9 +56,9 @@ function showTable({ groups, holders, names }, haveProcesses) {
   const wanted = typed("find-group").toLowerCase();
   const found = groups.filter(({ name, zone = "", servers }) => [name, zone, ...servers].join(" ").toLowerCase().includes(wanted));
   /** @param {GroupRow} group */
-  const urgency = ({ status, before, after }) => (status?.health === "silent" || status?.away ? 2 : Number(before !== after));
+  const urgency = ({ status, before, after }) => (status?.contact === "lost" ? 2 : Number(before !== after));
   const ordered = found.length > 10 ? found.toSorted((a, b) => urgency(b) - urgency(a)) : found;
-  const rows = groupPages.of(ordered).map(({ name, zone, weight, before, after, servers, status }) => {
+  const rows = groupPages.of(ordered).map(({ name, zone, weight, before, after, servers, status, loadChange }) => {
     const share = (100 * after) / Math.max(shards, 1);
     return [
       link(linkTo({ ...currentPlace(), group: name }), ...labelled(name)),
@@ -66,7 +67,7 @@ function showTable({ groups, holders, names }, haveProcesses) {
       before === after ? number(after) : `${number(before)} → ${number(after)}`,
       [bar(name, share), `${share.toFixed(share > 0 && share < 1 ? 2 : 0)}%`],
       status?.standbys ? `${number(status.ready_standbys ?? 0)} of ${number(status.standbys)}` : "",
-      load(status),
+      loadChange ? `${number(loadChange.before)} → ${number(loadChange.after)}` : load(status),
       status && haveProcesses ? health(status) : "",
       size(status?.report),
       servers.join(", "),

@@ -67,6 +67,14 @@ export class History {
     if (this.#open === open && open.next === before) this.#extend(open, page);
   }
 
+  /** @param {number} oldest The first version that has not been compacted. */
+  trim(oldest) {
+    for (const button of this.#list.querySelectorAll("button")) {
+      if (Number(button.value) < oldest) button.parentElement?.remove();
+    }
+    if ((this.#open?.next ?? Infinity) <= oldest) this.#olderButton.hidden = true;
+  }
+
   /** @param {string | null} version */
   mark(version) {
     for (const button of this.#list.querySelectorAll("button")) {

@@ -1,15 +1,15 @@
 // One map's page. It shows the map as it is, as it was at the version in the address, or as it would be after a plan.
 
 import { Refusal, ask, explain, pathOf } from "./api.js";
-import { assignTags } from "./badges.js";
+import { assignTags, forgetTags } from "./badges.js";
 import { byId, fill, make, onSubmit, reveal, typed } from "./dom.js";
 import { pointAt, resetGrid, showGrid, startGrid } from "./grid.js";
 import { showGroups, startGroups } from "./groups.js";
 import { History } from "./history.js";
-import { showProgress, showShard, showSummary } from "./panels.js";
+import { showHolders, showProgress, showShard, showSummary } from "./panels.js";
 import { currentPlace, go } from "./place.js";
 import * as scenes from "./scenes.js";
-import { preview, startWhatIf, suggest } from "./what-if.js";
+import { preview, showLoss, startWhatIf, suggest } from "./what-if.js";
 import { labelOf } from "./words.js";
 
 /** A larger map's status is slow to make, so it is fetched only when the map has changed, or this often. */
@@ -25,17 +25,22 @@ let live = null;
 let past = null;
 /** @type {{version: number, scene: Scene} | null} */
 let plan = null;
-/** What was picked when the page was last drawn. @type {{shard: number | null, group: string | null, scene: string}} */
-let drawn = { shard: null, group: null, scene: "" };
+/** The zone whose loss is on show. @type {string | null} */
+let lostZone = null;
+/** The revision and the shard that the changes of holder on show are of. */
+let holdersOf = "";
+/** What was picked when the page was last drawn. @type {{shard: number | null, label: string | null, group: string | null, scene: string}} */
+let drawn = { shard: null, label: null, group: null, scene: "" };
 
 /** @param {Live} live */
 function currentScene(live) {
+  if (lostZone !== null) return scenes.withoutZone(live.status, live.config, lostZone);
   const picked = past?.version === currentPlace().version ? past.scene : null;
   return plan?.scene ?? (picked === null || typeof picked === "string" ? scenes.live(live.status, live.config) : picked);
 }
 
 /**
- * @param {Scene} scene
+ * @param {{names?: Names, holders: Holder[]}} scene
  * @param {string} label
  */
 function findShard({ names, holders }, label) {
@@ -43,10 +48,23 @@ function findShard({ names, holders }, label) {
   return shard >= 0 && shard < holders.length ? shard : null;
 }
 
+/**
+ * The shard that a person means: by its number, however that is grouped, or by any part of its name.
+ * @param {Scene} scene
+ * @param {string} text
+ */
+function search({ names }, text) {
+  if (names === undefined) return text.replaceAll(/[,_'\s]/gu, "");
+  const found = names.filter((name) => name?.toLowerCase().includes(text.toLowerCase()));
+  return found.find((name) => name === text) ?? found.toSorted((a, b) => (a?.length ?? 0) - (b?.length ?? 0))[0] ?? text;
+}
+
 function draw() {
   const place = currentPlace();
   if (live === null || live.status.name !== place.map) return;
+  if (place.preview === null && (plan !== null || lostZone !== null)) endPlan("");
   const scene = currentScene(live);
+  if (lostZone !== null) showLoss(scene);
   const shard = place.shard === null ? null : findShard(scene, place.shard);
   assignTags([...live.status.groups, ...scene.groups].map(({ name }) => name));
   showGroups(scene, live.status.mode !== "table");
@@ -63,7 +81,10 @@ function draw() {
   byId("shard-card").hidden = shard === null;
   if (shard !== null) showShard(scene, shard);
   [versions, shardVersions].forEach((list) => list.mark(plan === null ? place.version : null));
-  followPicks(live.status, { shard, group: place.group, scene: scene.note && scene.title });
+  for (const list of [versions, shardVersions]) list.trim(live.status.oldest_version);
+  // A past version's name may have another number now, or none.
+  const label = place.shard !== null && findShard(live.status, place.shard) === shard ? place.shard : null;
+  followPicks(live.status, { shard, label, group: place.group, scene: scene.note && scene.title });
 }
 
 /**
@@ -72,9 +93,11 @@ function draw() {
  * @param {typeof drawn} picked
  */
 function followPicks(status, picked) {
-  if (picked.shard !== drawn.shard) {
+  if (picked.shard !== drawn.shard || picked.label !== drawn.label) {
     pointAt(picked.shard);
-    if (picked.shard === null) shardVersions.close();
+    showHolders([]);
+    holdersOf = "";
+    if (picked.shard === null || picked.label === null) shardVersions.close();
     else shardVersions.open(status.name, picked.shard);
     if (picked.shard !== null) reveal("shard-card");
   } else if (picked.group !== drawn.group && picked.group !== null) {
@@ -110,29 +133,50 @@ async function fetchPast({ name, version: newest }, wanted) {
 /** @param {Version} version */
 function pickVersion({ version }) {
   endPlan("");
-  go({ version: String(version) });
+  go({ version: String(version), preview: null });
   draw();
 }
 
 /** @param {string} reason */
 function endPlan(reason) {
-  plan = null;
+  [plan, lostZone] = [null, null];
   fill("plan", reason && make("p", "quiet", reason));
 }
 
 async function planChange() {
   const before = live;
   if (before === null) return;
-  const planned = await preview(before).catch((error) => fill("plan", make("p", "bad", explain(error))));
+  const zone = typed("change") === "zone" ? typed("zone") : null;
+  const planned = zone === null && (await preview(before).catch((error) => fill("plan", make("p", "bad", explain(error)))));
   if (live?.status.name !== before.status.name) return;
-  plan = planned ? { version: before.config.version, scene: scenes.planned(before.config, planned) } : null;
+  plan = planned ? { version: before.config.version, scene: scenes.planned(before.config, planned, before.status.loads) } : null;
+  lostZone = zone;
+  go({ preview: "on" });
   draw();
   reveal("plan");
 }
 
+/** @param {string} map */
+export function isOpen(map) {
+  return live?.status.name === map;
+}
+
+/** @param {Status} status */
+async function fetchHolders({ name, revision, mode }) {
+  const { shard, label } = drawn;
+  const subject = `${revision} ${label}`;
+  if (shard === null || label === null || mode === "table" || holdersOf === subject) return;
+  /** @type {HistoryPage} */
+  const { holders = [] } = await ask(pathOf(name, "history", { shard, limit: 1 }));
+  if (drawn.label !== label) return;
+  holdersOf = subject;
+  showHolders(holders);
+}
+
 export function closeMap() {
+  forgetTags();
   [live, past] = [null, null];
-  drawn = { shard: null, group: null, scene: "" };
+  drawn = { shard: null, label: null, group: null, scene: "" };
   endPlan("");
   resetGrid();
   [versions, shardVersions].forEach((list) => list.close());
@@ -164,6 +208,7 @@ export async function refreshMap(map, overview) {
     const config = live?.config.version === version ? live.config : await ask(pathOf(map.name, "config", { version }));
     live = { status, config, fetchedAt };
   }
+  if (currentPlace().map !== map.name) return;
   const { status, config } = live;
   const { version } = currentPlace();
   if (version !== null && past?.version !== version) past = { version, scene: await fetchPast(status, version) };
@@ -174,7 +219,7 @@ export async function refreshMap(map, overview) {
   byId("cluster-page").hidden = true;
   showSummary(map, overview.problems.filter((it) => it.map === map.name));
   draw();
-  await Promise.all([versions, shardVersions].map((list) => list.catchUp(config.version)));
+  await Promise.all([fetchHolders(status), ...[versions, shardVersions].map((list) => list.catchUp(config.version))]);
   draw();
 }
 
@@ -183,10 +228,10 @@ export function startMap() {
   startGroups();
   startWhatIf();
   onSubmit("what-if", planChange);
-  onSubmit("find", () => go({ shard: typed("find-shard") }));
+  onSubmit("find", () => live && go({ shard: search(currentScene(live), typed("find-shard")) }));
   byId("live").addEventListener("click", () => {
     endPlan("");
-    go({ version: null });
+    go({ version: null, preview: null });
     draw();
   });
   byId("by-load").addEventListener("click", () => go({ colour: currentPlace().colour === null ? "load" : null }));

@@ -4,7 +4,7 @@ import { labelled } from "./badges.js";
 import { Pages, byId, fill, link, make, showVerdict, signed, table } from "./dom.js";
 import { currentPlace, linkTo } from "./place.js";
 import { problemItem } from "./problems.js";
-import { age, count, labelOf, nameOf, number } from "./words.js";
+import { age, count, labelOf, nameOf, number, time } from "./words.js";
 
 const failingPages = new Pages("more-failing", 25, draw);
 const handoffPages = new Pages("more-handoffs", 25, draw);
@@ -59,6 +59,15 @@ function draw() {
   byId("failing-card").hidden = failing.length === 0;
   fill("failing", table(["Shard", "Last on", "State", "Error"], failing));
 
+  const busiest = (status.busiest ?? []).map(({ shard, group, load, hot }) => [
+    shardLink(status, shard),
+    labelled(group),
+    number(load),
+    hot ? signed("warn", "more than a group's share") : "",
+  ]);
+  byId("busiest-card").hidden = busiest.length === 0;
+  fill("busiest", table(["Shard", "Group", "Load", "Hot"], busiest));
+
   const worstFirst = status.handoffs.toSorted((a, b) => Number(b.stuck ?? false) - Number(a.stuck ?? false));
   const handoffs = handoffPages.of(worstFirst).map((it) => [
     shardLink(status, it.shard),
@@ -92,9 +101,16 @@ export function showShard(scene, shard) {
   const [standbys, load, error] = [scene.standbys?.[shard], scene.loads?.[shard], scene.failing.get(shard)];
   const sentences = [
     isLive ? `Held by ${holder}${moves ? `; its target is ${other}` : ""}.` : `${scene.title}: ${holder}${moves ? `, from ${other}` : ""}.`,
+    scene.pins.has(shard) && "It is pinned.",
     standbys && `${isLive ? "Ready standbys" : "Standbys"}: ${standbys.join(", ") || "none"}.`,
     load !== undefined && `Load: ${number(load)}.`,
   ];
   fill("shard-title", `Shard ${labelOf(scene, shard)}`);
   fill("shard-now", sentences.filter(Boolean).join(" "), error ? make("div", "", signed("bad", error)) : "");
+}
+
+/** @param {HolderChange[]} changes */
+export function showHolders(changes) {
+  const rows = changes.map(({ unix_millis, group, epoch, cause }) => [time(unix_millis), nameOf(group), epoch > 0 ? String(epoch) : "", cause]);
+  fill("shard-holders", rows.length === 0 ? "" : table(["Since", "Holder", "Epoch", "Why"], rows));
 }

@@ -5,8 +5,8 @@
 export function currentPlace() {
   const [map, query] = location.hash.slice(1).split("?");
   const given = new URLSearchParams(query);
-  const [version, shard, group, colour] = ["version", "shard", "group", "colour"].map((name) => given.get(name));
-  return { map: new URLSearchParams(`map=${map}`).get("map") ?? "", version, shard, group, colour };
+  const [version, shard, group, colour, preview] = ["version", "shard", "group", "colour", "preview"].map((name) => given.get(name));
+  return { map: new URLSearchParams(`map=${map}`).get("map") ?? "", version, shard, group, colour, preview };
 }
 
 /** @param {Partial<Place>} place */

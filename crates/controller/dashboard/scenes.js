@@ -1,6 +1,6 @@
 // What there is to show: the map as it is, as it was at a version, or as it would be after a plan.
 
-import { summary } from "./words.js";
+import { count, number, summary } from "./words.js";
 
 /**
  * @param {Status} status
@@ -8,18 +8,42 @@ import { summary } from "./words.js";
  * @returns {Scene}
  */
 export function live(status, config) {
+  /** A shard is also unsettled while a standby catches up, or an old copy is dropped. @param {number} shard */
+  const isMoving = (shard) => status.holders[shard] !== config.shards[shard];
   return {
     title: "Holders now",
     note: "",
     holders: status.holders,
     names: status.names,
-    moving: new Map(status.unsettled.map((shard) => [shard, config.shards[shard]])),
+    moving: new Map(status.unsettled.filter(isMoving).map((shard) => [shard, config.shards[shard]])),
     pins: new Set(config.pins),
     failing: new Map(status.failing.map(({ shard, error }) => [shard, error])),
     standbys: status.ready_standbys,
     loads: status.loads,
     groups: status.groups.map((it) => ({ ...it, before: it.held, after: it.target, status: it })),
   };
+}
+
+/**
+ * The map now, if a zone were lost with no warning.
+ * @param {Status} status
+ * @param {Config} config
+ * @param {string} zone
+ * @returns {Scene}
+ */
+export function withoutZone(status, config, zone) {
+  /** @type {Set<Holder>} */
+  const left = new Set(status.groups.filter((it) => it.zone !== zone && ["live", "none"].includes(it.contact)).map(({ name }) => name));
+  /** @type {Scene} */
+  const scene = { ...live(status, config), holders: [...status.holders], moving: new Map(), failing: new Map() };
+  for (const [shard, holder] of status.holders.entries()) {
+    if (left.has(holder) || status.names?.[shard] === null) continue;
+    scene.holders[shard] = status.ready_standbys?.[shard].find((group) => left.has(group)) ?? null;
+    scene.moving.set(shard, holder);
+    if (scene.holders[shard] === null) scene.failing.set(shard, "It would have no ready copy.");
+  }
+  const note = `${count(scene.moving.size - scene.failing.size, "shard")} would fail over, and ${number(scene.failing.size)} would have no ready copy`;
+  return { ...scene, title: `Holders if zone ${zone} were lost now`, note };
 }
 
 /**
@@ -55,9 +79,11 @@ export function past(config, version) {
 
 /**
  * @param {Config} config
- * @param {Delta} plan
+ * @param {Plan} plan
+ * @param {number[]} [loads]
+ * @returns {Scene}
  */
-export function planned(config, plan) {
+export function planned(config, plan, loads) {
   const [shards, unpinned] = [[...config.shards], new Set(plan.unpinned)];
   for (const { shard, to } of plan.moves) {
     shards[shard] = to;
@@ -68,5 +94,6 @@ export function planned(config, plan) {
   }
   const groups = { ...config.groups, ...plan.joined, ...plan.updated };
   const pins = config.pins.filter((shard) => !unpinned.has(shard));
-  return changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, standbys, names: config.names }, plan);
+  const scene = changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, standbys, names: config.names }, plan);
+  return { ...scene, loads, groups: scene.groups.map((row) => ({ ...row, loadChange: plan.loads?.[row.name] })) };
 }

@@ -9,6 +9,7 @@ interface MapInfo {
   shards: number;
   mode: "table" | "leased" | "durable";
   version: number;
+  oldest_version: number;
   generation: number;
   revision: number;
   paused: boolean;
@@ -67,6 +68,24 @@ interface Delta {
   names?: Record<number, string>;
 }
 
+interface LoadChange {
+  before: number;
+  after: number;
+}
+
+interface Plan extends Delta {
+  changed: boolean;
+  loads?: Record<string, LoadChange>;
+  warnings?: string[];
+}
+
+interface HolderChange {
+  unix_millis: number;
+  group: Holder;
+  epoch: number;
+  cause: string;
+}
+
 interface Version extends Delta {
   version: number;
   unix_millis: number;
@@ -77,6 +96,7 @@ interface Version extends Delta {
 interface HistoryPage {
   events: Version[];
   next: number | null;
+  holders?: HolderChange[];
 }
 
 interface GroupStatus {
@@ -85,6 +105,8 @@ interface GroupStatus {
   weight: number;
   place: "joined" | "leaving" | "left";
   health: "unattached" | "up" | "restarting" | "silent";
+  contact: "none" | "live" | "unheard" | "lost";
+  on_probation?: boolean;
   target: number;
   held: number;
   zone?: string;
@@ -119,6 +141,7 @@ interface Status extends MapInfo {
   in_flight: number;
   names?: Names;
   ready_standbys?: string[][];
+  busiest?: { shard: number; group: Holder; load: number; hot: boolean }[];
   loads?: number[];
   failing: { shard: number; group: Holder; error: string; parked: boolean; retry_in_ms: number | null }[];
 }
@@ -137,6 +160,7 @@ interface Place {
   shard: string | null;
   group: string | null;
   colour: string | null;
+  preview: string | null;
 }
 
 /** A map as it is. */
@@ -178,4 +202,5 @@ interface GroupRow {
   before: number;
   after: number;
   status?: GroupStatus;
+  loadChange?: LoadChange;
 }

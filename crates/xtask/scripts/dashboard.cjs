@@ -8,7 +8,7 @@ const { chromium } = require("playwright-core");
 
 /** @typedef {import("playwright-core").Page} Page */
 
-const { binary, screenshots, markup, address, guarded, large, upgrading, pids } = JSON.parse(process.argv[2]);
+const { binary, screenshots, markup, address, all, guarded, large, upgrading, pids } = JSON.parse(process.argv[2]);
 const [DESKTOP, PHONE] = [{ width: 1360, height: 940 }, { width: 390, height: 844 }];
 
 /** @type {import("playwright-core").Browser} */
@@ -143,6 +143,9 @@ onPage("any shard of the largest map is two picks away", `${address}/#huge`, asy
   await page.getByLabel("Shards 1047552 to 1048575").click();
   await page.getByLabel("Shard 1048575: c").click();
   await shows(page, "shard-history", "nobody → c");
+  await page.fill("#find-shard", "99,999");
+  await page.press("#find-shard", "Enter");
+  await shows(page, "shard-title", "Shard 99999");
 });
 
 onPage("a named shard is found by its name", `${address}/#tenants`, async (page) => {
@@ -245,8 +248,92 @@ onPage("load, zones, and the loss of one", `${address}/#zoned`, async (page) => 
   await page.selectOption("#change", "zone");
   await page.selectOption("#zone", "b");
   await page.click("#what-if .primary");
-  await shows(page, "plan", "The zone holds 48 shards. Each has a ready standby in another zone.");
-  await shows(page, "plan", "shardwright leave b1 b2");
+  await shows(page, "plan", "48 shards would need another holder. Each has a ready standby in another zone.");
+  assert.equal(await page.locator("#grid .moving").count(), 48);
+  await shows(page, "busiest", "9,000");
+  run("map update zoned --standbys 0");
+  await shows(page, "plan", "No ready copy would be left of");
+  assert.equal(await page.locator("#grid .failing").count(), 48);
+  await page.goBack();
+  await shows(page, "grid-title", "Holders now");
+});
+
+onPage("a join in a zone and a leave do what their previews show, and groups keep their tags", `${address}/#zoned`, async (page) => {
+  const tag = () => page.locator("#groups a", { hasText: "b2" }).innerText();
+  const before = await tag();
+  await page.fill("#join-zone", "a");
+  for (const [change, moves] of [["join", 19], ["leave", 19]]) {
+    await page.selectOption("#change", String(change));
+    await page.fill("#group", "a0");
+    await page.click("#what-if .primary");
+    await shows(page, "plan", `${moves} of 96 shards would move`);
+    assert.match(shell(await page.innerText("#plan code")), new RegExp(`${moves} of 96 shards move`));
+    await shows(page, "plan", "The preview has ended");
+    assert.equal(await tag(), before);
+    assert.equal(run("query --map zoned --json").includes('"a0"'), change === "join");
+  }
+});
+
+onPage("after a stall it refreshes at once, and until then says that it is stale", `${address}/#default`, async (page) => {
+  await shows(page, "verdict", "Settled");
+  await whileStopped([pids.controllers[0]], async () => {
+    await shows(page, "trouble", "stale");
+    await page.evaluate("location.hash = ''");
+    await page.locator("#cluster-page").waitFor();
+    await page.goBack();
+  });
+  run("join after-the-stall");
+  await page.locator("#trouble").waitFor({ state: "hidden" });
+  await page.locator("#groups", { hasText: "after-the-stall" }).waitFor({ timeout: 10_000 });
+});
+
+onPage("a right token is taken although the refusal of an earlier request comes after it", guarded, async (page) => {
+  await page.locator("#sign-in").waitFor();
+  /** @type {import("playwright-core").Route} */
+  const late = await new Promise((resolve) => page.route("**/v1/overview", resolve, { times: 1 }));
+  await page.fill("#token", "sesame");
+  await page.keyboard.press("Enter");
+  await late.continue();
+  await shows(page, "cluster-verdict", "Healthy");
+});
+
+onPage("a standby's takeover is in its shard's history, through an election", `${address}/#warm?shard=0`, async (page) => {
+  run("map create warm --shards 1 --mode leased --standbys 1 --lease 4s");
+  const flags = ["--endpoints", all, "--map", "warm", "--follow", "sleep 600", "--", "sleep", "600"];
+  const host = (/** @type {number} */ number) => `ip-10-200-30-${number}.eu-central-1.compute.internal`;
+  const workers = [spawn(binary, ["worker", "--group", host(1), ...flags])];
+  try {
+    await shows(page, "shard-now", `Held by ${host(1)}`);
+    workers.push(spawn(binary, ["worker", "--group", host(2), ...flags]));
+    await shows(page, "shard-now", `Ready standbys: ${host(2)}`);
+    const leader = JSON.parse(run("member list --json")).leader;
+    await whileStopped([pids.controllers[leader - 1]], async () => {
+      while ([null, leader].includes(JSON.parse(shell(`shardwright member list --json --endpoints ${all.split(",")[leader % 3]}`)).leader));
+    });
+    await shows(page, "verdict", "Settled");
+    workers[0].kill("SIGKILL");
+    await shows(page, "shard-holders", `took over from ${host(1)}`);
+    await shoot(page, "takeover");
+  } finally {
+    run("map update warm --grace 0s");
+    await Promise.all(workers.map((worker) => worker.kill("SIGKILL") && once(worker, "exit")));
+  }
+  await shows(page, "verdict", "Unserved");
+  run("map delete warm");
+});
+
+onPage("a name that gets an old number has none of its past", `${address}/#reused?shard=first`, async (page) => {
+  for (const words of ["map create reused --named", "join a --map reused", "shard add first --map reused"]) run(words);
+  await shows(page, "shard-history", "add first");
+  for (const words of ["shard remove first", "shard add the-second"]) run(`${words} --map reused`);
+  await shows(page, "history", "add the-second");
+  await page.fill("#find-shard", "SECOND");
+  await page.keyboard.press("Enter");
+  await shows(page, "shard-history", "add the-second");
+  assert.doesNotMatch(await page.innerText("#shard-card"), /first/);
+  run("compact --before 4 --map reused");
+  await page.locator("#history", { hasNotText: "add first" }).waitFor();
+  run("map delete reused");
 });
 
 onPage("thousands of maps and hundreds of groups can be searched, over TLS", large, async (page) => {
@@ -304,7 +391,7 @@ onPage("what is broken anywhere is on the first screen, worst first", address, a
   const script = `[ "$SHARDWRIGHT_SHARD" != 2 ] && exec sleep 600; echo '${markup}' >&2; exit 1`;
   const worker = spawn(binary, ["worker", "--endpoints", address, "--map", "jobs", "--group", "w", "--", "sh", "-c", script]);
   after(() => worker.kill());
-  await whileStopped([pids.controller, pids.store], async () => {
+  await whileStopped([pids.controllers[2], pids.store], async () => {
     const problems = ["Failing", "Stuck", "Node 3 of the controller.*is down", "of store group east-1.*is down"];
     await page.locator("#problems", { hasText: new RegExp(problems.map((it) => `since.*${it}`).join(".*")) }).waitFor();
     await shows(page, "cluster-verdict", "Not healthy: 4 problems");

@@ -44,11 +44,12 @@ pub async fn run(binary: &Path, screenshots: Option<PathBuf>) -> Result<()> {
         "screenshots": screenshots,
         "markup": MARKUP,
         "address": cluster.addresses[0],
+        "all": cluster.addresses.join(","),
         "guarded": guarded,
         "large": large,
         "upgrading": upgrading,
         "pids": {
-            "controller": cluster.controllers[2].id(),
+            "controllers": cluster.controllers.iter().map(|it| it.id()).collect::<Vec<_>>(),
             "store": cluster.store_node("east-1", store_follower).id(),
             "guarded": guarded_node.id(),
         },

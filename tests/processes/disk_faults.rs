@@ -138,7 +138,8 @@ async fn a_nearly_full_disk_shows_everywhere_and_still_takes_reads_and_deletes()
             .unwrap()
             .contains("shardwright_disk_nearly_full 1")
     );
-    let shows_it = async || cluster.run("status --map kv").await.contains("is nearly full").then_some(());
+    let shows_it =
+        async || cluster.run("status --map kv").await.contains("has a nearly full disk").then_some(());
     eventually("status shows it", shows_it).await;
     assert!(cluster.run("member list --group a").await.contains("disk nearly full"));
     refused(&cluster, "check", 1, "1 check failed").await;

@@ -171,7 +171,7 @@ async fn what_is_malformed_never_enters_the_log() {
         ),
         ("join", format!(r#"{{"groups":{{{}}}}}"#, groups(65_537, "{}")), 413, "65536 groups"),
         ("leave", format!(r#"{{"groups":[{}]}}"#, many(r#""g""#, 2_100_000)), 413, "items in a list"),
-        ("groups/a%20b/attach", String::new(), 400, "not a valid name"),
+        ("leave", r#"{"groups":["a b"]}"#.to_owned(), 400, "not a valid name"),
         ("batch", format!(r#"{{"changes":[{}]}}"#, many(&move_to(10), 50_000)), 400, "has no shard 10"),
     ] {
         let (got, reply) = call(address, &format!("POST /v1/maps/default/{route}"), &[], &body);

@@ -37,7 +37,9 @@ const FULL_BYTES: usize = 1 << 20;
 pub(crate) type Expected = Mutex<BTreeMap<u64, Arc<Map>>>;
 
 pub(crate) struct Decided {
-    pub command: Command,
+    /// `None` if it changes nothing. Its replies then hold if the map is still at `base` after a read barrier.
+    pub command: Option<Command>,
+    pub base: (u64, u64),
     pub map: Option<Arc<Map>>,
     /// For the first few requests, or all of them.
     pub replies: Vec<stored::Reply>,
@@ -50,7 +52,7 @@ pub(crate) enum Verdict {
     Unsafe(String),
 }
 
-fn position(map: Option<&Arc<Map>>) -> (u64, u64) {
+pub(crate) fn position(map: Option<&Arc<Map>>) -> (u64, u64) {
     map.map_or((0, 0), |map| (map.info.generation, map.info.revision))
 }
 
@@ -102,7 +104,9 @@ pub(crate) fn decide(trial: &Trial<'_>, name: &Name, requests: &[Request], id: u
         answers,
         id,
     };
-    Ok(Decided { command: Command::decision(&decision), map: state.maps.get(name).cloned(), replies })
+    let command =
+        (!decision.rows.is_empty() || !decision.answers.is_empty()).then(|| Command::decision(&decision));
+    Ok(Decided { command, base: (generation, revision), map: state.maps.get(name).cloned(), replies })
 }
 
 pub(super) fn apply(

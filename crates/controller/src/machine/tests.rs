@@ -73,10 +73,8 @@ impl Fixture {
         let reply = if is_decided && let Ok(name) = map_of(&operation).parse::<shardwright_placement::Name>()
         {
             let mut decided = self.decide(term, operation.clone());
-            assert!(
-                matches!(self.log(term, decided.command), Applied::Decision(Verdict::Recorded)),
-                "{operation:?}"
-            );
+            let applied = decided.command.map(|command| self.log(term, command));
+            assert!(matches!(applied, None | Some(Applied::Decision(Verdict::Recorded))), "{operation:?}");
             let facts = |map: Option<&Arc<crate::state::Map>>| {
                 map.map(|it| (it.record(), it.config.clone(), it.ledger.clone()))
             };
@@ -119,7 +117,7 @@ fn a_decision_is_void_once_its_map_or_its_term_has_changed_but_not_another_map()
     };
     let operations =
         [attach("a", "x"), attach("a", "x"), attach("b", "x"), attach("a", "y"), create("c"), create("d")];
-    let decided = operations.map(|operation| fixture.decide(1, operation).command);
+    let decided = operations.map(|operation| fixture.decide(1, operation).command.unwrap());
     let terms = [2, 1, 1, 1, 1, 1];
     let log = |(term, command)| matches!(fixture.log(term, command), Applied::Decision(Verdict::Recorded));
     assert_eq!(

@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use super::replicated::{ReplicatedState, decode_reply};
 use crate::{
     failure::{Failure, Result},
-    machine::{Applied, Command, Decided, Request, Verdict, decide},
+    machine::{Applied, Command, Decided, Request, Verdict, decide, position},
     policy::{is_heavy, map_of},
 };
 
@@ -122,7 +122,7 @@ impl Writer {
         if !state.local().state.is_ready() {
             state.read().await?;
         }
-        let Decided { command, map, replies } = state.with_trial(name, |trial| {
+        let Decided { command, base, map, replies } = state.with_trial(name, |trial| {
             let work = || decide(trial, name, requests, id);
             if requests.iter().any(|it| is_heavy(&trial.snapshot.state, &it.operation)) {
                 blocking(work)
@@ -130,6 +130,13 @@ impl Writer {
                 work()
             }
         })?;
+        let Some(command) = command else {
+            return Ok(if position(state.read().await?.state.maps.get(name)) == base {
+                replies
+            } else {
+                Vec::new()
+            });
+        };
         state.expected.lock().extend(map.map(|map| (id, map)));
         let applied = state.log(command).await;
         state.expected.lock().remove(&id);

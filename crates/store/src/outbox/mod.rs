@@ -141,7 +141,9 @@ impl Outbox {
     }
 
     /// Whether a shard is being copied to another group.
-    pub fn is_sending(&self) -> bool {
+    pub fn is_sending(&self, snapshot: &Snapshot) -> bool {
+        // A late pull may have named a hand-off that is over.
+        self.tidy(snapshot);
         self.progress.borrow().values().any(|it| it.last_pull.elapsed() < ABANDONED_AFTER)
     }
 

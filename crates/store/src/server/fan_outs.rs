@@ -81,10 +81,11 @@ impl FanOuts {
 
     /// A copy that is left over from a hand-off which was called off does not count. It is about to be deleted.
     fn is_handing_off(&self) -> bool {
-        let state = &self.node.published.latest().state;
+        let snapshot = self.node.published.latest();
+        let state = &snapshot.state;
         let leftovers = state.superseded().filter(|(_, shard)| shard.is_between_groups()).count();
         state.shards.iter().filter(|shard| shard.is_between_groups()).count() > leftovers
-            || self.node.published.outbox.is_sending()
+            || self.node.published.outbox.is_sending(&snapshot)
     }
 
     async fn most_elsewhere(&self, query: FanOutQuery) -> u64 {

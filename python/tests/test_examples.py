@@ -10,21 +10,19 @@ from support import ROOT, cli, eventually, free_address
 SERVICE = ROOT / "examples/service.py"
 
 
-def count(address, key):
+def count(address, key, headers=None):
     """The count, or None if the request was turned away."""
     connection = HTTPConnection(address)
-    connection.request("POST", f"/{key}")
+    connection.request("POST", f"/{key}", headers=headers or {})
     reply = connection.getresponse()
     body = reply.read()
     connection.close()
-    if reply.status == 307:
-        return count(reply.headers["Location"].split("/")[2], key)
     return int(body) if reply.status == 200 else None
 
 
 def test_the_guides_first_example_is_the_service_and_is_short():
     text = SERVICE.read_text()
-    assert len(text.splitlines()) < 50 and text in (ROOT / "docs/python.md").read_text()
+    assert len(text.splitlines()) < 65 and text in (ROOT / "docs/python.md").read_text()
 
 
 def test_the_service_counts_through_a_hand_off_and_is_fenced(
@@ -41,15 +39,18 @@ def test_the_service_counts_through_a_hand_off_and_is_fenced(
         for name, it in addresses.items()
     }
     eventually(lambda: set(counts.settled().holders) == {"a", "b"})
-    seen = [eventually(lambda it=it: count(it, "pears")) for it in addresses.values()]
-    services.pop(counts.locate("pears").holder).terminate()
+    leaving = services.pop(counts.locate("pears").holder)
     (other,) = services
-    assert [*seen, eventually(lambda: count(addresses[other], "pears"))] == [1, 2, 3]
+    seen = [count(it, "pears") for it in addresses.values()]
+    leaving.terminate()
+    while leaving.poll() is None:
+        seen.append(count(addresses[other], "pears"))
+    assert seen == list(range(1, len(seen) + 1))
 
     # As if a later holder had acquired the shard while this one was paused.
     with sqlite3.connect(tmp_path / "counters.db") as db:
         db.execute("INSERT INTO fence SELECT shard, epoch + 1000 FROM fence")
-    assert count(addresses[other], "pears") is None
+    assert count(addresses[other], "pears", {"Shardwright-Forwarded": "1"}) is None
 
 
 def test_tenants_move_between_databases_and_lose_no_write(

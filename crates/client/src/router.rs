@@ -9,11 +9,15 @@ use shardwright_proto::{
     model::{RouteChange, RouteChanges, Routes},
     v1::{self, routes_event::Kind},
 };
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 
-use crate::{client::Client, transport::Subscription};
+use crate::{client::Client, transport::Subscription, worker::NotServing};
 
 const PATH: &str = "/shardwright.v1.Controller/WatchRoutes";
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
 /// A cached view of who holds each shard, which follows the controller in the background and keeps answering while
 /// the controller is down. Clones share the view.
@@ -142,7 +146,7 @@ impl Router {
         let first = client.transport().open(PATH, request.clone()).await?;
         let (sender, mut table) = watch::channel(RoutingTable::default());
         let following = client.transport().host.task(follow(client.clone(), request, first, sender));
-        let loaded = tokio::time::timeout(client.transport().timeout, table.changed()).await;
+        let loaded = timeout(client.transport().timeout, table.changed()).await;
         loaded
             .map_err(|_| Error::new(Code::Unavailable, "the controller did not send the routes in time"))?
             .ok();
@@ -164,6 +168,35 @@ impl Router {
                 format!("the map has no shard {}", excerpt(&String::from_utf8_lossy(key.as_ref()))),
             )
         })
+    }
+
+    /// Runs `attempt` with the route of `key` until a holder takes the request, for up to `limit`.
+    ///
+    /// `attempt` gives `Err` only if the request certainly did not run: no connection was made, or the server had no
+    /// guard. Any other result, a failure too, goes in `Ok` and ends the call. So nothing runs twice.
+    pub async fn call<T, F: Future<Output = Result<T, NotServing>>>(
+        &self,
+        key: impl AsRef<[u8]>,
+        limit: Duration,
+        mut attempt: impl FnMut(Route) -> F,
+    ) -> Result<T, Error> {
+        let (mut router, started) = (self.clone(), Instant::now());
+        loop {
+            let route = router.try_route(&key)?;
+            let shard = route.shard;
+            if route.holder.is_some()
+                && let Ok(result) = attempt(route).await
+            {
+                return Ok(result);
+            }
+            if started.elapsed() >= limit {
+                return Err(Error::new(
+                    Code::Unavailable,
+                    format!("nobody served shard {shard} in time; the request did not run"),
+                ));
+            }
+            timeout(RETRY_PAUSE, router.changed()).await.ok();
+        }
     }
 
     /// The shard's ready standbys, those in `zone` first. A standby can be behind its primary.

@@ -24,6 +24,10 @@ class StepFailed(Exception):
     pass
 
 
+def _id(order: Order) -> int | str:
+    return order.name or order.shard
+
+
 class Driver:
     """It outlives each incarnation, because a callback or a guard may."""
 
@@ -40,6 +44,8 @@ class Driver:
         """The acquire order of each shard that the service may be working on."""
         self.failing: dict[int, tuple[str, int]] = {}
         """By shard: the latest error that the service reported, and how many so far."""
+        self.arriving: set[int | str] = set()
+        """The shards that are prepared or being acquired, by name if they have one."""
         self.lease = Lease()
         self._callbacks = callbacks
         self._step_timeout = step_timeout
@@ -54,6 +60,8 @@ class Driver:
             await self.call("unfollow", followed)
             del self.followed[order.shard]
             self.failing.pop(order.shard, None)
+        is_acquiring = order.step == "acquire"
+        (self.arriving.add if is_acquiring else self.arriving.discard)(_id(order))
         if order.step == "follow":
             self.followed[order.shard] = order
             await self.call("follow", order)
@@ -73,6 +81,8 @@ class Driver:
             self.failing.pop(order.shard, None)
         elif order.step in ("prepare", "drop"):
             await self.call(order.step, order)
+            if order.step == "prepare":
+                self.arriving.add(_id(order))
         else:
             raise StepFailed("this worker is too old to know the step; upgrade it")
 
@@ -97,6 +107,7 @@ class Driver:
         gate = self.gates[order.shard] = Gate(order.shard, order.epoch, self.lease)
         if order.name:
             self.named[order.name] = gate
+        self.arriving.discard(_id(order))
 
     async def release_all(self) -> bool:
         """Ends an incarnation. Tells whether the service certainly serves nothing."""
@@ -107,6 +118,7 @@ class Driver:
         held, self.held = self.held, {}
         followed, self.followed = self.followed, {}
         self.failing.clear()
+        self.arriving.clear()
 
         async def unfollow(order: Order) -> bool:
             with suppress(StepFailed):

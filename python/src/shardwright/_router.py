@@ -1,25 +1,36 @@
 """From a key to its holder, without asking the controller."""
 
+import asyncio
 import logging
 import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from ._connections import Stream
-from ._errors import Error
+from ._errors import Error, NotServing
 from ._keys import as_name, not_a_number, shard_of_key
 from ._model import Route, Standby
 from ._transport import Transport
 
 _log = logging.getLogger("shardwright")
 _NOWHERE = (None, 0, None, ())
+_RETRY_SECONDS = 0.01
+_T = TypeVar("_T")
+
+
+def _unserved() -> Error:
+    return Error(
+        "unavailable", "nobody served the key in time; the request did not run"
+    )
 
 
 class Router:
     """A view of who holds each shard, from `Map.router`.
 
     It follows the controller in the background, and keeps answering while that is down.
-    It can be a moment behind, so a holder must still take a guard. No method blocks.
+    It can be a moment behind, so a holder must still take a guard. Only `call` blocks.
     """
 
     def __init__(self, transport: Transport, path: str) -> None:
@@ -55,6 +66,41 @@ class Router:
         """Where `shard` is served, by number or name. An unused number has no holder."""
         with self._lock:
             return self._route(self._number(shard))
+
+    def call(
+        self, key: str | bytes, attempt: Callable[[Route], _T], timeout: float = 20.0
+    ) -> _T:
+        """Runs `attempt` with the route of `key`, until a holder takes the request.
+
+        It tries again only after `NotServing` or `ConnectionRefusedError`, which say that
+        the request did not run. After `timeout` it raises `unavailable`.
+        """
+        for route in self._routes(key, timeout):
+            if route.holder is not None:
+                with suppress(NotServing, ConnectionRefusedError):
+                    return attempt(route)
+            time.sleep(_RETRY_SECONDS)
+        raise _unserved()
+
+    async def call_async(
+        self,
+        key: str | bytes,
+        attempt: Callable[[Route], Awaitable[_T]],
+        timeout: float = 20.0,
+    ) -> _T:
+        """`call`, for asyncio."""
+        for route in self._routes(key, timeout):
+            if route.holder is not None:
+                with suppress(NotServing, ConnectionRefusedError):
+                    return await attempt(route)
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise _unserved()
+
+    def _routes(self, key: str | bytes, timeout: float) -> Iterator[Route]:
+        deadline = time.monotonic() + timeout
+        yield self.route(key)
+        while time.monotonic() < deadline:
+            yield self.route(key)
 
     def standbys(self, shard: int | str, zone: str | None = None) -> list[Standby]:
         """The shard's ready standbys, those in `zone` first. They can be behind."""

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import inspect
 import logging
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Literal, Protocol
@@ -13,12 +14,13 @@ from ._callbacks import Callbacks, in_thread
 from ._client import Map, _listed
 from ._driver import Driver
 from ._errors import Error, NotServing
-from ._gates import Gate, Guard
+from ._gates import Gate, Guard, uptime
 from ._keys import as_name, not_a_number, shard_of_key
 from ._lifecycle import Lifecycle
 from ._model import Order
 
 log = logging.getLogger("shardwright")
+ARRIVAL_POLL_SECONDS = 0.002
 _CALLBACKS = (
     "acquire",
     "release",
@@ -106,6 +108,7 @@ class BaseWorker:
         self._leave_timeout = leave_timeout if on_exit == "leave" else None
         self._gates: dict[int, Gate] = {}
         self._named: dict[str, Gate] = {}
+        self._driver: Driver | None = None
         # None in a named map.
         self._shards: int | None = 1
         self._running: tuple[Lifecycle, Future[None]] | None = None
@@ -130,6 +133,29 @@ class BaseWorker:
         if (gate := self._named.get(as_name(key))) is None:
             raise NotServing(f"this worker does not hold shard {key[:60]!r}")
         return Guard(gate)
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether the worker is attached, with a lease that has not run out."""
+        return self._driver is not None and uptime() < self._driver.lease.valid_until
+
+    def held(self) -> dict[int | str, int]:
+        """The epoch of each shard that it serves now. A named shard goes by its name."""
+        gates = {**self._gates} if self._shards is not None else {**self._named}
+        return {it: gate.epoch for it, gate in gates.items() if self.is_attached}
+
+    def _guard_unless_arriving(self, key: str | bytes, deadline: float) -> Guard | None:
+        shard = (
+            as_name(key) if self._shards is None else shard_of_key(key, self._shards)
+        )
+        # Read first, because a gate opens before its shard stops arriving.
+        is_arriving = self._driver is not None and shard in self._driver.arriving
+        try:
+            return self.guard_key(key)
+        except NotServing:
+            if is_arriving and uptime() < deadline:
+                return None
+            raise
 
     def report_failure(self, shard: int | str, error: object) -> None:
         """Says that the service cannot serve a shard. Call it after each failed attempt.
@@ -167,7 +193,7 @@ class BaseWorker:
             transport, path, self.group, self._request, driver, callbacks
         )
         ended = in_thread(lifecycle.run, self._shards)
-        self._gates, self._named = driver.gates, driver.named
+        self._driver, self._gates, self._named = driver, driver.gates, driver.named
         self._running = (lifecycle, ended)
         # The controller's first answer tells whether it takes this worker's settings.
         concurrent.futures.wait([ended, lifecycle.has_asked], None, "FIRST_COMPLETED")
@@ -225,6 +251,13 @@ class Worker(BaseWorker):
             if inspect.iscoroutinefunction(getattr(self._service, name, None)):
                 raise TypeError(f"{name} is async, so use shardwright.aio.Worker")
         self._start(None)
+
+    def wait_guard(self, key: str | bytes, timeout: float = 5.0) -> Guard:
+        """`guard_key`, but it waits for a shard that is about to arrive here."""
+        deadline = uptime() + timeout
+        while (guard := self._guard_unless_arriving(key, deadline)) is None:
+            time.sleep(ARRIVAL_POLL_SECONDS)
+        return guard
 
     def leave(self, timeout: float | None = None) -> None:
         """Leaves the map, and returns once every shard has been handed off."""

@@ -13,12 +13,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from . import _client
 from ._callbacks import in_thread
 from ._errors import Error, NotServing
-from ._gates import Guard
+from ._gates import Guard, uptime
 from ._keys import shard_of_key
 from ._model import Event, Group, Order, Route, Status
 from ._router import Router
 from ._transport import FilePath
-from ._worker import BaseWorker, Service
+from ._worker import ARRIVAL_POLL_SECONDS, BaseWorker, Service
 
 __all__ = [
     "Client",
@@ -174,6 +174,13 @@ class Worker(BaseWorker):
     async def start(self) -> None:
         """Raises if the controller refuses it. While it must wait, it tries again."""
         await _run(self._start, asyncio.get_running_loop())
+
+    async def wait_guard(self, key: str | bytes, timeout: float = 5.0) -> Guard:
+        """`guard_key`, but it waits for a shard that is about to arrive here."""
+        deadline = uptime() + timeout
+        while (guard := self._guard_unless_arriving(key, deadline)) is None:
+            await asyncio.sleep(ARRIVAL_POLL_SECONDS)
+        return guard
 
     async def leave(self, timeout: float | None = None) -> None:
         """Leaves the map, and returns once every shard has been handed off."""

@@ -166,11 +166,13 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
         Box::pin(async move {
             self.unfollow(order.shard).await?;
+            self.gates.set_arriving(&order, order.step == Step::Acquire);
             match order.step {
                 // That comes to `follow`.
                 Step::Follow => Ok(()),
                 Step::Prepare => {
-                    bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await
+                    bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await?;
+                    self.while_attached(|_| self.gates.set_arriving(&order, true))
                 }
                 Step::Release => self.release(&order).await,
                 Step::Acquire => self.acquire(&order).await,

@@ -5,7 +5,7 @@
 //! them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     sync::{
         Arc, OnceLock,
@@ -14,11 +14,11 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use shardwright_host::Host;
 use shardwright_placement::{Name, keys::shard_of_key, limits::MAX_SHARDS};
 use shardwright_proto::model::Order;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::timeout};
 
 /// Why a request must be turned away. The caller should look the shard up again, and retry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -42,6 +42,7 @@ pub struct Guard {
     gates: Arc<Gates>,
     shard: u32,
     epoch: u64,
+    incarnation: u64,
 }
 
 #[derive(Default)]
@@ -66,6 +67,26 @@ pub(super) struct Gates {
     /// When the lease runs out, in microseconds of uptime.
     valid_until: AtomicU64,
     drained: Notify,
+    /// Counts this worker's attachments. A guard is no good under a later one's lease.
+    incarnation: AtomicU64,
+    /// The acquire order of each open gate.
+    pub open: Mutex<BTreeMap<u32, Order>>,
+    /// The shards that have been prepared or are being acquired, and whose gates have not opened yet.
+    arriving: Mutex<BTreeSet<Id>>,
+    arrived: Notify,
+}
+
+/// What a request knows a shard by.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Id {
+    Number(u32),
+    Name(Vec<u8>),
+}
+
+impl From<&Order> for Id {
+    fn from(order: &Order) -> Self {
+        order.name.as_ref().map_or(Self::Number(order.shard), |name| Self::Name(name.as_bytes().to_vec()))
+    }
 }
 
 impl Gates {
@@ -80,6 +101,10 @@ impl Gates {
             numbers: RwLock::default(),
             valid_until: AtomicU64::new(0),
             drained: Notify::new(),
+            incarnation: AtomicU64::new(0),
+            open: Mutex::default(),
+            arriving: Mutex::default(),
+            arrived: Notify::new(),
         }
     }
 
@@ -100,7 +125,12 @@ impl Gates {
         // Count the guard before reading the epoch. Then either a task that closes the gate sees this guard and waits
         // for it, or this call sees the closed gate.
         gate.guards.fetch_add(ONE_ASKED_FOR + 1, SeqCst);
-        let guard = Guard { gates: self.clone(), shard, epoch: gate.epoch.load(SeqCst) };
+        let guard = Guard {
+            gates: self.clone(),
+            shard,
+            incarnation: self.incarnation.load(SeqCst),
+            epoch: gate.epoch.load(SeqCst),
+        };
         let lapsed = self.time_left().is_zero();
         // Read the epoch again. The worker may have lost its lease and attached anew since the first read, and the old
         // epoch must not be admitted under the new lease.
@@ -120,16 +150,57 @@ impl Gates {
         self.admit(*str::from_utf8(key).ok().and_then(|name| numbers.get(name)).ok_or(NotServing::NotHeld)?)
     }
 
+    pub async fn admit_on_arrival(
+        self: &Arc<Self>,
+        key: &[u8],
+        limit: Duration,
+    ) -> Result<Guard, NotServing> {
+        let id = self
+            .shards
+            .map_or_else(|| Id::Name(key.to_vec()), |shards| Id::Number(shard_of_key(key, shards)));
+        let arrival = async {
+            while let arrived = self.arrived.notified()
+                && self.arriving.lock().contains(&id)
+            {
+                arrived.await;
+            }
+        };
+        if let Ok(guard) = self.admit_key(key) {
+            return Ok(guard);
+        }
+        timeout(limit, arrival).await.ok();
+        self.admit_key(key)
+    }
+
+    pub fn set_arriving(&self, order: &Order, is_arriving: bool) {
+        if is_arriving {
+            self.arriving.lock().insert(order.into());
+        } else if self.arriving.lock().remove(&order.into()) {
+            self.arrived.notify_waiters();
+        }
+    }
+
+    /// Call it between two incarnations, while every gate is closed.
+    pub fn end_incarnation(&self) {
+        self.set_valid_until(Duration::ZERO);
+        self.incarnation.fetch_add(1, SeqCst);
+        self.arriving.lock().clear();
+        self.arrived.notify_waiters();
+    }
+
     pub fn open(&self, order: &Order) {
+        self.open.lock().insert(order.shard, order.clone());
         self.numbers.write().extend(order.name.clone().map(|name| (name, order.shard)));
         if let Some(page) = self.pages.get(order.shard as usize / PAGE_GATES) {
             let page = page.get_or_init(|| (0..PAGE_GATES).map(|_| Gate::default()).collect());
             page[order.shard as usize % PAGE_GATES].epoch.store(order.epoch, SeqCst);
         }
+        self.set_arriving(order, false);
     }
 
     pub fn close(&self, order: &Order) {
         self.gate(order.shard).inspect(|gate| gate.epoch.store(0, SeqCst));
+        self.open.lock().remove(&order.shard);
         let mut numbers = self.numbers.write();
         // A name that was removed and added again may already be open under another number.
         if let Some(name) = order.name.as_ref().filter(|&name| numbers.get(name) == Some(&order.shard)) {
@@ -165,6 +236,16 @@ impl Guard {
     /// The fencing token. Every later holder of the shard has a higher one.
     pub fn epoch(&self) -> u64 {
         self.epoch
+    }
+
+    /// Whether the lease that it was given under still runs. Check it before you answer after slow work.
+    pub fn is_valid(&self) -> bool {
+        !self.gates.time_left().is_zero() && self.gates.incarnation.load(SeqCst) == self.incarnation
+    }
+
+    /// Whether the worker is waiting for this guard, to give the shard up. A long stream should end then.
+    pub fn is_recalled(&self) -> bool {
+        self.gates.gate(self.shard).is_none_or(|gate| gate.epoch.load(SeqCst) != self.epoch)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use shardwright_host::Task;
-use shardwright_proto::{Code, Error, FEATURE_FOLLOW, FEATURE_NAMES, v1};
+use shardwright_proto::{Code, Error, FEATURE_FOLLOW, FEATURE_NAMES, model::Order, v1};
 use tokio::sync::watch;
 
 use super::{
@@ -83,6 +83,22 @@ impl Worker {
     /// [`Worker::guard`] for the shard of `key`. In a named map the key is a shard's name, and finding it takes a read lock.
     pub fn guard_key(&self, key: impl AsRef<[u8]>) -> Result<Guard, NotServing> {
         self.gates.admit_key(key.as_ref())
+    }
+
+    /// As [`Worker::guard_key`], but if the shard is about to arrive here, this waits up to `limit` for it. Routes name a
+    /// holder a moment before it serves, so without that a planned move turns requests away.
+    pub async fn wait_guard(&self, key: impl AsRef<[u8]>, limit: Duration) -> Result<Guard, NotServing> {
+        self.gates.admit_on_arrival(key.as_ref(), limit).await
+    }
+
+    /// Whether the worker is attached, with a lease that has not run out.
+    pub fn is_attached(&self) -> bool {
+        !self.gates.time_left().is_zero()
+    }
+
+    /// The shards that it serves now, each as the order that it acquired it by.
+    pub fn held(&self) -> Vec<Order> {
+        self.gates.open.lock().values().filter(|_| self.is_attached()).cloned().collect()
     }
 
     /// Says that the service cannot serve a shard that it has acquired. Call it after each failed attempt.

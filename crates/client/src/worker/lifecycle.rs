@@ -106,7 +106,11 @@ impl<S: Shards> Lifecycle<S> {
             }
             let end = self.serve(&session, driver.clone(), to_acquire).await;
             self.request.holdings = driver.holdings();
+            if matches!(end, End::Lapsed(_)) {
+                self.gates.set_valid_until(Duration::ZERO);
+            }
             let released = driver.release_all().await;
+            self.gates.end_incarnation();
             match end {
                 End::Failed(error) => return Err(error),
                 End::Left => return self.detach(&session, false).await,

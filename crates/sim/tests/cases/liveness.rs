@@ -267,3 +267,37 @@ fn a_store_group_with_no_quorum_is_named_within_three_seconds_but_not_one_with_a
         });
     }
 }
+
+#[test]
+fn a_routed_call_runs_once_through_planned_moves_and_a_guard_waits_for_its_shard() {
+    simulate(8, async |world| {
+        let (_, workers) = leased(&world, 1, MapSettings::new()).await;
+        let all = BTreeMap::from([("a", workers.start("a").await.1), ("b", workers.start("b").await.1)]);
+        workers.settled(&["a", "b"]).await;
+        assert!(all["b"].is_attached() && all["b"].held().is_empty() && all["a"].held()[0].shard == 0);
+        let (router, runs) = (workers.map.router().await.unwrap(), &std::cell::Cell::new(0));
+        for (moves, target) in (1..).zip(["b", "a", "b"]) {
+            workers.map.move_shard(0, target).await.unwrap();
+            for _ in 0..50 {
+                let attempt = |route: shardwright_client::Route| {
+                    let guard = all[route.holder.unwrap().as_str()].guard_key("key");
+                    async move { guard.map(|_| runs.set(runs.get() + 1)) }
+                };
+                router.call("key", SECOND, attempt).await.unwrap();
+                sleep_ms(2).await;
+            }
+            assert_eq!(runs.get(), 50 * moves);
+        }
+        *workers.service.stall.lock() = Some(("a".to_owned(), Step::Acquire));
+        workers.map.move_shard(0, "a").await.unwrap();
+        sleep_ms(200).await;
+        let finish = async {
+            sleep_ms(200).await;
+            *workers.service.stall.lock() = None;
+        };
+        assert!(
+            all["a"].guard_key("key").is_err()
+                && futures::join!(all["a"].wait_guard("key", SECOND), finish).0.is_ok()
+        );
+    });
+}

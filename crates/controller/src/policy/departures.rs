@@ -16,6 +16,11 @@ use super::{
 use crate::failure::Result;
 
 impl Executor<'_> {
+    /// How long a group that has died was not heard from. That is a lease, unless its crash was reported.
+    pub(super) fn quiet_ms(&self, group: &Name, record: &stored::GroupRecord) -> u64 {
+        self.heard.map_or(u64::MAX, |heard| heard.quiet(group).as_millis() as u64).min(record.lease_ms)
+    }
+
     /// Takes groups out of the config when no operator asked for it, remembering which of them were drained.
     pub(super) fn remove_from_config(
         &self,
@@ -98,7 +103,7 @@ impl Executor<'_> {
                 && edit.map.mode == Mode::Leased
                 && let Some(crashed) = edit.map.ledger.group(group).filter(|it| !it.is_expected_to_stop())
             {
-                let last_heard = edit.clock.now.saturating_sub(crashed.record.lease_ms);
+                let last_heard = edit.clock.now.saturating_sub(self.quiet_ms(group, &crashed.record));
                 edit.map.ledger.blame_death(group, last_heard, &edit.clock);
             }
             edit.revoke_all(group, "the lease expired");

@@ -61,7 +61,8 @@ impl Executor<'_> {
             for &shard in &pins {
                 edit.map.ledger.annotate(shard, |entry| entry.pinned_to = Some(group.clone()));
             }
-            let last_heard_at = edit.clock.now.saturating_sub(if died { record.lease_ms } else { 0 });
+            let last_heard_at =
+                edit.clock.now.saturating_sub(if died { self.quiet_ms(group, &record) } else { 0 });
             edit.update_former(self.txn, group, |former| {
                 former.weight = Some(if is_damped { record.undamped_weight } else { weight });
                 former.asked_weight = record.asked_weight;

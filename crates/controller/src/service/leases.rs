@@ -124,6 +124,16 @@ impl Leases {
         self.all.lock().word(map, group).into_iter().for_each(|it| it.is_refused = true);
     }
 
+    /// For a process that has just crashed, and is known to serve nothing.
+    pub fn end_now(&self, term: u64, map: &Map, group: &Name) -> Result<(), NotLeader> {
+        let mut all = self.all.lock();
+        all.enter(term)?;
+        if let Some(word) = all.word(map, group).filter(|_| map.mode == Mode::Leased) {
+            (word.is_refused, word.timer, word.expired) = (true, Instant::now(), Some(Instant::now()));
+        }
+        Ok(())
+    }
+
     pub fn note_attach(&self, map: &Map, group: &Name) {
         self.all
             .lock()

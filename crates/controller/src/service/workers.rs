@@ -50,6 +50,13 @@ impl Handle for v1::RenewRequest {
         if !self.leaderless_identity.is_empty() {
             return note_leaderless(service, self);
         }
+        if self.crashed_incarnation != 0 {
+            let snapshot = service.state.read().await?;
+            let map = snapshot.state.map(&self.map)?;
+            map.attached(&self.group, self.crashed_incarnation)?;
+            service.state.leases.end_now(service.node().status().term, map, &Name::new(&self.group)?)?;
+            return Ok(v1::Standing::default());
+        }
         // Restart the lease timer before the read barrier as well as after it, so that a slow barrier cannot make the
         // lease expire. Only the renewal after the barrier is acknowledged.
         let term = service.node().status().term;

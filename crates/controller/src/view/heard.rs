@@ -65,7 +65,12 @@ impl Heard {
         };
         // That is three renewals in a row.
         let is_overdue = self.quiet(group) > Duration::from_millis(group_state.record.lease_ms * 7 / 10);
-        let is_there = !(group_state.is_down() || is_overdue || self.leaderless_report(group).is_some());
+        let has_expired = self
+            .groups
+            .get(group)
+            .is_some_and(|it| it.expired.is_some() && it.session == group_state.record.session);
+        let is_there =
+            !(group_state.is_down() || has_expired || is_overdue || self.leaderless_report(group).is_some());
         match self.renewed(group, group_state) {
             _ if !Bug::TrustStoppedGroup.passes(is_there) => Contact::Lost,
             Some(_) => Contact::Live,

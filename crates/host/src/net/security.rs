@@ -77,7 +77,7 @@ impl Security {
     }
 
     /// Connects, offering `h2` by ALPN, which a proxy may route by.
-    pub(super) async fn connect_http2(&self, address: &str) -> io::Result<Box<dyn Stream>> {
+    pub async fn connect_http2(&self, address: &str) -> io::Result<Box<dyn Stream>> {
         connect(address, None, self.tls.as_ref().map(Tls::http2_connector)).await
     }
 

@@ -6,17 +6,20 @@
 //! | `commands` | what each client command asks of the controller |
 //! | `copy` | copying keys between Redis servers |
 //! | `init` | a new deployment's certificates and secrets |
-//! | `log`, `process` | what a long-running process needs once: its log, signals and limits |
+//! | `log`, `probes`, `process` | what a long-running process needs once: its log, probes, signals and limits |
+//! | `proxy` | a proxy's port, certificates and probes |
 //! | `render` | results, for people |
 //! | `serve` | the server roles: sockets, signals and data directories |
-//! | `supervise` | `worker`: a child process for each shard |
+//! | `supervise` | `worker`: a child process for each shard, or an upstream for all |
 
 mod args;
 mod commands;
 mod copy;
 mod init;
 mod log;
+mod probes;
 mod process;
+mod proxy;
 mod render;
 mod serve;
 mod supervise;
@@ -62,7 +65,8 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
             Command::Copy(args) => copy::run(&global, args).await,
             Command::Init(args) => init::run(&global, &args),
             Command::Restore(args) => serve::restore(&global, &args),
-            Command::Worker(args) => supervise::worker(&global, args).await,
+            Command::Worker(args) => supervise::worker(&global, *args).await,
+            Command::Proxy(args) => proxy::run(&global, args).await,
             Command::Watchdog(args) => supervise::watchdog(args).await,
             Command::Child(args) => supervise::become_child(&args),
             Command::Keeper(args) => supervise::keep(&args),

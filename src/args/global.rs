@@ -73,6 +73,21 @@ impl Global {
         self.secret_source(secrets::TOKEN, &self.token, &self.token_file)
     }
 
+    /// The options that give another process of this program the same client.
+    pub fn client_options(&self) -> Vec<String> {
+        let file = |name, path: &PathBuf| format!("--{name}={}", path.display());
+        let endpoints: Vec<_> = self.endpoints.0.iter().map(Endpoint::to_string).collect();
+        let token = self.token().map(|source| match source {
+            SecretSource::File(path) => file("token-file", &path),
+            SecretSource::Text { text, .. } => format!("--token={text}"),
+        });
+        [format!("--endpoints={}", endpoints.join(","))]
+            .into_iter()
+            .chain(token)
+            .chain(self.tls_ca().map(|it| file("tls-ca", &it)))
+            .collect()
+    }
+
     pub fn map_or(&self, default: &str) -> String {
         self.map.as_deref().unwrap_or(default).to_owned()
     }

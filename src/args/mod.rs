@@ -3,6 +3,7 @@
 mod client;
 mod copy;
 mod global;
+mod proxy;
 pub mod secrets;
 mod servers;
 mod values;
@@ -15,6 +16,7 @@ pub use client::{
 };
 pub use copy::CopyArgs;
 pub use global::Global;
+pub use proxy::{ProxyArgs, RoutingArgs, UpstreamArgs};
 pub use servers::{
     ChildArgs, ControllerArgs, DevArgs, InitArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs,
 };
@@ -66,8 +68,10 @@ pub enum Command {
     Controller(ControllerArgs),
     /// Run one node of a store group
     Store(StoreArgs),
-    /// Run a command once for each shard that this group holds
-    Worker(WorkerArgs),
+    /// Hold shards for an HTTP server, or run a command once for each
+    Worker(Box<WorkerArgs>),
+    /// Send each HTTP request to the group that holds its key's shard
+    Proxy(ProxyArgs),
     #[command(flatten)]
     Client(ClientCommand),
     /// Copy every key from one Redis server or cluster to another

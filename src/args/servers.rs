@@ -3,7 +3,7 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum, builder::FalseyValueParser};
+use clap::{ArgGroup, Args, ValueEnum, builder::FalseyValueParser};
 use humantime::parse_duration;
 use shardwright_controller::WebOrigin;
 use shardwright_host::net::Address;
@@ -11,6 +11,7 @@ use shardwright_placement::Name;
 
 use super::{
     global::Global,
+    proxy::UpstreamArgs,
     secrets::{self, SecretSource},
     values::{List, Placed, name, node_id},
 };
@@ -194,6 +195,7 @@ pub struct RestoreArgs {
 }
 
 #[derive(Args)]
+#[command(group(ArgGroup::new("work").args(["command", "upstream"]).required(true).multiple(true)))]
 pub struct WorkerArgs {
     /// This worker's name in the map
     #[arg(long, env = "SHARDWRIGHT_GROUP", value_parser = name)]
@@ -201,7 +203,7 @@ pub struct WorkerArgs {
     /// Its share is in proportion to this
     #[arg(long, env = "SHARDWRIGHT_WEIGHT", default_value_t = 1)]
     pub weight: u32,
-    /// Where routers should send its requests
+    /// Where routers should send its requests [default: --proxy]
     #[arg(long, env = "SHARDWRIGHT_SERVERS", value_name = "SERVER,…")]
     pub servers: Option<List<String>>,
     /// A shard's copies are spread over zones
@@ -222,12 +224,17 @@ pub struct WorkerArgs {
     /// A shell command that succeeds once a shard's child serves; the hand-off ends only then
     #[arg(long, env = "SHARDWRIGHT_READY", value_name = "COMMAND")]
     pub ready: Option<String>,
+    /// A shell command that fails if a shard's child no longer serves; it runs every 2 s
+    #[arg(long, env = "SHARDWRIGHT_ALIVE", value_name = "COMMAND")]
+    pub alive: Option<String>,
     /// Remember enough here to take the same shards back at once after a crash
     #[arg(long, env = "SHARDWRIGHT_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, env = "SHARDWRIGHT_WORKER_LISTEN", value_name = "HOST:PORT")]
     pub listen: Option<Address>,
+    #[command(flatten)]
+    pub front: UpstreamArgs,
     #[command(flatten)]
     pub child: ChildArgs,
 }
@@ -242,13 +249,13 @@ pub enum OnTerm {
 
 #[derive(Args, Clone)]
 pub struct ChildArgs {
-    /// How long a child has between SIGTERM and SIGKILL, unless the lease ends sooner
+    /// How long a child has between SIGTERM and SIGKILL, and a request once its shard must go, unless the lease ends sooner
     #[arg(long, env = "SHARDWRIGHT_STOP_TIMEOUT", default_value = "10s", value_parser = parse_duration)]
     pub stop_timeout: Duration,
     /// The limit on open files that the worker was started with
     #[arg(long, hide = true)]
     pub open_files: Option<u64>,
-    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_GROUP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set, and in a named map SHARDWRIGHT_SHARD_NAME
-    #[arg(last = true, required = true)]
+    /// Runs with SHARDWRIGHT_MAP, SHARDWRIGHT_GROUP, SHARDWRIGHT_SHARD and SHARDWRIGHT_EPOCH set, and in a named map SHARDWRIGHT_SHARD_NAME. With --upstream it runs once, with only the first two
+    #[arg(last = true)]
     pub command: Vec<OsString>,
 }

@@ -10,6 +10,7 @@ mod roles;
 mod tokens;
 
 pub use dev::dev;
-pub use ports::bind;
+pub use ports::{bind, is_wildcard};
+pub use reload::Certificates;
 pub use restore::restore;
 pub use roles::{controller, store};

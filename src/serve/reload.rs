@@ -31,6 +31,20 @@ impl Certificates {
         Ok(Self { tls, contents: files.each_ref().map(|file| fs::read(file).ok()), files })
     }
 
+    /// For a process that has no other files to follow.
+    pub async fn follow(mut self) {
+        let mut last_problem = None;
+        loop {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            let problem = self.reload().err().map(|error| format!("keeping the old certificates: {error:#}"));
+            problem
+                .iter()
+                .filter(|&it| last_problem.as_ref() != Some(it))
+                .for_each(|it| tracing::error!("{it}"));
+            last_problem = problem;
+        }
+    }
+
     /// Files that were refused are tried again, because a certificate may not have been valid yet.
     fn reload(&mut self) -> Result<()> {
         let contents = self.files.each_ref().map(|file| fs::read(file).ok());

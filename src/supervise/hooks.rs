@@ -1,4 +1,4 @@
-//! `--prepare`, `--follow` and `--ready`: shell commands that run beside a shard's child. They need no lease, so the worker runs them
+//! `--prepare`, `--follow`, `--ready` and `--alive`: shell commands that run beside a shard's child. They need no lease, so the worker runs them
 //! itself, each under a `keeper`.
 
 use std::{
@@ -13,7 +13,7 @@ use tokio::{
     net::UnixStream,
     process::Command,
     sync::Semaphore,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use super::child::{Run, own_command, set_shard};
@@ -23,6 +23,7 @@ const SECRETS: [&str; 3] = ["SHARDWRIGHT_TOKEN", "SHARDWRIGHT_CLUSTER_SECRET", "
 const READY_INTERVAL: Duration = Duration::from_millis(100);
 /// After this long, a child that is not ready is reported as failing. It goes on running, and is asked again.
 const READY_PATIENCE: Duration = Duration::from_secs(20);
+const ALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_READY_COMMANDS: usize = 16;
 
 /// What every process that the worker starts has in its environment.
@@ -79,6 +80,7 @@ pub struct Hooks {
     follow: Option<ChildArgs>,
     pub follow_every: Duration,
     ready: Option<ChildArgs>,
+    alive: Option<ChildArgs>,
     environment: Environment,
     ready_commands: Semaphore,
 }
@@ -89,10 +91,10 @@ impl Hooks {
             command: vec!["sh".into(), "-c".into(), script.into()],
             ..args.child.clone()
         };
-        let [prepare, follow, ready] =
-            [&args.prepare, &args.follow, &args.ready].map(|it| it.as_ref().map(in_shell));
+        let [prepare, follow, ready, alive] =
+            [&args.prepare, &args.follow, &args.ready, &args.alive].map(|it| it.as_ref().map(in_shell));
         let ready_commands = Semaphore::new(MAX_READY_COMMANDS);
-        Self { prepare, follow, follow_every: args.follow_every, ready, environment, ready_commands }
+        Self { prepare, follow, follow_every: args.follow_every, ready, alive, environment, ready_commands }
     }
 
     /// Dropping the future kills the command, with all that it has started.
@@ -143,6 +145,19 @@ impl Hooks {
         let Some(follow) = &self.follow else { return Ok(()) };
         let subject = Subject { shard: *shard, name: name.as_deref(), epoch: *epoch, peer: primary, servers };
         Ok(self.run(follow, subject, false).await.map_err(|error| format!("--follow ended with {error}"))?)
+    }
+
+    pub fn asks_if_alive(&self) -> bool {
+        self.alive.is_some()
+    }
+
+    pub async fn check_alive(&self, order: &Order) -> Result<(), BoxError> {
+        let Some(alive) = &self.alive else { return Ok(()) };
+        let _turn = self.ready_commands.acquire().await?;
+        let ran = timeout(ALIVE_TIMEOUT, self.run(alive, order.into(), true)).await;
+        Ok(ran
+            .map_err(|_| format!("--alive took more than {ALIVE_TIMEOUT:?}"))?
+            .map_err(|error| format!("--alive ended with {error}"))?)
     }
 
     /// Waits until the shard's child is ready. It gives up early once `is_failing`.

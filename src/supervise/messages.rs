@@ -13,6 +13,14 @@ use tokio::{
 pub enum ToWatchdog {
     /// No child may be alive after this uptime.
     LeasedUntil(Duration),
+    /// Whose lease to end, and the options to reach the controller with, if the worker dies.
+    Attached {
+        options: Vec<String>,
+        map: String,
+        group: String,
+        incarnation: u64,
+    },
+    /// An epoch of 0 starts the upstream, which has no shard of its own.
     Start {
         shard: u32,
         epoch: u64,

@@ -1,4 +1,4 @@
-//! `shardwright worker`: one child process for each shard held.
+//! `shardwright worker`: one child process for each shard held, or one upstream server for all of them.
 //!
 //! The children must be dead before the lease ends, even if the worker is killed or suspended. So the worker does not
 //! run them. It starts a watchdog, in another process group, and tells it which shards it holds and until when. The
@@ -10,10 +10,11 @@ mod hooks;
 mod keeper;
 mod last_lines;
 mod messages;
-mod probes;
+mod repeats;
 mod service;
-mod standbys;
 mod state_dir;
+mod upstream;
+mod vitals;
 mod watchdog;
 mod worker;
 

@@ -1,4 +1,4 @@
-//! The worker's view of its children: it passes the controller's orders on to the watchdog, and follows what that says.
+//! Passes the controller's orders on, to the watchdog or to the upstream, and follows what the watchdog says.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -8,14 +8,16 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
-use shardwright_client::{BoxError, Follow, Order, Shards, Worker};
+use shardwright_client::{BoxError, Follow, Order, Shards};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
     descendants::cpu_millis,
+    hooks::Environment,
     messages::{Inbox, ToWatchdog, ToWorker},
-    standbys::Standbys,
+    repeats::{Repeats, Results},
     state_dir::StateDir,
+    upstream::Upstream,
 };
 
 #[derive(Default)]
@@ -33,16 +35,43 @@ pub struct Children {
     stopping: BTreeMap<u32, VecDeque<oneshot::Sender<()>>>,
 }
 
+impl Children {
+    /// Resolves once nothing that the shard's command started runs.
+    pub fn stop(
+        &mut self,
+        shard: u32,
+        watchdog: &mpsc::UnboundedSender<ToWatchdog>,
+    ) -> oneshot::Receiver<()> {
+        let (waiter, stopped) = oneshot::channel();
+        if watchdog.send(ToWatchdog::Stop { shard }).is_ok() {
+            self.stopping.entry(shard).or_default().push_back(waiter);
+        }
+        stopped
+    }
+}
+
 pub struct Service {
     pub watchdog: mpsc::UnboundedSender<ToWatchdog>,
     pub children: Arc<Mutex<Children>>,
-    pub standbys: Standbys,
+    pub repeats: Repeats,
     pub state: Option<StateDir>,
+    /// With one, no shard has a child.
+    pub upstream: Option<Arc<Upstream>>,
+    pub environment: Environment,
+    pub client_options: Vec<String>,
+}
+
+impl Service {
+    async fn tell_upstream(&self, order: &Order) -> Result<(), BoxError> {
+        let Some(upstream) = &self.upstream else { return Ok(()) };
+        upstream.carry_out(order).await
+    }
 }
 
 impl Shards for Service {
     async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
-        self.standbys.hooks.prepare(order).await
+        self.repeats.hooks.prepare(order).await?;
+        self.tell_upstream(order).await
     }
 
     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
@@ -50,57 +79,86 @@ impl Shards for Service {
         // A child that was not ready in time is left running.
         if self.children.lock().started.insert(shard, epoch) != Some(epoch) {
             tracing::info!(shard, epoch, "acquired");
-            self.watchdog.send(ToWatchdog::Start {
-                shard,
-                epoch,
-                name: order.name.as_deref().map(str::to_owned),
-            })?;
+            if self.upstream.is_none() {
+                self.watchdog.send(ToWatchdog::Start {
+                    shard,
+                    epoch,
+                    name: order.name.as_deref().map(str::to_owned),
+                })?;
+            }
         }
-        self.standbys.hooks.until_ready(order, || self.children.lock().failing.contains(&shard)).await
+        self.tell_upstream(order).await?;
+        self.repeats.hooks.until_ready(order, || self.children.lock().failing.contains(&shard)).await?;
+        self.repeats.keep_asking_if_alive(order).await;
+        Ok(())
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {
-        let (waiter, stopped) = oneshot::channel();
         self.children.lock().started.remove(&order.shard);
-        self.children.lock().stopping.entry(order.shard).or_default().push_back(waiter);
-        self.watchdog.send(ToWatchdog::Stop { shard: order.shard })?;
-        stopped.await?;
+        self.repeats.stop(order.shard).await;
+        if self.upstream.is_none() {
+            let stopped = self.children.lock().stop(order.shard, &self.watchdog);
+            stopped.await?;
+        }
+        self.tell_upstream(order).await?;
         tracing::info!(shard = order.shard, "released");
         Ok(())
     }
 
+    async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
+        self.tell_upstream(order).await
+    }
+
     fn follows(&self) -> bool {
-        self.standbys.hooks.can_follow()
+        self.repeats.hooks.can_follow() || self.upstream.is_some()
     }
 
     async fn follow(&self, order: &Follow) -> Result<(), BoxError> {
-        self.standbys.follow(order).await
+        if let Some(upstream) = &self.upstream {
+            upstream.follow(&self.environment.group, order).await?;
+        }
+        self.repeats.follow(order).await
     }
 
     async fn unfollow(&self, order: &Follow) -> Result<(), BoxError> {
-        self.standbys.unfollow(order.shard).await;
+        self.upstream.iter().for_each(|upstream| upstream.unfollow(order.shard));
+        self.repeats.stop(order.shard).await;
         Ok(())
     }
 
+    /// An upstream's load is the count of its requests, which the library keeps.
     fn work_done(&self) -> Option<BTreeMap<u32, u64>> {
         let running = self.children.lock().running.clone();
-        Some(cpu_millis(&running))
+        self.upstream.is_none().then(|| cpu_millis(&running))
     }
 
     fn attached(&self, incarnation: u64) {
-        if let Some(Err(error)) = self.state.as_ref().map(|state| state.save(Some(incarnation))) {
+        // With a state directory the lease is left to run, because a successor is to take the shards back.
+        let Some(state) = &self.state else {
+            let (Environment { map, group, .. }, options) =
+                (self.environment.clone(), self.client_options.clone());
+            return drop(self.watchdog.send(ToWatchdog::Attached { options, map, group, incarnation }));
+        };
+        if let Err(error) = state.save(Some(incarnation)) {
             tracing::warn!(%error, "cannot write in --state-dir; after a crash, this worker will wait for its lease");
         }
     }
 
     fn leased_until(&self, uptime: Duration) {
         self.children.lock().leased_until = uptime;
-        self.watchdog.send(ToWatchdog::LeasedUntil(uptime)).ok();
+        if self.upstream.is_none() {
+            self.watchdog.send(ToWatchdog::LeasedUntil(uptime)).ok();
+        }
     }
 }
 
 /// Handles the watchdog's messages. If the watchdog dies, this kills the children that it left, and returns.
-pub async fn follow_watchdog(mut inbox: Inbox, children: &Mutex<Children>, worker: &Worker) {
+pub async fn follow_watchdog(
+    mut inbox: Inbox,
+    children: &Mutex<Children>,
+    upstream: Option<&Upstream>,
+    results: &Results,
+) {
     while let Some(message) = inbox.next().await {
         let mut children = children.lock();
         match message {
@@ -114,14 +172,21 @@ pub async fn follow_watchdog(mut inbox: Inbox, children: &Mutex<Children>, worke
             }
             ToWorker::Exited { shard, error } => {
                 children.exits += 1;
-                if let Some(error) = error {
-                    children.failing.insert(shard);
-                    worker.report_failure(shard, error);
+                match (error, upstream) {
+                    (Some(error), Some(upstream)) => {
+                        upstream.has_died(format!("the upstream is down: {error}"))
+                    }
+                    (Some(error), None) => {
+                        children.failing.insert(shard);
+                        results.send((shard, Err(error.into()))).ok();
+                    }
+                    (None, _) => {}
                 }
             }
             ToWorker::Recovered { shard } => {
-                children.failing.remove(&shard);
-                worker.clear_failure(shard);
+                if children.failing.remove(&shard) {
+                    results.send((shard, Ok(()))).ok();
+                }
             }
         }
     }

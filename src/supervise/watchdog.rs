@@ -3,6 +3,8 @@
 use std::{collections::BTreeMap, io, os::fd::AsFd, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use clap::Parser;
+use shardwright_proto::v1;
 
 use shardwright_host::{Backoff, Host, System, Task};
 use tokio::{
@@ -15,7 +17,10 @@ use super::{
     child::{Run, own_command, set_shard},
     messages::{self, ToWatchdog, ToWorker},
 };
-use crate::{args::ChildArgs, log, process};
+use crate::{
+    args::{ChildArgs, Cli},
+    log, process,
+};
 
 /// tokio's timers stop while the machine is suspended. The uptime clock does not, so it is read at least this often.
 const CLOCK_CHECK: Duration = Duration::from_millis(200);
@@ -23,6 +28,8 @@ const CLOCK_CHECK: Duration = Duration::from_millis(200);
 const HEALTHY_RUN: Duration = Duration::from_secs(10);
 /// A child that exits with status 0 sooner than this has failed too.
 const SHORTEST_RUN: Duration = Duration::from_secs(1);
+
+const LAST_CALL: Duration = Duration::from_secs(2);
 
 /// The uptimes at which children get SIGTERM and SIGKILL, unless the lease is renewed.
 #[derive(Clone, Copy, Default)]
@@ -49,10 +56,18 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
     let all = CancellationToken::new();
     let mut shards = BTreeMap::<u32, (CancellationToken, Task)>::new();
 
+    let mut lease = None;
     while let Some(message) = inbox.next().await {
         let (shard, grant) = match message {
             ToWatchdog::Start { shard, epoch, name } => (shard, Some((epoch, name))),
             ToWatchdog::Stop { shard } => (shard, None),
+            ToWatchdog::Attached { options, map, group, incarnation } => {
+                lease = Some((
+                    options,
+                    v1::RenewRequest { map, group, crashed_incarnation: incarnation, ..Default::default() },
+                ));
+                continue;
+            }
             ToWatchdog::LeasedUntil(kill) => {
                 let notice = shared.args.stop_timeout.min(kill.saturating_sub(host.uptime()) / 6);
                 shared.deadlines.send_replace(Deadlines { term: kill - notice, kill });
@@ -76,6 +91,15 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
     }
     all.cancel();
     futures::future::join_all(shards.into_values().map(|(_, task)| task)).await;
+    // Nothing serves the worker's shards now, so nobody need wait for its lease. One that stopped in good order has none.
+    if let Some((options, request)) = lease {
+        let global =
+            Cli::try_parse_from(["shardwright".to_owned(), "status".to_owned()].into_iter().chain(options))?
+                .global;
+        if global.client()?.transport().call_within(request, LAST_CALL / 2, LAST_CALL).await.is_ok() {
+            tracing::warn!("the worker has died and its children have stopped, so its lease was ended");
+        }
+    }
     Ok(())
 }
 
@@ -94,7 +118,9 @@ impl Watchdog {
             }
             let started = Instant::now();
             let run = own_command("child", &self.args).and_then(|mut command| {
-                set_shard(&mut command, shard, name, epoch);
+                if epoch > 0 {
+                    set_shard(&mut command, shard, name, epoch);
+                }
                 Run::start(command, false)
             });
             let exit = match run {
@@ -110,7 +136,10 @@ impl Watchdog {
                 let has_failed = !is_success || started.elapsed() < SHORTEST_RUN;
                 failures = if has_failed { failures + 1 } else { 0 };
                 self.worker
-                    .send(ToWorker::Exited { shard, error: (failures > 1).then_some(description) })
+                    .send(ToWorker::Exited {
+                        shard,
+                        error: (failures > 1 || epoch == 0).then_some(description),
+                    })
                     .ok();
                 if !has_failed {
                     self.worker.send(ToWorker::Recovered { shard }).ok();

@@ -268,3 +268,14 @@ async fn a_copy_of_a_state_directory_takes_nothing_from_the_worker_that_has_the_
     assert_eq!(lines(&cluster, "started", 1).await, started);
     assert!(fs::exists(format!("/proc/{}", started[0])).unwrap());
 }
+
+#[tokio::test]
+async fn a_child_fails_for_as_long_as_its_check_of_life_does() {
+    let cluster = cluster(1).await;
+    cluster.run("map create jobs --shards 1 --mode leased").await;
+    let _worker =
+        worker(&cluster, "a", &["--alive", "[ -e well ] || { echo hung >&2; exit 1; }"], "exec sleep 300");
+    until(&cluster, "it fails", |it| it.verdict.contains("--alive ended with exit status: 1: hung")).await;
+    fs::write(cluster.path("well"), "").unwrap();
+    until(&cluster, "it recovers", |it| it.healthy).await;
+}

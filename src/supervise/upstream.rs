@@ -1,0 +1,226 @@
+//! The one server that serves all of a worker's shards: whether it is up, and the hooks that tell it of each order.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use axum::http::StatusCode;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use shardwright_client::{BoxError, Follow, Order, Step, Worker};
+use shardwright_proxy::{CallError, Caller, PrivatePath};
+use tokio::{
+    net::TcpStream,
+    sync::{RwLock, watch},
+    time::{sleep, timeout},
+};
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(500);
+const PROBE_INTERVAL_WHILE_DOWN: Duration = Duration::from_millis(50);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub struct Upstream {
+    pub caller: Caller,
+    pub hooks: Option<PrivatePath>,
+    health: Option<String>,
+    /// In a leased map, a shard may be taken from an upstream that is down. The proxy keeps that from serving it again.
+    is_leased: bool,
+    /// Why it is down, if it is. The proxy reads the flag.
+    trouble: watch::Sender<Option<String>>,
+    pub is_up: Arc<AtomicBool>,
+    told: Mutex<Told>,
+    /// No hook that gives or takes a shard runs while an upstream that is back is told what it has missed.
+    catching_up: RwLock<()>,
+}
+
+#[derive(Default)]
+struct Told {
+    /// The latest acquire or follow of each shard that it should have.
+    shards: BTreeMap<u32, Value>,
+    /// The releases and drops that were acknowledged for it while it was down.
+    missed: Vec<Value>,
+    /// It is another process than the one that was told.
+    has_restarted: bool,
+}
+
+impl Upstream {
+    pub fn new(caller: Caller, hooks: Option<PrivatePath>, health: Option<String>, is_leased: bool) -> Self {
+        let trouble = watch::Sender::new(Some("the upstream has not started".to_owned()));
+        let (is_up, told, catching_up) = Default::default();
+        Self { caller, hooks, health, is_leased, trouble, is_up, told, catching_up }
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        self.trouble.borrow().clone()
+    }
+
+    fn set_trouble(&self, trouble: Option<String>) {
+        self.is_up.store(trouble.is_none(), Relaxed);
+        match (self.trouble.send_replace(trouble.clone()), trouble) {
+            (None, Some(trouble)) => tracing::warn!("{trouble}"),
+            (Some(_), None) => tracing::info!("the upstream at {} is up", self.caller.upstream),
+            _ => {}
+        }
+    }
+
+    pub fn has_died(&self, trouble: String) {
+        self.told.lock().has_restarted = true;
+        self.set_trouble(Some(trouble));
+    }
+
+    async fn post(&self, order: &Value) -> Result<(), String> {
+        let Some(hooks) = &self.hooks else { return Ok(()) };
+        let path = format!("{hooks}/{}", order["step"].as_str().unwrap_or_default());
+        match self
+            .caller
+            .call(&path, Some(order.to_string()))
+            .await
+            .map_err(|error| format!("POST {path}: {error}"))?
+        {
+            (status, _) if status.is_success() || status == StatusCode::NOT_FOUND => Ok(()),
+            (status, body) if body.is_empty() => Err(format!("POST {path} gave {status}")),
+            (_, body) => Err(body),
+        }
+    }
+
+    /// The outer error says why the upstream is down.
+    async fn post_while_up(&self, order: &Value) -> Result<Result<(), String>, String> {
+        let mut trouble = self.trouble.subscribe();
+        tokio::select! {
+            biased;
+            Ok(trouble) = trouble.wait_for(Option::is_some) => Err(trouble.clone().unwrap_or_default()),
+            posted = self.post(order) => Ok(posted),
+        }
+    }
+
+    pub async fn carry_out(&self, order: &Order) -> Result<(), BoxError> {
+        let json = serde_json::to_value(order)?;
+        if order.step == Step::Prepare {
+            return Ok(self.post_while_up(&json).await??);
+        }
+        let _turn = self.catching_up.read().await;
+        let posted = self.post_while_up(&json).await;
+        let mut told = self.told.lock();
+        if order.step == Step::Acquire {
+            posted??;
+            told.shards.insert(order.shard, json);
+            return Ok(());
+        }
+        match posted {
+            Err(_) if self.is_leased || self.hooks.is_none() => told.missed.push(json),
+            posted => posted??,
+        }
+        told.shards.remove(&order.shard);
+        Ok(())
+    }
+
+    pub async fn follow(
+        &self,
+        group: &str,
+        Follow { shard, name, epoch, primary, servers, .. }: &Follow,
+    ) -> Result<(), BoxError> {
+        let mut order = json!({
+            "group": group, "shard": shard, "epoch": epoch, "step": "follow", "peer": primary, "servers": servers, "held_epoch": null,
+        });
+        name.iter().for_each(|name| order["name"] = json!(name));
+        self.post_while_up(&order).await??;
+        self.told.lock().shards.insert(*shard, order);
+        Ok(())
+    }
+
+    pub fn unfollow(&self, shard: u32) {
+        self.told.lock().shards.remove(&shard);
+    }
+
+    async fn probe(&self) -> Result<(), String> {
+        let upstream = &self.caller.upstream;
+        let asking = async {
+            match &self.health {
+                Some(path) => self.caller.call(path, None).await.map(|(status, _)| status),
+                None => TcpStream::connect(&*upstream.address)
+                    .await
+                    .map(|_| StatusCode::OK)
+                    .map_err(CallError::NotSent),
+            }
+        };
+        let cause = match timeout(PROBE_TIMEOUT, asking).await {
+            Ok(Ok(status)) if status.is_success() => return Ok(()),
+            Ok(Ok(status)) => format!("--health gave {status}"),
+            Ok(Err(CallError::NotSent(error))) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
+                let trouble = self.trouble().filter(|it| it.contains("command ended"));
+                self.has_died(trouble.unwrap_or(format!("the upstream at {upstream} is down: {error}")));
+                return Err(self.trouble().unwrap_or_default());
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("no answer in {PROBE_TIMEOUT:?}"),
+        };
+        Err(format!("the upstream at {upstream} is down: {cause}"))
+    }
+
+    pub async fn until_up(&self) {
+        for probes in 1_u64.. {
+            match self.probe().await {
+                Ok(()) => break,
+                Err(trouble) if probes % 200 == 40 => tracing::warn!("waiting to attach: {trouble}"),
+                Err(_) => {}
+            }
+            sleep(PROBE_INTERVAL_WHILE_DOWN).await;
+        }
+        self.told.lock().has_restarted = false;
+        self.set_trouble(None);
+    }
+
+    /// Tells an upstream that is back of the shards that it has lost and, if it has restarted, of those that it has.
+    async fn catch_up(&self) -> Result<(), String> {
+        let _turn = self.catching_up.write().await;
+        let orders: Vec<_> = {
+            let told = self.told.lock();
+            let acquired = told.shards.values().filter(|it| told.has_restarted && it["step"] == "acquire");
+            told.missed.iter().chain(acquired).cloned().collect()
+        };
+        for order in &orders {
+            timeout(CATCH_UP_TIMEOUT, self.post(order)).await.map_err(|_| "a hook took too long")??;
+        }
+        let mut told = self.told.lock();
+        (told.missed, told.has_restarted) = (Vec::new(), false);
+        self.set_trouble(None);
+        Ok(())
+    }
+
+    /// Makes the worker's shards fail for as long as the upstream is down.
+    pub async fn watch(&self, worker: &Worker) -> Infallible {
+        let mut has_just_failed = false;
+        loop {
+            let was_down = self.trouble().is_some();
+            let probed = match self.probe().await {
+                Ok(()) if was_down => self.catch_up().await,
+                probed => probed,
+            };
+            // One slow answer is no reason to stop serving.
+            if let Some(trouble) = probed.as_ref().err().filter(|_| has_just_failed || was_down) {
+                self.set_trouble(Some(trouble.clone()));
+            }
+            has_just_failed = probed.is_err();
+            let trouble = self.trouble();
+            for (&shard, order) in self.told.lock().shards.iter().filter(|_| was_down || trouble.is_some()) {
+                match &trouble {
+                    Some(trouble) => worker.report_failure(shard, trouble),
+                    // A standby goes on failing until it has followed again.
+                    None if order["step"] == "acquire" => worker.clear_failure(shard),
+                    None => {}
+                }
+            }
+            match trouble {
+                Some(_) => sleep(PROBE_INTERVAL_WHILE_DOWN).await,
+                None => drop(timeout(PROBE_INTERVAL, self.trouble.subscribe().changed()).await),
+            }
+        }
+    }
+}

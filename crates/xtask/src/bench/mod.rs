@@ -8,6 +8,7 @@ mod latencies;
 mod load;
 mod migration;
 mod policy;
+mod proxy;
 mod scale;
 mod standbys;
 mod versus;
@@ -61,6 +62,8 @@ pub enum Bench {
     Workers,
     /// From killing a worker to its shards being served again
     Failover,
+    /// A worker's proxy against HAProxy and nginx, and its memory with a 1 GiB body
+    Proxy,
     /// Planning with standbys, and a failover to one
     Standbys,
     /// Adding a name to a map of 500,000 against one of 10
@@ -92,6 +95,7 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
             Bench::Move => controller::move_cost(binary).await?,
             Bench::History => controller::history(binary).await?,
             Bench::Workers => workers::crowd(binary).await?,
+            Bench::Proxy => proxy::run(binary).await?,
             Bench::Standbys => standbys::run(binary).await?,
             Bench::Names => controller::name_cost(binary).await?,
             Bench::Policy => policy::run()?,

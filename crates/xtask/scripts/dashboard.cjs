@@ -196,6 +196,7 @@ onPage("a node that hangs is noticed by a ping, without waiting for a refresh to
   await shows(page, "cluster-verdict", "Healthy");
   await page.route("**/v1/**", () => {});
   await whileStopped([pids.guarded], () => shows(page, "trouble", "stale"));
+  await page.unrouteAll();
   await page.locator("#trouble").waitFor({ state: "hidden" });
 });
 
@@ -299,7 +300,7 @@ onPage("a right token is taken although the refusal of an earlier request comes 
 
 onPage("a standby's takeover is in its shard's history, through an election", `${address}/#warm?shard=0`, async (page) => {
   run("map create warm --shards 1 --mode leased --standbys 1 --lease 4s");
-  const flags = ["--endpoints", all, "--map", "warm", "--follow", "sleep 600", "--", "sleep", "600"];
+  const flags = ["--endpoints", all, "--map", "warm", "--follow", "true", "--", "sleep", "600"];
   const host = (/** @type {number} */ number) => `ip-10-200-30-${number}.eu-central-1.compute.internal`;
   const workers = [spawn(binary, ["worker", "--group", host(1), ...flags])];
   try {

@@ -1,11 +1,14 @@
 //! What can be asked of the planner, and why it may refuse.
 
+use std::collections::BTreeMap;
+
 use crate::{
     Shard,
     config::Config,
     group::Group,
-    limits::{MAX_GROUPS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
-    name::Name,
+    limits::{MAX_GROUPS, MAX_LABELS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
+    name::{Name, some_of},
+    rules::Rule,
 };
 
 /// One edit to a config. The edits of a batch take effect together, whatever their order.
@@ -33,6 +36,14 @@ pub enum Change {
     AddShard { name: Name, group: Option<Name> },
     /// Removes a shard from a named map. An unknown name is ignored.
     RemoveShard(Name),
+    /// Sets some of a group's labels, and removes those that are `None`. In a map with rules that rebalances.
+    Label(Name, BTreeMap<Name, Option<Name>>),
+    /// Adds or replaces a rule, or with `None` removes it, and rebalances. An unknown one is ignored.
+    Rule(Name, Option<Rule>),
+    /// Divides each shard, so that there are this many. It must be the only change.
+    Grow(u32),
+    /// Leaves out the moves that a rule forbids, instead of refusing the batch.
+    SkipUnlawful,
     /// Leaves every primary that can stay where it is, in a map that is balanced by load and not by count.
     KeepPrimaries,
     /// A group that comes back from being away causes no rebalance.
@@ -52,6 +63,8 @@ pub enum Refusal {
     UnknownShard { shard: Shard, shards: u32 },
     #[error("already has a group {0}, with other servers or another weight")]
     JoinedOtherwise(Name),
+    #[error("already has a group {0}, with other labels")]
+    JoinedWithOtherLabels(Name),
     #[error("cannot take group {group}: {problem}")]
     InvalidServers { group: Name, problem: String },
     #[error("would have no group with any weight after draining {0}")]
@@ -86,4 +99,34 @@ pub enum Refusal {
     TooManyNames,
     #[error("cannot put a shard on group {0}, whose worker is away")]
     GroupIsAway(Name),
+    #[error("cannot grow from {from} to {to} shards: {cause}. {}", suggest(nearest))]
+    CannotGrow { from: u32, to: u32, cause: String, nearest: Vec<u32> },
+    #[error("has named shards, which are added and not divided")]
+    GrowsNamed,
+    #[error("was given a batch that grows it and does more")]
+    GrowsWithOthers,
+    #[error("cannot go back to a version with {0} shards, because it has grown since")]
+    RevertsGrowth(u32),
+    #[error("cannot give group {0} more than {MAX_LABELS} labels, which is the limit")]
+    TooManyLabels(Name),
+    #[error("cannot take rule {rule}: {problem}")]
+    InvalidRule { rule: Name, problem: String },
+    #[error("was given a batch that changes rule {0} in two different ways")]
+    RuleChangedTwice(Name),
+    #[error("would have shard {shard} in rules {} and {}, and only one may keep it apart", rules[0], rules[1])]
+    ApartTwice { shard: String, rules: [Name; 2] },
+    #[error("would have more than {limit} {what}, which is the limit")]
+    TooManyForRules { limit: usize, what: &'static str },
+    #[error("cannot put shard {shard} on group {group}, because rule {rule} {asks}")]
+    BreaksRule { shard: String, group: Name, rule: Name, asks: String },
+    #[error("cannot meet rule {rule}, which {asks}: {cause}")]
+    CannotMeetRule { rule: Name, asks: String, cause: String },
+}
+
+fn suggest(counts: &[u32]) -> String {
+    match counts {
+        [] => "No larger count works".to_owned(),
+        [one] => format!("The nearest count that works is {one}"),
+        _ => format!("The nearest counts that work are {}", some_of(counts.iter())),
+    }
 }

@@ -7,6 +7,7 @@ use crate::{
     group::Group,
     limits::MAX_STANDBYS,
     name::Name,
+    rules::Bound,
     seats::{GroupIndex, NOBODY, Seats, ShardEntry},
     shard_names::ShardNames,
 };
@@ -22,6 +23,7 @@ pub struct Config {
     /// A column for each standby that a shard should have. A shard's standbys fill the first ones, in name order.
     pub(crate) standbys: Vec<Seats>,
     pub(crate) names: Option<ShardNames>,
+    pub(crate) rules: Arc<BTreeMap<Name, Bound>>,
 }
 
 /// A config's groups. Each has a slot, a small number that the shard table stores in place of its name.
@@ -39,7 +41,13 @@ impl Config {
     pub fn empty(shards: u32) -> Self {
         let roster =
             GroupTable { groups: BTreeMap::new(), names: vec![None], free: Vec::new(), server_bytes: 0 };
-        Self { roster: Arc::new(roster), seats: Seats::empty(shards), standbys: Vec::new(), names: None }
+        Self {
+            roster: Arc::new(roster),
+            seats: Seats::empty(shards),
+            standbys: Vec::new(),
+            names: None,
+            rules: Arc::default(),
+        }
     }
 
     /// A named map with no shards and no groups.
@@ -263,6 +271,18 @@ impl Config {
         }
     }
 
+    /// The groups that have a copy of `shard`, the primary first.
+    pub(crate) fn copies_of(&self, shard: Shard) -> impl Iterator<Item = GroupIndex> {
+        let seats =
+            [&self.seats].into_iter().chain(&self.standbys).filter_map(move |column| column.get(shard));
+        seats.map(ShardEntry::slot).filter(|&slot| self.name_in(slot).is_some())
+    }
+
+    /// What to call a shard in a message.
+    pub(crate) fn label(&self, shard: Shard) -> String {
+        self.shard_name(shard).map_or_else(|| shard.to_string(), Name::to_string)
+    }
+
     pub(crate) fn copies_in(&self, slot: GroupIndex) -> u32 {
         self.seats.count(slot) + self.standbys.iter().map(|column| column.count(slot)).sum::<u32>()
     }
@@ -349,6 +369,7 @@ impl fmt::Debug for Config {
             .field("groups", &self.groups().collect::<BTreeMap<_, _>>())
             .field("shards", &self.targets().collect::<Vec<_>>())
             .field("pins", &self.pins().collect::<Vec<_>>())
+            .field("rules", &self.rules().collect::<Vec<_>>())
             .field("standbys", &self.packed_standbys())
             .field("names", &self.names.iter().flat_map(|names| names.by_number.iter()).collect::<Vec<_>>())
             .finish()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::{group::Group, name::Name};
+use crate::{group::Group, growth::Growth, name::Name, rules::Rule};
 
 /// One shard's reassignment. `None` stands for no group.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, utoipa::ToSchema)]
@@ -42,7 +42,7 @@ impl StandbyChange {
 pub struct Delta {
     /// The groups that are new.
     pub joined: BTreeMap<Name, Group>,
-    /// The groups whose servers, weight or zone changed, or that went away or came back, as they are now.
+    /// The groups whose servers, weight, zone or labels changed, or that went away or came back, as they are now.
     pub updated: BTreeMap<Name, Group>,
     /// The groups that are gone.
     pub left: Vec<Name>,
@@ -67,6 +67,15 @@ pub struct Delta {
     /// In a named map, the name of each other shard that this mentions.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub names: BTreeMap<u32, Name>,
+    /// Present if the number of shards differs. All else then compares each child with its parent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub growth: Option<Growth>,
+    /// The rules that are new or changed, as they are now.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rules: BTreeMap<Name, Rule>,
+    /// The rules that are gone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub removed_rules: Vec<Name>,
 }
 
 impl Delta {

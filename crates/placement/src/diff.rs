@@ -1,19 +1,36 @@
 //! Finds the delta between two configs, and applies one.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
     config::Config,
     delta::{Delta, Move, StandbyChange},
     group::Group,
+    growth::Growth,
     limits::{MAX_SHARDS, MAX_STANDBYS},
+    name::Name,
+    rules::Rule,
     seats::{GroupIndex, NOBODY, ShardEntry},
 };
 
 impl Config {
     /// What turns this config into `next`, which is another version of the same map.
     pub fn delta_to(&self, next: &Self) -> Delta {
+        let (from, to) = (self.shard_count(), next.shard_count());
+        if from != to && !self.is_named() {
+            let grown = |config: &Self| config.grown(Growth { from: config.shard_count(), to: from.max(to) });
+            let delta = if from < to { grown(self).delta_to(next) } else { self.delta_to(&grown(next)) };
+            return Delta { growth: Some(Growth { from, to }), ..delta };
+        }
         let mut delta = Delta::default();
+        if !Arc::ptr_eq(&self.rules, &next.rules) {
+            let is_new =
+                |(name, rule): &(&Name, &Rule)| self.rules.get(*name).is_none_or(|old| old.rule != **rule);
+            delta.rules =
+                next.rules().filter(is_new).map(|(name, rule)| (name.clone(), rule.clone())).collect();
+            delta.removed_rules =
+                self.rules.keys().filter(|it| !next.rules.contains_key(*it)).cloned().collect();
+        }
         let successors = self.compare_groups(next, &mut delta);
         let differ = |old: &ShardEntry, new: &ShardEntry| {
             successors.as_ref().map_or(old.slot(), |slots| slots[old.slot()]) != new.slot()
@@ -101,6 +118,12 @@ impl Config {
     /// partly changed, if the delta names a shard or a group that does not exist.
     #[must_use]
     pub fn apply(&mut self, delta: &Delta) -> Option<()> {
+        if let Some(Growth { from, to }) = delta.growth {
+            (from == self.shard_count() && !self.is_named()).then_some(())?;
+            *self = self.grown(Growth::checked(from, to).ok()?);
+        }
+        delta.removed_rules.iter().for_each(|name| _ = self.remove_rule(name));
+        delta.rules.iter().try_for_each(|(name, rule)| self.put_rule(name.clone(), rule.clone()).ok())?;
         for (name, group) in delta.joined.iter().chain(&delta.updated) {
             self.put_group(name.clone(), group.clone());
         }

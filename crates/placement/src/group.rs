@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     limits::{MAX_SERVER_BYTES, MAX_SERVERS},
     name::{Name, excerpt},
+    rules::Labels,
 };
 
 /// An owner of shards: where it can be reached, and how large a share it should get.
@@ -22,11 +23,15 @@ pub struct Group {
     /// Its worker has gone, and its copies wait for it until the grace period ends. Only the controller sets this.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub away: bool,
+    /// What rules can require of it.
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    #[schema(value_type = std::collections::BTreeMap<Name, Name>)]
+    pub labels: Labels,
 }
 
 impl Default for Group {
     fn default() -> Self {
-        Self { servers: Vec::new(), weight: 1, zone: None, away: false }
+        Self { servers: Vec::new(), weight: 1, zone: None, away: false, labels: Labels::new() }
     }
 }
 
@@ -46,6 +51,13 @@ impl Group {
     #[must_use]
     pub fn in_zone(self, zone: Name) -> Self {
         Self { zone: Some(zone), ..self }
+    }
+
+    /// The same group with a label.
+    #[must_use]
+    pub fn with_label(mut self, label: Name, value: Name) -> Self {
+        self.labels.insert(label, value);
+        self
     }
 
     /// What is wrong with a list of servers, if anything.
@@ -71,6 +83,8 @@ impl Group {
     /// Equal, but for the order of the servers.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let within = |a: &Self, b: &Self| a.servers.iter().all(|server| b.servers.contains(server));
-        self.weight == other.weight && within(self, other) && within(other, self)
+        (self.weight, &self.labels) == (other.weight, &other.labels)
+            && within(self, other)
+            && within(other, self)
     }
 }

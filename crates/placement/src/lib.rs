@@ -1,8 +1,7 @@
 //! Which group should own which shard.
 //!
-//! Everything here is pure: integers only, with no clock, no randomness and no hash order. Replicas run [`plan`] when
-//! they apply a logged change, so its results must never change. A different algorithm has to be a different command,
-//! or replicas on two releases would diverge.
+//! Everything here is pure: integers only, with no clock, no randomness and no hash order. Below feature level 3, replicas
+//! run [`plan`] when they apply a logged change, so its results for what those levels can ask must never change.
 
 mod balance;
 mod change;
@@ -11,6 +10,7 @@ mod copies;
 mod delta;
 mod diff;
 mod group;
+mod growth;
 pub mod keys;
 pub mod limits;
 pub mod load;
@@ -19,6 +19,7 @@ mod new_shards;
 mod pages;
 mod plan;
 mod revert;
+mod rules;
 mod seats;
 mod shard_names;
 mod window;
@@ -27,8 +28,10 @@ pub use change::{Change, Refusal};
 pub use config::Config;
 pub use delta::{Delta, Move, StandbyChange};
 pub use group::Group;
+pub use growth::Growth;
 pub use name::{InvalidName, Name, excerpt, some_of};
 pub use plan::{Plan, plan, plan_around};
+pub use rules::{Breach, Labels, Rule};
 pub use window::{Decision, Window};
 
 /// A shard's number within its map, counted from 0.

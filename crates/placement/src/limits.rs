@@ -16,3 +16,13 @@ pub const MAX_NAME_CHARS: usize = 128;
 pub const MAX_STANDBYS: u32 = 4;
 /// Shards that one change adds or removes.
 pub const MAX_SHARDS_CHANGED: usize = 50_000;
+/// Labels of a group.
+pub const MAX_LABELS: usize = 16;
+/// Rules in a map.
+pub const MAX_RULES: usize = 256;
+/// Names, prefixes and ranges in a rule.
+pub const MAX_RULE_ITEMS: usize = 10_000;
+/// Shards that a map's rules keep apart, all together.
+pub const MAX_APART_SHARDS: usize = 1024;
+/// Groups in a map that has rules.
+pub const MAX_GROUPS_WITH_RULES: usize = 2048;

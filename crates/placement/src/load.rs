@@ -153,9 +153,14 @@ impl<'a> Balance<'a> {
     /// `orphans` have lost their group, and the config has them somewhere only for now. They are placed first, largest
     /// first, and cost nothing of the budget.
     pub fn plan(&mut self, orphans: &[Shard], budget: usize) -> Vec<(Shard, &'a Name)> {
+        // Two such shards could be planned onto one group, so they stay where they are.
+        let rules = self.config.rules.values().filter(|it| it.rule.apart);
+        let apart: BTreeSet<_> = rules.flat_map(|it| it.members(self.config)).collect();
         for (shard, owner) in (0..).zip(&self.owners) {
             let load = load_in(self.loads, shard);
-            if let Some(owner) = owner.filter(|_| load > 0 && !self.config.is_pinned(shard)) {
+            if let Some(owner) =
+                owner.filter(|_| load > 0 && !self.config.is_pinned(shard) && !apart.contains(&shard))
+            {
                 self.groups[owner].movable.insert((load, shard));
             }
         }
@@ -169,7 +174,7 @@ impl<'a> Balance<'a> {
         // A hot orphan leaves the room that it had for now, and as the largest it is the first to take it again.
         self.groups.iter_mut().for_each(|it| _ = it.hot.take_if(|hot| self.owners[*hot as usize].is_none()));
         for (&shard, was_on) in orphans.iter().zip(was_on) {
-            self.put(shard, self.roomiest(None).or(was_on));
+            self.put(shard, self.roomiest(|it| self.suits(shard, it)).or(was_on));
             self.moves.push((shard, None));
         }
         self.share_out();
@@ -276,18 +281,27 @@ impl<'a> Balance<'a> {
         self.moves.push((shard, from));
     }
 
-    fn roomiest(&self, except: Option<usize>) -> Option<usize> {
+    fn suits(&self, shard: Shard, group: usize) -> bool {
+        self.config.suits(shard, self.groups[group].name)
+    }
+
+    fn roomiest(&self, is_wanted: impl Fn(usize) -> bool) -> Option<usize> {
         let takers =
-            (0..self.groups.len()).filter(|&group| Some(group) != except && self.groups[group].can_take());
+            (0..self.groups.len()).filter(|&group| self.groups[group].can_take() && is_wanted(group));
         takers.min_by_key(|&group| Reverse(self.groups[group].room()))
     }
 
     /// Moves one of the donor's shards that fits in the group with the most room. That is the largest which leaves the
     /// donor its share, or else the smallest.
     fn shed_one(&mut self, donor: usize) -> bool {
-        let Some(to) = self.roomiest(Some(donor)) else { return false };
+        let may_take = |to| to != donor && self.groups[donor].movable.iter().any(|it| self.suits(it.1, to));
+        let Some(to) = self.roomiest(may_take) else { return false };
         let (from, room) = (&self.groups[donor], self.groups[to].room().max(0) as u64);
-        let up_to = |load: u64| from.movable.range(..=(load, Shard::MAX)).filter(|it| Some(it.1) != from.hot);
+        let up_to = |load: u64| {
+            from.movable
+                .range(..=(load, Shard::MAX))
+                .filter(|it| Some(it.1) != from.hot && self.suits(it.1, to))
+        };
         let mut within = up_to(room.min(from.load.saturating_sub(from.share))).rev().peekable();
         let Some(&(best, shard)) = within.peek().copied().or_else(|| up_to(room).next()) else {
             return false;
@@ -307,8 +321,9 @@ impl<'a> Balance<'a> {
             return false;
         };
         let (peak, start) = (from.strain(), self.moves.len());
-        let mut receivers: Vec<_> =
-            (0..self.groups.len()).filter(|&it| it != donor && self.groups[it].can_take()).collect();
+        let mut receivers: Vec<_> = (0..self.groups.len())
+            .filter(|&it| it != donor && self.groups[it].can_take() && self.suits(shard, it))
+            .collect();
         receivers.sort_by_key(|&group| Reverse(self.groups[group].room()));
         for to in receivers.into_iter().take(RECEIVERS_TRIED) {
             self.transfer(shard, to);

@@ -9,11 +9,14 @@ use crate::{
         shares::{self, Claim, Share},
         zones::{Place, Zones},
     },
+    rules,
     seats::{NOBODY, ShardEntry},
 };
 
 /// Gives each of `shards` a primary, unless it has one, and its standbys.
 pub(crate) fn place(config: &mut Config, shards: &[Shard]) {
+    let (ruled, shards): (Vec<_>, Vec<_>) = shards.iter().partition(|&&shard| config.is_ruled(shard));
+    rules::mend(config, ruled, config.standby_count());
     let zones = Zones::of(config, config.standby_count());
     let total = config.shards_in_use();
     let all_away = zones.groups.iter().all(|group| group.away);
@@ -33,7 +36,7 @@ pub(crate) fn place(config: &mut Config, shards: &[Shard]) {
     let mut places = vec![None; config.slot_count()];
     (0..).zip(&zones.groups).for_each(|(place, group)| places[group.slot] = Some(place));
 
-    for &shard in shards {
+    for shard in shards {
         let mut chosen = Vec::new();
         match config.seats.get(shard).map_or(NOBODY, ShardEntry::slot) {
             NOBODY => {

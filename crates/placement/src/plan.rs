@@ -1,6 +1,6 @@
 //! Turns a config and a batch of changes into the next config.
 //!
-//! A batch runs in phases (revert, groups, names, moves, one rebalance), so its order does not matter. A batch whose
+//! A batch runs in phases (revert, groups, names, rules, moves, one rebalance), so its order does not matter. A batch whose
 //! result would depend on its order is refused.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,9 +12,11 @@ use crate::{
     copies::{self, Scope},
     delta::Delta,
     group::Group,
-    limits::{MAX_GROUPS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
+    growth::Growth,
+    limits::{MAX_GROUPS, MAX_LABELS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
     name::Name,
     new_shards, revert,
+    rules::{self, Rule},
 };
 
 /// The result of a batch.
@@ -40,14 +42,23 @@ pub fn plan_around(
     is_busy: impl Fn(Shard) -> bool,
 ) -> Result<Plan, Refusal> {
     let batch = Batch::sort(changes)?;
+    if let Some(shards) = batch.grow {
+        return grow(current, shards);
+    }
+    if let Some(old) = batch.base.filter(|old| !old.is_named() && old.shard_count() != current.shard_count())
+    {
+        return Err(Refusal::RevertsGrowth(old.shard_count()));
+    }
     let mut draft = Draft {
         config: batch.base.map_or_else(|| current.clone(), |old| revert::to(old, current)),
         ignored: Vec::new(),
         scope: batch.rebalance.then_some(Scope::Copies),
         keep_primaries: batch.keep_primaries,
         takes_runs: batch.takes_runs,
+        skips_unlawful: batch.skips_unlawful,
     };
     draft.change_groups(&batch.groups)?;
+    draft.change_labels(&batch.labels)?;
     draft.mark_away(&batch.away, batch.keep_copies)?;
     if let Some(count) = batch.standbys.filter(|&count| count != draft.config.standby_count()) {
         // Columns that are no longer wanted go after the rebalance, which chooses the copies to keep.
@@ -56,6 +67,7 @@ pub fn plan_around(
     }
     let standbys = batch.standbys.unwrap_or(draft.config.standby_count());
     let added = draft.change_names(&batch.names, is_busy)?;
+    let new_rules = draft.change_rules(&batch.rules)?;
     for &shard in &batch.unpins {
         draft.check_exists(shard)?;
         draft.config.set_pin(shard, false);
@@ -66,13 +78,33 @@ pub fn plan_around(
     if !added.is_empty() && draft.scope < Some(Scope::Copies) {
         new_shards::place(&mut draft.config, &added.iter().map(|&(shard, _)| shard).collect::<Vec<_>>());
     }
+    let asked_for = draft.config.clone();
     draft.rebalance(standbys);
+    if draft.config.has_rules() && draft.scope.is_none() && !batch.names.is_empty() {
+        // A shard that is gone may have left room for a rival.
+        let rivals =
+            draft.config.rules.values().filter(|it| it.rule.apart).flat_map(|it| it.members(&draft.config));
+        let stranded: Vec<_> = rivals.filter(|&shard| draft.config.is_stranded(shard)).collect();
+        rules::mend(&mut draft.config, stranded, standbys);
+    }
+    new_rules.into_iter().try_for_each(|name| draft.check_met(name, &asked_for))?;
     for shard in unpinned {
         draft.config.set_pin(shard, false);
     }
     let Draft { config, mut ignored, .. } = draft;
     ignored.sort();
     Ok(Plan { delta: current.delta_to(&config), config, ignored })
+}
+
+fn grow(current: &Config, shards: u32) -> Result<Plan, Refusal> {
+    if current.is_named() {
+        return Err(Refusal::GrowsNamed);
+    }
+    let growth = Growth::checked(current.shard_count(), shards)?;
+    let config = if growth.factor() == 1 { current.clone() } else { current.grown(growth) };
+    config.check_rule_limits()?;
+    let delta = Delta { growth: Some(growth).filter(|it| it.factor() > 1), ..Delta::default() };
+    Ok(Plan { config, delta, ignored: Vec::new() })
 }
 
 /// A batch's changes, sorted into phases and with duplicates removed.
@@ -89,6 +121,11 @@ struct Batch<'a> {
     keep_primaries: bool,
     keep_copies: bool,
     takes_runs: bool,
+    skips_unlawful: bool,
+    /// By group and label.
+    labels: BTreeMap<(&'a Name, &'a Name), &'a Option<Name>>,
+    rules: BTreeMap<&'a Name, &'a Option<Rule>>,
+    grow: Option<u32>,
 }
 
 impl<'a> Batch<'a> {
@@ -134,6 +171,27 @@ impl<'a> Batch<'a> {
                 Change::KeepPrimaries => batch.keep_primaries = true,
                 Change::KeepCopies => batch.keep_copies = true,
                 Change::TakeRuns => batch.takes_runs = true,
+                Change::SkipUnlawful => batch.skips_unlawful = true,
+                Change::Label(group, labels) => {
+                    for (label, value) in labels {
+                        if batch.labels.insert((group, label), value).is_some_and(|earlier| earlier != value)
+                        {
+                            return Err(Refusal::GroupChangedTwice(group.clone()));
+                        }
+                    }
+                }
+                Change::Rule(name, rule) => {
+                    if batch.rules.insert(name, rule).is_some_and(|earlier| earlier != rule) {
+                        return Err(Refusal::RuleChangedTwice(name.clone()));
+                    }
+                }
+                Change::Grow(shards) => {
+                    let is_option = |it: &Change| matches!(it, Change::KeepPrimaries | Change::SkipUnlawful);
+                    if !changes.iter().all(|other| other == change || is_option(other)) {
+                        return Err(Refusal::GrowsWithOthers);
+                    }
+                    batch.grow = Some(*shards);
+                }
             }
         }
         match batch.unpins.iter().find(|shard| batch.moves.get(shard).is_some_and(|&(_, pin)| pin)) {
@@ -151,6 +209,7 @@ struct Draft {
     scope: Option<Scope>,
     keep_primaries: bool,
     takes_runs: bool,
+    skips_unlawful: bool,
 }
 
 impl Draft {
@@ -167,6 +226,9 @@ impl Draft {
                 (Change::Join(_, group), Some(old)) if old.zone != group.zone => {
                     return Err(Refusal::JoinedInAnotherZone(name.clone()));
                 }
+                (Change::Join(_, group), Some(old)) if old.labels != group.labels => {
+                    return Err(Refusal::JoinedWithOtherLabels(name.clone()));
+                }
                 (Change::Join(_, group), Some(old)) if !old.is_like(group) => {
                     return Err(Refusal::JoinedOtherwise(name.clone()));
                 }
@@ -179,7 +241,7 @@ impl Draft {
                     if weight == 0 && old.weight > 0 {
                         drained = Some(name);
                     }
-                    self.put(name, Group { servers, weight, zone, away: old.away })?;
+                    self.put(name, Group { servers, weight, zone, ..old.clone() })?;
                 }
                 (Change::Update { .. }, None) => return Err(Refusal::UnknownGroup(name.clone())),
                 _ => self.ignored.push(name.clone()),
@@ -203,8 +265,76 @@ impl Draft {
     fn put(&mut self, name: &Name, group: Group) -> Result<(), Refusal> {
         Group::check_servers(&group.servers)
             .map_err(|problem| Refusal::InvalidServers { group: name.clone(), problem })?;
+        if group.labels.len() > MAX_LABELS {
+            return Err(Refusal::TooManyLabels(name.clone()));
+        }
         self.config.put_group(name.clone(), group);
         Ok(())
+    }
+
+    fn change_labels(&mut self, changes: &BTreeMap<(&Name, &Name), &Option<Name>>) -> Result<(), Refusal> {
+        // Removals come first, so that the limit is on the result.
+        let (removed, set): (Vec<_>, Vec<_>) = changes.iter().partition(|(_, value)| value.is_none());
+        for (&(name, label), &value) in removed.into_iter().chain(set) {
+            let mut group =
+                self.config.group(name).ok_or_else(|| Refusal::UnknownGroup(name.clone()))?.clone();
+            let old = match value {
+                Some(value) => group.labels.insert(label.clone(), value.clone()),
+                None => group.labels.remove(label),
+            };
+            if old != *value && self.config.rules().any(|(_, rule)| rule.require.contains_key(label)) {
+                self.scope = Some(Scope::Copies);
+            }
+            self.put(name, group)?;
+        }
+        Ok(())
+    }
+
+    /// Gives the rules that are new or different.
+    fn change_rules<'a>(
+        &mut self,
+        changes: &BTreeMap<&'a Name, &Option<Rule>>,
+    ) -> Result<Vec<&'a Name>, Refusal> {
+        let mut new = Vec::new();
+        for (&name, &rule) in changes {
+            if self.config.rules.get(name).map(|it| &it.rule) == rule.as_ref() {
+                self.ignored.push(name.clone());
+                continue;
+            }
+            self.scope = Some(Scope::Copies);
+            self.config.remove_rule(name);
+            if let Some(rule) = rule {
+                let invalid = |problem| Refusal::InvalidRule { rule: name.clone(), problem };
+                self.config.put_rule(name.clone(), rule.clone()).map_err(invalid)?;
+                self.config.check_new_rule(name)?;
+                new.push(name);
+            }
+        }
+        self.config.check_rule_limits().map(|()| new)
+    }
+
+    /// Refuses a new rule that has cost a shard its pin, or every group. A map that has no group yet takes any rule.
+    fn check_met(&self, name: &Name, before: &Config) -> Result<(), Refusal> {
+        let (config, bound) = (&self.config, &self.config.rules[name]);
+        let has_weight = |group: &&Name| config.group(group).is_some_and(|it| it.weight > 0);
+        let cause = |shard| match (before.target(shard).filter(has_weight), config.target(shard)) {
+            (Some(pinned), now) if before.is_pinned(shard) && now != Some(pinned) => {
+                Some(format!("shard {} is pinned to {pinned}", config.label(shard)))
+            }
+            (_, None) => {
+                Some(match config.groups().filter(|(_, it)| it.weight > 0 && bound.rule.suits(it)).count() {
+                    0 => "no group that has weight has that".to_owned(),
+                    _ => format!("no group is left that shard {} may go to", config.label(shard)),
+                })
+            }
+            _ => None,
+        };
+        match bound.members(config).find_map(cause).filter(|_| config.weights().next().is_some()) {
+            Some(cause) if !bound.rule.prefer => {
+                Err(Refusal::CannotMeetRule { rule: name.clone(), asks: bound.rule.to_string(), cause })
+            }
+            _ => Ok(()),
+        }
     }
 
     fn mark_away(&mut self, changes: &BTreeMap<&Name, bool>, keep_copies: bool) -> Result<(), Refusal> {
@@ -261,14 +391,27 @@ impl Draft {
             if self.config.group(group).is_some_and(|group| group.away) {
                 return Err(Refusal::GroupIsAway(group.clone()));
             }
-            self.config.set_primary(shard, slot, true);
-            unpinned.extend((!pinned).then_some(shard));
+            if !self.skips_unlawful || self.config.rule_against(shard, group).is_none() {
+                self.config.set_primary(shard, slot, true);
+                unpinned.extend((!pinned).then_some(shard));
+            }
+        }
+        // This comes after all the moves, so that two rivals can change places.
+        for (&shard, &(group, _)) in moves.iter().filter(|_| !self.skips_unlawful) {
+            if let Some((name, rule)) = self.config.rule_against(shard, group) {
+                let (shard, group, asks) = (self.config.label(shard), group.clone(), rule.to_string());
+                return Err(Refusal::BreaksRule { shard, group, rule: name.clone(), asks });
+            }
         }
         Ok(unpinned)
     }
 
     fn rebalance(&mut self, standbys: u32) {
         match self.scope {
+            Some(scope) if self.config.has_rules() => {
+                rules::rebalance(&mut self.config, standbys, scope, self.keep_primaries);
+                self.config.set_standby_count(standbys);
+            }
             Some(scope) if self.config.standby_count() > 0 => {
                 copies::rebalance(&mut self.config, standbys, scope, self.keep_primaries, self.takes_runs);
                 self.config.set_standby_count(standbys);

@@ -65,6 +65,15 @@ impl Seats {
         Arc::make_mut(&mut self.counts)[NOBODY] += 1;
     }
 
+    /// Each seat, `times` times in a row.
+    pub fn repeated(&self, times: u32) -> Self {
+        let mut entries = Pages::filled(0, ShardEntry::EMPTY);
+        self.iter()
+            .flat_map(|&seat| std::iter::repeat_n(seat, times as usize))
+            .for_each(|it| entries.push(it));
+        Self { entries, counts: Arc::new(self.counts.iter().map(|count| count * times).collect()) }
+    }
+
     pub fn count(&self, slot: GroupIndex) -> u32 {
         self.counts.get(slot).copied().unwrap_or(0)
     }

@@ -1,5 +1,7 @@
 //! The names of a named map's shards, and the numbers that they go by.
 
+use std::ops::Bound;
+
 use imbl::{OrdMap, OrdSet};
 
 use crate::{Shard, name::Name, pages::Pages};
@@ -23,6 +25,11 @@ impl ShardNames {
 
     pub fn number(&self, name: &str) -> Option<Shard> {
         self.numbers.get(name).copied()
+    }
+
+    pub fn starting_with<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = Shard> + 'a {
+        let from = self.numbers.range::<_, str>((Bound::Included(prefix), Bound::Unbounded));
+        from.take_while(move |(name, _)| name.starts_with(prefix)).map(|(_, &shard)| shard)
     }
 
     /// The numbers that are not in use, ascending and without end.

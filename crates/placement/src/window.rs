@@ -39,6 +39,16 @@ impl Window {
         }
     }
 
+    /// Gives each child an equal part of its parent's load.
+    pub fn divide(&mut self, factor: u32) {
+        for loads in self.rounds.iter_mut().chain([&mut self.latest]) {
+            let parts = loads
+                .iter()
+                .flat_map(|load| (0..factor).map(move |i| load / factor + u32::from(i < load % factor)));
+            *loads = Arc::new(parts.collect());
+        }
+    }
+
     /// A shard with no new report keeps its last.
     pub fn end_round(&mut self) {
         self.rounds.drain(..usize::from(self.is_full()));

@@ -17,7 +17,7 @@ const MAX_COPIES: usize = MAX_STANDBYS as usize + 1;
 /// Rows are shuffled in blocks, of which a map has at most this many, so that a large one is still read in runs.
 const MAX_BLOCKS: usize = 8192;
 
-pub(super) fn choose(table: &mut Table, zones: &Zones, takes_runs: bool) {
+pub(crate) fn choose(table: &mut Table, zones: &Zones, takes_runs: bool) {
     let blocks = blocks(table.rows(), (!takes_runs).then_some(zones.groups.len() as u64));
     let shares = shares::of_copies(zones, table.rows() as u32, &table.pins(zones));
     let mut holders =

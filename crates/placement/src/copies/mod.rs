@@ -9,10 +9,10 @@
 //! Rules 4 and 5 are both minimum-cost flows, which [`flow`] solves.
 
 mod flow;
-mod holders;
-mod primaries;
+pub(crate) mod holders;
+pub(crate) mod primaries;
 pub(crate) mod shares;
-mod table;
+pub(crate) mod table;
 pub(crate) mod zones;
 
 use crate::config::Config;

@@ -8,7 +8,7 @@ use super::{
     zones::{Place, Zones},
 };
 
-pub(super) fn choose(table: &mut Table, zones: &Zones, scope: Scope) {
+pub(crate) fn choose(table: &mut Table, zones: &Zones, scope: Scope) {
     // A group that is away has primaries only if every group is.
     let all_away = zones.groups.iter().all(|group| group.away);
     let eligible: Vec<bool> = zones.groups.iter().map(|group| !group.away || all_away).collect();

@@ -1,5 +1,6 @@
 //! A config's shard table in the form that the planner works on: a flat row of places for each shard.
 
+pub(crate) use super::zones::NOWHERE;
 use super::{
     Scope,
     zones::{Place, Zones},
@@ -10,12 +11,9 @@ use crate::{
     seats::{GroupIndex, NOBODY, ShardEntry},
 };
 
-/// An empty seat, or one on a group that has left or has no weight.
-pub(super) const NOWHERE: Place = Place::MAX;
-
-pub(super) struct Table {
+pub(crate) struct Table {
     /// The shard of each row. Numbers that are not in use have no row.
-    shards: Vec<Shard>,
+    pub shards: Vec<Shard>,
     /// Seats in a row.
     pub width: usize,
     /// Where the copies were, with the primary first.
@@ -28,8 +26,7 @@ pub(super) struct Table {
 
 impl Table {
     pub fn read(config: &Config, zones: &Zones, keep_primaries: bool) -> Self {
-        let mut places = vec![NOWHERE; config.slot_count()];
-        (0..).zip(&zones.groups).for_each(|(place, group)| places[group.slot] = place);
+        let places = zones.places_by_slot(config);
         let width = config.standbys.len() + 1;
         let mut before = vec![NOWHERE; config.shard_count() as usize * width];
         for (column, seats) in [&config.seats].into_iter().chain(&config.standbys).enumerate() {
@@ -51,6 +48,17 @@ impl Table {
         }
         before.truncate(shards.len() * width);
         Self { shards, width, after: before.clone(), before, pinned }
+    }
+
+    /// Some of its rows as they were, with each place `renumbered`.
+    pub fn part(&self, rows: impl Iterator<Item = usize>, renumbered: impl Fn(Place) -> Place) -> Self {
+        let (mut shards, mut before, mut pinned) = (Vec::new(), Vec::new(), Vec::new());
+        for row in rows {
+            shards.push(self.shards[row]);
+            before.extend(self.before(row).iter().map(|&place| renumbered(place)));
+            pinned.push(self.pinned[row]);
+        }
+        Self { shards, width: self.width, after: before.clone(), before, pinned }
     }
 
     pub fn rows(&self) -> usize {

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use crate::{config::Config, seats::GroupIndex};
+use crate::{config::Config, group::Group, seats::GroupIndex};
 
 /// A group's position in [`Zones::groups`]. Unlike a slot, it is the same on every replica.
 pub(crate) type Place = u32;
+
+/// An empty seat, or one on a group that has left or has no weight.
+pub(crate) const NOWHERE: Place = Place::MAX;
 
 pub(crate) struct Member {
     pub slot: GroupIndex,
@@ -36,7 +39,13 @@ pub(crate) struct Zones {
 
 impl Zones {
     pub fn of(config: &Config, standbys: u32) -> Self {
-        let mut all: Vec<_> = (0..).zip(config.slots()).filter(|(_, (.., group))| group.weight > 0).collect();
+        Self::weighted(config, standbys, |_, group| group.weight)
+    }
+
+    /// As if each group had this `weight`.
+    pub fn weighted(config: &Config, standbys: u32, weight: impl Fn(GroupIndex, &Group) -> u32) -> Self {
+        let mut all: Vec<_> =
+            (0..).zip(config.slots()).filter(|&(_, (_, slot, group))| weight(slot, group) > 0).collect();
         all.sort_by_key(|(_, (.., group))| &group.zone);
         let mut zones = Vec::new();
         let mut zone_of = Vec::new();
@@ -59,12 +68,18 @@ impl Zones {
             .into_iter()
             .map(|(rank, (_, slot, group))| Member {
                 slot,
-                weight: group.weight.into(),
+                weight: weight(slot, group).into(),
                 away: group.away,
                 rank,
             })
             .collect();
         Self { groups, zones, zone_of, copies: copies as usize, spare }
+    }
+
+    pub fn places_by_slot(&self, config: &Config) -> Vec<Place> {
+        let mut places = vec![NOWHERE; config.slot_count()];
+        (0..).zip(&self.groups).for_each(|(place, group)| places[group.slot] = place);
+        places
     }
 
     pub fn zone(&self, place: Place) -> &Zone {

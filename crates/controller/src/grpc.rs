@@ -160,9 +160,11 @@ controller! {
         join(JoinRequest { groups }) => Kind::Join(change::Join { groups });
         leave(LeaveRequest { groups }) => Kind::Leave(change::Leave { groups });
         r#move(MoveRequest { shard, group, pin, name }) => Kind::Move(change::Move { shard, group, pin, name });
-        update(UpdateRequest { group, weight, servers, zone }) => Kind::Update(change::Update { group, weight, servers, zone });
+        update(UpdateRequest { group, weight, servers, zone, labels }) => Kind::Update(change::Update { group, weight, servers, zone, labels });
         change_shards(ShardsRequest { add, remove, group }) => Kind::Shards(change::Shards { add, remove, group });
         rebalance(RebalanceRequest {}) => Kind::Rebalance(change::Rebalance {});
+        change_rules(RulesRequest { add, remove }) => Kind::Rules(change::Rules { add, remove });
+        grow(GrowRequest { shards }) => Kind::Grow(shards);
         revert(RevertRequest { version }) => Kind::Revert(version);
     }
 }

@@ -43,6 +43,8 @@ pub enum Bug {
     IgnoreDrain,
     /// A step that never ends does not count against a map's health.
     MissStuckShard,
+    /// A worker leaves its parents' gates open when the map grows.
+    ServeParentAfterGrowth,
 }
 
 thread_local! {

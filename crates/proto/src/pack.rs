@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_placement::{Config, Delta, Group, Move, Name, Refusal, StandbyChange, limits::MAX_STANDBYS};
+use shardwright_placement::{
+    Config, Delta, Group, Growth, Move, Name, Refusal, Rule, StandbyChange, limits::MAX_STANDBYS,
+};
 
 use crate::{error::Error, v1, wire::FromWire};
 
@@ -84,6 +86,12 @@ fn pack_groups<'a>(groups: impl Iterator<Item = (&'a Name, &'a Group)>) -> BTree
     groups.map(|(name, group)| (name.to_string(), group.into())).collect()
 }
 
+pub(crate) fn pack_rules<'a>(
+    rules: impl Iterator<Item = (&'a Name, &'a Rule)>,
+) -> BTreeMap<String, v1::Rule> {
+    rules.map(|(name, rule)| (name.to_string(), rule.into())).collect()
+}
+
 pub fn pack_config(config: &Config, version: u64, generation: u64) -> v1::Config {
     let groups = pack_groups(config.groups());
     let shards = v1::Assignment { groups: groups.keys().cloned().collect(), shards: config.packed_owners() };
@@ -95,8 +103,18 @@ pub fn pack_config(config: &Config, version: u64, generation: u64) -> v1::Config
     });
     let names =
         config.is_named().then(|| pack_names((0..config.shard_count()).map(|it| config.shard_name(it))));
-    let pins = config.pins().collect();
-    v1::Config { version, generation, shards: Some(shards), groups, pins, standbys, standby_count, names }
+    let (pins, rules) = (config.pins().collect(), pack_rules(config.rules()));
+    v1::Config {
+        version,
+        generation,
+        shards: Some(shards),
+        groups,
+        pins,
+        standbys,
+        standby_count,
+        names,
+        rules,
+    }
 }
 
 /// A group that has shards and no entry in `groups` gets weight 1 and no servers.
@@ -138,12 +156,19 @@ pub fn unpack_config(wire: v1::Config) -> Result<Config, Error> {
     let config = config.unpack_standbys(count, &standbys).ok_or_else(|| {
         Error::invalid("standbys needs a list for each shard, of groups that differ from each other and from its primary")
     })?;
-    match FromWire::from_wire(wire.names)? {
-        None => Ok(config),
+    let mut config = match FromWire::from_wire(wire.names)? {
+        None => config,
         Some(names) => config.unpack_names(names).ok_or_else(|| {
             Error::invalid("names needs a different name for each shard, or null for one that has no group")
-        }),
+        })?,
+    };
+    for (name, rule) in BTreeMap::<Name, Rule>::from_wire(wire.rules)? {
+        let invalid = |problem| {
+            Error::invalid(format!("the map {}", Refusal::InvalidRule { rule: name.clone(), problem }))
+        };
+        config.put_rule(name.clone(), rule).map_err(invalid)?;
     }
+    Ok(config)
 }
 
 fn pack_numbered(names: &BTreeMap<u32, Name>) -> BTreeMap<u32, String> {
@@ -172,6 +197,9 @@ impl From<&Delta> for v1::Delta {
             added: pack_numbered(&delta.added),
             removed: pack_numbered(&delta.removed),
             names: pack_numbered(&delta.names),
+            growth: delta.growth.map(|Growth { from, to }| v1::Growth { from, to }),
+            rules: pack_rules(delta.rules.iter()),
+            removed_rules: delta.removed_rules.iter().map(Name::to_string).collect(),
         }
     }
 }
@@ -199,6 +227,9 @@ impl FromWire<Option<v1::Delta>> for Delta {
         delta.added = FromWire::from_wire(wire.added)?;
         delta.removed = FromWire::from_wire(wire.removed)?;
         delta.names = FromWire::from_wire(wire.names)?;
+        delta.growth = wire.growth.map(|v1::Growth { from, to }| Growth { from, to });
+        delta.rules = FromWire::from_wire(wire.rules)?;
+        delta.removed_rules = FromWire::from_wire(wire.removed_rules)?;
         Ok(delta)
     }
 }

@@ -21,6 +21,7 @@ pub const MAX_ORDERS: usize = 10_000;
 pub const MAX_FAILING: usize = 1000;
 /// What a worker may say of itself when it attaches.
 pub const FEATURE_FOLLOW: &str = "follow";
+pub const FEATURE_GROW: &str = "grow";
 pub const FEATURE_NAMES: &str = "names";
 /// The map that a new controller has.
 pub const DEFAULT_MAP: &str = "default";

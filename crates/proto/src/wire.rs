@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_placement::{Group, Name};
+use shardwright_placement::{Group, Labels, Name, Rule};
 
 use crate::{error::Error, v1};
 
@@ -21,7 +21,7 @@ macro_rules! unchanged {
     )*};
 }
 
-unchanged!(bool, u32, u64, String, Option<bool>, Option<u32>, Option<u64>, Option<i64>, Option<String>);
+unchanged!(bool, u32, u64, String, Option<bool>, Option<u32>, Option<u64>, Option<i64>, Option<String>, BTreeMap<u64, u32>);
 
 impl FromWire<String> for Name {
     fn from_wire(wire: String) -> Result<Self, Error> {
@@ -69,6 +69,7 @@ impl FromWire<v1::Group> for Group {
     fn from_wire(wire: v1::Group) -> Result<Self, Error> {
         let mut group = Self::new(wire.servers).with_weight(wire.weight.unwrap_or(1));
         (group.zone, group.away) = (FromWire::from_wire(wire.zone)?, wire.away);
+        group.labels = FromWire::from_wire(wire.labels)?;
         Ok(group)
     }
 }
@@ -76,7 +77,28 @@ impl FromWire<v1::Group> for Group {
 impl From<&Group> for v1::Group {
     fn from(group: &Group) -> Self {
         let zone = group.zone.as_deref().unwrap_or_default().to_owned();
-        Self { servers: group.servers.clone(), weight: Some(group.weight), zone, away: group.away }
+        let labels = pack_labels(&group.labels);
+        Self { servers: group.servers.clone(), weight: Some(group.weight), zone, away: group.away, labels }
+    }
+}
+
+pub fn pack_labels(labels: &Labels) -> BTreeMap<String, String> {
+    labels.iter().map(|(label, value)| (label.to_string(), value.to_string())).collect()
+}
+
+impl FromWire<v1::Rule> for Rule {
+    fn from_wire(wire: v1::Rule) -> Result<Self, Error> {
+        let mut rule = Self::on(wire.shards);
+        rule.require = FromWire::from_wire(wire.require)?;
+        (rule.apart, rule.prefer, rule.siblings) = (wire.apart, wire.prefer, wire.siblings);
+        Ok(rule)
+    }
+}
+
+impl From<&Rule> for v1::Rule {
+    fn from(rule: &Rule) -> Self {
+        let Rule { apart, prefer, siblings, .. } = *rule;
+        Self { shards: rule.shards.clone(), require: pack_labels(&rule.require), apart, prefer, siblings }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use shardwright_placement::{Group, Name};
+use shardwright_placement::{Group, Name, Rule};
 use shardwright_proto::{
-    model::GroupInput,
+    model::{GroupInput, RuleInput},
     v1::{
         self,
         change::{self, Kind},
@@ -119,6 +119,27 @@ pub(super) struct Update {
     servers: Option<Vec<String>>,
     /// Empty for no zone.
     zone: Option<String>,
+    /// The labels to set. An empty value removes one.
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Rules {
+    /// One that exists is replaced.
+    #[schema(value_type = BTreeMap<Name, Rule>)]
+    #[serde(default)]
+    add: BTreeMap<Name, RuleInput>,
+    #[serde(default)]
+    remove: Vec<Name>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Grow {
+    /// A multiple of the number that there are.
+    shards: u32,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -143,6 +164,8 @@ pub(super) enum Change {
     Revert(Revert),
     Shards(Shards),
     Standbys(Standbys),
+    Rules(Rules),
+    Grow(Grow),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -179,10 +202,15 @@ impl From<Change> for v1::Change {
                 })
             }
             Change::Standbys(Standbys { count }) => Kind::Standbys(count),
-            Change::Update(Update { group, weight, servers, zone }) => {
+            Change::Update(Update { group, weight, servers, zone, labels }) => {
                 let servers = servers.map(|servers| v1::Servers { servers });
-                Kind::Update(change::Update { group: group.to_string(), weight, servers, zone })
+                Kind::Update(change::Update { group: group.to_string(), weight, servers, zone, labels })
             }
+            Change::Rules(Rules { add, remove }) => Kind::Rules(change::Rules {
+                add: add.into_iter().map(|(name, it)| (name.to_string(), (&Rule::from(it)).into())).collect(),
+                remove: remove.iter().map(Name::to_string).collect(),
+            }),
+            Change::Grow(Grow { shards }) => Kind::Grow(shards),
             Change::Rebalance(Rebalance {}) => Kind::Rebalance(change::Rebalance {}),
             Change::Revert(Revert { version }) => Kind::Revert(version),
         };

@@ -41,7 +41,7 @@ single_changes! {
     move_shard: "/v1/maps/{map}/move", MoveShard => Move;
     /// End a shard's pin.
     unpin: "/v1/maps/{map}/unpin", Unpin => Unpin;
-    /// Change a group's servers, weight or zone.
+    /// Change a group's servers, weight, zone or labels.
     update: "/v1/maps/{map}/update", Update => Update;
     /// Even out the map.
     rebalance: "/v1/maps/{map}/rebalance", Rebalance => Rebalance;
@@ -49,6 +49,10 @@ single_changes! {
     revert: "/v1/maps/{map}/revert", Revert => Revert;
     /// Add and remove shards of a named map.
     shards: "/v1/maps/{map}/shards", Shards => Shards;
+    /// Add, replace and remove rules for where shards may go, and rebalance once.
+    rules: "/v1/maps/{map}/rules", Rules => Rules;
+    /// Divide each shard. No key changes group.
+    grow: "/v1/maps/{map}/grow", Grow => Grow;
 }
 
 /// Make several changes as one version, with at most one rebalance.

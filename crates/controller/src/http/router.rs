@@ -52,7 +52,7 @@ routes! {
         join: __path_join, leave: __path_leave, move_shard: __path_move_shard, unpin: __path_unpin,
         update: __path_update, rebalance: __path_rebalance, revert: __path_revert, batch: __path_batch,
         config: __path_config, watch: __path_watch, history: __path_history, diff: __path_diff,
-        compact: __path_compact, shards: __path_shards
+        compact: __path_compact, shards: __path_shards, rules: __path_rules, grow: __path_grow
     }
     maps {
         create_map: __path_create_map, list_maps: __path_list_maps, get_map: __path_get_map,

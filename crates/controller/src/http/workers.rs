@@ -30,8 +30,12 @@ pub(super) struct Attach {
     holdings: Vec<Holding>,
     /// If absent, the group keeps the zone that it has.
     zone: String,
-    /// "follow" if the process can keep warm copies.
+    /// "follow" if the process can keep warm copies, and "grow" if it can divide its shards.
     features: Vec<String>,
+    /// If there are none, the group keeps the labels that it has.
+    labels: BTreeMap<String, String>,
+    /// Durable maps: the number of shards that `holdings` go by, if that may not be the map's.
+    shards: u32,
 }
 
 /// Become the group's process.
@@ -42,7 +46,8 @@ pub(super) async fn attach(
     _: NoParams,
     Body(body): Body<Attach>,
 ) -> Reply<Attachment> {
-    let Attach { servers, weight, resume, identity, map_id, holdings, zone, mut features } = body;
+    let Attach { servers, weight, resume, identity, map_id, holdings, zone, mut features, labels, shards } =
+        body;
     // Only a released client library can be unaware of names, and none of those speaks HTTP.
     if api.service.state.local().state.map(&map).is_ok_and(|map| map.info.named) {
         features.push(FEATURE_NAMES.to_owned());
@@ -63,6 +68,8 @@ pub(super) async fn attach(
         holdings,
         zone,
         features,
+        labels,
+        shards,
     })
     .await
 }
@@ -179,6 +186,8 @@ pub(super) struct Ack {
     step: Step,
     /// Present if the step failed.
     error: Option<String>,
+    /// The order's own.
+    shards: Option<u32>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -198,7 +207,13 @@ pub(super) async fn ack(
     _: NoParams,
     Body(body): Body<Acks>,
 ) -> Reply<Acked> {
-    let ack = |Ack { shard, epoch, step, error }| v1::Ack { shard, epoch, step: step.into(), error };
+    let ack = |Ack { shard, epoch, step, error, shards }| v1::Ack {
+        shard,
+        epoch,
+        step: step.into(),
+        error,
+        shards,
+    };
     let acks = body.acks.into_iter().map(ack).collect();
     api.call(v1::AckRequest { map, group, incarnation: body.incarnation, acks, request: None }).await
 }

@@ -33,6 +33,10 @@ pub(crate) struct Entry {
     /// That group's process has attached again, and serves it until the target is ready.
     pub reclaimed: bool,
     pub holder_changes: u32,
+    /// The groups that had a copy of its parent, and have finished no step for it yet.
+    pub heirs: Vec<Name>,
+    /// No group has acquired it since the map grew.
+    pub is_undivided: bool,
 }
 
 /// A group that has a warm copy, or is to build one.

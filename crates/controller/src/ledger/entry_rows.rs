@@ -32,6 +32,8 @@ impl Entry {
             last_holder: text(&self.last_holder),
             reclaimed: self.reclaimed,
             holder_changes: self.holder_changes,
+            heirs: self.heirs.iter().map(Name::to_string).collect(),
+            is_undivided: self.is_undivided,
             holder: self.holder.as_ref().map(|it| shard::Grant {
                 group: it.group.to_string(),
                 epoch: it.epoch,
@@ -81,6 +83,8 @@ impl Entry {
             last_holder: FromWire::from_wire(stored.last_holder)?,
             reclaimed: stored.reclaimed,
             holder_changes: stored.holder_changes,
+            heirs: FromWire::from_wire(stored.heirs)?,
+            is_undivided: stored.is_undivided,
             holder: stored.holder.map(grant).transpose()?,
             handoff: stored.handoff.map(handoff).transpose()?,
             pending_drops: stored.pending_drops.into_iter().map(pending).collect::<Result<_, Error>>()?,

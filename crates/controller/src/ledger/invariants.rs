@@ -1,12 +1,18 @@
 //! What must hold across every decision, whatever policy made it. Each replica checks this before it records one.
 
-use shardwright_placement::Shard;
+use shardwright_placement::{Growth, Shard};
 
 use super::{entry::Entry, state::Ledger};
 
 impl Ledger {
-    /// The first shard whose passing from `earlier` to this is unsafe, and why. `now` is the log's time.
-    pub fn violation(&self, earlier: &Self, now: u64) -> Option<(Shard, &'static str)> {
+    /// The first shard whose passing from `earlier` to this is unsafe, and why. `now` is the log's time. With a
+    /// `growth` in between, each child is compared with its parent.
+    pub fn violation(
+        &self,
+        earlier: &Self,
+        growth: Option<Growth>,
+        now: u64,
+    ) -> Option<(Shard, &'static str)> {
         let check = |old: &Entry, new: &Entry| {
             let granted = new.holder.as_ref().filter(|it| {
                 old.holder.as_ref().is_none_or(|old| old.epoch != it.epoch || old.group != it.group)
@@ -30,6 +36,11 @@ impl Ledger {
                 .map(|_| "a lease from before the restore may still run")
         };
         let none = Entry::default();
+        if let Some(growth) = growth {
+            let [old, new] = [earlier, self].map(|ledger| |shard| ledger.entry(shard).unwrap_or(&none));
+            return (0..growth.to)
+                .find_map(|child| Some((child, check(old(growth.parent(child)), new(child))?)));
+        }
         self.entries_since(earlier)
             .find_map(|(shard, old, new)| Some((shard, check(old.unwrap_or(&none), new.unwrap_or(&none))?)))
     }

@@ -50,6 +50,7 @@ mod departure;
 mod entry;
 mod entry_rows;
 mod group;
+mod growth;
 mod invariants;
 mod past_orders;
 mod permits;
@@ -62,7 +63,7 @@ mod steps;
 mod tests;
 mod trouble;
 
-pub(crate) use entry::{Entry, Order};
+pub(crate) use entry::{Entry, Grant, Order};
 pub(crate) use group::GroupState;
 pub(crate) use schedule::Obstacle;
 pub(crate) use state::{Clock, Ledger, Rules};

@@ -31,8 +31,17 @@ impl Ledger {
         for shard in 0..config.shard_count() {
             let unclaimed = durable && in_use && config.has_shard(shard);
             self.update(shard, |entry| {
-                let Entry { target, standbys, holder_changes, .. } = std::mem::take(entry);
-                *entry = Entry { target, standbys, unclaimed, holder_changes, ..Entry::default() };
+                let Entry { target, standbys, holder_changes, heirs, is_undivided, .. } =
+                    std::mem::take(entry);
+                *entry = Entry {
+                    target,
+                    standbys,
+                    unclaimed,
+                    holder_changes,
+                    heirs,
+                    is_undivided,
+                    ..Entry::default()
+                };
             });
         }
         for (group, group_state) in before {

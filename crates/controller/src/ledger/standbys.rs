@@ -79,9 +79,12 @@ impl Ledger {
         self.update(shard, |entry| match error {
             // The worker tries again by itself.
             Some(error) => entry.set_unready(&group, error, clock),
-            None => entry.followers.iter_mut().filter(|it| it.group == group).for_each(|follower| {
-                (follower.ready, follower.order, follower.error) = (true, 0, String::new());
-            }),
+            None => {
+                entry.heirs.retain(|heir| *heir != group);
+                for follower in entry.followers.iter_mut().filter(|it| it.group == group) {
+                    (follower.ready, follower.order, follower.error) = (true, 0, String::new());
+                }
+            }
         });
         true
     }

@@ -70,6 +70,8 @@ impl Entry {
 
     /// Records that `group` has done `step`, and orders the next step.
     fn complete(&mut self, group: &Name, step: Step, clock: &mut Clock) {
+        self.heirs.retain(|heir| heir != group);
+        self.is_undivided &= step != Step::Acquire;
         if step == Step::Drop {
             return self.pending_drops.retain(|pending| pending.group != *group);
         }
@@ -97,6 +99,7 @@ impl Entry {
 impl Ledger {
     /// Applies a new config version: updates groups and targets, and turns back hand-offs to former targets.
     pub fn follow(&mut self, delta: &Delta, clock: &mut Clock) {
+        delta.growth.into_iter().for_each(|growth| self.grow(growth, clock));
         self.update_membership(delta, clock);
         for change in &delta.standbys {
             self.update(change.shard, |entry| entry.standbys.clone_from(&change.to));

@@ -91,7 +91,8 @@ impl Scene {
             _ => assert!(order.step == Step::Acquire || server.as_ref() != Some(order.group), "{order:?}"),
         }
         let step = if order.is_follow { v1::Step::Follow.into() } else { order.step.into() };
-        let acks = vec![v1::Ack { shard, epoch: order.epoch, step, error: error.map(str::to_owned) }];
+        let acks =
+            vec![v1::Ack { shard, epoch: order.epoch, step, error: error.map(str::to_owned), shards: None }];
         let request =
             v1::AckRequest { map: "m".into(), group: group.into(), incarnation: 7, acks, request: None };
         assert!(self.fixture.apply(1, Kind::Ack(request)));

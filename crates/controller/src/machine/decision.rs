@@ -140,7 +140,9 @@ pub(super) fn apply(
             Some(map) => map,
             None => Arc::new(old.absorb(record, &decision.rows)?),
         };
-        if let Some((shard, reason)) = map.ledger.violation(&old.ledger, stamp.unix_millis) {
+        if let Some((shard, reason)) =
+            map.ledger.violation(&old.ledger, map.growth_since(old), stamp.unix_millis)
+        {
             return Ok(Verdict::Unsafe(format!(
                 "shard {} of map {name} cannot change hands: {reason}",
                 old.label(shard)

@@ -138,6 +138,7 @@ fn a_replica_refuses_a_decision_that_would_give_a_shard_two_holders_or_an_old_ep
     let map = |fixture: &Fixture| fixture.published.latest().state.map("a").unwrap().clone();
     let epoch = map(&fixture).ledger.orders_of("x", 0).next().unwrap().1.epoch;
     let acks = [v1::Step::Prepare, v1::Step::Acquire].map(|step| v1::Ack {
+        shards: None,
         shard: 0,
         epoch,
         step: step.into(),
@@ -262,7 +263,13 @@ fn random_operation(rng: &mut SmallRng) -> Kind {
         }
         10 => {
             let acks = (0..40)
-                .map(|epoch| v1::Ack { shard, epoch, step: small as i32, error: flag.then(String::new) })
+                .map(|epoch| v1::Ack {
+                    shard,
+                    epoch,
+                    step: small as i32,
+                    error: flag.then(String::new),
+                    shards: None,
+                })
                 .collect();
             Kind::Ack(v1::AckRequest { map, group, incarnation: n, acks, request: None })
         }

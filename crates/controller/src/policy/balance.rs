@@ -37,8 +37,9 @@ fn is_rebalance(change: &v1::Change) -> bool {
 }
 
 fn may_rebalance(operation: &Kind) -> bool {
-    use change::Kind::{Move, Shards, Unpin, UnpinName};
-    let is_exact = |it: &v1::Change| matches!(it.kind, Some(Move(_) | Unpin(_) | UnpinName(_) | Shards(_)));
+    use change::Kind::{Grow, Move, Shards, Unpin, UnpinName};
+    let is_exact =
+        |it: &v1::Change| matches!(it.kind, Some(Move(_) | Unpin(_) | UnpinName(_) | Shards(_) | Grow(_)));
     match operation {
         Kind::Batch(batch) => !batch.changes.iter().all(is_exact),
         Kind::Attach(_) | Kind::Detach(_) | Kind::Abandon(_) | Kind::UpdateMap(_) | Kind::LeaseEvents(_) => {

@@ -1,6 +1,10 @@
 //! An operator's changes to a config: Join, Leave, Move and the rest, alone or in a batch.
 
-use shardwright_placement::{Change, Group, Name, Plan, Refusal, Shard, load::Balance, some_of};
+use std::collections::BTreeMap;
+
+use shardwright_placement::{
+    Breach, Change, Group, Name, Plan, Refusal, Rule, Shard, load::Balance, some_of,
+};
 use shardwright_proto::{
     Code, Error, FromWire,
     model::{Contact, Health, Mode},
@@ -35,10 +39,11 @@ impl Executor<'_> {
         if changes.iter().all(|it| matches!(it, Change::AddShard { .. } | Change::RemoveShard(_))) {
             self.place_by_load(&edit.map, &mut changes);
         }
-        let plan = edit.plan(&changes)?;
+        let plan = edit.plan_exactly(&changes)?;
+        self.prepare_growth(&mut edit, &plan)?;
         check_data_keeps_a_target(&edit.map, &plan)?;
         check_data_may_go(&edit.map, &plan, options.accept_data_loss)?;
-        let warnings = warnings(&plan);
+        let mut warnings = warnings(&plan);
         for change in &changes {
             if let Change::Leave(group) = change {
                 self.dismiss(&mut edit, group, options.strict)?;
@@ -54,6 +59,9 @@ impl Executor<'_> {
             edit.unpark(&changes, &plan);
         }
         let outcome = edit.commit(plan, &options.reason);
+        let is_new =
+            |breach: &&Breach| self.state.maps[&edit.map.name].breaches().iter().all(|it| it != *breach);
+        warnings.extend(edit.map.breaches().iter().filter(is_new).map(|it| edit.map.describe(it)));
         self.save(edit);
         Ok(v1::Outcome { warnings, ..outcome })
     }
@@ -70,7 +78,7 @@ impl Executor<'_> {
             })
             .collect::<Vec<_>>();
         let Some((heard, window)) = self.heard.and_then(|it| Some((it, it.loads.as_ref()?))) else { return };
-        if new.is_empty() || !map.balances_load() {
+        if new.is_empty() || !map.balances_load() || map.config.has_rules() {
             return;
         }
         let loads = window.typical();
@@ -114,20 +122,34 @@ impl Executor<'_> {
                     pin,
                 });
             }
-            Kind::Update(v1::change::Update { group, weight, servers, zone }) => {
+            Kind::Update(v1::change::Update { group, weight, servers, zone, labels }) => {
                 let group = Name::new(&group)?;
                 if map.config.group(&group).is_none() {
                     return Err(self.unknown_group(map, &group).into());
                 }
                 let zone = zone.map(FromWire::from_wire).transpose()?;
-                changes.push(Change::Update {
-                    group,
-                    weight,
-                    servers: servers.map(|list| list.servers),
-                    zone,
-                });
+                let has_labels = !labels.is_empty();
+                changes.push(Change::Label(group.clone(), FromWire::from_wire(labels)?));
+                let servers = servers.map(|list| list.servers);
+                if !(has_labels && weight.is_none() && servers.is_none() && zone.is_none()) {
+                    changes.push(Change::Update { group, weight, servers, zone });
+                }
             }
             Kind::Rebalance(_) => changes.push(Change::Rebalance),
+            Kind::Grow(shards) => changes.push(Change::Grow(shards)),
+            Kind::Rules(v1::change::Rules { add, remove }) => {
+                let added = BTreeMap::<Name, Rule>::from_wire(add)?.into_iter();
+                changes.extend(added.map(|(name, rule)| Change::Rule(name, Some(rule))));
+                for name in Vec::<Name>::from_wire(remove)? {
+                    if strict && map.config.rules().all(|(known, _)| *known != name) {
+                        let known = some_of(map.config.rules().map(|(name, _)| name));
+                        return Err(map
+                            .error(Code::NotFound, format!("has no rule {name} (it has {known})"))
+                            .into());
+                    }
+                    changes.push(Change::Rule(name, None));
+                }
+            }
             Kind::Unpin(shard) => changes.push(Change::Unpin(shard)),
             Kind::UnpinName(name) => changes.push(Change::Unpin(map.find_shard(Shard::MAX, &name)?)),
             Kind::Standbys(count) => {
@@ -221,12 +243,11 @@ pub(super) fn check_data_keeps_a_target(map: &Map, plan: &Plan) -> std::result::
     if map.mode != Mode::Durable || orphans == 0 {
         return Ok(());
     }
-    Err(map
-        .error(
-            Code::Conflict,
-            format!("is durable, and this would leave the data of {orphans} shards with no group"),
-        )
-        .with_help("join another group first"))
+    let rule = plan.config.breaches().into_iter().find(|it| !it.rule.prefer);
+    let cause = rule.map(|it| format!(", because rule {} {}", it.name, it.rule)).unwrap_or_default();
+    let problem =
+        format!("is durable, and this would leave the data of {orphans} shards with no group{cause}");
+    Err(map.error(Code::Conflict, problem).with_help("join another group first"))
 }
 
 fn has_data(map: &Map, shard: Shard) -> bool {

@@ -17,7 +17,7 @@ use shardwright_replica::{Level, Rows, Stamp, Txn, decode};
 
 use crate::{
     failure::Result,
-    ledger::{Clock, Entry},
+    ledger::{Clock, Entry, Grant},
     state::{
         Map, State, history, holders,
         keys::{self, RowKind},
@@ -155,6 +155,17 @@ fn record_changes(map: &mut Map, before: &Map, now: u64) {
 
 fn record_holders(txn: &mut Txn, map: &mut Map, before: &Map, unix_millis: u64, cause: &str) {
     let (after, none) = (map.ledger.clone(), Entry::default());
+    if let Some(growth) = map.growth_since(before) {
+        for (shard, Grant { group, epoch, .. }) in
+            after.entries().filter_map(|(it, entry)| Some((it, entry.holder.as_ref()?)))
+        {
+            let cause = format!("divided from shard {} of {}", growth.parent(shard), growth.from);
+            let change = v1::HolderChange { unix_millis, group: group.to_string(), epoch: *epoch, cause };
+            holders::record(txn, map.number, shard, 0, &change);
+            map.ledger.annotate(shard, |entry| entry.holder_changes = 1);
+        }
+        return;
+    }
     for (shard, old, new) in after.entries_since(&before.ledger) {
         let old = old.unwrap_or(&none);
         let Some(new) = new.filter(|it| it.holder_changes == old.holder_changes) else {
@@ -185,7 +196,12 @@ fn record_holders(txn: &mut Txn, map: &mut Map, before: &Map, unix_millis: u64, 
 }
 
 impl Edit {
+    /// Plans the controller's own changes. A move that a rule forbids is left out.
     pub fn plan(&self, changes: &[Change]) -> std::result::Result<Plan, Error> {
+        self.plan_exactly(&[changes, &[Change::SkipUnlawful]].concat())
+    }
+
+    pub fn plan_exactly(&self, changes: &[Change]) -> std::result::Result<Plan, Error> {
         let is_busy = |shard| self.map.ledger.entry(shard).is_some();
         let moves = self.load_moves.as_ref().filter(|_| self.map.balances_load());
         let mut changes = Cow::from(changes);
@@ -225,7 +241,8 @@ impl Edit {
                 pin: false,
             })
         };
-        let config = plan(after, &moves.moves.iter().filter_map(to_change).collect::<Vec<_>>())?.config;
+        let moves = moves.moves.iter().filter_map(to_change).chain([Change::SkipUnlawful]);
+        let config = plan(after, &moves.collect::<Vec<_>>())?.config;
         Ok(Plan { delta: before.delta_to(&config), config, ignored: kept.ignored })
     }
 
@@ -235,8 +252,9 @@ impl Edit {
         let changed = !plan.delta.is_empty();
         let delta = Some(v1::Delta::from(&plan.delta));
         if changed {
-            map.config = plan.config;
+            (map.config, map.breaches) = (plan.config, Arc::default());
             map.info.version += 1;
+            map.info.grown_from.extend(plan.delta.growth.map(|it| (map.info.version, it.from)));
             (map.info.shards, map.info.standbys) = (map.config.shards_in_use(), map.config.standby_count());
             if map.mode != Mode::Table {
                 map.ledger.follow(&plan.delta, &mut self.clock);
@@ -308,6 +326,9 @@ fn explain(map: &Map, refusal: &Refusal) -> Error {
             Code::Conflict,
             format!("change it with `shardwright update {group} --servers … --weight …{flag}`"),
         ),
+        Refusal::JoinedWithOtherLabels(group) => {
+            (Code::Conflict, format!("change it with `shardwright update {group} --label …{flag}`"))
+        }
         Refusal::DrainsLastGroup(_) => (Code::Conflict, "join another group first".to_owned()),
         Refusal::PinsToDrainedGroup { group, .. } => {
             (Code::Conflict, format!("give it weight with `shardwright update {group} --weight 1{flag}`"))
@@ -316,13 +337,34 @@ fn explain(map: &Map, refusal: &Refusal) -> Error {
         | Refusal::ShardChangedTwice(_)
         | Refusal::RevertedTwice
         | Refusal::NameChangedTwice(_)
+        | Refusal::RuleChangedTwice(_)
+        | Refusal::GrowsWithOthers
         | Refusal::StandbysSetTwice => {
             (Code::Invalid, "a batch has no order, so send these as two changes".to_owned())
         }
-        Refusal::UnknownShard { .. } | Refusal::InvalidServers { .. } | Refusal::TooManyStandbys(_) => {
+        Refusal::GrowsNamed => (Code::Conflict, format!("use `shardwright shard add{flag}`")),
+        Refusal::RevertsGrowth(_) => {
+            (Code::Conflict, "choose a later version, or `move` the shards".to_owned())
+        }
+        Refusal::BreaksRule { .. } | Refusal::ApartTwice { .. } => {
+            (Code::Conflict, format!("`shardwright rule list{flag}` shows the rules"))
+        }
+        Refusal::CannotMeetRule { .. } => (
+            Code::Conflict,
+            "add or label groups, or unpin the shard; with --prefer, a rule may give way".to_owned(),
+        ),
+        Refusal::CannotGrow { .. }
+        | Refusal::InvalidRule { .. }
+        | Refusal::UnknownShard { .. }
+        | Refusal::InvalidServers { .. }
+        | Refusal::TooManyStandbys(_) => {
             return map.error(Code::Invalid, refusal);
         }
-        Refusal::TooManyGroups | Refusal::TooManyAddresses | Refusal::TooManyShards => {
+        Refusal::TooManyLabels(_)
+        | Refusal::TooManyForRules { .. }
+        | Refusal::TooManyGroups
+        | Refusal::TooManyAddresses
+        | Refusal::TooManyShards => {
             return map.error(Code::TooLarge, refusal);
         }
     };

@@ -1,6 +1,6 @@
 //! Runs an operation of any kind, for real or as a trial.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
@@ -64,11 +64,11 @@ pub(crate) fn map_of(operation: &Kind) -> &str {
 
 /// Whether the operation may be slow enough that it should run as blocking work.
 pub(crate) fn is_heavy(state: &State, operation: &Kind) -> bool {
-    use change::Kind::{Move, Shards};
+    use change::Kind::{Grow, Move, Shards};
     match operation {
         Kind::Batch(batch) => match &batch.changes[..] {
             [Change { kind: Some(Move(_)) }] => false,
-            changes if changes.iter().any(|it| matches!(it.kind, Some(Shards(_)))) => true,
+            changes if changes.iter().any(|it| matches!(it.kind, Some(Shards(_) | Grow(_)))) => true,
             _ => state.map(&batch.map).is_ok_and(|map| map.config.shard_count() > HEAVY_SHARDS),
         },
         Kind::Ack(ack) => ack.acks.len() > 256,
@@ -129,5 +129,22 @@ impl Executor<'_> {
             garbage::sweep(self.txn, &mut self.state.meta)?;
         }
         Ok(())
+    }
+}
+
+/// Whether the operation uses anything that release 0.2 would ignore, or not know.
+pub(crate) fn needs_level_three(operation: &Kind) -> bool {
+    let has_labels = |groups: &BTreeMap<String, Group>| groups.values().any(|it| !it.labels.is_empty());
+    match operation {
+        Kind::Batch(batch) => batch.changes.iter().any(|change| match &change.kind {
+            Some(change::Kind::Join(join)) => has_labels(&join.groups),
+            Some(change::Kind::Update(update)) => !update.labels.is_empty(),
+            kind => matches!(kind, Some(change::Kind::Rules(_) | change::Kind::Grow(_))),
+        }),
+        Kind::CreateMap(create) => {
+            create.from.as_ref().is_some_and(|it| has_labels(&it.groups) || !it.rules.is_empty())
+        }
+        Kind::Attach(attach) => !attach.labels.is_empty(),
+        _ => false,
     }
 }

@@ -122,6 +122,7 @@ impl Executor<'_> {
             }
             // Plan a Join of the groups and discard it, because only a Join checks groups against the limits.
             let adopted = unpack_config(from)?;
+            adopted.check_obeys_rules().map_err(|refusal| edit.map.error(Code::Invalid, refusal))?;
             let joins = adopted.groups().map(|(name, group)| Change::Join(name.clone(), group.clone()));
             edit.plan(&joins.collect::<Vec<_>>())?;
             edit.map.check_may_have_standbys(adopted.standby_count())?;

@@ -10,6 +10,7 @@ mod departures;
 mod edit;
 mod execute;
 mod failing;
+mod growth;
 mod maps;
 mod permits;
 mod remedies;
@@ -19,7 +20,7 @@ mod workers;
 
 pub(crate) use balance::{ByLoad, at_end_of_round, plan_by_load};
 pub(crate) use edit::Executor;
-pub(crate) use execute::{Trial, is_heavy, map_of, to_reply};
+pub(crate) use execute::{Trial, is_heavy, map_of, needs_level_three, to_reply};
 pub(crate) use failing::{remedies_due, unwilling_groups};
 pub(crate) use returns::drained_groups;
 pub(crate) use workers::MAX_ERROR_CHARS;

@@ -23,7 +23,8 @@ pub(super) fn can_evict(map: &Map, heard: Option<&Heard>, shard: Shard, group: &
     map.ledger.entry(shard).is_some_and(is_there)
         && map.config.has_shard(shard)
         && !map.config.is_pinned(shard)
-        && working_groups(map, heard).any(|(other, _)| other != group)
+        && working_groups(map, heard)
+            .any(|(other, _)| other != group && map.config.rule_against(shard, other).is_none())
 }
 
 impl Executor<'_> {
@@ -56,6 +57,7 @@ impl Executor<'_> {
             let tried = entry.strikes(edit.clock.now);
             let untried = loads
                 .iter_mut()
+                .filter(|(other, _)| edit.map.config.rule_against(shard, other).is_none())
                 .filter(|(other, _)| **other != group && !tried.iter().any(|it| it == other.as_str()));
             let next =
                 untried.min_by_key(|(other, load)| (!entry.ready_standbys().any(|it| it == *other), **load));

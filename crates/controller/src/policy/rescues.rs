@@ -46,6 +46,7 @@ pub(super) enum Rescue {
 
 pub(super) fn due<'a>(map: &'a Map, heard: &'a Heard) -> impl Iterator<Item = Rescue> + 'a {
     let live = move || map.weighted().map(|(name, _)| name).filter(move |name| heard.can_serve(map, name));
+    let lawful = move |shard| live().filter(move |name| map.config.rule_against(shard, name).is_none());
     let is_acquiring =
         |entry: &Entry| entry.failure.is_some() && entry.orders().any(|it| it.step == Step::Acquire);
     let failed = map.ledger.failed().filter(move |(_, entry)| is_acquiring(entry));
@@ -66,6 +67,7 @@ pub(super) fn due<'a>(map: &'a Map, heard: &'a Heard) -> impl Iterator<Item = Re
                 it.target.as_ref() == Some(group)
                     && it.last_holder.as_ref() != Some(group)
                     && !map.config.is_pinned(*shard)
+                    && lawful(*shard).next().is_some()
             });
             others.map(|(shard, _)| Rescue::Redirect { shard, from: group.clone() })
         },
@@ -76,7 +78,7 @@ pub(super) fn due<'a>(map: &'a Map, heard: &'a Heard) -> impl Iterator<Item = Re
             .target
             .as_ref()
             .filter(|_| must_leave(map, shard, entry) && target_keeps_failing(entry, heard))?;
-        let to = live().find(|&it| it > target).or(live().find(|&it| it != target))?;
+        let to = lawful(shard).find(|&it| it > target).or(lawful(shard).find(|&it| it != target))?;
         Some(Rescue::TryNext { shard, to: to.clone() })
     });
     let of_groups = map.ledger.groups().filter_map(move |(name, it)| match it.record.trial {
@@ -90,7 +92,9 @@ pub(super) fn due<'a>(map: &'a Map, heard: &'a Heard) -> impl Iterator<Item = Re
         {
             let held = live().flat_map(|group| map.ledger.holdings(group)).map(|(shard, _)| shard);
             let is_at_rest = |&shard: &Shard| {
-                !map.config.is_pinned(shard) && map.ledger.entry(shard).is_some_and(Entry::is_settled)
+                !map.config.is_pinned(shard)
+                    && map.ledger.entry(shard).is_some_and(Entry::is_settled)
+                    && map.config.suits(shard, name)
             };
             // Each trial has another shard, in case the fault is with one of them.
             let candidates: Vec<_> = held.filter(is_at_rest).take(TRIAL_CANDIDATES).collect();
@@ -168,12 +172,14 @@ impl Edit {
                 Rescue::Redirect { shard, from } => {
                     let cost = |name: &Name, (count, weight): (u32, u32)| {
                         (
+                            !map.config.suits(shard, name),
                             map.config.standbys(shard).all(|it| it != name),
                             (u64::from(count + 1) << 32) / u64::from(weight),
                         )
                     };
-                    let Some((to, (count, _))) = counts.iter_mut().min_by_key(|(name, it)| cost(name, **it))
-                    else {
+                    let lawful =
+                        counts.iter_mut().filter(|(name, _)| map.config.rule_against(shard, name).is_none());
+                    let Some((to, (count, _))) = lawful.min_by_key(|(name, it)| cost(name, **it)) else {
                         continue;
                     };
                     *count += 1;

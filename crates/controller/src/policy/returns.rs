@@ -27,19 +27,25 @@ const FIRST_WAIT_MS: u64 = 4000;
 const LONGEST_WAIT_MS: u64 = 300_000;
 const MAX_FORMER_GROUPS_READ: usize = 10_000;
 
+pub(super) fn former_groups<'a>(
+    rows: &'a dyn Rows,
+    map: &Map,
+) -> impl Iterator<Item = io::Result<(Name, FormerGroup)>> + use<'a> {
+    let prefix = keys::row(map.number, RowKind::FormerGroup, &[]);
+    rows.scan_prefix(&prefix).map(move |row| {
+        let (key, value) = row?;
+        Ok((
+            Name::new(&String::from_utf8_lossy(&key[prefix.len()..])).map_err(io::Error::other)?,
+            decode(value)?,
+        ))
+    })
+}
+
 /// The groups that an operator drained, and whose processes have since gone.
 pub(crate) fn drained_groups(rows: &dyn Rows, map: &Map) -> io::Result<Vec<(Name, FormerGroup)>> {
-    let prefix = keys::row(map.number, RowKind::FormerGroup, &[]);
-    let mut drained = Vec::new();
-    for row in rows.scan_prefix(&prefix).take(MAX_FORMER_GROUPS_READ) {
-        let (key, value) = row?;
-        let name = Name::new(&String::from_utf8_lossy(&key[prefix.len()..])).map_err(io::Error::other)?;
-        let former: FormerGroup = decode(value)?;
-        if former.drained && map.ledger.group(&name).is_none() {
-            drained.push((name, former));
-        }
-    }
-    Ok(drained)
+    let mut groups = former_groups(rows, map).take(MAX_FORMER_GROUPS_READ).collect::<io::Result<Vec<_>>>()?;
+    groups.retain(|(name, former)| former.drained && map.ledger.group(name).is_none());
+    Ok(groups)
 }
 
 impl Executor<'_> {

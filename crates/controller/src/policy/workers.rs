@@ -3,15 +3,16 @@
 //!
 //! A group has at most one incarnation at a time. While it has one, no other caller can acknowledge its orders.
 
-use shardwright_placement::{Change, Group, Name};
+use shardwright_placement::{Change, Group, Labels, Name};
 use shardwright_proto::{
-    Code, Error, FEATURE_FOLLOW, FEATURE_NAMES, FromWire,
+    Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, FromWire,
     model::{Health, Mode, Place, Step},
     stored, v1,
 };
 use shardwright_replica::Level;
 
 use super::{
+    changes::check_data_keeps_a_target,
     edit::{Edit, Executor},
     returns::damping_ms,
 };
@@ -33,6 +34,8 @@ impl Executor<'_> {
         let former = edit.former(self.txn, &group)?.unwrap_or_default();
         check_may_attach(&edit, &group, &request, &former)?;
 
+        let claims = self.claims(&mut edit, &request)?;
+        let labels: Labels = FromWire::from_wire(request.labels.clone())?;
         let leased = edit.map.mode == Mode::Leased;
         let asked = request.weight.unwrap_or(1);
         let zone: Option<Name> = FromWire::from_wire(request.zone.clone())?;
@@ -58,8 +61,9 @@ impl Executor<'_> {
                         (0, 0)
                     }
                 };
-                let joining = Group::new(request.servers.clone()).with_weight(weight);
-                Some(Change::Join(group.clone(), zone.into_iter().fold(joining, Group::in_zone)))
+                let mut joining = Group::new(request.servers.clone()).with_weight(weight);
+                (joining.zone, joining.labels) = (zone, labels);
+                Some(Change::Join(group.clone(), joining))
             }
             None => None,
             // A weight that an operator set stays until the worker asks for a different weight than it did before. An
@@ -69,17 +73,23 @@ impl Executor<'_> {
                     asked_before.is_some_and(|before| before != asked && (listed.weight > 0 || before == 0));
                 let servers = Some(request.servers.clone()).filter(|servers| !servers.is_empty());
                 let weight = (leased && asks_anew).then_some(asked);
+                let stale = listed.labels.keys().filter(|_| !labels.is_empty()).map(|it| (it.clone(), None));
+                let labels =
+                    stale.chain(labels.iter().map(|(it, value)| (it.clone(), Some(value.clone())))).collect();
                 if listed.away {
                     let new_weight = weight.unwrap_or(listed.weight);
                     changes = self.take_pins(&mut edit, &group, new_weight)?;
                     changes.push(Change::Away(group.clone(), false));
                     self.take_primaries(&mut edit, &group, &mut changes)?;
                 }
+                changes.push(Change::Label(group.clone(), labels));
                 Some(Change::Update { group: group.clone(), servers, weight, zone: zone.map(Some) })
             }
         };
         changes.extend(change);
-        edit.commit(edit.plan(&changes)?, &format!("{group} attached"));
+        let plan = edit.plan(&changes)?;
+        check_data_keeps_a_target(&edit.map, &plan)?;
+        edit.commit(plan, &format!("{group} attached"));
 
         let incarnation = self.random_id();
         let lease_ms = edit.map.info.lease_ms;
@@ -106,6 +116,7 @@ impl Executor<'_> {
                 damped_until,
                 undamped_weight,
                 follows: request.features.iter().any(|it| it == FEATURE_FOLLOW),
+                grows: edit.is_decided && request.features.iter().any(|it| it == FEATURE_GROW),
                 permit_until: old.permit_until,
                 permit_session: old.permit_session,
                 passed_over: old.passed_over,
@@ -116,8 +127,7 @@ impl Executor<'_> {
         if leased && request.resume && self.heard.is_some() {
             ledger.reclaim(&group, &mut edit.clock);
         }
-        let claims =
-            request.holdings.iter().filter(|claim| ledger.claim(&group, claim.shard, claim.epoch)).count();
+        let claims = claims.into_iter().filter(|&(shard, epoch)| ledger.claim(&group, shard, epoch)).count();
         if was_unreported || claims > 0 {
             ledger.grant_claims(&mut edit.clock);
         }
@@ -143,7 +153,9 @@ impl Executor<'_> {
         let mut never_ordered = 0;
         let remembers_orders = map.mode == Mode::Durable && self.txn.level() >= Level::TWO;
         let mut claimed = false;
-        for v1::Ack { shard, epoch, step, error } in &request.acks {
+        let shards = map.info.shards;
+        let is_current = |ack: &&v1::Ack| self.heard.is_none() || ack.shards.is_none_or(|it| it == shards);
+        for v1::Ack { shard, epoch, step, error, .. } in request.acks.iter().filter(is_current) {
             let error = error.as_ref().map(|error| error.chars().take(MAX_ERROR_CHARS).collect::<String>());
             if *step == v1::Step::Follow as i32 {
                 let is_own = request.incarnation != 0
@@ -234,6 +246,11 @@ fn check_may_attach(
             problem,
             "upgrade its client library, or attach with the feature \"names\"",
         );
+    }
+    if map.ledger.inheritance(group).next().is_some() && !request.features.iter().any(|it| it == FEATURE_GROW)
+    {
+        let problem = format!("has grown, and this worker cannot divide the shards of group {group}");
+        return refuse(Code::Invalid, problem, "start the worker that the group had before");
     }
     if request.map_id != 0 && request.map_id != map.info.id {
         let problem =

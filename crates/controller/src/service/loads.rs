@@ -20,9 +20,17 @@ struct Reports {
     names: BTreeMap<Shard, Name>,
     /// The newest version whose removed shards have been forgotten.
     version: u64,
+    /// How many shards the window goes by, unless the map is named.
+    shards: u32,
 }
 
 impl Reports {
+    fn follow_growth(&mut self, map: &Map) {
+        if !map.info.named && self.shards < map.info.shards {
+            self.window.divide(map.info.shards / std::mem::replace(&mut self.shards, map.info.shards));
+        }
+    }
+
     fn forget_removed(&mut self, map: &Map) {
         if self.version < map.info.version {
             self.version = map.info.version;
@@ -49,7 +57,9 @@ impl Loads {
             round_ends: Instant::now() + round(map),
             names: BTreeMap::new(),
             version: 0,
+            shards: map.info.shards,
         });
+        reports.follow_growth(map);
         for (shard, load) in loads {
             if let Some(name) = map.config.shard_name(shard)
                 && reports.names.insert(shard, name.clone()).is_some_and(|old| old != *name)
@@ -63,7 +73,9 @@ impl Loads {
     /// A copy of the map's window, which is cheap, to work on without keeping renewals waiting.
     pub fn window(&self, map: &Map) -> Option<Window> {
         let mut all = self.0.lock();
-        let reports = all.get_mut(&map.number)?;
+        // A caller that is behind a growth would get loads by the wrong numbers.
+        let reports = all.get_mut(&map.number).filter(|it| map.info.named || it.shards <= map.info.shards)?;
+        reports.follow_growth(map);
         reports.forget_removed(map);
         Some(reports.window.clone())
     }

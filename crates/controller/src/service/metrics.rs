@@ -57,7 +57,10 @@ impl Metrics {
         let version = gauges("map_version", "The newest version");
         let unsettled =
             gauges("unsettled_shards", "Shards that are not yet with their target, or owe a drop");
-        let unserved = gauges("unserved_shards", "Shards that have a target and are served by nobody");
+        let unserved = gauges(
+            "unserved_shards",
+            "Shards that nobody serves, and that have a target or lack one because of a rule",
+        );
         let down = gauges("groups_down", "Groups that have shards and cannot serve");
         let unheard = gauges("groups_unheard", "Groups that have not renewed since the last election");
         let healthy = gauges("map_healthy", "1 while the map's status says that it is healthy");
@@ -72,6 +75,7 @@ impl Metrics {
         let short = gauges("short_shards", "Shards that have fewer ready copies than they should");
         let one_zone =
             gauges("one_zone_shards", "Shards with standbys that have all their ready copies in one zone");
+        let unmet = gauges("unmet_rules", "Rules that have given way, or that leave a shard with no group");
         let permits = gauges("permits", "Groups that may restart now");
         let shards = gauges("map_shards", "How many shards the map has");
         let peak = gauges("peak_load_percent", "The busiest group's load, as a percentage of its share");
@@ -95,7 +99,7 @@ impl Metrics {
                 peak.get_or_create(&label).set(percent.unwrap_or(0) as i64);
                 hot.get_or_create(&label).set(balance.hot_count() as i64);
             }
-            if map.mode == Mode::Table && map.info.standbys == 0 {
+            if map.mode == Mode::Table && map.info.standbys == 0 && !map.config.has_rules() {
                 continue;
             }
             let entries = || map.ledger.unsettled().filter_map(|shard| map.ledger.entry(shard));
@@ -109,6 +113,7 @@ impl Metrics {
                 (&stuck, health.stuck as usize),
                 (&short, health.coverage.short.len()),
                 (&one_zone, health.coverage.one_zone.len()),
+                (&unmet, map.breaches().len()),
                 (&permits, map.ledger.permit_holders().count()),
                 (&down, health.lost_groups as usize),
                 (&unheard, health.unheard_groups as usize),

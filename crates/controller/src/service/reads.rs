@@ -114,7 +114,7 @@ fn narrow(event: &mut Event, number: Option<u32>, name: &str) -> bool {
         names.retain(|&number, _| number == shard);
     }
     let others = [delta.pinned.len(), delta.unpinned.len(), delta.added.len(), delta.removed.len()];
-    found.is_some() || delta.standbys.is_some() || others != [0; 4]
+    found.is_some() || delta.growth.is_some() || delta.standbys.is_some() || others != [0; 4]
 }
 
 impl Handle for HistoryRequest {
@@ -157,6 +157,8 @@ impl Handle for HistoryRequest {
                 }
                 let mut event = history::event(&*snapshot.rows, map, version)?;
                 bytes += event.encoded_len();
+                // Before a growth, the shard's history is that of its parent.
+                let number = number.map(|shard| shard / (map.info.shards / map.shards_at(version)));
                 if (self.shard.is_none() && self.name.is_empty()) || narrow(&mut event, number, name) {
                     page.events.push(event);
                 }

@@ -130,6 +130,10 @@ impl Watcher {
         };
         loop {
             let (_, new) = self.until(|map| map.info.revision > old.info.revision).await?;
+            if new.growth_since(&old).is_some() {
+                self.start = new.info.clone();
+                return Box::pin(self.routes(None)).await;
+            }
             let step = (old.info.revision, new.info.revision);
             let changes = || offload_if_large(&new, || routes::changes(&old, &new));
             let build = || Ok((step, v1::RoutesEvent { kind: changes().map(Kind::Changes) }));

@@ -10,6 +10,7 @@ use shardwright_proto::{
     model::{Place, Step},
     v1,
 };
+use shardwright_replica::Level;
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -136,9 +137,13 @@ fn page<'a>(
     let orders = orders.take(MAX_ORDERS).map(|(shard, order)| {
         cursor = order.number;
         let peer = order.peer.and_then(|peer| map.ledger.group(peer));
-        let held = map.ledger.entry(shard).and_then(|entry| entry.holder.as_ref());
+        let entry = map.ledger.entry(shard);
+        let held = entry.and_then(|entry| entry.holder.as_ref());
+        let growth = map.last_growth().filter(|_| entry.is_some_and(|it| it.needs_parent(order.group)));
         v1::Order {
             held_epoch: held.filter(|_| order.step == Step::Release).map(|grant| grant.epoch),
+            shards: (!map.info.named).then_some(map.info.shards),
+            parent: growth.map(|it| it.parent(shard)),
             group: order.group.to_string(),
             shard,
             epoch: order.epoch,
@@ -170,32 +175,40 @@ impl Handle for v1::OrdersRequest {
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Orders> {
-        let deadline = deadline(self.wait_ms);
-        let map = service.state.read().await?.state.map(&self.map)?.clone();
-        map.check_has_handoffs()?;
-        if self.group.is_empty() {
-            return Ok(all_orders(&map, self.cursor));
+        let mut reply = wait_for_orders(service, self).await?;
+        // A worker sends it back, perhaps through a node of release 0.2, which would refuse that.
+        if service.node().level() < Level::THREE {
+            reply.orders.iter_mut().for_each(|order| order.shards = None);
         }
+        Ok(reply)
+    }
+}
 
-        let group = Name::new(&self.group)?;
-        let mut changes = service.state.published.subscribe(Topic::Group(map.name.clone(), group.clone()));
-        drop(map);
-        let mut known_place = self.place;
-        loop {
-            let orders = {
-                let snapshot = service.state.local();
-                let map = snapshot.state.map(&self.map)?;
-                if self.incarnation != 0 {
-                    map.attached(&group, self.incarnation)?;
-                }
-                let place = map.ledger.group(&group).map_or(Place::Left, |group_state| group_state.place());
-                page(map, map.ledger.orders_of(&group, self.cursor), self.cursor, place)
-            };
-            let is_news =
-                !orders.orders.is_empty() || *known_place.get_or_insert(orders.place) != orders.place;
-            if is_news || !long_poll(service, &mut changes, deadline).await? {
-                return Ok(orders);
+async fn wait_for_orders(service: &Service, request: &v1::OrdersRequest) -> Result<v1::Orders> {
+    let deadline = deadline(request.wait_ms);
+    let map = service.state.read().await?.state.map(&request.map)?.clone();
+    map.check_has_handoffs()?;
+    if request.group.is_empty() {
+        return Ok(all_orders(&map, request.cursor));
+    }
+
+    let group = Name::new(&request.group)?;
+    let mut changes = service.state.published.subscribe(Topic::Group(map.name.clone(), group.clone()));
+    drop(map);
+    let mut known_place = request.place;
+    loop {
+        let orders = {
+            let snapshot = service.state.local();
+            let map = snapshot.state.map(&request.map)?;
+            if request.incarnation != 0 {
+                map.attached(&group, request.incarnation)?;
             }
+            let place = map.ledger.group(&group).map_or(Place::Left, |group_state| group_state.place());
+            page(map, map.ledger.orders_of(&group, request.cursor), request.cursor, place)
+        };
+        let is_news = !orders.orders.is_empty() || *known_place.get_or_insert(orders.place) != orders.place;
+        if is_news || !long_poll(service, &mut changes, deadline).await? {
+            return Ok(orders);
         }
     }
 }

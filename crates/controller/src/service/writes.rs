@@ -4,17 +4,19 @@ use std::collections::BTreeMap;
 
 use shardwright_placement::Name;
 use shardwright_proto::{
-    Code, Error, Rpc,
+    Code, Error, FEATURE_GROW, Rpc,
     access::{Caller, Need},
     stored::operation::Kind,
     v1::*,
 };
 
+use shardwright_replica::Level;
+
 use super::{
     admission::Cost,
     dispatch::{Handle, Service},
 };
-use crate::failure::Result;
+use crate::{failure::Result, policy::needs_level_three};
 
 const MAX_CLIENT_ID_BYTES: usize = 256;
 const MAX_REASON_BYTES: usize = 1024;
@@ -24,6 +26,23 @@ fn check_length(what: &str, text: &str, limit: usize) -> Result<()> {
         return Ok(());
     }
     Err(Error::new(Code::TooLarge, format!("{what} may be up to {limit} bytes; nothing was changed")).into())
+}
+
+/// Below level 3 the log holds the operation, so it must have nothing that is newer.
+async fn fit_to_level(service: &Service, operation: &mut Kind) -> Result<()> {
+    if needs_level_three(operation) {
+        Box::pin(service.node().require_level(Level::THREE)).await?;
+    }
+    match operation {
+        _ if service.node().level() >= Level::THREE => {}
+        Kind::Attach(attach) => {
+            attach.features.retain(|it| it != FEATURE_GROW);
+            attach.shards = 0;
+        }
+        Kind::Ack(request) => request.acks.iter_mut().for_each(|ack| ack.shards = None),
+        _ => {}
+    }
+    Ok(())
 }
 
 /// Carries out a request. Its request id goes beside the operation, so that a retry has the same bytes.
@@ -48,7 +67,8 @@ async fn write_by_load<R: Rpc>(
     if let Some(id) = &id {
         check_length("a client id or Idempotency-Key", &id.client, MAX_CLIENT_ID_BYTES)?;
     }
-    let operation = kind(request);
+    let mut operation = kind(request);
+    fit_to_level(service, &mut operation).await?;
     let (moves, loads) = service.state.plan_by_load(&operation).map(|it| (it.moves, it.loads)).unzip();
     Ok((service.writer.write(&caller.actor, id, operation, moves).await?, loads.unwrap_or_default()))
 }
@@ -100,6 +120,7 @@ impl Handle for BatchRequest {
             [Change { kind: Some(change::Kind::Shards(it)) }] => {
                 Cost::Shards((it.add.len() + it.remove.len()) as u32)
             }
+            [Change { kind: Some(change::Kind::Grow(shards)) }] => Cost::Shards(*shards),
             _ => Cost::WholeMap,
         }
     }
@@ -108,7 +129,8 @@ impl Handle for BatchRequest {
         let (reason, dry_run) = self.options.as_ref().map_or(("", false), |it| (&it.reason, it.dry_run));
         check_length("a reason", reason, MAX_REASON_BYTES)?;
         let (outcome, loads) = if dry_run {
-            let operation = Kind::Batch(self.clone());
+            let mut operation = Kind::Batch(self.clone());
+            fit_to_level(service, &mut operation).await?;
             service.state.read().await?;
             let (moves, loads) =
                 service.state.plan_by_load(&operation).map(|it| (it.moves, it.loads)).unzip();

@@ -44,7 +44,9 @@ impl Map {
             map.config
                 .apply(&delta)
                 .ok_or_else(|| io::Error::other("a logged version does not follow the last"))?;
+            map.breaches = Arc::default();
             if map.mode != Mode::Table {
+                entries.extend((0..delta.growth.map_or(0, |it| it.to)).map(|shard| (shard, None)));
                 let shards =
                     delta.moves.iter().map(|it| it.shard).chain(delta.standbys.iter().map(|it| it.shard));
                 entries.extend(shards.map(|shard| (shard, None)));

@@ -1,9 +1,9 @@
 //! The part of the state that is kept in memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use imbl::OrdMap;
-use shardwright_placement::{Config, Name, Refusal, Shard, excerpt, some_of};
+use shardwright_placement::{Breach, Config, Growth, Name, Refusal, Shard, excerpt, some_of};
 use shardwright_proto::{
     Code, DEFAULT_MAP, Error, FromWire, map_name,
     model::{Balance, Mode},
@@ -35,6 +35,8 @@ pub(crate) struct Map {
     pub config: Config,
     /// Empty in a table map.
     pub ledger: Ledger,
+    /// Those of `config`, found when they are first wanted.
+    pub(crate) breaches: Arc<OnceLock<Vec<Breach>>>,
 }
 
 impl State {
@@ -67,6 +69,7 @@ impl Map {
             no_grants_until: record.no_grants_until,
             config: first_config(&info),
             ledger: Ledger::default(),
+            breaches: Arc::default(),
             info,
         })
     }
@@ -81,6 +84,35 @@ impl Map {
         let durable = self.mode == Mode::Durable;
         let no_grants_until = self.no_grants_until;
         Rules { durable, paused, min_groups, max_handoffs, release_timeout_ms, no_grants_until }
+    }
+
+    pub fn breaches(&self) -> &[Breach] {
+        self.breaches.get_or_init(|| self.config.breaches())
+    }
+
+    /// A sentence.
+    pub fn describe(&self, Breach { name, rule, shards }: &Breach) -> String {
+        let noun = if shards.len() == 1 { "shard" } else { "shards" };
+        let listed = some_of(shards.iter().map(|&shard| self.label(shard)));
+        match rule.prefer {
+            true => format!("Rule {name}, which {rule}, has given way for {noun} {listed}."),
+            false => format!("No group may serve {noun} {listed}, because rule {name} {rule}."),
+        }
+    }
+
+    /// How many shards a map that is not named had at `version`.
+    pub fn shards_at(&self, version: u64) -> u32 {
+        let mut later = self.info.grown_from.iter().filter(|&(&grown, _)| grown > version);
+        later.next().map_or(self.info.shards, |(_, &shards)| shards)
+    }
+
+    pub fn growth_since(&self, earlier: &Self) -> Option<Growth> {
+        let (from, to) = (earlier.info.shards, self.info.shards);
+        (from != to && !self.info.named).then_some(Growth { from, to })
+    }
+
+    pub fn last_growth(&self) -> Option<Growth> {
+        self.info.grown_from.values().next_back().map(|&from| Growth { from, to: self.info.shards })
     }
 
     /// An error about this map. `problem` continues "map NAME …".
@@ -194,5 +226,6 @@ impl Map {
 
 /// Version 0 of a map.
 pub(crate) fn first_config(info: &v1::Map) -> Config {
-    if info.named { Config::named() } else { Config::empty(info.shards) }
+    let shards = info.grown_from.values().next().unwrap_or(&info.shards);
+    if info.named { Config::named() } else { Config::empty(*shards) }
 }

@@ -2,7 +2,7 @@
 //!
 //! The work grows with the map's groups and its unsettled shards, so an overview can afford it for every map.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shardwright_host::Bug;
 use shardwright_placement::{Name, Shard, some_of};
@@ -63,7 +63,7 @@ impl MapView {
         let mut problems = Vec::new();
         let store_groups = store_groups::inspect(map, heard, &mut problems);
         problems.extend(facts.silent(&lost, &coverage));
-        problems.extend(facts.unserved());
+        problems.extend(facts.breaches().chain(facts.unserved()));
         problems.extend(facts.failing(&failing));
         problems.extend(oldest(&stuck).map(|it| stuck_problem(map, it, &facts.progress)));
         if !unheard.is_empty() {
@@ -84,14 +84,20 @@ impl MapView {
         );
         problems.extend(facts.probation().chain(facts.slow_prepare()));
         problems.sort_by_key(Problem::cause);
+        let unlawful = map.breaches().iter().filter(|it| !it.rule.prefer).flat_map(|it| &it.shards);
+        let unplaced: BTreeSet<_> = unlawful.filter(|&&shard| map.config.target(shard).is_none()).collect();
 
         let worst = problems.first().filter(|it| it.cause() < Cause::DiskNearlyFull);
         Self {
             healthy: worst.is_none(),
             verdict: worst.map_or_else(|| facts.progress_or_rest(&coverage), |it| it.text.clone()),
             unsettled: facts.unsettled.len() as u32,
-            unserved: facts.unsettled.iter().filter(|(_, it)| it.target.is_some() && !it.is_served()).count()
-                as u32,
+            unserved: (facts
+                .unsettled
+                .iter()
+                .filter(|(_, it)| it.target.is_some() && !it.is_served())
+                .count()
+                + unplaced.len()) as u32,
             stuck: stuck.len() as u32,
             lost_groups: lost.iter().filter(|&&it| map.ledger.unfinished(it) > 0).count() as u32,
             unheard_groups: unheard.len() as u32,
@@ -157,6 +163,19 @@ impl<'a> Facts<'a> {
             }
             _ => problem
                 .advise("Start it again, or wait for its shards to move. Follow that with", "status --wait"),
+        })
+    }
+
+    fn breaches(&self) -> impl Iterator<Item = Problem> {
+        let map = self.map;
+        map.breaches().iter().map(|it| {
+            let (cause, lead) =
+                if it.rule.prefer { (Cause::RuleGaveWay, "") } else { (Cause::Unlawful, "Unserved: ") };
+            let text = map.describe(it).replacen("No group", "no group", 1);
+            let advice = "Start or label a group that suits it, or remove the rule with";
+            Problem::of_map(map, cause, lead.to_owned() + &text)
+                .about(&it.name)
+                .advise(advice, &format!("rule remove {}", it.name))
         })
     }
 
@@ -266,6 +285,12 @@ impl<'a> Facts<'a> {
                 format!("Empty: it has no shards. Add some with `shardwright shard add{}`.", self.map.flag())
             }
             (_, 0, Some(remark)) => format!("Settled, but {remark}."),
+            (_, 0, None) if !self.map.breaches().is_empty() => {
+                format!(
+                    "Settled, but rule {} has given way.",
+                    some_of(self.map.breaches().iter().map(|it| &it.name))
+                )
+            }
             (_, 0, None) => format!("Settled: all {shards} shards are with their targets."),
             (_, all, _) if all == shards => format!("Empty: no group has any of the {shards} shards."),
             (_, some, _) => format!("Settled, but {some} of {shards} shards have no group."),

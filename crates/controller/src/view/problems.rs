@@ -16,6 +16,7 @@ pub(crate) enum Cause {
     NoLeader,
     RolledBack,
     NoQuorum,
+    Unlawful,
     Silent,
     Unserved,
     Failing,
@@ -28,6 +29,7 @@ pub(crate) enum Cause {
     WrongClock,
     /// From here on it is only a notice.
     Probation,
+    RuleGaveWay,
     SlowPrepare,
     UnfinishedUpgrade,
 }

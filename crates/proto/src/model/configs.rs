@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_placement::{Delta, Group, Name};
+use shardwright_placement::{Delta, Group, Labels, Name, Rule};
 
 use crate::{
     error::Error,
-    pack::{Packer, pack_names},
+    pack::{Packer, pack_names, pack_rules},
     v1,
     wire::{FromWire, is_default, mirror, mirror_enum},
 };
@@ -38,7 +38,7 @@ mirror! {
     pub struct MapInfo from v1::Map {
         /// Its name.
         name: Name,
-        /// How many shards it has. Only in a named map does that change.
+        /// How many shards it has.
         shards: u32,
         /// How its shards change hands.
         mode: Mode,
@@ -81,6 +81,9 @@ mirror! {
         /// How long a group must be out of balance before anything moves by load.
         #[serde(skip_serializing_if = "is_default")]
         load_window_ms: Option<u64>,
+        /// For each version that grew it, how many shards it had before.
+        #[serde(skip_serializing_if = "is_default")]
+        grown_from: BTreeMap<u64, u32>,
     }
 
     /// All maps.
@@ -115,6 +118,9 @@ mirror! {
         /// In a named map, each shard's name. `None` is a number that is not in use.
         #[serde(default, skip_serializing_if = "is_default")]
         names: Option<Vec<Option<Name>>>,
+        /// Where shards may go.
+        #[serde(default, skip_serializing_if = "is_default")]
+        rules: BTreeMap<Name, Rule>,
     }
 
     /// One group's load before and after a change.
@@ -214,6 +220,7 @@ impl From<&Config> for v1::Config {
             shards: Some(Packer::assignment(config.shards.iter().map(Option::as_ref))),
             groups: config.groups.iter().map(|(name, group)| (name.to_string(), group.into())).collect(),
             pins: config.pins.clone(),
+            rules: pack_rules(config.rules.iter()),
             standbys: (!config.standbys.is_empty()).then(|| Packer::lists(|| config.standbys.iter())),
             standby_count: config.standby_count,
             names: config.names.as_ref().map(|names| pack_names(names.iter().map(Option::as_ref))),
@@ -231,6 +238,8 @@ pub struct GroupInput {
     #[serde(default = "default_weight")]
     weight: u32,
     zone: Option<Name>,
+    #[serde(default)]
+    labels: Labels,
     /// It is in what `query --json` prints, and means nothing in a request.
     #[serde(default, rename = "away")]
     _away: bool,
@@ -238,6 +247,39 @@ pub struct GroupInput {
 
 fn default_weight() -> u32 {
     Group::default().weight
+}
+
+/// The same for a [`Rule`].
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RuleInput {
+    shards: Vec<RuleItem>,
+    #[serde(default)]
+    require: Labels,
+    #[serde(default)]
+    apart: bool,
+    #[serde(default)]
+    prefer: bool,
+    siblings: Option<u32>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(untagged, expecting = "a shard must be a number, or a name, a prefix or a range in quotes")]
+enum RuleItem {
+    Number(u32),
+    Text(String),
+}
+
+#[doc(hidden)]
+impl From<RuleInput> for Rule {
+    fn from(RuleInput { shards, require, apart, prefer, siblings }: RuleInput) -> Self {
+        let mut rule = Self::on(shards.into_iter().map(|item| match item {
+            RuleItem::Number(number) => number.to_string(),
+            RuleItem::Text(text) => text.trim().to_owned(),
+        }));
+        (rule.require, rule.apart, rule.prefer, rule.siblings) = (require, apart, prefer, siblings);
+        rule
+    }
 }
 
 /// The same for a [`Config`].
@@ -258,21 +300,27 @@ pub struct ConfigInput {
     #[serde(default)]
     standby_count: u32,
     names: Option<Vec<Option<Name>>>,
+    #[serde(default)]
+    rules: BTreeMap<Name, RuleInput>,
 }
 
 #[doc(hidden)]
 impl From<GroupInput> for Group {
-    fn from(GroupInput { servers, weight, zone, .. }: GroupInput) -> Self {
-        zone.into_iter().fold(Self::new(servers).with_weight(weight), Self::in_zone)
+    fn from(GroupInput { servers, weight, zone, labels, .. }: GroupInput) -> Self {
+        let mut group = Self::new(servers).with_weight(weight);
+        (group.zone, group.labels) = (zone, labels);
+        group
     }
 }
 
 #[doc(hidden)]
 impl From<ConfigInput> for Config {
     fn from(input: ConfigInput) -> Self {
-        let ConfigInput { version, generation, shards, groups, pins, standbys, standby_count, names } = input;
+        let ConfigInput { version, generation, shards, groups, pins, standbys, standby_count, names, rules } =
+            input;
+        let rules = rules.into_iter().map(|(name, rule)| (name, rule.into())).collect();
         let groups = groups.into_iter().map(|(name, group)| (name, group.into())).collect();
-        Self { version, generation, shards, groups, pins, standbys, standby_count, names }
+        Self { version, generation, shards, groups, pins, standbys, standby_count, names, rules }
     }
 }
 

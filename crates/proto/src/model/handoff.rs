@@ -400,6 +400,12 @@ mirror! {
         /// In a release, the epoch at which the group has held the shard. Fence your last writes with this one, because
         /// `epoch` is the next holder's.
         held_epoch: Option<u64>,
+        /// How many shards the map has, unless it is named.
+        #[serde(skip_serializing_if = "is_default")]
+        shards: Option<u32>,
+        /// The shard that this one was part of, in the first orders for it after the map has grown.
+        #[serde(skip_serializing_if = "is_default")]
+        parent: Option<u32>,
         /// The shard's name, in a named map.
         #[serde(skip_serializing_if = "is_default")]
         name: Option<Name>,

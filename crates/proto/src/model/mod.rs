@@ -8,7 +8,7 @@ mod overview;
 pub use cluster::{Audit, Cluster, Member, NodeRelease, NodeState, ReplicaHash, Upgrade};
 pub use configs::{
     Balance, Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, HolderChange, LoadChange,
-    MapInfo, MapList, Mode, Outcome,
+    MapInfo, MapList, Mode, Outcome, RuleInput,
 };
 pub use handoff::{
     Abandoned, Acked, Attachment, BusyShard, Contact, Failing, GroupStatus, Handoff, Health, Holding,

@@ -1,6 +1,8 @@
 //! Changes that are made together.
 
-use shardwright_placement::Group;
+use std::collections::BTreeMap;
+
+use shardwright_placement::{Group, Rule};
 use shardwright_proto::v1::{
     self,
     change::{self, Kind},
@@ -65,7 +67,43 @@ impl Batch {
         zone: Option<String>,
     ) -> Self {
         let servers = servers.map(|servers| v1::Servers { servers });
-        self.with(Kind::Update(change::Update { group: group.into(), weight, servers, zone }))
+        self.with(Kind::Update(change::Update {
+            group: group.into(),
+            weight,
+            servers,
+            zone,
+            ..Default::default()
+        }))
+    }
+
+    /// Sets some of a group's labels. An empty value removes one. Shards move if a rule calls for it.
+    pub fn label(
+        self,
+        group: impl Into<String>,
+        labels: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        let labels: BTreeMap<_, _> =
+            labels.into_iter().map(|(label, value)| (label.into(), value.into())).collect();
+        if labels.is_empty() {
+            return self;
+        }
+        self.with(Kind::Update(change::Update { group: group.into(), labels, ..Default::default() }))
+    }
+
+    /// Adds a rule for where shards may go, or replaces the one of that name. It is refused if it cannot be met.
+    pub fn add_rule(self, name: impl Into<String>, rule: &Rule) -> Self {
+        self.with(Kind::Rules(change::Rules { add: [(name.into(), rule.into())].into(), remove: Vec::new() }))
+    }
+
+    /// Removes a rule. An unknown one is ignored.
+    pub fn remove_rule(self, name: impl Into<String>) -> Self {
+        self.with(Kind::Rules(change::Rules { remove: vec![name.into()], ..Default::default() }))
+    }
+
+    /// Divides each shard so that there are `shards`, a multiple of the number now. No key changes group. It must be
+    /// the batch's only change, and cannot be reverted.
+    pub fn grow(self, shards: u32) -> Self {
+        self.with(Kind::Grow(shards))
     }
 
     /// Sets how many standbys each shard has, from 0 to 4.

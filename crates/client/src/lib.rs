@@ -45,7 +45,9 @@ pub use map::Map;
 pub use router::{Route, Router, Standby};
 pub use session::Follow;
 pub use settings::{MapSettings, NewMap};
-pub use shardwright_placement::{Delta, Group, InvalidName, Move, Name, StandbyChange, keys::shard_of_key};
+pub use shardwright_placement::{
+    Delta, Group, Growth, InvalidName, Labels, Move, Name, Rule, StandbyChange, keys::shard_of_key,
+};
 pub use shardwright_proto::{
     Code, Error,
     model::{

@@ -8,7 +8,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all};
 use shardwright_host::{Backoff, Host, Task};
 use shardwright_placement::Name;
 use shardwright_proto::{
@@ -42,6 +42,10 @@ pub struct Follow {
     pub primary: Name,
     /// That group's addresses.
     pub servers: Vec<String>,
+    /// How many shards the map has, unless it is named.
+    pub shards: Option<u32>,
+    /// The shard that this one was part of, in the first order for it after the map has grown.
+    pub parent: Option<u32>,
 }
 
 /// An order of either kind.
@@ -59,22 +63,24 @@ impl Work {
                 .map(|_| Order::from_wire(order).map(Self::Step))
                 .transpose();
         }
-        let v1::Order { shard, epoch, peer, servers, name, .. } = order;
+        let v1::Order { shard, epoch, peer, servers, name, shards, parent, .. } = order;
         Ok(Some(Self::Follow(Follow {
             shard,
             epoch,
             servers,
+            shards,
+            parent,
             primary: Name::new(&peer)?,
             name: FromWire::from_wire(name)?,
         })))
     }
 
     fn ack(&self) -> v1::Ack {
-        let (shard, epoch, step) = match self {
-            Self::Step(order) => (order.shard, order.epoch, order.step.into()),
-            Self::Follow(order) => (order.shard, order.epoch, v1::Step::Follow.into()),
+        let (shard, epoch, step, shards) = match self {
+            Self::Step(order) => (order.shard, order.epoch, order.step.into(), order.shards),
+            Self::Follow(order) => (order.shard, order.epoch, v1::Step::Follow.into(), order.shards),
         };
-        v1::Ack { shard, epoch, step, error: None }
+        v1::Ack { shard, epoch, step, error: None, shards }
     }
 }
 
@@ -134,6 +140,11 @@ impl Session {
         Duration::from_millis(self.attachment.lease_ms)
     }
 
+    /// How many shards the map had at the attach, unless it is named.
+    pub fn shards(&self) -> Option<u32> {
+        (!self.attachment.map.named).then_some(self.attachment.map.shards)
+    }
+
     fn names(&self) -> (String, String, u64) {
         (self.attachment.map.name.to_string(), self.group.clone(), self.attachment.incarnation)
     }
@@ -144,11 +155,12 @@ impl Session {
 
     /// An acquire order for each shard that a durable group held before this process attached.
     pub fn resumed(&self) -> Vec<Order> {
+        let shards = self.shards();
         let acquire = |&Holding { shard, epoch, ref name, .. }| {
             let name = name.as_deref().unwrap_or_default().to_owned();
             let group = self.group.clone();
             let step = Step::Acquire.into();
-            Order::from_wire(v1::Order { group, shard, epoch, step, name, ..Default::default() }).ok()
+            Order::from_wire(v1::Order { group, shard, epoch, step, name, shards, ..Default::default() }).ok()
         };
         self.attachment.holdings.iter().filter_map(acquire).collect()
     }
@@ -247,13 +259,20 @@ impl Session {
         let mut runners = BTreeMap::<u32, Runner>::new();
         let mut cursor = 0;
         let mut prune_at = 0;
+        let mut shards = self.shards();
         loop {
             if runners.len() >= prune_at {
                 runners.retain(|_, runner| !runner.task.is_finished());
                 prune_at = 64 + 2 * runners.len();
             }
             for order in orders.drain(..) {
-                let shard = order.ack().shard;
+                let v1::Ack { shard, shards: now, .. } = order.ack();
+                if now > shards {
+                    // The map has grown, so every order so far is for a parent.
+                    shards = now;
+                    runners.values().for_each(|old| old.superseded.cancel());
+                    join_all(std::mem::take(&mut runners).into_values().map(|old| old.task)).await;
+                }
                 let superseded = CancellationToken::new();
                 let before =
                     runners.remove(&shard).inspect(|old| old.superseded.cancel()).map(|old| old.task);
@@ -275,11 +294,11 @@ impl Session {
             if let Some(reply) =
                 self.pause_if_transient(self.client.transport().poll(request, ORDERS_WAIT).await).await?
             {
-                for order @ v1::Order { shard, epoch, step, .. } in reply.orders {
+                for order @ v1::Order { shard, epoch, step, shards, .. } in reply.orders {
                     let error = Some("this worker is too old to know the step; upgrade it".to_owned());
                     match Work::read(order)? {
                         Some(work) => orders.push(work),
-                        None => drop(done.send(v1::Ack { shard, epoch, step, error })),
+                        None => drop(done.send(v1::Ack { shard, epoch, step, error, shards })),
                     }
                 }
                 cursor = reply.cursor;

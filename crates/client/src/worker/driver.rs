@@ -8,9 +8,11 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, join, join_all},
+    future::{BoxFuture, join, join_all, try_join_all},
 };
 use parking_lot::Mutex;
+use shardwright_host::Bug;
+use shardwright_placement::Growth;
 use shardwright_proto::{
     MAX_FAILING,
     model::{Order, Step},
@@ -58,6 +60,8 @@ pub(super) struct ShardDriver<S> {
     /// The order of each shard that the service may be following. Absent once the incarnation has ended.
     followed: Mutex<Option<BTreeMap<u32, Follow>>>,
     meter: Mutex<Meter>,
+    /// Held while the service divides its shards.
+    growing: tokio::sync::Mutex<()>,
 }
 
 /// Runs one of the service's callbacks, and turns an error, a panic or a timeout into a message.
@@ -80,7 +84,17 @@ impl<S: Shards> ShardDriver<S> {
         // The margin covers clocks that run at slightly different rates.
         let validity = lease.map(|lease| lease - lease / 10);
         let (held, followed) = (Mutex::new(Some(BTreeMap::new())), Mutex::new(Some(BTreeMap::new())));
-        Self { service, gates, renewals, timeouts, validity, held, followed, meter: Mutex::default() }
+        Self {
+            service,
+            gates,
+            renewals,
+            timeouts,
+            validity,
+            held,
+            followed,
+            meter: Mutex::default(),
+            growing: Default::default(),
+        }
     }
 
     /// Runs `change` unless the incarnation has ended. A task that was aborted may still run briefly, and must not open
@@ -111,6 +125,35 @@ impl<S: Shards> ShardDriver<S> {
         drained.map_err(|_| format!("a guard was still held after {:?}", self.timeouts.step))?;
         bounded(self.timeouts.step, async { self.service.release(order).await }).await?;
         self.while_attached(|held| drop(held.remove(&order.shard)))
+    }
+
+    /// If the map has grown to `shards`, stops serving every parent and has the service divide them. It must come before
+    /// any order for a child, because the controller takes that order's acknowledgement to mean so.
+    async fn keep_up_with(&self, shards: Option<u32>) -> Result<(), String> {
+        let growth = || Some(Growth { from: self.gates.shards()?, to: shards? }).filter(|it| it.to > it.from);
+        if growth().is_none() {
+            return Ok(());
+        }
+        let _turn = self.growing.lock().await;
+        let Some(growth) = growth() else { return Ok(()) };
+        let followed: Vec<_> = self.followed.lock().iter().flatten().map(|(&shard, _)| shard).collect();
+        try_join_all(followed.into_iter().map(|shard| self.unfollow(shard))).await?;
+        let mut parents = Vec::new();
+        self.while_attached(|held| {
+            for order in held.values() {
+                self.gates.set_arriving(order, true);
+                Bug::ServeParentAfterGrowth.skips_if(true, || self.gates.close(order));
+                parents.push(order.shard);
+            }
+        })?;
+        let drained =
+            timeout(self.timeouts.step, join_all(parents.into_iter().map(|it| self.gates.drain(it)))).await;
+        drained.map_err(|_| format!("a guard was still held after {:?}", self.timeouts.step))?;
+        bounded(self.timeouts.step, async { self.service.grow(growth).await }).await?;
+        self.while_attached(|held| {
+            held.clear();
+            self.gates.resize(growth.to);
+        })
     }
 
     /// Stops following the shard, if the service may be.
@@ -165,6 +208,7 @@ impl<S: Shards> ShardDriver<S> {
 impl<S: Shards> OrderHandler for ShardDriver<S> {
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
         Box::pin(async move {
+            self.keep_up_with(order.shards).await?;
             self.unfollow(order.shard).await?;
             self.gates.set_arriving(&order, order.step == Step::Acquire);
             match order.step {
@@ -185,6 +229,7 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
 
     fn follow(self: Arc<Self>, order: Follow) -> BoxFuture<'static, Result<(), String>> {
         Box::pin(async move {
+            self.keep_up_with(order.shards).await?;
             self.unfollow(order.shard).await?;
             self.followed.lock().as_mut().ok_or(ENDED)?.insert(order.shard, order.clone());
             bounded(self.timeouts.prepare, async { self.service.follow(&order).await }).await

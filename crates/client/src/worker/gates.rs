@@ -9,14 +9,14 @@ use std::{
     fmt,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicU32, AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use parking_lot::{Mutex, RwLock};
 use shardwright_host::Host;
-use shardwright_placement::{Name, keys::shard_of_key, limits::MAX_SHARDS};
+use shardwright_placement::{Growth, Name, keys::shard_of_key, limits::MAX_SHARDS};
 use shardwright_proto::model::Order;
 use tokio::{sync::Notify, time::timeout};
 
@@ -60,8 +60,8 @@ pub(super) struct Gates {
     host: Host,
     /// A page is made when one of its gates first opens.
     pages: Box<[OnceLock<Box<[Gate]>>]>,
-    /// How many shards the map has. `None` in a named map.
-    pub shards: Option<u32>,
+    /// How many shards the gates go by. Zero in a named map.
+    shards: AtomicU32,
     /// In a named map, the shards that this worker has acquired and not released.
     numbers: RwLock<BTreeMap<Name, u32>>,
     /// When the lease runs out, in microseconds of uptime.
@@ -91,13 +91,11 @@ impl From<&Order> for Id {
 
 impl Gates {
     pub fn new(host: Host, shards: Option<u32>) -> Self {
-        let pages = (0..(shards.unwrap_or(MAX_SHARDS) as usize).div_ceil(PAGE_GATES))
-            .map(|_| OnceLock::new())
-            .collect();
+        let pages = (0..(MAX_SHARDS as usize).div_ceil(PAGE_GATES)).map(|_| OnceLock::new()).collect();
         Self {
             host,
             pages,
-            shards,
+            shards: shards.unwrap_or(0).into(),
             numbers: RwLock::default(),
             valid_until: AtomicU64::new(0),
             drained: Notify::new(),
@@ -106,6 +104,20 @@ impl Gates {
             arriving: Mutex::default(),
             arrived: Notify::new(),
         }
+    }
+
+    /// `None` in a named map.
+    pub fn shards(&self) -> Option<u32> {
+        Some(self.shards.load(SeqCst)).filter(|&shards| shards > 0)
+    }
+
+    /// Call it while every gate is closed. A request that waits for a parent goes on waiting for its child.
+    pub fn resize(&self, shards: u32) {
+        let mut arriving = self.arriving.lock();
+        let growth = Growth { from: self.shards.swap(shards, SeqCst), to: shards };
+        let parents =
+            arriving.iter().filter_map(|id| if let Id::Number(shard) = id { Some(*shard) } else { None });
+        *arriving = parents.flat_map(|parent| growth.children(parent)).map(Id::Number).collect();
     }
 
     fn gate(&self, shard: u32) -> Option<&Gate> {
@@ -142,8 +154,10 @@ impl Gates {
     }
 
     pub fn admit_key(self: &Arc<Self>, key: &[u8]) -> Result<Guard, NotServing> {
-        if let Some(shards) = self.shards {
-            return self.admit(shard_of_key(key, shards));
+        if let Some(shards) = self.shards() {
+            // If the map has grown meanwhile, that gate is another shard's.
+            let guard = self.admit(shard_of_key(key, shards))?;
+            return if self.shards() == Some(shards) { Ok(guard) } else { Err(NotServing::NotHeld) };
         }
         // The lock is held throughout, so that the number cannot pass to another name meanwhile.
         let numbers = self.numbers.read();
@@ -155,12 +169,11 @@ impl Gates {
         key: &[u8],
         limit: Duration,
     ) -> Result<Guard, NotServing> {
-        let id = self
-            .shards
-            .map_or_else(|| Id::Name(key.to_vec()), |shards| Id::Number(shard_of_key(key, shards)));
+        let id =
+            || self.shards().map_or_else(|| Id::Name(key.to_vec()), |it| Id::Number(shard_of_key(key, it)));
         let arrival = async {
             while let arrived = self.arrived.notified()
-                && self.arriving.lock().contains(&id)
+                && self.arriving.lock().contains(&id())
             {
                 arrived.await;
             }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use shardwright_host::Task;
-use shardwright_proto::{Code, Error, FEATURE_FOLLOW, FEATURE_NAMES, model::Order, v1};
+use shardwright_proto::{Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, model::Order, v1};
 use tokio::sync::watch;
 
 use super::{
@@ -76,6 +76,7 @@ impl Worker {
     }
 
     /// Admits one request to `shard`, if this worker alone holds it now. It takes no lock and does no I/O.
+    /// In a map that may grow, use [`Worker::guard_key`]: a number that was worked out earlier may be another shard's.
     pub fn guard(&self, shard: u32) -> Result<Guard, NotServing> {
         self.gates.admit(shard)
     }
@@ -178,6 +179,19 @@ impl WorkerBuilder {
         self
     }
 
+    /// A fact about the group that rules can require. If it is given none, a group keeps the labels that it has.
+    pub fn label(mut self, label: impl Into<String>, value: impl Into<String>) -> Self {
+        self.request.labels.insert(label.into(), value.into());
+        self
+    }
+
+    /// In a durable map that may grow, the number of shards that you stored with the group's data. If the map has
+    /// grown since, [`Shards::grow`] is then called before any order.
+    pub fn shards(mut self, shards: u32) -> Self {
+        self.request.shards = shards;
+        self
+    }
+
     /// In a durable map, a name for the group's data: make it at random, store it with the data, and keep two
     /// processes from opening that at once. A process with other data is then refused while the group holds shards.
     pub fn identity(mut self, identity: impl Into<String>) -> Self {
@@ -225,7 +239,9 @@ impl WorkerBuilder {
         let info = map.info().await?;
         request.features.extend(info.named.then(|| FEATURE_NAMES.to_owned()));
         request.features.extend(service.follows().then(|| FEATURE_FOLLOW.to_owned()));
-        let gates = Arc::new(Gates::new(host.clone(), (!info.named).then_some(info.shards)));
+        request.features.extend(service.grows().then(|| FEATURE_GROW.to_owned()));
+        let shards = if request.shards > 0 { request.shards } else { info.shards };
+        let gates = Arc::new(Gates::new(host.clone(), (!info.named).then_some(shards)));
         let (stop_mode, stop_requested) = watch::channel(StopMode::KeepRunning);
         let (end, ended) = watch::channel(None);
         let renewals = Arc::new(Renewals::default());

@@ -77,10 +77,12 @@ impl<S: Shards> Lifecycle<S> {
             if session.attachment.incarnation == 0 {
                 return Ok(());
             }
-            if self.gates.shards != (!map.named).then_some(map.shards) {
+            if self.gates.shards() != session.shards()
+                && !(self.service.grows() && self.gates.shards().is_some() && !map.named)
+            {
                 return Err(Error::new(
                     Code::Conflict,
-                    format!("map {} was recreated with another size", map.name),
+                    format!("map {} now has another number of shards", map.name),
                 ));
             }
             self.service.attached(session.attachment.incarnation);
@@ -98,8 +100,14 @@ impl<S: Shards> Lifecycle<S> {
                 lease,
             ));
             driver.renewed(session.attached_at, map.keep_serving);
+            // After a restore from before a growth. Where the map is larger, the first order divides the shards.
+            session
+                .shards()
+                .filter(|&it| Some(it) < self.gates.shards())
+                .into_iter()
+                .for_each(|it| self.gates.resize(it));
             let mut to_acquire = session.resumed();
-            if let Some(holdings) = holdings {
+            if let Some(holdings) = holdings.filter(|_| self.gates.shards() == session.shards()) {
                 // A shard that the service's data lacks stays closed. Acquiring it would serve it empty or stale.
                 let confirmed = to_acquire.drain(..).filter(|it| holdings.get(&it.shard) == Some(&it.epoch));
                 confirmed.for_each(|order| driver.resume(order));
@@ -154,6 +162,7 @@ impl<S: Shards> Lifecycle<S> {
         let holdings = self.service.holdings().await;
         let holdings = holdings.map_err(|error| Error::new(Code::Unavailable, error.to_string()))?;
         let mut request = self.request.clone();
+        request.shards = self.gates.shards().filter(|_| self.service.grows()).unwrap_or(0);
         if let Some(holdings) = &holdings {
             request.holdings = holdings
                 .iter()

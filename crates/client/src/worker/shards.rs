@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use shardwright_placement::Growth;
 use shardwright_proto::model::Order;
 
 use crate::session::Follow;
@@ -51,6 +52,20 @@ pub trait Shards: Send + Sync + 'static {
     /// Stop what `follow` started, and keep the copy. It is called before any other call for the shard, and when the worker
     /// stops or loses its lease.
     fn unfollow(&self, _order: &Follow) -> impl Future<Output = Result<(), BoxError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Whether the service implements `grow`. If not, its map cannot grow.
+    fn grows(&self) -> bool {
+        false
+    }
+
+    /// The map has grown. Stop all work on every shard, as `release` would, and divide each copy that you have among
+    /// [`Growth::children`]: those that you served, staged, released or followed. No guard exists, and no other call
+    /// runs meanwhile. `acquire` is then called for each child that you are to serve, with `order.parent` set.
+    ///
+    /// Shard 1 of the new count is not shard 1 of the old, so build the new state beside the old.
+    fn grow(&self, _growth: Growth) -> impl Future<Output = Result<(), BoxError>> + Send {
         async { Ok(()) }
     }
 

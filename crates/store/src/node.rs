@@ -13,7 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use shardwright_host::{Host, Secrets};
 use shardwright_placement::Name;
 use shardwright_proto::access::Tokens;
-use shardwright_replica::{Fault, Replica, WriteError};
+use shardwright_replica::{Fault, Level, Replica, WriteError};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     counters::Counters,
     machine::{Answer, Snapshot, StoreMachine},
-    pb::{self, command::Kind},
+    pb::{self, Transition, command::Kind, transition::Step},
     published::Published,
     submission::Submitter,
 };
@@ -101,6 +101,18 @@ impl StoreNode {
 
     pub fn write(&self, kind: Kind) -> impl Future<Output = Result<Answer, WriteError>> {
         self.executor.command(kind)
+    }
+
+    /// Logs a step of a hand-off. `shards` is the number that `shard` goes by.
+    pub async fn step(&self, shards: usize, shard: u32, epoch: u64, step: Step) -> Result<(), String> {
+        let shards = if self.replica.level() >= Level::THREE { shards as u32 } else { 0 };
+        self.command(Kind::Transition(Transition { shard, epoch, step: Some(step), shards })).await
+    }
+
+    /// Divides the group's shards, unless it has this many already.
+    pub async fn grow(&self, shards: u32) -> Result<(), String> {
+        let has_fewer = self.published.latest().state.shards.len() < shards as usize;
+        if has_fewer { self.command(Kind::Grow(shards)).await } else { Ok(()) }
     }
 
     /// Logs a command that has no reply but success or a reason, for work that is cancelled when this node's term ends.

@@ -105,7 +105,7 @@ impl Publisher for Published {
             self.tenure.lock().note(&before.state, &next.state);
         }
         let replace = || std::mem::replace(&mut *self.latest.write(), next.clone());
-        let last = self.outbox.noted.track(&next, changes, replace);
+        let last = self.outbox.noted.track(&next, changes, || self.outbox.parts.track(changes, replace));
         self.outbox.tidy(&next);
         self.applied.send(()).ok();
         self.awaited.note(changes);
@@ -118,5 +118,6 @@ impl Publisher for Published {
 
     fn reset(&self) {
         self.outbox.noted.clear();
+        self.outbox.parts.clear();
     }
 }

@@ -63,7 +63,7 @@ pub fn dbsize(space: &mut Keyspace<'_>, _: &[Bytes]) -> Result<Reply> {
 }
 
 pub fn randomkey(space: &mut Keyspace<'_>, _: &[Bytes]) -> Result<Reply> {
-    Ok(space.random_key(0..0)?.into())
+    Ok(space.random_key()?.into())
 }
 
 pub fn check_flush(args: &[Bytes]) -> Result<()> {

@@ -70,10 +70,10 @@ impl Keyspace<'_> {
     }
 
     /// One of the few keys that follow a random position, or `None` if there are no keys.
-    pub fn random_key(&mut self, slots: std::ops::Range<u16>) -> Result<Option<Bytes>> {
+    pub fn random_key(&mut self) -> Result<Option<Bytes>> {
         const SAMPLE: usize = 16;
-        let slots = self.database.map_or(slots, |database| database.into()..u16::from(database) + 1);
-        let from = (u64::from(slots.start) << HASH_BITS) + self.random((slots.len() as u64) << HASH_BITS);
+        let (first, end) = self.positions();
+        let from = first + self.random(end - first);
         let mut keys = Vec::new();
         for from in [from, 0] {
             let mut next = Some(from);

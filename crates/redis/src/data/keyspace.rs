@@ -1,9 +1,10 @@
 //! The keys of one area: their records, versions and deadlines.
 
-use std::io;
+use std::{io, ops::Range};
 
 use bytes::Bytes;
 use prost::Message;
+use shardwright_placement::keys::SLOTS;
 use shardwright_rows::{Level, Rows, Txn, decode};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -28,6 +29,8 @@ pub struct Keyspace<'a> {
     pub needs_later_time: bool,
     /// In a standalone store, the database that keys are looked up in.
     pub database: Option<u8>,
+    /// In a cluster, the slots that a scan covers. Shards that were one share their area.
+    pub slots: Range<u16>,
     /// For random picks.
     pub seed: u64,
     /// How many low bits of a position its SCAN cursors lack.
@@ -89,7 +92,7 @@ impl Value {
         }
     }
 
-    pub(super) fn object(&self) -> Option<u64> {
+    pub fn object(&self) -> Option<u64> {
         match self {
             Self::Text(_) => None,
             Self::LongText(object) | Self::Hash(object) => Some(object.id),
@@ -129,6 +132,7 @@ impl<'a> Keyspace<'a> {
             local_now: now,
             needs_later_time: false,
             database: None,
+            slots: 0..SLOTS as u16,
             seed: 0,
             cursor_shift: 0,
             earliest_deadline: u64::MAX,
@@ -268,7 +272,12 @@ impl<'a> Keyspace<'a> {
     }
 
     /// Brings the totals, the deadlines and the objects into line with a key's new record.
-    fn replace(&mut self, entry: &mut Entry, new: Option<Record>, keep_object: bool) -> io::Result<()> {
+    pub(super) fn replace(
+        &mut self,
+        entry: &mut Entry,
+        new: Option<Record>,
+        keep_object: bool,
+    ) -> io::Result<()> {
         let facts = |record: &Option<Record>| {
             let value = record.as_ref().and_then(|record| record.value.as_ref());
             let bytes = value.map_or(0, |value| entry.key.len() as u64 + value.bytes());
@@ -317,8 +326,9 @@ impl<'a> Keyspace<'a> {
 
     /// The first position that a key can have, and one past the last.
     pub(super) fn positions(&self) -> (u64, u64) {
-        let start_of = |database: u8| u64::from(database) << layout::HASH_BITS;
-        self.database.map_or((0, u64::MAX), |database| (start_of(database), start_of(database + 1)))
+        let slots = self.database.map_or(self.slots.clone(), |it| it.into()..u16::from(it) + 1);
+        let Range { start, end } = layout::positions(&slots);
+        (start, end)
     }
 
     fn count_key(&mut self, database: u8, is_added: bool) -> io::Result<()> {

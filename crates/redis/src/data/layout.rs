@@ -1,5 +1,7 @@
 //! Where everything is stored. Numbers are big-endian, so that keys sort as they do.
 
+use std::ops::Range;
+
 use shardwright_placement::keys::slot_of_key;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -36,6 +38,8 @@ pub enum RowKind {
     Unlinked = 5,
     /// By a few bits of a key's hash: `Deletions`.
     Deletions = 6,
+    /// Level 3. By the position that a run of slots ends at: the position from which its keys remain.
+    Departed = 7,
 }
 
 /// A position fits in a SCAN cursor that even a double can hold: a slot, and this many bits of hash.
@@ -95,6 +99,11 @@ pub fn field_position(field: &[u8]) -> u64 {
 
 pub fn key_position(key: &[u8]) -> u64 {
     (u64::from(slot_of_key(key)) << HASH_BITS) | field_position(key)
+}
+
+/// The positions of the keys in `slots`.
+pub fn positions(slots: &Range<u16>) -> Range<u64> {
+    u64::from(slots.start) << HASH_BITS..u64::from(slots.end) << HASH_BITS
 }
 
 /// In a standalone store a key is stored after the number of its database.

@@ -73,6 +73,7 @@ pub fn rebase(
         level: theirs.level.max(ours.level),
         last_object: theirs.last_object.max(ours.last_object),
         next_expiry: theirs.next_expiry,
+        departed: theirs.departed,
     };
     if let Some((first, _)) = changes.rows.range(rows_of(RowKind::Expiries, 0)).find(|(_, it)| it.is_some()) {
         both.note_deadline(layout::parts(first).0);

@@ -19,7 +19,7 @@ impl Stats {
     }
 
     pub fn needs_sweep(&self, now: u64) -> bool {
-        self.unlinked > 0 || (1..now).contains(&self.next_expiry)
+        self.unlinked > 0 || self.departed > 0 || (1..now).contains(&self.next_expiry)
     }
 }
 
@@ -61,7 +61,7 @@ pub fn clear(
 }
 
 impl Keyspace<'_> {
-    fn first_row(&self, kind: RowKind, from: u64) -> std::io::Result<Option<(Bytes, Bytes)>> {
+    pub(super) fn first_row(&self, kind: RowKind, from: u64) -> std::io::Result<Option<(Bytes, Bytes)>> {
         self.txn
             .scan(&layout::row(self.area, kind, from, &[]), &layout::row(self.area, kind, u64::MAX, &[]))
             .next()
@@ -90,6 +90,7 @@ impl Keyspace<'_> {
                 *budget = budget.saturating_sub(4 * ROW_COST);
             }
         }
+        self.sweep_departed(budget, 4 * ROW_COST)?;
         let mut object = 0;
         while *budget > 0 && self.stats()?.unlinked > 0 {
             let Some((marker, from)) = self.first_row(RowKind::Unlinked, object)? else { break };

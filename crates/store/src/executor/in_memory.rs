@@ -50,7 +50,12 @@ impl Default for InMemoryStore {
         let draft = Draft::new(Footing { level: Level::LATEST, term: 1, head: 1 }, &published.latest());
         let mut store = Self { draft, replica, published, surroundings };
         store.obey(Kind::Bind(pb::Binding { map_id: 1, shards: 1, standalone: true }));
-        store.obey(Kind::Transition(pb::Transition { shard: 0, epoch: 1, step: Some(Step::Acquire(false)) }));
+        store.obey(Kind::Transition(pb::Transition {
+            shard: 0,
+            epoch: 1,
+            step: Some(Step::Acquire(false)),
+            shards: 0,
+        }));
         store
     }
 }

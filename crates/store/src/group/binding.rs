@@ -42,8 +42,10 @@ pub(super) async fn find_map(node: &StoreNode, controller: &Client) -> Result<Bi
         found => found,
     };
     let found = info.as_ref().map(|info| Binding { map_id: info.id, shards: info.shards, standalone });
-    let is_another_map =
-        found.map_or_else(|error| error.code == Code::NotFound, |found| Some(found) != bound);
+    let is_another_map = found.map_or_else(
+        |error| error.code == Code::NotFound,
+        |found| Some(found) != bound.map(|it| Binding { shards: found.shards, ..it }),
+    );
     if bound.is_some() && is_another_map {
         return Err(AttachError::Retry(format!(
             "this controller does not have the map {name} that the group's data belongs to. Check --endpoints, or \

@@ -27,8 +27,7 @@ use crate::{
     data::layout,
     node::StoreNode,
     pb::{
-        Chunk, Cursor, Progress, Pull, Transition, chunk::Phase, command::Kind, peer_reply::Answer,
-        peer_request::Call, transition::Step,
+        Chunk, Cursor, Progress, Pull, chunk::Phase, peer_reply::Answer, peer_request::Call, transition::Step,
     },
     peers::{NOT_LEADER, call_peer},
     scripts,
@@ -63,6 +62,8 @@ struct ShardCopy<'a> {
     copier: &'a Copier,
     source: &'a str,
     shard: u32,
+    /// The number that `shard` goes by.
+    shards: usize,
     epoch: u64,
     transfer: u64,
     /// The number of the first chunk that is not committed.
@@ -88,15 +89,11 @@ impl Copier {
         Self { node, tracker, turn: Mutex::new(Instant::now()) }
     }
 
-    pub async fn step(&self, shard: u32, epoch: u64, step: Step) -> Result<(), String> {
-        self.node.command(Kind::Transition(Transition { shard, epoch, step: Some(step) })).await
-    }
-
     /// Copies until the holder has frozen the shard and knows that its last changes are here. Signals `caught_up` on
     /// the way, once little is left.
     pub async fn copy(
         &self,
-        shard: u32,
+        (shard, shards): (u32, usize),
         epoch: u64,
         source: &str,
         caught_up: oneshot::Sender<()>,
@@ -106,7 +103,8 @@ impl Copier {
         let mut earlier = staged.filter(|it| it.epoch == epoch);
         loop {
             let transfer = earlier.map_or_else(|| self.node.host.random(), |it| it.transfer);
-            let copy = ShardCopy { copier: self, source, shard, epoch, transfer, committed: 0.into() };
+            let copy =
+                ShardCopy { copier: self, source, shard, shards, epoch, transfer, committed: 0.into() };
             let ended = match earlier {
                 Some(staged) if staged.sealed => {
                     return copy.confirm(copy.stored_position(), caught_up).await;
@@ -153,7 +151,11 @@ impl ShardCopy<'_> {
         caught_up: &mut Option<oneshot::Sender<()>>,
     ) -> Result<Position, Failure> {
         // This also waits for any entry that an earlier run left in flight.
-        self.copier.step(self.shard, self.epoch, Step::Stage(self.transfer)).await.map_err(Failure::Other)?;
+        self.copier
+            .node
+            .step(self.shards, self.shard, self.epoch, Step::Stage(self.transfer))
+            .await
+            .map_err(Failure::Other)?;
         let mut next = self.stored_position();
         if is_resumed && next.number == 0 {
             // Asking for chunk 0 would start the holder afresh, on top of any rows that were logged at level 1.
@@ -235,7 +237,7 @@ impl ShardCopy<'_> {
     async fn log(&self, chunk: Chunk) -> Result<(), Failure> {
         let Self { copier, shard, epoch, .. } = *self;
         let (bytes, total, next) = (chunk.encoded_len() as u64, chunk.total_bytes, chunk.next);
-        copier.step(shard, epoch, Step::Fill(chunk)).await.map_err(Failure::Other)?;
+        copier.node.step(self.shards, shard, epoch, Step::Fill(chunk)).await.map_err(Failure::Other)?;
         self.committed.store(next, Ordering::Relaxed);
 
         let mut copies = copier.tracker.copies.lock();

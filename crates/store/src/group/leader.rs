@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use shardwright_client::{Client, Code, Worker};
 use shardwright_host::Backoff;
 use shardwright_replica::{Fault, Status};
@@ -127,8 +128,8 @@ fn servers(report: &Option<Report>) -> Vec<String> {
     nodes.map(|node| node.redis.clone()).filter(|address| !address.is_empty()).collect()
 }
 
-/// Runs the group's [`Worker`]. Returns `Ok` when the group's addresses change, because it takes a new worker to
-/// register them.
+/// Runs the group's [`Worker`]. Returns `Ok` when the group's addresses, its feature level or its number of shards
+/// change, because it takes a new worker to register them.
 async fn run_worker(
     node: &Arc<StoreNode>,
     tracker: &Arc<TopologyTracker>,
@@ -138,7 +139,12 @@ async fn run_worker(
     if node.published.latest().state.meta.binding.is_none() {
         node.command(Kind::Bind(binding)).await.map_err(AttachError::Retry)?;
     }
-    rollback::check(node, controller).await?;
+    node.grow(binding.shards).await.map_err(AttachError::Retry)?;
+    let (shards, level) = (node.published.latest().state.shards.len(), node.replica.level());
+    // A controller with fewer shards was restored from before a growth. It knows of no step, and grows at the attach.
+    if shards == binding.shards as usize {
+        rollback::check(node, controller).await?;
+    }
     let mut report = node.report.subscribe();
     let listed = report.wait_for(Option::is_some).await.map(|report| servers(&report)).unwrap_or_default();
     let map = controller.map(&*node.settings.map);
@@ -146,20 +152,27 @@ async fn run_worker(
         .servers(&listed)
         .identity(node.identity())
         .map_id(binding.map_id)
+        .shards(shards as u32)
         // A copy takes as long as its shard is large, and the other steps have time limits of their own.
         .prepare_timeout(Duration::MAX)
         .step_timeout(Duration::MAX)
-        .start(Orders::new(controller.clone(), Copier::new(node.clone(), tracker.clone())))
+        .start(Orders::new(controller.clone(), Copier::new(node.clone(), tracker.clone()), shards))
         .await?;
     join_if_first(node, &map, &listed).await?;
 
     let publish_reports = async {
-        while report.changed().await.is_ok() && servers(&report.borrow()) == listed {
+        while report.changed().await.is_ok()
+            && servers(&report.borrow()) == listed
+            && node.replica.level() == level
+        {
             worker.renew_now();
         }
     };
+    let mut routing = node.published.routing.subscribe();
+    let has_grown = |_: &()| node.published.latest().state.shards.len() != shards;
     tokio::select! {
         biased;
+        () = routing.wait_for(has_grown).map(drop) => Ok(()),
         stopped = worker.stopped() => stopped.map_err(|error| match (error.code, &error.help) {
             (Code::Forbidden, Some(help)) => AttachError::Fatal(format!("{error}, so {help}")),
             _ => error.into(),

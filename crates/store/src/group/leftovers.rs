@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use super::rollback::Ledger;
 use crate::{
     node::{Standing, StoreNode},
-    pb::{Transition, command::Kind, transition::Step},
+    pb::transition::Step,
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -21,11 +21,12 @@ pub(super) async fn drop_leftovers(node: &StoreNode, controller: &Client) -> Inf
         sleep(CHECK_INTERVAL).await;
         let snapshot = node.published.latest();
         let suspects: Vec<_> = snapshot.state.superseded().map(|(number, shard)| (number, *shard)).collect();
+        let shards = snapshot.state.shards.len();
         drop(snapshot);
         if suspects.is_empty() || *node.standing.read() != Standing::Current {
             continue;
         }
-        let Ok(ledger) = Ledger::read(node, controller).await else { continue };
+        let Ok(ledger) = Ledger::read(node, controller, shards).await else { continue };
         for (number, shard) in suspects {
             // A group serves the shard at a later epoch and owes nobody a step, so this copy can never be wanted.
             let Some((holder, _)) = ledger.settled(number).filter(|&(_, epoch)| epoch > shard.epoch) else {
@@ -39,9 +40,7 @@ pub(super) async fn drop_leftovers(node: &StoreNode, controller: &Client) -> Inf
             // higher epoch, so these are then refused.
             for step in is_frozen.then_some(Step::Freeze(true)).into_iter().chain([Step::Drop(true)]) {
                 let epoch = shard.epoch + u64::from(is_frozen);
-                node.command(Kind::Transition(Transition { shard: number, epoch, step: Some(step) }))
-                    .await
-                    .ok();
+                node.step(shards, number, epoch, step).await.ok();
             }
         }
     }

@@ -7,9 +7,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use shardwright_client::{BoxError, Client, Order, Shards};
+use shardwright_client::{BoxError, Client, Growth, Order, Shards};
 use shardwright_host::Task;
-use shardwright_placement::keys::slots_of_shard;
+use shardwright_replica::Level;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until, timeout, timeout_at},
@@ -39,17 +39,28 @@ pub(super) struct Orders {
     copier: Arc<Copier>,
     /// A copy outlives its prepare: it goes on until the holder has released.
     copies: Mutex<BTreeMap<u32, Task>>,
+    /// How many shards the group had when its worker started.
+    shards: usize,
 }
 
 impl Orders {
-    pub fn new(controller: Client, copier: Copier) -> Self {
-        Self { controller, copier: Arc::new(copier), copies: Mutex::default() }
+    pub fn new(controller: Client, copier: Copier, shards: usize) -> Self {
+        Self { controller, copier: Arc::new(copier), copies: Mutex::default(), shards }
     }
 
     /// A group whose data is out of date neither serves it nor passes it on.
     fn check_standing(&self) -> Result<(), &'static str> {
         let is_rolled_back = self.copier.node.standing.read().evidence().is_some();
         if is_rolled_back { Err("the group's data is from an older copy of its disks") } else { Ok(()) }
+    }
+
+    /// The number of shards that an order goes by.
+    fn shards_of(&self, order: &Order) -> usize {
+        order.shards.map_or_else(|| self.copier.node.published.latest().state.shards.len(), |it| it as usize)
+    }
+
+    async fn step(&self, order: &Order, step: Logged) -> Result<(), String> {
+        self.copier.node.step(self.shards_of(order), order.shard, order.epoch, step).await
     }
 
     fn stop_copying(&self, shard: u32) {
@@ -59,14 +70,15 @@ impl Orders {
     /// Starts a copy in the background. The future resolves once it has nearly caught up with the holder.
     fn start_copying(
         &self,
-        shard: u32,
+        (shard, shards): (u32, usize),
         epoch: u64,
         source: String,
     ) -> impl Future<Output = Result<(), String>> + use<> {
         let copier = self.copier.clone();
         let (signal, caught_up) = oneshot::channel();
         let (failure, failed) = oneshot::channel();
-        let copying = async move { drop(failure.send(copier.copy(shard, epoch, &source, signal).await)) };
+        let copying =
+            async move { drop(failure.send(copier.copy((shard, shards), epoch, &source, signal).await)) };
         self.copies.lock().insert(shard, self.copier.node.host.task(copying));
         async {
             tokio::select! {
@@ -81,17 +93,24 @@ impl Orders {
     /// will ask for that.
     fn resume_copies(&self, state: &State) {
         for (shard, record) in (0..).zip(state.shards.iter()) {
-            if let Some(staged) = record.staged.filter(|it| it.epoch == record.epoch)
+            if let Some(staged) = record
+                .staged
+                .filter(|it| it.epoch == record.epoch && !it.areas.is_some_and(|it| it.is_shared))
                 && let Some((holder, _)) = state.holder(shard)
                 && !self.copies.lock().contains_key(&shard)
             {
-                drop(self.start_copying(shard, staged.epoch, holder.store_group.clone()));
+                drop(self.start_copying(
+                    (shard, state.shards.len()),
+                    staged.epoch,
+                    holder.store_group.clone(),
+                ));
             }
         }
     }
 
     /// Waits for the target to catch up, stops serving the shard, and waits for the target to commit the last changes.
-    async fn freeze_and_deliver(&self, Order { shard, epoch, .. }: Order) -> Result<(), String> {
+    async fn freeze_and_deliver(&self, order: &Order) -> Result<(), String> {
+        let Order { shard, epoch, .. } = *order;
         let held_until = || self.copier.node.last_backup.lock().map(|at| at + BACKUP_HOLD);
         while let Some(end) = held_until().filter(|&end| end > Instant::now()) {
             sleep_until(end).await;
@@ -106,7 +125,7 @@ impl Orders {
             let caught_up = progress.wait_for(|all| all.get(&shard).is_some_and(is_ready));
             timeout(CATCH_UP_TIMEOUT, caught_up).await.map(drop).or(Err("the target is not keeping up"))?;
         }
-        self.copier.step(shard, epoch, Logged::Freeze(true)).await?;
+        self.step(order, Logged::Freeze(true)).await?;
         let frozen = Instant::now();
         loop {
             let last_pull = match progress.borrow_and_update().get(&shard).filter(|it| it.epoch == epoch) {
@@ -124,7 +143,7 @@ impl Shards for Orders {
         self.check_standing()?;
         self.stop_copying(order.shard);
         let Some(source) = &order.peer else { return Ok(()) };
-        self.start_copying(order.shard, order.epoch, source.to_string()).await?;
+        self.start_copying((order.shard, self.shards_of(order)), order.epoch, source.to_string()).await?;
         self.copier.copy_scripts(source, SCRIPTS_TIMEOUT).await;
         Ok(())
     }
@@ -136,7 +155,7 @@ impl Shards for Orders {
         }
         self.check_standing()?;
         self.stop_copying(order.shard);
-        Ok(self.freeze_and_deliver(order.clone()).await?)
+        Ok(self.freeze_and_deliver(order).await?)
     }
 
     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
@@ -145,12 +164,22 @@ impl Shards for Orders {
         if let Some(source) = &order.peer {
             self.copier.copy_scripts(source, LAST_SCRIPTS_TIMEOUT).await;
         }
-        Ok(self.copier.step(order.shard, order.epoch, Logged::Acquire(order.peer.is_some())).await?)
+        Ok(self.step(order, Logged::Acquire(order.peer.is_some())).await?)
     }
 
     async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
         self.stop_copying(order.shard);
-        Ok(self.copier.step(order.shard, order.epoch, Logged::Drop(true)).await?)
+        Ok(self.step(order, Logged::Drop(true)).await?)
+    }
+
+    fn grows(&self) -> bool {
+        let node = &self.copier.node;
+        !node.settings.standalone && node.replica.level() >= Level::THREE
+    }
+
+    /// The group serves by its own log and not by the worker's guards, so no key is unserved meanwhile.
+    async fn grow(&self, growth: Growth) -> Result<(), BoxError> {
+        Ok(self.copier.node.grow(growth.to).await?)
     }
 
     async fn holdings(&self) -> Result<Option<BTreeMap<u32, u64>>, BoxError> {
@@ -159,6 +188,9 @@ impl Shards for Orders {
         // A deposed leader must not take the attachment back from its successor.
         node.replica.barrier().await?;
         let snapshot = node.published.latest();
+        if snapshot.state.shards.len() != self.shards {
+            return Err("the map has grown".into());
+        }
         self.resume_copies(&snapshot.state);
         let epochs = snapshot.state.shards.iter().map(|shard| shard.serving.max(shard.restored));
         Ok(Some((0..).zip(epochs).filter(|&(_, epoch)| epoch > 0).collect()))
@@ -168,8 +200,7 @@ impl Shards for Orders {
         let node = &self.copier.node;
         let state = &node.published.latest().state;
         let commands = |shard| {
-            let slots = slots_of_shard(shard, state.shards.len() as u32);
-            slots.map(|slot| node.commands_run[usize::from(slot)].load(Relaxed)).sum()
+            state.slots_of(shard).map(|slot| node.commands_run[usize::from(slot)].load(Relaxed)).sum()
         };
         Some(state.served().map(|(shard, _)| (shard, commands(shard))).collect())
     }

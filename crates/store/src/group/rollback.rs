@@ -10,7 +10,7 @@ use shardwright_proto::{FromWire, model::Routes, v1};
 use super::binding::AttachError;
 use crate::{
     node::{Standing, StoreNode},
-    pb::{Chunk, Shard, Transition, chunk::Phase, command::Kind, transition::Step},
+    pb::{Chunk, Shard, chunk::Phase, transition::Step},
 };
 
 /// Who holds each shard, as the controller has it.
@@ -20,17 +20,17 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub async fn read(node: &StoreNode, controller: &Client) -> Result<Self, AttachError> {
+    pub async fn read(node: &StoreNode, controller: &Client, shards: usize) -> Result<Self, AttachError> {
         let map = controller.map(&*node.settings.map);
         // In this order, so that the status is at least as new as the routes.
         let request = v1::RoutesRequest { map: map.name().to_owned() };
         let routes = Routes::from_wire(controller.transport().call(request).await?)?;
         let status = map.status().await?;
         let state = &node.published.latest().state;
-        if (status.map.generation, routes.epochs.len(), status.map.id)
-            != (routes.generation, state.shards.len(), state.map_id())
+        if (status.map.generation, status.map.id) != (routes.generation, state.map_id())
+            || [routes.epochs.len(), status.holders.len()] != [shards; 2]
         {
-            return Err(AttachError::Retry("the map was replaced meanwhile".to_owned()));
+            return Err(AttachError::Retry("the map was replaced or has grown meanwhile".to_owned()));
         }
         Ok(Self { routes, status })
     }
@@ -49,10 +49,14 @@ pub(super) async fn check(node: &StoreNode, controller: &Client) -> Result<(), A
     let map = controller.map(&*node.settings.map);
     let own = &node.settings.group;
     // In this order, so that the shards are at least as new as the ledger.
-    let ledger = Ledger::read(node, controller).await?;
+    let count = node.published.latest().state.shards.len();
+    let ledger = Ledger::read(node, controller, count).await?;
     let routes = &ledger.routes;
     node.replica.barrier().await.map_err(|error| AttachError::Retry(error.to_string()))?;
     let shards = node.published.latest().state.shards.clone();
+    if shards.len() != count {
+        return Err(AttachError::Retry("the map has grown meanwhile".to_owned()));
+    }
     let was_adopted = map.history(Some(2), None).await?.events.iter().any(|event| event.reason == "adopted");
 
     let mut evidence = None;
@@ -61,7 +65,7 @@ pub(super) async fn check(node: &StoreNode, controller: &Client) -> Result<(), A
         let place = number as usize;
         let epoch = routes.epochs[place];
         let Some(holder) = routes.holders[place].as_ref().filter(|_| epoch >= shard.epoch) else { continue };
-        let transition = |epoch, step| Transition { shard: number, epoch, step: Some(step) };
+        let transition = |epoch, step| (number, epoch, step);
         let is_settled = ledger.settled(number).is_some();
         // The first holders of an adopted map were never ordered to acquire anything.
         let was_acquired = holder == own && is_settled && !(was_adopted && shard.epoch == 0);
@@ -81,8 +85,8 @@ pub(super) async fn check(node: &StoreNode, controller: &Client) -> Result<(), A
             tracing::warn!(
                 "serving from an older copy of the group's data, as --accept-rollback allows: {evidence}"
             );
-            for repair in repairs {
-                node.command(Kind::Transition(repair)).await.map_err(AttachError::Retry)?;
+            for (shard, epoch, step) in repairs {
+                node.step(count, shard, epoch, step).await.map_err(AttachError::Retry)?;
             }
             Standing::Current
         }

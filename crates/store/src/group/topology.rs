@@ -7,13 +7,14 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use shardwright_client::{Map, Worker};
+use shardwright_client::{Growth, Map, Worker};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
 
 use crate::{
+    machine::repeated,
     node::StoreNode,
     pb::{Node, Progress, Report, Topology, command::Kind},
     peers::describe,
@@ -192,12 +193,21 @@ impl TopologyTracker {
             }
         };
         loop {
+            // A group that holds no shard gets no order to tell it of a growth.
+            if self.node.grow(router.shard_count()).await.is_err() {
+                sleep(RETRY_PAUSE).await;
+                continue;
+            }
+            let shards = self.node.published.latest().state.shards.len();
             self.known.send_modify(|known| {
-                known.routes.resize(self.node.published.latest().state.shards.len(), Default::default());
+                known.fit(shards);
                 for (shard, known) in (0..).zip(&mut known.routes) {
                     // Epochs only rise, so a view that is behind, or from an unrelated controller, teaches nothing.
                     let route = router.route_shard(shard);
-                    if let Some(holder) = route.holder.filter(|_| route.epoch > known.1) {
+                    if let Some(holder) = route
+                        .holder
+                        .filter(|_| route.epoch > known.1 && router.shard_count() as usize == shards)
+                    {
                         *known = (holder.to_string(), route.epoch);
                     }
                 }
@@ -210,6 +220,8 @@ impl TopologyTracker {
     pub async fn replicate(&self) -> Infallible {
         let mut known = self.known.subscribe();
         loop {
+            let shards = self.node.published.latest().state.shards.len();
+            self.known.send_if_modified(|known| !known.routes.is_empty() && known.fit(shards));
             let topology = known.borrow_and_update().topology(&self.node.settings.group);
             let is_logged = *self.node.published.latest().state.topology == topology;
             let is_logged = is_logged || self.node.command(Kind::Topology(topology)).await.is_ok();
@@ -223,6 +235,17 @@ impl TopologyTracker {
 }
 
 impl Known {
+    /// Gives each child its parent's route. Tells whether that changed anything.
+    fn fit(&mut self, shards: usize) -> bool {
+        let growth = Growth { from: self.routes.len() as u32, to: shards as u32 };
+        match growth.from {
+            0 => self.routes.resize(shards, Default::default()),
+            from if from < growth.to => self.routes = repeated(&self.routes, growth),
+            _ => return false,
+        }
+        true
+    }
+
     fn topology(&self, own: &str) -> Topology {
         let names = self.routes.iter().map(|(holder, _)| holder.as_str()).chain([own]);
         let groups: BTreeMap<_, _> = names.filter_map(|name| Some((name, self.reports.get(name)?))).collect();

@@ -37,7 +37,7 @@ impl StoreMachine {
 impl Command for Kind {
     /// Groups at level 2 log the other kinds, so those must never gain a field.
     fn level(&self) -> Level {
-        if matches!(self, Self::Changes(_)) { Level::THREE } else { Level::TWO }
+        if matches!(self, Self::Changes(_) | Self::Grow(_)) { Level::THREE } else { Level::TWO }
     }
 
     fn encode(self) -> Bytes {

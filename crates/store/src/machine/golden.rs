@@ -90,6 +90,7 @@ fn a_log_that_stopped_release_0_2_is_applied() {
     let answers = [
         Kind::Bind(pb::Binding { map_id: 1, shards: 1, standalone: true }),
         Kind::Transition(pb::Transition {
+            shards: 0,
             shard: 0,
             epoch: 1,
             step: Some(pb::transition::Step::Acquire(false)),

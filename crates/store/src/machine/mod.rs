@@ -7,6 +7,7 @@ mod apply;
 mod changes;
 #[cfg(test)]
 mod golden;
+mod growth;
 mod inventory;
 mod obey;
 pub(crate) mod once;
@@ -20,6 +21,7 @@ mod transitions;
 
 pub(crate) use apply::{Publisher, StoreMachine};
 pub(crate) use changes::rows_of_entry;
+pub(crate) use growth::repeated;
 pub use inventory::{Inventory, inventory};
 pub(crate) use obey::Answer;
 pub(crate) use requests::{BATCH_REPLY_BYTES, Executed, Moment, are_unchanged, run, stream_ids, watch};

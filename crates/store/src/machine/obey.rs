@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use prost::Message;
 use shardwright_host::blocking;
-use shardwright_replica::Txn;
+use shardwright_replica::{Level, Txn};
 
 use super::state::State;
 use crate::{
@@ -31,9 +31,13 @@ impl State {
         let result = match kind {
             Kind::Requests(_) | Kind::Changes(_) => Ok(()),
             Kind::Scripts(change) => self.change_scripts(txn, change),
-            Kind::Transition(pb::Transition { shard, epoch, step }) => {
-                self.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)
+            Kind::Transition(step) if ![0, self.shards.len()].contains(&(step.shards as usize)) => {
+                Err("the map has grown since")
             }
+            Kind::Transition(pb::Transition { shard, epoch, step, .. }) => {
+                self.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)?
+            }
+            Kind::Grow(shards) => self.grow(txn, shards),
             Kind::Sweep(sweep) => Ok(blocking(|| self.sweep(txn, now, &sweep.shards))?),
             Kind::Flush(_) => self.flush(txn, now)?.then_some(()).ok_or("a shard is being handed off"),
             Kind::Bind(binding) if meta.binding.is_none() => {
@@ -43,6 +47,12 @@ impl State {
             }
             Kind::Bind(binding) => {
                 (meta.binding == Some(binding)).then_some(()).ok_or("it belongs to another map")
+            }
+            Kind::Topology(topology)
+                if txn.level() >= Level::THREE
+                    && ![0, self.shards.len()].contains(&topology.holders.len()) =>
+            {
+                Err("the map has grown since")
             }
             Kind::Topology(topology) => {
                 txn.put(layout::TOPOLOGY, topology.encode_to_vec());

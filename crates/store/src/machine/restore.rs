@@ -16,10 +16,10 @@ pub(crate) fn prepare_restored(txn: &mut Txn, is_backup: bool) -> io::Result<()>
     for (number, shard) in
         (0..).zip(state.shards.clone().iter()).filter(|(_, shard)| **shard != pb::Shard::default())
     {
-        state.discard(txn, shard.staged.and_then(|staged| staged.areas));
+        state.discard(txn, number, shard.staged.and_then(|staged| staged.areas))?;
         let restored = shard.serving.max(shard.restored);
         let mut live = shard.live;
-        state.discard(txn, live.take_if(|_| is_backup && restored == 0));
+        state.discard(txn, number, live.take_if(|_| is_backup && restored == 0))?;
         state.put_shard(txn, number, pb::Shard { serving: 0, restored, staged: None, live, ..*shard });
     }
     state.forget_head(txn);

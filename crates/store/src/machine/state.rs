@@ -9,7 +9,7 @@ use shardwright_placement::{Shard, keys::shard_of_slot};
 use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows, prefix_end};
 
 use crate::{
-    data::{layout, read_stats},
+    data::layout,
     pb::{self, Areas},
 };
 
@@ -135,9 +135,7 @@ impl State {
 
     /// The keys and the bytes that the group serves.
     pub fn totals(&self, rows: &dyn Rows) -> io::Result<(u64, u64)> {
-        self.served().try_fold((0, 0), |(keys, bytes), (_, areas)| {
-            read_stats(rows, areas.keys).map(|stats| (keys + stats.keys, bytes + stats.bytes))
-        })
+        Ok(self.sizes(rows)?.values().fold((0, 0), |(keys, bytes), size| (keys + size.0, bytes + size.1)))
     }
 
     /// What is known of a group's nodes.

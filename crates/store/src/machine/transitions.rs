@@ -11,7 +11,7 @@ use shardwright_replica::{Level, Txn};
 
 use super::{requests::Moment, state::State};
 use crate::{
-    data::layout,
+    data::{Keyspace, layout},
     pb::{Areas, Chunk, Shard, chunk::Phase, shard::Staged, transition::Step},
 };
 
@@ -21,6 +21,7 @@ const MAX_ROW_KEY_BYTES: usize = 32 << 10;
 const SMALL_FLUSH_KEYS: u64 = 1024;
 
 impl State {
+    /// The inner error is a refusal.
     pub(super) fn transition(
         &mut self,
         txn: &mut Txn,
@@ -28,9 +29,10 @@ impl State {
         number: u32,
         epoch: u64,
         step: Step,
-    ) -> Result<(), &'static str> {
-        let before = *self.shards.get(number as usize).ok_or("there is no such shard")?;
-
+    ) -> io::Result<Result<(), &'static str>> {
+        let Some(&before) = self.shards.get(number as usize) else {
+            return Ok(Err("there is no such shard"));
+        };
         let rank = match step {
             Step::Stage(_) | Step::Fill(_) => 1,
             Step::Freeze(_) => 2,
@@ -38,23 +40,26 @@ impl State {
             Step::Drop(_) => 4,
         };
         if (epoch, rank) < (before.epoch, before.step) {
-            return Err("the order is out of date");
+            return Ok(Err("the order is out of date"));
         }
         let mut shard = Shard { epoch, step: rank, ..before };
         let staged = shard.staged.filter(|staged| staged.epoch == epoch);
         match step {
             Step::Stage(_) if staged.is_some_and(|staged| staged.sealed) => {
-                return Err("its copy is already complete");
+                return Ok(Err("its copy is already complete"));
             }
             Step::Stage(transfer)
                 if txn.level() >= Level::TWO && staged.is_some_and(|it| it.transfer == transfer) => {}
             Step::Stage(transfer) => {
                 let fresh = Staged { epoch, transfer, areas: Some(self.new_areas()), sealed: false };
-                self.discard(txn, shard.staged.replace(fresh).and_then(|old| old.areas));
+                self.discard(txn, number, shard.staged.replace(fresh).and_then(|old| old.areas))?;
             }
-            Step::Fill(chunk) => shard.staged = Some(fill(txn, number, staged, chunk)?),
+            Step::Fill(chunk) => match check_chunk(staged, &chunk) {
+                Ok(staged) => shard.staged = Some(fill(txn, number, staged, chunk)?),
+                Err(refusal) => return Ok(Err(refusal)),
+            },
             Step::Freeze(_) => {
-                let live = shard.live.as_mut().ok_or("it has no copy to release")?;
+                let Some(live) = &mut shard.live else { return Ok(Err("it has no copy to release")) };
                 live.clock_floor = live.clock_floor.max(now);
                 shard.serving = 0;
                 shard.released = epoch;
@@ -64,19 +69,21 @@ impl State {
             Step::Acquire(has_source) => {
                 match staged {
                     Some(Staged { sealed: true, areas, .. }) => {
-                        self.discard(txn, std::mem::replace(&mut shard.live, areas));
+                        self.discard(txn, number, std::mem::replace(&mut shard.live, areas))?;
                         shard.staged = None;
                     }
-                    _ if has_source || staged.is_some() => return Err("it has no complete copy to serve"),
+                    _ if has_source || staged.is_some() => {
+                        return Ok(Err("it has no complete copy to serve"));
+                    }
                     _ => shard.live = shard.live.or_else(|| Some(self.new_areas())),
                 }
                 shard.serving = epoch;
                 shard.restored = 0;
             }
             Step::Drop(_) => {
-                self.discard(txn, shard.staged.take().and_then(|staged| staged.areas));
+                self.discard(txn, number, shard.staged.take().and_then(|staged| staged.areas))?;
                 let was_released_now = shard.released == epoch;
-                self.discard(txn, shard.live.take_if(|_| was_released_now));
+                self.discard(txn, number, shard.live.take_if(|_| was_released_now))?;
             }
         }
         let transfer_of = |shard: Shard| shard.staged.map(|staged| staged.transfer);
@@ -89,7 +96,7 @@ impl State {
         if shard != before {
             self.put_shard(txn, number, shard);
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
     /// Empties every served shard. Retry records stay. Tells whether it could: not while a shard is frozen, because
@@ -98,7 +105,10 @@ impl State {
         if self.shards.iter().any(Shard::is_between_groups) {
             return Ok(false);
         }
-        if txn.level() >= Level::THREE && self.totals(txn)?.0 <= SMALL_FLUSH_KEYS {
+        if txn.level() >= Level::THREE
+            && self.served().all(|(_, areas)| !areas.is_shared)
+            && self.totals(txn)?.0 <= SMALL_FLUSH_KEYS
+        {
             for (_, areas) in self.served() {
                 let mut space = self.keyspace(txn, areas, 0, Moment::at(now, 0));
                 space.empty_all_databases()?;
@@ -107,33 +117,35 @@ impl State {
             return Ok(true);
         }
         for (number, areas) in self.served().collect::<Vec<_>>() {
-            self.drop_area(txn, areas.keys);
-            let live = Some(Areas { keys: self.new_area(), ..areas });
+            self.leave_area(txn, number, areas.keys, false)?;
+            let live = Some(Areas { keys: self.new_area(), is_shared: false, ..areas });
             self.put_shard(txn, number, Shard { live, ..self.shards[number as usize] });
         }
         Ok(true)
     }
 
     fn new_areas(&mut self) -> Areas {
-        Areas { keys: self.new_area(), retries: self.new_area(), clock_floor: 0 }
+        Areas { keys: self.new_area(), retries: self.new_area(), ..Areas::default() }
     }
 
-    pub(super) fn discard(&mut self, txn: &mut Txn, areas: Option<Areas>) {
-        areas
-            .into_iter()
-            .flat_map(|areas| [areas.keys, areas.retries])
-            .for_each(|area| self.drop_area(txn, area));
+    pub(super) fn discard(&mut self, txn: &mut Txn, shard: u32, areas: Option<Areas>) -> io::Result<()> {
+        let mut both = areas.into_iter().flat_map(|areas| [(areas.keys, true), (areas.retries, false)]);
+        both.try_for_each(|(area, has_keys)| self.leave_area(txn, shard, area, has_keys))
     }
 }
 
-fn fill(txn: &mut Txn, shard: u32, staged: Option<Staged>, chunk: Chunk) -> Result<Staged, &'static str> {
-    let staged = staged
-        .filter(|it| it.transfer == chunk.transfer && !it.sealed)
-        .ok_or("the copy was started again")?;
+fn check_chunk(staged: Option<Staged>, chunk: &Chunk) -> Result<Staged, &'static str> {
+    let is_open =
+        |it: &Staged| it.transfer == chunk.transfer && !it.sealed && !it.areas.is_some_and(|it| it.is_shared);
+    let staged = staged.filter(is_open).ok_or("the copy was started again")?;
     let bounds = chunk.dropped.iter().flat_map(|range| [&range.start, &range.end]);
     if chunk.rows.iter().map(|row| &row.key).chain(bounds).any(|key| key.len() > MAX_ROW_KEY_BYTES) {
         return Err("a row's key is too long");
     }
+    Ok(staged)
+}
+
+fn fill(txn: &mut Txn, shard: u32, staged: Staged, chunk: Chunk) -> io::Result<Staged> {
     let areas = staged.areas.unwrap_or_default();
     let sealed = chunk.phase() == Phase::Last;
     let place = |retries, key: &[u8]| layout::in_area(if retries { areas.retries } else { areas.keys }, key);
@@ -146,7 +158,11 @@ fn fill(txn: &mut Txn, shard: u32, staged: Option<Staged>, chunk: Chunk) -> Resu
     if let Some(cursor) = &chunk.cursor {
         txn.put(layout::copy_cursor(shard), cursor.encode_to_vec());
     }
-    for row in chunk.rows {
+    let (adopted, plain) = chunk.rows.into_iter().partition::<Vec<_>, _>(|row| chunk.is_part && !row.retries);
+    let mut space = Keyspace::new(txn, areas.keys, 0);
+    adopted.into_iter().try_for_each(|row| space.adopt(&row.key, row.value))?;
+    space.finish();
+    for row in plain {
         let key = place(row.retries, &row.key);
         match row.value {
             Some(value) => Bug::LeaveRetriesBehind.skips_if(row.retries, || txn.put(key, value)),

@@ -8,8 +8,11 @@
 //! |---|---|
 //! | `tail` | in the log |
 //! | `noted` | by noting them in memory, while either group is at feature level 2 |
+//!
+//! `part` picks a shard's rows from an area that it shares with others.
 
 mod noted;
+mod part;
 mod tail;
 
 use std::{collections::BTreeMap, io, time::Duration};
@@ -58,6 +61,7 @@ pub(crate) struct Outbox {
     /// By shard.
     pub progress: watch::Sender<BTreeMap<u32, Progress>>,
     pub noted: noted::Transfers,
+    pub parts: part::Parts,
 }
 
 /// What this node has seen of one copy.
@@ -136,6 +140,9 @@ impl Outbox {
         };
         self.progress.send_if_modified(|all| {
             all.retain(goes_on);
+            if all.is_empty() {
+                self.parts.forget_idle();
+            }
             false
         });
     }
@@ -200,24 +207,36 @@ impl Cursor {
         &mut self,
         snapshot: &Snapshot,
         areas: Areas,
+        part: Option<&part::Part>,
         mut room: usize,
         chunk: &mut Chunk,
     ) -> io::Result<()> {
         while room > 0 && !self.has_passed_all() {
             let retries = self.pass == 1;
-            let [start, area] = [&self.from[..], &[]]
-                .map(|key| layout::in_area(if retries { areas.retries } else { areas.keys }, key));
-            let rows = snapshot.rows.chunk(&start, &prefix_end(&area), room)?;
+            let place = |key: &[u8]| layout::in_area(if retries { areas.retries } else { areas.keys }, key);
+            let area = place(&[]);
+            let (start, end, then) = match part.filter(|_| !retries).map(|part| part.next_run(&self.from)) {
+                None => (place(&self.from), prefix_end(&area), None),
+                Some(Some(run)) => (place(&run.start), place(&run.end), Some(run.end)),
+                Some(None) => {
+                    (self.pass, self.from) = (self.pass + 1, Bytes::new());
+                    continue;
+                }
+            };
+            let rows = snapshot.rows.chunk(&start, &end, room)?;
             room = room.saturating_sub(rows.iter().map(|(key, value)| key.len() + value.len()).sum());
-            match rows.last() {
-                Some((last, _)) if room == 0 => self.from = successor(&last[area.len()..]).into(),
+            match (rows.last(), then) {
+                (Some((last, _)), _) if room == 0 => self.from = successor(&last[area.len()..]).into(),
+                (_, Some(next)) => (self.from, room) = (next.into(), room.saturating_sub(ROW_OVERHEAD_BYTES)),
                 _ => (self.pass, self.from) = (self.pass + 1, Bytes::new()),
             }
             let row =
                 |(key, value): (Bytes, _)| Row { retries, key: key.slice(area.len()..), value: Some(value) };
             chunk.rows.extend(rows.into_iter().map(row));
         }
-        chunk.total_bytes = read_stats(&*snapshot.rows, areas.keys)?.bytes;
+        let sharing = part
+            .map_or(1, |_| snapshot.state.served().filter(|(_, it)| it.keys == areas.keys).count().max(1));
+        chunk.total_bytes = read_stats(&*snapshot.rows, areas.keys)?.bytes / sharing as u64;
         Ok(())
     }
 }

@@ -109,6 +109,9 @@ impl Transfers {
         let snapshot = node.published.latest();
         let shard = snapshot.state.shards.get(pull.shard as usize).filter(|shard| shard.epoch < pull.epoch);
         let areas = shard.and_then(|shard| shard.served()).ok_or(NOT_SERVED)?;
+        if areas.is_shared {
+            return Err(TARGET_TOO_OLD);
+        }
         let (keys, dropped, bytes, last_chunk) = Default::default();
         let notes = Notes { snapshot, keys, dropped, bytes, last_pull: Instant::now(), last_chunk }.into();
         let transfer = Arc::new(Transfer {
@@ -133,7 +136,9 @@ impl Transfer {
     /// Tells whether the transfer can go on.
     fn note(&self, number: u32, snapshot: &Arc<Snapshot>, changes: &Changes) -> bool {
         let shard = &snapshot.state.shards[number as usize];
-        if shard.live.is_none_or(|live| live.keys != self.areas.keys) || shard.epoch > self.epoch {
+        if shard.live.is_none_or(|live| live.keys != self.areas.keys || live.is_shared)
+            || shard.epoch > self.epoch
+        {
             return false;
         }
         let notes = &mut *self.notes.lock();
@@ -173,7 +178,7 @@ impl Transfer {
         let is_first_pass = !sender.cursor.has_passed_all();
         if is_first_pass {
             let snapshot = self.notes.lock().snapshot.clone();
-            sender.cursor.read_on(&snapshot, self.areas, CHUNK_BYTES, &mut chunk)?;
+            sender.cursor.read_on(&snapshot, self.areas, None, CHUNK_BYTES, &mut chunk)?;
         }
         let mut bytes = 0;
         let mut notes = self.notes.lock();

@@ -28,8 +28,7 @@ pub(super) async fn pull(node: &StoreNode, mut pull: Pull) -> Pulled {
     let mut applied = node.published.applied.subscribe();
     let deadline = Instant::now() + PULL_WAIT;
     loop {
-        let snapshot = node.published.latest();
-        let chunk = match blocking(|| next_chunk(node, &snapshot, &pull))? {
+        let chunk = match blocking(|| next_chunk(node, &pull))? {
             Ok(chunk)
                 if chunk.phase() == Phase::CaughtUp && chunk.rows.is_empty() && chunk.dropped.is_empty() =>
             {
@@ -37,7 +36,6 @@ pub(super) async fn pull(node: &StoreNode, mut pull: Pull) -> Pulled {
             }
             pulled => return Ok(pulled),
         };
-        drop(snapshot);
         // The target waits for the end of the first pass, but has no use for a later chunk with nothing in it.
         let is_news = !pull.cursor.as_ref().is_some_and(|it| it.has_passed_all() && !it.is_behind);
         if is_news || timeout_at(deadline, applied.changed()).await.is_err() || Instant::now() >= deadline {
@@ -47,7 +45,20 @@ pub(super) async fn pull(node: &StoreNode, mut pull: Pull) -> Pulled {
     }
 }
 
-fn next_chunk(node: &StoreNode, snapshot: &Snapshot, pull: &Pull) -> Pulled {
+fn next_chunk(node: &StoreNode, pull: &Pull) -> Pulled {
+    let shared = |snapshot: &Snapshot| {
+        let live = snapshot.state.shards.get(pull.shard as usize)?.live.filter(|it| it.is_shared)?;
+        Some((live.keys, snapshot.state.slots_of(pull.shard)))
+    };
+    let published = &node.published;
+    let place = shared(&published.latest());
+    let part =
+        place.as_ref().map(|(area, slots)| published.outbox.parts.open(*area, slots, || published.latest()));
+    let (part, snapshot) = (part.transpose()?, &*published.latest());
+    let part = part.as_deref();
+    if shared(snapshot) != place {
+        return Ok(Err(LOST_TRACK));
+    }
     let shard = snapshot.state.shards.get(pull.shard as usize).copied().unwrap_or_default();
     let frozen_at = shard.frozen_at(pull.epoch);
     let is_open = shard.serving != 0 && shard.epoch < pull.epoch;
@@ -57,7 +68,7 @@ fn next_chunk(node: &StoreNode, snapshot: &Snapshot, pull: &Pull) -> Pulled {
     let head = snapshot.state.head.unwrap_or_default().id;
     let start = Cursor { area: areas.keys, index: snapshot.index, head, ..Default::default() };
     let mut cursor = pull.cursor.clone().unwrap_or(start);
-    let mut chunk = Chunk { transfer: pull.transfer, ..Default::default() };
+    let mut chunk = Chunk { transfer: pull.transfer, is_part: part.is_some(), ..Default::default() };
     if cursor.area != areas.keys || cursor.index > snapshot.index {
         return Ok(Err(LOST_TRACK));
     }
@@ -67,10 +78,11 @@ fn next_chunk(node: &StoreNode, snapshot: &Snapshot, pull: &Pull) -> Pulled {
     if !tail.cover(node)? || (cursor.index == snapshot.index && cursor.head != head) {
         return Ok(Err(LOST_TRACK));
     }
+    chunk.rows.retain(|row| part.is_none_or(|part| part.wants(row)));
     cursor.is_behind = cursor.index < snapshot.index;
     if !cursor.is_behind && !cursor.has_passed_all() {
         let room = pull.max_bytes.clamp(MIN_PASS_BYTES, MAX_PASS_BYTES);
-        cursor.read_on(snapshot, areas, room as usize, &mut chunk)?;
+        cursor.read_on(snapshot, areas, part, room as usize, &mut chunk)?;
     }
     chunk.set_phase(match frozen_at {
         _ if !cursor.has_passed_all() => Phase::Copying,

@@ -3,12 +3,12 @@
 //!
 //! They are linearizable. There is no slot to redirect by, so a follower passes the reads on to its leader.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::blocking;
-use shardwright_placement::keys::{SLOTS, slots_of_shard};
+use shardwright_placement::keys::SLOTS;
 use shardwright_replica::{Level, LevelTooLow, Txn, View, WriteError};
 use tokio::{sync::Semaphore, time::Instant};
 
@@ -22,9 +22,7 @@ use crate::{
         keyspace,
         table::{self, Action, GroupCommand},
     },
-    data::{
-        DATABASES, Expiring, Failure, Keyspace, Result, count_expiring, layout::HASH_BITS, read_stats, refuse,
-    },
+    data::{DATABASES, Expiring, Failure, Keyspace, Result, count_expiring, layout::HASH_BITS, refuse},
     machine::{Answer, Moment, Snapshot},
     node::{Standing, StoreNode},
     pb::{self, Flush, command::Kind, peer_reply, peer_request::Call},
@@ -78,10 +76,9 @@ impl GroupCommands {
             (_, next) => *next = started + Duration::from_secs(3600),
         }
         let (snapshot, mut totals) = (self.node.published.latest(), Deadlines::default());
-        let count = |(_, areas): (_, crate::pb::Areas)| {
-            count_expiring(&*snapshot.rows, areas.keys, snapshot.state.is_standalone(), &mut totals)
-        };
-        self.node.or_fail(blocking(|| snapshot.state.served().try_for_each(count)));
+        let count = |area| count_expiring(&*snapshot.rows, area, snapshot.state.is_standalone(), &mut totals);
+        let areas: BTreeSet<_> = snapshot.state.served().map(|(_, areas)| areas.keys).collect();
+        self.node.or_fail(blocking(|| areas.into_iter().try_for_each(count)));
         *self.deadlines.lock() =
             (totals, started + started.elapsed().saturating_sub(QUICK_COUNT) * COUNT_LIFETIME);
         totals
@@ -217,10 +214,9 @@ fn read(
     let mut txn = Txn::new(rows);
     let (mut budget, mut keys, mut bytes, mut next) = (options.count, Vec::new(), 0, None);
     let first_slot = (from >> HASH_BITS).min(SLOTS.into()) as u16;
-    for (_, areas) in
-        state.served().filter(|&(shard, _)| slots_of_shard(shard, state.shards.len() as u32).end > first_slot)
-    {
+    for (shard, areas) in state.served().filter(|&(shard, _)| state.slots_of(shard).end > first_slot) {
         let mut space = state.keyspace(&mut txn, areas, 0, moment);
+        space.slots = state.slots_of(shard);
         (space.reply_bytes, space.cursor_shift) = (bytes, fan_outs::STAMP_BITS);
         next = keyspace::collect(&mut space, from, &options, &mut budget, &mut keys)?;
         bytes = space.reply_bytes;
@@ -264,18 +260,18 @@ fn random_key(snapshot: &Snapshot, rows: View, moment: Moment) -> Result<Option<
     let mut txn = Txn::new(rows.clone());
     let mut picker = Keyspace::new(&mut txn, 0, 0);
     picker.seed = moment.seed;
-    let mut skipped = picker.random(state.totals(&*rows)?.0.max(1));
+    let sizes = state.sizes(&*rows)?;
+    let mut skipped = picker.random(sizes.values().map(|(keys, _)| keys).sum::<u64>().max(1));
+    let area =
+        sizes.iter().find(|(_, (keys, _))| skipped.checked_sub(*keys).map(|rest| skipped = rest).is_none());
     let mut shards: Vec<_> = state.served().collect();
-    for (place, (_, areas)) in shards.clone().into_iter().enumerate() {
-        let Some(rest) = skipped.checked_sub(read_stats(&*rows, areas.keys)?.keys) else {
-            shards.rotate_left(place);
-            break;
-        };
-        skipped = rest;
-    }
+    let sharing: Vec<_> =
+        (0..shards.len()).filter(|&it| area.is_some_and(|(&area, _)| area == shards[it].1.keys)).collect();
+    shards.rotate_left(sharing.get(skipped as usize % sharing.len().max(1)).copied().unwrap_or(0));
     for (shard, areas) in shards {
         let mut space = state.keyspace(&mut txn, areas, 0, Moment { seed: !moment.seed, ..moment });
-        let key = space.random_key(slots_of_shard(shard, state.shards.len() as u32))?;
+        space.slots = state.slots_of(shard);
+        let key = space.random_key()?;
         if key.is_some() || space.needs_later_time {
             return Ok((!space.needs_later_time).then(|| key.into()));
         }

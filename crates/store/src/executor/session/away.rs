@@ -106,7 +106,11 @@ impl Session<'_> {
         match *ran {
             (_, Err(Halt::Fault(error))) => return Err(error),
             (_, Err(_)) => self.hold(batch),
-            (_, Ok(done)) if self.has_conflict(&batch, &done, &written) => {
+            // A script may have used keys that a growth has since put in other shards.
+            (ref stage, Ok(ref done))
+                if stage.state.shards.len() != self.draft.state.shards.len()
+                    || self.has_conflict(&batch, done, &written) =>
+            {
                 self.node.counters.script_conflicts.inc();
                 batch.note_conflict(&done.keys);
                 self.ready.push_front(Work::Jobs(batch));

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use shardwright_placement::keys::{slot_of_key, slots_of_shard};
+use shardwright_placement::keys::slot_of_key;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::Answered;
@@ -97,7 +97,7 @@ fn groups(node: &StoreNode) -> Vec<ClusterGroup> {
             continue;
         };
         let slots = &mut groups[place].slots;
-        let more = slots_of_shard(number, state.shards.len() as u32);
+        let more = state.slots_of(number);
         match slots.last_mut().filter(|last| last.end == more.start) {
             Some(last) => last.end = more.end,
             None => slots.push(more),

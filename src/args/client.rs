@@ -7,7 +7,7 @@ use humantime::parse_duration;
 use shardwright_client::{Balance, Mode, Step};
 use shardwright_placement::Name;
 
-use super::values::{List, NamedServers, Placed, name};
+use super::values::{Label, List, NamedServers, Placed, name};
 
 #[derive(Subcommand)]
 pub enum ClientCommand {
@@ -22,6 +22,9 @@ pub enum ClientCommand {
         /// A shard's copies are spread over zones
         #[arg(long, value_parser = name)]
         zone: Option<Name>,
+        /// A fact about each group that rules can require
+        #[arg(long, value_name = "LABEL=VALUE,…")]
+        label: Vec<List<Label>>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -53,8 +56,8 @@ pub enum ClientCommand {
         #[command(flatten)]
         flags: ChangeFlags,
     },
-    /// Change a group's servers, weight or zone
-    #[command(group(ArgGroup::new("what").required(true).multiple(true).args(["servers", "weight", "zone"])))]
+    /// Change a group's servers, weight, zone or labels
+    #[command(group(ArgGroup::new("what").required(true).multiple(true).args(["servers", "weight", "zone", "label"])))]
     Update {
         #[arg(value_parser = name)]
         group: Name,
@@ -67,6 +70,9 @@ pub enum ClientCommand {
         /// Its new zone, or "" for none
         #[arg(long)]
         zone: Option<String>,
+        /// Set a label, or remove it with LABEL=
+        #[arg(long, value_name = "LABEL=VALUE,…")]
+        label: Vec<List<Label>>,
         #[command(flatten)]
         flags: ChangeFlags,
     },
@@ -91,17 +97,17 @@ pub enum ClientCommand {
     },
     /// Show what it would take to match a TOML file
     Plan {
-        /// Has a table [groups.NAME] for each group, with servers, weight, zone and pins
+        /// Has a table [groups.NAME] for each group, with servers, weight, zone, labels and pins, and [rules.NAME] for each rule
         file: PathBuf,
-        /// Groups that the file omits leave
+        /// Groups and rules that the file omits go
         #[arg(long)]
         prune: bool,
     },
     /// Make the map match a TOML file, in one version
     Apply {
-        /// Has a table [groups.NAME] for each group, with servers, weight, zone and pins
+        /// Has a table [groups.NAME] for each group, with servers, weight, zone, labels and pins, and [rules.NAME] for each rule
         file: PathBuf,
-        /// Groups that the file omits leave
+        /// Groups and rules that the file omits go
         #[arg(long)]
         prune: bool,
         #[command(flatten)]
@@ -170,6 +176,9 @@ pub enum ClientCommand {
     /// Add, remove or list the shards of a named map
     #[command(subcommand)]
     Shard(ShardCommand),
+    /// Add, remove or list the rules for where shards may go
+    #[command(subcommand)]
+    Rule(RuleCommand),
     /// Start no new hand-offs; failover goes on
     Pause,
     /// Start hand-offs again
@@ -180,7 +189,7 @@ pub enum ClientCommand {
         #[arg(long, value_name = "VERSION")]
         before: u64,
     },
-    /// Create, list, change or delete maps
+    /// Create, list, change, grow or delete maps
     #[command(subcommand)]
     Map(MapCommand),
     /// List the hand-off steps that are waiting to be done
@@ -311,12 +320,45 @@ pub struct ShardNames {
 }
 
 #[derive(Subcommand)]
+pub enum RuleCommand {
+    /// Add a rule, or replace the one of this name, and move what breaks it
+    #[command(group(ArgGroup::new("what").required(true).multiple(true).args(["require", "apart"])))]
+    Add {
+        #[arg(value_parser = name)]
+        name: Name,
+        /// Numbers and ranges such as 3-7; in a named map, names and prefixes such as 'eu-*'
+        #[arg(long, required = true, value_name = "SHARD,…")]
+        shards: Vec<List<String>>,
+        /// Only groups with these labels may have a copy of them
+        #[arg(long, value_name = "LABEL=VALUE,…")]
+        require: Vec<List<Label>>,
+        /// No group may have copies of two of them
+        #[arg(long)]
+        apart: bool,
+        /// Give way rather than leave a shard without a copy
+        #[arg(long)]
+        prefer: bool,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// Remove a rule, and rebalance
+    Remove {
+        #[arg(value_parser = name)]
+        name: Name,
+        #[command(flatten)]
+        flags: ChangeFlags,
+    },
+    /// List the rules
+    List,
+}
+
+#[derive(Subcommand)]
 pub enum MapCommand {
     /// Create a map
     Create {
         #[arg(value_parser = name)]
         name: Name,
-        /// How many; this can never be changed
+        /// How many; `map grow` can multiply them later
         #[arg(long, required_unless_present_any = ["from", "named"])]
         shards: Option<u32>,
         /// Its shards have names, and come and go; it starts with none
@@ -341,6 +383,17 @@ pub enum MapCommand {
         name: Option<Name>,
         #[command(flatten)]
         settings: MapFlags,
+    },
+    /// Divide each shard; no key changes group, and this cannot be undone
+    Grow {
+        /// The map, if not given by --map
+        #[arg(value_parser = name)]
+        name: Option<Name>,
+        /// How many it is to have: a multiple of the number now
+        #[arg(long)]
+        shards: u32,
+        #[command(flatten)]
+        flags: ChangeFlags,
     },
     /// Delete a map and its history
     Delete {

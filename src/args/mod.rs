@@ -12,7 +12,8 @@ use std::{env, path::PathBuf};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{
-    ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, ShardCommand, ShardNames, UpgradeCommand,
+    ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, RuleCommand, ShardCommand, ShardNames,
+    UpgradeCommand,
 };
 pub use copy::CopyArgs;
 pub use global::Global;
@@ -20,7 +21,7 @@ pub use proxy::{ProxyArgs, RoutingArgs, UpstreamArgs};
 pub use servers::{
     ChildArgs, ControllerArgs, DevArgs, InitArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs,
 };
-pub use values::{List, Placed};
+pub use values::{List, Placed, label_changes, labels};
 
 /// A shard controller, and a sharded key-value store that speaks Redis Cluster.
 ///

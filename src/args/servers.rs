@@ -13,7 +13,7 @@ use super::{
     global::Global,
     proxy::UpstreamArgs,
     secrets::{self, SecretSource},
-    values::{List, Placed, name, node_id},
+    values::{Label, List, Placed, name, node_id},
 };
 
 #[derive(Args)]
@@ -209,6 +209,12 @@ pub struct WorkerArgs {
     /// A shard's copies are spread over zones
     #[arg(long, env = "SHARDWRIGHT_ZONE", value_parser = name)]
     pub zone: Option<Name>,
+    /// A fact about this worker that rules can require
+    #[arg(long, env = "SHARDWRIGHT_LABEL", value_name = "LABEL=VALUE,…")]
+    pub label: Vec<List<Label>>,
+    /// Let a durable map grow: the command divides its data when SHARDWRIGHT_PARENT is set
+    #[arg(long, env = "SHARDWRIGHT_CAN_GROW", value_parser = clap::builder::BoolishValueParser::new())]
+    pub can_grow: bool,
     /// What SIGTERM does; a second signal always means restart
     #[arg(long, env = "SHARDWRIGHT_ON_TERM", default_value = "leave", ignore_case = true)]
     pub on_term: OnTerm,

@@ -1,9 +1,10 @@
 //! Values as users type them: with stray spaces, and with a comma after the last item.
 
-use std::{fmt::Display, str::FromStr};
+use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 
+use anyhow::{Context, Result, ensure};
 use shardwright_host::net::Address;
-use shardwright_placement::Name;
+use shardwright_placement::{Labels, Name};
 
 /// Items separated by commas.
 #[derive(Debug, Clone)]
@@ -60,6 +61,39 @@ impl FromStr for NamedServers {
         }
         Ok(Self { name: name(group)?, servers })
     }
+}
+
+/// `LABEL=VALUE`, or `LABEL=` for none.
+#[derive(Debug, Clone)]
+pub struct Label(Name, Option<Name>);
+
+impl FromStr for Label {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (label, value) = text.split_once('=').ok_or("write LABEL=VALUE, such as size=big")?;
+        Ok(Self(name(label)?, (!value.trim().is_empty()).then(|| name(value)).transpose()?))
+    }
+}
+
+pub fn label_changes(lists: &[List<Label>]) -> Result<BTreeMap<Name, Option<Name>>> {
+    let mut changes = BTreeMap::new();
+    for Label(label, value) in lists.iter().flat_map(|list| &list.0) {
+        let earlier = changes.insert(label.clone(), value.clone());
+        ensure!(
+            earlier.is_none_or(|it| it == *value),
+            "label {label} was given two values; a group has only one"
+        );
+    }
+    Ok(changes)
+}
+
+pub fn labels(lists: &[List<Label>]) -> Result<Labels> {
+    let with_value = |(label, value): (Name, Option<Name>)| {
+        let value = value.with_context(|| format!("label {label} needs a value, as in {label}=yes"))?;
+        Ok((label, value))
+    };
+    label_changes(lists)?.into_iter().map(with_value).collect()
 }
 
 pub fn name(text: &str) -> Result<Name, String> {

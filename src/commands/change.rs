@@ -62,7 +62,8 @@ pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Res
         let moved = BTreeSet::from_iter(moved.chain(outcome.delta.standbys.iter().map(|it| it.shard)));
         let moved = Vec::from_iter(moved);
         let is_repeat = !outcome.changed && intent.empties.is_empty();
-        let status = wait::until_settled(cx, (!is_repeat).then_some(&moved), &intent.empties).await?;
+        let waits_for_all = is_repeat || outcome.delta.growth.is_some();
+        let status = wait::until_settled(cx, (!waits_for_all).then_some(&moved), &intent.empties).await?;
         if !cx.global.json {
             let names: Vec<_> = intent.empties.iter().map(Name::as_str).collect();
             let safe = if names.is_empty() {

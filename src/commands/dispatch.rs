@@ -11,12 +11,12 @@ use super::{
     change::{Intent, change},
     check,
     context::Context,
-    handoffs, history, maps, members, permit,
+    handoffs, history, maps, members, permit, rules,
     shards::{self, ShardId},
     upgrade, wait, wanted,
 };
 use crate::{
-    args::{ChangeFlags, ClientCommand as Command, Global},
+    args::{ChangeFlags, ClientCommand as Command, Global, label_changes, labels},
     render::{overview, status, tables},
 };
 
@@ -25,9 +25,13 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
     let map = &cx.map;
     let batch = Batch::new();
     match command {
-        Command::Join { groups, weight, zone, flags } => {
-            let describe =
-                |servers| zone.iter().cloned().fold(Group::new(servers).with_weight(weight), Group::in_zone);
+        Command::Join { groups, weight, zone, label, flags } => {
+            let labels = labels(&label)?;
+            let describe = |servers| {
+                let mut group = Group::new(servers).with_weight(weight);
+                (group.zone, group.labels) = (zone.clone(), labels.clone());
+                group
+            };
             let joins = groups.into_iter().map(|group| (group.name.to_string(), describe(group.servers)));
             change(
                 cx,
@@ -56,9 +60,10 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
             };
             change(cx, Intent::exact(batch), flags).await?;
         }
-        Command::Update { group, servers, weight, zone, flags } => {
+        Command::Update { group, servers, weight, zone, label, flags } => {
             let zone = zone.map(|zone| zone.trim().to_owned());
             let batch = batch.update_with_zone(group.as_str(), servers.map(|list| list.0), weight, zone);
+            let batch = batch.label(group.as_str(), wanted::as_text(label_changes(&label)?));
             change(cx, Intent::balancing(batch).emptying((weight == Some(0)).then_some(group)), flags)
                 .await?;
         }
@@ -103,6 +108,7 @@ pub async fn run(global: &Global, command: Command) -> Result<()> {
         }
         Command::Permit { group, wait, duration, .. } => permit::ask(cx, &group, duration, wait).await?,
         Command::Shard(command) => shards::run(cx, command).await?,
+        Command::Rule(command) => rules::run(cx, command).await?,
         Command::Pause => cx.show(&map.configure(MapSettings::new().paused(true)).await?, |info| {
             format!(
                 "Map {} starts no new hand-offs. Those in flight finish, and failover goes on.",

@@ -72,7 +72,7 @@ pub async fn ack(
             }
         }
     };
-    let ack = v1::Ack { shard: number, epoch, step: step.into(), error };
+    let ack = v1::Ack { shard: number, epoch, step: step.into(), error, shards: None };
     let request =
         v1::AckRequest { map: cx.map_name(), group: text(group), acks: vec![ack], ..Default::default() };
     let acked: Acked = cx.client.call(request).await?;

@@ -1,22 +1,25 @@
-//! `map create`, `list`, `update` and `delete`.
+//! `map create`, `list`, `update`, `grow` and `delete`.
 
 use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result};
-use shardwright_client::{Config, MapSettings, Name, NewMap};
+use shardwright_client::{Batch, Config, MapSettings, Name, NewMap};
 use shardwright_proto::{
     model::{ConfigInput, MapList},
     v1,
 };
 
-use super::context::Context;
+use super::{
+    change::{Intent, change},
+    context::Context,
+};
 use crate::{
     args::{MapCommand, MapFlags},
     render::{tables, text::count},
 };
 
 pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
-    // `update` and `delete` do not fall back to the default map, because running them on the wrong one does harm.
+    // `update`, `grow` and `delete` do not fall back to the default map, because running them on the wrong one does harm.
     let chosen = |name: Option<Name>| {
         let name = name.or(cx.global.map.clone()).context("name the map, as an argument or with --map")?;
         anyhow::Ok(cx.client.map(name.as_str()))
@@ -49,6 +52,10 @@ pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
             cx.show(&chosen(name)?.configure(settings.into()).await?, |info| {
                 tables::maps(std::slice::from_ref(info))
             });
+        }
+        MapCommand::Grow { name, shards, flags } => {
+            let cx = Context { map: chosen(name)?, client: cx.client.clone(), ..*cx };
+            change(&cx, Intent::exact(Batch::new().grow(shards)), flags).await?;
         }
         MapCommand::Delete { name } => {
             cx.show(&chosen(name)?.delete().await?, |info| {

@@ -11,6 +11,7 @@ mod history;
 mod maps;
 mod members;
 mod permit;
+mod rules;
 mod shards;
 mod upgrade;
 mod wait;

@@ -8,6 +8,7 @@ use shardwright_placement::some_of;
 
 use super::{
     labels::Labels,
+    tables::labels_of,
     text::{count, or_dash, plain, table, time},
 };
 
@@ -43,7 +44,9 @@ pub fn groups(before: &Config, delta: &Delta) -> Vec<String> {
     if has_copies(before, delta) {
         delta.copies_made().for_each(|(_, group)| lines.entry(group).or_default().copies += 1);
     }
-    for name in delta.joined.keys().chain(&delta.left) {
+    for name in
+        delta.joined.keys().chain(&delta.left).chain(delta.growth.iter().flat_map(|_| before.groups.keys()))
+    {
         lines.entry(name).or_default();
     }
     for (name, group) in &delta.updated {
@@ -57,6 +60,9 @@ pub fn groups(before: &Config, delta: &Delta) -> Vec<String> {
         );
         let zones = [old, group].map(|it| or_dash(it.zone.as_ref()));
         notes.extend((old.zone != group.zone).then(|| format!("zone {}", zones.join(" -> "))));
+        notes.extend((old.labels != group.labels).then(|| {
+            format!("labels {}", or_dash(Some(labels_of(group)).filter(|it| !it.is_empty()).as_ref()))
+        }));
         notes.extend((old.away != group.away).then(|| if group.away { "away" } else { "back" }.to_owned()));
     }
     let mut followed = BTreeMap::<&Name, isize>::new();
@@ -67,7 +73,9 @@ pub fn groups(before: &Config, delta: &Delta) -> Vec<String> {
     let name_width = lines.keys().map(|name| name.len()).max().unwrap_or(0);
     let counts = |name: &Name, line: &Line| {
         let old = held.get(name).copied().unwrap_or(0);
-        (old, (old + line.takes.len()).saturating_sub(line.gives))
+        // Moves are counted by the larger number of shards.
+        let (from, to) = delta.growth.map_or((1, 1), |it| (it.from as usize, it.to as usize));
+        (old, (old * from.max(to) / from + line.takes.len()).saturating_sub(line.gives) * to / from.max(to))
     };
     let most = lines.iter().map(|(name, line)| counts(name, line)).map(|(old, new)| old.max(new)).max();
     let width = most.unwrap_or(0).to_string().len();
@@ -106,7 +114,14 @@ fn remarks(delta: &Delta) -> impl Iterator<Item = String> {
         [("pins", &delta.pinned), ("unpins", &delta.unpinned)].into_iter().filter(|(_, it)| !it.is_empty());
     let names =
         [("adds", &delta.added), ("removes", &delta.removed)].into_iter().filter(|(_, it)| !it.is_empty());
-    (names.map(|(verb, names)| format!("{verb} {}", some_of(names.values()))))
+    let growth = delta.growth.map(|it| format!("{} -> {} shards", it.from, it.to));
+    let rules = delta
+        .rules
+        .iter()
+        .map(|(name, rule)| format!("rule {name} on {} {rule}", plain(&some_of(rule.shards.iter()))));
+    (growth.into_iter().chain(rules))
+        .chain(delta.removed_rules.iter().map(|name| format!("removes rule {name}")))
+        .chain(names.map(|(verb, names)| format!("{verb} {}", some_of(names.values()))))
         .chain(pins.map(|(verb, shards)| format!("{verb} {}", Labels::of(delta).some(shards))))
         .chain(
             delta.standby_count.map(|number| format!("{} for each shard", count(number as usize, "standby"))),
@@ -123,9 +138,15 @@ fn copies(number: usize) -> String {
 
 pub fn totals(before: &Config, delta: &Delta, fewest: bool) -> String {
     let shards = before.names.as_ref().map_or(before.shards.len(), |names| names.iter().flatten().count());
+    let shards = delta.growth.map_or(shards, |it| it.from.max(it.to) as usize);
     let fewest = if fewest { ", the fewest possible" } else { "" };
     let made = delta.copies_made().count();
     match delta.moves.len() {
+        0 if delta.standbys.is_empty()
+            && let Some(growth) = delta.growth.filter(|it| it.to > it.from) =>
+        {
+            format!("Each shard becomes {}, and no key changes group.", growth.factor())
+        }
         moves if has_copies(before, delta) => {
             let made = match made {
                 0 => "No copy is made".to_owned(),

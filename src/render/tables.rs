@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_client::{Balance, Cluster, Config, Location, MapInfo, Member, Mode, Name};
+use shardwright_client::{Balance, Cluster, Config, Group, Location, MapInfo, Member, Mode, Name};
 use shardwright_placement::some_of;
 use shardwright_proto::model::Order;
 use shardwright_replica::MAX_SKEW_MS;
@@ -33,6 +33,7 @@ pub fn config(map: &str, config: &Config) -> String {
         [
             if group.away { format!("{name} (away)") } else { name.to_string() },
             group.zone.as_deref().unwrap_or_default().to_owned(),
+            labels_of(group),
             group.weight.to_string(),
             own.len().to_string(),
             labels.some(own),
@@ -40,11 +41,24 @@ pub fn config(map: &str, config: &Config) -> String {
             group.servers.join(","),
         ]
     });
-    let header = ["GROUP", "ZONE", "WEIGHT", "COUNT", "SHARDS", "STANDBY OF", "SERVERS"];
+    let header = ["GROUP", "ZONE", "LABELS", "WEIGHT", "COUNT", "SHARDS", "STANDBY OF", "SERVERS"];
     lines.extend((!config.groups.is_empty()).then(|| table(header, rows)));
     lines.extend(shards.get(&None).map(|unassigned| format!("Unassigned: {}", labels.some(unassigned))));
     lines.extend((!config.pins.is_empty()).then(|| format!("Pinned: {}", labels.all(&config.pins))));
+    lines.extend(rules(config));
     lines.join("\n")
+}
+
+pub fn labels_of(group: &Group) -> String {
+    group.labels.iter().map(|(label, value)| format!("{label}={value}")).collect::<Vec<_>>().join(",")
+}
+
+pub fn rules(config: &Config) -> Option<String> {
+    let rows = config
+        .rules
+        .iter()
+        .map(|(name, rule)| [name.to_string(), some_of(rule.shards.iter()), rule.to_string()]);
+    (!config.rules.is_empty()).then(|| table(["RULE", "SHARDS", "WHAT IT ASKS"], rows))
 }
 
 pub fn maps(maps: &[MapInfo]) -> String {
@@ -106,9 +120,10 @@ pub fn location(location: &Location) -> String {
 
 pub fn orders(orders: &[Order]) -> String {
     let row = |order: &Order| {
-        let Order { shard, name, step, epoch, group, peer, servers, .. } = order;
+        let Order { shard, name, step, epoch, group, peer, servers, parent, .. } = order;
         [
             name.as_ref().map_or(shard.to_string(), Name::to_string),
+            parent.map(|it| it.to_string()).unwrap_or_default(),
             step.to_string(),
             epoch.to_string(),
             group.to_string(),
@@ -116,7 +131,7 @@ pub fn orders(orders: &[Order]) -> String {
             servers.join(","),
         ]
     };
-    let header = ["SHARD", "STEP", "EPOCH", "GROUP", "PEER", "PEER-SERVERS"];
+    let header = ["SHARD", "PARENT", "STEP", "EPOCH", "GROUP", "PEER", "PEER-SERVERS"];
     if orders.is_empty() {
         "No orders are pending.".to_owned()
     } else {

@@ -15,6 +15,8 @@ use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, getpgid, getrlimit, kill_process, kill_process_group,
     setrlimit, test_kill_process_group, waitpid,
 };
+use serde::{Deserialize, Serialize};
+use shardwright_client::{Name, Order};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     process::{Child, ChildStderr, Command},
@@ -50,10 +52,34 @@ pub fn own_command(subcommand: &str, args: &ChildArgs) -> io::Result<Command> {
     Ok(command)
 }
 
-/// Tells a command which shard it runs for.
-pub fn set_shard(command: &mut Command, shard: u32, name: Option<&str>, epoch: u64) {
-    command.envs([("SHARDWRIGHT_SHARD", shard.to_string()), ("SHARDWRIGHT_EPOCH", epoch.to_string())]);
-    command.env_remove("SHARDWRIGHT_SHARD_NAME").envs(name.map(|name| ("SHARDWRIGHT_SHARD_NAME", name)));
+/// What a command is told about its shard.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Subject {
+    pub shard: u32,
+    pub epoch: u64,
+    pub name: Option<Name>,
+    pub shards: Option<u32>,
+    pub parent: Option<u32>,
+}
+
+impl From<&Order> for Subject {
+    fn from(&Order { shard, epoch, ref name, shards, parent, .. }: &Order) -> Self {
+        Self { shard, epoch, name: name.clone(), shards, parent }
+    }
+}
+
+impl Subject {
+    pub fn tell(&self, command: &mut Command) {
+        for (variable, value) in [
+            ("SHARDWRIGHT_SHARD", Some(self.shard.to_string())),
+            ("SHARDWRIGHT_EPOCH", Some(self.epoch.to_string())),
+            ("SHARDWRIGHT_SHARD_NAME", self.name.as_ref().map(Name::to_string)),
+            ("SHARDWRIGHT_SHARD_COUNT", self.shards.map(|it| it.to_string())),
+            ("SHARDWRIGHT_PARENT", self.parent.map(|it| it.to_string())),
+        ] {
+            command.env_remove(variable).envs(value.map(|value| (variable, value)));
+        }
+    }
 }
 
 /// Turns this process into the user's command, which the kernel kills if its parent dies.

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::child::{Run, own_command, set_shard};
+use super::child::{Run, Subject, own_command};
 use crate::args::{ChildArgs, WorkerArgs};
 
 const SECRETS: [&str; 3] = ["SHARDWRIGHT_TOKEN", "SHARDWRIGHT_CLUSTER_SECRET", "SHARDWRIGHT_PASSWORD"];
@@ -54,24 +54,12 @@ impl Environment {
     }
 }
 
-/// What a command is told about its shard.
-struct Subject<'a> {
-    shard: u32,
-    name: Option<&'a str>,
-    epoch: u64,
-    peer: &'a str,
-    servers: &'a [String],
-}
+/// What a hook is told: its shard, and the group at the other end with its servers.
+struct Call<'a>(Subject, &'a str, &'a [String]);
 
-impl<'a> From<&'a Order> for Subject<'a> {
-    fn from(Order { shard, name, epoch, peer, servers, .. }: &'a Order) -> Self {
-        Self {
-            shard: *shard,
-            name: name.as_deref(),
-            epoch: *epoch,
-            peer: peer.as_deref().unwrap_or_default(),
-            servers,
-        }
+impl<'a> From<&'a Order> for Call<'a> {
+    fn from(order: &'a Order) -> Self {
+        Self(order.into(), order.peer.as_deref().unwrap_or_default(), &order.servers)
     }
 }
 
@@ -98,18 +86,20 @@ impl Hooks {
     }
 
     /// Dropping the future kills the command, with all that it has started.
-    async fn run(&self, args: &ChildArgs, subject: Subject<'_>, is_quiet: bool) -> Result<(), BoxError> {
+    async fn run(
+        &self,
+        args: &ChildArgs,
+        Call(subject, peer, servers): Call<'_>,
+        is_quiet: bool,
+    ) -> Result<(), BoxError> {
         let mut command = own_command("keeper", args)?;
         let (mut socket, keepers) = UnixStream::pair()?;
         let keepers = keepers.into_std()?;
         keepers.set_nonblocking(false)?;
         command.stdin(OwnedFd::from(keepers));
         self.environment.apply(&mut command);
-        set_shard(&mut command, subject.shard, subject.name, subject.epoch);
-        command.envs([
-            ("SHARDWRIGHT_PEER", subject.peer),
-            ("SHARDWRIGHT_PEER_SERVERS", &subject.servers.join(",")),
-        ]);
+        subject.tell(&mut command);
+        command.envs([("SHARDWRIGHT_PEER", peer), ("SHARDWRIGHT_PEER_SERVERS", &servers.join(","))]);
         if is_quiet {
             command.stdout(Stdio::null());
         }
@@ -140,10 +130,10 @@ impl Hooks {
 
     pub async fn follow(
         &self,
-        Follow { shard, name, epoch, primary, servers, .. }: &Follow,
+        &Follow { shard, ref name, epoch, ref primary, ref servers, shards, parent, .. }: &Follow,
     ) -> Result<(), BoxError> {
         let Some(follow) = &self.follow else { return Ok(()) };
-        let subject = Subject { shard: *shard, name: name.as_deref(), epoch: *epoch, peer: primary, servers };
+        let subject = Call(Subject { shard, epoch, name: name.clone(), shards, parent }, primary, servers);
         Ok(self.run(follow, subject, false).await.map_err(|error| format!("--follow ended with {error}"))?)
     }
 

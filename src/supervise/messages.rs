@@ -9,6 +9,8 @@ use tokio::{
     sync::mpsc,
 };
 
+use super::child::Subject;
+
 #[derive(Serialize, Deserialize)]
 pub enum ToWatchdog {
     /// No child may be alive after this uptime.
@@ -21,11 +23,7 @@ pub enum ToWatchdog {
         incarnation: u64,
     },
     /// An epoch of 0 starts the upstream, which has no shard of its own.
-    Start {
-        shard: u32,
-        epoch: u64,
-        name: Option<String>,
-    },
+    Start(Subject),
     Stop {
         shard: u32,
     },

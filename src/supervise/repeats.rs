@@ -29,8 +29,9 @@ impl Repeats {
             return Ok(());
         }
         self.hooks.follow(order).await?;
-        let (hooks, results, shard, order) =
+        let (hooks, results, shard, mut order) =
             (self.hooks.clone(), self.results.clone(), order.shard, order.clone());
+        order.parent = None;
         let repeat = async move {
             loop {
                 sleep(hooks.follow_every).await;

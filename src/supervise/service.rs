@@ -6,9 +6,10 @@ use std::{
     time::Duration,
 };
 
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
-use shardwright_client::{BoxError, Follow, Order, Shards};
+use shardwright_client::{BoxError, Follow, Growth, Order, Shards};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
@@ -59,9 +60,23 @@ pub struct Service {
     pub upstream: Option<Arc<Upstream>>,
     pub environment: Environment,
     pub client_options: Vec<String>,
+    pub grows: bool,
 }
 
 impl Service {
+    /// Stops all that runs for one shard.
+    async fn stop(&self, shard: u32) -> Result<(), BoxError> {
+        // A later acquire at this epoch must start the command again, even if this call is cut short.
+        self.children.lock().started.entry(shard).and_modify(|epoch| *epoch = 0);
+        self.repeats.stop(shard).await;
+        if self.upstream.is_none() {
+            let stopped = self.children.lock().stop(shard, &self.watchdog);
+            stopped.await?;
+        }
+        self.children.lock().started.remove(&shard);
+        Ok(())
+    }
+
     async fn tell_upstream(&self, order: &Order) -> Result<(), BoxError> {
         let Some(upstream) = &self.upstream else { return Ok(()) };
         upstream.carry_out(order).await
@@ -80,11 +95,7 @@ impl Shards for Service {
         if self.children.lock().started.insert(shard, epoch) != Some(epoch) {
             tracing::info!(shard, epoch, "acquired");
             if self.upstream.is_none() {
-                self.watchdog.send(ToWatchdog::Start {
-                    shard,
-                    epoch,
-                    name: order.name.as_deref().map(str::to_owned),
-                })?;
+                self.watchdog.send(ToWatchdog::Start(order.into()))?;
             }
         }
         self.tell_upstream(order).await?;
@@ -94,12 +105,7 @@ impl Shards for Service {
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {
-        self.children.lock().started.remove(&order.shard);
-        self.repeats.stop(order.shard).await;
-        if self.upstream.is_none() {
-            let stopped = self.children.lock().stop(order.shard, &self.watchdog);
-            stopped.await?;
-        }
+        self.stop(order.shard).await?;
         self.tell_upstream(order).await?;
         tracing::info!(shard = order.shard, "released");
         Ok(())
@@ -107,6 +113,20 @@ impl Shards for Service {
 
     async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
         self.tell_upstream(order).await
+    }
+
+    fn grows(&self) -> bool {
+        self.grows
+    }
+
+    async fn grow(&self, growth: Growth) -> Result<(), BoxError> {
+        let parents: Vec<_> = self.children.lock().started.keys().copied().collect();
+        try_join_all(parents.into_iter().map(|shard| self.stop(shard))).await?;
+        if let Some(upstream) = &self.upstream {
+            upstream.grow(growth).await?;
+        }
+        tracing::info!(from = growth.from, to = growth.to, "the map has grown");
+        Ok(())
     }
 
     fn follows(&self) -> bool {

@@ -11,9 +11,10 @@ use std::{
 };
 
 use axum::http::StatusCode;
+use futures::future::try_join_all;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use shardwright_client::{BoxError, Follow, Order, Step, Worker};
+use shardwright_client::{BoxError, Follow, Growth, Order, Step, Worker};
 use shardwright_proxy::{CallError, Caller, PrivatePath};
 use tokio::{
     net::TcpStream,
@@ -105,31 +106,54 @@ impl Upstream {
         if order.step == Step::Prepare {
             return Ok(self.post_while_up(&json).await??);
         }
+        if order.step != Step::Acquire {
+            return self.take_away(Some(order.shard), json).await;
+        }
+        let _turn = self.catching_up.read().await;
+        self.post_while_up(&json).await??;
+        self.told.lock().shards.insert(order.shard, json);
+        Ok(())
+    }
+
+    /// Posts what ends a shard. An upstream that is down hears of it when it is back.
+    async fn take_away(&self, shard: Option<u32>, json: Value) -> Result<(), BoxError> {
         let _turn = self.catching_up.read().await;
         let posted = self.post_while_up(&json).await;
         let mut told = self.told.lock();
-        if order.step == Step::Acquire {
-            posted??;
-            told.shards.insert(order.shard, json);
-            return Ok(());
-        }
         match posted {
             Err(_) if self.is_leased || self.hooks.is_none() => told.missed.push(json),
             posted => posted??,
         }
-        told.shards.remove(&order.shard);
+        shard.map(|shard| told.shards.remove(&shard));
         Ok(())
+    }
+
+    /// Releases every parent first, so an upstream that ignores growth still never has a parent beside a child.
+    pub async fn grow(&self, Growth { from, to }: Growth) -> Result<(), BoxError> {
+        let parents = self.told.lock().shards.clone();
+        let releases = parents.into_iter().map(|(shard, acquire)| {
+            let (group, epoch) = (&acquire["group"], &acquire["epoch"]);
+            let release = json!({
+                "group": group, "shard": shard, "epoch": epoch, "step": "release", "peer": null, "servers": [],
+                "held_epoch": epoch, "shards": from,
+            });
+            self.take_away(Some(shard), release)
+        });
+        try_join_all(releases).await?;
+        self.take_away(None, json!({ "step": "grow", "from": from, "to": to })).await
     }
 
     pub async fn follow(
         &self,
         group: &str,
-        Follow { shard, name, epoch, primary, servers, .. }: &Follow,
+        Follow { shard, name, epoch, primary, servers, shards, parent, .. }: &Follow,
     ) -> Result<(), BoxError> {
         let mut order = json!({
             "group": group, "shard": shard, "epoch": epoch, "step": "follow", "peer": primary, "servers": servers, "held_epoch": null,
         });
         name.iter().for_each(|name| order["name"] = json!(name));
+        shards.iter().for_each(|shards| order["shards"] = json!(shards));
+        parent.iter().for_each(|parent| order["parent"] = json!(parent));
         self.post_while_up(&order).await??;
         self.told.lock().shards.insert(*shard, order);
         Ok(())

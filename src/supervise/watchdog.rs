@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    child::{Run, own_command, set_shard},
+    child::{Run, Subject, own_command},
     messages::{self, ToWatchdog, ToWorker},
 };
 use crate::{
@@ -59,7 +59,7 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
     let mut lease = None;
     while let Some(message) = inbox.next().await {
         let (shard, grant) = match message {
-            ToWatchdog::Start { shard, epoch, name } => (shard, Some((epoch, name))),
+            ToWatchdog::Start(subject) => (subject.shard, Some(subject)),
             ToWatchdog::Stop { shard } => (shard, None),
             ToWatchdog::Attached { options, map, group, incarnation } => {
                 lease = Some((
@@ -83,7 +83,7 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
                 before.await.ok();
             }
             match grant {
-                Some((epoch, name)) => shared.keep_running(shard, epoch, name.as_deref(), &stop).await,
+                Some(subject) => shared.keep_running(subject, &stop).await,
                 None => drop(shared.worker.send(ToWorker::Stopped { shard })),
             }
         });
@@ -105,7 +105,8 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
 
 impl Watchdog {
     /// Runs the shard's command while the lease lasts, and restarts it whenever it exits, until `stop` is cancelled.
-    async fn keep_running(&self, shard: u32, epoch: u64, name: Option<&str>, stop: &CancellationToken) {
+    async fn keep_running(&self, mut subject: Subject, stop: &CancellationToken) {
+        let shard = subject.shard;
         let new_backoff = || Backoff::new(Duration::from_millis(200), Duration::from_secs(30));
         let mut backoff = new_backoff();
         let mut failures = 0_u32;
@@ -118,8 +119,8 @@ impl Watchdog {
             }
             let started = Instant::now();
             let run = own_command("child", &self.args).and_then(|mut command| {
-                if epoch > 0 {
-                    set_shard(&mut command, shard, name, epoch);
+                if subject.epoch > 0 {
+                    subject.tell(&mut command);
                 }
                 Run::start(command, false)
             });
@@ -128,6 +129,7 @@ impl Watchdog {
                 Err(error) => Some((false, format!("cannot start the command: {error}"))),
             };
             if started.elapsed() > HEALTHY_RUN {
+                subject.parent = None;
                 backoff = new_backoff();
                 failures = 0;
             }
@@ -138,7 +140,7 @@ impl Watchdog {
                 self.worker
                     .send(ToWorker::Exited {
                         shard,
-                        error: (failures > 1 || epoch == 0).then_some(description),
+                        error: (failures > 1 || subject.epoch == 0).then_some(description),
                     })
                     .ok();
                 if !has_failed {

@@ -25,7 +25,7 @@ use shardwright_proxy::{Caller, Local, Proxy};
 use tokio::sync::mpsc;
 
 use super::{
-    child::own_command,
+    child::{Subject, own_command},
     descendants::kill_all_with,
     hooks::{Environment, Hooks, RUN_VARIABLE},
     messages::{self, ToWatchdog},
@@ -36,7 +36,7 @@ use super::{
     vitals::Vitals,
 };
 use crate::{
-    args::{Global, OnTerm, UpstreamArgs, WorkerArgs},
+    args::{Global, OnTerm, UpstreamArgs, WorkerArgs, labels},
     log, probes,
     process::{self, Signals},
     proxy::Port,
@@ -76,7 +76,7 @@ pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
     if upstream.is_some() && !args.child.command.is_empty() {
         // It needs no lease, because requests reach it only through the proxy.
         watchdog.send(ToWatchdog::LeasedUntil(Duration::MAX))?;
-        watchdog.send(ToWatchdog::Start { shard: 0, epoch: 0, name: None })?;
+        watchdog.send(ToWatchdog::Start(Subject::default()))?;
     }
 
     let (results, mut reported) = mpsc::unbounded_channel();
@@ -86,6 +86,7 @@ pub async fn worker(global: &Global, mut args: WorkerArgs) -> Result<()> {
         repeats: Repeats::new(Arc::new(Hooks::new(&args, environment.clone())), results.clone()),
         upstream: upstream.clone(),
         client_options: global.client_options(),
+        grows: args.can_grow,
         state,
         environment,
     };
@@ -153,9 +154,11 @@ async fn attach(
     global: &Global,
     args: &WorkerArgs,
     map: Map,
-    service: Service,
+    mut service: Service,
     port: Option<Port>,
 ) -> Result<(Worker, Option<Proxy>)> {
+    // A leased map's shards start afresh wherever they go. A durable shard's data is kept by its number.
+    service.grows |= map.info().await?.mode == Mode::Leased;
     let mut servers = args.servers.clone().map(|list| list.0).unwrap_or_default();
     let mut front = None;
     if let Some((port, upstream)) = port.zip(service.upstream.clone()) {
@@ -171,6 +174,8 @@ async fn attach(
         .servers(servers)
         .step_timeout(args.child.stop_timeout + Duration::from_secs(30))
         .after(service.state.as_ref().and_then(|state| state.predecessor));
+    let builder =
+        labels(&args.label)?.iter().fold(builder, |builder, (it, value)| builder.label(&**it, &**value));
     let worker = builder.start(service).await?;
     let proxy = front.map(|(port, upstream, router)| {
         let (group, worker, is_up) = (args.group.clone(), worker.clone(), upstream.is_up.clone());

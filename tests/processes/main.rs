@@ -12,6 +12,7 @@ mod engine;
 mod format_2;
 mod formats;
 #[cfg(target_os = "linux")]
+mod growth;
 mod hosts;
 mod http;
 mod operations;

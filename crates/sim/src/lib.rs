@@ -17,6 +17,7 @@ mod workers;
 mod world;
 
 pub use cluster::{Cluster, Hardware, Machine};
+pub use panics::catch;
 pub use process::Process;
 pub use service::Service;
 pub use workers::Workers;

@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeMap,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -12,11 +13,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use shardwright_placement::keys::slots_of_shard;
 use shardwright_replica::{
     applied_index,
     disk::{Disk, MemoryDisk},
 };
-use shardwright_store::inventory;
+use shardwright_store::{Inventory, inventory};
 use shardwright_testkit::guarantee;
 use tokio::sync::watch;
 
@@ -30,7 +32,8 @@ pub(crate) struct Ownership {
 #[derive(Default)]
 struct Served {
     index: u64,
-    epochs: BTreeMap<u32, u64>,
+    /// The runs of slots that it serves. Groups may differ in how many shards they know of.
+    slots: Vec<Range<u16>>,
 }
 
 impl Ownership {
@@ -48,11 +51,17 @@ impl Ownership {
             if index <= known.index {
                 continue;
             }
-            *known = Served { index, epochs: inventory(&*view).unwrap().served };
-            for shard in groups[&group].epochs.keys().filter(|_| self.is_enforced.load(Ordering::Relaxed)) {
-                let owners: Vec<_> =
-                    groups.iter().filter_map(|(name, it)| Some((name, it.epochs.get(shard)?))).collect();
-                guarantee!("one owner", owners.len() == 1, "shard {shard} is served by {owners:?}");
+            let Inventory { shards, served, .. } = inventory(&*view).unwrap();
+            *known =
+                Served { index, slots: served.keys().map(|&shard| slots_of_shard(shard, shards)).collect() };
+            for ours in groups[&group].slots.iter().filter(|_| self.is_enforced.load(Ordering::Relaxed)) {
+                let overlaps = |theirs: &Range<u16>| theirs.start < ours.end && ours.start < theirs.end;
+                let owners: Vec<_> = groups
+                    .iter()
+                    .filter(|(_, it)| it.slots.iter().any(overlaps))
+                    .map(|(name, _)| name)
+                    .collect();
+                guarantee!("one owner", owners.len() == 1, "slots {ours:?} are served by {owners:?}");
             }
         }
     }

@@ -31,7 +31,7 @@ pub(crate) fn check() {
 }
 
 /// Runs `work`. If it panics, returns the message of the thread's first panic instead of printing it.
-pub(crate) fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     IS_QUIET.set(true);
     let result = panic::catch_unwind(AssertUnwindSafe(work));
     IS_QUIET.set(false);

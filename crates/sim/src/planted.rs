@@ -32,6 +32,7 @@ fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
         | Bug::RaiseUnequalReplicas
         | Bug::TrustStoppedGroup
         | Bug::IgnoreDrain
+        | Bug::ServeParentAfterGrowth
         | Bug::MissStuckShard => {
             unreachable!("a scripted case shows it")
         }

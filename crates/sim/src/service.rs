@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use shardwright_client::{BoxError, Follow, Order, Shards, Step};
+use shardwright_client::{BoxError, Follow, Growth, Order, Shards, Step};
 use shardwright_testkit::guarantee;
 use tokio::time::sleep;
 
@@ -18,6 +18,8 @@ pub struct Service {
     pub fail: Arc<Mutex<Option<(String, Step)>>>,
     /// While this is set, that group fails to follow.
     pub cannot_follow: Arc<Mutex<Option<String>>>,
+    /// A worker of this group that starts while it is set cannot grow.
+    pub cannot_grow: Arc<Mutex<String>>,
     /// How long a standby takes to catch up. `None` if the service does not follow.
     pub(crate) catch_up: Option<Duration>,
     /// Whether a shard is acquired only after a prepare or a follow in the same process, as in a leased map.
@@ -70,6 +72,18 @@ impl Shards for Service {
     async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
         self.copies.lock().remove(&order.shard);
         self.step(order).await
+    }
+
+    fn grows(&self) -> bool {
+        *self.cannot_grow.lock() != self.group
+    }
+
+    async fn grow(&self, growth: Growth) -> Result<(), BoxError> {
+        guarantee!("one role", self.following.lock().is_empty(), "it still follows at {growth:?}");
+        sleep(Duration::from_millis(5)).await;
+        let mut copies = self.copies.lock();
+        *copies = copies.iter().flat_map(|&parent| growth.children(parent)).collect();
+        Ok(())
     }
 
     fn follows(&self) -> bool {

@@ -280,7 +280,7 @@ fn a_script_is_told_of_an_ack_that_was_never_ordered_and_its_silence_makes_the_m
         map.join([("a", Group::default()), ("b", Group::default())]).await.unwrap();
         let transport = cluster.client.transport();
         let never_ordered = async |epoch, step: Step| {
-            let acks = vec![v1::Ack { shard: 0, epoch, step: step.into(), error: None }];
+            let acks = vec![v1::Ack { shards: None, shard: 0, epoch, step: step.into(), error: None }];
             let request = v1::AckRequest { map: "dbs".to_owned(), acks, ..Default::default() };
             transport.call(request).await.unwrap().never_ordered == 1
         };

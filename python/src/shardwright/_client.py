@@ -17,6 +17,7 @@ from ._model import (
     Outcome,
     Permit,
     Route,
+    Rule,
     Status,
     parse,
     parse_with_moves,
@@ -104,6 +105,7 @@ class Map:
             group = it if isinstance(it, Group) else Group(it)
             body[name] = {"servers": _listed(group.servers), "weight": group.weight}
             body[name] |= {"zone": group.zone} if group.zone else {}
+            body[name] |= {"labels": dict(group.labels)} if group.labels else {}
         return self.apply([{"join": {"groups": body}}], **options)
 
     def leave(self, /, groups: str | Iterable[str], **options: int | str) -> Outcome:
@@ -131,11 +133,16 @@ class Map:
         weight: int | None = None,
         servers: Sequence[str] | None = None,
         zone: str | None = None,
+        labels: Mapping[str, str] | None = None,
         **options: int | str,
     ) -> Outcome:
-        """Changes a group's weight, servers or zone. Weight 0 drains it."""
+        """Changes a group's weight, servers, zone or labels.
+
+        Weight 0 drains it. A label with an empty value is removed.
+        """
         listed = None if servers is None else _listed(servers)
-        change = {"group": group, "weight": weight, "servers": listed}
+        change: dict[str, Any] = {"group": group, "weight": weight, "servers": listed}
+        change |= {"labels": dict(labels)} if labels else {}
         change |= {} if zone is None else {"zone": zone}
         return self.apply([{"update": change}], **options)
 
@@ -158,6 +165,31 @@ class Map:
         """Removes shards from a named map. A durable one needs `accept_data_loss=True`."""
         return self.apply([{"shards": {"remove": _listed(names)}}], **options)
 
+    def add_rule(
+        self,
+        /,
+        name: str,
+        shards: str | Iterable[int | str],
+        *,
+        require: Mapping[str, str] | None = None,
+        apart: bool = False,
+        prefer: bool = False,
+        **options: int | str,
+    ) -> Outcome:
+        """Adds or replaces a rule. `shards` has numbers, ranges, names or prefixes."""
+        items = _listed(shards if isinstance(shards, str) else map(str, shards))
+        rule = {"shards": items, "apart": apart, "prefer": prefer}
+        rules = {name: rule | {"require": dict(require or {})}}
+        return self.apply([{"rules": {"add": rules}}], **options)
+
+    def remove_rule(self, /, name: str, **options: int | str) -> Outcome:
+        """Removes a rule, and rebalances."""
+        return self.apply([{"rules": {"remove": [name]}}], **options)
+
+    def grow(self, /, shards: int, **options: int | str) -> Outcome:
+        """Divides each shard, so that there are this many. No key changes group."""
+        return self.apply([{"grow": {"shards": shards}}], **options)
+
     def rebalance(self, /, **options: int | str) -> Outcome:
         """Evens out the map."""
         return self.apply([{"rebalance": {}}], **options)
@@ -177,7 +209,8 @@ class Map:
         """The config of that version, or else the newest."""
         reply = self._read("/config", version=version)
         groups = {name: parse(Group, it) for name, it in reply["groups"].items()}
-        return parse(Config, reply, groups=groups)
+        rules = {name: parse(Rule, it) for name, it in reply.get("rules", {}).items()}
+        return parse(Config, reply, groups=groups, rules=rules)
 
     def info(self) -> MapInfo:
         """The map's size, mode and settings."""

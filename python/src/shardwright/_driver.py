@@ -12,7 +12,7 @@ from typing import Any
 
 from ._callbacks import Callbacks
 from ._gates import Gate, Lease
-from ._model import Order
+from ._model import Growth, Order
 
 _log = logging.getLogger("shardwright")
 _DRAIN_POLL_SECONDS = 0.002
@@ -32,8 +32,14 @@ class Driver:
     """It outlives each incarnation, because a callback or a guard may."""
 
     def __init__(
-        self, callbacks: Callbacks, step_timeout: float, prepare_timeout: float
+        self,
+        callbacks: Callbacks,
+        shards: int | None,
+        step_timeout: float,
+        prepare_timeout: float,
     ) -> None:
+        self.shards = shards
+        """How many shards the gates go by. None in a named map."""
         self.gates: dict[int, Gate] = {}
         """The open ones. Any thread may read this."""
         self.named: dict[str, Gate] = {}
@@ -53,13 +59,14 @@ class Driver:
         self._closed: dict[int, list[Gate]] = {}
         self._running: dict[int | str, asyncio.Future[Any]] = {}
         self._turns = {key: asyncio.Semaphore(_MAX_CALLS) for key in (True, False)}
+        self._growing = asyncio.Lock()
 
     async def perform(self, order: Order) -> None:
         """Raises `StepFailed`."""
-        if followed := self.followed.get(order.shard):
-            await self.call("unfollow", followed)
-            del self.followed[order.shard]
-            self.failing.pop(order.shard, None)
+        async with self._growing:
+            if self.shards and order.shards and order.shards > self.shards:
+                await self._grow(Growth(self.shards, order.shards))
+        await self._unfollow(order.shard)
         is_acquiring = order.step == "acquire"
         (self.arriving.add if is_acquiring else self.arriving.discard)(_id(order))
         if order.step == "follow":
@@ -85,6 +92,35 @@ class Driver:
                 self.arriving.add(_id(order))
         else:
             raise StepFailed("this worker is too old to know the step; upgrade it")
+
+    async def _unfollow(self, shard: int) -> None:
+        if followed := self.followed.get(shard):
+            await self.call("unfollow", followed)
+            del self.followed[shard]
+            self.failing.pop(shard, None)
+
+    async def _grow(self, growth: Growth) -> None:
+        """Stops serving every parent, and has the service divide them.
+
+        It must come before any order for a child, because the controller takes that
+        order's acknowledgement to mean so.
+        """
+        for shard in list(self.followed):
+            await self._unfollow(shard)
+        if any(isinstance(key, int) for key in self._running):
+            raise StepFailed("a call for a parent has still not returned")
+        self.arriving.update(self.held)
+        for shard in self.held:
+            self._close(shard)
+        for shard in list(self._closed):
+            await self._drain(shard)
+        await self.call("grow", growth)
+        self.held.clear()
+        self.failing.clear()
+        parents = [it for it in self.arriving if isinstance(it, int)]
+        self.arriving.update(it for parent in parents for it in growth.children(parent))
+        self.shards = growth.after
+        self.arriving = {it for parent in parents for it in growth.children(parent)}
 
     def number_of(self, shard: int | str) -> int | None:
         """The number of a shard. A name is known only while it is held or followed."""
@@ -140,11 +176,11 @@ class Driver:
         steps = (*map(release, held.values()), *map(unfollow, followed.values()))
         return all(await asyncio.gather(*steps))
 
-    async def call(self, name: str, order: Order | None = None) -> Any:
+    async def call(self, name: str, order: Order | Growth | None = None) -> Any:
         """Runs a callback, if the service has it. Calls for one shard never overlap."""
         if not self._callbacks.has(name):
             return None
-        key = name if order is None else order.shard
+        key = order.shard if isinstance(order, Order) else name
         is_prepare = name in ("prepare", "follow")
         limit = self._prepare_timeout if is_prepare else self._step_timeout
         # One that has timed out, or was cancelled, may not have ended yet.

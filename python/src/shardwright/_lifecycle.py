@@ -15,7 +15,7 @@ from ._callbacks import Callbacks
 from ._driver import Driver, StepFailed
 from ._errors import Error
 from ._gates import uptime
-from ._model import Order
+from ._model import Order, parse
 from ._session import Session, call, describe, first_of
 from ._transport import Transport
 
@@ -50,10 +50,10 @@ class Lifecycle:
         self._must_stop = asyncio.Event()
         self._must_restart = asyncio.Event()
 
-    def run(self, shards: int | None) -> None:
+    def run(self) -> None:
         """Returns, or raises, once the worker has stopped."""
         try:
-            self._loop.run_until_complete(self._attach_and_serve(shards))
+            self._loop.run_until_complete(self._attach_and_serve())
         finally:
             self._driver.lease.valid_until = 0
             self._loop.close()
@@ -77,15 +77,12 @@ class Lifecycle:
         if self._session and (error is None) != (attempts == 0):
             self._session.renewal_wanted.set()
 
-    async def _attach_and_serve(self, shards: int | None) -> None:
+    async def _attach_and_serve(self) -> None:
         while attached := await first_of(self._until_stop(), self._attach()):
             sent, reply, holdings = attached
             if reply["incarnation"] == 0:
                 return
-            if shards != (
-                None if reply["map"].get("named") else reply["map"]["shards"]
-            ):
-                raise Error("conflict", "the map was recreated with another size")
+            self._check_size(reply["map"])
             self._request["resume"] = True
             if reply["map"]["mode"] == "durable":
                 self._request["map_id"] = reply["map"]["id"]
@@ -115,16 +112,23 @@ class Lifecycle:
                 self._end_last_session(), asyncio.sleep(_LAST_DETACH_SECONDS)
             )
 
+    def _check_size(self, map: dict[str, Any]) -> None:
+        ours, theirs = self._driver.shards, None if map.get("named") else map["shards"]
+        if ours and theirs and self._callbacks.has("grow"):
+            # After a restore it may be smaller. If it is larger, an order will say so.
+            self._driver.shards = min(ours, theirs)
+        elif ours != theirs:
+            raise Error("conflict", "the map now has another number of shards")
+
     async def _until_stop(self) -> None:
         await self._must_stop.wait()
 
     def _resume(self, reply: Any, holdings: dict[int, int] | None) -> list[Order]:
         """Takes up a durable group's shards. Gives those that must be acquired."""
-        orders = [
-            Order(self._group, it["shard"], it["epoch"], "acquire", name=it.get("name"))
-            for it in reply["holdings"]
-        ]
-        if holdings is None:
+        shards = reply["map"]["shards"] if reply["map"].get("grown_from") else None
+        known = {"group": self._group, "step": "acquire", "shards": shards}
+        orders = [parse(Order, it | known) for it in reply["holdings"]]
+        if holdings is None or shards not in (None, self._driver.shards):
             return orders
         # A shard that the service's data lacks stays closed, or it would be served stale.
         for order in orders:
@@ -191,6 +195,8 @@ class Lifecycle:
                 holdings = await self._driver.call("holdings")
                 if holdings is not None:
                     self._request["holdings"] = _listed(holdings)
+                if self._callbacks.has("grow"):
+                    self._request["shards"] = self._driver.shards or 0
                 sent = uptime()
                 request = ("POST", f"{self._path}/attach", self._request)
                 reply = await call(self._transport, *request, exactly_once=True)

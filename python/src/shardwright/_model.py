@@ -14,6 +14,30 @@ class Group:
     servers: Sequence[str] = ()
     weight: int = 1
     zone: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """Where some shards may go. It binds their primaries and their standbys."""
+
+    shards: Sequence[str]
+    require: Mapping[str, str] = field(default_factory=dict)
+    apart: bool = False
+    prefer: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """A map's change from `before` shards to `after`, which is a multiple of that."""
+
+    before: int
+    after: int
+
+    def children(self, parent: int) -> range:
+        """The shards that `parent` becomes."""
+        factor = self.after // self.before
+        return range(parent * factor, (parent + 1) * factor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +77,7 @@ class Config:
     """Each shard's standbys, in a map that has any."""
     names: list[str | None] | None = None
     """Each shard's name, in a named map. `None` is a number that is not in use."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +104,7 @@ class Outcome:
     warnings: Sequence[str] = ()
     loads: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     """By group, "before" and "after", if the change was planned by load."""
+    growth: Growth | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +119,7 @@ class Event:
     moves: list[Move]
     added: Sequence[str] = ()
     removed: Sequence[str] = ()
+    growth: Growth | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,6 +221,10 @@ class Order:
     """In a release: fence your last writes with this. `epoch` is the next holder's."""
     name: str | None = None
     """The shard's name, in a named map."""
+    shards: int | None = None
+    """How many shards the map has, unless it is named."""
+    parent: int | None = None
+    """The shard that this one was part of, in its first orders after a growth."""
 
 
 def parse(kind: type[_T], json: dict[str, Any], **parsed: Any) -> _T:
@@ -210,4 +241,5 @@ def parse_with_moves(kind: type[_T], json: dict[str, Any]) -> _T:
         for it in json["moves"]
     ]
     lists = {"added": tuple(added.values()), "removed": tuple(removed.values())}
-    return parse(kind, json, moves=moves, **lists)
+    growth = (it := json.get("growth")) and Growth(it["from"], it["to"])
+    return parse(kind, json, moves=moves, growth=growth, **lists)

@@ -75,6 +75,7 @@ class Session:
         # The task for each shard's latest order, and what tells it that it is replaced.
         self._runners: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._shards: int = attachment["map"]["shards"]
         self._report: object = None
         self._meter = Meter(driver, self.renewal_wanted)
 
@@ -197,10 +198,20 @@ class Session:
             reply = await self.persist(poll)
             query["cursor"] = reply["cursor"]
             for order in reply["orders"]:
+                if order.get("shards", 0) > self._shards:
+                    self._shards = order["shards"]
+                    await self._end_runners()
                 self._start(parse(Order, order))
             if reply["place"] != self.place:
                 self.place = reply["place"]
                 self.place_changed.set()
+
+    async def _end_runners(self) -> None:
+        """The map has grown, so every order so far is for a parent."""
+        runners, self._runners = self._runners, {}
+        for _, is_replaced in runners.values():
+            is_replaced.set()
+        await asyncio.gather(*(task for task, _ in runners.values()))
 
     def _start(self, order: Order) -> None:
         earlier, is_replaced = self._runners.get(order.shard, (None, asyncio.Event()))
@@ -220,6 +231,7 @@ class Session:
         if earlier is not None and not earlier.done():
             await asyncio.wait([earlier])
         ack = {"shard": order.shard, "epoch": order.epoch, "step": order.step}
+        ack |= {"shards": order.shards} if order.shards else {}
         pause = 0.1
         while not is_replaced.is_set():
             try:

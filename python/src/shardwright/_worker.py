@@ -5,7 +5,7 @@ import concurrent.futures
 import inspect
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Literal, Protocol
 from urllib.parse import quote
@@ -28,6 +28,7 @@ _CALLBACKS = (
     "drop",
     "follow",
     "unfollow",
+    "grow",
     "holdings",
     "report",
     "work_done",
@@ -46,6 +47,8 @@ class Service(Protocol):
       `order.peer`, and returns once that has caught up.
     - `unfollow(order)` stops that, and keeps the copy. It comes before any other call.
     - `drop(order)` deletes what was staged, released or followed.
+    - `grow(growth)` lets the map grow. Stop all work on every shard, and divide each copy
+      among `growth.children`. Each child is then acquired, with `order.parent` set.
     - `work_done()` gives a running total of work for each shard. Its rise for each second
       is the shard's load. Without it, guards are counted.
     - `holdings()`, in a durable map, gives the epoch of each shard that your data has.
@@ -75,8 +78,10 @@ class BaseWorker:
         servers: Sequence[str] = (),
         weight: int = 1,
         zone: str | None = None,
+        labels: Mapping[str, str] | None = None,
         identity: str = "",
         map_id: int = 0,
+        shards: int = 0,
         step_timeout: float = 30.0,
         prepare_timeout: float = 3600.0,
         on_exit: Literal["leave", "restart"] = "leave",
@@ -84,7 +89,8 @@ class BaseWorker:
     ) -> None:
         """
         `servers` are where routers should send the group's requests. In a durable map,
-        `identity` names your data and `map_id` the map that it belongs to. `on_exit` is
+        `identity` names your data, `map_id` the map that it belongs to, and `shards` the
+        number that it is divided into, in case the map has grown since. `on_exit` is
         how a `with` block stops the worker. If leaving is refused, or takes longer than
         `leave_timeout` seconds, the worker stops as for a restart.
         """
@@ -103,15 +109,21 @@ class BaseWorker:
             "map_id": map_id,
         }
         self._request |= {"zone": zone} if zone else {}
-        self._request |= {"features": ["follow"]} if hasattr(service, "follow") else {}
+        self._request |= {"labels": dict(labels)} if labels else {}
+        features = [name for name in ("follow", "grow") if hasattr(service, name)]
+        self._request |= {"features": features} if features else {}
         self._timeouts = (step_timeout, prepare_timeout)
         self._leave_timeout = leave_timeout if on_exit == "leave" else None
         self._gates: dict[int, Gate] = {}
         self._named: dict[str, Gate] = {}
         self._driver: Driver | None = None
-        # None in a named map.
-        self._shards: int | None = 1
+        self._first_shards = shards
         self._running: tuple[Lifecycle, Future[None]] | None = None
+
+    @property
+    def _shards(self) -> int | None:
+        """None in a named map."""
+        return self._driver.shards if self._driver else 1
 
     def guard(self, shard: int | str) -> Guard:
         """Admits one request, if this worker alone holds `shard`. It does no I/O.
@@ -128,8 +140,12 @@ class BaseWorker:
 
     def guard_key(self, key: str | bytes) -> Guard:
         """`guard`, for the shard of `key`. In a named map the key is a shard's name."""
-        if self._shards is not None:
-            return self.guard(shard_of_key(key, self._shards))
+        if (shards := self._shards) is not None:
+            guard = self.guard(shard_of_key(key, shards))
+            if shards == self._shards:
+                return guard
+            guard.__exit__()
+            raise NotServing("the map has just grown")
         if (gate := self._named.get(as_name(key))) is None:
             raise NotServing(f"this worker does not hold shard {key[:60]!r}")
         return Guard(gate)
@@ -186,13 +202,13 @@ class BaseWorker:
         # This fails now for a wrong name, token or mode.
         transport.call("GET", f"{path}/orders")
         info = self._map.info()
-        self._shards = None if info.named else info.shards
+        shards = None if info.named else self._first_shards or info.shards
         callbacks = Callbacks(self._service, loop)
-        driver = Driver(callbacks, *self._timeouts)
+        driver = Driver(callbacks, shards, *self._timeouts)
         lifecycle = Lifecycle(
             transport, path, self.group, self._request, driver, callbacks
         )
-        ended = in_thread(lifecycle.run, self._shards)
+        ended = in_thread(lifecycle.run)
         self._driver, self._gates, self._named = driver, driver.gates, driver.named
         self._running = (lifecycle, ended)
         # The controller's first answer tells whether it takes this worker's settings.

@@ -3,10 +3,11 @@
 import { coloured, labelled } from "./badges.js";
 import { Pages, byId, fill, link, make, signed, table, typed } from "./dom.js";
 import { currentPlace, linkTo } from "./place.js";
-import { bytes, count, labelOf, number } from "./words.js";
+import { bytes, count, labelOf, number, pairs } from "./words.js";
 
 /** A group with more than this percentage of its share of the load stands out. */
 const BUSY_PERCENT = 125;
+const MAX_RULE_ITEMS = 12;
 
 const groupPages = new Pages("more-groups", 100, draw);
 const shardPages = new Pages("more-shards", 200, draw);
@@ -54,15 +55,16 @@ function load(status) {
 function showTable({ groups, holders, names }, haveProcesses) {
   const shards = names?.filter(Boolean).length ?? holders.length;
   const wanted = typed("find-group").toLowerCase();
-  const found = groups.filter(({ name, zone = "", servers }) => [name, zone, ...servers].join(" ").toLowerCase().includes(wanted));
+  const found = groups.filter(({ name, zone = "", labels, servers }) => [name, zone, pairs(labels), ...servers].join(" ").toLowerCase().includes(wanted));
   /** @param {GroupRow} group */
   const urgency = ({ status, before, after }) => (status?.contact === "lost" ? 2 : Number(before !== after));
   const ordered = found.length > 10 ? found.toSorted((a, b) => urgency(b) - urgency(a)) : found;
-  const rows = groupPages.of(ordered).map(({ name, zone, weight, before, after, servers, status, loadChange }) => {
+  const rows = groupPages.of(ordered).map(({ name, zone, labels, weight, before, after, servers, status, loadChange }) => {
     const share = (100 * after) / Math.max(shards, 1);
     return [
       link(linkTo({ ...currentPlace(), group: name }), ...labelled(name)),
       zone ?? "",
+      pairs(labels),
       number(weight),
       before === after ? number(after) : `${number(before)} → ${number(after)}`,
       [bar(name, share), `${share.toFixed(share > 0 && share < 1 ? 2 : 0)}%`],
@@ -73,7 +75,7 @@ function showTable({ groups, holders, names }, haveProcesses) {
       servers.join(", "),
     ];
   });
-  const titles = ["Group", "Zone", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Servers"];
+  const titles = ["Group", "Zone", "Labels", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Servers"];
   const none = groups.length > 0 ? "No group matches." : "No group has joined. Preview a join to get the command for one.";
   fill("groups", rows.length === 0 ? make("p", "quiet", none) : table(titles, rows));
 }
@@ -105,10 +107,24 @@ function showShardsOf(scene, group) {
   fill("group-shards", ...links);
 }
 
+/** @param {Scene} scene */
+function showRules({ rules = {} }) {
+  const rows = Object.entries(rules).map(([name, { shards, require, apart, prefer }]) => [
+    name,
+    shards.length > MAX_RULE_ITEMS ? `${shards.slice(0, MAX_RULE_ITEMS).join(", ")}…` : shards.join(", "),
+    pairs(require),
+    apart ? "yes" : "",
+    prefer ? "yes" : "",
+  ]);
+  byId("rules-card").hidden = rows.length === 0;
+  fill("rules", table(["Rule", "Shards", "Requires", "Apart", "May give way"], rows));
+}
+
 function draw() {
   if (latest === null) return;
   const { group } = currentPlace();
   showTable(latest.scene, latest.haveProcesses);
+  showRules(latest.scene);
   byId("group-card").hidden = group === null;
   if (group !== null) showShardsOf(latest.scene, group);
 }

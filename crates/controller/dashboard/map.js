@@ -83,7 +83,8 @@ function draw() {
   [versions, shardVersions].forEach((list) => list.mark(plan === null ? place.version : null));
   for (const list of [versions, shardVersions]) list.trim(live.status.oldest_version);
   // A past version's name may have another number now, or none.
-  const label = place.shard !== null && findShard(live.status, place.shard) === shard ? place.shard : null;
+  const isAlike = scene.names !== undefined || scene.holders.length === live.status.holders.length;
+  const label = place.shard !== null && isAlike && findShard(live.status, place.shard) === shard ? place.shard : null;
   followPicks(live.status, { shard, label, group: place.group, scene: scene.note && scene.title });
 }
 
@@ -196,7 +197,9 @@ function isOutdated({ status, fetchedAt }, map) {
  * @param {Overview} overview
  */
 export async function refreshMap(map, overview) {
-  if (live?.status.name !== map.name || live.status.generation !== map.generation) {
+  // After a growth, a number is another shard's.
+  const hasGrown = live !== null && live.status.names === undefined && live.status.shards !== map.shards;
+  if (live?.status.name !== map.name || live.status.generation !== map.generation || hasGrown) {
     closeMap();
     versions.open(map.name, null);
   }

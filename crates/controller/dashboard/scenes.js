@@ -20,7 +20,8 @@ export function live(status, config) {
     failing: new Map(status.failing.map(({ shard, error }) => [shard, error])),
     standbys: status.ready_standbys,
     loads: status.loads,
-    groups: status.groups.map((it) => ({ ...it, before: it.held, after: it.target, status: it })),
+    rules: config.rules,
+    groups: status.groups.map((it) => ({ ...it, labels: config.groups[it.name]?.labels, before: it.held, after: it.target, status: it })),
   };
 }
 
@@ -65,8 +66,8 @@ function changed(title, after, delta) {
     if (to) to.after += 1;
   }
   const note = summary(delta) || "nothing changes";
-  const { shards: holders, names: shardNames, standbys } = after;
-  return { title, note, holders, names: shardNames, standbys, moving, pins: new Set(after.pins), failing: new Map(), groups: [...rows.values()] };
+  const { shards: holders, names: shardNames, standbys, rules } = after;
+  return { title, note, holders, names: shardNames, standbys, rules, moving, pins: new Set(after.pins), failing: new Map(), groups: [...rows.values()] };
 }
 
 /**
@@ -94,6 +95,6 @@ export function planned(config, plan, loads) {
   }
   const groups = { ...config.groups, ...plan.joined, ...plan.updated };
   const pins = config.pins.filter((shard) => !unpinned.has(shard));
-  const scene = changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, standbys, names: config.names }, plan);
+  const scene = changed(`Plan from version ${config.version}, not applied`, { shards, groups, pins, standbys, names: config.names, rules: config.rules }, plan);
   return { ...scene, loads, groups: scene.groups.map((row) => ({ ...row, loadChange: plan.loads?.[row.name] })) };
 }

@@ -46,10 +46,20 @@ interface Overview {
   problems: Problem[];
 }
 
+type Labels = Record<string, string>;
+
+interface Rule {
+  shards: string[];
+  require?: Labels;
+  apart?: boolean;
+  prefer?: boolean;
+}
+
 interface Config {
   version: number;
   shards: Holder[];
-  groups: Record<string, { servers: string[]; weight: number; zone?: string }>;
+  groups: Record<string, { servers: string[]; weight: number; zone?: string; labels?: Labels }>;
+  rules?: Record<string, Rule>;
   pins: number[];
   standbys?: string[][];
   names?: Names;
@@ -66,6 +76,9 @@ interface Delta {
   added?: Record<number, string>;
   removed?: Record<number, string>;
   names?: Record<number, string>;
+  growth?: { from: number; to: number };
+  rules?: Config["rules"];
+  removed_rules?: string[];
 }
 
 interface LoadChange {
@@ -191,6 +204,7 @@ interface Scene {
   loads?: number[];
   names?: Names;
   groups: GroupRow[];
+  rules?: Config["rules"];
 }
 
 interface GroupRow {
@@ -198,6 +212,7 @@ interface GroupRow {
   servers: string[];
   weight: number;
   zone?: string;
+  labels?: Labels;
   /** Its number of shards on either side of the change. */
   before: number;
   after: number;

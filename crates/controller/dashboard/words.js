@@ -62,10 +62,18 @@ function listed(verb, names, noun = "group") {
   return names.length === 0 ? "" : `${verb} ${names.length > MAX_NAMES ? count(names.length, noun) : names.join(", ")}`;
 }
 
+/** @param {Labels} [labels] */
+export function pairs(labels = {}) {
+  return Object.entries(labels).map((pair) => pair.join("=")).join(", ");
+}
+
 /** @param {Delta} delta */
-export function summary({ moves, joined, left, updated, pinned, unpinned, standbys = [], added = {}, removed = {}, names = {} }) {
+export function summary({ moves, joined, left, updated, pinned, unpinned, standbys = [], added = {}, removed = {}, names = {}, growth, rules = {}, removed_rules = [] }) {
   const [first] = moves;
   const parts = [
+    growth ? `grow from ${number(growth.from)} to ${count(growth.to, "shard")}` : "",
+    listed("set rule", Object.keys(rules), "rule"),
+    listed("remove rule", removed_rules, "rule"),
     listed("join", Object.keys(joined)),
     listed("leave", left),
     listed("update", Object.keys(updated)),

@@ -323,6 +323,22 @@ onPage("a standby's takeover is in its shard's history, through an election", `$
   run("map delete warm");
 });
 
+onPage("a map's growth, rules and labels are shown, and an old version keeps its shards", `${address}/#ruled`, async (page) => {
+  run("map create ruled --shards 2");
+  run("join small --map ruled");
+  run("join large --label size=big --map ruled");
+  run("rule add big --shards 0 --require size=big --map ruled");
+  run("map grow ruled --shards 8");
+  await shows(page, "history", "grow from 2 to 8 shards");
+  await shows(page, "rules", "0-3");
+  await shows(page, "groups", "size=big");
+  await page.getByLabel("Shard 3: large").waitFor();
+  await shoot(page, "rules");
+  await page.locator("#history button", { hasText: "v3" }).click();
+  await shows(page, "scale", "Shards 0 to 1.");
+  run("map delete ruled");
+});
+
 onPage("a name that gets an old number has none of its past", `${address}/#reused?shard=first`, async (page) => {
   for (const words of ["map create reused --named", "join a --map reused", "shard add first --map reused"]) run(words);
   await shows(page, "shard-history", "add first");

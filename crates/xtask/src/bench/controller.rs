@@ -6,7 +6,7 @@ use std::{hint::black_box, path::Path, time::Duration};
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use shardwright_client::{Batch, Map, Mode, NewMap};
-use shardwright_placement::{Change, Config, Group, Name, plan};
+use shardwright_placement::{Change, Config, Group, Name, Rule, plan};
 use shardwright_testkit::Cluster;
 
 use super::latencies::{Latencies, compare, compare_memory};
@@ -101,6 +101,32 @@ pub async fn history(binary: &Path) -> Result<()> {
     compare_memory("memory while writing", results[0].0, results[1].0);
     compare_memory("memory after a restart", results[0].1, results[1].1);
     compare("kill -9 to the first query, median", results[0].2, results[1].2);
+    Ok(())
+}
+
+/// Each rule keeps a hundredth of the shards on a tenth of the groups.
+pub async fn rules() -> Result<()> {
+    const SHARDS: u32 = 1_000_000;
+    println!("Planning a Join of 1,000 groups and {SHARDS} shards, with no rule and with 100");
+    let pool = |number: u32| anyhow::Ok((Name::new("pool")?, Name::new(&format!("p{}", number % 10))?));
+    let join = |number: u32| {
+        let (label, value) = pool(number)?;
+        Ok(Change::Join(Name::new(&format!("g{number}"))?, Group::default().with_label(label, value)))
+    };
+    let rule = |number: u32| {
+        let ((label, value), first) = (pool(number)?, number * (SHARDS / 100));
+        let rule = Rule::on([format!("{first}-{}", first + SHARDS / 100 - 1)]).require(label, value);
+        Ok(Change::Rule(Name::new(&format!("r{number}"))?, Some(rule)))
+    };
+    let plain = plan(&Config::empty(SHARDS), &(0..1000).map(join).collect::<Result<Vec<_>>>()?)?.config;
+    let ruled = plan(&plain, &(0..100).map(rule).collect::<Result<Vec<_>>>()?)?.config;
+    let (newcomer, mut times) = ([join(1000)?], [Latencies::default(), Latencies::default()]);
+    for _ in 0..20 {
+        for (config, times) in [&plain, &ruled].into_iter().zip(&mut times) {
+            ensure!(!times.time(async { plan(config, &newcomer) }).await?.delta.moves.is_empty());
+        }
+    }
+    compare("median", times[0].quantile(0.5), times[1].quantile(0.5));
     Ok(())
 }
 

@@ -54,6 +54,8 @@ pub enum Bench {
     Migration,
     /// Planning a Join against one pass over the assignment
     Planner,
+    /// The same, with rules
+    Rules,
     /// A Move on the largest map against one on a small map
     Move,
     /// Memory and restart time after 1,000,000 versions against 100,000
@@ -92,6 +94,7 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
             Bench::Handoff => migration::disturbance(binary).await?,
             Bench::Migration => migration::by_size(binary).await?,
             Bench::Planner => controller::planner().await?,
+            Bench::Rules => controller::rules().await?,
             Bench::Move => controller::move_cost(binary).await?,
             Bench::History => controller::history(binary).await?,
             Bench::Workers => workers::crowd(binary).await?,

@@ -150,7 +150,13 @@ async fn renewal(binary: &Path) -> Result<()> {
                 .orders;
             let acks: Vec<_> = orders
                 .iter()
-                .map(|it| v1::Ack { shard: it.shard, epoch: it.epoch, step: it.step, error: None })
+                .map(|it| v1::Ack {
+                    shard: it.shard,
+                    epoch: it.epoch,
+                    step: it.step,
+                    error: None,
+                    shards: it.shards,
+                })
                 .collect();
             if transport
                 .call(v1::AckRequest {

@@ -37,12 +37,16 @@ pub fn call_resolved(space: &mut Keyspace<'_>, spec: &Spec, args: &[Bytes]) -> i
     let (handler, writes) = spec.handler(space.database.is_some()).ok_or_else(too_new)?;
     let (counted, written) = (space.reply_bytes, space.writes());
     space.forget_objects();
+    let lookups = (space.tally.hits, space.tally.misses);
     let mut result = catch_unwind(AssertUnwindSafe(|| handler(space, args))).unwrap_or_else(|_| {
         space.spoilt = Some(PANICKED);
         Err(PANICKED.into())
     });
     if matches!(result, Err(Failure::Refused(_))) && space.writes() != written {
         space.spoilt.get_or_insert(PASSED_LIMIT);
+    }
+    if writes {
+        (space.tally.hits, space.tally.misses) = lookups;
     }
     if writes && result.is_ok() {
         space.note_level(spec.level)?;

@@ -68,7 +68,7 @@ pub fn hincrby(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let amount = integer(&args[3])?;
     let mut entry = space.entry(&args[1])?;
     let sum = add(space.field(&entry.hash()?, &args[2])?, amount, "ERR hash value is not an integer")?;
-    space.set_fields(&mut entry, &[args[2].clone(), sum.to_string().into()])?;
+    space.put_fields(&mut entry, &[(args[2].clone(), sum.to_string().into(), None)])?;
     Ok(sum.into())
 }
 
@@ -80,6 +80,6 @@ pub fn hincrbyfloat(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
     let sum =
         add_float(space.field(&entry.hash()?, &args[2])?, Some(amount), "ERR hash value is not a float")?;
-    space.set_fields(&mut entry, &[args[2].clone(), sum.clone()])?;
+    space.put_fields(&mut entry, &[(args[2].clone(), sum.clone(), None)])?;
     Ok(sum.into())
 }

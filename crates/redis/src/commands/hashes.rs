@@ -27,7 +27,13 @@ pub fn hset(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         return refuse(wrong_arity(&word(&args[0])));
     }
     let mut entry = space.entry(&args[1])?;
-    Ok(space.set_fields(&mut entry, &args[2..])?.into())
+    let fields: Vec<_> = args[2..]
+        .as_chunks()
+        .0
+        .iter()
+        .map(|[field, value]| (field.clone(), value.clone(), Some(0)))
+        .collect();
+    Ok(space.put_fields(&mut entry, &fields)?.into())
 }
 
 pub fn hmset(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
@@ -65,7 +71,8 @@ pub fn hdel(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 }
 
 pub fn hlen(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    Ok(space.entry(&args[1])?.hash()?.fields.into())
+    let hash = space.entry(&args[1])?.hash()?;
+    Ok(space.field_count(&hash)?.into())
 }
 
 pub fn hgetall(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
@@ -116,9 +123,9 @@ pub fn hrandfield(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let picks = Picks::parse(&args[2..], Some("withvalues"))?;
     let hash = space.entry(&args[1])?.hash()?;
     let mut picked = Vec::new();
-    if hash.fields <= picks.count.saturating_mul(SAMPLE as u64).max(scan::SMALL) {
+    if space.field_count(&hash)? <= picks.count.saturating_mul(SAMPLE as u64).max(scan::SMALL) {
         let fields: Vec<_> = all(space, &args[1])?.collect();
-        for rank in picks.ranks(space, hash.fields)? {
+        for rank in picks.ranks(space, fields.len() as u64)? {
             let (field, value) = &fields[rank as usize];
             space.count_reply_bytes((field.len() + value.len()) as u64)?;
             picked.push((field.clone(), Reply::from(value.clone())));

@@ -17,6 +17,10 @@ pub enum Keys {
     Streams,
     /// The first argument, and the one after `STORE`.
     Sort,
+    /// The same for `STORE` or `STOREDIST`, among the options from this argument on.
+    Radius(usize),
+    /// The first argument says how many follow it, each with a value.
+    CountedPairs,
 }
 
 impl Keys {
@@ -56,6 +60,12 @@ impl Keys {
                     .filter(|(name, _)| name == "store");
                 (args.get(1), stores.filter_map(|(_, rest)| rest.get(..1)).last().unwrap_or_default(), 1)
             }
+            Self::Radius(from) => {
+                let stores = options(args, from, &[("count", 1), ("store", 1), ("storedist", 1)])
+                    .filter(|(name, _)| name.starts_with("store"));
+                (args.get(1), stores.filter_map(|(_, rest)| rest.get(..1)).last().unwrap_or_default(), 1)
+            }
+            Self::CountedPairs => (None, args.get(2..2 + 2 * counted(1).len()).unwrap_or_default(), 2),
         };
         single.into_iter().chain(keys.iter().step_by(step))
     }
@@ -64,8 +74,8 @@ impl Keys {
     pub fn fixed_part(self) -> [i32; 3] {
         match self {
             Self::Fixed(first, last, step) => [first, last, step],
-            Self::DestinationAndCounted | Self::Sort => [1; 3],
-            Self::Counted(_) | Self::Streams => [0; 3],
+            Self::DestinationAndCounted | Self::Sort | Self::Radius(_) => [1; 3],
+            Self::Counted(_) | Self::CountedPairs | Self::Streams => [0; 3],
         }
     }
 }

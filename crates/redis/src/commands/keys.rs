@@ -42,35 +42,49 @@ pub fn rename<const OVERWRITE: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) -
     Ok(if OVERWRITE { Reply::OK } else { renames.into() })
 }
 
+/// The options NX, XX, GT and LT, on a new deadline.
+pub(super) struct Conditions([bool; 4]);
+
+impl Conditions {
+    pub fn parse(options: &[Bytes]) -> Result<Self> {
+        let mut given = [false; 4];
+        for option in options {
+            match ["nx", "xx", "gt", "lt"].iter().position(|name| *name == word(option)) {
+                Some(place) => given[place] = true,
+                None => return refuse(format!("ERR Unsupported option {}", excerpt(option, 1024))),
+            }
+        }
+        match given {
+            [true, others @ ..] if others.contains(&true) => {
+                refuse("ERR NX and XX, GT or LT options at the same time are not compatible")
+            }
+            [.., true, true] => refuse("ERR GT and LT options at the same time are not compatible"),
+            _ => Ok(Self(given)),
+        }
+    }
+
+    /// `old` is zero for none.
+    pub fn allow(&self, old: u64, new: i64) -> bool {
+        let [if_none, if_any, if_later, if_sooner] = self.0;
+        match old as i64 {
+            0 => !if_any && !if_later,
+            old => !if_none && (!if_later || new > old) && (!if_sooner || new < old),
+        }
+    }
+}
+
 pub fn expire<const UNIT_MS: i64, const RELATIVE: bool>(
     space: &mut Keyspace<'_>,
     args: &[Bytes],
 ) -> Result<Reply> {
-    let mut given = [false; 4];
-    for option in &args[3..] {
-        match ["nx", "xx", "gt", "lt"].iter().position(|name| *name == word(option)) {
-            Some(place) => given[place] = true,
-            None => return refuse(format!("ERR Unsupported option {}", excerpt(option, 1024))),
-        }
-    }
-    let [if_none, if_any, if_later, if_sooner] = given;
-    if if_none && (if_any || if_later || if_sooner) {
-        return refuse("ERR NX and XX, GT or LT options at the same time are not compatible");
-    }
-    if if_later && if_sooner {
-        return refuse("ERR GT and LT options at the same time are not compatible");
-    }
+    let conditions = Conditions::parse(&args[3..])?;
     let base = if RELATIVE { space.now as i64 } else { 0 };
     let deadline = integer(&args[2])?.checked_mul(UNIT_MS).and_then(|millis| millis.checked_add(base));
     let deadline = deadline.ok_or_else(|| invalid_expiry(&args[0]))?;
-
     let mut entry = space.entry(&args[1])?;
-    let allowed = match entry.expires_at() as i64 {
-        0 => !if_any && !if_later,
-        old => !if_none && (!if_later || deadline > old) && (!if_sooner || deadline < old),
-    };
+    let allowed = conditions.allow(entry.expires_at(), deadline);
     let Some(value) = entry.value().filter(|_| allowed).cloned() else { return Ok(false.into()) };
-    if deadline <= space.now as i64 {
+    if deadline <= space.expiry_time() as i64 {
         space.remove(&mut entry)?;
     } else {
         space.store(&mut entry, value, deadline as u64)?;
@@ -156,8 +170,8 @@ pub fn move_key(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     Ok(moves.into())
 }
 
-/// The store has one layout for each type. This names the encoding that Redis would use for a value of the size.
-fn encoding(value: &Value) -> &'static str {
+/// What OBJECT ENCODING answers in a log of feature level 2, where ONCE stores it.
+fn logged_encoding(value: &Value) -> &'static str {
     let is_small = |len: u64| len <= 128 && value.bytes() <= 64 * len;
     match value {
         Value::Text(text) if resp::integer(text).is_some() => "int",
@@ -176,9 +190,13 @@ pub fn object(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let entry = space.entry(&args[2])?;
     let Some(value) = entry.value() else { return Ok(Reply::Null) };
     match word(&args[1]).as_str() {
-        "encoding" => Ok(encoding(value).into()),
+        "encoding" if space.is_replay => Ok(logged_encoding(value).into()),
+        "encoding" => Ok(if entry.is_inline() { "inline" } else { "paged" }.into()),
         "refcount" => Ok(Reply::Integer(1)),
-        "idletime" => Ok(Reply::Integer(0)),
+        "idletime" if space.is_replay => Ok(Reply::Integer(0)),
+        "idletime" => refuse(
+            "ERR OBJECT IDLETIME is not supported: nothing is evicted, so no key's last use is recorded",
+        ),
         _ => refuse(
             "ERR An LFU maxmemory policy is not selected, access frequency not tracked. Please note that when switching \
              between policies at runtime LRU and LFU data will take some time to adjust.",

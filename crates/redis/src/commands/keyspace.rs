@@ -14,7 +14,7 @@ use super::{
 use crate::{
     data::{Keyspace, Result, keys_in_database, read_stats, refuse},
     limits::ARGUMENT_OVERHEAD_BYTES,
-    resp::Reply,
+    resp::{self, Reply},
 };
 
 /// The cursor and the options of SCAN, or their equivalent for KEYS.
@@ -89,6 +89,19 @@ pub fn empties_all_databases(rows: &dyn Rows, area: u64, database: u8, args: &[B
     };
     Ok(is("flushall")
         || (is("flushdb") && keys_in_database(rows, area, database)? == read_stats(rows, area)?.keys))
+}
+
+pub fn swapdb(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    for (arg, which) in args[1..].iter().zip(["first", "second"]) {
+        if resp::integer(arg).is_none_or(|number| i32::try_from(number).is_err()) {
+            return refuse(format!("ERR invalid {which} DB index"));
+        }
+    }
+    let databases = [keys::database(&args[1], true)?, keys::database(&args[2], true)?];
+    if databases[0] != databases[1] {
+        space.swap_databases(databases.map(Option::unwrap_or_default))?;
+    }
+    Ok(Reply::OK)
 }
 
 /// SELECT, within a transaction or a script.

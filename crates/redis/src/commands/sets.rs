@@ -23,14 +23,10 @@ pub fn contains(space: &Keyspace<'_>, set: &Tree, member: &[u8]) -> Result<bool>
     Ok(space.find(set, &Item::set_key(member))?.1.is_some())
 }
 
-fn item(member: &[u8], number: u64) -> Item {
-    Item::new(Item::set_key(member), number.to_be_bytes().to_vec())
-}
-
 fn insert(space: &mut Keyspace<'_>, set: &mut Tree, member: &[u8]) -> Result<bool> {
     let (rank, old) = space.find(set, &Item::set_key(member))?;
     if old.is_none() {
-        space.splice(set, rank..rank, vec![item(member, set.inserted)])?;
+        space.splice(set, rank..rank, vec![Item::of_set(member, set.inserted)])?;
     }
     Ok(old.is_none())
 }
@@ -203,7 +199,8 @@ pub fn smembers(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 
 pub fn store_combined<const OPERATION: u8>(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let members = in_order(combine(space, OPERATION, &args[2..], u64::MAX)?);
-    let mut items: Vec<_> = members.iter().zip(0..).map(|(member, number)| item(member, number)).collect();
+    let mut items: Vec<_> =
+        members.iter().zip(0..).map(|(member, number)| Item::of_set(member, number)).collect();
     items.sort_by(|a, b| a.key.cmp(&b.key));
     let mut set = Tree::default();
     space.splice(&mut set, 0..0, items)?;

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::args::{SYNTAX, integer, invalid_expiry, word, wrong_arity};
+use super::args::{SYNTAX, at_least, integer, invalid_expiry, word, wrong_arity};
 use crate::{
     data::{Entry, Keyspace, Result, refuse},
     resp::Reply,
@@ -102,7 +102,7 @@ fn set_with(
     let kept = if options.expiry == Some(Expiry::Keep) { entry.expires_at() } else { 0 };
     match deadline {
         _ if !allowed => {}
-        Some(deadline) if deadline <= space.now => drop(space.remove(&mut entry)?),
+        Some(deadline) if deadline <= space.expiry_time() => drop(space.remove(&mut entry)?),
         deadline => space.set_text(&mut entry, value.clone(), deadline.unwrap_or(kept))?,
     }
     Ok(old.map_or(if allowed { Reply::OK } else { Reply::Null }, Reply::from))
@@ -145,7 +145,7 @@ pub fn getex(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         return Ok(Reply::Null);
     };
     match deadline {
-        Some(deadline) if deadline <= space.now => drop(space.remove(&mut entry)?),
+        Some(deadline) if deadline <= space.expiry_time() => drop(space.remove(&mut entry)?),
         Some(deadline) => space.store(&mut entry, value, deadline)?,
         None if options.expiry.is_some() && entry.expires_at() != 0 => space.store(&mut entry, value, 0)?,
         None => {}
@@ -188,6 +188,27 @@ pub fn msetnx(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         }
     }
     mset(space, args).map(|_| true.into())
+}
+
+pub fn msetex(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let count = at_least(&args[1], 1, "ERR invalid numkeys value or out of range")?;
+    let (pairs, options) = args[2..].split_at_checked((count as usize).saturating_mul(2)).ok_or(SYNTAX)?;
+    let mut options = Options::parse(options, true)?;
+    let condition = options.condition.take();
+    if options.get || matches!(condition, Some(Condition::Equal(_))) {
+        return refuse(SYNTAX);
+    }
+    options.deadline(space.now, &args[0])?;
+    for key in pairs.iter().step_by(2) {
+        let unwanted = if space.entry(key)?.exists() { Condition::Absent } else { Condition::Present };
+        if condition == Some(unwanted) {
+            return Ok(false.into());
+        }
+    }
+    for [key, value] in pairs.as_chunks().0 {
+        set_with(space, &args[0], key, value, &options)?;
+    }
+    Ok(true.into())
 }
 
 pub fn strlen(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {

@@ -35,6 +35,10 @@ impl Item {
         [&layout::field_position(member).to_be_bytes(), member].concat()
     }
 
+    pub fn of_set(member: &[u8], number: u64) -> Self {
+        Self::new(Self::set_key(member), number.to_be_bytes().to_vec())
+    }
+
     /// Of an item of a set or a sorted set.
     pub fn member(&self) -> Bytes {
         self.key.slice(8..)

@@ -1,6 +1,6 @@
 //! The databases of a standalone store, and what is about all the keys of an area.
 
-use std::io;
+use std::{collections::BTreeSet, io};
 
 use bytes::Bytes;
 use shardwright_rows::{Rows, decode};
@@ -35,9 +35,11 @@ pub fn count_expiring(
     let [start, end] = [read_stats(rows, area)?.next_expiry, u64::MAX]
         .map(|time| layout::row(area, RowKind::Expiries, time, &[]));
     for row in rows.scan(&start, &end) {
-        let (deadline, key) = layout::parts(&row?.0);
+        let (row, own) = row?;
+        let (due, key) = layout::parts(&row);
+        let deadline = own.first_chunk().map_or(due, |own| u64::from_be_bytes(*own));
         let total = &mut totals[if is_standalone { key[0].into() } else { 0 }];
-        total.keys += 1;
+        total.keys += u64::from(deadline != 0);
         total.deadline_sum += u128::from(deadline);
     }
     Ok(())
@@ -53,7 +55,7 @@ impl Keyspace<'_> {
             if most == 0 {
                 break;
             }
-            if !(1..self.local_now).contains(&decode::<Record>(record)?.expires_at) {
+            if !(1..self.local_now).contains(&decode::<Record>(record)?.end()) {
                 visit(layout::parts(&row).1);
                 most -= 1;
             }
@@ -97,19 +99,44 @@ impl Keyspace<'_> {
         Ok(())
     }
 
-    /// Deletes the keys of the database, one by one.
-    pub fn empty_database(&mut self) -> Result<()> {
+    /// The database's keys as they are stored, even those that have expired.
+    fn stored_keys(&self) -> io::Result<Vec<Bytes>> {
         let [start, end] =
             <[_; 2]>::from(self.positions()).map(|it| layout::row(self.area, RowKind::Keys, it, &[]));
-        let keys = self
-            .txn
-            .scan(&start, &end)
-            .map(|row| Ok(layout::parts(&row?.0).1))
-            .collect::<io::Result<Vec<_>>>()?;
-        for key in keys {
+        self.txn.scan(&start, &end).map(|row| Ok(layout::parts(&row?.0).1)).collect()
+    }
+
+    /// Deletes the keys of the database, one by one.
+    pub fn empty_database(&mut self) -> Result<()> {
+        for key in self.stored_keys()? {
             let mut entry = self.stored_entry(key)?;
             self.remove(&mut entry)?;
         }
+        Ok(())
+    }
+
+    /// Exchanges the keys of two databases, one by one. No value's rows are touched.
+    pub fn swap_databases(&mut self, databases: [u8; 2]) -> Result<()> {
+        let (own, mut keys) = (self.database, BTreeSet::new());
+        for database in databases {
+            self.database = Some(database);
+            keys.extend(self.stored_keys()?.into_iter().map(|key| key.slice(1..)));
+        }
+        for key in keys {
+            self.forget_objects();
+            let [first, second] = databases.map(|database| {
+                self.database = Some(database);
+                self.entry(&key)
+            });
+            let mut entries = [first?, second?];
+            let values =
+                entries.each_ref().map(|it| it.value().cloned().map(|value| (value, it.expires_at())));
+            for (entry, value) in entries.iter_mut().zip(values.into_iter().rev()) {
+                self.take(entry, entry.exists())?;
+                value.map(|(value, deadline)| self.store(entry, value, deadline)).transpose()?;
+            }
+        }
+        self.database = own;
         Ok(())
     }
 }

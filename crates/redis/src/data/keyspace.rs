@@ -12,10 +12,11 @@ use super::{
     failure::{Result, refuse},
     layout::{self, RowKind},
     packed::Packed,
+    replaced::{Replaced, Tally},
 };
 use crate::{
     limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES, max_member_bytes},
-    pb::{Record, Stats, record::Value},
+    pb::{Object, Record, Stats, record::Value},
 };
 
 pub struct Keyspace<'a> {
@@ -41,6 +42,11 @@ pub struct Keyspace<'a> {
     pub is_replay: bool,
     /// A command failed after it had begun to write. The transaction must be thrown away, with this error.
     pub spoilt: Option<&'static str>,
+    /// It applies another server's changes, so only that server decides when a key has expired.
+    pub is_import: bool,
+    /// Present if the caller wants to know which records are replaced.
+    pub replaced: Option<Vec<Replaced>>,
+    pub tally: Tally,
     pub(super) packed: Packed,
     /// Read when first needed, and written back by [`Keyspace::finish`].
     stats: Option<(Stats, Stats)>,
@@ -74,9 +80,35 @@ impl Entry {
         self.record()?.value.as_ref()
     }
 
+    /// Whether its whole value is in its own row.
+    pub fn is_inline(&self) -> bool {
+        self.record().is_some_and(|it| !it.packed.is_empty() || matches!(it.value, Some(Value::Text(_))))
+    }
+
     /// Zero if it has no deadline, or does not exist.
     pub fn expires_at(&self) -> u64 {
         self.record().map_or(0, |record| record.expires_at)
+    }
+}
+
+/// The earlier of two deadlines, where zero is never.
+fn earlier(a: u64, b: u64) -> u64 {
+    if a == 0 || b == 0 { a.max(b) } else { a.min(b) }
+}
+
+impl Record {
+    pub fn hash(&self) -> Option<&Object> {
+        if let Some(Value::Hash(hash)) = &self.value { Some(hash) } else { None }
+    }
+
+    /// When it stops existing, or zero: at its own deadline, or when the last of its fields expires.
+    pub(super) fn end(&self) -> u64 {
+        earlier(self.expires_at, self.hash().map_or(0, |hash| hash.last_deadline))
+    }
+
+    /// When the sweeper next has to look at it, or zero.
+    fn due(&self) -> u64 {
+        earlier(self.expires_at, self.hash().map_or(0, |hash| hash.first_deadline))
     }
 }
 
@@ -138,6 +170,9 @@ impl<'a> Keyspace<'a> {
             earliest_deadline: u64::MAX,
             is_replay: false,
             spoilt: None,
+            is_import: false,
+            replaced: None,
+            tally: Tally::default(),
             packed: Packed::default(),
             stats: None,
             reply_bytes: 0,
@@ -207,19 +242,33 @@ impl<'a> Keyspace<'a> {
         self.txn.spend(work)
     }
 
-    fn is_live(&mut self, record: &Record) -> bool {
-        let has_passed = |time| record.expires_at != 0 && record.expires_at < time;
-        self.needs_later_time |= has_passed(self.local_now) && !has_passed(self.now);
-        if has_passed(u64::MAX) && !has_passed(self.now) {
-            self.earliest_deadline = self.earliest_deadline.min(record.expires_at);
+    /// What is due at this time or before has expired.
+    pub fn expiry_time(&self) -> u64 {
+        if self.is_import { 0 } else { self.now }
+    }
+
+    /// `deadline` is zero for never.
+    pub(super) fn has_passed(&self, deadline: u64) -> bool {
+        (1..self.expiry_time()).contains(&deadline)
+    }
+
+    /// The same, for a deadline that the command's result depends on.
+    fn is_live(&mut self, deadline: u64) -> bool {
+        if deadline != 0 && !self.has_passed(deadline) {
+            self.needs_later_time |= !self.is_import && deadline < self.local_now;
+            self.earliest_deadline = self.earliest_deadline.min(deadline.max(self.now));
         }
-        !has_passed(self.now)
+        !self.has_passed(deadline)
     }
 
     pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
         check_length(key)?;
         let entry = self.stored_entry(layout::stored_key(self.database, key))?;
         entry.record().map(|record| self.look_up_object(record)).transpose()?;
+        if let Some(hash) = entry.record().and_then(Record::hash) {
+            self.is_live(self.next_field_deadline(hash)?);
+        }
+        *if entry.exists() { &mut self.tally.hits } else { &mut self.tally.misses } += 1;
         Ok(entry)
     }
 
@@ -229,7 +278,7 @@ impl<'a> Keyspace<'a> {
             if self.database.is_some() { layout::position_in_database } else { layout::key_position };
         let row = Bytes::from(layout::row(self.area, RowKind::Keys, position(&key), &key));
         let stored = self.txn.get(&row)?.map(decode::<Record>).transpose()?;
-        let is_live = stored.as_ref().is_some_and(|record| self.is_live(record));
+        let is_live = stored.as_ref().is_some_and(|record| self.is_live(record.end()));
         Ok(Entry { is_live, key, row, stored })
     }
 
@@ -278,13 +327,14 @@ impl<'a> Keyspace<'a> {
         new: Option<Record>,
         keep_object: bool,
     ) -> io::Result<()> {
+        self.note_replacement(entry, new.as_ref());
         let facts = |record: &Option<Record>| {
             let value = record.as_ref().and_then(|record| record.value.as_ref());
             let bytes = value.map_or(0, |value| entry.key.len() as u64 + value.bytes());
             (
                 u64::from(record.is_some()),
                 bytes,
-                record.as_ref().map_or(0, |it| it.expires_at),
+                record.as_ref().map_or((0, 0), |it| (it.due(), it.expires_at)),
                 value.and_then(Value::object),
             )
         };
@@ -298,12 +348,15 @@ impl<'a> Keyspace<'a> {
         if keys != old_keys && self.database.is_some() {
             self.count_key(entry.key[0], keys > old_keys)?;
         }
-        if old_deadline != deadline && old_deadline != 0 {
-            self.txn.delete(layout::row(self.area, RowKind::Expiries, old_deadline, &entry.key));
+        if old_deadline != deadline && old_deadline.0 != 0 {
+            self.txn.delete(layout::row(self.area, RowKind::Expiries, old_deadline.0, &entry.key));
         }
-        if old_deadline != deadline && deadline != 0 {
-            self.txn.put(layout::row(self.area, RowKind::Expiries, deadline, &entry.key), Bytes::new());
-            self.stats()?.note_deadline(deadline);
+        if let (due @ 1.., own) = deadline
+            && old_deadline != deadline
+        {
+            let value = if own == due { Vec::new() } else { own.to_be_bytes().to_vec() };
+            self.txn.put(layout::row(self.area, RowKind::Expiries, due, &entry.key), value);
+            self.stats()?.note_deadline(due);
         }
         let unlinked = old_object.filter(|_| old_object != object && !keep_object).zip(entry.stored.as_ref());
         match (
@@ -352,7 +405,7 @@ impl<'a> Keyspace<'a> {
         let mut last = None;
         let mut next = None;
         let mut bytes = 0;
-        let mut soonest = u64::MAX;
+        let mut soonest = 0;
         for row in self.txn.scan(&start, &end) {
             let (row, record) = row?;
             let (position, key) = layout::parts(&row);
@@ -363,14 +416,14 @@ impl<'a> Keyspace<'a> {
             }
             last = Some(position >> self.cursor_shift);
             *budget = budget.saturating_sub(1);
-            let Record { expires_at, value, .. } = decode(record)?;
-            if let Some(value) = value.filter(|_| expires_at == 0 || expires_at >= self.now) {
-                soonest = if expires_at == 0 { soonest } else { soonest.min(expires_at) };
+            let record: Record = decode(record)?;
+            let end = record.end();
+            if let Some(value) = record.value.filter(|_| !self.has_passed(end)) {
+                soonest = earlier(soonest, end);
                 bytes += visit(key.slice(usize::from(self.database.is_some())..), &value);
             }
         }
-        self.needs_later_time |= soonest < self.local_now;
-        self.earliest_deadline = self.earliest_deadline.min(soonest);
+        self.is_live(soonest);
         self.count_reply_bytes(bytes as u64)?;
         Ok(next)
     }

@@ -21,6 +21,8 @@ const NEXT_CHUNKS: &[u8] = &[6];
 pub const SCRIPTS: &[u8] = &[7];
 /// Level 3. `Head`.
 pub const HEAD: &[u8] = &[8];
+/// Level 3. Then a library's name: `Library`.
+pub const LIBRARIES: &[u8] = &[9];
 pub const AREA_PREFIX_BYTES: usize = 9;
 
 /// The kinds of row in an area.
@@ -32,7 +34,7 @@ pub enum RowKind {
     Keys = 2,
     /// By object id, and then by piece number, by position and field, or by [`PAGES`], tree and page.
     Objects = 3,
-    /// By deadline and key: nothing.
+    /// By deadline and key: nothing or, if that deadline is a field's, the key's own.
     Expiries = 4,
     /// By object id: the key within the object from which rows remain.
     Unlinked = 5,

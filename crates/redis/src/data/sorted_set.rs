@@ -29,7 +29,7 @@ fn key(score: f64, member: &[u8]) -> Vec<u8> {
 
 /// A member's row has a field's number, which is unused, and then the score.
 fn row(member: &[u8], score: f64) -> Vec<u8> {
-    FieldRow::encode(0, member, &sortable(score).to_be_bytes())
+    FieldRow::encode(0, 0, member, &sortable(score).to_be_bytes())
 }
 
 fn score_in(row: &[u8]) -> f64 {

@@ -13,7 +13,7 @@ use super::{
 use crate::pb::{self, Item, Tree, record::Value, stream::Pending};
 
 /// Milliseconds in the high half, and a sequence number in the low.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Id(pub u128);
 
 impl Id {

@@ -69,7 +69,7 @@ impl Keyspace<'_> {
     }
 
     pub fn sweep(&mut self, budget: &mut usize) -> Result<()> {
-        while *budget > 0 && (1..self.now).contains(&self.stats()?.next_expiry) {
+        while *budget > 0 && (1..self.expiry_time()).contains(&self.stats()?.next_expiry) {
             let from = self.stats()?.next_expiry;
             let (start, end) =
                 [from, u64::MAX].map(|time| layout::row(self.area, RowKind::Expiries, time, &[])).into();
@@ -85,9 +85,20 @@ impl Keyspace<'_> {
                 if deadline >= self.now {
                     break;
                 }
-                let mut expired = self.stored_entry(key)?;
-                self.remove(&mut expired)?;
-                *budget = budget.saturating_sub(4 * ROW_COST);
+                let mut due = self.stored_entry(key)?;
+                let Some(record) = due.record() else {
+                    self.remove(&mut due)?;
+                    *budget = budget.saturating_sub(4 * ROW_COST);
+                    continue;
+                };
+                self.look_up_object(record)?;
+                let fields = self.sweep_fields(&mut due, (*budget / ROW_COST + 1) as u64)?;
+                self.tally.expired_fields += fields;
+                *budget = budget.saturating_sub((4 + fields as usize) * ROW_COST);
+                if *budget == 0 {
+                    // It may have more, and is then the first that is due.
+                    break;
+                }
             }
         }
         self.sweep_departed(budget, 4 * ROW_COST)?;

@@ -9,6 +9,7 @@ use super::budget::{self, Stop};
 
 /// The name of every script's chunk.
 pub(super) const CHUNK: &str = "@user_script";
+pub(super) const LIBRARY_CHUNK: &str = "@user_function";
 const OUT_OF_MEMORY: &str = "not enough memory";
 /// How many frames of library functions can lie between an error and the script that caused it.
 const FRAMES_SEARCHED: usize = 8;
@@ -25,16 +26,18 @@ pub(super) fn refusal(reply: impl Into<String>) -> Error {
 /// An error as Lua's own libraries raise it, with the place in the script.
 pub(super) fn failure(lua: &Lua, message: impl std::fmt::Display) -> Error {
     Error::RuntimeError(match line(lua) {
-        Some(line) => format!("user_script:{line}: {message}"),
+        Some(line) => format!("{line}: {message}"),
         None => message.to_string(),
     })
 }
 
-/// The line of the script that is running.
-pub(super) fn line(lua: &Lua) -> Option<usize> {
+/// The name and the line of the script that is running.
+fn line(lua: &Lua) -> Option<String> {
     (0..FRAMES_SEARCHED).find_map(|level| {
         let of_script = |frame: &mlua::debug::Debug<'_>| {
-            frame.current_line().filter(|_| frame.source().source.as_deref() == Some(CHUNK))
+            let chunk =
+                [CHUNK, LIBRARY_CHUNK].into_iter().find(|it| frame.source().source.as_deref() == Some(it))?;
+            Some(format!("{}:{}", &chunk[1..], frame.current_line()?))
         };
         lua.inspect_stack(level, of_script).flatten()
     })
@@ -75,7 +78,7 @@ pub(super) fn uncaught(lua: &Lua, error: Value) -> Result<String> {
         other => format!("ERR {}", other.to_string()?),
     };
     Ok(match line(lua) {
-        Some(line) => format!("{text} script: on {CHUNK}:{line}."),
+        Some(line) => format!("{text} script: on @{line}."),
         None => text,
     })
 }

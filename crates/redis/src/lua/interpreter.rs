@@ -13,24 +13,32 @@ use parking_lot::Mutex;
 use super::{
     budget::{self, Budget, COLLECT_AT_PERCENT, HEAP_BYTES, Limits, Stop},
     convert,
-    errors::{self, CHUNK},
+    errors::{self, CHUNK, LIBRARY_CHUNK},
+    functions::{library_name, register},
     library::{Commands, Settings},
     redis, sandbox,
     shebang::Flags,
 };
-use crate::resp::{Protocol, Reply};
+use crate::{
+    pb,
+    resp::{Protocol, Reply},
+};
 
 const INSTRUCTIONS_PER_CHECK: u32 = 200;
 /// An interpreter that has grown past either of these is not used again.
 const KEEP_BYTES: usize = 32 << 20;
 const KEEP_SCRIPTS: usize = 1000;
 const KEEP_INTERPRETERS: usize = 4;
+/// For the code that runs when a library is loaded.
+const LOADING_STEPS: u64 = 10_000_000;
 
 /// One call of a script.
 pub struct Invocation<'a> {
     /// The SHA-1 of the source, under which its compiled form is kept.
     pub digest: &'a str,
     pub source: &'a [u8],
+    /// If the source is a library: which of its functions to call.
+    pub function: Option<&'a str>,
     pub keys: &'a [Bytes],
     pub args: &'a [Bytes],
     /// For `math.random`.
@@ -47,10 +55,11 @@ struct Interpreter {
     /// What scripts see through a table that they cannot change.
     globals: Table,
     redis: Table,
-    /// Functions by digest.
+    /// By digest: a script's function, or a table of a library's.
     compiled: Table,
     digests: HashSet<String>,
     xpcall: Function,
+    bind: Function,
     on_error: Function,
 }
 
@@ -60,6 +69,19 @@ impl Interpreters {
         let compiled =
             self.with(|interpreter| interpreter.compile(digest, source).map(|compiled| compiled.err()));
         compiled.unwrap_or_else(|_| Some(Reply::error("ERR the script is too large to compile")))
+    }
+
+    /// Gives the functions that a library registers, or the error reply.
+    pub fn check_library(&self, source: &[u8]) -> std::result::Result<Vec<pb::Function>, Reply> {
+        let loaded = self.with(|interpreter| {
+            interpreter
+                .begin(Limits { steps: LOADING_STEPS, deadline: None, killed: Default::default() }, 0)?;
+            interpreter.load_library(source)
+        });
+        match loaded.unwrap_or(Err(Reply::error("ERR the library takes too much time or memory to load")))? {
+            (_, functions) if functions.is_empty() => Err(Reply::error("ERR No functions registered")),
+            (_, functions) => Ok(functions),
+        }
     }
 
     pub fn run(
@@ -104,6 +126,9 @@ impl Interpreter {
         let on_error = lua.create_function(|lua, error| Ok(errors::uncaught(lua, error).ok()))?;
         Ok(Self {
             compiled: lua.create_table()?,
+            bind: lua
+                .load("local call, keys, args = ... return function() return call(keys, args) end")
+                .into_function()?,
             digests: HashSet::new(),
             lua,
             globals,
@@ -134,31 +159,96 @@ impl Interpreter {
         }
     }
 
+    /// Forgets all that the last run was given.
+    fn begin(&mut self, limits: Limits, seed: u64) -> Result<()> {
+        self.lua.set_app_data(Budget::new(limits));
+        self.lua.set_app_data(Settings { protocol: Protocol::Resp2, seed, json: Default::default() });
+        ["KEYS", "ARGV"].into_iter().try_for_each(|name| self.globals.raw_set(name, Value::Nil))
+    }
+
+    /// Runs a library's code, and gives the table of its callbacks.
+    fn load_library(&self, source: &[u8]) -> Result<std::result::Result<(Table, Vec<pb::Function>), Reply>> {
+        let (lua, refused) = (&self.lua, |error| Ok(Err(Reply::Error(error))));
+        let code = match library_name(source) {
+            Ok((_, code)) => code,
+            Err(error) => return refused(error),
+        };
+        let code = match lua.load(code).set_name(LIBRARY_CHUNK).set_mode(ChunkMode::Text).into_function() {
+            Err(Error::SyntaxError { message, .. }) => {
+                return refused(format!("ERR Error compiling function: {message}"));
+            }
+            code => code?,
+        };
+        let (callbacks, mut functions) = (lua.create_table()?, Vec::new());
+        ["call", "pcall"].into_iter().try_for_each(|name| self.redis.raw_set(name, Value::Nil))?;
+        let ran: Result<(bool, Option<String>)> = lua.scope(|scope| {
+            let add = |lua: &Lua, args| register(lua, &callbacks, args).map(|it| functions.push(it));
+            self.redis.raw_set("register_function", scope.create_function_mut(add)?)?;
+            let (succeeded, value): (bool, Value) = self.xpcall.call((code, &self.on_error))?;
+            Ok((succeeded, value.as_string().map(|text| text.to_string_lossy())))
+        });
+        self.redis.raw_set("register_function", Value::Nil)?;
+        match ran? {
+            (true, _) => Ok(Ok((callbacks, functions))),
+            (_, error) => refused(format!("ERR Error registering functions: {}", error.unwrap_or_default())),
+        }
+    }
+
+    fn callback(
+        &mut self,
+        digest: &str,
+        source: &[u8],
+        name: &str,
+    ) -> Result<std::result::Result<Function, Reply>> {
+        if !self.digests.contains(digest) {
+            match self.load_library(source)? {
+                Ok((callbacks, _)) => self.compiled.raw_set(digest, callbacks)?,
+                Err(error) => return Ok(Err(error)),
+            }
+            self.digests.insert(digest.to_owned());
+        }
+        let callback: Option<_> =
+            self.compiled.raw_get::<Table>(digest)?.raw_get(name.to_ascii_lowercase())?;
+        Ok(callback.ok_or_else(|| Reply::error("ERR Function not found")))
+    }
+
     fn run(&mut self, invocation: Invocation<'_>, commands: &mut Commands<'_>) -> Result<Reply> {
-        let Invocation { digest, source, keys, args, seed, limits } = invocation;
-        let function = match self.compile(digest, source)? {
+        let Invocation { digest, source, function: name, keys, args, seed, limits } = invocation;
+        self.begin(limits, seed)?;
+        let function = match name {
+            Some(name) => self.callback(digest, source, name)?,
+            None => self.compile(digest, source)?,
+        };
+        let function = match function {
             Ok(function) => function,
             Err(error) => return Ok(error),
         };
         let lua = &self.lua;
-        lua.set_app_data(Budget::new(limits));
-        lua.set_app_data(Settings { protocol: Protocol::Resp2, seed, json: Default::default() });
-        for (name, strings) in [("KEYS", keys), ("ARGV", args)] {
+        let table_of = |strings: &[Bytes]| -> Result<Table> {
             let table = lua.create_table_with_capacity(strings.len(), 0)?;
             (1..)
                 .zip(strings)
                 .try_for_each(|(place, text)| table.raw_seti(place, lua.create_string(text)?))?;
-            self.globals.raw_set(name, table)?;
-        }
+            Ok(table)
+        };
+        let (keys, args) = (table_of(keys)?, table_of(args)?);
+        // Lua's `xpcall` passes no arguments on.
+        let function = if name.is_some() {
+            self.bind.call((function, keys, args))?
+        } else {
+            self.globals.raw_set("KEYS", keys).and(self.globals.raw_set("ARGV", args)).map(|()| function)?
+        };
         let commands = std::cell::RefCell::new(commands);
         let (succeeded, value): (bool, Value) = lua.scope(|scope| {
+            let commands = &commands;
             for (name, raises) in [("call", true), ("pcall", false)] {
-                let commands = &commands;
                 let call = move |lua: &Lua, args: MultiValue| {
                     redis::call(lua, args, raises, &mut **commands.borrow_mut())
                 };
                 self.redis.raw_set(name, scope.create_function(call)?)?;
             }
+            let may_call = move |lua: &Lua, args| redis::may_call(lua, args, &mut **commands.borrow_mut());
+            self.redis.raw_set("acl_check_cmd", scope.create_function(may_call)?)?;
             self.xpcall.call((function, &self.on_error))
         })?;
         if succeeded {

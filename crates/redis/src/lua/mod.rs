@@ -4,6 +4,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `interpreter` | compiles and runs scripts |
+//! | `functions` | libraries, which register the functions that FCALL runs |
 //! | `budget` | the limits on one run |
 //! | `sandbox` | what a script can see, and the standard functions that had to be tamed |
 //! | `library` | what the libraries below share |
@@ -16,6 +17,7 @@ mod bit;
 mod budget;
 mod convert;
 mod errors;
+mod functions;
 mod interpreter;
 mod json;
 mod json_decoder;
@@ -31,5 +33,6 @@ mod structs;
 mod tests;
 
 pub use budget::{KillSwitch, Limits, Stop};
+pub use functions::library_name;
 pub use interpreter::{Interpreters, Invocation};
 pub use shebang::Flags;

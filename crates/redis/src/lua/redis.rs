@@ -32,7 +32,7 @@ const CONSTANTS: [(&str, i64); 10] = [
     ("REDIS_VERSION_NUM", 0x07_02_04),
 ];
 
-/// Each run adds `call` and `pcall`.
+/// Each run adds `call`, `pcall` and `acl_check_cmd`.
 pub(super) fn library(lua: &Lua) -> Result<Table> {
     let library = lua.create_table_from(CONSTANTS)?;
     library.raw_set("REDIS_VERSION", COMPATIBLE_VERSION)?;
@@ -72,7 +72,7 @@ pub(super) fn library(lua: &Lua) -> Result<Table> {
     })?;
     define(lua, &library, "log", log)?;
     define(lua, &library, "replicate_commands", |_, ()| Ok(true))?;
-    define(lua, &library, "acl_check_cmd", |_, ()| Ok(true))?;
+
     define(lua, &library, "breakpoint", |_, ()| Ok(false))?;
     define(lua, &library, "debug", |_, ()| Ok(()))?;
     define(lua, &library, "set_repl", |_, to: i64| match to {
@@ -111,6 +111,15 @@ pub(super) fn call(lua: &Lua, args: MultiValue, raises: bool, commands: &mut Com
     match reply {
         Reply::Error(error) if raises => Err(refusal(error)),
         reply => convert::to_value(lua, &reply, convert::protocol(lua)),
+    }
+}
+
+/// `redis.acl_check_cmd`. It is put to the caller as an ACL DRYRUN with no user.
+pub(super) fn may_call(lua: &Lua, args: MultiValue, commands: &mut Commands<'_>) -> Result<bool> {
+    let asked = ["acl", "dryrun"].map(Bytes::from).into_iter().chain(arguments(args).map_err(refusal)?);
+    match commands(asked.collect()).ok_or_else(|| budget::stop(lua, Stop::Interrupted))? {
+        Reply::Error(error) => Err(refusal(error)),
+        reply => Ok(reply == Reply::OK),
     }
 }
 

@@ -1,7 +1,8 @@
 //! A script's optional first line, such as `#!lua flags=no-writes`.
 
-/// Flags that change nothing here: every read is from the leader, and a script's keys are always in one shard.
-const IGNORED_FLAGS: [&str; 4] = ["allow-oom", "allow-stale", "allow-cross-slot-keys", ""];
+/// The last three change nothing here: every read is from the leader, and a script's keys are always in one shard.
+pub(super) const FLAGS: [&str; 5] =
+    ["no-writes", "no-cluster", "allow-oom", "allow-stale", "allow-cross-slot-keys"];
 
 #[derive(Default, Clone, Copy)]
 pub struct Flags {
@@ -21,19 +22,21 @@ impl Flags {
         if !engine.eq_ignore_ascii_case("lua") {
             return Err(format!("ERR Could not find scripting engine '{engine}'"));
         }
-        let mut flags = Self { is_declared: true, ..Self::default() };
+        let mut flags = Vec::new();
         for option in words {
             let list = option
                 .strip_prefix("flags=")
                 .ok_or_else(|| format!("ERR Unknown lua shebang option: {option}"))?;
-            for flag in list.split(',').filter(|flag| !IGNORED_FLAGS.contains(flag)) {
-                match flag {
-                    "no-writes" => flags.no_writes = true,
-                    "no-cluster" => flags.no_cluster = true,
-                    _ => return Err(format!("ERR Unexpected flag in script shebang: {flag}")),
-                }
-            }
+            flags.extend(list.split(',').filter(|flag| !flag.is_empty()).map(str::to_owned));
         }
-        Ok((flags, code))
+        match flags.iter().find(|flag| !FLAGS.contains(&flag.as_str())) {
+            Some(flag) => Err(format!("ERR Unexpected flag in script shebang: {flag}")),
+            None => Ok((Self::declared(&flags), code)),
+        }
+    }
+
+    pub fn declared(flags: &[String]) -> Self {
+        let has = |name| flags.iter().any(|flag| flag == name);
+        Self { is_declared: true, no_writes: has("no-writes"), no_cluster: has("no-cluster") }
     }
 }

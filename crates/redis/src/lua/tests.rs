@@ -5,8 +5,15 @@ use crate::resp::Reply;
 
 fn run_in(interpreters: &Interpreters, source: &str) -> Result<Reply, Stop> {
     let limits = Limits { steps: 300_000, deadline: None, killed: Default::default() };
-    let invocation =
-        Invocation { digest: source, source: source.as_bytes(), keys: &[], args: &[], seed: 1, limits };
+    let invocation = Invocation {
+        digest: source,
+        source: source.as_bytes(),
+        function: None,
+        keys: &[],
+        args: &[],
+        seed: 1,
+        limits,
+    };
     interpreters.run(invocation, &mut |args| Some(args.len().into()))
 }
 

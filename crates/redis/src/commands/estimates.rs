@@ -1,0 +1,59 @@
+//! The HyperLogLog commands.
+
+use bytes::Bytes;
+
+use crate::{
+    data::{Entry, Keyspace, Result, refuse},
+    hyperloglog::{Flaw, HyperLogLog, MAX_BYTES},
+    resp::Reply,
+};
+
+/// What going over all the registers counts for.
+const WORK: u64 = 32;
+
+fn read(space: &mut Keyspace<'_>, entry: &Entry) -> Result<HyperLogLog> {
+    let Some(length) = entry.text_len()? else { return Ok(HyperLogLog::default()) };
+    space.spend(WORK)?;
+    match HyperLogLog::decode(&space.text_range(entry, 0..length.min(MAX_BYTES + 1))?) {
+        Ok(sketch) => Ok(sketch),
+        Err(Flaw::NotOne) => refuse("WRONGTYPE Key is not a valid HyperLogLog string value."),
+        Err(Flaw::Corrupt) => refuse("INVALIDOBJ Corrupted HLL object detected"),
+    }
+}
+
+fn write(space: &mut Keyspace<'_>, entry: &mut Entry, sketch: &HyperLogLog) -> Result<()> {
+    let text = sketch.encode();
+    // In place, so that only the bytes that changed are logged.
+    if entry.text_len()? == Some(text.len()) {
+        return space.write_text(entry, 0, &text).map(drop);
+    }
+    space.set_text(entry, text.into(), entry.expires_at())
+}
+
+fn union(space: &mut Keyspace<'_>, keys: &[Bytes]) -> Result<HyperLogLog> {
+    let mut all = HyperLogLog::default();
+    for key in keys {
+        let entry = space.entry(key)?;
+        all.merge(&read(space, &entry)?);
+    }
+    Ok(all)
+}
+
+pub fn pfadd(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let mut entry = space.entry(&args[1])?;
+    let mut sketch = read(space, &entry)?;
+    let has_changed = args[2..].iter().filter(|element| sketch.add(element)).count() > 0 || !entry.exists();
+    if has_changed {
+        write(space, &mut entry, &sketch)?;
+    }
+    Ok(has_changed.into())
+}
+
+pub fn pfcount(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    Ok(union(space, &args[1..])?.count().into())
+}
+
+pub fn pfmerge(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
+    let (all, mut entry) = (union(space, &args[1..])?, space.entry(&args[1])?);
+    write(space, &mut entry, &all).map(|()| Reply::OK)
+}

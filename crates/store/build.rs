@@ -6,7 +6,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         config.type_attribute(reported, serde);
     }
     // Few requests have these, and every request is moved about.
-    config.boxed(".store.Request.transaction").boxed(".store.Request.effects");
+    config.boxed(".store.Request.transaction").boxed(".store.Request.effects").boxed(".store.Request.caller");
     config.extern_path(".redis", "::shardwright_redis::pb");
     let imported = std::env::var("DEP_SHARDWRIGHT_REDIS_PROTO")?;
     Ok(config.bytes(["."]).compile_fds(protox::compile(["store.proto"], ["proto", &imported])?)?)

@@ -51,7 +51,7 @@ pub struct NodeArgs {
     /// Where it keeps its data [default: a directory under ./shardwright-data]
     #[arg(long, env = "SHARDWRIGHT_DATA_DIR", value_name = "DIR")]
     pub data_dir: Option<PathBuf>,
-    /// Its port [default: its entry in --bootstrap, or 127.0.0.1:7400, and 7401 for a store]
+    /// Its port [default: its entry in --bootstrap, or 127.0.0.1:7400, and 7401 for a store that has a controller]
     #[arg(long, env = "SHARDWRIGHT_LISTEN", value_name = "HOST:PORT")]
     pub listen: Option<Address>,
     /// Where other nodes reach it [default: its entry in --bootstrap, or --listen]
@@ -138,9 +138,9 @@ pub struct ControllerArgs {
 
 #[derive(Args)]
 pub struct StoreArgs {
-    /// The group that this node belongs to
+    /// The group that this node belongs to. Without one, a standalone store needs no controller
     #[arg(long, env = "SHARDWRIGHT_GROUP", value_parser = name)]
-    pub group: Name,
+    pub group: Option<Name>,
     /// Hold a whole keyspace, and appear as one plain Redis server instead of as part of a Redis Cluster
     #[arg(long, env = "SHARDWRIGHT_STANDALONE", value_parser = FalseyValueParser::new())]
     pub standalone: bool,
@@ -165,6 +165,9 @@ pub struct StoreArgs {
     /// Read the password from a file; while it is being changed, the old and the new are each on a line
     #[arg(long, env = "SHARDWRIGHT_PASSWORD_FILE", value_name = "FILE")]
     pub password_file: Option<PathBuf>,
+    /// Redis users, a line each, such as `user app on >secret ~app:* +@all -@dangerous`; read again when it changes
+    #[arg(long, env = "SHARDWRIGHT_ACL_FILE", value_name = "FILE")]
+    pub acl_file: Option<PathBuf>,
     #[command(flatten)]
     pub node: NodeArgs,
 }

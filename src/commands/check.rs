@@ -11,7 +11,7 @@ use shardwright_replica::{DiskFull, MAX_SKEW_MS};
 use shardwright_store::Report;
 use tokio::time::{sleep, timeout};
 
-use super::{context::Context, members::group_client};
+use super::{context::Context, lone_store::subject, members::group_client};
 use crate::render::{
     labels::Labels,
     tables,
@@ -74,7 +74,7 @@ async fn has_leader(client: &Client) -> bool {
 
 pub async fn run(cx: &Context<'_>) -> Result<()> {
     let mut findings = Findings::default();
-    let maps = if findings.add_cluster(cx, "controller", &cx.client).await {
+    let maps = if findings.add_cluster(cx, subject(cx).await, &cx.client).await {
         cx.client.maps().await?
     } else {
         Vec::new()

@@ -11,7 +11,7 @@ use super::{
     change::{Intent, change},
     check,
     context::Context,
-    handoffs, history, maps, members, permit, rules,
+    handoffs, history, lone_store, maps, members, permit, rules,
     shards::{self, ShardId},
     upgrade, wait, wanted,
 };
@@ -22,6 +22,14 @@ use crate::{
 
 pub async fn run(global: &Global, command: Command) -> Result<()> {
     let cx = &Context::new(global)?;
+    let check = if let Command::Status { check, wait, .. } = command { Some(check || wait) } else { None };
+    match (dispatch(cx, command).await, check) {
+        (Err(error), Some(check)) => lone_store::status(cx, error, check).await,
+        (done, _) => done,
+    }
+}
+
+async fn dispatch(cx: &Context<'_>, command: Command) -> Result<()> {
     let map = &cx.map;
     let batch = Batch::new();
     match command {

@@ -8,6 +8,7 @@ mod context;
 mod dispatch;
 mod handoffs;
 mod history;
+mod lone_store;
 mod maps;
 mod members;
 mod permit;

@@ -13,7 +13,7 @@ use shardwright_replica::Level;
 use shardwright_store::Report;
 use tokio::time::{Instant, sleep};
 
-use super::{context::Context, members::group_client};
+use super::{context::Context, lone_store::subject, members::group_client};
 use crate::{
     args::UpgradeCommand,
     render::text::{or_dash, plain, table},
@@ -81,7 +81,7 @@ async fn overview(cx: &Context<'_>) -> Result<Overview> {
     let endpoints = cx.global.endpoints.0.iter().map(ToString::to_string).collect();
     let controller = releases(&cx.client, endpoints).await?;
     let mut clusters =
-        vec![ClusterStatus::new("controller".to_owned(), None, Ok((cx.client.clone(), controller)))];
+        vec![ClusterStatus::new(subject(cx).await.to_owned(), None, Ok((cx.client.clone(), controller)))];
     match store_groups(cx).await {
         Ok(groups) => {
             clusters.extend(join_all(groups.iter().map(|(map, group)| ask_group(cx, map, group))).await)

@@ -132,7 +132,7 @@ async fn start_group(
     let mut nodes = Vec::new();
     for (node, redis_port) in founders.into_iter().zip(redis_ports) {
         let store = StoreArgs {
-            group: Name::new(group)?,
+            group: Some(Name::new(group)?),
             standalone: group == STANDALONE,
             redis: loopback(redis_port),
             advertise_redis: None,
@@ -141,6 +141,7 @@ async fn start_group(
             accept_rollback: false,
             password: setup.password.clone(),
             password_file: None,
+            acl_file: None,
             node,
         };
         nodes.push(start_store(global, &store).await?);

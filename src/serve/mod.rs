@@ -8,6 +8,7 @@ mod reload;
 mod restore;
 mod roles;
 mod tokens;
+mod users;
 
 pub use dev::dev;
 pub use ports::{bind, is_wildcard};

@@ -99,7 +99,7 @@ pub async fn prepare(
         log_bytes,
         max_level: Level::LATEST,
     };
-    let files = Files { certificates, credentials };
+    let files = Files { certificates, credentials, users: None };
     let host = System::host(security.clone());
     Ok(Prepared { host, security, files, settings, disk, listener, bound, names })
 }

@@ -10,7 +10,7 @@ use shardwright_host::{
 };
 use tokio::{signal::unix::Signal, time::timeout};
 
-use super::credentials::Credentials;
+use super::{credentials::Credentials, users::UsersFile};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -63,13 +63,16 @@ impl Certificates {
 pub struct Files {
     pub certificates: Option<Certificates>,
     pub credentials: Credentials,
+    pub users: Option<UsersFile>,
 }
 
 impl Files {
     fn reload(&mut self) -> Vec<String> {
         let refused = self.certificates.as_mut().and_then(|it| it.reload().err());
         let refused = refused.map(|error| format!("keeping the old certificates: {error:#}"));
-        refused.into_iter().chain(self.credentials.reload()).collect()
+        let users = self.users.as_ref().and_then(|it| it.reload().err());
+        let users = users.map(|error| format!("keeping the old users: {error:#}"));
+        refused.into_iter().chain(self.credentials.reload()).chain(users).collect()
     }
 
     pub async fn follow(mut self, mut hangups: Signal) -> Infallible {

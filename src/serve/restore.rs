@@ -32,7 +32,7 @@ fn open(path: &Path) -> Result<Arc<Directory>, Fault> {
 fn source(RestoreArgs { source: path, group, .. }: &RestoreArgs, map: Option<&Name>) -> Result<Source> {
     let is_wanted = |purpose: &str| match group {
         Some(group) => shardwright_store::is_purpose_of(purpose, group),
-        None => purpose == PURPOSE,
+        None => [PURPOSE, shardwright_store::LONE_PURPOSE].contains(&purpose),
     };
     if path.is_dir() {
         ensure!(path.join("identity").exists(), "{} is not a node's data directory", path.display());

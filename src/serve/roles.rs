@@ -10,7 +10,7 @@ use shardwright_host::{
     net::{Address, Server},
 };
 use shardwright_replica::{Fault, Node};
-use shardwright_store::{Store, StoreSettings};
+use shardwright_store::{LONE_PURPOSE, Store, StoreSettings};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -22,6 +22,7 @@ use super::{
     node::{Prepared, Role, prepare},
     ports::{bind, connection_limit, is_loopback, is_wildcard},
     reload::Files,
+    users::UsersFile,
 };
 use crate::{
     args::{ControllerArgs, Global, StoreArgs},
@@ -108,33 +109,43 @@ pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<
 }
 
 pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
-    let group = args.group.clone();
+    let is_lone = args.group.is_none();
+    ensure!(
+        !is_lone || args.standalone,
+        "a store needs --standalone, to be one plain Redis server, or --group, to be part of a cluster under a controller"
+    );
+    let group = args.group.clone().map_or_else(|| "standalone".parse(), Ok)?;
     let map = global.map_or("kv").parse()?;
     let role = Role {
-        purpose: shardwright_store::purpose(&map, &group),
-        short_name: format!("{map}-{group}"),
-        default_port: 7401,
+        purpose: if is_lone { LONE_PURPOSE.to_owned() } else { shardwright_store::purpose(&map, &group) },
+        short_name: if is_lone { group.to_string() } else { format!("{map}-{group}") },
+        // Client commands look there by default.
+        default_port: if is_lone { 7400 } else { 7401 },
         log_bytes: shardwright_store::LOG_BYTES,
         cache_bytes: args.cache.as_u64(),
     };
     ensure!(role.cache_bytes >= 8 << 20, "--cache must be at least 8MiB");
     let credentials = Credentials::load(global, &args.node, Some(args.password(global)))?;
+    let users = args.acl_file.clone().map(UsersFile::load).transpose()?;
+    let needs_password =
+        credentials.passwords.is_some() || users.as_ref().is_some_and(UsersFile::needs_passwords);
     let (redis_listener, redis_bound) =
-        bind(&args.redis, "--redis", args.node.insecure || credentials.passwords.is_some()).await?;
-    let Prepared { host, security, files, settings, disk, listener, bound, .. } =
+        bind(&args.redis, "--redis", args.node.insecure || needs_password).await?;
+    let Prepared { host, security, mut files, settings, disk, listener, bound, .. } =
         prepare(global, &args.node, role, credentials).await?;
+    files.users = users;
     let address: Address = settings.address.parse()?;
     let mut redis = args.advertise_redis.clone().unwrap_or(redis_bound.clone());
     if is_wildcard(&redis) {
         ensure!(
-            !is_loopback(&address),
+            args.standalone || !is_loopback(&address),
             "Redis clients are redirected to each node's address, and {redis} does not say what that is. Add \
              --advertise-redis HOST:{}",
             redis.port
         );
         redis.host.clone_from(&address.host);
     }
-    if is_wildcard(&bound) && is_loopback(&address) {
+    if is_wildcard(&bound) && is_loopback(&address) && !is_lone {
         tracing::warn!(
             "other groups are told to reach this node at {address}. If any is on another host, set --advertise"
         );
@@ -142,10 +153,12 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
 
     // It shares this node's certificates, if there are any, so that it follows a change of authority.
     let builder = global.client_builder()?;
-    let controller = if security.tls.is_some() { builder.host(host.clone()) } else { builder }.build()?;
+    let controller = if security.tls.is_some() { builder.host(host.clone()) } else { builder };
+    let controller = (!is_lone).then(|| controller.build()).transpose()?;
     let own = StoreSettings {
         map,
-        group,
+        group: group.clone(),
+        users: files.users.as_ref().map(|file| file.users.clone()),
         standalone: args.standalone,
         redis: redis.to_string(),
         passwords: files.credentials.passwords.clone(),
@@ -156,7 +169,7 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         quick_work: shardwright_store::QUICK_WORK,
     };
     let store = Arc::new(Store::start(&host, settings, disk, own, controller).await?);
-    tracing::info!(group = %args.group, node = store.node().status().id, %address, %redis, "the store is listening");
+    tracing::info!(%group, node = store.node().status().id, %address, %redis, "the store is listening");
 
     let server = Server {
         http: store.router(),

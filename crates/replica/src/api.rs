@@ -42,6 +42,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
         term: status.term,
         level: node.level().number(),
         time_ahead_ms: node.time_ahead_ms(),
+        is_lone_store: false,
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
         members: status.members.into_iter().map(member).collect(),
     }

@@ -300,6 +300,7 @@ impl Cluster {
         } else {
             let Hardware { migration_rate, standalone, quick_work, .. } = *self.hardware.lock();
             let own = StoreSettings {
+                users: None,
                 standalone,
                 map: "kv".parse().unwrap(),
                 group: machine.group.parse().unwrap(),
@@ -311,7 +312,8 @@ impl Cluster {
                 accept_rollback: machine.accepts_rollback,
                 quick_work,
             };
-            let store = Store::start(&host, settings, disk, own, connect(&process, &self.endpoints)).await?;
+            let store =
+                Store::start(&host, settings, disk, own, Some(connect(&process, &self.endpoints))).await?;
             tokio::spawn(self.ownership.clone().follow(
                 machine.group.clone(),
                 machine.disk.clone(),

@@ -37,6 +37,7 @@ pub(crate) fn router(node: Arc<StoreNode>, server: Arc<RedisServer>) -> Router {
     let routes = routes.route("/metrics", get(move |state, headers| metrics(state, headers, server.clone())));
     let routes = rpc(routes, false, |node, _: v1::ClusterRequest| async move {
         let mut cluster = api::describe(&node.replica);
+        cluster.is_lone_store = node.is_lone;
         // A shard brings its time along from its last holder.
         let floor = node.published.latest().state.served().map(|(_, areas)| areas.clock_floor).max();
         cluster.time_ahead_ms =
@@ -72,7 +73,27 @@ pub(crate) fn router(node: Arc<StoreNode>, server: Arc<RedisServer>) -> Router {
             true,
             |node, _: v1::ResetClockRequest| async move { api::reset_clock(&node.replica).await },
         );
-    routes.route(BACKUP_PATH, post(backup)).with_state(node)
+    let routes = routes.route(BACKUP_PATH, post(backup));
+    if !node.is_lone {
+        return routes.with_state(node);
+    }
+    // It stands where a controller would, so the commands that cover every map ask it too.
+    let routes = rpc(routes, false, |_, _: v1::ListMapsRequest| async { Ok(v1::MapList::default()) });
+    routes.fallback(has_no_maps).with_state(node)
+}
+
+async fn has_no_maps(headers: HeaderMap) -> Response {
+    let error = Error::new(
+        Code::NotFound,
+        "this is a standalone store with no controller, so it has no maps and no dashboard",
+    );
+    match headers.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc")) {
+        true => {
+            tonic::Status::from(error.with_help("use `status`, `check`, `member`, `backup` or `upgrade`"))
+                .into_http()
+        }
+        false => (StatusCode::NOT_FOUND, error.message).into_response(),
+    }
 }
 
 fn not_leader<T>(_: T) -> Error {
@@ -184,6 +205,16 @@ async fn metrics(
             "subscriptions",
             "Channels and patterns that have a subscriber here",
             server.hub.subscriptions() as u64,
+        ),
+        (
+            "tracking_clients",
+            "Clients that cache keys with CLIENT TRACKING",
+            node.published.tracked.totals().0 as u64,
+        ),
+        (
+            "importing",
+            "1 while import-mode keeps expired keys from being deleted",
+            snapshot.state.meta.is_importing.into(),
         ),
         ("scripts", "Scripts that are loaded", snapshot.state.scripts.len() as u64),
     ] {

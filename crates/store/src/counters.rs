@@ -2,6 +2,8 @@
 
 use prometheus_client::{metrics::counter::Counter, registry::Registry};
 
+use crate::data::Tally;
+
 macro_rules! counters {
     ($($name:ident: $help:literal,)*) => {
         #[derive(Default, Clone)]
@@ -28,5 +30,23 @@ counters! {
     failed_entries: "Log entries of the executor that were skipped or not known to commit",
     stopped_scripts: "Scripts that passed a limit, or were killed",
     dropped_messages: "Published messages that could not be passed to another node",
+    keyspace_hits: "Keys that reads found",
+    keyspace_misses: "Keys that reads did not find",
+    expired_keys: "Keys that were deleted because they had expired",
+    expired_fields: "The same for the fields of hashes",
+    error_replies: "Commands that were answered with an error",
+    denied_commands: "Commands that their user was not allowed to send",
     slow_subscribers: "Subscribers that were disconnected for falling behind",
+}
+
+impl Counters {
+    pub fn add(&self, tally: Tally) {
+        let counters = [&self.keyspace_hits, &self.keyspace_misses, &self.expired_keys, &self.expired_fields];
+        let counts = [tally.hits, tally.misses, tally.expired_keys, tally.expired_fields];
+        counters
+            .into_iter()
+            .zip(counts)
+            .filter(|it| it.1 > 0)
+            .for_each(|(counter, count)| _ = counter.inc_by(count));
+    }
 }

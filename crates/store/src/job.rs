@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
+use shardwright_replica::{Level, LevelTooLow};
 use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use crate::pb::forwarded::Access;
 use crate::{
     commands::table::{self, Action, Spec},
+    data::Tally,
     limits::MAX_KEY_BYTES,
     pb::{self, forwarded_outcomes, publications::Publication},
     resp::{self, Reply},
@@ -40,6 +42,7 @@ pub(crate) struct Outcome {
     pub room: Option<OwnedSemaphorePermit>,
     /// The time spent running it, without its waits for the log or for other commands.
     pub took: Duration,
+    pub tally: Tally,
 }
 
 /// One try at running a batch of jobs.
@@ -73,10 +76,7 @@ impl Job {
 
     /// Whether it may change a key. Unlike [`Self::may_write`], this is not so for a read under ONCE, or for EVAL_RO.
     pub fn has_writes(&self) -> bool {
-        self.calls().filter_map(|args| table::find(args.first()?)).any(|spec| match spec.action {
-            Action::Eval(eval) => eval.may_write,
-            _ => spec.writes(),
-        })
+        self.calls().filter_map(|args| table::find(args.first()?)).any(Spec::may_write)
     }
 
     /// Its one command, or those of its transaction.
@@ -108,6 +108,24 @@ pub(crate) fn access_of(spec: &Spec, is_standalone: bool) -> Option<Access> {
         (action, _) if spec.scans() || matches!(action, Action::Group(_)) => Access::Scan,
         _ => Access::Read,
     })
+}
+
+/// Nodes of the release before do not know the newer commands.
+pub(crate) fn check_level(spec: &Spec, current: Level) -> Result<(), Reply> {
+    if spec.level <= current.max(Level::TWO) {
+        return Ok(());
+    }
+    Err(Reply::Error(format!(
+        "ERR {}: {}",
+        spec.name.to_uppercase(),
+        LevelTooLow { needed: spec.level, current }
+    )))
+}
+
+/// A script that is run again logs its flush again.
+pub(crate) fn log_flush(spec: &Spec, database: Option<u8>, caller: &pb::Caller) {
+    let (command, user, client) = (spec.name.to_uppercase(), &caller.user, &caller.address);
+    tracing::warn!(%command, database = database.unwrap_or(0), ?user, %client, "a client asked to empty or swap a database");
 }
 
 /// `ONCE client number COMMAND ARG…`
@@ -157,6 +175,7 @@ impl From<Reply> for Outcome {
             has_published: false,
             room: None,
             took: Duration::ZERO,
+            tally: Tally::default(),
         }
     }
 }

@@ -7,7 +7,8 @@
 //! | `node`, `published` | what the tasks of one node share: its Raft replica, and the latest applied state |
 //! | `job`, `submission` | a command or a transaction on its way to being run |
 //! | `executor` | runs every write once, on the leader, and logs the rows that it changed |
-//! | `scripts` | the scripts that EVALSHA can call |
+//! | `scripts` | the scripts that EVALSHA can call, the functions of FCALL, and the group's settings |
+//! | `tracked_keys`, `mailbox` | the keys that clients cache, and what a connection is sent unasked |
 //! | `pubsub` | subscribers, and passing messages to other nodes |
 //! | `peers`, `peer_service` | the store's own calls to other nodes, and answering theirs |
 //! | `server` | Redis clients' connections: pipelines, transactions, redirects and the cluster commands |
@@ -21,6 +22,7 @@ mod executor;
 mod group;
 mod job;
 mod machine;
+mod mailbox;
 mod node;
 mod outbox;
 mod peer_service;
@@ -32,14 +34,15 @@ mod scripts;
 mod server;
 mod store;
 mod submission;
+mod tracked_keys;
 
 pub use executor::{InMemoryStore, QUICK_WORK};
 pub use machine::{Inventory, inventory};
 pub use node::StoreSettings;
 pub use pb::Report;
 pub use shardwright_redis::resp;
-use shardwright_redis::{commands, data, limits, lua};
-pub use store::{LOG_BYTES, Store, is_purpose_of, purpose, restore};
+use shardwright_redis::{acl, commands, data, events, limits, lua, rdb};
+pub use store::{LOG_BYTES, LONE_PURPOSE, Store, is_purpose_of, purpose, restore};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod pb {

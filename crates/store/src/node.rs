@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use shardwright_host::{Host, Secrets};
+use shardwright_host::{Host, Reloadable, Secrets};
 use shardwright_placement::Name;
 use shardwright_proto::access::Tokens;
 use shardwright_replica::{Fault, Level, Replica, WriteError};
@@ -21,6 +21,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    acl::Users,
     counters::Counters,
     machine::{Answer, Snapshot, StoreMachine},
     pb::{self, Transition, command::Kind, transition::Step},
@@ -43,6 +44,8 @@ pub struct StoreSettings {
     pub redis: String,
     /// What `AUTH` takes. Absent if clients need no password.
     pub passwords: Option<Secrets>,
+    /// Absent if there is only the default user.
+    pub users: Option<Reloadable<Users>>,
     /// For the node's own port: metrics, and changes of members.
     pub tokens: Tokens,
     /// The bytes a second that this group may copy in.
@@ -77,6 +80,8 @@ pub(crate) struct StoreNode {
     pub published: Arc<Published>,
     pub executor: Submitter,
     pub settings: StoreSettings,
+    /// It is a standalone store that has no controller.
+    pub is_lone: bool,
     pub standing: RwLock<Standing>,
     pub counters: Counters,
     /// How many commands this node has run, by slot.

@@ -104,6 +104,10 @@ impl Peers {
                 let reply = group_commands.run_forwarded(call.args).await.ok_or(NOT_LEADER)?;
                 Ok(Answer::Reply((&reply).into()))
             }
+            Call::Applied(_) => {
+                node.replica.barrier().await.or(Err(NOT_LEADER))?;
+                Ok(Answer::Count(node.published.latest().index))
+            }
             Call::FanOuts(query) => Ok(Answer::Count(group_commands.fan_outs.count(query))),
             Call::Subscriptions(news) => Ok(Answer::Done(hub.receive_subscriptions(news))),
             Call::Clients(query) => {

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
+use shardwright_placement::keys::slot_of_key;
 use shardwright_replica::Changes;
 use tokio::{
     sync::{Notify, watch},
@@ -14,6 +15,7 @@ use crate::{
     data::layout,
     machine::{Publisher, Snapshot, State},
     outbox::Outbox,
+    tracked_keys::TrackedKeys,
 };
 
 #[derive(Default)]
@@ -25,6 +27,7 @@ pub(crate) struct Published {
     pub applied: watch::Sender<()>,
     pub outbox: Outbox,
     pub awaited: AwaitedKeys,
+    pub tracked: TrackedKeys,
     pub tenure: Mutex<Tenure>,
 }
 
@@ -97,6 +100,13 @@ impl Published {
     }
 }
 
+/// The key whose record a row is, as clients name it. Retries have records too, in another area.
+fn key_in_served_copy<'a>(state: &State, row: &'a Bytes) -> Option<&'a [u8]> {
+    let key = layout::key_of(row)?.get(usize::from(state.is_standalone())..)?;
+    let (areas, _) = state.served_copy(slot_of_key(key).into())?;
+    row.starts_with(&layout::in_area(areas.keys, &[])).then_some(key)
+}
+
 impl Publisher for Published {
     fn publish(&self, snapshot: Snapshot, changes: &Changes) {
         let next = Arc::new(snapshot);
@@ -109,6 +119,15 @@ impl Publisher for Published {
         self.outbox.tidy(&next);
         self.applied.send(()).ok();
         self.awaited.note(changes);
+        let copies =
+            |state: &State| state.served().map(|(shard, areas)| (shard, areas.keys)).collect::<Vec<_>>();
+        // A shard has come or gone, or a flush has replaced its keys.
+        if !Arc::ptr_eq(&last.state.shards, &next.state.shards) && copies(&last.state) != copies(&next.state)
+        {
+            self.tracked.flush();
+        }
+        let key_of = |row| key_in_served_copy(&next.state, row);
+        self.tracked.note_changes(changes.rows.keys().filter_map(key_of));
         if !Arc::ptr_eq(&last.state.shards, &next.state.shards)
             || !Arc::ptr_eq(&last.state.topology, &next.state.topology)
         {
@@ -119,5 +138,6 @@ impl Publisher for Published {
     fn reset(&self) {
         self.outbox.noted.clear();
         self.outbox.parts.clear();
+        self.tracked.flush();
     }
 }

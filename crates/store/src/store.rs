@@ -48,6 +48,9 @@ pub fn purpose(map: &Name, group: &Name) -> String {
     format!("store group {group} of map {map}")
 }
 
+/// The same, for a standalone store that has no controller.
+pub const LONE_PURPOSE: &str = "standalone store";
+
 pub fn is_purpose_of(purpose: &str, group: &Name) -> bool {
     let map = purpose.rsplit(' ').next().and_then(|map| Name::new(map).ok());
     map.is_some_and(|map| purpose == self::purpose(&map, group))
@@ -64,16 +67,18 @@ pub struct Store {
     node: Arc<StoreNode>,
     server: Arc<RedisServer>,
     leading: Task,
+    ticking: Task,
 }
 
 // The large futures are boxed, so that they are compiled here and not in each crate that awaits them.
 impl Store {
+    /// Only a standalone store may have no `controller`.
     pub fn start(
         host: &Host,
         replica: Settings,
         disk: Arc<dyn Disk>,
         settings: StoreSettings,
-        controller: Client,
+        controller: Option<Client>,
     ) -> BoxFuture<'_, Result<Self, Fault>> {
         Box::pin(Self::recover(host, replica, disk, settings, controller))
     }
@@ -83,7 +88,7 @@ impl Store {
         replica: Settings,
         disk: Arc<dyn Disk>,
         settings: StoreSettings,
-        controller: Client,
+        controller: Option<Client>,
     ) -> Result<Self, Fault> {
         let published = Arc::new(Published::default());
         let replica = Replica::start(host, replica, disk, StoreMachine::new(published.clone())).await?;
@@ -91,6 +96,7 @@ impl Store {
         let closing = CancellationToken::new();
         let (executor, submissions) = Submitter::new();
         let node = Arc::new(StoreNode {
+            is_lone: controller.is_none(),
             executor,
             commands_run: (0..shardwright_placement::keys::SLOTS).map(|_| Default::default()).collect(),
             counters: Default::default(),
@@ -106,8 +112,10 @@ impl Store {
             last_backup: None.into(),
         });
         node.check_form()?;
+        let server = Arc::new(RedisServer::new(node.clone(), submissions));
         Ok(Self {
-            server: Arc::new(RedisServer::new(node.clone(), submissions)),
+            ticking: host.task(server.clone().tick()),
+            server,
             leading: host.task(lead(node.clone(), controller)),
             node,
         })
@@ -152,9 +160,10 @@ impl Store {
         let scheduler = ClientScheduler::for_current_runtime();
         let mut port = Port::new(listener, self.node.settings.max_connections);
         let store = self.clone();
-        let _revoking = self.node.host.task(async move {
-            store.server.clients.close_revoked(store.node.settings.passwords.as_ref()).await
-        });
+        let _revoking = self
+            .node
+            .host
+            .task(async move { store.server.clients.close_revoked(&store.node.settings).await });
         while let Some((socket, seat)) = stop.run_until_cancelled(port.accept()).await {
             let server = self.server.clone();
             let security = security.clone();
@@ -194,6 +203,7 @@ impl Store {
 
     pub async fn stop(&self) -> Result<(), Fault> {
         self.leading.abort();
+        self.ticking.abort();
         self.node().stop().await
     }
 }

@@ -19,6 +19,8 @@ mirror! {
         level: u32,
         /// How far its replicated time is ahead of its nodes' clocks. That time stands still until they reach it.
         time_ahead_ms: u64,
+        /// It is a standalone store that has no controller.
+        is_lone_store: bool,
     }
 
     /// What one node says of itself.

@@ -10,14 +10,15 @@ use super::{
     surroundings::Surroundings,
 };
 use crate::{
+    acl::User,
     commands::{
         self,
         args::NOT_AN_INTEGER,
         keys,
-        table::{self, Action, Eval, Local, Spec, Topic},
+        table::{self, Action, Eval, GroupCommand, Local, Naming, Spec, Topic},
     },
     data::{Failure, Keyspace},
-    job::{Job, common_slot},
+    job::{Job, check_level, common_slot, log_flush},
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     lua::{Flags, Invocation, Limits, Stop},
     machine::{NO_SCRIPT, State, are_unchanged, digest_for},
@@ -34,6 +35,9 @@ pub(super) struct Calls<'a> {
     /// Absent until it has a slot.
     shard: Option<u32>,
     limits: Limits,
+    /// Who sent its scripts, and what they may do if that is limited.
+    caller: pb::Caller,
+    user: Option<User>,
     saw_all_keys: bool,
     /// Its writes are filled in only at level 2.
     effects: pb::Effects,
@@ -50,11 +54,18 @@ impl<'a> Calls<'a> {
     pub fn new(
         surroundings: &'a Surroundings,
         state: &'a State,
-        space: Keyspace<'a>,
+        mut space: Keyspace<'a>,
         job: &Job,
         limits: Limits,
     ) -> Self {
+        state.watch_for_events(&mut space);
+        space.is_import = job.request.is_import;
+        let caller = job.request.caller.as_deref().cloned().unwrap_or_default();
         Self {
+            // Rules that cannot be read allow nothing.
+            user: (!caller.permissions.is_empty())
+                .then(|| User::parse(&caller.permissions).unwrap_or_default()),
+            caller,
             surroundings,
             state,
             shard: state.shard_of(job.slot()).filter(|_| !job.is_keyless).map(|(shard, _)| shard),
@@ -82,6 +93,7 @@ impl<'a> Calls<'a> {
     pub fn finish(self, done: &mut Done) {
         (done.outcome.publications, done.effects) = (self.publications, self.effects);
         (done.keys.is_all, done.earliest_deadline) = (self.saw_all_keys, self.space.earliest_deadline);
+        done.outcome.tally = self.space.tally;
         self.space.finish();
     }
 
@@ -108,26 +120,35 @@ impl<'a> Calls<'a> {
 
     fn eval(&mut self, eval: Eval, args: &[Bytes]) -> Result<Reply, Abort> {
         let refuse = |error: &str| Ok(Reply::error(error));
-        if eval.by_digest && args[1].len() != DIGEST_DIGITS {
+        let Self { surroundings, state, .. } = *self;
+        let function = if eval.by == Naming::Function { state.function(&args[1]) } else { None };
+        if eval.by == Naming::Function && function.is_none() {
+            return refuse("ERR Function not found");
+        }
+        if eval.by == Naming::Digest && args[1].len() != DIGEST_DIGITS {
             return refuse(NO_SCRIPT);
         }
         let (keys, arguments) = match resp::integer(&args[2])
             .map(|count| usize::try_from(count).map(|count| args[3..].split_at_checked(count)))
         {
+            None if function.is_some() => return refuse("ERR Bad number of keys provided"),
             None => return refuse(NOT_AN_INTEGER),
             Some(Err(_)) => return refuse("ERR Number of keys can't be negative"),
             Some(Ok(None)) => return refuse("ERR Number of keys can't be greater than number of args"),
             Some(Ok(Some(both))) => both,
         };
-        let Self { surroundings, state, .. } = *self;
-        let digest = digest_for(eval, &args[1]);
-        let source = if eval.by_digest {
-            state.scripts.get(&digest).map(|script| &script.source)
-        } else {
-            Some(&args[1])
+        let digest =
+            function.map_or_else(|| digest_for(eval, &args[1]), |(library, _)| library.digest.clone());
+        let source = match eval.by {
+            Naming::Source => Some(&args[1]),
+            Naming::Digest => state.scripts.get(&digest).map(|script| &script.source),
+            Naming::Function => function.map(|(library, _)| &library.source),
         };
         let Some(source) = source else { return refuse(NO_SCRIPT) };
-        let flags = Flags::of(source).map(|(flags, _)| flags).unwrap_or_default();
+        let flags = match function {
+            Some((_, function)) => Flags::declared(&function.flags),
+            None => Flags::of(source).map(|(flags, _)| flags).unwrap_or_default(),
+        };
         if flags.is_declared && !flags.no_writes && !eval.may_write {
             return refuse("ERR Can not execute a script with write flag using *_ro command.");
         }
@@ -140,6 +161,7 @@ impl<'a> Calls<'a> {
         let invocation = Invocation {
             digest: &digest,
             source,
+            function: function.map(|(_, function)| function.name.as_str()),
             keys,
             args: arguments,
             seed: self.next_seed(),
@@ -163,6 +185,21 @@ impl<'a> Calls<'a> {
             }
             Err(_) => return refuse("ERR Unknown command called from script"),
         };
+        if let (Action::Local(Local::Acl), [_, subcommand, command @ ..]) = (spec.action, args)
+            && subcommand == "dryrun"
+        {
+            let Ok(spec) = table::resolve(command) else {
+                return refuse("ERR Invalid command passed to server.acl_check_cmd()");
+            };
+            return Ok(if self.check_user(spec, command).is_ok() { Reply::OK } else { Reply::Null });
+        }
+        if let Err(error) = self.check_user(spec, args) {
+            self.surroundings.counters.denied_commands.inc();
+            return refuse(&format!("ERR ACL failure in script: {}", error.trim_start_matches("NOPERM ")));
+        }
+        if let Err(error) = check_level(spec, self.space.level()) {
+            return Ok(error);
+        }
         match (spec.handler(self.state.is_standalone()), spec.action, &args[1..]) {
             (Some((_, true)), ..) | (_, Action::Local(Local::Publish(_)), _) if !may_write => {
                 refuse("ERR Write commands are not allowed from read-only scripts.")
@@ -175,6 +212,9 @@ impl<'a> Calls<'a> {
                 }
                 if let Some(error) = self.check_keys(spec, args)? {
                     return Ok(error);
+                }
+                if matches!(spec.action, Action::Group(GroupCommand::Flush | GroupCommand::Swap)) {
+                    log_flush(spec, self.space.database, &self.caller);
                 }
                 self.space.reply_bytes = 0;
                 let reply = self.on_keys(spec, args)?;
@@ -201,6 +241,7 @@ impl<'a> Calls<'a> {
                     channel: channel.clone(),
                     payload: payload.clone(),
                     sharded: topic == Topic::ShardChannel,
+                    ..Default::default()
                 };
                 let audience = (self.surroundings.audience)(&publication);
                 self.publications.push(publication);
@@ -208,6 +249,10 @@ impl<'a> Calls<'a> {
             }
             _ => refuse("ERR This Valkey command is not allowed from script"),
         }
+    }
+
+    fn check_user(&self, spec: &Spec, args: &[Bytes]) -> Result<(), String> {
+        self.user.as_ref().map_or(Ok(()), |user| user.check(spec, args))
     }
 
     /// Gives an error unless the command's keys are in the request's shard.
@@ -225,6 +270,8 @@ impl<'a> Calls<'a> {
 
     fn on_keys(&mut self, spec: &Spec, args: &[Bytes]) -> Result<Reply, Abort> {
         self.saw_all_keys |= matches!(spec.action, Action::Group(_));
+        // As in Redis, what is done to whole databases has no events.
+        let replaced = self.space.replaced.take_if(|_| matches!(spec.action, Action::Group(_)));
         let is_logged = self.space.level() < Level::THREE && spec.writes();
         if let Some(database) =
             self.space.database.filter(|&it| is_logged && self.logged_database.replace(it) != Some(it))
@@ -241,6 +288,8 @@ impl<'a> Calls<'a> {
         if let Some(error) = self.space.spoilt {
             return Err(Abort::Refused(error));
         }
+        self.publications.extend(self.state.take_events(&mut self.space, args));
+        self.space.replaced = self.space.replaced.take().or(replaced);
         if is_logged && !matches!(reply, Reply::Error(_)) {
             self.effects.writes.push(Call { args: args.to_vec() });
         }

@@ -88,7 +88,7 @@ impl InMemoryStore {
     /// Runs a script in a new interpreter. Gives `None` if it ran out of steps or of memory.
     pub fn eval(&mut self, source: &[u8], args: &[Bytes]) -> Option<Reply> {
         let limits = Limits { steps: SCRIPT_STEPS, deadline: None, killed: Default::default() };
-        let invocation = Invocation { digest: "", source, keys: &[], args, seed: 1, limits };
+        let invocation = Invocation { digest: "", source, function: None, keys: &[], args, seed: 1, limits };
         Interpreters::default().run(invocation, &mut |args| self.run(&args)).ok()
     }
 

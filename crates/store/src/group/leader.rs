@@ -12,6 +12,7 @@ use tokio::{
 };
 
 use super::{
+    alone::take_the_shard,
     binding::{AttachError, find_map, join_if_first},
     copy::Copier,
     leaderless,
@@ -30,12 +31,18 @@ const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
 /// How long a group that has just started waits for the controller to confirm its data, before it serves without that.
 const CHECK_WAIT: Duration = Duration::from_secs(1);
 
-pub(crate) async fn lead(node: Arc<StoreNode>, controller: Client) {
+pub(crate) async fn lead(node: Arc<StoreNode>, controller: Option<Client>) {
+    let reporting = async {
+        match &controller {
+            Some(controller) => leaderless::report(&node, controller).await,
+            None => pending().await,
+        }
+    };
     let fault = tokio::select! {
         biased;
         fault = wrong_form(&node) => fault,
-        never = leaderless::report(&node, &controller) => match never {},
-        fault = serve_terms(&node, &controller) => fault,
+        never = reporting => match never {},
+        fault = serve_terms(&node, controller.as_ref()) => fault,
     };
     node.replica.fail(fault);
 }
@@ -52,7 +59,7 @@ async fn wrong_form(node: &StoreNode) -> Fault {
 }
 
 /// Returns only with a fault that must stop the node.
-async fn serve_terms(node: &Arc<StoreNode>, controller: &Client) -> Fault {
+async fn serve_terms(node: &Arc<StoreNode>, controller: Option<&Client>) -> Fault {
     let mut status = node.replica.watch_status();
     loop {
         if status.wait_for(|status| status.leader.is_some()).await.is_ok_and(|status| !status.is_leader()) {
@@ -106,7 +113,15 @@ async fn deposed(status: &mut watch::Receiver<Status>, term: u64) {
 }
 
 /// Returns only with a fault that must stop the node.
-async fn stay_attached(node: &Arc<StoreNode>, tracker: &Arc<TopologyTracker>, controller: &Client) -> Fault {
+async fn stay_attached(
+    node: &Arc<StoreNode>,
+    tracker: &Arc<TopologyTracker>,
+    controller: Option<&Client>,
+) -> Fault {
+    let Some(controller) = controller else {
+        assume_current(node);
+        match take_the_shard(node).await {}
+    };
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
     let mut last_logged = String::new();
     loop {

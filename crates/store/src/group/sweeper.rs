@@ -44,6 +44,7 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
 
 fn is_due(snapshot: &Snapshot, shard: u32, now: u64) -> io::Result<bool> {
     let Some(areas) = snapshot.state.shards[shard as usize].served() else { return Ok(false) };
-    let needs_sweep = |area| read_stats(&*snapshot.rows, area).map(|stats| stats.needs_sweep(now));
-    Ok(needs_sweep(areas.keys)? || needs_sweep(areas.retries)?)
+    let needs_sweep = |area, now| read_stats(&*snapshot.rows, area).map(|stats| stats.needs_sweep(now));
+    Ok(needs_sweep(areas.keys, if snapshot.state.meta.is_importing { 0 } else { now })?
+        || needs_sweep(areas.retries, now)?)
 }

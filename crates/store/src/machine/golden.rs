@@ -25,7 +25,7 @@ const MAX_SHOWN_BYTES: usize = 200;
 /// `ONCE` stores a reply in both protocols, so even an error's wording must stay the same.
 fn describe(answer: Answer) -> String {
     let replies = match answer {
-        Answer::Done => return "done".to_owned(),
+        Answer::Done | Answer::Swept(..) => return "done".to_owned(),
         Answer::Refused(reason) => return format!("refused: {reason}"),
         Answer::Replies(replies) => replies,
     };

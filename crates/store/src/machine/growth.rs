@@ -1,6 +1,11 @@
 //! Divides the group's shards when their map has grown. Each child has its parent's record, and so shares its areas.
 
-use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, btree_map},
+    io,
+    ops::Range,
+    sync::Arc,
+};
 
 use prost::Message;
 use shardwright_placement::{
@@ -84,9 +89,9 @@ impl State {
             })
         };
         for (shard, Areas { keys: area, is_shared, .. }) in self.served() {
-            if !sizes.contains_key(&area) {
+            if let btree_map::Entry::Vacant(size) = sizes.entry(area) {
                 let stats = read_stats(rows, area)?;
-                sizes.insert(area, ((stats.keys, stats.bytes), is_shared.then_some(0)));
+                size.insert(((stats.keys, stats.bytes), is_shared.then_some(0)));
             }
             if let Some((size, Some(next))) = sizes.get_mut(&area) {
                 let slots = self.slots_of(shard);

@@ -9,6 +9,7 @@ mod changes;
 mod golden;
 mod growth;
 mod inventory;
+mod libraries;
 mod obey;
 pub(crate) mod once;
 mod replay;

@@ -8,7 +8,7 @@ use shardwright_replica::{Level, Txn};
 
 use super::state::State;
 use crate::{
-    data::layout,
+    data::{Tally, layout},
     pb::{self, command::Kind},
     resp::Reply,
 };
@@ -17,6 +17,8 @@ pub(crate) enum Answer {
     /// For as many of the requests as were run.
     Replies(Vec<Reply>),
     Done,
+    /// With the keyspace notifications of what had expired.
+    Swept(Tally, Vec<pb::publications::Publication>),
     Refused(&'static str),
 }
 
@@ -27,7 +29,7 @@ pub(super) fn too_new() -> io::Error {
 impl State {
     /// Does anything but requests, which are the executor's to run.
     pub fn obey(&mut self, txn: &mut Txn, now: u64, kind: Kind) -> io::Result<Answer> {
-        let meta = self.meta;
+        let (meta, mut answer) = (self.meta, Answer::Done);
         let result = match kind {
             Kind::Requests(_) | Kind::Changes(_) => Ok(()),
             Kind::Scripts(change) => self.change_scripts(txn, change),
@@ -38,7 +40,10 @@ impl State {
                 self.transition(txn, now, shard, epoch, step.ok_or_else(too_new)?)?
             }
             Kind::Grow(shards) => self.grow(txn, shards),
-            Kind::Sweep(sweep) => Ok(blocking(|| self.sweep(txn, now, &sweep.shards))?),
+            Kind::Sweep(sweep) => {
+                answer = blocking(|| self.sweep(txn, now, &sweep.shards))?;
+                Ok(())
+            }
             Kind::Flush(_) => self.flush(txn, now)?.then_some(()).ok_or("a shard is being handed off"),
             Kind::Bind(binding) if meta.binding.is_none() => {
                 self.meta.binding = Some(binding);
@@ -63,7 +68,7 @@ impl State {
         if self.meta != meta {
             txn.put(layout::META, self.meta.encode_to_vec());
         }
-        Ok(result.map_or_else(Answer::Refused, |()| Answer::Done))
+        Ok(result.map_or_else(Answer::Refused, |()| answer))
     }
 
     /// FLUSHALL in a standalone store. It takes the same time however many keys there are.

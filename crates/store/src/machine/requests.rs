@@ -2,14 +2,16 @@
 
 use std::io;
 
+use bytes::Bytes;
 use shardwright_replica::{Level, Txn};
 
 use super::{once, state::State};
 use crate::{
     commands::{call, call_all, streams::read::with_fixed_ids},
-    data::{Failure, Keyspace, Result, layout},
+    data::{Failure, Keyspace, Result, Tally, layout},
+    events::{self, Classes},
     limits::MAX_REPLY_BYTES,
-    pb::{self, Areas},
+    pb::{self, Areas, publications::Publication},
     resp::Reply,
 };
 
@@ -36,11 +38,12 @@ pub(crate) struct Executed<T> {
     pub result: T,
     /// The result may show a key that has expired by the reader's clock, though not yet by the log's time.
     pub needs_later_time: bool,
+    pub tally: Tally,
 }
 
 impl<T> Executed<T> {
     pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Executed<U> {
-        Executed { result: change(self.result), needs_later_time: self.needs_later_time }
+        Executed { result: change(self.result), needs_later_time: self.needs_later_time, tally: self.tally }
     }
 }
 
@@ -53,6 +56,20 @@ impl State {
         space.database = self.is_standalone().then_some(slot as u8);
         space
     }
+
+    pub fn watch_for_events(&self, space: &mut Keyspace<'_>) {
+        space.replaced = Classes(self.meta.events).is_on().then(Vec::new);
+    }
+
+    /// The keyspace notifications for what the command `args` has just changed.
+    pub fn take_events(&self, space: &mut Keyspace<'_>, args: &[Bytes]) -> Vec<Publication> {
+        let Some(replaced) = space.replaced.as_mut().map(std::mem::take) else { return Vec::new() };
+        let messages =
+            events::of(args, replaced).into_iter().flat_map(|it| Classes(self.meta.events).messages(it));
+        messages
+            .map(|(channel, payload)| Publication { channel, payload, is_event: true, ..Default::default() })
+            .collect()
+    }
 }
 
 /// Gives `None` if the request's shard is not served here.
@@ -63,7 +80,7 @@ pub(crate) fn run(
     request: &pb::Request,
 ) -> io::Result<Option<Executed<Reply>>> {
     let Some((areas, epoch)) = state.served_copy(request.slot) else { return Ok(None) };
-    let mut needs_later_time = false;
+    let (mut needs_later_time, mut tally) = (false, Tally::default());
     let result = once::at_most_once(txn, areas, moment.now, request, |txn| {
         let mut space = state.keyspace(txn, areas, request.slot, moment);
         let reply = match &request.transaction {
@@ -73,11 +90,11 @@ pub(crate) fn run(
             Some(_) => Ok(Reply::NullArray),
             None => call(&mut space, &request.args),
         };
-        needs_later_time = space.needs_later_time;
+        (needs_later_time, tally) = (space.needs_later_time, space.tally);
         space.finish();
         reply
     })?;
-    Ok(Some(Executed { result, needs_later_time }))
+    Ok(Some(Executed { result, needs_later_time, tally }))
 }
 
 /// Reads the version of each key that is an argument of `request`, for WATCH. Gives `None` as [`run`] does.
@@ -103,7 +120,7 @@ pub(crate) fn watch(
             deletions,
         });
     }
-    Ok(Some(Executed { result: watches, needs_later_time: space.needs_later_time }))
+    Ok(Some(Executed { result: watches, needs_later_time: space.needs_later_time, tally: Tally::default() }))
 }
 
 /// Gives the arguments of an XREAD that is about to wait, or its error. Gives `None` as [`run`] does.
@@ -116,7 +133,7 @@ pub(crate) fn stream_ids(
     let Some((areas, _)) = state.served_copy(request.slot) else { return Ok(None) };
     let mut space = state.keyspace(txn, areas, request.slot, moment);
     let result = with_fixed_ids(&mut space, &request.args).map(Reply::array).or_else(Failure::into_reply)?;
-    Ok(Some(Executed { result, needs_later_time: space.needs_later_time }))
+    Ok(Some(Executed { result, needs_later_time: space.needs_later_time, tally: Tally::default() }))
 }
 
 /// Whether a transaction's watched keys are as they were. `copy` is the epoch and the area that are served now.

@@ -5,7 +5,7 @@ use shardwright_replica::Txn;
 
 use super::state::State;
 use crate::{
-    commands::table::Eval,
+    commands::table::{Eval, Naming},
     data::layout,
     pb::{Script, ScriptChange},
 };
@@ -36,7 +36,7 @@ pub(crate) fn digest_of(source: &[u8]) -> String {
 
 /// The digest of the script that the first argument of `eval` is, or names.
 pub(crate) fn digest_for(eval: Eval, script: &[u8]) -> String {
-    if eval.by_digest { normal_digest(script) } else { digest_of(script) }
+    if eval.by == Naming::Digest { normal_digest(script) } else { digest_of(script) }
 }
 
 /// A digest as a client gave it, in the form that scripts are kept under.
@@ -50,6 +50,9 @@ fn row(digest: &str) -> Vec<u8> {
 
 impl State {
     pub(super) fn change_scripts(&mut self, txn: &mut Txn, change: ScriptChange) -> Result<(), &'static str> {
+        change.libraries.iter().try_for_each(|libraries| self.change_libraries(txn, libraries))?;
+        self.meta.events = change.events.unwrap_or(self.meta.events);
+        self.meta.is_importing = change.is_importing.unwrap_or(self.meta.is_importing);
         if change.flush {
             std::mem::take(&mut self.scripts).keys().for_each(|digest| txn.delete(row(digest)));
         }

@@ -22,6 +22,8 @@ pub(crate) struct State {
     pub topology: Arc<pb::Topology>,
     /// By digest.
     pub scripts: imbl::OrdMap<String, pb::Script>,
+    /// By name.
+    pub libraries: imbl::OrdMap<String, pb::Library>,
 }
 
 /// The state and its rows as of one log index.
@@ -69,7 +71,7 @@ impl State {
         let mut state = Self::default();
         for row in rows
             .scan(layout::META, layout::DROPPED)
-            .chain(rows.scan(layout::SCRIPTS, &prefix_end(layout::HEAD)))
+            .chain(rows.scan(layout::SCRIPTS, &prefix_end(layout::LIBRARIES)))
         {
             let (key, value) = row?;
             state.note_row(&key, Some(value))?;
@@ -101,6 +103,13 @@ impl State {
                 match value {
                     Some(_) => self.scripts.insert(digest, decode(copy())?),
                     None => self.scripts.remove(&digest),
+                };
+            }
+            (layout::LIBRARIES, name) => {
+                let name = String::from_utf8_lossy(name).into_owned();
+                match value {
+                    Some(_) => self.libraries.insert(name, decode(copy())?),
+                    None => self.libraries.remove(&name),
                 };
             }
             (layout::HEAD, _) => self.head = Some(decode(copy())?),

@@ -33,7 +33,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const MESSAGE_BYTES: usize = 1 << 20;
 
 /// For each kind of topic, the number of subscribers by name.
-pub(super) type Counts = [BTreeMap<Bytes, u64>; 3];
+pub(super) type Counts = [BTreeMap<Bytes, u64>; 4];
 /// By group and address.
 type Links = BTreeMap<(String, String), (Arc<Link>, Task)>;
 
@@ -102,7 +102,9 @@ impl Census {
         }
         all.entry(sender).and_modify(|heard| {
             (heard.at, heard.number) = (Instant::now(), number);
-            for Count { topic, name, subscribers } in counts.into_iter().filter(|count| count.topic < 3) {
+            for Count { topic, name, subscribers } in
+                counts.into_iter().filter(|count| count.topic <= Topic::Monitor as u32)
+            {
                 // A slice would keep the whole message alive.
                 set(&mut heard.counts, topic as usize, name.to_vec().into(), subscribers);
             }

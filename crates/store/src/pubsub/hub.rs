@@ -2,12 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Notify;
 
 use super::{
     census::{Census, Counts},
@@ -15,13 +17,12 @@ use super::{
 };
 use crate::{
     commands::{glob, table::Topic},
+    mailbox::Mailbox,
     node::StoreNode,
     pb::{Publications, Subscriptions, publications::Publication},
     resp::Reply,
 };
 
-/// A subscriber that has this much unread is disconnected.
-pub(super) const MAX_UNREAD_BYTES: usize = 32 << 20;
 /// How many other processes' links are remembered, so that a batch which one of them sends twice is delivered once.
 const REMEMBERED_LINKS: usize = 4096;
 
@@ -29,7 +30,9 @@ type Subscribers = BTreeMap<u64, Arc<Mailbox>>;
 
 pub(crate) struct Hub {
     /// For each kind of topic, by name.
-    topics: RwLock<[BTreeMap<Bytes, Subscribers>; 3]>,
+    topics: RwLock<[BTreeMap<Bytes, Subscribers>; 4]>,
+    /// Whether there may be a subscriber to [`Topic::Monitor`] on any node. Every command looks at it.
+    is_monitored: AtomicBool,
     links: Links,
     /// Only in a standalone store. In a cluster each node counts its own subscribers, as in Redis.
     census: Option<Census>,
@@ -37,31 +40,26 @@ pub(crate) struct Hub {
     received: Mutex<(BTreeMap<u64, u64>, VecDeque<u64>)>,
 }
 
-/// The messages that a connection has not yet taken.
-#[derive(Default)]
-pub(super) struct Mailbox {
-    /// With their size. Once that is past the limit, it stays there.
-    pub messages: Mutex<(Vec<Reply>, usize)>,
-    pub signal: Notify,
-}
-
-impl Mailbox {
-    fn put(&self, message: &Reply) {
-        let (messages, bytes) = &mut *self.messages.lock();
-        *bytes += message.size();
-        if *bytes > MAX_UNREAD_BYTES {
-            *messages = Vec::new()
-        } else {
-            messages.push(message.clone())
+impl Publication {
+    fn topic(&self) -> Topic {
+        match self {
+            Self { is_for_monitors: true, .. } => Topic::Monitor,
+            Self { sharded: true, .. } => Topic::ShardChannel,
+            _ => Topic::Channel,
         }
-        self.signal.notify_one();
     }
 }
 
 impl Hub {
     pub fn new(node: Arc<StoreNode>) -> Self {
         let census = node.settings.standalone.then(|| Census::new(node.clone()));
-        Self { topics: RwLock::default(), census, links: Links::new(node), received: Mutex::default() }
+        Self {
+            is_monitored: false.into(),
+            topics: RwLock::default(),
+            census,
+            links: Links::new(node),
+            received: Mutex::default(),
+        }
     }
 
     /// Gives the number of subscribers that it is for.
@@ -72,8 +70,23 @@ impl Hub {
             payload: publication.payload.to_vec().into(),
             ..publication
         };
-        self.links.send(&publication);
-        self.deliver(&publication) + self.audience_elsewhere(&publication)
+        let elsewhere = self.audience_elsewhere(&publication);
+        if elsewhere > 0 || !publication.is_for_monitors {
+            self.links.send(&publication);
+        }
+        self.deliver(&publication) + elsewhere
+    }
+
+    pub fn is_monitored(&self) -> bool {
+        self.is_monitored.load(Relaxed)
+    }
+
+    /// Call this when subscriptions change, and now and then, because another node may have died.
+    pub fn count_monitors(&self) {
+        // The lock keeps two of these from storing their counts out of order.
+        let topics = self.topics.write();
+        let elsewhere = self.count_elsewhere(|counts| counts[Topic::Monitor as usize].len() as u64);
+        self.is_monitored.store(topics[Topic::Monitor as usize].len() + elsewhere > 0, Relaxed);
     }
 
     /// Waits until the other nodes know of the subscriptions that have changed here.
@@ -84,7 +97,9 @@ impl Hub {
     }
 
     pub fn receive_subscriptions(&self, news: Subscriptions) -> bool {
-        self.census.as_ref().is_some_and(|census| census.receive(news))
+        let is_used = self.census.as_ref().is_some_and(|census| census.receive(news));
+        self.count_monitors();
+        is_used
     }
 
     fn count_elsewhere(&self, count: impl Fn(&Counts) -> u64) -> usize {
@@ -93,12 +108,12 @@ impl Hub {
         total as usize
     }
 
-    fn audience_elsewhere(&self, Publication { channel, sharded, .. }: &Publication) -> usize {
-        let direct = if *sharded { Topic::ShardChannel } else { Topic::Channel };
+    fn audience_elsewhere(&self, publication: &Publication) -> usize {
+        let (channel, direct) = (&publication.channel, publication.topic());
         self.count_elsewhere(|counts| {
             let patterns = counts[Topic::Pattern as usize]
                 .iter()
-                .filter(|(it, _)| !sharded && glob::matches(it, channel));
+                .filter(|(it, _)| direct == Topic::Channel && glob::matches(it, channel));
             counts[direct as usize].get(channel).into_iter().chain(patterns.map(|(_, count)| count)).sum()
         })
     }
@@ -136,7 +151,10 @@ impl Hub {
                 .chain([&publication.channel, &publication.payload])
                 .cloned()
                 .map(Reply::Bulk);
-            let message = Reply::Push([kind.into()].into_iter().chain(parts).collect());
+            let message = match publication.is_for_monitors {
+                true => Reply::Line(publication.payload.clone()),
+                false => Reply::Push([kind.into()].into_iter().chain(parts).collect()),
+            };
             subscribers.values().for_each(|mailbox| mailbox.put(&message));
         })
     }
@@ -152,14 +170,14 @@ impl Hub {
         publication: &Publication,
         mut visit: impl FnMut(Option<&Bytes>, &Subscribers),
     ) -> usize {
-        let Publication { channel, sharded, .. } = publication;
+        let (channel, direct) = (&publication.channel, publication.topic());
         let topics = self.topics.read();
-        let direct =
-            topics[if *sharded { Topic::ShardChannel } else { Topic::Channel } as usize].get(channel);
+
         let patterns = topics[Topic::Pattern as usize]
             .iter()
-            .filter(|(pattern, _)| !sharded && glob::matches(pattern, channel));
-        let audiences = direct
+            .filter(|(pattern, _)| direct == Topic::Channel && glob::matches(pattern, channel));
+        let audiences = topics[direct as usize]
+            .get(channel)
             .map(|subscribers| (None, subscribers))
             .into_iter()
             .chain(patterns.map(|(pattern, subscribers)| (Some(pattern), subscribers)));

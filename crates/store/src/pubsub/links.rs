@@ -66,7 +66,7 @@ impl Links {
         Self { node, links: Mutex::default() }
     }
 
-    /// A sharded message goes only to this group's nodes, which is where its subscribers are.
+    /// A sharded message or an event goes only to this group's nodes, which is where its subscribers are.
     pub fn send(&self, publication: &Publication) {
         let StoreNode { settings, published, counters, .. } = &*self.node;
         let topology = published.latest().state.topology.clone();
@@ -75,7 +75,9 @@ impl Links {
             *links = self.links_for(&topology, std::mem::take(links));
             *made_for = topology;
         }
-        let is_for = |group: &str| !publication.sharded || settings.standalone || group == &*settings.group;
+        let is_for = |group: &str| {
+            !(publication.sharded || publication.is_event) || settings.standalone || group == &*settings.group
+        };
         for (_, link) in links.iter().filter(|((group, _), _)| is_for(group)) {
             if link.state.queued_bytes.load(Relaxed) > MAX_QUEUED_BYTES {
                 counters.dropped_messages.inc();

@@ -30,7 +30,7 @@ pub(crate) fn run_here(server: &RedisServer, asker: u64, args: &[Bytes]) -> Repl
         ["client", "list" | "kill" | "unblock"] => keyless::about_clients(&server.clients, asker, &args[1..]),
         ["slowlog", "get" | "len" | "reset"] => server.slowlog.command(&args[1..]),
         ["config", "set"] => keyless::config(server, &args[1..]),
-        ["script", "kill"] if server.dispatcher.scripts().kill() => Ok(Reply::OK),
+        ["script" | "function", "kill"] if server.dispatcher.scripts().kill() => Ok(Reply::OK),
         ["info", _] => Ok(Reply::array(server.clients.totals())),
         _ => Err("ERR there is nothing to do here".to_owned()),
     }
@@ -46,7 +46,7 @@ pub(super) async fn complete(server: &RedisServer, asker: u64, args: &[Bytes], o
     let merge: fn(Reply, Reply) -> Reply = match (name(args).each_ref().map(String::as_str), &own) {
         (["client", "list" | "kill" | "unblock"] | ["slowlog", "get" | "len" | "reset"], _) => merged,
         (["config", "set"], _) => merged,
-        (["script", "kill"], _) if args.len() == 2 => merged,
+        (["script" | "function", "kill"], _) if args.len() == 2 => merged,
         (["info", _], Reply::Text(text)) if text.contains("# Clients") => with_clients_added,
         _ => return own,
     };

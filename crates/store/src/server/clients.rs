@@ -12,12 +12,18 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use shardwright_host::{Secret, Secrets};
-use tokio::{sync::oneshot, time::Instant};
+use shardwright_host::Reloadable;
+use tokio::{
+    sync::{oneshot, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
+use super::login::Login;
 use crate::{
     commands::table::{COMMANDS, Spec},
+    mailbox::Mailbox,
+    node::StoreSettings,
     resp::Reply,
 };
 
@@ -49,14 +55,15 @@ pub(super) struct Client {
     pub connected: Instant,
     /// Cancelling it closes the connection, once the commands in flight are answered.
     pub stop: CancellationToken,
+    pub mailbox: Arc<Mailbox>,
     pub details: Mutex<Details>,
 }
 
 #[derive(Default)]
 pub(super) struct Details {
     pub name: String,
-    /// The one that it authenticated with.
-    pub password: Option<Secret>,
+    /// Absent until it has authenticated.
+    pub login: Option<Login>,
     pub library: String,
     pub library_version: String,
     /// While it waits in a blocking command, this ends the wait with an error, or with none as a timeout would.
@@ -122,16 +129,30 @@ impl Clients {
         self.by_id.lock().values().cloned().collect()
     }
 
-    /// Whenever `passwords` change, closes the connections that used one which is gone.
-    pub async fn close_revoked(&self, passwords: Option<&Secrets>) -> Infallible {
-        let Some(mut passwords) = passwords.map(Secrets::subscribe) else { return pending().await };
-        while passwords.changed().await.is_ok() {
-            let valid = passwords.borrow_and_update().clone();
+    pub(super) fn get(&self, id: u64) -> Option<Arc<Client>> {
+        self.by_id.lock().get(&id).cloned()
+    }
+
+    /// Whenever passwords or users change, closes the connections whose password is gone or whose permissions differ.
+    pub async fn close_revoked(&self, settings: &StoreSettings) -> Infallible {
+        async fn changed<T>(setting: &mut Option<watch::Receiver<T>>) {
+            match setting {
+                Some(setting) => drop(setting.changed().await),
+                None => pending().await,
+            }
+        }
+        let mut passwords = settings.passwords.as_ref().map(Reloadable::subscribe);
+        let mut users = settings.users.as_ref().map(Reloadable::subscribe);
+        loop {
+            tokio::select! {
+                biased;
+                () = changed(&mut passwords) => {}
+                () = changed(&mut users) => {}
+            }
             let is_revoked =
-                |it: &Client| it.details.lock().password.as_ref().is_some_and(|it| !valid.contains(it));
+                |it: &Client| it.details.lock().login.as_ref().is_some_and(|it| !it.is_current(settings));
             self.all().iter().filter(|it| is_revoked(it)).for_each(|it| it.stop.cancel());
         }
-        pending().await
     }
 
     /// How long clients have been served.
@@ -166,8 +187,14 @@ pub(super) struct Seat<'a> {
 impl<'a> Seat<'a> {
     pub fn new(clients: &'a Clients, endpoints: Endpoints, stop: CancellationToken) -> Self {
         let id = clients.id_base + clients.last_id.fetch_add(1, Relaxed) + 1;
-        let client =
-            Arc::new(Client { id, endpoints, connected: Instant::now(), stop, details: Mutex::default() });
+        let client = Arc::new(Client {
+            id,
+            endpoints,
+            connected: Instant::now(),
+            stop,
+            mailbox: Arc::default(),
+            details: Mutex::default(),
+        });
         clients.by_id.lock().insert(id, client.clone());
         Self { client, clients, own_bytes: 0 }
     }

@@ -144,7 +144,7 @@ impl GroupCommands {
             GroupCommand::Flush => Some(fan_outs::Kind::Flush),
             GroupCommand::Keys => Some(fan_outs::Kind::Keys),
             GroupCommand::Scan => Some(fan_outs::Kind::Scan),
-            GroupCommand::DbSize | GroupCommand::RandomKey => None,
+            GroupCommand::DbSize | GroupCommand::RandomKey | GroupCommand::Swap => None,
         });
         let _turn =
             if command == Some(GroupCommand::Keys) { self.keys_turn.acquire().await.ok() } else { None };

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `connection` | one client's loop: parses commands, queues them, and writes replies in order |
 //! | `socket`, `session`, `transaction` | a connection's buffers, its settings, and its MULTI and WATCH state |
+//! | `login`, `tracking` | who it is, and which keys its client caches |
 //! | `routing` | decides whether a command runs here, runs elsewhere, or waits |
 //! | `dispatcher` | takes a connection's jobs to where they run |
 //! | `runner` | runs them here: writes through the Raft log, and reads after a read barrier |
@@ -11,7 +12,7 @@
 //! | `waiters` | the blocked commands, and waking them in order |
 //! | `group_commands`, `keyless` | the commands that name no key |
 //! | `fan_outs` | keeps a command that is sent to every primary from missing a shard that moves |
-//! | `clients`, `slowlog` | what is known of all connections together |
+//! | `clients`, `slowlog`, `statistics` | what is known of all connections together |
 //! | `all_nodes` | the commands about those, across the nodes of a standalone store |
 
 pub(crate) mod all_nodes;
@@ -22,6 +23,7 @@ mod fan_outs;
 mod forwarder;
 mod group_commands;
 mod keyless;
+mod login;
 mod relay;
 mod routing;
 mod runner;
@@ -29,6 +31,8 @@ mod session;
 mod shared;
 mod slowlog;
 mod socket;
+mod statistics;
+mod tracking;
 mod transaction;
 mod waiters;
 

@@ -91,9 +91,10 @@ impl Runner {
             }),
         };
         if let Attempt::Ran(outcomes) = &attempt {
-            batch[..outcomes.len()]
-                .iter()
-                .for_each(|job| _ = self.node.commands_run[usize::from(job.slot())].fetch_add(1, Relaxed));
+            for (job, outcome) in batch.iter().zip(outcomes).filter(|(job, _)| job.access != Access::DryRun) {
+                self.node.commands_run[usize::from(job.slot())].fetch_add(1, Relaxed);
+                self.node.counters.add(outcome.tally);
+            }
         }
         attempt
     }
@@ -142,7 +143,7 @@ fn read_batch(state: &State, mut txn: Txn, mut moment: Moment, batch: &[Job]) ->
             Access::StreamIds => machine::stream_ids(state, &mut txn, moment, request).map(as_outcome),
             _ => machine::run(state, &mut txn, moment, request).map(as_outcome),
         };
-        let Executed { result, needs_later_time } = match executed {
+        let Executed { result, needs_later_time, tally } = match executed {
             Ok(Some(executed)) => executed,
             Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
             Err(_) if outcomes.is_empty() => return Ok(Some(Read::NeedsRoom)),
@@ -152,7 +153,7 @@ fn read_batch(state: &State, mut txn: Txn, mut moment: Moment, batch: &[Job]) ->
             return Ok(None);
         }
         reply_bytes += result.reply.size();
-        outcomes.push(Outcome { took: started.elapsed(), ..result });
+        outcomes.push(Outcome { took: started.elapsed(), tally, ..result });
         if reply_bytes >= BATCH_REPLY_BYTES {
             break;
         }

@@ -1,12 +1,16 @@
 //! What all of a node's connections share.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::sleep;
 
 use super::{
     clients::Clients, dispatcher::Dispatcher, group_commands::GroupCommands, slowlog::Slowlog,
-    waiters::Waiters,
+    statistics::Statistics, waiters::Waiters,
 };
 use crate::{node::StoreNode, pubsub::Hub, submission::Submissions};
+
+const TICK: Duration = Duration::from_millis(250);
 
 pub(crate) struct RedisServer {
     pub node: Arc<StoreNode>,
@@ -15,6 +19,7 @@ pub(crate) struct RedisServer {
     pub hub: Arc<Hub>,
     pub group_commands: GroupCommands,
     pub(super) slowlog: Slowlog,
+    pub(super) statistics: Statistics,
     pub(super) waiters: Waiters,
 }
 
@@ -29,9 +34,24 @@ impl RedisServer {
             group_commands: GroupCommands::new(node.clone()),
             slowlog: Slowlog::new(node.settings.standalone),
             waiters: Waiters::new(node.clone(), dispatcher.relay.clone()),
+            statistics: Statistics::default(),
             dispatcher,
             hub,
             node,
+        }
+    }
+
+    /// Looks after what changes with time alone.
+    pub async fn tick(self: Arc<Self>) {
+        let node = &self.node;
+        loop {
+            sleep(TICK).await;
+            self.statistics.sample(node.counters.commands.get());
+            self.hub.count_monitors();
+            // Once a standalone store has moved, its old nodes pass commands on, and apply no changes.
+            let has_moved =
+                node.settings.standalone && node.published.latest().state.served().next().is_none();
+            node.published.tracked.set_out_of_touch(has_moved || node.replica.check_ready().is_err());
         }
     }
 }

@@ -88,8 +88,7 @@ impl Transaction {
     }
 
     pub fn queue(&mut self, spec: &'static Spec, args: Vec<Bytes>, is_standalone: bool) -> Result<(), Reply> {
-        let is_local =
-            matches!(spec.action, Action::Local(local) if !matches!(local, Local::Hello | Local::Auth));
+        let is_local = matches!(spec.action, Action::Local(local) if !matches!(local, Local::Hello | Local::Auth | Local::Monitor));
         if !is_local && access_of(spec, is_standalone).is_none() {
             return Err(Reply::Error(format!(
                 "ERR Command '{}' not allowed inside a transaction",

@@ -199,8 +199,12 @@ impl<'a> Session<'a> {
 
     fn run_command(&mut self, kind: Box<Kind>, reply: CommandReply) -> io::Result<()> {
         if !self.draft.footing.logs_commands() {
-            let (step, answer) = self.draft.obey(*kind)?;
+            let (step, mut answer) = self.draft.obey(*kind)?;
             self.keep(step);
+            if let Answer::Swept(tally, events) = &mut answer {
+                self.node.counters.add(*tally);
+                self.open.publications.append(events);
+            }
             self.open.commands.push((reply, Some(answer)));
         } else if self.open.is_empty() {
             self.open.commands.push((reply, None));

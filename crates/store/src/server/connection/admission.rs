@@ -2,10 +2,12 @@
 
 use bytes::Bytes;
 
+use shardwright_replica::{Level, LevelTooLow};
+
 use super::Connection;
 use crate::{
-    commands::table::{self, Action, Local, Spec},
-    job::common_slot,
+    commands::table::{self, Action, Control, GroupCommand, Local, Spec},
+    job::{check_level, common_slot},
     resp::{Frame, Reply},
     server::transaction::Transaction,
 };
@@ -27,11 +29,12 @@ impl Connection<'_> {
             self.session.transaction = Transaction::default();
             Reply::Error(error.replacen("ERR", "EXECABORT Transaction discarded because of:", 1))
         })?;
-        if !self.session.authenticated
+        if self.session.login.is_none()
             && !matches!(spec.action, Action::Local(Local::Auth | Local::Hello | Local::Quit | Local::Reset))
         {
             return Err(Reply::error("NOAUTH Authentication required."));
         }
+        self.check_allowed(spec, &args)?;
         if self.session.is_only_subscriber()
             && !matches!(
                 spec.action,
@@ -50,6 +53,27 @@ impl Connection<'_> {
             return Err(Reply::Error(format!("OOM {full}")));
         }
         Ok((spec, args))
+    }
+
+    /// Fails if the user may not send the command, or if this store does not take it.
+    fn check_allowed(&self, spec: &Spec, args: &[Bytes]) -> Result<(), Reply> {
+        let (node, user) = (&self.server.node, self.session.login.as_ref().and_then(|it| it.user.as_ref()));
+        if let Some(Err(error)) = user.map(|user| user.check(spec, args)) {
+            node.counters.denied_commands.inc();
+            return Err(Reply::Error(error));
+        }
+        let is_once = matches!(spec.action, Action::Control(Control::Once));
+        let spec = if is_once { table::find(&args[3]).unwrap_or(spec) } else { spec };
+        match (spec.action, node.replica.level()) {
+            (Action::Group(GroupCommand::Swap), _) if !node.settings.standalone => {
+                Err(Reply::error("ERR SWAPDB is not allowed in cluster mode"))
+            }
+            // An older leader would not hold the script to its user's rules.
+            (Action::Eval(_), current) if user.is_some() && current < Level::THREE => Err(Reply::Error(
+                format!("ERR for a user with rules, {}", LevelTooLow { needed: Level::THREE, current }),
+            )),
+            (_, current) => check_level(spec, current),
+        }
     }
 
     /// Fails with a redirect if the command's keys are known to be served elsewhere in the cluster.

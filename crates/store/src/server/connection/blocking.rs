@@ -42,6 +42,7 @@ impl Connection<'_> {
                 Ok(error) = &mut unblocked => break Ending::Unblocked(error),
                 () = &mut timed_out => break Ending::TimedOut,
                 () = client.stop.cancelled() => break Ending::Closed,
+                () = client.mailbox.wait(), if self.session.takes_messages() => if self.send_messages().is_err() { break Ending::Closed },
                 // Later commands wait in the buffer.
                 read = self.socket.read() => if !read? || !self.fits_in_memory() { break Ending::Closed },
             }

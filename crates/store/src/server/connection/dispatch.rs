@@ -24,6 +24,7 @@ impl Connection<'_> {
         let queued = match self.admit(frame) {
             Ok((spec, args)) => {
                 self.last_command = spec.name;
+                self.announce(spec, &args);
                 match self.plan(spec, args) {
                     Ok(Plan::Queue(job)) => {
                         self.queue_job(spec, job);
@@ -41,6 +42,9 @@ impl Connection<'_> {
         };
         let reply = queued.inspect_err(|_| self.session.transaction.abort()).unwrap_or_else(Some);
         self.pending.extend(reply.map(PendingReply::Ready));
+        if self.last_command != "client" && !self.session.transaction.is_open() {
+            self.session.tracking.end_exception();
+        }
         if self.pending.len() >= MAX_QUEUED { self.answer_pending().await } else { Ok(()) }
     }
 
@@ -67,6 +71,8 @@ impl Connection<'_> {
             (Action::Subscription(change), _) => Plan::Now(Now::Subscription(change), args),
             (Action::Group(_), None) => Plan::Now(Now::Group, args),
             (Action::Control(Control::Script), _) => Plan::Now(Now::Script, args),
+            (Action::Control(Control::Function), _) => Plan::Now(Now::Function, args),
+            (Action::Control(Control::Sync), _) => Plan::Now(Now::Export, args),
             (Action::Control(Control::Once), _) => Plan::Queue(once(database, args)?),
             (Action::Control(Control::Watch), _) => {
                 Plan::Now(Now::Job(Some(transaction.watch(database, args.split_off(1))?), Vec::new()), args)
@@ -117,6 +123,12 @@ impl Connection<'_> {
                 let own = server.dispatcher.scripts().command(&args).await.unwrap_or_else(|error| error);
                 (all_nodes::complete(server, self.session.client.id, &args, own).await, Duration::ZERO)
             }
+            Now::Function => {
+                let own =
+                    server.dispatcher.scripts().function_command(&args).await.unwrap_or_else(|error| error);
+                (all_nodes::complete(server, self.session.client.id, &args, own).await, Duration::ZERO)
+            }
+            Now::Export => (self.export().await?, Duration::ZERO),
             Now::Job(None, local_calls) => {
                 (self.finish_transaction(Vec::new(), local_calls).await, Duration::ZERO)
             }
@@ -137,10 +149,15 @@ impl Connection<'_> {
         if group_commands::is_about_slot(args) && !self.server.node.settings.standalone {
             return self.server.group_commands.run(args).await;
         }
+        if command == Local::Config
+            && let Some(reply) = self.server.dispatcher.scripts().configure(args).await
+        {
+            return (reply, Duration::ZERO);
+        }
         let started = Instant::now();
         let own = keyless::run(self.server, &mut self.session, command, args);
         let took = started.elapsed();
-        if command == Local::Reset {
+        if matches!(command, Local::Reset | Local::Monitor) {
             self.server.hub.announced().await;
         }
         (all_nodes::complete(self.server, self.session.client.id, args, own).await, took)
@@ -171,6 +188,8 @@ enum Now {
     Group,
     Subscription(Subscription),
     Script,
+    Function,
+    Export,
     /// WATCH, or a transaction with commands that the connection runs itself.
     Job(Option<Job>, Vec<LocalCall>),
     /// With its timeout in milliseconds, or zero for none.

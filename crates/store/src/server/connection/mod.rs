@@ -6,6 +6,8 @@
 mod admission;
 mod blocking;
 mod dispatch;
+mod export;
+mod monitor;
 mod subscriptions;
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
@@ -68,7 +70,7 @@ pub(crate) async fn serve(
         server: &server,
         socket: Socket::new(stream),
         parser: Parser::default(),
-        session: Session::new(seat.client.clone(), &server.node.settings, &server.hub),
+        session: Session::new(seat.client.clone(), &server.node, &server.hub),
         seat,
         jobs: VecDeque::new(),
         job_bytes: 0,
@@ -102,7 +104,7 @@ impl Connection<'_> {
             match parsed {
                 _ if self.session.quit => return Ok(None),
                 Err(error) => return Ok(Some(error.to_string())),
-                _ if unparsed_bytes > MAX_UNAUTHENTICATED_BYTES && !self.session.authenticated => {
+                _ if unparsed_bytes > MAX_UNAUTHENTICATED_BYTES && self.session.login.is_none() => {
                     return Ok(Some("ERR Protocol error: unauthenticated bulk length".to_owned()));
                 }
                 _ if !self.fits_in_memory() => {
@@ -120,17 +122,18 @@ impl Connection<'_> {
                     biased;
                     () = &mut stopped => return Ok(None),
                     read = self.socket.read() => if read? { break } else { return Ok(None) },
-                    () = subscriber.wait(), if subscriber.is_active() => self.send_messages()?,
+                    () = self.session.client.mailbox.wait(), if self.session.takes_messages() => self.send_messages()?,
                     _ = routing.changed(), if !subscriber.names(Topic::ShardChannel).is_empty() => self.end_moved_subscriptions()?,
                 }
             }
-            if self.session.subscriber.is_active() {
+            if self.session.takes_messages() {
                 self.send_messages()?;
             }
         }
     }
 
-    fn queue_job(&mut self, spec: &'static Spec, job: Job) {
+    fn queue_job(&mut self, spec: &'static Spec, mut job: Job) {
+        self.session.prepare(&mut job);
         self.job_bytes += job.request.encoded_len();
         self.jobs.push_back(job);
         self.pending.push_back(PendingReply::FromJob(spec));
@@ -163,6 +166,8 @@ impl Connection<'_> {
             };
             if let Reply::Error(error) = &mut reply {
                 without_clusterdown(&self.server.node, &self.session.client, slot, error);
+                self.server.node.counters.error_replies.inc();
+                self.server.statistics.count_error(error);
             }
             self.send(&reply);
         }
@@ -176,7 +181,8 @@ impl Connection<'_> {
     }
 
     /// The same, with the time that it took.
-    async fn run_timed(&mut self, job: Job) -> (Reply, Duration) {
+    async fn run_timed(&mut self, mut job: Job) -> (Reply, Duration) {
+        self.session.prepare(&mut job);
         let (mut jobs, mut wait) = ([job].into(), RouteWait::new(&self.server.node));
         let outcome = self
             .server

@@ -9,8 +9,9 @@ use super::Connection;
 use crate::{
     commands::table::{Spec, Subscription, Topic},
     job::common_slot,
-    resp::Reply,
+    resp::{Protocol, Reply},
     server::routing::{RouteWait, Routing},
+    tracked_keys::INVALIDATE,
 };
 
 impl Connection<'_> {
@@ -88,8 +89,16 @@ impl Connection<'_> {
 
     /// Fails if the client has fallen too far behind.
     pub(super) fn send_messages(&mut self) -> io::Result<()> {
-        let messages = self.session.subscriber.take_messages(self.socket.output.len());
-        messages.iter().flatten().for_each(|message| self.send(message));
+        let mut messages = self.session.client.mailbox.take(self.socket.output.len());
+        for message in messages.iter_mut().flatten() {
+            // In RESP2 an invalidation looks like a message on a channel.
+            if let (Protocol::Resp2, Reply::Push(parts)) = (self.session.protocol, &mut *message)
+                && parts[0] == INVALIDATE.into()
+            {
+                parts.splice(..1, ["message".into(), "__redis__:invalidate".into()]);
+            }
+            self.send(message);
+        }
         if messages.is_some() && self.fits_in_memory() {
             return Ok(());
         }

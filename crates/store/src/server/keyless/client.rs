@@ -73,7 +73,7 @@ pub(in crate::server) fn about_clients(clients: &Clients, me: u64, args: &[Bytes
         }
         (
             known @ ("id" | "getname" | "setname" | "setinfo" | "info" | "kill" | "unblock" | "no-evict"
-            | "no-touch"),
+            | "no-touch" | "tracking" | "caching" | "getredir" | "trackinginfo" | "import-source"),
             _,
         ) => Err(wrong_arity(&format!("client|{known}"))),
         _ => Err(unknown_subcommand("CLIENT", &args[0])),
@@ -127,8 +127,9 @@ fn filters<'a>(me: u64, mut options: &'a [Bytes], mut skips_me: bool) -> Result<
             ("type", "pubsub") => filters.push(Box::new(Client::is_subscriber)),
             ("type", "master" | "primary" | "replica" | "slave") => filters.push(Box::new(|_| false)),
             ("type", _) => return Err(format!("ERR Unknown client type '{}'", excerpt(value, 128))),
-            ("user", _) if value == "default" => {}
-            ("user", _) => return Err(format!("ERR No such user '{}'", excerpt(value, 128))),
+            ("user", _) => filters.push(Box::new(move |it| {
+                it.details.lock().login.as_ref().is_some_and(|it| it.name == *value)
+            })),
             ("maxage", _) => {
                 let seconds = resp::integer(value).ok_or("ERR maxage is not an integer or out of range")?;
                 filters.push(Box::new(move |it| it.connected.elapsed().as_secs() as i64 >= seconds));
@@ -162,7 +163,7 @@ fn describe(client: &Client) -> String {
     format!(
         "id={} addr={} laddr={} fd=-1 name={} age={} idle={} flags={} db={database} sub={sub} psub={psub} ssub={ssub} multi={} watch={watched} \
          qbuf={input_bytes} qbuf-free=0 argv-mem=0 multi-mem=0 obl={output_bytes} oll=0 omem={output_bytes} tot-mem={} events=r cmd={last_command} \
-         user=default redir=-1 resp={} lib-name={} lib-ver={} tot-cmds={commands}\n",
+         user={} redir=-1 resp={} lib-name={} lib-ver={} tot-cmds={commands}\n",
         client.id,
         client.endpoints.client,
         client.endpoints.server,
@@ -172,6 +173,7 @@ fn describe(client: &Client) -> String {
         if flags.is_empty() { "N" } else { &flags },
         queued.map_or(-1, |count| count as i64),
         input_bytes + output_bytes,
+        details.login.as_ref().map_or("default", |login| &login.name),
         if details.activity.is_resp3 { 3 } else { 2 },
         details.library,
         details.library_version,

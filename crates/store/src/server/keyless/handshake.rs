@@ -10,24 +10,11 @@ use crate::{
     server::session::Session,
 };
 
-pub(super) fn authenticate(
-    node: &StoreNode,
-    session: &mut Session<'_>,
-    user: &[u8],
-    password: &[u8],
-) -> Answered {
-    let wrong = || "WRONGPASS invalid username-password pair or user is disabled.".to_owned();
-    if user != b"default" {
-        return Err(wrong());
+pub(super) fn authenticate(session: &mut Session<'_>, user: &[u8], password: &[u8]) -> Answered {
+    match session.log_in(user, password) {
+        true => Ok(Reply::OK),
+        false => Err("WRONGPASS invalid username-password pair or user is disabled.".to_owned()),
     }
-    if let Some(passwords) = &node.settings.passwords {
-        // Locked first, so that a reload either refuses this password or finds it here.
-        let mut details = session.client.details.lock();
-        details.password =
-            Some(passwords.get().iter().find(|it| it.matches(password)).ok_or_else(wrong)?.clone());
-    }
-    session.authenticated = true;
-    Ok(Reply::OK)
 }
 
 pub(super) fn hello(node: &StoreNode, session: &mut Session<'_>, args: &[Bytes]) -> Answered {
@@ -42,9 +29,7 @@ pub(super) fn hello(node: &StoreNode, session: &mut Session<'_>, args: &[Bytes])
     let mut name = None;
     while let [option, rest @ ..] = options {
         options = match (word(option).as_str(), rest) {
-            ("auth", [user, password, rest @ ..]) => {
-                authenticate(node, session, user, password).map(|_| rest)?
-            }
+            ("auth", [user, password, rest @ ..]) => authenticate(session, user, password).map(|_| rest)?,
             ("setname", [given, rest @ ..]) => {
                 name = Some(given);
                 rest
@@ -52,7 +37,7 @@ pub(super) fn hello(node: &StoreNode, session: &mut Session<'_>, args: &[Bytes])
             _ => return Err(format!("ERR Syntax error in HELLO option '{}'", excerpt(option, 128))),
         };
     }
-    if !session.authenticated {
+    if session.login.is_none() {
         return Err(
             "NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO \
                 <proto> AUTH <user> <pass> option can be used to authenticate the client and select the RESP \

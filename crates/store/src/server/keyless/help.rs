@@ -2,7 +2,8 @@
 
 use crate::{commands::args::word, resp::Reply};
 
-const SUBCOMMANDS: [(&str, &[&str]); 12] = [
+const SUBCOMMANDS: [(&str, &[&str]); 14] = [
+    ("acl", &["WHOAMI | USERS | LIST", "CAT [category]", "DRYRUN user command [argument ...]"]),
     (
         "client",
         &[
@@ -10,7 +11,9 @@ const SUBCOMMANDS: [(&str, &[&str]); 12] = [
             "INFO | LIST [TYPE type] [ID id ...]",
             "KILL address | KILL [ID id] [ADDR address] [LADDR address] [TYPE type] [USER user] [MAXAGE seconds] [SKIPME yes|no]",
             "UNBLOCK id [TIMEOUT|ERROR]",
-            "NO-EVICT on|off | NO-TOUCH on|off",
+            "NO-EVICT on|off | NO-TOUCH on|off | IMPORT-SOURCE on|off",
+            "TRACKING on|off [REDIRECT id] [BCAST] [PREFIX prefix ...] [OPTIN|OPTOUT] [NOLOOP]",
+            "CACHING yes|no | GETREDIR | TRACKINGINFO",
         ],
     ),
     (
@@ -23,10 +26,26 @@ const SUBCOMMANDS: [(&str, &[&str]); 12] = [
         ],
     ),
     ("command", &["COUNT | LIST | INFO [command ...]", "GETKEYS command [argument ...]"]),
-    ("config", &["GET pattern [pattern ...]", "SET slowlog-log-slower-than|slowlog-max-len number"]),
+    (
+        "config",
+        &[
+            "GET pattern [pattern ...]",
+            "SET slowlog-log-slower-than|slowlog-max-len number",
+            "SET notify-keyspace-events classes | SET import-mode yes|no",
+        ],
+    ),
+    (
+        "function",
+        &[
+            "LOAD [REPLACE] code | DELETE library | FLUSH [ASYNC|SYNC]",
+            "LIST [LIBRARYNAME pattern] [WITHCODE]",
+            "DUMP | RESTORE payload [FLUSH|APPEND|REPLACE]",
+            "KILL",
+        ],
+    ),
     ("latency", &["LATEST | HISTORY event | HISTOGRAM [command ...] | RESET [event ...]"]),
     ("memory", &["USAGE key [SAMPLES count]"]),
-    ("object", &["ENCODING key", "IDLETIME key", "REFCOUNT key"]),
+    ("object", &["ENCODING key", "REFCOUNT key"]),
     (
         "pubsub",
         &[

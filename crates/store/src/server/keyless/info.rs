@@ -38,7 +38,7 @@ impl Fields {
 
 type Section = fn(&RedisServer, &mut Fields);
 
-const SECTIONS: [(&str, Section); 10] = [
+const SECTIONS: [(&str, Section); 11] = [
     ("Server", identity),
     ("Clients", clients),
     ("Memory", memory),
@@ -53,6 +53,11 @@ const SECTIONS: [(&str, Section); 10] = [
     ("Replication", replication),
     ("CPU", cpu),
     ("Commandstats", command_stats),
+    ("Errorstats", |server, fields| {
+        for (code, count) in &*server.statistics.errors.lock() {
+            fields.add(format_args!("errorstat_{code}"), format_args!("count={count}"));
+        }
+    }),
     ("Cluster", |server, fields| {
         _ = fields.add("cluster_enabled", u8::from(!server.node.settings.standalone))
     }),
@@ -94,7 +99,9 @@ fn identity(server: &RedisServer, fields: &mut Fields) {
 
 fn clients(server: &RedisServer, fields: &mut Fields) {
     CLIENT_TOTALS.iter().zip(server.clients.totals()).for_each(|(name, total)| _ = fields.add(name, total));
-    fields.add("maxclients", server.node.settings.max_connections);
+    fields
+        .add("tracking_clients", server.node.published.tracked.totals().0)
+        .add("maxclients", server.node.settings.max_connections);
 }
 
 fn memory(server: &RedisServer, fields: &mut Fields) {
@@ -117,6 +124,14 @@ fn stats(server: &RedisServer, fields: &mut Fields) {
         .add("total_commands_processed", counters.commands.get())
         .add("slow_commands", counters.slow_commands.get())
         .add("rejected_connections", vitals::REFUSED_CONNECTIONS.load(Relaxed))
+        .add("instantaneous_ops_per_sec", server.statistics.commands_per_second())
+        .add("keyspace_hits", counters.keyspace_hits.get())
+        .add("keyspace_misses", counters.keyspace_misses.get())
+        .add("expired_keys", counters.expired_keys.get())
+        .add("expired_fields", counters.expired_fields.get())
+        .add("total_error_replies", counters.error_replies.get())
+        .add("acl_access_denied", counters.denied_commands.get())
+        .add("tracking_total_keys", server.node.published.tracked.totals().1)
         .add("evicted_keys", 0)
         .add("pubsub_channels", server.hub.names(Topic::Channel, None).len())
         .add("pubsub_patterns", server.hub.names(Topic::Pattern, None).len())

@@ -8,6 +8,7 @@ use super::Answered;
 use crate::{
     commands::{
         args::{excerpt, unknown_subcommand, word, wrong_arity},
+        flags::{CATEGORIES, is_in_category},
         glob,
         key_specs::Keys,
         table::{self, Action, COMMANDS, Control, GroupCommand, Local, Spec},
@@ -15,12 +16,15 @@ use crate::{
     data::DATABASES,
     limits::MAX_VALUE_BYTES,
     resp::{self, Reply},
+    scripts::group_settings,
     server::RedisServer,
 };
 
 fn describe(spec: &Spec) -> Reply {
     let kind: &[_] = match spec.action {
-        Action::Write(_) | Action::Group(GroupCommand::Flush) | Action::Control(Control::Once) => &["write"],
+        Action::Write(_)
+        | Action::Group(GroupCommand::Flush | GroupCommand::Swap)
+        | Action::Control(Control::Once) => &["write"],
         Action::Read(_) | Action::Group(_) => &["readonly"],
         Action::Eval(eval) if eval.may_write => &["noscript"],
         Action::Eval(_) => &["readonly", "noscript"],
@@ -36,8 +40,10 @@ fn describe(spec: &Spec) -> Reply {
     let number = |number: i32| Reply::Integer(number.into());
     let described =
         [spec.name.into(), number(spec.arity), flags].into_iter().chain(spec.keys.fixed_part().map(number));
-    // No ACL categories, tips, key specifications or subcommands.
-    Reply::array(described.chain(std::iter::repeat_n(Reply::Set(Vec::new()), 4)))
+    let categories = CATEGORIES.iter().filter(|(name, _)| is_in_category(spec, "", name));
+    let categories = Reply::Set(categories.map(|(name, _)| Reply::Line(format!("@{name}").into())).collect());
+    // No tips, key specifications or subcommands.
+    Reply::array(described.chain([categories]).chain(std::iter::repeat_n(Reply::Set(Vec::new()), 3)))
 }
 
 pub(super) fn command(args: &[Bytes]) -> Answered {
@@ -79,6 +85,7 @@ pub(in crate::server) fn config(server: &RedisServer, args: &[Bytes]) -> Answere
         ("get", patterns @ [_, ..]) => {
             let settings = fixed_settings(server)
                 .into_iter()
+                .chain(group_settings(&server.node.published.latest().state.meta))
                 .chain(slowlog.map(|(name, value)| (name, value.load(Relaxed).to_string())));
             let is_asked = |name: &str| {
                 patterns.iter().any(|it| glob::matches(&it.to_ascii_lowercase(), name.as_bytes()))
@@ -94,10 +101,11 @@ pub(in crate::server) fn config(server: &RedisServer, args: &[Bytes]) -> Answere
                     excerpt(name, 128)
                 )
             };
-            let (_, setting) = slowlog
-                .iter()
-                .find(|(it, _)| *it == word(name))
-                .ok_or_else(|| failed("only the slow log can be set while a node runs"))?;
+            let (_, setting) = slowlog.iter().find(|(it, _)| *it == word(name)).ok_or_else(|| {
+                failed(
+                    "only the slow log, notify-keyspace-events and import-mode can be set while a node runs",
+                )
+            })?;
             setting.store(
                 resp::integer(value).ok_or_else(|| failed("argument couldn't be parsed into an integer"))?,
                 Relaxed,
@@ -109,7 +117,7 @@ pub(in crate::server) fn config(server: &RedisServer, args: &[Bytes]) -> Answere
     }
 }
 
-fn fixed_settings(server: &RedisServer) -> [(&'static str, String); 10] {
+fn fixed_settings(server: &RedisServer) -> [(&'static str, String); 12] {
     let settings = &server.node.settings;
     [
         ("appendfsync", "always".to_owned()),
@@ -117,6 +125,8 @@ fn fixed_settings(server: &RedisServer) -> [(&'static str, String); 10] {
         ("cluster-enabled", if settings.standalone { "no" } else { "yes" }.to_owned()),
         ("cluster-require-full-coverage", "no".to_owned()),
         ("databases", if settings.standalone { DATABASES } else { 1 }.to_string()),
+        ("latency-monitor-threshold", "0".to_owned()),
+        ("latency-tracking", "no".to_owned()),
         ("maxclients", settings.max_connections.to_string()),
         ("maxmemory", "0".to_owned()),
         ("maxmemory-policy", "noeviction".to_owned()),

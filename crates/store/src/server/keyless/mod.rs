@@ -7,6 +7,7 @@ mod help;
 mod info;
 mod introspection;
 mod replication;
+mod users;
 
 use bytes::Bytes;
 pub(super) use client::about_clients;
@@ -51,17 +52,41 @@ pub(super) fn run<'a>(
             }
         },
         (Local::Time, _) => Ok(Reply::time(node.replica.now())),
-        (Local::Auth, [_]) if node.settings.passwords.is_none() => {
+        (Local::Auth, [_]) if node.settings.passwords.is_none() && node.settings.users.is_none() => {
             Err("ERR AUTH <password> called without any \
                 password configured for the default user. Are you sure your configuration is correct?"
                 .to_owned())
         }
-        (Local::Auth, [password]) => handshake::authenticate(node, session, b"default", password),
-        (Local::Auth, [user, password]) => handshake::authenticate(node, session, user, password),
+        (Local::Auth, [password]) => handshake::authenticate(session, b"default", password),
+        (Local::Auth, [user, password]) => handshake::authenticate(session, user, password),
         (Local::Auth, _) => Err(SYNTAX.to_owned()),
         (Local::Hello, rest) => handshake::hello(node, session, rest),
         (Local::Help, _) => Ok(help::of(&args[0])),
-        (Local::Client, rest) => client::run(&server.clients, &session.client, rest),
+        (Local::Client, [subcommand, setting]) if word(subcommand) == "import-source" => {
+            match word(setting).as_str() {
+                "on" if !node.published.latest().state.meta.is_importing => {
+                    Err("ERR Server is not in import mode".to_owned())
+                }
+                setting @ ("on" | "off") => {
+                    session.is_import = setting == "on";
+                    Ok(Reply::OK)
+                }
+                _ => Err(SYNTAX.to_owned()),
+            }
+        }
+        (Local::Client, rest) => {
+            let of_tracking = session.tracking.command(server, &session.client, rest);
+            of_tracking.unwrap_or_else(|| client::run(&server.clients, &session.client, rest))
+        }
+        (Local::Acl, rest) => users::run(&node.settings, &session.caller().user, rest),
+        (Local::Monitor, _) => {
+            session.subscriber.monitor();
+            Ok(Reply::OK)
+        }
+        (Local::Replconf, options) => {
+            session.wants_file |= options.iter().any(|option| word(option) == "rdb-only");
+            Ok(Reply::OK)
+        }
         (Local::Cluster, rest) => cluster::run(server, rest),
         (Local::Command, rest) => introspection::command(rest),
         (Local::Config, rest) => introspection::config(server, rest),
@@ -79,6 +104,7 @@ pub(super) fn run<'a>(
                     channel: args[1].clone(),
                     payload: args[2].clone(),
                     sharded: topic == Topic::ShardChannel,
+                    ..Default::default()
                 })
                 .into())
         }
@@ -94,14 +120,14 @@ pub(super) fn run<'a>(
         }
         (Local::Reset, _) => {
             session.client.details.lock().name.clear();
-            *session = Session::new(session.client.clone(), &node.settings, &server.hub);
+            *session = Session::new(session.client.clone(), node, &server.hub);
             Ok(Reply::Status("RESET"))
         }
     };
     answered.unwrap_or_else(Reply::Error)
 }
 
-/// Answers as Redis does while its latency monitor is off, which it is by default. Exporters ask regardless.
+/// No latencies are recorded, as CONFIG GET says. Exporters ask regardless, so an empty list is not an error.
 fn latency(args: &[Bytes]) -> Answered {
     match (word(&args[0]).as_str(), &args[1..]) {
         ("latest", []) | ("history", [_]) => Ok(Reply::Array(Vec::new())),

@@ -1,6 +1,9 @@
 //! The scripts that EVALSHA can call, and the SCRIPT command. They are in the group's replicated state, so they outlast
 //! an election.
 
+mod functions;
+mod settings;
+
 use std::{
     collections::BTreeSet,
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -8,21 +11,26 @@ use std::{
 };
 
 use bytes::Bytes;
+use shardwright_replica::Level;
 use tokio::{
     sync::Semaphore,
     time::{Instant, sleep},
 };
 
+pub(crate) use self::settings::group_settings;
 use crate::{
     commands::{
         args::{unknown_subcommand, word, wrong_arity},
-        table::{self, Action, Spec},
+        table::{self, Action, Naming, Spec},
     },
     executor::{Allowance, Halt, Stage, Surroundings, off_thread},
     job::{Job, Outcome},
-    machine::{Answer, NO_SCRIPT, digest_for, digest_of, normal_digest},
+    machine::{Answer, NO_SCRIPT, State, digest_for, digest_of, normal_digest},
     node::StoreNode,
-    pb::{Script, ScriptChange, ScriptQuery, command::Kind, peer_reply, peer_request::Call},
+    pb::{
+        LibraryChange, Script, ScriptChange, ScriptQuery, command::Kind, library_change::OnConflict,
+        peer_reply, peer_request::Call,
+    },
     peers::call_peer,
     resp::{self, Reply},
 };
@@ -77,6 +85,14 @@ impl Scripts {
         Arc::strong_count(&switch) > 1
     }
 
+    fn kill_command(&self) -> Result<Reply, Reply> {
+        if self.kill() {
+            Ok(Reply::OK)
+        } else {
+            Err(Reply::error("NOTBUSY No scripts in execution right now."))
+        }
+    }
+
     fn source(&self, digest: &str) -> Option<Script> {
         self.node.published.latest().state.scripts.get(digest).cloned()
     }
@@ -86,12 +102,16 @@ impl Scripts {
         let mut is_missing = false;
         for args in batch.iter().flat_map(Job::calls) {
             let Some(Spec { action: Action::Eval(eval), .. }) = table::find(&args[0]) else { continue };
+            if eval.by == Naming::Function {
+                is_missing |= self.node.published.latest().state.function(&args[1]).is_none();
+                continue;
+            }
             let has_its_keys =
                 resp::integer(&args[2]).is_some_and(|count| (0..=args.len() as i64 - 3).contains(&count));
             match self.source(&digest_for(*eval, &args[1])) {
                 Some(_) => {}
                 None if !has_its_keys => {}
-                None if eval.by_digest => is_missing = true,
+                None if eval.by == Naming::Digest => is_missing = true,
                 // If this fails, so does the script, or else a later call gets NOSCRIPT.
                 None => drop(self.add(Script { source: args[1].clone(), turn: NOT_LOADED }).await),
             }
@@ -109,8 +129,10 @@ impl Scripts {
             return Err(error);
         }
         self.node.replica.require_room().map_err(|full| Reply::Error(format!("OOM {full}")))?;
-        self.change(ScriptChange { flush: false, scripts: vec![script] }, || self.source(&digest).is_some())
-            .await?;
+        self.change(ScriptChange { scripts: vec![script], ..Default::default() }, || {
+            self.source(&digest).is_some()
+        })
+        .await?;
         Ok(digest)
     }
 
@@ -170,13 +192,12 @@ impl Scripts {
                 if options.len() <= 1 && options.iter().all(|it| matches!(&*word(it), "sync" | "async")) =>
             {
                 let is_empty = || self.node.published.latest().state.scripts.is_empty();
-                self.change(ScriptChange { flush: true, scripts: Vec::new() }, is_empty)
+                self.change(ScriptChange { flush: true, ..Default::default() }, is_empty)
                     .await
                     .map(|()| Reply::OK)
             }
             ("flush", _) => Err(Reply::error("ERR SCRIPT FLUSH only support SYNC|ASYNC option")),
-            ("kill", []) if self.kill() => Ok(Reply::OK),
-            ("kill", []) => Err(Reply::error("NOTBUSY No scripts in execution right now.")),
+            ("kill", []) => self.kill_command(),
             ("load" | "exists" | "show" | "kill" | "help", _) => {
                 Err(Reply::Error(wrong_arity(&format!("script|{subcommand}"))))
             }
@@ -207,22 +228,40 @@ pub(crate) fn missing_from(node: &StoreNode, query: &ScriptQuery) -> ScriptChang
         bytes += script.source.len();
         bytes - script.source.len() < COPY_BYTES
     };
-    ScriptChange { flush: false, scripts: missing.take_while(has_room).collect() }
+    let mut change = ScriptChange { scripts: missing.take_while(has_room).collect(), ..Default::default() };
+    if query.wants_libraries {
+        let State { meta, libraries, .. } = &snapshot.state;
+        // A standalone store moves as a whole. In a cluster the other group may have been given a newer version.
+        let (flush, load) = (node.settings.standalone, libraries.values().cloned().collect());
+        change.libraries =
+            Some(LibraryChange { flush, load, on_conflict: OnConflict::Keep.into(), ..Default::default() });
+        change.events = Some(meta.events).filter(|&events| flush || events != 0);
+        change.is_importing = flush.then_some(meta.is_importing);
+    }
+    change
 }
 
 /// Adds another group's scripts to this one's. It gives up at the first failure.
 pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) {
     let mut known: Vec<_> = node.published.latest().state.scripts.keys().cloned().collect();
+    let mut wants_libraries = node.replica.level() >= Level::THREE;
     loop {
-        let query = Call::Scripts(ScriptQuery { known: known.clone() });
-        let Ok(Ok(peer_reply::Answer::Scripts(change))) =
+        let query = Call::Scripts(ScriptQuery { known: known.clone(), wants_libraries });
+        let Ok(Ok(peer_reply::Answer::Scripts(mut change))) =
             call_peer(node, group, address, query, CALL_TIMEOUT).await
         else {
             return;
         };
         known.extend(change.scripts.iter().map(|script| digest_of(&script.source)));
-        if change.scripts.is_empty() || change_here(node, change).await != Ok(true) {
+        let (state, is_last) = (node.published.latest().state.clone(), change.scripts.is_empty());
+        change
+            .libraries
+            .take_if(|it| state.libraries_after(it).ok().is_none_or(|after| after == state.libraries));
+        change.events.take_if(|it| *it == state.meta.events);
+        change.is_importing.take_if(|it| *it == state.meta.is_importing);
+        if change == ScriptChange::default() || change_here(node, change).await != Ok(true) || is_last {
             return;
         }
+        wants_libraries = false;
     }
 }

@@ -1,0 +1,127 @@
+//! The keys that this node's clients have in their caches.
+//!
+//! Every node applies every change, so each tells its own clients. A key is noted before its read starts, and a
+//! connection sends its invalidations only after its replies. So no client keeps a value whose change it will not hear of.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::{mailbox::Mailbox, resp::Reply};
+
+/// Beyond this, every cache is flushed and the table starts afresh.
+const MAX_TABLE_BYTES: usize = 64 << 20;
+/// What each client's interest in a key counts for, beside the key.
+const ENTRY_BYTES: usize = 128;
+pub(crate) const INVALIDATE: &str = "invalidate";
+
+#[derive(Default)]
+pub(crate) struct TrackedKeys(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// By id: where its invalidations go and, in broadcast mode, its prefixes.
+    clients: BTreeMap<u64, (Arc<Mailbox>, Vec<Bytes>)>,
+    readers: BTreeMap<Bytes, BTreeSet<u64>>,
+    bytes: usize,
+    /// This node may be missing changes.
+    is_out_of_touch: bool,
+}
+
+fn message(keys: Reply) -> Reply {
+    Reply::Push(vec![INVALIDATE.into(), keys])
+}
+
+impl Table {
+    fn tell(&self, client: u64, keys: Vec<Bytes>) {
+        if let Some((mailbox, _)) = self.clients.get(&client).filter(|_| !keys.is_empty()) {
+            mailbox.put(&message(Reply::array(keys)));
+        }
+    }
+
+    fn flush(&mut self) {
+        (self.readers, self.bytes) = Default::default();
+        self.clients.values().for_each(|(mailbox, _)| mailbox.put(&message(Reply::Null)));
+    }
+}
+
+impl TrackedKeys {
+    pub fn start(&self, client: u64, mailbox: Arc<Mailbox>, prefixes: Vec<Bytes>) {
+        self.0.lock().clients.insert(client, (mailbox, prefixes));
+    }
+
+    pub fn stop(&self, client: u64) {
+        let table = &mut *self.0.lock();
+        if table.clients.remove(&client).is_some() && table.clients.is_empty() {
+            table.flush();
+        }
+    }
+
+    /// How many clients track keys, and how many keys they do.
+    pub fn totals(&self) -> (usize, usize) {
+        let table = self.0.lock();
+        (table.clients.len(), table.readers.len())
+    }
+
+    /// Call this before the read starts.
+    pub fn note_read(&self, client: u64, key: &[u8]) {
+        let (table, key) = (&mut *self.0.lock(), Bytes::copy_from_slice(key));
+        if table.is_out_of_touch || table.bytes > MAX_TABLE_BYTES {
+            table.tell(client, vec![key]);
+            if table.bytes > 0 {
+                table.flush();
+            }
+        } else if table.clients.get(&client).is_some_and(|(_, prefixes)| prefixes.is_empty()) {
+            let cost = key.len() + ENTRY_BYTES;
+            table.bytes += if table.readers.entry(key).or_default().insert(client) { cost } else { 0 };
+        }
+    }
+
+    /// A follower hears of a write only after its client has, and the client must not read its old value meanwhile.
+    pub fn note_own_write(&self, client: u64, key: &[u8]) {
+        let table = self.0.lock();
+        let has_prefix = |(_, prefixes): &(_, Vec<Bytes>)| prefixes.iter().any(|it| key.starts_with(it));
+        if table.readers.get(key).is_some_and(|it| it.contains(&client))
+            || table.clients.get(&client).is_some_and(has_prefix)
+        {
+            table.tell(client, vec![Bytes::copy_from_slice(key)]);
+        }
+    }
+
+    pub fn note_changes<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
+        let table = &mut *self.0.lock();
+        if table.clients.is_empty() {
+            return;
+        }
+        let mut changed = BTreeMap::<u64, Vec<Bytes>>::new();
+        for key in keys {
+            let readers = table.readers.remove(key).unwrap_or_default();
+            table.bytes -= readers.len() * (key.len() + ENTRY_BYTES);
+            let listeners = table
+                .clients
+                .iter()
+                .filter(|(_, (_, prefixes))| prefixes.iter().any(|it| key.starts_with(it)));
+            for client in readers.into_iter().chain(listeners.map(|(client, _)| *client)) {
+                changed.entry(client).or_default().push(Bytes::copy_from_slice(key));
+            }
+        }
+        changed.into_iter().for_each(|(client, keys)| table.tell(client, keys));
+    }
+
+    /// Any key may have changed.
+    pub fn flush(&self) {
+        self.0.lock().flush();
+    }
+
+    /// While it is so, a key is invalidated as soon as it is read.
+    pub fn set_out_of_touch(&self, is_out_of_touch: bool) {
+        let table = &mut *self.0.lock();
+        if std::mem::replace(&mut table.is_out_of_touch, is_out_of_touch) != is_out_of_touch {
+            table.flush();
+        }
+    }
+}

@@ -1,33 +1,49 @@
-//! `copy`: every key of one Redis server or cluster, to another. It uses only ordinary commands, so either end may be
-//! any server that speaks Redis.
+//! `copy`: every key of one Redis server or cluster to another, or to or from an RDB file.
 //!
 //! Success means that the target has what the source has. So it refuses a source that may lack some of its data, and
-//! reads both ends a second time to compare them.
+//! either reads both ends a second time to compare them, or applies the source's own account of its changes.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `server` | a connection to one end, whether or not that is a cluster |
+//! | `server`, `lanes` | connections to one end, whether or not that is a cluster |
 //! | `primaries` | the nodes that have its keys: checking that they have them all, and listing them |
+//! | `transfer` | copying and comparing all the keys of one database, by SCAN |
+//! | `dumps` | many small keys at once |
 //! | `read`, `pages`, `streams` | one key, a piece at a time, as the commands that would make it |
 //! | `sinks` | what becomes of the pieces: they are written, or summed up to be compared |
-//! | `transfer` | all the keys of one database |
+//! | `files`, `follow`, `replica` | RDB files, and a primary's snapshot and stream |
+//! | `changes`, `apply` | the commands that those give, and applying each exactly once |
 //! | `report` | progress, and the result |
 
+mod apply;
+mod changes;
+mod dumps;
+mod files;
+mod follow;
+mod lanes;
 mod pages;
 mod primaries;
 mod read;
+mod replica;
 mod report;
 mod server;
 mod sinks;
 mod streams;
 mod transfer;
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, bail, ensure};
 use redis::cmd;
 
 use self::{
+    apply::Applier,
+    changes::Databases,
+    files::Snapshot,
+    follow::Follower,
+    lanes::Lanes,
     primaries::Primaries,
-    report::Report,
+    report::{Report, Work},
     server::{Server, is_forbidden},
     transfer::{Extras, Transfer},
 };
@@ -41,22 +57,123 @@ const MARKER: &str = "shardwright:unfinished-copy";
 
 pub async fn run(global: &Global, args: CopyArgs) -> Result<()> {
     let report = Report::default();
-    let has_copied = tokio::select! {
-        has_copied = copy_and_compare(global, &args, &report) => has_copied?,
+    let work = tokio::select! {
+        work = copy(global, &args, &report) => work?,
         never = report.print_progress() => match never {},
     };
-    report.finish(global.json, has_copied)
+    report.finish(global.json, work)
 }
 
-/// Tells whether it copied, or only compared.
-async fn copy_and_compare(global: &Global, args: &CopyArgs, report: &Report) -> Result<bool> {
+async fn copy(global: &Global, args: &CopyArgs, report: &Report) -> Result<Work> {
     let connect = async |role, url: &str, ca: &Option<_>| {
         let server = Server::connect(role, url, ca.clone().or(global.tls_ca()).as_ref()).await?;
         let primaries = Primaries::find(&server).await.context("nothing was copied")?;
         anyhow::Ok((server, primaries))
     };
-    let (source, source_primaries) = connect("source", &args.source, &args.source_ca).await?;
-    let (target, target_primaries) = connect("target", &args.target, &args.target_ca).await?;
+    let (source, target) =
+        (connect("source", &args.source, &args.source_ca), connect("target", &args.target, &args.target_ca));
+    match (files::path_of(&args.source), files::path_of(&args.target)) {
+        (None, None) if args.follow => {
+            follow(source.await?.0, target.await?, args, report, global.json).await
+        }
+        (None, None) => copy_and_compare(source.await?, target.await?, args, report).await,
+        (Some(_), Some(_)) => {
+            bail!("the source and the target are both files; one of them must be a redis:// URL")
+        }
+        _ if args.follow || args.verify => {
+            bail!("--follow and --verify are for two servers, and not for a file")
+        }
+        (Some(path), None) => load(path, target.await?, args, report).await,
+        (None, Some(path)) => {
+            ensure!(
+                !path.exists() || args.overwrite || args.mirror,
+                "{} exists already. Add --overwrite to replace it",
+                path.display()
+            );
+            files::save(&source.await?.0, args.pattern.as_deref(), &path, report)
+                .await
+                .context("no file was written")?;
+            Ok(Work::CopiedAndCompared)
+        }
+    }
+}
+
+/// Whether the target's marker says that a copy from the source of this name was begun.
+async fn is_resumed(target: &Server, source: &str) -> Result<bool> {
+    let marker: Option<String> = target.query(cmd("GET").arg(MARKER)).await?;
+    Ok(marker.is_some_and(|marker| marker.split(' ').next() == Some(source)))
+}
+
+/// How many keys the target has in the databases that a snapshot would go to.
+async fn existing_keys(target: &Primaries, databases: Databases) -> Result<usize> {
+    let is_used = |database: &i64| databases.are_all() || *database == databases.to.unwrap_or(0);
+    Ok(target.databases().await?.into_iter().filter(|it| is_used(&it.0)).map(|it| it.1 as usize).sum())
+}
+
+async fn follow(
+    source: Server,
+    (target, primaries): (Server, Primaries),
+    args: &CopyArgs,
+    report: &Report,
+    json: bool,
+) -> Result<Work> {
+    let databases = Databases { from: source.chosen_database, to: target.chosen_database };
+    let existing = existing_keys(&primaries, databases).await?;
+    ensure!(
+        existing == 0 || args.mirror || is_resumed(&target, &source.name).await?,
+        "the target already has {}, and nothing was copied. Add --mirror to delete them first",
+        count(existing, "key")
+    );
+    let mut applier = Applier::new(&target, report, mark_unfinished(&source, &target).await?, true);
+    applier.lanes().await?;
+    Follower { source: &source, applier, databases, report, json }
+        .run(existing > 0)
+        .await
+        .map(|()| Work::Followed)
+}
+
+async fn load(
+    path: PathBuf,
+    (target, primaries): (Server, Primaries),
+    args: &CopyArgs,
+    report: &Report,
+) -> Result<Work> {
+    ensure!(
+        !args.mirror || args.pattern.is_none(),
+        "with a file, --mirror empties the target first, so it cannot go with --match"
+    );
+    let name = std::path::absolute(&path)?.display().to_string().replace(' ', "%20");
+    let snapshot = Snapshot {
+        path,
+        databases: Databases { from: None, to: target.chosen_database },
+        pattern: args.pattern.clone(),
+    };
+    let (keys, existing) = (
+        snapshot.count_keys().context("nothing was copied")?,
+        existing_keys(&primaries, snapshot.databases).await?,
+    );
+    ensure!(
+        existing == 0 || args.mirror || args.overwrite || is_resumed(&target, &name).await?,
+        "the target already has {}, and nothing was copied. Add --mirror to delete them first, or --overwrite to replace \
+         only the keys that the file has too",
+        count(existing, "key")
+    );
+    let marker = format!("{name} {:x}", rand::random::<u64>());
+    target.query::<()>(cmd("SET").arg(MARKER).arg(&marker)).await.context("the target takes no writes")?;
+    let mut applier = Applier::new(&target, report, marker, false);
+    if args.mirror {
+        applier.flush(snapshot.databases.are_all()).await?;
+    }
+    snapshot.load(keys, &mut applier, report).await.context("the copy is unfinished")?;
+    applier.finish().await.map(|()| Work::Loaded)
+}
+
+async fn copy_and_compare(
+    (source, source_primaries): (Server, Primaries),
+    (target, target_primaries): (Server, Primaries),
+    args: &CopyArgs,
+    report: &Report,
+) -> Result<Work> {
     let transfer = async |from, to| {
         let ends = (source.in_database(from).await?, target.in_database(to).await?);
         anyhow::Ok(Transfer::new(ends.0, ends.1, args.pattern.as_deref(), report).await)
@@ -66,12 +183,10 @@ async fn copy_and_compare(global: &Global, args: &CopyArgs, report: &Report) -> 
     let pairs = database_pairs(&source, &source_primaries, &target, report).await?;
     for &(from, to) in &pairs {
         let transfer = transfer(from, to).await?;
-        existing += Primaries::find(&transfer.target).await?.key_count().await?;
+        existing += Primaries::find(transfer.target()).await?.key_count().await?;
         transfers.push(transfer);
     }
-    let unfinished: Option<String> = target.query(cmd("GET").arg(MARKER)).await?;
-    let is_resumed = unfinished.is_some_and(|marker| marker.split(' ').next() == Some(&source.name));
-    let copies = existing == 0 || is_resumed || args.overwrite || args.mirror;
+    let copies = existing == 0 || is_resumed(&target, &source.name).await? || args.overwrite || args.mirror;
     ensure!(
         copies || args.verify,
         "the target already has {}, and nothing was copied. Add --mirror to make it equal to the source, --overwrite to \
@@ -120,15 +235,24 @@ async fn copy_and_compare(global: &Global, args: &CopyArgs, report: &Report) -> 
     };
     compare.await.context("the two were not compared to the end; run this again with --verify")?;
     let theirs = target.function_libraries().await;
-    for name in
-        source.function_libraries().await.iter().filter(|it| !theirs.contains(it) && args.pattern.is_none())
-    {
-        let reason = format!(
-            "the target lacks the function library {name}. Load it there, or copy only keys with --match '*'"
-        );
-        report.problem(source.database(), None, reason);
+    for (name, code) in source.function_libraries().await {
+        if args.pattern.is_some() || theirs.get(&name) == Some(&code) {
+            continue;
+        }
+        let load = async {
+            Lanes::open(&target).await?.tell_all(cmd("FUNCTION").arg(("LOAD", "REPLACE", code))).await
+        };
+        if let Err(error) =
+            if copies { load.await } else { Err(anyhow::anyhow!("it is not in the target, or differs")) }
+        {
+            report.problem(
+                source.database(),
+                None,
+                format!("the function library {name}: {error:#}. To copy only keys, add --match '*'"),
+            );
+        }
     }
-    Ok(copies)
+    Ok(if copies { Work::CopiedAndCompared } else { Work::Compared })
 }
 
 /// Which database goes to which. With no number in either URL, each goes to that of its own number.
@@ -153,7 +277,8 @@ async fn database_pairs(
 }
 
 /// Also finds out if the two are one, under different names. Copying a key onto itself could destroy it.
-async fn mark_unfinished(source: &Server, target: &Server) -> Result<()> {
+/// Gives what the marker holds.
+async fn mark_unfinished(source: &Server, target: &Server) -> Result<String> {
     let in_source = async || match source.query::<Option<String>>(cmd("GET").arg(MARKER)).await {
         Err(error) if is_forbidden(&error) => Ok(None),
         found => found.map(Some),
@@ -177,5 +302,5 @@ async fn mark_unfinished(source: &Server, target: &Server) -> Result<()> {
         target.query::<()>(cmd("DEL").arg(MARKER)).await?;
         bail!("the source and the target are the same database, and nothing was copied");
     }
-    Ok(())
+    Ok(marker)
 }

@@ -13,18 +13,18 @@ use super::{
     sinks::Blob,
 };
 
-const SCAN_COUNT: u32 = 1000;
+pub const SCAN_COUNT: usize = 1000;
 /// Beyond these, a database is found only if INFO lists it.
 const PROBED_DATABASES: i64 = 256;
 
 pub struct Primaries {
     server: Server,
-    nodes: Vec<Primary>,
+    pub nodes: Vec<Primary>,
 }
 
-struct Primary {
-    address: (String, u16),
-    slots: Vec<RangeInclusive<u16>>,
+pub struct Primary {
+    pub address: (String, u16),
+    pub slots: Vec<RangeInclusive<u16>>,
     /// It changes whenever a SCAN cursor loses its meaning. Absent if the node does not say.
     run: Option<String>,
 }
@@ -73,27 +73,31 @@ impl Primaries {
         Ok(Self { server: server.clone(), nodes })
     }
 
+    fn runs_by_slots(&self) -> BTreeMap<Vec<(u16, u16)>, Option<String>> {
+        let holders = self.nodes.iter().filter(|it| !it.slots.is_empty());
+        holders
+            .map(|it| (it.slots.iter().map(|range| (*range.start(), *range.end())).collect(), it.run.clone()))
+            .collect()
+    }
+
+    /// Gives the primaries as they are now.
+    async fn with_same_slots(&self) -> Result<Self> {
+        let Server { role, name, .. } = &self.server;
+        let now = retrying(async || Self::find(&self.server).await).await?;
+        let is_same = self.runs_by_slots().keys().eq(now.runs_by_slots().keys());
+        ensure!(is_same, "slots moved in the {role}, {name}, so keys may have been missed");
+        Ok(now)
+    }
+
+    pub async fn check_slots_unchanged(&self) -> Result<()> {
+        self.with_same_slots().await.map(drop)
+    }
+
     /// Fails if a scan since they were found may have missed keys.
     pub async fn check_unchanged(&self) -> Result<()> {
         let Server { role, name, .. } = &self.server;
-        let now = retrying(async || Self::find(&self.server).await).await?;
-        let runs_by_slots = |all: &Self| -> BTreeMap<Vec<_>, _> {
-            let holders = all.nodes.iter().filter(|it| !it.slots.is_empty());
-            holders
-                .map(|it| {
-                    (it.slots.iter().map(|range| (*range.start(), *range.end())).collect(), it.run.clone())
-                })
-                .collect()
-        };
-        let (before, after) = (runs_by_slots(self), runs_by_slots(&now));
-        ensure!(
-            before.keys().eq(after.keys()),
-            "slots moved in the {role}, {name}, so keys may have been missed"
-        );
-        ensure!(
-            before == after,
-            "the {role}, {name}, restarted or failed over, so keys may have been missed"
-        );
+        let is_same = self.runs_by_slots() == self.with_same_slots().await?.runs_by_slots();
+        ensure!(is_same, "the {role}, {name}, restarted or failed over, so keys may have been missed");
         Ok(())
     }
 

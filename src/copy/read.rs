@@ -3,7 +3,7 @@
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, bail};
-use redis::{Value, cmd, pipe};
+use redis::{Cmd, cmd, pipe};
 
 use super::{
     pages::{PAGE_BYTES, Pages},
@@ -39,26 +39,30 @@ impl Reader {
         }
     }
 
+    pub fn deadline_command(&self, key: &[u8]) -> Cmd {
+        cmd(if self.has_exact_deadlines { "PEXPIRETIME" } else { "PTTL" }).arg(key).take()
+    }
+
+    /// From the reply to that.
+    pub fn deadline(&self, time: i64) -> Option<i64> {
+        let now = || UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+        (time >= 0).then(|| time + if self.has_exact_deadlines { 0 } else { now() })
+    }
+
     /// Gives `None` if the key does not exist.
     pub async fn header(&self, key: &[u8]) -> Result<Option<Header>> {
         let mut asked = pipe();
-        asked
-            .cmd("TYPE")
-            .arg(key)
-            .cmd(if self.has_exact_deadlines { "PEXPIRETIME" } else { "PTTL" })
-            .arg(key);
+        asked.cmd("TYPE").arg(key).add_command(self.deadline_command(key));
         if self.has_sizes { asked.cmd("MEMORY").arg("USAGE") } else { asked.cmd("EXISTS") }.arg(key);
         let (kind, time, bytes): (String, i64, Option<u64>) = self.server.query_all(&asked).await?;
-        let since = if self.has_exact_deadlines { 0 } else { UNIX_EPOCH.elapsed()?.as_millis() as i64 };
         Ok((kind != "none" && time >= -1).then(|| Header {
             kind,
-            deadline: (time >= 0).then_some(since + time),
+            deadline: self.deadline(time),
             bytes: bytes.unwrap_or(0),
         }))
     }
 
-    /// Gives what it had to leave out, if anything.
-    pub async fn read(&self, key: &[u8], header: &Header, sink: &mut impl Sink) -> Result<Option<String>> {
+    pub async fn read(&self, key: &[u8], header: &Header, sink: &mut impl Sink) -> Result<()> {
         let pages = Pages::new(&self.server, header.bytes);
         match header.kind.as_str() {
             "string" => self.string(key, sink).await?,
@@ -69,7 +73,7 @@ impl Reader {
             "stream" => streams::read(&self.server, key, pages, sink).await?,
             other => bail!("it is of type {other}, which cannot be copied"),
         }
-        Ok(None)
+        Ok(())
     }
 
     async fn string(&self, key: &[u8], sink: &mut impl Sink) -> Result<()> {
@@ -127,24 +131,33 @@ impl Reader {
         [scan, add]: [&'static str; 2],
         mut pages: Pages<'_>,
         sink: &mut impl Sink,
-    ) -> Result<Option<String>> {
-        let (is_hash, mut cursor, mut expiring) = (scan == "HSCAN", 0u64, 0);
+    ) -> Result<()> {
+        let (is_hash, mut cursor) = (scan == "HSCAN", 0u64);
         loop {
             let ((next, items), _): ((_, Vec<Blob>), _) =
                 pages.next(|count| cmd(scan).arg(key).arg(cursor).arg("COUNT").arg(count).take()).await?;
-            if is_hash && self.has_field_deadlines && !items.is_empty() {
-                let fields: Vec<_> = items.iter().step_by(2).collect();
-                let left: Vec<Value> = self
-                    .server
-                    .query(cmd("HPTTL").arg(key).arg("FIELDS").arg(fields.len()).arg(fields))
-                    .await?;
-                expiring += left.iter().filter(|left| matches!(left, Value::Int(0..))).count();
-            }
+            let fields: Vec<_> =
+                items.iter().step_by(2).filter(|_| is_hash && self.has_field_deadlines).cloned().collect();
             sink.take(Piece::many(add, key, 1 + usize::from(is_hash), items)).await?;
+            if !fields.is_empty() {
+                let deadlines: Vec<i64> = self
+                    .server
+                    .query(cmd("HPEXPIRETIME").arg(key).arg("FIELDS").arg(fields.len()).arg(&fields))
+                    .await?;
+                for (field, deadline) in
+                    fields.into_iter().zip(deadlines).filter(|(_, deadline)| *deadline >= 0)
+                {
+                    sink.take(Piece::one(
+                        "HPEXPIREAT",
+                        key,
+                        [deadline.to_string().into(), "FIELDS".into(), "1".into(), field],
+                    ))
+                    .await?;
+                }
+            }
             cursor = next;
             if cursor == 0 {
-                return Ok((expiring > 0)
-                    .then(|| format!("{expiring} of its fields have times to live, which are not copied")));
+                return Ok(());
             }
         }
     }

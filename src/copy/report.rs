@@ -20,10 +20,20 @@ const SHOWN_KEY_BYTES: usize = 200;
 /// Where there is no terminal for a bar, a line is printed this often.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(3);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Work {
+    Compared,
+    CopiedAndCompared,
+    Loaded,
+    Followed,
+}
+
 pub struct Report {
     totals: RefCell<Totals>,
     bars: MultiProgress,
     latest_bar: RefCell<Option<ProgressBar>>,
+    /// While it follows: the bytes of changes that the target lacks, or why that is not known.
+    lag: RefCell<Option<Result<u64, String>>>,
     started: Instant,
 }
 
@@ -46,7 +56,7 @@ struct Problem {
     reason: String,
 }
 
-fn shown(key: &[u8]) -> String {
+pub fn shown(key: &[u8]) -> String {
     key[..key.len().min(SHOWN_KEY_BYTES)].escape_ascii().to_string()
 }
 
@@ -56,6 +66,7 @@ impl Default for Report {
             totals: RefCell::default(),
             bars: MultiProgress::new(),
             latest_bar: RefCell::default(),
+            lag: RefCell::default(),
             started: Instant::now(),
         }
     }
@@ -66,12 +77,30 @@ impl Report {
         let style = ProgressStyle::with_template("{msg} {bar:30} {human_pos}/{human_len} keys, {eta} left")
             .expect("the template is valid");
         let bar = self.bars.add(ProgressBar::new(keys).with_style(style).with_message(doing));
+        self.lag.take();
         self.latest_bar.borrow_mut().insert(bar).clone()
+    }
+
+    pub fn end_bar(&self) {
+        self.latest_bar.take().inspect(|bar| bar.finish_and_clear());
+    }
+
+    pub fn set_lag(&self, lag: Result<u64, String>) {
+        self.lag.replace(Some(lag));
+    }
+
+    pub fn warn(&self, text: &str) {
+        self.bars.suspend(|| render::warn(text));
     }
 
     pub async fn print_progress(&self) -> Infallible {
         loop {
             sleep(PROGRESS_INTERVAL).await;
+            match &*self.lag.borrow() {
+                Some(Ok(bytes)) => render::progress(&format!("following: the lag is {}", ByteSize(*bytes))),
+                Some(Err(why)) => render::progress(&format!("following: the lag is not known: {why}")),
+                None => {}
+            }
             if let Some(bar) = self.latest_bar.borrow().as_ref().filter(|_| self.bars.is_hidden()) {
                 let (keys, bytes) = (bar.length().unwrap_or(0), ByteSize(self.totals.borrow().bytes));
                 render::progress(&format!(
@@ -100,20 +129,20 @@ impl Report {
         }
     }
 
-    pub fn copied(&self, bytes: u64) {
+    pub fn copied(&self, keys: usize, bytes: u64) {
         let mut totals = self.totals.borrow_mut();
-        totals.copied += 1;
+        totals.copied += keys;
         totals.bytes += bytes;
     }
 
-    pub fn compared(&self) {
-        self.totals.borrow_mut().compared += 1;
+    pub fn compared(&self, keys: usize) {
+        self.totals.borrow_mut().compared += keys;
     }
 
     pub fn problem(&self, database: i64, key: Option<&[u8]>, reason: String) {
         let key = key.map(shown);
         let named = key.as_ref().map(|key| format!("key \"{key}\" of ")).unwrap_or_default();
-        self.bars.suspend(|| render::warn(&format!("{named}database {database}: {reason}")));
+        self.warn(&format!("{named}database {database}: {reason}"));
         let mut totals = self.totals.borrow_mut();
         totals.problem_count += 1;
         if totals.problems.len() < LISTED_PROBLEMS {
@@ -122,7 +151,7 @@ impl Report {
     }
 
     /// Prints the result, and fails if there was any problem.
-    pub fn finish(&self, json: bool, has_copied: bool) -> Result<()> {
+    pub fn finish(&self, json: bool, work: Work) -> Result<()> {
         let totals = self.totals.borrow();
         render::show(json, &*totals, |totals| {
             let copied = format!("Copied {} ({}).", count(totals.copied, "key"), ByteSize(totals.bytes));
@@ -139,9 +168,10 @@ impl Report {
             let compared = format!("Compared {}{verdict}.", count(totals.compared, "key"));
             let took = format!("It took {:.1?}.", self.started.elapsed());
             [
-                has_copied.then_some(copied),
+                (work != Work::Compared).then_some(copied),
+                (work == Work::Followed).then(|| "The target has every change up to the signal.".to_owned()),
                 (totals.deleted > 0).then_some(deleted),
-                Some(compared),
+                matches!(work, Work::Compared | Work::CopiedAndCompared).then_some(compared),
                 Some(took),
             ]
             .into_iter()

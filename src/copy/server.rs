@@ -11,6 +11,7 @@ use redis::{
     cluster_async::ClusterConnection,
     cmd,
 };
+use shardwright_host::net::{Address, Security, Tls};
 use tokio::time::sleep;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,6 +30,8 @@ pub struct Server {
     pub chosen_database: Option<i64>,
     info: ConnectionInfo,
     certificates: Option<TlsCertificates>,
+    /// The file that those are from.
+    ca: Option<PathBuf>,
     /// To the node that the URL names.
     node: ConnectionManager,
     cluster: Option<ClusterConnection>,
@@ -149,6 +152,7 @@ impl Server {
             chosen_database: has_database.then(|| info.redis_settings().db()),
             info,
             certificates,
+            ca: ca.cloned(),
             node,
             cluster,
         })
@@ -196,6 +200,20 @@ impl Server {
         client.get_multiplexed_async_connection_with_config(&config).await
     }
 
+    /// For a connection of the caller's own to one of its nodes: the address, its TLS, and the command that logs in.
+    pub fn raw_access(&self, (host, port): &(String, u16)) -> Result<(String, Security, Option<Cmd>)> {
+        let load = || self.ca.as_ref().map_or_else(Tls::with_system_roots, |ca| Tls::load(ca, None));
+        let tls = matches!(self.info.addr(), ConnectionAddr::TcpTls { .. }).then(load).transpose()?;
+        let settings = self.info.redis_settings();
+        let login =
+            settings.password().map(|password| cmd("AUTH").arg(settings.username()).arg(password).take());
+        Ok((
+            Address { host: host.clone(), port: *port }.to_string(),
+            Security { tls, ..Security::default() },
+            login,
+        ))
+    }
+
     /// Asks the node that the URL names, even in a cluster.
     pub async fn query_node<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
         command.query_async(&mut self.node.clone()).await
@@ -225,12 +243,13 @@ impl Server {
         self.query::<Value>(command).await.err().is_none_or(|error| is_forbidden_key(&error))
     }
 
-    /// The names of those that FUNCTION LIST gives, if it has that command.
-    pub async fn function_libraries(&self) -> Vec<String> {
+    /// The source of each library by its name, if it has FUNCTION LIST.
+    pub async fn function_libraries(&self) -> BTreeMap<String, Vec<u8>> {
         let all: Vec<BTreeMap<String, Value>> =
-            self.query_node(cmd("FUNCTION").arg("LIST")).await.unwrap_or_default();
-        all.iter()
-            .filter_map(|library| redis::from_redis_value_ref(library.get("library_name")?).ok())
-            .collect()
+            self.query_node(cmd("FUNCTION").arg(("LIST", "WITHCODE"))).await.unwrap_or_default();
+        let both = |mut it: BTreeMap<String, Value>| {
+            Some(Value::Array(vec![it.remove("library_name")?, it.remove("library_code")?]))
+        };
+        all.into_iter().filter_map(|library| redis::from_redis_value(both(library)?).ok()).collect()
     }
 }

@@ -1,4 +1,5 @@
 import runpy
+import signal
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -42,8 +43,8 @@ def test_the_service_counts_through_a_hand_off_and_is_fenced(
     leaving = services.pop(counts.locate("pears").holder)
     (other,) = services
     seen = [count(it, "pears") for it in addresses.values()]
-    leaving.terminate()
-    while leaving.poll() is None:
+    leaving.signal(signal.SIGTERM)
+    while leaving.child.poll() is None:
         seen.append(count(addresses[other], "pears"))
     assert seen == list(range(1, len(seen) + 1))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import shardwright
@@ -43,8 +44,14 @@ def public_api():
     }
 
 
+def by_use(lines):
+    """No caller can tell at which place `**options` stands."""
+    return {re.sub(r" \d+ options$", " ** options", line) for line in lines}
+
+
 def test_every_released_name_and_parameter_is_still_there():
     listings = list(FORMATS.glob("*/python-api.txt"))
     assert listings
     for listing in listings:
-        assert set(listing.read_text().splitlines()) - public_api() == set()
+        released = set(listing.read_text().splitlines())
+        assert by_use(released) - by_use(public_api()) == set()

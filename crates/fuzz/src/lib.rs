@@ -5,6 +5,7 @@ use prost::Message;
 use shardwright_host::net::Address;
 use shardwright_placement::{Name, keys::shard_of_key};
 use shardwright_proto::{pack_config, unpack_config, v1};
+use shardwright_redis::rdb::{CHECKSUM, Reader};
 use shardwright_replica::backup::Backup;
 use shardwright_store::{
     InMemoryStore,
@@ -107,9 +108,32 @@ pub fn backup(input: &[u8]) -> bool {
     is_whole
 }
 
+/// The input is read as a file's records, and restored as a value. A value that is taken can be dumped and restored.
+pub fn rdb(input: &[u8]) -> bool {
+    let mut reader =
+        Reader::open(std::io::Read::chain(&b"REDIS0012"[..], input)).expect("the header is right");
+    while let Ok(Some(_)) = reader.record() {}
+    let mut payload = [input, &[[12, 80][input.len() % 2], 0]].concat();
+    payload.extend(CHECKSUM.checksum(&payload).to_le_bytes());
+    let mut store = InMemoryStore::default();
+    let is_taken = is_success(store.run(&["RESTORE".into(), "a".into(), "0".into(), payload.into()]));
+    if let Some(Reply::Bulk(dumped)) = store.run(&["DUMP", "a"].map(Bytes::from)) {
+        assert_eq!(store.run(&["RESTORE".into(), "b".into(), "0".into(), dumped]), Some(Reply::OK));
+    }
+    is_taken
+}
+
 #[cfg(test)]
 mod tests {
     use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
+
+    #[test]
+    fn random_values_of_each_type() {
+        let mut rng = SmallRng::seed_from_u64(0);
+        let mut input =
+            || [vec![rng.random_range(0..28)], (0..60).map(|_| rng.random_range(0..5)).collect()].concat();
+        assert!((0..5000).filter(|_| super::rdb(&input())).count() > 300);
+    }
 
     fn unescape(line: &str) -> Vec<u8> {
         let mut parts = line.trim_matches('"').split("\\x");

@@ -151,7 +151,10 @@ impl User {
         match spec.action {
             Action::Local(Local::Auth | Local::Hello | Local::Quit | Local::Reset) => return Ok(()),
             Action::Control(Control::Once) => {
-                return table::resolve(&args[3..]).and_then(|inner| self.check(inner, &args[3..]));
+                return match table::resolve(&args[3..])? {
+                    inner if inner.uses_keys() => self.check(inner, &args[3..]),
+                    _ => Err("ERR ONCE takes a command that reads or writes keys".to_owned()),
+                };
             }
             _ => self.check_command(spec, args)?,
         }
@@ -238,6 +241,7 @@ mod tests {
             ("~* +@all -@dangerous", "set k v", "flushall"),
             ("~* +@all -@write +set", "set k v", "function flush"),
             ("~* +@read", "once c 1 get k", "once c 1 del k"),
+            ("~* +@all", "once c 1 get k", "once c 1 once c 1 get k"),
             ("~* +config|get", "config get a", "config set a b"),
             ("~a* +@all", "mget a1 a2", "mget a1 b"),
             ("~a* +@all", "sort a", "sort a get b*"),

@@ -17,6 +17,9 @@ pub const MAX_STORED_REPLY_BYTES: usize = 64 << 20;
 /// The rows that one command, transaction or script changes.
 pub const MAX_CHANGED_BYTES: usize = 128 << 20;
 
+/// In all of a group's libraries.
+pub const MAX_FUNCTIONS: usize = 1000;
+
 pub const PANICKED: &str =
     "ERR the command met a bug in the server, and wrote nothing; please report it, with the server's log";
 

@@ -124,6 +124,10 @@ pub fn bitpos(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         bit @ (0 | 1) => bit == 1,
         _ => return refuse("ERR The bit argument must be 1 or 0."),
     };
+    // Of two mistakes, Valkey names the unit before the end.
+    if let ([_, _, _, start, _, unit], false) = (args, space.is_replay) {
+        integer(start).and(super::args::choice(unit, ["byte", "bit"]))?;
+    }
     let span = span(&args[3..])?;
     let entry = space.entry(&args[1])?;
     if entry.text_len()?.is_none() {

@@ -40,13 +40,13 @@ pub fn restore(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     if entry.exists() && !replaces {
         return refuse("BUSYKEY Target key name already exists.");
     }
-    let deadline = match integer(&args[2])? {
-        ..0 => return refuse("ERR Invalid TTL value, must be >= 0"),
-        time if time == 0 || is_absolute => time,
-        time => time.checked_add(space.now as i64).ok_or_else(|| invalid_expiry(&args[0]))?,
-    } as u64;
-    let parts = Payload::open(&args[3]).ok_or(WRONG_PAYLOAD)?.parts();
-    let parts = parts.map_err(|why| Failure::Refused(format!("{BAD_DATA}: {why}")))?;
+    let time = u64::try_from(integer(&args[2])?).or(Err("ERR Invalid TTL value, must be >= 0"))?;
+    let payload = Payload::open(&args[3]).ok_or(WRONG_PAYLOAD)?;
+    let deadline = if time == 0 || is_absolute { time } else { time + space.now };
+    i64::try_from(deadline).map_err(|_| invalid_expiry(&args[0]))?;
+    // It may be compressed a hundredfold, and then must not hold up other commands.
+    space.spend(args[3].len() as u64 >> 4)?;
+    let parts = payload.parts().map_err(|why| Failure::Refused(format!("{BAD_DATA}: {why}")))?;
     space.spend(parts.iter().map(|part| part.size() as u64).sum::<u64>() >> 10)?;
     space.check_parts(&parts)?;
     space.remove(&mut entry)?;

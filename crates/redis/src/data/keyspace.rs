@@ -107,7 +107,7 @@ impl Record {
     }
 
     /// When the sweeper next has to look at it, or zero.
-    fn due(&self) -> u64 {
+    pub(super) fn due(&self) -> u64 {
         earlier(self.expires_at, self.hash().map_or(0, |hash| hash.first_deadline))
     }
 }

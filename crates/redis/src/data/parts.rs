@@ -110,6 +110,7 @@ impl Keyspace<'_> {
                 Part::Element(element) => items.push(Item::new(Bytes::new(), element)),
                 Part::Member(member) => items.push(Item::of_set(&member, items.len() as u64)),
                 Part::Scored(member, score) => scored.push((member, score + 0.0)),
+                Part::Field(.., deadline) if self.has_passed(deadline) => {}
                 Part::Field(field, value, deadline) => fields.push((field, value, Some(deadline))),
                 Part::Entry(id, fields) => {
                     items.push(Item::new(id.key(), pb::stream::Entry { fields }.encode_to_vec()))

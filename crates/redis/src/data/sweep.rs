@@ -8,7 +8,7 @@ use super::{
     keyspace::Keyspace,
     layout::{self, RowKind},
 };
-use crate::pb::Stats;
+use crate::pb::{Record, Stats};
 
 /// What deleting a row counts for, beside its bytes.
 const ROW_COST: usize = 256;
@@ -80,8 +80,10 @@ impl Keyspace<'_> {
                 .map(|row| Ok(layout::parts(&row?.0)));
             let rows = rows.collect::<std::io::Result<Vec<_>>>()?;
             self.stats()?.next_expiry = 0;
+            // A hash that keeps some fields is due again, perhaps before the next of these rows.
+            let mut due_again = u64::MAX;
             for (deadline, key) in rows {
-                self.stats()?.next_expiry = deadline;
+                self.stats()?.next_expiry = deadline.min(due_again);
                 if deadline >= self.now {
                     break;
                 }
@@ -94,6 +96,8 @@ impl Keyspace<'_> {
                 self.look_up_object(record)?;
                 let fields = self.sweep_fields(&mut due, (*budget / ROW_COST + 1) as u64)?;
                 self.tally.expired_fields += fields;
+                due_again =
+                    due_again.min(due.record().map(Record::due).filter(|&it| it != 0).unwrap_or(u64::MAX));
                 *budget = budget.saturating_sub((4 + fields as usize) * ROW_COST);
                 if *budget == 0 {
                     // It may have more, and is then the first that is due.
@@ -112,5 +116,52 @@ impl Keyspace<'_> {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
+    use shardwright_rows::MemoryRows;
+
+    use super::*;
+    use crate::{
+        commands::call,
+        rdb::{Part, payload},
+    };
+
+    #[test]
+    fn every_field_that_expires_is_swept_and_leaves_no_row() {
+        for seed in 0..20 {
+            let (mut rng, mut txn) =
+                (SmallRng::seed_from_u64(seed), Txn::at_level(Arc::new(MemoryRows::default()), Level::THREE));
+            let mut space = Keyspace::new(&mut txn, 1, 10);
+            let stale: Vec<_> =
+                (0..99).map(|it: u8| Part::Field(vec![it; 20].into(), "v".into(), 5)).collect();
+            call(&mut space, &["RESTORE".into(), "stale".into(), "0".into(), payload(&stale)]).unwrap();
+            for field in 0..rng.random_range(5..200) {
+                let words =
+                    format!("HSETEX k{} PXAT {} FIELDS 1 {field} v", field % 5, rng.random_range(11..1000));
+                call(&mut space, &words.split(' ').map(|it| it.to_owned().into()).collect::<Vec<_>>())
+                    .unwrap();
+            }
+            for now in (10..1100).step_by(37) {
+                space.now = now;
+                while space.stats().unwrap().needs_sweep(now) {
+                    space.forget_objects();
+                    space.sweep(&mut rng.random_range(1..40 * ROW_COST)).unwrap();
+                }
+            }
+            assert_eq!(space.stats().unwrap().keys, 0, "seed {seed}");
+            let changes = txn.into_changes();
+            let is_left = |(row, value): (&Bytes, &Option<Bytes>)| {
+                value.is_some()
+                    && row[layout::AREA_PREFIX_BYTES] == RowKind::Objects as u8
+                    && !changes.dropped.iter().any(|it| it.contains(row))
+            };
+            assert!(!changes.rows.iter().any(is_left), "seed {seed}");
+        }
     }
 }

@@ -1,9 +1,12 @@
 //! A library of functions: its first line, and what it registers when it is loaded.
 
-use mlua::{Function, Lua, MultiValue, Result, Table, Value};
+use mlua::{Function, Lua, LuaString, MultiValue, Result, Table, Value};
 
 use super::{errors::refusal, shebang::FLAGS};
-use crate::pb;
+use crate::{
+    limits::{MAX_FUNCTIONS, MAX_KEY_BYTES},
+    pb,
+};
 
 const NAMES: &str =
     "names can only contain letters, numbers, or underscores(_) and must be at least one character long";
@@ -36,24 +39,41 @@ pub fn library_name(source: &[u8]) -> std::result::Result<(String, &[u8]), Strin
 }
 
 /// `redis.register_function`. It puts the function in `callbacks`, under its name in lower case.
-pub(super) fn register(lua: &Lua, callbacks: &Table, args: MultiValue) -> Result<pb::Function> {
-    let (name, callback, description, flags): (String, Function, _, Option<Vec<String>>) = match args.front()
+pub(super) fn register(
+    lua: &Lua,
+    callbacks: &Table,
+    functions: &mut Vec<pb::Function>,
+    args: MultiValue,
+) -> Result<()> {
+    let (name, callback, description, given): (LuaString, Function, Option<LuaString>, Option<Table>) =
+        match args.front() {
+            Some(Value::Table(it)) => {
+                (it.get("function_name")?, it.get("callback")?, it.get("description")?, it.get("flags")?)
+            }
+            _ => lua.unpack_multi(args).map(|(name, callback)| (name, callback, None, None))?,
+        };
+    // These are copied out of Lua's heap, where its limit does not reach.
+    if functions.len() >= MAX_FUNCTIONS
+        || description.iter().chain([&name]).any(|it| it.as_bytes().len() > MAX_KEY_BYTES)
     {
-        Some(Value::Table(it)) => {
-            (it.get("function_name")?, it.get("callback")?, it.get("description")?, it.get("flags")?)
-        }
-        _ => lua.unpack_multi(args).map(|(name, callback)| (name, callback, None, None))?,
-    };
-    let flags = flags.unwrap_or_default();
+        return Err(refusal("ERR the limit is 1,000 functions, and 16 KiB for a name or a description"));
+    }
+    let (name, mut flags) = (name.to_string_lossy(), Vec::new());
     if !is_name(&name) {
         return Err(refusal(format!("ERR Function {NAMES}")));
     }
-    if flags.iter().any(|flag| !FLAGS.contains(&&**flag)) {
-        return Err(refusal("ERR unknown flag given"));
+    for flag in given.iter().flat_map(Table::sequence_values::<LuaString>) {
+        let flag = flag?;
+        let known = FLAGS
+            .into_iter()
+            .find(|known| flag == *known)
+            .ok_or_else(|| refusal("ERR unknown flag given"))?;
+        flags.extend((!flags.iter().any(|it| it == known)).then(|| known.to_owned()));
     }
     if callbacks.contains_key(name.to_ascii_lowercase())? {
         return Err(refusal("ERR Function already exists in the library"));
     }
     callbacks.raw_set(name.to_ascii_lowercase(), callback)?;
-    Ok(pb::Function { name, description, flags })
+    functions.push(pb::Function { name, description: description.map(|it| it.to_string_lossy()), flags });
+    Ok(())
 }

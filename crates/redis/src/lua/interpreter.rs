@@ -182,7 +182,7 @@ impl Interpreter {
         let (callbacks, mut functions) = (lua.create_table()?, Vec::new());
         ["call", "pcall"].into_iter().try_for_each(|name| self.redis.raw_set(name, Value::Nil))?;
         let ran: Result<(bool, Option<String>)> = lua.scope(|scope| {
-            let add = |lua: &Lua, args| register(lua, &callbacks, args).map(|it| functions.push(it));
+            let add = |lua: &Lua, args| register(lua, &callbacks, &mut functions, args);
             self.redis.raw_set("register_function", scope.create_function_mut(add)?)?;
             let (succeeded, value): (bool, Value) = self.xpcall.call((code, &self.on_error))?;
             Ok((succeeded, value.as_string().map(|text| text.to_string_lossy())))

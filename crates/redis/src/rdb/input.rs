@@ -16,11 +16,13 @@ pub(super) struct Input<R> {
     /// Of all that has been read.
     pub checksum: Digest<'static, u64, Table<16>>,
     max_string_bytes: u64,
+    /// How much more its compressed strings may expand to, in all.
+    pub room: u64,
 }
 
 impl<R: Read> Input<R> {
     pub fn new(source: R, version: u16, max_string_bytes: u64) -> Self {
-        Self { source, version, checksum: CHECKSUM.digest(), max_string_bytes }
+        Self { source, version, checksum: CHECKSUM.digest(), max_string_bytes, room: u64::MAX }
     }
 
     pub fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
@@ -77,6 +79,10 @@ impl<R: Read> Input<R> {
             (SPECIAL, 3) => {
                 let (compressed, length) = (self.length()?, self.length()?);
                 self.check_length(length)?;
+                self.room = self
+                    .room
+                    .checked_sub(length)
+                    .ok_or_else(|| invalid("it expands past the limit of 128 MiB"))?;
                 let text = expand(&self.bytes(compressed)?, length as usize);
                 return text.map(Bytes::from).ok_or_else(|| invalid("a compressed string is malformed"));
             }

@@ -41,7 +41,7 @@ pub const VALKEY_VERSION: u16 = 80;
 const LAST_REDIS_VERSION: u16 = 79;
 /// A payload ends with its version and its checksum.
 const FOOTER_BYTES: usize = 10;
-/// What a compressed string in a payload may expand to.
+/// What the compressed strings of a payload may expand to.
 const MAX_EXPANDED_BYTES: u64 = crate::limits::MAX_CHANGED_BYTES as u64;
 
 /// A piece of a value.
@@ -131,7 +131,9 @@ impl<'a> Payload<'a> {
     }
 
     fn input(self) -> input::Input<&'a [u8]> {
-        input::Input::new(self.body, self.version, MAX_EXPANDED_BYTES)
+        let mut input = input::Input::new(self.body, self.version, MAX_EXPANDED_BYTES);
+        input.room = MAX_EXPANDED_BYTES;
+        input
     }
 
     pub fn read(self, visit: &mut Visit<'_>) -> io::Result<()> {
@@ -152,10 +154,13 @@ impl<'a> Payload<'a> {
 
     /// The sources in a payload of FUNCTION DUMP.
     pub fn libraries(self) -> io::Result<Vec<Bytes>> {
-        let (mut input, mut sources, mut bytes) = (self.input(), Vec::new(), 0);
+        let (mut input, mut sources) = (self.input(), Vec::new());
         while let Ok(opcode) = input.byte() {
-            ensure(opcode == file::LIBRARY && bytes <= MAX_EXPANDED_BYTES, "it is not a list of libraries")?;
-            sources.push(input.string().inspect(|source| bytes += source.len() as u64 + 64)?);
+            ensure(
+                opcode == file::LIBRARY && sources.len() < crate::limits::MAX_FUNCTIONS,
+                "it is not a list of libraries",
+            )?;
+            sources.push(input.string()?);
         }
         Ok(sources)
     }

@@ -37,6 +37,7 @@ pub(super) const VALKEY_EXPIRING_HASH: u8 = 22;
 const REDIS_EXPIRING_HASH: u8 = 24;
 const REDIS_EXPIRING_HASH_LISTPACK: u8 = 25;
 pub(super) const REDIS_STREAM_4: u8 = 26;
+pub(super) const REDIS_STREAM_5: u8 = 27;
 
 /// A node of a list that is one large element, and not a listpack.
 const PLAIN_NODE: u64 = 1;
@@ -105,7 +106,7 @@ impl<R: Read> Input<R> {
             SORTED_SET_ZIPLIST => members(ziplist(self.string()?), visit),
             SORTED_SET_LISTPACK => members(listpack(self.string()?), visit),
             STREAM_1 | STREAM_2 | STREAM_3 => self.stream(kind, visit),
-            REDIS_STREAM_4 if !is_valkey => self.stream(kind, visit),
+            REDIS_STREAM_4 | REDIS_STREAM_5 if !is_valkey => self.stream(kind, visit),
             _ => {
                 ensure(kind != MODULE, "its type is a module's")?;
                 Err(invalid(format!("its type is number {kind}, which this release does not know")))

@@ -9,10 +9,10 @@ use shardwright_replica::Txn;
 use super::state::State;
 use crate::{
     data::layout,
+    limits::MAX_FUNCTIONS,
     pb::{Library, LibraryChange, library_change::OnConflict},
 };
 
-const MAX_FUNCTIONS: usize = 1000;
 const MAX_BYTES: usize = 16 << 20;
 
 type Libraries = imbl::OrdMap<String, Library>;

@@ -1,6 +1,9 @@
 //! The FUNCTION command.
 
+use std::time::Duration;
+
 use bytes::Bytes;
+use tokio::time::Instant;
 
 use super::Scripts;
 use crate::{
@@ -16,6 +19,8 @@ use crate::{
     rdb::{Payload, libraries_payload},
     resp::Reply,
 };
+
+const RESTORE_TIME: Duration = Duration::from_secs(5);
 
 fn describe(library: &Library, with_code: bool) -> Reply {
     let functions = library.functions.iter().map(|function| {
@@ -47,10 +52,11 @@ impl Scripts {
         let mut reply = Reply::OK;
         match (subcommand.as_str(), &args[2..]) {
             ("load", [options @ .., source]) if options.iter().all(|it| is(it, &["replace"])) => {
-                let library = self.compile(source.clone()).await?;
-                if options.is_empty() && libraries.contains_key(&library.name) {
-                    return Err(Reply::Error(format!("ERR Library '{}' already exists", library.name)));
+                let (name, _) = library_name(source).map_err(Reply::Error)?;
+                if options.is_empty() && libraries.contains_key(&name) {
+                    return Err(Reply::Error(format!("ERR Library '{name}' already exists")));
                 }
+                let library = self.compile(source.clone()).await?;
                 change.set_on_conflict(if options.is_empty() {
                     OnConflict::Refuse
                 } else {
@@ -70,10 +76,16 @@ impl Scripts {
                         ));
                     }
                 }
+                let deadline = Instant::now() + RESTORE_TIME;
                 for source in Payload::open(payload)
                     .and_then(|it| it.libraries().ok())
                     .ok_or(Reply::error(WRONG_PAYLOAD))?
                 {
+                    if Instant::now() > deadline {
+                        return Err(Reply::error(
+                            "ERR the libraries take over 5 seconds to load, and none was restored",
+                        ));
+                    }
                     change.load.push(self.compile(source).await?);
                 }
             }
@@ -89,7 +101,14 @@ impl Scripts {
             ("list", options) => return list(libraries.values(), options),
             ("dump", []) => return Ok(libraries_payload(libraries.values().map(|it| &it.source)).into()),
             ("kill", []) => return self.kill_command(),
-            ("load" | "flush", [_, ..]) => return Err(Reply::error(SYNTAX)),
+            ("load", [options @ .., _]) => {
+                let unknown = options.iter().find(|it| !is(it, &["replace"])).map(|it| excerpt(it, 1024));
+                return Err(Reply::Error(format!(
+                    "ERR Unknown option given: {}",
+                    unknown.unwrap_or_default()
+                )));
+            }
+            ("flush", _) => return Err(Reply::error(SYNTAX)),
             ("load" | "restore" | "delete" | "dump" | "kill", _) => {
                 return Err(Reply::Error(wrong_arity(&format!("function|{subcommand}"))));
             }
@@ -116,14 +135,17 @@ fn list<'a>(libraries: impl Iterator<Item = &'a Library>, options: &[Bytes]) -> 
     let (mut with_code, mut pattern, mut options) = (false, None, options.iter());
     while let Some(option) = options.next() {
         match word(option).as_str() {
-            "withcode" => with_code = true,
-            "libraryname" => {
+            "withcode" if !with_code => with_code = true,
+            "libraryname" if pattern.is_none() => {
                 pattern = Some(options.next().ok_or(Reply::error("ERR library name argument was not given"))?)
             }
             _ => return Err(Reply::Error(format!("ERR Unknown argument {}", excerpt(option, 128)))),
         }
     }
-    let wanted =
-        libraries.filter(|it| pattern.is_none_or(|pattern| glob::matches(pattern, it.name.as_bytes())));
+    let wanted = libraries.filter(|it| {
+        pattern.is_none_or(|pattern| {
+            glob::matches(&pattern.to_ascii_lowercase(), it.name.to_lowercase().as_bytes())
+        })
+    });
     Ok(Reply::array(wanted.map(|it| describe(it, with_code))))
 }

@@ -17,7 +17,7 @@ use super::{
     changes::{Batch, Change, command},
     lanes::Lanes,
     report::{Report, shown},
-    server::Server,
+    server::{Server, is_passing, retrying},
 };
 
 const PATIENCE: Duration = Duration::from_secs(45);
@@ -93,9 +93,7 @@ impl<'a> Applier<'a> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             match async { self.lanes().await?.tell_all(command).await }.await {
-                Err(error) if super::server::is_passing(&error) && Instant::now() < deadline => {
-                    self.lanes = None
-                }
+                Err(error) if is_passing(&error) && Instant::now() < deadline => self.lanes = None,
                 done => return done,
             }
             sleep(RETRY_PAUSE).await;
@@ -105,13 +103,13 @@ impl<'a> Applier<'a> {
     /// Empties the target's one database, or with `all` every one.
     pub async fn flush(&mut self, all: bool) -> Result<()> {
         self.tell_all(&cmd(if all { "FLUSHALL" } else { "FLUSHDB" })).await?;
-        Ok(self.target.query(cmd("SET").arg(MARKER).arg(&self.marker)).await?)
+        retrying(async || Ok(self.target.query(cmd("SET").arg(MARKER).arg(&self.marker)).await?)).await
     }
 
     /// Leaves the target as any other server.
     pub async fn finish(mut self) -> Result<()> {
         self.stop_importing().await?;
-        Ok(self.target.query(cmd("DEL").arg(MARKER)).await?)
+        retrying(async || Ok(self.target.query(cmd("DEL").arg(MARKER)).await?)).await
     }
 
     pub async fn stop_importing(&mut self) -> Result<()> {
@@ -127,9 +125,7 @@ impl<'a> Applier<'a> {
             // No transaction can hold these, and no change to a key depends on them.
             let is_apart = |change: &&Change| ["function", "script"].contains(&&*change.name());
             for change in unit.iter().filter(is_apart) {
-                self.tell_all(&command(&change.args))
-                    .await
-                    .map_err(|error| change.refusal(format!("{error:#}")))?;
+                self.change_functions(change).await?;
             }
             let unit: Vec<_> = unit.iter().filter(|it| !is_apart(it)).collect();
             match unit[..] {
@@ -148,6 +144,21 @@ impl<'a> Applier<'a> {
         self.apply_run(run, batch).await?;
         self.report.copied(batch.keys, if batch.position.is_none() { batch.bytes as u64 } else { 0 });
         Ok(())
+    }
+
+    /// Each primary of a source sends these, and a broken connection can repeat them, so a repeat must do no harm.
+    async fn change_functions(&mut self, change: &Change) -> Result<()> {
+        let subcommand = change.args.get(1).map(|it| word(it)).unwrap_or_default();
+        let repeatable = match (change.name().as_str(), subcommand.as_str(), &change.args[..]) {
+            ("function", "load", [_, _, code]) => cmd("FUNCTION").arg(("LOAD", "REPLACE", &code[..])).take(),
+            ("function", "restore", [_, _, payload, policy @ ..])
+                if policy.iter().all(|it| word(it) == "append") =>
+            {
+                cmd("FUNCTION").arg(("RESTORE", &payload[..], "REPLACE")).take()
+            }
+            _ => command(&change.args),
+        };
+        self.tell_all(&repeatable).await.map_err(|error| change.refusal(format!("{error:#}")))
     }
 
     async fn apply_run(&mut self, units: Vec<Vec<&Change>>, batch: &Batch) -> Result<()> {

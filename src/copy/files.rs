@@ -21,7 +21,7 @@ use super::{
     changes::{Batch, Databases, Loader},
     dumps::{Dump, Dumper},
     primaries::{Primaries, SCAN_COUNT},
-    read::Reader,
+    read::{DEADLINE_SLACK_MS, Reader},
     report::{Report, shown},
     server::{Server, retrying},
 };
@@ -125,12 +125,9 @@ pub async fn save(source: &Server, pattern: Option<&str>, path: &Path, report: &
     let mut file = tempfile::NamedTempFile::new_in(&folder).with_context(cannot_write)?;
     let (primaries, mut writer, mut version) = (Primaries::find(source).await?, Writer::default(), None);
     writer.bytes.extend(Writer::header(COMMON_VERSION).bytes());
-    source
-        .function_libraries()
-        .await
-        .values()
-        .filter(|_| pattern.is_none())
-        .for_each(|code| writer.library(code));
+    if pattern.is_none() {
+        source.function_libraries().await?.values().for_each(|code| writer.library(code));
+    }
     // A server cannot load a file that has a key twice. By a hash of each key: its value's fingerprint, and its deadline.
     let mut saved = HashMap::new();
     let save = |database, key: &[u8], dump: Dump| {
@@ -155,12 +152,14 @@ pub async fn save(source: &Server, pattern: Option<&str>, path: &Path, report: &
     seal(file.as_file_mut(), &writer.bytes, version.unwrap_or(COMMON_VERSION)).with_context(cannot_write)?;
 
     const SEEN: u64 = u64::MAX;
+    let slack = if Reader::new(source.clone()).await.has_exact_deadlines { 0 } else { DEADLINE_SLACK_MS };
     let changed =
         "the source changed meanwhile. Stop its writers, or save it at one moment with `valkey-cli --rdb`";
     let compare = |database, key: &[u8], dump: Dump| {
-        let known = saved
-            .get_mut(&xxh3_128_with_seed(key, database).to_le_bytes())
-            .filter(|it| it.0 == dump.fingerprint());
+        let known = saved.get_mut(&xxh3_128_with_seed(key, database).to_le_bytes()).filter(|it| {
+            it.0 == dump.fingerprint()
+                && (it.1 == SEEN || it.1.abs_diff(dump.deadline.unwrap_or(0) as u64) <= slack)
+        });
         if std::mem::replace(&mut known.context(changed)?.1, SEEN) != SEEN {
             report.compared(1);
         }

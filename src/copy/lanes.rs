@@ -54,10 +54,11 @@ impl Lanes {
                 redis::Arg::Simple(name) => Some(name.escape_ascii().to_string()),
                 _ => None,
             });
-            command
-                .exec_async(&mut connection)
-                .await
-                .with_context(|| format!("{} failed", name.unwrap_or_default()))?;
+            match command.exec_async(&mut connection).await {
+                // It has been deleted here already.
+                Err(error) if error.detail() == Some("Library not found") => {}
+                done => done.with_context(|| format!("{} failed", name.unwrap_or_default()))?,
+            }
         }
         Ok(())
     }

@@ -98,10 +98,11 @@ async fn copy(global: &Global, args: &CopyArgs, report: &Report) -> Result<Work>
     }
 }
 
-/// Whether the target's marker says that a copy from the source of this name was begun.
-async fn is_resumed(target: &Server, source: &str) -> Result<bool> {
-    let marker: Option<String> = target.query(cmd("GET").arg(MARKER)).await?;
-    Ok(marker.is_some_and(|marker| marker.split(' ').next() == Some(source)))
+/// Whether the target's marker says that a copy from the source of this name was begun, and has the word `note` if one is given.
+async fn is_resumed(target: &Server, source: &str, note: Option<&str>) -> Result<bool> {
+    let marker: String = target.query::<Option<_>>(cmd("GET").arg(MARKER)).await?.unwrap_or_default();
+    Ok(marker.split(' ').next() == Some(source)
+        && note.is_none_or(|note| marker.split(' ').any(|word| word == note)))
 }
 
 /// How many keys the target has in the databases that a snapshot would go to.
@@ -119,12 +120,14 @@ async fn follow(
 ) -> Result<Work> {
     let databases = Databases { from: source.chosen_database, to: target.chosen_database };
     let existing = existing_keys(&primaries, databases).await?;
+    // Only the same kind of copy may empty the target unasked, because it alone shows that no key there is anyone else's.
+    let note = format!("following:{:?}:{:?}", databases.from, databases.to);
     ensure!(
-        existing == 0 || args.mirror || is_resumed(&target, &source.name).await?,
+        existing == 0 || args.mirror || is_resumed(&target, &source.name, Some(&note)).await?,
         "the target already has {}, and nothing was copied. Add --mirror to delete them first",
         count(existing, "key")
     );
-    let mut applier = Applier::new(&target, report, mark_unfinished(&source, &target).await?, true);
+    let mut applier = Applier::new(&target, report, mark_unfinished(&source, &target, &note).await?, true);
     applier.lanes().await?;
     Follower { source: &source, applier, databases, report, json }
         .run(existing > 0)
@@ -153,7 +156,7 @@ async fn load(
         existing_keys(&primaries, snapshot.databases).await?,
     );
     ensure!(
-        existing == 0 || args.mirror || args.overwrite || is_resumed(&target, &name).await?,
+        existing == 0 || args.mirror || args.overwrite || is_resumed(&target, &name, None).await?,
         "the target already has {}, and nothing was copied. Add --mirror to delete them first, or --overwrite to replace \
          only the keys that the file has too",
         count(existing, "key")
@@ -186,7 +189,8 @@ async fn copy_and_compare(
         existing += Primaries::find(transfer.target()).await?.key_count().await?;
         transfers.push(transfer);
     }
-    let copies = existing == 0 || is_resumed(&target, &source.name).await? || args.overwrite || args.mirror;
+    let copies =
+        existing == 0 || is_resumed(&target, &source.name, None).await? || args.overwrite || args.mirror;
     ensure!(
         copies || args.verify,
         "the target already has {}, and nothing was copied. Add --mirror to make it equal to the source, --overwrite to \
@@ -194,7 +198,7 @@ async fn copy_and_compare(
         count(existing as usize, "key")
     );
     if copies {
-        mark_unfinished(&source, &target).await?;
+        mark_unfinished(&source, &target, "scanning").await?;
         for transfer in &transfers {
             transfer.copy().await.context("the copy is unfinished; run the same command again")?;
         }
@@ -234,11 +238,9 @@ async fn copy_and_compare(
         target_primaries.check_unchanged().await
     };
     compare.await.context("the two were not compared to the end; run this again with --verify")?;
-    let theirs = target.function_libraries().await;
-    for (name, code) in source.function_libraries().await {
-        if args.pattern.is_some() || theirs.get(&name) == Some(&code) {
-            continue;
-        }
+    let ours = if args.pattern.is_none() { source.function_libraries().await? } else { Default::default() };
+    let theirs = if ours.is_empty() { Default::default() } else { target.function_libraries().await? };
+    for (name, code) in ours.into_iter().filter(|(name, code)| theirs.get(name) != Some(code)) {
         let load = async {
             Lanes::open(&target).await?.tell_all(cmd("FUNCTION").arg(("LOAD", "REPLACE", code))).await
         };
@@ -278,7 +280,7 @@ async fn database_pairs(
 
 /// Also finds out if the two are one, under different names. Copying a key onto itself could destroy it.
 /// Gives what the marker holds.
-async fn mark_unfinished(source: &Server, target: &Server) -> Result<String> {
+async fn mark_unfinished(source: &Server, target: &Server, note: &str) -> Result<String> {
     let in_source = async || match source.query::<Option<String>>(cmd("GET").arg(MARKER)).await {
         Err(error) if is_forbidden(&error) => Ok(None),
         found => found.map(Some),
@@ -288,7 +290,7 @@ async fn mark_unfinished(source: &Server, target: &Server) -> Result<String> {
         "a copy into the source is unfinished, so it may lack keys, and nothing was copied. Finish that copy, or delete \
          the source's key {MARKER}"
     );
-    let marker = format!("{} {:x}", source.name, rand::random::<u64>());
+    let marker = format!("{} {note} {:x}", source.name, rand::random::<u64>());
     let keys = async |server| Primaries::find(server).await?.key_count().await;
     target.query::<()>(cmd("DEL").arg(MARKER)).await.context("the target takes no writes")?;
     let had_as_many = keys(source).await? == keys(target).await?;

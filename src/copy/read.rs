@@ -12,6 +12,9 @@ use super::{
     streams,
 };
 
+/// A deadline that an older server gives as a time to live is not exact.
+pub const DEADLINE_SLACK_MS: u64 = 2000;
+
 /// Reads keys from one server, with what that turns out to support.
 pub struct Reader {
     pub server: Server,

@@ -243,13 +243,25 @@ impl Server {
         self.query::<Value>(command).await.err().is_none_or(|error| is_forbidden_key(&error))
     }
 
-    /// The source of each library by its name, if it has FUNCTION LIST.
-    pub async fn function_libraries(&self) -> BTreeMap<String, Vec<u8>> {
-        let all: Vec<BTreeMap<String, Value>> =
-            self.query_node(cmd("FUNCTION").arg(("LIST", "WITHCODE"))).await.unwrap_or_default();
-        let both = |mut it: BTreeMap<String, Value>| {
-            Some(Value::Array(vec![it.remove("library_name")?, it.remove("library_code")?]))
+    /// The source of each library, by its name. A server or a user that does not have FUNCTION LIST has none to give.
+    pub async fn function_libraries(&self) -> Result<BTreeMap<String, Vec<u8>>> {
+        let list = async || Ok(self.query_node(cmd("FUNCTION").arg(("LIST", "WITHCODE"))).await?);
+        let all: Vec<BTreeMap<String, Value>> = match retrying(list).await {
+            Err(error) if error.downcast_ref().is_some_and(is_forbidden) => {
+                crate::render::warn(&format!(
+                    "the {}'s user may not list functions, so any that it has are left out",
+                    self.role
+                ));
+                Vec::new()
+            }
+            Err(error) if error.to_string().contains("unknown command") => Vec::new(),
+            all => all.with_context(|| format!("cannot list the {}'s functions", self.role))?,
         };
-        all.into_iter().filter_map(|library| redis::from_redis_value(both(library)?).ok()).collect()
+        let both = |mut it: BTreeMap<String, Value>| {
+            ["library_name", "library_code"].map(|name| it.remove(name).unwrap_or(Value::Nil))
+        };
+        all.into_iter()
+            .map(|library| Ok(redis::from_redis_value(Value::Array(both(library).into()))?))
+            .collect()
     }
 }

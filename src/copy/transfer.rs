@@ -14,7 +14,7 @@ use super::{
     changes::{command, replacement},
     dumps::{Dump, Dumper},
     primaries::{Primaries, SCAN_COUNT},
-    read::{Header, Reader},
+    read::{DEADLINE_SLACK_MS, Header, Reader},
     report::Report,
     server::{Server, is_forbidden_key, is_passing, retrying},
     sinks::{Blob, Digest, Writer},
@@ -24,8 +24,6 @@ const PAGES_AT_ONCE: usize = 4;
 const KEYS_AT_ONCE: usize = 256;
 /// The keys in hand count for their sizes, up to this in all. A larger one has it to itself.
 const MEMORY_BYTES: u32 = 16 << 20;
-/// A deadline that an older server gives as a time to live is not exact.
-const DEADLINE_SLACK_MS: u64 = 2000;
 
 pub struct Transfer<'a> {
     source: Dumper,

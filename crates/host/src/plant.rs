@@ -53,8 +53,7 @@ thread_local! {
 
 impl Bug {
     /// Those that the storm finds. Scripted cases show the others.
-    pub const ALL: [Self; 12] = [
-        Self::ReadWithoutQuorum,
+    pub const ALL: [Self; 11] = [
         Self::AckBeforeFsync,
         Self::LeaveRetriesBehind,
         Self::MissLateChanges,

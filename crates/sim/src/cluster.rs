@@ -42,6 +42,8 @@ pub struct Hardware {
     pub max_level: Level,
     /// Whether the store groups are started with `--standalone`.
     pub standalone: bool,
+    /// Only a standalone store can do without.
+    pub has_controller: bool,
     /// With a low one, ordinary writes count as slow, and run beside the executor.
     pub quick_work: u64,
 }
@@ -55,6 +57,7 @@ impl Default for Hardware {
             sync_latency: Duration::from_millis(2),
             max_level: Level::LATEST,
             standalone: false,
+            has_controller: true,
             quick_work: shardwright_store::QUICK_WORK,
         }
     }
@@ -298,7 +301,8 @@ impl Cluster {
             let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
         } else {
-            let Hardware { migration_rate, standalone, quick_work, .. } = *self.hardware.lock();
+            let Hardware { migration_rate, standalone, has_controller, quick_work, .. } =
+                *self.hardware.lock();
             let own = StoreSettings {
                 users: None,
                 standalone,
@@ -312,8 +316,14 @@ impl Cluster {
                 accept_rollback: machine.accepts_rollback,
                 quick_work,
             };
-            let store =
-                Store::start(&host, settings, disk, own, Some(connect(&process, &self.endpoints))).await?;
+            let store = Store::start(
+                &host,
+                settings,
+                disk,
+                own,
+                has_controller.then(|| connect(&process, &self.endpoints)),
+            )
+            .await?;
             tokio::spawn(self.ownership.clone().follow(
                 machine.group.clone(),
                 machine.disk.clone(),

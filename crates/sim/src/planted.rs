@@ -15,7 +15,6 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::ReadWithoutQuorum => (Fault::Pause, 9, &["linearizable"]),
         Bug::AckBeforeFsync => (Fault::Outage, 3, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
         Bug::MissLateChanges => (Fault::ClockStep, 1, &["linearizable", "ONCE"]),
@@ -27,7 +26,8 @@ fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
         Bug::ReplyBeforeCommit => (Fault::Split, 0, &["linearizable", "ONCE"]),
         Bug::WriteAfterFreeze => (Fault::Ambush, 15, &["linearizable", "ONCE"]),
         Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
-        Bug::IgnoreBase
+        Bug::ReadWithoutQuorum
+        | Bug::IgnoreBase
         | Bug::StartFromOldRows
         | Bug::RaiseUnequalReplicas
         | Bug::TrustStoppedGroup

@@ -156,7 +156,7 @@ impl Scene<'_> {
         let mut groups: Vec<_> = GROUPS.into_iter().chain([CONTROLLER]).collect();
         groups.shuffle(&mut self.world.fork_rng());
         for group in groups.into_iter().filter(|_| self.mix.hardware.max_level < Level::LATEST) {
-            while !self.is_calm.get() && !self.try_to_raise(group).await {
+            while !self.try_to_raise(group).await {
                 let names = self.cluster.names(group);
                 let is_old = |name: &&String| self.cluster.machine(name).settings.max_level < Level::LATEST;
                 match names.iter().find(is_old) {

@@ -53,8 +53,16 @@ impl Scene<'_> {
                 is_replacing.set(false);
             }
         };
+        // No shard can move to a group of a lower feature level, so the map could not settle after half an upgrade.
+        let is_upgrading = Cell::new(true);
+        let upgrade = async {
+            self.keep_upgrading().await;
+            is_upgrading.set(false);
+        };
         let faults = async {
-            for _ in (0..).take_while(|&round| round < self.mix.rounds || is_replacing.get()) {
+            for _ in
+                (0..).take_while(|&round| round < self.mix.rounds || is_replacing.get() || is_upgrading.get())
+            {
                 self.disturb().await;
             }
             self.world.set_faults(Faults::default());
@@ -84,7 +92,7 @@ impl Scene<'_> {
             self.keep_workers(),
             self.keep_failing(),
             self.keep_loading(),
-            self.keep_upgrading()
+            upgrade
         );
     }
 

@@ -195,3 +195,28 @@ fn a_node_that_has_lost_a_task_is_not_ready() {
         assert!(machine.node().check_ready().is_err());
     });
 }
+
+#[test]
+fn a_deposed_leader_answers_no_read_from_its_own_rows() {
+    let is_stale = |seed, bug| {
+        Bug::plant(bug);
+        let is_stale = Cell::new(false);
+        simulate(seed, async |world| {
+            let cluster = standalone(&world, Hardware::default()).await;
+            let old = cluster.leader("a").await;
+            let mut reader = cluster.connect(&old).unwrap();
+            let mut writer = cluster.connect(if old == "a1" { "a2" } else { "a1" }).unwrap();
+            assert_eq!(reader.run("SET k old").await, "+OK");
+            cluster.machine(&old).process.pause();
+            world.separate(&old, "*");
+            assert_eq!(writer.run("SET k new").await, "+OK");
+            reader.send(&[["GET", "k"]]).await.unwrap();
+            cluster.machine(&old).process.resume();
+            is_stale.set(reader.receive().await.unwrap() == "$old");
+        });
+        is_stale.get()
+    };
+    let seed =
+        (0..20).find(|&seed| is_stale(seed, Some(Bug::ReadWithoutQuorum))).expect("a seed shows the bug");
+    assert!(!is_stale(seed, None));
+}

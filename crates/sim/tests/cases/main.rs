@@ -1,5 +1,6 @@
 //! Whole clusters under faults, in virtual time.
 
+mod caching;
 mod clocks;
 mod controller;
 mod engine;

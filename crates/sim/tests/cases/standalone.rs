@@ -21,7 +21,7 @@ async fn standalone(world: &World) -> Cluster {
 }
 
 /// Takes the leader away in some way, and brings it back. Node a1 is never restarted.
-async fn depose_leader(world: &World, cluster: &Cluster) {
+pub async fn depose_leader(world: &World, cluster: &Cluster) {
     let leader = cluster.leader("a").await;
     match world.pick(0..3) {
         0 if leader != "a1" => {

@@ -1,0 +1,124 @@
+//! What a store tells its clients without being asked, and what expires piecemeal, under faults.
+
+use std::{cell::Cell, collections::BTreeSet, time::Duration};
+
+use futures::join;
+use shardwright_client::Batch;
+use shardwright_sim::{Cluster, Hardware, World, simulate};
+use shardwright_testkit::{Connection, Value, eventually};
+use tokio::time::timeout;
+
+use crate::{sleep_ms, standalone::depose_leader};
+
+/// Three nodes, and no controller.
+async fn lone_store(world: &World) -> Cluster {
+    let hardware =
+        Hardware { standalone: true, has_controller: false, log_bytes: 4 << 10, ..Hardware::default() };
+    let cluster = Cluster::start_on(world, 1, hardware).await;
+    cluster.crash("c1");
+    cluster.found("a", 3).await;
+    assert_eq!(cluster.connect("a1").unwrap().run("SET k 0").await, "+OK");
+    cluster
+}
+
+/// Reads a key, as a client with a cache does. It keeps the value unless an invalidation follows.
+async fn read(connection: &mut Connection) -> Value {
+    let mut reply = connection.run("GET k").await;
+    while matches!(reply, Value::Items(b'>', _)) {
+        reply = connection.receive().await.unwrap();
+    }
+    reply
+}
+
+#[test]
+fn a_cache_on_a_node_that_is_cut_off_or_deposed_is_never_left_stale() {
+    for seed in 0..3 {
+        simulate(seed, async |world| {
+            let cluster = lone_store(&world).await;
+            let [mut reader, mut writer] = ["a1", "a2"].map(|name| cluster.connect(name).unwrap());
+            reader.run("HELLO 3").await;
+            assert_eq!(reader.run("CLIENT TRACKING ON").await, "+OK");
+            for round in 1..=6 {
+                assert_eq!(read(&mut reader).await, &*format!("${}", round - 1));
+                if round % 2 == 0 {
+                    world.separate("a1", "*");
+                }
+                assert_eq!(writer.run(&format!("SET k {round}")).await, "+OK");
+                let told = timeout(Duration::from_secs(3), reader.receive())
+                    .await
+                    .expect("it is told in time")
+                    .unwrap();
+                assert_eq!(told.items()[0], "$invalidate");
+                world.heal();
+                sleep_ms(world.pick(0..1500)).await;
+            }
+        });
+    }
+}
+
+#[test]
+fn no_notification_comes_twice_or_before_its_commit_across_changes_of_leader() {
+    simulate(4, async |world| {
+        let cluster = lone_store(&world).await;
+        let [mut listener, mut writer] = ["a1", "a1"].map(|name| cluster.connect(name).unwrap());
+        assert_eq!(writer.run("CONFIG SET notify-keyspace-events E$x").await, "+OK");
+        listener.run("PSUBSCRIBE __keyevent@0__:*").await;
+        let (is_over, mut heard) = (Cell::new(false), BTreeSet::new());
+        let faults = async {
+            for _ in 0..4 {
+                depose_leader(&world, &cluster).await;
+            }
+            is_over.set(true);
+        };
+        let writes = async {
+            for number in (0..).take_while(|_| !is_over.get()) {
+                assert_eq!(writer.run(&format!("SET k{number} v PX 300")).await, "+OK");
+                sleep_ms(30).await;
+            }
+            sleep_ms(2000).await;
+            assert_eq!(writer.run("SET last v PX 1").await, "+OK");
+        };
+        let listening = async {
+            loop {
+                let message = listener.receive().await.unwrap();
+                let [.., channel, key] = message.items() else { panic!("{message:?}") };
+                assert!(heard.insert((channel.clone(), key.clone())), "{message:?} came twice");
+                if *key == "$last" && *channel == "$__keyevent@0__:expired" {
+                    break;
+                }
+            }
+        };
+        join!(faults, writes, listening);
+        assert!(heard.len() > 50, "{}", heard.len());
+        cluster.assert_replicas_agree("a").await;
+    });
+}
+
+#[test]
+fn fields_expire_and_functions_and_settings_follow_a_shard_to_its_new_group() {
+    simulate(5, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("a", 3), ("b", 3)], 1).await;
+        let (map, mut redis) = (cluster.client.map("kv"), cluster.redis());
+        let library = "#!lua name=l\nredis.register_function('size', function(keys) return redis.call('hlen', keys[1]) end)";
+        assert_eq!(redis.call_on(b"h", &["FUNCTION", "LOAD", library]).await, "$l");
+        assert_eq!(redis.call_on(b"h", &["CONFIG", "SET", "notify-keyspace-events", "Kh"]).await, "+OK");
+        for field in 0..900 {
+            redis
+                .run(&format!(
+                    "HSETEX h PX {} FIELDS 1 f{field} v",
+                    if field < 300 { 600_000 } else { 20_000 }
+                ))
+                .await;
+        }
+        map.apply(Batch::new().join("b", Default::default()).leave("a")).await.unwrap();
+        cluster.crash(&cluster.leader("b").await);
+        map.settled().await.unwrap();
+        sleep_ms(20_000).await;
+        assert_eq!(redis.call_on(b"h", &["FCALL", "size", "1", "h"]).await, ":300");
+        assert_eq!(redis.run("HGETALL h").await.items().len(), 600);
+        assert_eq!(redis.call_on(b"h", &["CONFIG", "GET", "notify-keyspace-events"]).await.items()[1], "$hK");
+        let stored = async || cluster.redis().call_on(b"h", &["MEMORY", "USAGE", "h"]).await.integer();
+        let kept = 1 + (0..300).map(|field| format!("f{field}v").len() as i64).sum::<i64>();
+        eventually("the fields are swept", async || (stored().await == Some(kept)).then_some(())).await;
+    });
+}

@@ -20,6 +20,8 @@ tls:
   existingSecret: ""
 
 controller:
+  # One standalone store, and no other, can do without. Choose at install: a store cannot gain or lose its controller.
+  enabled: true
   replicas: 3
   storage: 4Gi
   storageClass: ""

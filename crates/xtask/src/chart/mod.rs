@@ -98,7 +98,7 @@ pub async fn run(built: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Lints the chart, and has the server accept it: with the defaults, with no store, and as the release to be run.
+/// Lints the chart, and has the server accept it: with the defaults, with no store, with no controller, and as the release to be run.
 fn install(api: &ApiServer, directory: &Path) -> Result<()> {
     let chart = source("packaging/helm/shardwright").display().to_string();
     let place = directory.display();
@@ -108,7 +108,11 @@ fn install(api: &ApiServer, directory: &Path) -> Result<()> {
         directory.join("bare.yaml"),
         "store: { groups: [] }\nauth: { existingSecret: mine }\nbackup: { existingClaim: mine }",
     )?;
-    for namespace in ["plain", "bare", NAMESPACE] {
+    fs::write(
+        directory.join("lone.yaml"),
+        "controller: { enabled: false }\nstore: { groups: [], standalone: [{ name: jobs }] }",
+    )?;
+    for namespace in ["plain", "bare", "lone", NAMESPACE] {
         let values = format!("{chart} -n {namespace} --values {place}/{namespace}.yaml");
         api.run(&format!("helm lint --strict {values}"))?;
         api.run(&format!("kubectl create namespace {namespace}"))?;

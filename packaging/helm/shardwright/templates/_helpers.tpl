@@ -82,10 +82,16 @@ volumeMounts:
   {{- end }}
 {{- end }}
 
-{{/* The settings that make a container an administrator of the controller. */}}
+{{/* The settings that make a container an administrator of the controller, or of the one store if there is none. */}}
 {{- define "shardwright.clientEnv" -}}
+{{- $cluster := dict "root" . "component" "controller" "replicas" .Values.controller.replicas "port" 7400 }}
+{{- if not .Values.controller.enabled }}
+{{- range .Values.store.standalone }}
+{{- $cluster = dict "root" $ "component" (printf "redis-%s" .name) "replicas" (.replicas | default $.Values.store.replicas) "port" 7401 }}
+{{- end }}
+{{- end -}}
 - name: SHARDWRIGHT_ENDPOINTS
-  value: {{ include "shardwright.addresses" (dict "root" . "component" "controller" "replicas" .Values.controller.replicas "port" 7400) | quote }}
+  value: {{ include "shardwright.addresses" $cluster | quote }}
 - { name: SHARDWRIGHT_TOKEN_FILE, value: /etc/shardwright/auth/token }
 {{- if .Values.tls.existingSecret }}
 - { name: SHARDWRIGHT_TLS_CA, value: /etc/shardwright/tls/ca.crt }

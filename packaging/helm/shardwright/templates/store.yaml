@@ -10,6 +10,7 @@
 {{- fail (printf "the sharded store has the map %s; give the standalone store another name" $store.name) }}
 {{- end }}
 {{- $values := mergeOverwrite (deepCopy $.Values.store) $store }}
-{{- $args := concat (list "store" "--standalone" "--map" $store.name "--group" $store.name) $redis }}
+{{- $names := ternary (list "--map" $store.name "--group" $store.name) (list) $.Values.controller.enabled }}
+{{- $args := concat (list "store" "--standalone") $names $redis }}
 {{- include "shardwright.cluster" (dict "root" $ "component" (printf "redis-%s" $store.name) "values" $values "args" $args "port" 7401 "clientPort" $port) }}
 {{- end }}

@@ -11,10 +11,11 @@ mod disk_faults;
 mod engine;
 mod format_2;
 mod formats;
-#[cfg(target_os = "linux")]
 mod growth;
+#[cfg(target_os = "linux")]
 mod hosts;
 mod http;
+mod lone_store;
 mod operations;
 mod placement;
 mod proxy;

@@ -69,6 +69,11 @@ enum Task {
         #[arg(long, default_value_t = 1_000_000)]
         keys: u32,
     },
+    /// Follow a Valkey under writes and cut over to the store, and time a copy of small keys. Needs valkey-server
+    CutOver {
+        #[arg(long, default_value_t = 1_000_000)]
+        keys: u32,
+    },
     /// Upgrade a cluster of the last release, which is built from git history, under writes. Needs Python
     Upgrade,
     /// Delete data in each way that there is, and wait for the disk to be freed
@@ -130,6 +135,7 @@ async fn main() -> Result<()> {
         Task::Clients => compat::clients(&binary).await,
         Task::Libraries { python } => compat::libraries(&binary, &std::path::absolute(python)?).await,
         Task::Copy { keys } => compat::copy(&binary, keys).await,
+        Task::CutOver { keys } => compat::cut_over(&binary, keys).await,
         Task::Upgrade => upgrade::run(&built).await,
         Task::Reclaim { megabytes } => reclaim::run(&binary, megabytes).await,
         Task::Chart => chart::run(&built).await,

@@ -3,8 +3,18 @@
 use shardwright_testkit::Value;
 
 /// Their replies are random, or describe how a value is kept. Only the shapes are compared.
-const UNPREDICTABLE: [&str; 9] =
-    ["hrandfield", "memory", "object", "randomkey", "spop", "srandmember", "time", "xadd *", "zrandmember"];
+const UNPREDICTABLE: [&str; 10] = [
+    "dump",
+    "hrandfield",
+    "memory",
+    "object",
+    "randomkey",
+    "spop",
+    "srandmember",
+    "time",
+    "xadd *",
+    "zrandmember",
+];
 /// Facts of XINFO that are times, or are about Valkey's own trees.
 const OWN_FACTS: [&str; 6] =
     ["radix-tree-keys", "radix-tree-nodes", "idle", "inactive", "seen-time", "active-time"];
@@ -19,6 +29,11 @@ pub fn agree(command: &str, ours: &Value, theirs: &Value) -> bool {
     match (command, ours.integer().zip(theirs.integer())) {
         ("ttl" | "expiretime", Some((ours @ 0.., theirs @ 0..))) => ours.abs_diff(theirs) <= 5,
         ("pttl" | "pexpiretime", Some((ours @ 0.., theirs @ 0..))) => ours.abs_diff(theirs) <= 5000,
+        ("httl" | "hpttl" | "hexpiretime" | "hpexpiretime", _)
+            if ours.items().len() == theirs.items().len() && !ours.items().is_empty() =>
+        {
+            ours.items().iter().zip(theirs.items()).all(|(ours, theirs)| agree(&command[1..], ours, theirs))
+        }
         _ => normal(command, ours) == normal(command, theirs),
     }
 }
@@ -31,6 +46,11 @@ fn normal(command: &str, reply: &Value) -> Value {
         ("scan" | "sscan" | "zscan", Value::Items(marker, parts)) => {
             with(marker, parts.iter().map(sorted).collect())
         }
+        // A hash with deadlines has no order in Valkey.
+        ("hgetall E", Value::Items(marker, items)) => {
+            sorted(&with(marker, items.chunks(2).map(|it| with(marker, it.into())).collect()))
+        }
+        _ if command.starts_with("geo") => rounded(reply),
         ("xinfo", _) => without_own_facts(reply),
         // In the long form, the third field of each entry is how long it has been idle.
         ("xpending", Value::Items(marker, entries))
@@ -44,6 +64,17 @@ fn normal(command: &str, reply: &Value) -> Value {
                     .collect(),
             )
         }
+        _ => reply.clone(),
+    }
+}
+
+/// Valkey writes a coordinate with more digits than it has.
+fn rounded(reply: &Value) -> Value {
+    let round = |text: &[u8]| Some(format!("{:.12}", str::from_utf8(text).ok()?.parse::<f64>().ok()?));
+    match reply {
+        Value::Items(marker, items) => Value::Items(*marker, items.iter().map(rounded).collect()),
+        Value::Blob(marker, text) if let Some(text) = round(text) => Value::Line(*marker, text),
+        Value::Line(b',', text) if let Some(text) = round(text.as_bytes()) => Value::Line(b',', text),
         _ => reply.clone(),
     }
 }

@@ -3,8 +3,9 @@
 use std::{path::Path, process::Stdio, time::Instant};
 
 use anyhow::{Result, ensure};
-use shardwright_testkit::{Cluster, Connection, Value, dial_tcp, eventually, free_address};
+use shardwright_testkit::{Cluster, Connection, Value, dial_tcp, free_address};
 
+use super::follow;
 use crate::systems::{ours, valkey};
 
 /// Makes the keys numbered from ARGV[1] to ARGV[2], of every type. One in ten thousand is large.
@@ -37,6 +38,26 @@ const SAMPLES: [&[&str]; 6] = [
     &["XRANGE", "-", "+"],
 ];
 
+async fn fill(server: &mut Connection, keys: u32) -> Result<()> {
+    for from in (0..keys).step_by(1000) {
+        let filled = server
+            .call(&["EVAL", FILL, "0", &from.to_string(), &(keys.min(from + 1000) - 1).to_string()])
+            .await?;
+        ensure!(filled.error().is_none(), "{filled:?}");
+    }
+    Ok(())
+}
+
+/// Measures a cut-over under writes, and a copy of small keys.
+pub async fn cut_over(binary: &Path, keys: u32) -> Result<()> {
+    let (store, address) = (ours::standalone(binary, "").await, free_address());
+    let _valkey = valkey::server(&store, "source", &address, "");
+    fill(&mut follow::connect(&address).await, keys).await?;
+    let leader = store.stores["g0"][store.store_leader("g0").await].1.clone();
+    follow::follow(&store, &address, &leader, "standalone").await?;
+    follow::small_keys(&store, &leader, keys / 4).await
+}
+
 pub async fn copy(binary: &Path, keys: u32) -> Result<()> {
     let plain = ours::standalone(binary, "").await;
     let mut sharded = Cluster::start(binary, 1).await;
@@ -47,17 +68,8 @@ pub async fn copy(binary: &Path, keys: u32) -> Result<()> {
     let (first, last) = (free_address(), free_address());
     let _valkeys = [("first", &first), ("last", &last)]
         .map(|(name, address)| valkey::server(&plain, name, address, "--enable-debug-command yes"));
-    let connect = async |address: &String| {
-        eventually("Valkey listens", async || dial_tcp()(address.clone()).await.ok()).await
-    };
-    let (mut original, mut returned) = (connect(&first).await, connect(&last).await);
-    for from in (0..keys).step_by(1000) {
-        let filled = original
-            .call(&["EVAL", FILL, "0", &from.to_string(), &(keys.min(from + 1000) - 1).to_string()])
-            .await?;
-        ensure!(filled.error().is_none(), "{filled:?}");
-    }
-
+    let (mut original, mut returned) = (follow::connect(&first).await, follow::connect(&last).await);
+    fill(&mut original, keys).await?;
     let stops =
         [first.clone(), plain.redis_addresses().remove(0), sharded.redis_addresses().remove(0), last.clone()];
     let [from, to] = [&stops[0], &stops[1]].map(|address| format!("redis://{address}"));
@@ -91,6 +103,11 @@ pub async fn copy(binary: &Path, keys: u32) -> Result<()> {
         let [ours, theirs] = [sample(&mut returned, number).await?, sample(&mut original, number).await?];
         ensure!(ours == theirs, "key {number} was {theirs:?}, and came back as {ours:?}");
     }
+    follow::follow(&plain, &first, &stops[1], "standalone").await?;
+    follow::follow(&plain, &first, &stops[2], "sharded").await?;
+    follow::files(&plain, &first, &stops[1]).await?;
+    follow::edges(&plain, &stops[1], &stops[2]).await?;
+    original.run("FUNCTION FLUSH").await;
     refusals(&plain, &words, &to, [&mut original, &mut returned]).await?;
     super::copy_hazards::run(&plain).await?;
     println!("copy: {keys} keys went there and back");
@@ -163,10 +180,11 @@ async fn refusals(
     }
     let to_store = format!("{} {store} --overwrite", words.rsplit_once(' ').unwrap_or_default().0);
     source.call(&["SADD", "wide", &"x".repeat(5 << 20)]).await?;
-    fails(&to_store, &["key \"wide\"", "key \"timed\""]).await?;
+    fails(&to_store, &["key \"wide\""]).await?;
     let mut store = dial_tcp()(store.replace("redis://", "")).await?;
     ensure!(
         store.run("EXISTS wide lasts").await == ":1"
+            && store.run("HPERSIST timed FIELDS 1 f").await == "*[:1]"
             && store.run("GETRANGE huge 17000000 -1").await == "$x"
             && store.run("SELECT 3").await.is_ok()
             && store.run("GET third").await == "$3"

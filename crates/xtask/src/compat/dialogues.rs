@@ -1,6 +1,6 @@
 //! What takes two connections: blocking, and pub/sub.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use shardwright_testkit::{Connection, Value, eventually};
 
 /// In each step the first connection (1) or the second (2) sends a command, and so many replies are then read from each.
@@ -62,6 +62,24 @@ const DIALOGUES: &[&[(u8, &str, [u8; 2])]] = &[
         (1, "unsubscribe", [1, 0]),
     ],
     &[
+        (2, "config set notify-keyspace-events EAn", [0, 1]),
+        (1, "psubscribe __keyevent@*", [1, 0]),
+        (2, "set {t}a 1 ex 100", [3, 1]),
+        (2, "incr {t}a", [1, 1]),
+        (2, "persist {t}a", [1, 1]),
+        (2, "del {t}a {t}b", [1, 1]),
+        (2, "rpush {t}a x", [2, 1]),
+        (2, "lmove {t}a {t}b left right", [4, 1]),
+        (2, "rpop {t}b", [2, 1]),
+        (2, "hmset {t}a f v", [2, 1]),
+        (2, "hexpire {t}a 100 fields 1 f", [1, 1]),
+        (2, "zincrby {t}b 1 m", [2, 1]),
+        (2, "pexpire {t}b 20", [2, 1]),
+        (2, "config set notify-keyspace-events K", [0, 1]),
+        (2, "config get notify-keyspace-events", [0, 1]),
+        (1, "punsubscribe", [1, 0]),
+    ],
+    &[
         (1, "ssubscribe {t}a", [1, 0]),
         (2, "spublish {t}a hello", [1, 1]),
         (2, "pubsub shardchannels", [0, 1]),
@@ -73,21 +91,56 @@ const DIALOGUES: &[&[(u8, &str, [u8; 2])]] = &[
     ],
 ];
 
+/// These need RESP3.
+const TRACKING: &[&[(u8, &str, [u8; 2])]] = &[
+    &[
+        (1, "client tracking on", [1, 0]),
+        (1, "mget {t}a {t}b", [1, 0]),
+        (2, "set {t}a 1", [1, 1]),
+        (2, "set {t}a 2", [0, 1]),
+        (1, "set {t}b 1", [2, 0]),
+        (1, "client tracking off", [1, 0]),
+    ],
+    &[
+        (1, "client tracking on optin", [1, 0]),
+        (1, "get {t}a", [1, 0]),
+        (1, "client caching yes", [1, 0]),
+        (1, "client trackinginfo", [1, 0]),
+        (1, "multi", [1, 0]),
+        (1, "get {t}b", [1, 0]),
+        (1, "exec", [1, 0]),
+        (2, "mset {t}a 1 {t}b 1", [1, 1]),
+        (1, "client tracking off", [1, 0]),
+    ],
+    &[
+        (1, "client tracking on bcast prefix {t}a", [1, 0]),
+        (2, "set {t}b 1", [0, 1]),
+        (2, "set {t}ab 1 px 100", [2, 1]),
+        (1, "client tracking off", [1, 0]),
+    ],
+];
+
 pub fn commands() -> impl Iterator<Item = &'static str> {
     DIALOGUES.iter().copied().flatten().map(|(_, command, _)| *command)
 }
 
 /// Each command, with the replies that followed it.
-pub async fn play(mut connections: [Connection; 2]) -> Result<Vec<(&'static str, Vec<Value>)>> {
+pub async fn play(
+    mut connections: [Connection; 2],
+    protocol: u64,
+) -> Result<Vec<(&'static str, Vec<Value>)>> {
     let mut transcript = Vec::new();
-    for dialogue in DIALOGUES {
+    for dialogue in TRACKING.iter().filter(|_| protocol == 3).chain(DIALOGUES) {
         connections[1].run("FLUSHALL").await;
         for &(sender, command, counts) in *dialogue {
             connections[usize::from(sender) - 1].send(&[command.split(' ').collect::<Vec<_>>()]).await?;
             let mut replies = Vec::new();
             for (connection, count) in connections.iter_mut().zip(counts) {
                 for _ in 0..count {
-                    replies.push(connection.receive().await?);
+                    let reply =
+                        tokio::time::timeout(std::time::Duration::from_secs(20), connection.receive()).await;
+                    replies
+                        .push(reply.with_context(|| format!("too few replies to {command}: {replies:?}"))??);
                 }
             }
             if replies.is_empty() {

@@ -14,11 +14,15 @@ use super::{
 use crate::systems::valkey;
 
 /// They describe a node or end a connection, or Valkey does not have them. Other tests cover them.
-const NOT_COMPARED: [&str; 10] =
-    ["command", "config", "hello", "info", "latency", "once", "quit", "role", "slowlog", "waitaof"];
-/// The store documents that these cannot be part of a transaction. In a standalone store the last five can.
-const NOT_QUEUED: [&str; 9] =
-    ["auth", "client", "cluster", "script", "keys", "scan", "dbsize", "flushall", "flushdb"];
+const NOT_COMPARED: [&str; 14] = [
+    "acl", "monitor", "replconf", "sync", "command", "config", "hello", "info", "latency", "once", "quit",
+    "role", "slowlog", "waitaof",
+];
+/// The store documents that these cannot be part of a transaction. In a standalone store the last six can.
+const NOT_QUEUED: [&str; 11] = [
+    "auth", "function", "client", "cluster", "script", "keys", "scan", "dbsize", "flushall", "flushdb",
+    "swapdb",
+];
 
 /// The first difference for each command.
 type Differences = BTreeMap<String, String>;
@@ -42,8 +46,9 @@ pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()>
             let generator =
                 Generator::new(SmallRng::seed_from_u64(4 * seed + protocol + 2 * u64::from(is_standalone)));
             compare(&mut servers, generator, commands / 4, is_standalone, &mut differences).await?;
-            let ours = dialogues::play([connect(0).await?, connect(0).await?]).await?;
-            let theirs = dialogues::play([connect(1).await?, connect(1).await?]).await?;
+            compare_dumps(&mut servers).await?;
+            let ours = dialogues::play([connect(0).await?, connect(0).await?], protocol).await?;
+            let theirs = dialogues::play([connect(1).await?, connect(1).await?], protocol).await?;
             for ((command, ours), (_, theirs)) in
                 ours.into_iter().zip(theirs).filter(|(ours, theirs)| ours != theirs)
             {
@@ -55,6 +60,40 @@ pub async fn differential(binary: &Path, seed: u64, commands: u32) -> Result<()>
     differences.values().for_each(|difference| println!("{difference}"));
     ensure!(differences.is_empty(), "{} commands differ with --seed {seed}", differences.len());
     println!("differential: {commands} passed, 0 failed");
+    Ok(())
+}
+
+/// Each server takes what the other dumps, a HyperLogLog in both of its forms included.
+async fn compare_dumps(servers: &mut [Connection; 2]) -> Result<()> {
+    let many = |count| {
+        format!("PFADD {{t}}a {}", (0..count).map(|it: u32| it.to_string()).collect::<Vec<_>>().join(" "))
+    };
+    for (make, read) in [
+        (&*many(300), "PFCOUNT {t}a"),
+        (&many(50_000), "PFCOUNT {t}a"),
+        ("RPUSH {t}a x 1 -5000 y", "LRANGE {t}a 0 -1"),
+        ("SADD {t}a 3 1 2", "SMEMBERS {t}a"),
+        ("ZADD {t}a 0.1 x -inf y", "ZRANGE {t}a 0 -1 WITHSCORES"),
+        ("HSETEX {t}a PXAT 4102444800000 FIELDS 1 f v", "HPEXPIRETIME {t}a FIELDS 1 f"),
+        ("XADD {t}a 5-1 f v", "XRANGE {t}a - +"),
+    ] {
+        let mut made = Vec::new();
+        for server in servers.iter_mut() {
+            for command in ["DISCARD", "SELECT 0", "DEL {t}a", make] {
+                server.run(command).await;
+            }
+            made.push((server.run("DUMP {t}a").await, server.run(read).await));
+        }
+        for (server, (dump, expected)) in servers.iter_mut().zip(made.iter().rev()) {
+            let restored = server
+                .call(&[b"RESTORE", &b"{t}a"[..], b"0", dump.bytes().unwrap_or_default(), b"REPLACE"])
+                .await?;
+            ensure!(
+                restored.is_ok() && server.run(read).await == *expected && made[0].1 == made[1].1,
+                "{read}: {restored:?}"
+            );
+        }
+    }
     Ok(())
 }
 
@@ -107,6 +146,7 @@ async fn compare(
                     &["DISCARD"][..],
                     &["UNWATCH"],
                     &["FLUSHALL"],
+                    &["FUNCTION", "FLUSH"],
                     &["SELECT", "0"],
                     &["CLIENT", "SETNAME", ""],
                 ] {
@@ -120,8 +160,11 @@ async fn compare(
         if name == "xadd" && args.iter().any(|arg| arg == b"*") {
             name += " *";
         }
+        if name == "hgetall" && args.get(1).is_some_and(|key| key.starts_with(b"{t}e")) {
+            name += " E";
+        }
         let cannot_queue =
-            NOT_QUEUED[..if is_standalone { 4 } else { 9 }].contains(&&*name) || name == "randomkey";
+            NOT_QUEUED[..if is_standalone { 5 } else { 11 }].contains(&&*name) || name == "randomkey";
         if queued.is_some() && (cannot_queue || changes_at_random(&name)) {
             continue;
         }

@@ -97,6 +97,25 @@ fn choices(kind: &str) -> Option<&'static [&'static str]> {
             &["930269f31393d0be681588b6ab08dccee7d6bb67", "930269F31393D0BE681588B6AB08DCCEE7D6BB67", "abc"]
         }
         "LUA" => SCRIPTS,
+        "E" => &["{t}e1", "{t}e2"],
+        "FNX" => &["fnx", "fxx", "nx", "xx"],
+        "EXPIRY" => &["exat", "pxat", "PXAT"],
+        "WHEN" => &["nx", "xx", "gt", "lt"],
+        "HLL" => &["{t}p1", "{t}p2", "{t}p1", "{t}p2", "{t}l1"],
+        "GEO" => &["{t}g1", "{t}g1", "{t}g1", "{t}g1", "{t}l1"],
+        "UNIT" => &["km", "KM", "mi", "m", "ft", "km", "yd"],
+        "FAR" => &["0", "100", "200", "2000", "9000", "-1", "x"],
+        "ORDER" => &["asc", "desc"],
+        "NAME" => &["f", "F", "g", "none"],
+        "LIBRARY" => &[
+            "#!lua name=l\nredis.register_function('f', function(keys, args) return redis.call('set', keys[1], args[1]) end)",
+            "#!lua name=l\nredis.register_function{function_name='g', callback=function(keys) return keys end, flags={'no-writes'}}",
+            "#!lua name=l\nredis.register_function('f', function() error('no') end)",
+            "#!lua name=l\nreturn 1",
+            "#!lua name=a-b\nreturn (",
+            "#!lua\n",
+            "return 1",
+        ],
         _ => return None,
     })
 }

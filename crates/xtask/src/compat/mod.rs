@@ -6,12 +6,13 @@ mod copy;
 mod copy_hazards;
 mod dialogues;
 mod differential;
+mod follow;
 mod generator;
 mod libraries;
 mod scripts;
 mod shapes;
 
 pub use clients::clients;
-pub use copy::copy;
+pub use copy::{copy, cut_over};
 pub use differential::differential;
 pub use libraries::{libraries, script};

@@ -114,6 +114,10 @@ groups:
         for: 30m
         labels: { severity: warning }
         annotations: { summary: "Shards of {{ $labels.map }} have too few ready copies, or all of them in one zone." }
+      - alert: ShardwrightReplicasDiffer
+        expr: shardwright_replicas_differ == 1
+        labels: { severity: critical }
+        annotations: { summary: "The replicas that {{ $labels.instance }} compared differ, and no majority agrees." }
       - alert: ShardwrightBackupTooOld
         # For the chart's nightly job, from kube-state-metrics. One that has never succeeded counts from its creation.
         expr: |

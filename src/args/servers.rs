@@ -75,6 +75,9 @@ pub struct NodeArgs {
     /// With less than this free on its disk, take only reads and deletes [default: 512MiB, or a quarter of a small disk]
     #[arg(long, env = "SHARDWRIGHT_DISK_RESERVE", value_name = "SIZE")]
     pub disk_reserve: Option<ByteSize>,
+    /// How often the replicas read all their data in the background, compare it, and repair any damage; 0s for never
+    #[arg(long, env = "SHARDWRIGHT_SCRUB_EVERY", default_value = "24h", value_parser = parse_duration, value_name = "DURATION")]
+    pub scrub_every: Duration,
     /// The limit on client connections to each port; it is lowered to fit the limit on open files
     #[arg(long, env = "SHARDWRIGHT_MAX_CONNECTIONS", default_value_t = 10_000, value_name = "N")]
     pub max_connections: u32,
@@ -116,6 +119,7 @@ impl NodeArgs {
             heartbeat: shardwright_replica::Settings::HEARTBEAT,
             quorum_wait: None,
             disk_reserve: None,
+            scrub_every: Duration::from_secs(24 * 3600),
             max_connections: 10_000,
             tokens_file: None,
             tls_cert: None,

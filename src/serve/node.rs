@@ -97,6 +97,7 @@ pub async fn prepare(
         join_if_formed: args.join_if_formed,
         heartbeat: args.heartbeat,
         log_bytes,
+        scrub_every: Some(args.scrub_every).filter(|every| !every.is_zero()),
         max_level: Level::LATEST,
     };
     let files = Files { certificates, credentials, users: None };

@@ -73,6 +73,41 @@ async fn reads_and_writes_go_on_while_the_leaders_fsync_is_stuck() {
     until_ready(&addresses[0]).await;
 }
 
+/// In one of the values of 4000 `x`, in the largest table of node 1 of group `a`. Gives that table.
+fn flip_a_bit(cluster: &Cluster) -> std::path::PathBuf {
+    let tables = fs::read_dir(cluster.path("a-1/state/1/keyspaces/1/tables")).unwrap();
+    let table =
+        tables.map(|entry| entry.unwrap().path()).max_by_key(|it| it.metadata().unwrap().len()).unwrap();
+    let mut content = fs::read(&table).unwrap();
+    let value = content.windows(4000).rposition(|bytes| bytes.iter().all(|&it| it == b'x')).unwrap();
+    let middle = content[..value / 2].windows(4000).rposition(|bytes| bytes == &content[value..value + 4000]);
+    content[middle.unwrap() + 2000] ^= 1;
+    fs::write(&table, content).unwrap();
+    table
+}
+
+#[tokio::test]
+async fn a_flipped_bit_that_nobody_reads_is_found_and_repaired_with_no_operator() {
+    let mut cluster = cluster(1).await;
+    cluster.add_store("a", 3, "--scrub-every 2s").await;
+    cluster.join_stores(&["a"]).await;
+    let (mut redis, value) = (cluster.redis(), "x".repeat(4000));
+    for key in 0..200 {
+        redis.run(&format!("SET {key} {value}")).await;
+    }
+    cluster.run("check").await;
+    assert!(cluster.store_node("a", 0).terminate().await.success());
+    flip_a_bit(&cluster);
+    let node = cluster.store_node("a", 0);
+    node.restart();
+    eventually("it is repaired", async || node.log().find("the state is whole again")).await;
+    cluster.until_whole("a").await;
+    cluster.run("member transfer-leader 1 --group a").await;
+    for key in 0..200 {
+        assert_eq!(redis.run(&format!("GET {key}")).await.bytes(), Some(value.as_bytes()));
+    }
+}
+
 #[tokio::test]
 async fn check_names_a_node_with_a_damaged_table_which_repairs_itself_if_it_has_peers() {
     for nodes in [1, 3] {
@@ -83,15 +118,7 @@ async fn check_names_a_node_with_a_damaged_table_which_repairs_itself_if_it_has_
         }
         cluster.run("check").await;
         assert!(cluster.store_node("a", 0).terminate().await.success());
-        let tables = fs::read_dir(cluster.path("a-1/state/1/keyspaces/1/tables")).unwrap();
-        let table =
-            tables.map(|entry| entry.unwrap().path()).max_by_key(|it| it.metadata().unwrap().len()).unwrap();
-        let mut content = fs::read(&table).unwrap();
-        let value = content.windows(4000).rposition(|bytes| bytes.iter().all(|&it| it == b'x')).unwrap();
-        let middle =
-            content[..value / 2].windows(4000).rposition(|bytes| bytes == &content[value..value + 4000]);
-        content[middle.unwrap() + 2000] ^= 1;
-        fs::write(&table, content).unwrap();
+        let table = flip_a_bit(&cluster);
         cluster.store_node("a", 0).restart();
         cluster.until_whole("a").await;
 

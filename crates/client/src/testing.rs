@@ -35,6 +35,7 @@ impl TestController {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?.to_string();
         let settings = Settings {
+            scrub_every: None,
             purpose: PURPOSE.to_owned(),
             id: None,
             address: address.clone(),

@@ -1,6 +1,13 @@
 //! Hashes of the whole state, taken by every replica at the same log index.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use shardwright_host::Host;
 use tokio::sync::watch;
@@ -8,18 +15,30 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::{chunks::Chunks, rows::View};
 
-/// The latest audit's index, and in the end its hash, or why there is none.
+/// The pause after each megabyte of a scrub, which makes at most 16 MiB a second.
+const SCRUB_PAUSE: Duration = Duration::from_micros(62_500);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pace {
+    Full,
+    Background,
+}
+
+/// The latest audit's index, and in the end its hash, or why there is none. Also how many are being taken.
 #[derive(Default)]
-pub(crate) struct Audits(watch::Sender<(u64, Option<Result<u64, String>>)>);
+pub(crate) struct Audits(watch::Sender<(u64, Option<Result<u64, String>>)>, AtomicUsize);
 
 impl Audits {
     /// Hashes `view` in the background. A later audit ends this one.
-    pub fn start(self: &Arc<Self>, index: u64, view: View) {
+    pub fn start(self: &Arc<Self>, index: u64, view: View, pace: Pace) {
         self.0.send_replace((index, None));
         let audits = self.clone();
         Host::current().map(|host| {
             host.spawn(async move {
-                let hash = audits.hash(index, view).await.map_err(|error| error.to_string()).transpose();
+                audits.1.fetch_add(1, Relaxed);
+                let hash =
+                    audits.hash(index, view, pace).await.map_err(|error| error.to_string()).transpose();
+                audits.1.fetch_sub(1, Relaxed);
                 audits.0.send_if_modified(|latest| {
                     latest.0 == index && std::mem::replace(&mut latest.1, hash).is_none()
                 });
@@ -33,7 +52,7 @@ impl Audits {
     }
 
     /// Gives `None` if a later audit has begun.
-    async fn hash(&self, index: u64, view: View) -> io::Result<Option<u64>> {
+    async fn hash(&self, index: u64, view: View, pace: Pace) -> io::Result<Option<u64>> {
         let mut chunks = Chunks::new(view);
         let mut hash = Xxh3::new();
         while self.0.borrow().0 == index {
@@ -45,9 +64,16 @@ impl Audits {
                 hash.update(&(part.len() as u64).to_be_bytes());
                 hash.update(part);
             }
-            tokio::task::yield_now().await;
+            match pace {
+                Pace::Full => tokio::task::yield_now().await,
+                Pace::Background => tokio::time::sleep(SCRUB_PAUSE).await,
+            }
         }
         Ok(None)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.1.load(Relaxed) > 0
     }
 
     pub fn has_reached(&self, index: u64) -> bool {

@@ -38,6 +38,7 @@ mod readers;
 mod refill;
 mod replica;
 mod rollback;
+mod scrub;
 mod settings;
 mod status;
 pub mod transcript;

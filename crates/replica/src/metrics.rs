@@ -25,6 +25,8 @@ pub(crate) struct Metrics {
     pub unreachable_members: Gauge,
     pub clock_skew_seconds: Gauge<f64, AtomicU64>,
     pub time_ahead_seconds: Gauge<f64, AtomicU64>,
+    pub replicas_differ: Gauge,
+    pub scrubs: Counter,
     pub commands: Counter,
     pub snapshots_installed: Counter,
     pub commit_seconds: Histogram,
@@ -43,6 +45,8 @@ impl Default for Metrics {
             unreachable_members: Gauge::default(),
             clock_skew_seconds: Gauge::default(),
             time_ahead_seconds: Gauge::default(),
+            replicas_differ: Gauge::default(),
+            scrubs: Counter::default(),
             commands: Counter::default(),
             snapshots_installed: Counter::default(),
             commit_seconds: latency(),
@@ -56,6 +60,13 @@ impl Metrics {
         let Self { commands, snapshots_installed, commit_seconds, fsync_seconds, .. } = self.clone();
         self.disk.register(registry.sub_registry_with_prefix("disk"));
         register_vitals(registry);
+        registry.register(
+            "scrubs",
+            "Scrubs that this node led, and in which every replica agreed",
+            self.scrubs.clone(),
+        );
+        let help = "1 if the replicas differed when this node last compared them, and no majority agreed";
+        registry.register("replicas_differ", help, self.replicas_differ.clone());
         for (name, help, gauge) in [
             (
                 "clock_skew_seconds",

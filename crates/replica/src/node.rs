@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use crate::{
     NodeId, addresses,
+    audit::Pace,
     backup::Export,
     barrier::{Applied, Barrier},
     clock::MAX_SKEW_MS,
@@ -26,6 +27,7 @@ use crate::{
     raft::log::{LogHold, LoggedEntry},
     readers::Readers,
     rows::View,
+    scrub,
     status::Status,
     upgrade::{self, MemberRelease},
 };
@@ -37,7 +39,7 @@ pub struct Node {
     barrier: Barrier,
     leadership_barrier: Barrier,
     readers: Readers,
-    tasks: [Task; 5],
+    tasks: [Task; 6],
 }
 
 impl Node {
@@ -49,6 +51,7 @@ impl Node {
             host.task(housekeeping::run(core.clone())),
             host.task(membership::repair(core.clone())),
             host.task(upgrade::leave_level_1(core.clone())),
+            host.task(scrub::run(core.clone())),
         ];
         Self {
             inbound: Arc::new(Inbound::new(core.clone())),
@@ -210,8 +213,13 @@ impl Node {
     }
 
     /// Has every member hash its state at one log index. Gives that index, and each one's hash or why it has none.
+    /// One that differs from the majority is repaired.
     pub async fn audit(&self) -> Result<(u64, BTreeMap<NodeId, Result<u64, String>>), WriteError> {
-        compare::hashes(&self.core).await
+        let (index, hashes) = compare::hashes(&self.core, Pace::Full).await?;
+        if self.level() >= Level::THREE {
+            compare::repair(&self.core, &hashes).await;
+        }
+        Ok((index, hashes))
     }
 
     pub fn register_metrics(&self, registry: &mut Registry) {

@@ -19,6 +19,8 @@ pub struct Settings {
     pub heartbeat: Duration,
     /// The log is compacted each time it grows by this much, and keeps up to twice this for slow followers.
     pub log_bytes: u64,
+    /// How often every replica reads all of its state, to find damage. Absent for never.
+    pub scrub_every: Option<Duration>,
     /// Always [`Level::LATEST`], except where the simulator plays an older release.
     pub max_level: Level,
 }

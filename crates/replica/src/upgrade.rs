@@ -2,23 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use openraft::ReadPolicy;
 use shardwright_host::Bug;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    NodeId, compare,
+    NodeId,
+    audit::Pace,
+    compare::{self, Verdict},
     core::Core,
     error::MemberError,
     level::Level,
-    pb::{self, request::Call},
-    peer::caller::CALL_TIMEOUT,
-    proposer,
-    raft::{
-        codec::peers,
-        types::{Payload, Peer},
-    },
+    pb, proposer,
+    raft::types::{Payload, Peer},
 };
 
 /// How long the leader waits for every member to apply a raise.
@@ -99,38 +96,23 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
 /// replica that has differed unnoticed would turn them into nonsense. Replicas that are equal here stay equal until the
 /// raise, because they now run the same commands with the same release. One that differs is told to refill.
 async fn check_rows_are_equal(core: &Core) -> Result<(), MemberError> {
-    let (_, hashes) = compare::hashes(core).await?;
+    let (_, hashes) = compare::hashes(core, Pace::Full).await?;
     if let Some((id, error)) = hashes.iter().find_map(|(id, hash)| Some((id, hash.as_ref().err()?))) {
         return Err(MemberError::Unfinished(format!(
             "node {id} could not be compared with the others: {error}"
         )));
     }
-    let sharing = |id: NodeId| hashes.values().filter(|hash| hashes.get(&id) == Some(hash)).count();
-    let (sources, odd): (Vec<_>, Vec<_>) = pb::Membership::from(&core.membership())
-        .members
-        .into_iter()
-        .partition(|it| 2 * sharing(it.id) > hashes.len());
-    if Bug::RaiseUnequalReplicas.passes(odd.is_empty()) {
-        return Ok(());
-    }
-    let id = odd[0].id;
-    if sources.is_empty() {
-        return Err(MemberError::Refused(
+    let mut verdict = None;
+    Bug::RaiseUnequalReplicas.skips_if(true, || verdict = Some(compare::repair(core, &hashes)));
+    match OptionFuture::from(verdict).await {
+        None | Some(Verdict::Equal) => Ok(()),
+        Some(Verdict::NoMajority) => Err(MemberError::Refused(
             "the nodes have different data, and no majority agrees; restore the right one with `shardwright restore`".to_owned(),
-        ));
+        )),
+        Some(Verdict::Refilling(id)) => Err(MemberError::Unfinished(format!(
+            "node {id} had other data than the rest of its cluster, and is copying theirs"
+        ))),
     }
-    let note = pb::Refill {
-        sources,
-        reason: "this node has other data than the rest of its cluster".to_owned(),
-        count: 0,
-    };
-    for (id, peer) in peers(odd) {
-        // It may stop before it answers.
-        core.caller.call(id, &peer, Call::Refill(note.clone()), CALL_TIMEOUT).await.ok();
-    }
-    Err(MemberError::Unfinished(format!(
-        "node {id} had other data than the rest of its cluster, and is copying theirs"
-    )))
 }
 
 /// A cluster that was at level 1 goes to level 2 as soon as it has a leader.

@@ -44,6 +44,7 @@ pub struct Hardware {
     pub standalone: bool,
     /// Only a standalone store can do without.
     pub has_controller: bool,
+    pub scrub_every: Option<Duration>,
     /// With a low one, ordinary writes count as slow, and run beside the executor.
     pub quick_work: u64,
 }
@@ -58,6 +59,7 @@ impl Default for Hardware {
             max_level: Level::LATEST,
             standalone: false,
             has_controller: true,
+            scrub_every: None,
             quick_work: shardwright_store::QUICK_WORK,
         }
     }
@@ -198,6 +200,7 @@ impl Cluster {
             join_if_formed: false,
             heartbeat,
             log_bytes: hardware.log_bytes,
+            scrub_every: hardware.scrub_every,
             max_level: hardware.max_level,
         };
         let disk = MemoryDisk::default();

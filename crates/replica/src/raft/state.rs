@@ -24,7 +24,7 @@ use super::{
     types::{Entry, LogId, Payload, SnapshotMeta, StoredMembership, Types, level_of},
 };
 use crate::{
-    audit::Audits,
+    audit::{Audits, Pace},
     chunks::Chunks,
     disk::{Disk, Staging},
     level::{Level, Levels},
@@ -121,7 +121,7 @@ impl StateMachine {
     }
 
     /// Also tells whether the entry asks for an audit.
-    fn apply_entry(&mut self, txn: &mut Txn, entry: Entry) -> io::Result<(Option<Replies>, bool)> {
+    fn apply_entry(&mut self, txn: &mut Txn, entry: Entry) -> io::Result<(Option<Replies>, Option<Pace>)> {
         let id = pb::LogId::from(entry.log_id);
         let starts_term = self.applied.last.replace(id).is_some_and(|last| last.term != id.term);
         if starts_term && self.level() >= Level::TWO {
@@ -145,10 +145,11 @@ impl StateMachine {
                 }
                 self.applied.unix_millis = self.applied.unix_millis.max(batch.unix_millis);
                 let stamp = self.stamp();
-                return Ok((Some(self.machine.apply_all(txn, stamp, batch.commands)?), batch.audit));
+                let audit = batch.audit.then_some(if batch.is_scrub { Pace::Background } else { Pace::Full });
+                return Ok((Some(self.machine.apply_all(txn, stamp, batch.commands)?), audit));
             }
         }
-        Ok((None, false))
+        Ok((None, None))
     }
 
     /// Commits, shows the result to readers, and only then answers the writers.
@@ -199,13 +200,13 @@ impl RaftStateMachine<Types> for StateMachine {
             self.applied_bytes.fetch_add(log::size(&entry) as u64, Ordering::Relaxed);
             let (replies, audit) = self.apply_entry(&mut txn, entry)?;
             waiters.extend(waiter.map(|waiter| (waiter, replies)));
-            if !audit && txn.changed_bytes() <= COMMIT_BYTES {
+            if audit.is_none() && txn.changed_bytes() <= COMMIT_BYTES {
                 open = Some(txn);
                 continue;
             }
             self.commit(txn, &mut waiters)?;
-            if audit {
-                self.audits.start(index, self.view.clone());
+            if let Some(pace) = audit {
+                self.audits.start(index, self.view.clone(), pace);
             }
             tokio::task::yield_now().await;
         }

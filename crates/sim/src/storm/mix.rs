@@ -81,6 +81,7 @@ impl Mix {
             network: Faults { loss: rate(), duplication: rate(), delay: millis(&[0, 2, 10]) },
             hardware: Hardware {
                 has_controller: true,
+                scrub_every: None,
                 log_bytes: world.choose(&[1 << 10, 4 << 10, 64 << 10]),
                 migration_rate: None,
                 standalone: false,

@@ -3,7 +3,7 @@
 use std::{cell::Cell, time::Duration};
 
 use shardwright_client::{Code, Group};
-use shardwright_replica::{Fault, disk::Disk};
+use shardwright_replica::{Changes, Fault, disk::Disk};
 use shardwright_sim::{Cluster, Hardware, World, simulate};
 use shardwright_testkit::eventually;
 
@@ -188,4 +188,32 @@ fn an_idle_cluster_purges_its_log_but_keeps_what_a_stopped_follower_lacks() {
             assert!(machine.disk.log_len() < 10 && machine.disk.snapshots_installed() == 0);
         }
     });
+}
+
+#[test]
+fn a_scrub_repairs_the_one_replica_that_differs_and_none_if_no_two_agree() {
+    for (seed, is_leader) in [(5, true), (6, false)] {
+        simulate(seed, async |world| {
+            let hardware = Hardware { scrub_every: Some(Duration::from_secs(3)), ..Hardware::default() };
+            let cluster = Cluster::start_on(&world, 1, hardware).await;
+            cluster.add_store(1, &[("a", 3)], 1).await;
+            let (mut redis, names) = (cluster.redis(), cluster.names("a"));
+            redis.run("SET k v").await;
+            let spoil = |name: &String| {
+                let rows = [(vec![200].into(), Some(name.clone().into()))].into();
+                cluster.machine(name).disk.commit(&Changes { rows, ..Default::default() }).unwrap();
+            };
+            let leader = cluster.leader("a").await;
+            let name = names.iter().find(|name| (**name == leader) == is_leader).unwrap();
+            spoil(name);
+            assert!(matches!(cluster.machine(name).node().failed().await, Fault::NeedsRefill(_)));
+            assert_eq!(redis.run("GET k").await, "$v");
+            cluster.restart(name).await;
+            cluster.assert_replicas_agree("a").await;
+
+            names[..2].iter().for_each(spoil);
+            sleep_ms(10_000).await;
+            assert_eq!(cluster.audit("a").await, Some(false), "all three are up, and still differ");
+        });
+    }
 }

@@ -1,6 +1,6 @@
 //! Copies that are interrupted, ranges that are dropped meanwhile, and disks that are nearly full.
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use shardwright_client::{Code, Group};
 use shardwright_replica::{Changes, Fault, disk::Disk};
@@ -213,7 +213,9 @@ fn a_scrub_repairs_the_one_replica_that_differs_and_none_if_no_two_agree() {
 
             names[..2].iter().for_each(spoil);
             sleep_ms(10_000).await;
-            assert_eq!(cluster.audit("a").await, Some(false), "all three are up, and still differ");
+            let (_, hashes) = cluster.machine(&cluster.leader("a").await).node().audit().await.unwrap();
+            let distinct: BTreeSet<_> = hashes.into_values().flatten().collect();
+            assert_eq!(distinct.len(), 3, "all three are up, and still differ");
         });
     }
 }

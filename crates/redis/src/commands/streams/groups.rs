@@ -50,6 +50,7 @@ impl<'a> Progress<'a> {
         let is_whole = max_deleted_id == Id(0) || max_deleted_id < self.first_id;
         match () {
             () if added == 0 || id == last_id || (entries.len == 0 && id < last_id) => Some(added),
+            () if id != Id(0) && id < max_deleted_id => None,
             () if id > last_id || !is_whole || id > self.first_id => None,
             () => Some(added - entries.len + u64::from(id == self.first_id)),
         }
@@ -69,8 +70,10 @@ impl<'a> Progress<'a> {
 
     pub fn lag(&self, group: &Group) -> Option<i64> {
         let added = self.stream.entries_added;
-        let read =
-            self.trusted(group).filter(|_| added > 0).or_else(|| self.entries_up_to(group.last_delivered))?;
+        // As in Valkey, entries that were trimmed before the group read them still count.
+        let counted =
+            group.entries_read.filter(|_| added > 0 && !self.has_deletions_from(group.last_delivered));
+        let read = counted.or_else(|| self.entries_up_to(group.last_delivered))?;
         Some(added as i64 - read as i64)
     }
 }

@@ -79,8 +79,10 @@ async fn operators_commands_tell_the_truth() {
     ] {
         assert_eq!(operator.run(command).await, "+OK");
     }
-    let keyspace =
-        async || Some(text(&mut operator, "INFO keyspace").await).filter(|it| it.contains("keys=2"));
+    // A count of deadlines that was slow to make is shown for a while.
+    let keyspace = async || {
+        Some(text(&mut operator, "INFO keyspace").await).filter(|it| it.contains("keys=2,expires=1"))
+    };
     let keyspace = eventually("this node has both keys", keyspace).await;
     let mean_ttl: u64 =
         keyspace.trim().strip_prefix("# Keyspace\r\ndb2:keys=2,expires=1,avg_ttl=").unwrap().parse().unwrap();
@@ -161,6 +163,8 @@ async fn the_slow_log_has_the_command_that_was_slow_and_not_those_that_waited_fo
     let connect = async |place: usize| dial_tcp()(cluster.redis_addresses().remove(place)).await.unwrap();
     let (mut slow, mut waiting) = (connect(follower).await, connect(follower).await);
     assert_eq!(slow.run("CONFIG SET slowlog-log-slower-than 900000").await, "+OK");
+    // Finding the leader took commands too, under the usual threshold.
+    assert_eq!(slow.run("SLOWLOG RESET").await, "+OK");
     // It looks at every key, so it holds all other writes back.
     let script = "redis.call('dbsize') local start = os.clock() while os.clock() < start + 1.5 do end";
     let is_over = Cell::new(false);

@@ -79,7 +79,8 @@ async fn large_cluster(cluster: &Cluster) -> Result<(String, Process)> {
     let node = cluster.node("large", &format!("controller --listen {address} {tls}"));
     let client = Client::builder([&address]).tls_ca(cluster.path("ca.pem")).build()?;
     let create = |number| client.create_map(NewMap::new(format!("team-{number}"), 16, Mode::Table));
-    stream::iter(0..3000).map(create).buffer_unordered(64).try_collect::<Vec<_>>().await?;
+    // A debug build takes milliseconds for each. With many more waiting, a busy machine would outlast the client's patience.
+    stream::iter(0..3000).map(create).buffer_unordered(8).try_collect::<Vec<_>>().await?;
     client.map("team-2999").join((0..250).map(|number| (format!("host-{number}"), Group::default()))).await?;
     Ok((address, node))
 }

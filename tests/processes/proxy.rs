@@ -202,13 +202,18 @@ async fn a_killed_workers_lease_is_ended_and_a_suspended_one_answers_nothing_mor
     let mut c = worker(&cluster, "c", &journal, "").await;
     until(&cluster, "it has joined", |it| it.groups.len() == 2).await;
     cluster.run("move 0 c --map m --wait").await;
+    // Or the shard would go back to c once that has woken.
+    cluster.run("pause --map m").await;
     c.process.pause();
     let port = c.port.clone();
     let queued = tokio::spawn(async move { post(&port, "/", USER, "").await });
     assert_eq!(post(&b.port, "/", USER, "").await.unwrap().0, 502);
     c.process.resume();
-    assert_eq!(queued.await.unwrap().unwrap().1["x-upstream"], "b");
-    assert!(journal.lock().iter().all(|it| it.upstream == "b") && b.process.terminate().await.success());
+    let (status, headers, body) = queued.await.unwrap().unwrap();
+    assert!(status == 200 && headers["x-upstream"] == "b", "{status} {body}");
+    assert!(journal.lock().iter().all(|it| it.upstream == "b"));
+    cluster.run("resume --map m").await;
+    assert!(b.process.terminate().await.success());
 }
 
 #[tokio::test]

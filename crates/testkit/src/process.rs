@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 /// A loopback address that no other test uses, with a port below the ephemeral range.
 pub fn free_address() -> String {
@@ -90,8 +90,13 @@ impl Process {
         self.signal(Signal::HUP);
     }
 
+    /// Returns once every thread has stopped. The signal alone lets them run on until one of them has taken it.
     pub fn pause(&mut self) {
         self.signal(Signal::STOP);
+        let states = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        if !self.has_exited() {
+            waitid(WaitId::Pid(Pid::from_child(&self.child)), states).unwrap();
+        }
     }
 
     pub fn resume(&mut self) {

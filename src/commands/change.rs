@@ -115,11 +115,12 @@ async fn describe(cx: &Context<'_>, outcome: &Outcome, intent: &Intent, dry_run:
             .collect::<Vec<_>>()
             .join("\n");
     }
-    let base = version - 1;
+    // The change has been made, so failing to read the old config must not look like failure.
+    let before = if intent.names { None } else { cx.map.query_version(version - 1).await.ok() };
+    let base = before.as_ref().map_or(version - 1, |config| config.version);
     let mut lines =
         vec![format!("{} {map}, version {base} -> {version}", if dry_run { "Plan for map" } else { "Map" })];
-    // The change has been made, so failing to read the old config must not look like failure.
-    match if intent.names { None } else { cx.map.query_version(base).await.ok() } {
+    match before {
         Some(before) => {
             lines.extend(changes::groups(&before, &outcome.delta));
             lines.push(changes::totals(&before, &outcome.delta, intent.balances && outcome.loads.is_empty()));

@@ -102,6 +102,8 @@ async fn a_flipped_bit_that_nobody_reads_is_found_and_repaired_with_no_operator(
     node.restart();
     eventually("it is repaired", async || node.log().find("the state is whole again")).await;
     cluster.until_whole("a").await;
+    eventually("status shows it", async || cluster.run("status --map kv").await.find("has repaired itself"))
+        .await;
     cluster.run("member transfer-leader 1 --group a").await;
     for key in 0..200 {
         assert_eq!(redis.run(&format!("GET {key}")).await.bytes(), Some(value.as_bytes()));

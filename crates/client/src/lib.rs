@@ -51,9 +51,9 @@ pub use shardwright_placement::{
 pub use shardwright_proto::{
     Code, Error,
     model::{
-        Balance, BusyShard, Cluster, Config, Contact, Difference, Event, Failing, GroupStatus, Handoff,
-        Health, HistoryPage, HolderChange, LoadChange, Location, MapInfo, MapSummary, Member, Mode,
-        NodeRelease, Order, Outcome, Overview, Permit, Place, Problem, Reports, Retried, Status, Step,
+        Archive, Balance, BusyShard, Cluster, Config, Contact, Difference, Event, Failing, GroupStatus,
+        Handoff, Health, HistoryPage, HolderChange, LoadChange, Location, MapInfo, MapSummary, Member, Mode,
+        NodeRelease, Order, Outcome, Overview, Permit, Place, Problem, Reports, Retried, Span, Status, Step,
         StoreGroup, StoreNode, Upgrade,
     },
 };

@@ -1,11 +1,15 @@
 //! One running controller node.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use futures::future::BoxFuture;
 use shardwright_host::{Host, Task};
 use shardwright_proto::{access::Tokens, v1};
-use shardwright_replica::{Fault, Node, Settings, backup::Restore, disk::Disk};
+use shardwright_replica::{
+    Fault, Node, Settings,
+    backup::{Rebuild, Restore, Source},
+    disk::Disk,
+};
 
 use crate::{
     grpc, http,
@@ -79,5 +83,11 @@ impl Controller {
 /// Makes a new controller's storage from an old one's. The new controller never reissues an epoch, and forgets the
 /// recorded holders, which may have changed since.
 pub fn restore(restore: Restore) -> Result<(), Fault> {
-    restore.run(ControllerMachine::default(), mark_restored)
+    let is_from_archive = matches!(restore.source, Source::Rebuilt(_));
+    restore.run(ControllerMachine::default(), |txn| mark_restored(txn, is_from_archive))
+}
+
+/// Starts to make a controller's state again, on empty storage.
+pub fn rebuild(disk: Arc<dyn Disk>) -> io::Result<Rebuild> {
+    Rebuild::new(disk, ControllerMachine::default())
 }

@@ -24,5 +24,5 @@ mod service;
 mod state;
 mod view;
 
-pub use controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE, restore};
+pub use controller::{CACHE_BYTES, Controller, LOG_BYTES, PURPOSE, rebuild, restore};
 pub use origin::{Origins, WebOrigin};

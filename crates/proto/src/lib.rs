@@ -12,7 +12,7 @@ pub use error::{Code, Error};
 pub use pack::{Packer, pack_config, pack_names, unpack_config};
 pub use rpc::{
     BACKUP_PATH, CallError, Connection, DEFAULT_MAP, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES,
-    MAX_FAILING, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc, headers, map_name,
+    FEATURE_RESTORED, MAX_FAILING, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc, headers, map_name,
 };
 pub use wire::{FromWire, pack_labels};
 

@@ -22,6 +22,8 @@ pub const MAX_FAILING: usize = 1000;
 /// What a worker may say of itself when it attaches.
 pub const FEATURE_FOLLOW: &str = "follow";
 pub const FEATURE_GROW: &str = "grow";
+/// Its data is from a backup, and is to replace its group's.
+pub const FEATURE_RESTORED: &str = "restored";
 pub const FEATURE_NAMES: &str = "names";
 /// The map that a new controller has.
 pub const DEFAULT_MAP: &str = "default";

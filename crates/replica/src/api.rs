@@ -34,6 +34,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
             lag,
             disk_nearly_full,
             clock_skew_ms: report.and_then(|report| report.clock_skew_ms),
+            repaired_at_ms: report.and_then(|report| report.repaired_at_ms),
         }
     };
     v1::Cluster {
@@ -43,6 +44,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
         level: node.level().number(),
         time_ahead_ms: node.time_ahead_ms(),
         is_lone_store: false,
+        archive: node.archive(),
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
         members: status.members.into_iter().map(member).collect(),
     }

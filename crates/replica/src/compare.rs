@@ -80,7 +80,7 @@ pub(crate) async fn repair(core: &Core, hashes: &Hashes) -> Verdict {
         return Verdict::NoMajority;
     }
     let (first, reason) = (odd[0].id, "this node has other data than the rest of its cluster".to_owned());
-    let note = pb::Refill { sources, reason, count: 0 };
+    let note = pb::Refill { sources, reason, ..Default::default() };
     // This node comes last, because it stops.
     let mut odd: Vec<_> = peers(odd).into_iter().collect();
     odd.sort_by_key(|(id, _)| *id == core.identity.node);

@@ -31,7 +31,7 @@ use crate::{
     neighbours, pb,
     peer::{
         caller::Caller,
-        outbound::{FullFollowers, Network},
+        outbound::{Followers, Network},
     },
     raft::{
         Raft,
@@ -69,7 +69,7 @@ pub(crate) struct Core {
     pub usage: Mutex<Usage>,
     /// On the leader: the members, itself included, that answer and whose disks are nearly full.
     pub full_members: Mutex<Vec<NodeId>>,
-    pub full_followers: FullFollowers,
+    pub followers: Followers,
     pub status: watch::Sender<Status>,
     pub fault: watch::Sender<Option<Fault>>,
     /// Asks for the status to be brought up to date now.
@@ -79,6 +79,8 @@ pub(crate) struct Core {
     pub loans: Loans,
     /// As it is on the disk.
     pub refill_note: Mutex<pb::Refill>,
+    /// When this node last refilled its state, or 0.
+    pub repaired_at_ms: u64,
     /// Whether Raft's messages are let in.
     open: AtomicBool,
     leader_heard: Mutex<Option<Instant>>,
@@ -147,6 +149,7 @@ impl Core {
             Refill { disk: &*disk, log: &log, levels: &levels, caller: &caller }.run(note).await?;
         }
         let refill_note = Mutex::new(refill::read_note(&*disk)?);
+        let repaired_at_ms = refill_note.lock().unix_millis;
         let state = blocking(|| StateMachine::open(disk.clone(), levels.clone(), machine))
             .map_err(|error| refill::ask_if_damaged(&*disk, &refill_note.lock(), error.into()))?;
         log.check_reaches(state.last_applied())?;
@@ -176,15 +179,15 @@ impl Core {
             status: status.subscribe(),
             vote_guard: vote_guard.clone(),
             log: log.clone(),
-            full_followers: Arc::default(),
+            followers: Arc::default(),
         };
-        let full_followers = network.full_followers.clone();
+        let followers = network.followers.clone();
         let raft = Raft::new(identity.node, config, network, log.clone(), state).await;
         Ok(Self {
             raft: raft.map_err(|error| disk.fault().unwrap_or_else(|| Fault::Storage(error.to_string())))?,
             usage: Mutex::new(disk.usage()),
             full_members: Mutex::default(),
-            full_followers,
+            followers,
             status,
             fault: watch::Sender::new(None),
             refresh: Notify::new(),
@@ -209,6 +212,7 @@ impl Core {
             applied_bytes,
             loans: Loans::default(),
             refill_note,
+            repaired_at_ms,
         })
     }
 

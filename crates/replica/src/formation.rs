@@ -36,7 +36,7 @@ pub(crate) async fn form(core: &Core) -> Result<(), Fault> {
             return Ok(());
         };
         core.levels.raise_format(founding_level(&founders))?;
-        identity.bind(cluster_id(&founders), founders)?;
+        identity.bind(cluster_id(&founders), founders, identity.get().lineage)?;
     }
     // Every founder writes the same first entry before it lets Raft's messages in, so any majority of them can
     // elect a leader. On a restart there is a log already, and openraft declines.

@@ -114,7 +114,8 @@ fn check_disk(core: &Core, metrics: &RaftMetrics<Types>, is_idle: bool) {
             "the disk is nearly full; only reads and deletes are taken"
         );
     }
-    let followers = core.full_followers.lock().clone();
+    let followers: Vec<_> =
+        core.followers.lock().iter().filter(|(_, it)| it.disk_nearly_full).map(|(&id, _)| id).collect();
     let own = usage.is_nearly_full.then_some(metrics.id);
     *core.full_members.lock() =
         followers.into_iter().filter(|&id| core.reaches(metrics, id)).chain(own).collect();

@@ -48,10 +48,10 @@ impl Identity {
     }
 
     /// Binds the node to a cluster for good. Does nothing if it already has one.
-    pub fn bind(&self, cluster: u64, founders: Vec<pb::Member>) -> Result<(), Fault> {
+    pub fn bind(&self, cluster: u64, founders: Vec<pb::Member>, lineage: u64) -> Result<(), Fault> {
         let mut stored = self.stored.lock();
         if stored.cluster == 0 {
-            let bound = pb::Identity { cluster, founders, ..stored.clone() };
+            let bound = pb::Identity { cluster, founders, lineage, ..stored.clone() };
             self.disk.set_identity(bound.encode_to_vec().into())?;
             *stored = bound;
         }

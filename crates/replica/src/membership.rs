@@ -55,6 +55,8 @@ pub struct MemberReport {
     pub lag: u64,
     /// How far its wall clock is ahead of the cluster's, if that is known.
     pub clock_skew_ms: Option<i64>,
+    /// When it last replaced its state with another member's.
+    pub repaired_at_ms: Option<u64>,
 }
 
 fn stored_through(metrics: &RaftMetrics<Types>, node: NodeId) -> Option<u64> {
@@ -76,6 +78,11 @@ pub(crate) fn report(core: &Core) -> Vec<MemberReport> {
             .unwrap_or(0)
             .saturating_sub(stored_through(&metrics, member.id).unwrap_or(0)),
         clock_skew_ms: core.clock.skew_of(member.id),
+        repaired_at_ms: match member.id == metrics.id {
+            true => Some(core.repaired_at_ms),
+            false => core.followers.lock().get(&member.id).map(|it| it.repaired_at_ms),
+        }
+        .filter(|&at| at > 0),
         member,
     };
     members.into_iter().filter(|_| metrics.state == ServerState::Leader).map(report).collect()
@@ -122,11 +129,15 @@ pub(crate) async fn change(core: &Core, change: MemberChange) -> Result<(), Memb
 
 /// The disk id of node `id` of this cluster at `address`. With an `invitation`, an empty learner joins first.
 async fn identify(core: &Core, id: NodeId, address: &str, invitation: u64) -> Result<u64, MemberError> {
-    let purpose = &core.settings.purpose;
+    let (purpose, lineage) = (&core.settings.purpose, core.identity.get().lineage);
     // It may have been started only a moment ago.
     let deadline = Instant::now() + STEP_TIMEOUT;
     let hello = async |invitation| loop {
-        match core.caller.hello(id, address, pb::Hello { invitation, purpose: purpose.clone() }).await {
+        match core
+            .caller
+            .hello(id, address, pb::Hello { invitation, purpose: purpose.clone(), lineage })
+            .await
+        {
             Ok(introduction) => break Ok(introduction),
             Err(_) if Instant::now() < deadline => sleep(POLL_INTERVAL * 10).await,
             Err(error) => {

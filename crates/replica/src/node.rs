@@ -7,12 +7,13 @@ use prometheus_client::{
     registry::Registry,
 };
 use shardwright_host::{PeerService, Task, blocking};
+use shardwright_proto::v1;
 use tokio::sync::watch;
 
 use crate::{
     NodeId, addresses,
     audit::Pace,
-    backup::Export,
+    backup::{Export, Tap},
     barrier::{Applied, Barrier},
     clock::MAX_SKEW_MS,
     compare,
@@ -39,6 +40,7 @@ pub struct Node {
     barrier: Barrier,
     leadership_barrier: Barrier,
     readers: Readers,
+    tap: Tap,
     tasks: [Task; 6],
 }
 
@@ -58,6 +60,7 @@ impl Node {
             barrier: Barrier::start(core.clone(), Applied::Everything),
             leadership_barrier: Barrier::start(core.clone(), Applied::EarlierTerms),
             readers: Readers::default(),
+            tap: Tap::new(core.clone()),
             tasks,
             core,
         }
@@ -170,6 +173,26 @@ impl Node {
         Ok(Export::new(self.core.identity.get(), view, self.core.levels.format(), max_format))
     }
 
+    /// Commits an entry that does nothing.
+    pub async fn log_nothing(&self) -> Result<(), WriteError> {
+        proposer::commit(&self.core, proposer::stamped(&self.core, pb::Batch::default())).await.map(drop)
+    }
+
+    /// For a continuous backup.
+    pub fn tap(&self) -> &Tap {
+        &self.tap
+    }
+
+    /// Absent unless this node leads, and has an archive.
+    pub fn archive(&self) -> Option<v1::Archive> {
+        self.tap.describe()
+    }
+
+    /// Whether this node's first state came from a restore.
+    pub fn is_restored(&self) -> bool {
+        self.core.identity.get().seed != 0
+    }
+
     /// The feature level that this node has applied. The cluster's is the same, or has only just become higher.
     pub fn level(&self) -> Level {
         self.core.levels.applied()
@@ -224,6 +247,7 @@ impl Node {
 
     pub fn register_metrics(&self, registry: &mut Registry) {
         self.core.metrics.register(registry);
+        self.tap.register_metrics(registry);
         let gauge = |level: Level| ConstGauge::new(i64::from(level.number()));
         registry.register(
             "feature_level",

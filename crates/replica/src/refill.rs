@@ -72,7 +72,9 @@ impl Refill<'_> {
             match self.copy_from(id, &peer).await? {
                 Ok(()) => {
                     tracing::info!(source = id, "the state is whole again");
-                    let done = pb::Refill { reason: String::new(), count: note.count + 1, ..note };
+                    let unix_millis = self.caller.host.unix_millis();
+                    let done =
+                        pb::Refill { reason: String::new(), count: note.count + 1, unix_millis, ..note };
                     return Ok(write_note(self.disk, &done)?);
                 }
                 Err(error) => obstacle = format!("node {id} gave no copy: {error}"),

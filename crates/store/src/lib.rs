@@ -42,7 +42,7 @@ pub use node::StoreSettings;
 pub use pb::Report;
 pub use shardwright_redis::resp;
 use shardwright_redis::{acl, commands, data, events, limits, lua, rdb};
-pub use store::{LOG_BYTES, LONE_PURPOSE, Store, is_purpose_of, purpose, restore};
+pub use store::{LOG_BYTES, LONE_PURPOSE, Store, is_purpose_of, purpose, rebuild, restore};
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod pb {

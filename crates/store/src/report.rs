@@ -25,6 +25,8 @@ impl Report {
             level: 0,
             full_nodes: Vec::new(),
             rolled_back: String::new(),
+            repaired_at_ms: Default::default(),
+            archive: None,
             ..self.clone()
         }
     }

@@ -15,7 +15,7 @@ use shardwright_host::{
 use shardwright_placement::Name;
 use shardwright_replica::{
     Fault, Node, Replica, Settings,
-    backup::{Restore, Source},
+    backup::{Rebuild, Restore, Source},
     disk::Disk,
 };
 use tokio::{
@@ -29,7 +29,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     admin,
     group::lead,
-    machine::{StoreMachine, prepare_restored},
+    machine::{Leftovers, StoreMachine, prepare_restored},
     node::{Standing, StoreNode, StoreSettings},
     peer_service::Peers,
     published::Published,
@@ -58,8 +58,17 @@ pub fn is_purpose_of(purpose: &str, group: &Name) -> bool {
 
 /// Makes a new group's storage from an old one's. It serves nothing until the controller grants it its shards.
 pub fn restore(restore: Restore) -> Result<(), Fault> {
-    let is_backup = matches!(restore.source, Source::Backup(..));
-    restore.run(StoreMachine::new(Arc::new(Published::default())), |txn| prepare_restored(txn, is_backup))
+    let leftovers = match restore.source {
+        Source::Backup(..) => Leftovers::Drop,
+        Source::Node(_) => Leftovers::Keep,
+        Source::Rebuilt(_) => Leftovers::Claim,
+    };
+    restore.run(StoreMachine::new(Arc::new(Published::default())), |txn| prepare_restored(txn, leftovers))
+}
+
+/// Starts to make a group's state again, on empty storage.
+pub fn rebuild(disk: Arc<dyn Disk>) -> std::io::Result<Rebuild> {
+    Rebuild::new(disk, StoreMachine::new(Arc::new(Published::default())))
 }
 
 /// A store node, without its sockets.
@@ -128,6 +137,15 @@ impl Store {
     /// What the node's port must pass other nodes' requests to, whichever group they are of.
     pub fn peer_service(&self) -> Arc<dyn PeerService> {
         Arc::new(Peers(self.server.clone()))
+    }
+
+    /// A number that changes with every step of a hand-off, and is 0 while the group has no copy of any shard.
+    pub fn handoff_mark(&self) -> u64 {
+        let shards = self.node.published.latest().state.shards.clone();
+        let copies = shards.iter().filter(|it| it.live.is_some() || it.staged.is_some());
+        copies.fold(0, |mark, it| {
+            mark.wrapping_mul(31).wrapping_add(it.epoch << 3 | u64::from(it.step)) | 1 << 63
+        })
     }
 
     /// Signals whenever this node applies a change of who serves what.

@@ -3,7 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use shardwright_host::Task;
-use shardwright_proto::{Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, model::Order, v1};
+use shardwright_proto::{
+    Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, FEATURE_RESTORED, model::Order, v1,
+};
 use tokio::sync::watch;
 
 use super::{
@@ -203,6 +205,13 @@ impl WorkerBuilder {
     /// whose map of this name is another one then refuses the worker.
     pub fn map_id(mut self, id: u64) -> Self {
         self.request.map_id = id;
+        self
+    }
+
+    /// In a durable map, says that the group's data is from a backup, and has not been served since. Once the old
+    /// process's lease has ended, every group is asked what it holds, and the shards are granted again.
+    pub fn restored(mut self, is_restored: bool) -> Self {
+        self.request.features.extend(is_restored.then(|| FEATURE_RESTORED.to_owned()));
         self
     }
 

@@ -14,7 +14,8 @@ impl Ledger {
         now: u64,
     ) -> Option<(Shard, &'static str)> {
         let check = |old: &Entry, new: &Entry| {
-            let granted = new.holder.as_ref().filter(|it| {
+            // A claim after a restore is no grant: nobody serves by it.
+            let granted = new.holder.as_ref().filter(|_| !new.unclaimed).filter(|it| {
                 old.holder.as_ref().is_none_or(|old| old.epoch != it.epoch || old.group != it.group)
             });
             if let Some(holder) =

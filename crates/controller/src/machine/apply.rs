@@ -85,8 +85,8 @@ impl Machine for ControllerMachine {
 }
 
 /// Marks the rows as restored from a backup, so that the first command forgets the holders that they record.
-pub(crate) fn mark_restored(txn: &mut Txn) -> io::Result<()> {
+pub(crate) fn mark_restored(txn: &mut Txn, skips_versions: bool) -> io::Result<()> {
     let meta: stored::Meta = decode(txn.get(keys::META)?.unwrap_or_default())?;
-    txn.put(keys::META, stored::Meta { restored: true, ..meta }.encode_to_vec());
+    txn.put(keys::META, stored::Meta { restored: true, skips_versions, ..meta }.encode_to_vec());
     Ok(())
 }

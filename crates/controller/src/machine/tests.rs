@@ -330,7 +330,7 @@ fn a_restored_leased_map_cannot_be_deleted_while_old_leases_may_run() {
         Kind::CreateMap(v1::CreateMapRequest { map: map.clone(), shards: 2, mode, ..Default::default() })
     ));
     let mut txn = Txn::new(Arc::new(fixture.rows.clone()));
-    super::mark_restored(&mut txn).unwrap();
+    super::mark_restored(&mut txn, false).unwrap();
     fixture.rows.apply(&txn.into_changes());
     fixture.machine.load(&(Arc::new(fixture.rows.clone()) as View)).unwrap();
 

@@ -253,7 +253,7 @@ impl Edit {
         let delta = Some(v1::Delta::from(&plan.delta));
         if changed {
             (map.config, map.breaches) = (plan.config, Arc::default());
-            map.info.version += 1;
+            map.info.version = map.versions_around(map.info.version + 1).1;
             map.info.grown_from.extend(plan.delta.growth.map(|it| (map.info.version, it.from)));
             (map.info.shards, map.info.standbys) = (map.config.shards_in_use(), map.config.standby_count());
             if map.mode != Mode::Table {

@@ -36,6 +36,7 @@ impl Executor<'_> {
             for map in self.state.maps.values().cloned().collect::<Vec<_>>() {
                 self.restore(map);
             }
+            self.state.meta.skips_versions = false;
         }
         Ok(())
     }
@@ -45,6 +46,10 @@ impl Executor<'_> {
         let mut edit = self.edit_from(map);
         let map = &mut edit.map;
         map.info.generation = self.new_generation();
+        if self.state.meta.skips_versions {
+            // No map averages a version a millisecond, so the time is above any that the old controller made.
+            map.skips.insert(map.info.version, self.stamp.unix_millis.max(map.info.version + 1));
+        }
         if map.mode == Mode::Leased {
             let longest =
                 map.ledger.groups().map(|(_, group_state)| group_state.record.lease_ms).max().unwrap_or(0);
@@ -187,7 +192,7 @@ impl Executor<'_> {
     pub fn compact(&mut self, request: v1::CompactRequest) -> Result<v1::Map> {
         let mut edit = self.edit(&request.map)?;
         let map = &mut edit.map;
-        let before = request.before;
+        let (before, _) = map.versions_around(request.before);
         if before > map.info.oldest_version {
             let config = history::config(self.txn, map, before)?;
             history::checkpoint(self.txn, map, &config, before);

@@ -5,7 +5,7 @@
 
 use shardwright_placement::{Change, Group, Labels, Name};
 use shardwright_proto::{
-    Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, FromWire,
+    Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, FEATURE_RESTORED, FromWire,
     model::{Health, Mode, Place, Step},
     stored, v1,
 };
@@ -32,7 +32,11 @@ impl Executor<'_> {
             edit.map.error(Code::Invalid, format!("cannot take group {group}: {problem}"))
         })?;
         let former = edit.former(self.txn, &group)?.unwrap_or_default();
-        check_may_attach(&edit, &group, &request, &former)?;
+        let is_restored = edit.is_decided && request.features.iter().any(|it| it == FEATURE_RESTORED);
+        if is_restored && replaces_data(&edit, &group, &request) {
+            edit.map.ledger.forget_holders(&edit.map.config, &mut edit.clock);
+        }
+        check_may_attach(&edit, &group, &request, &former, is_restored)?;
 
         let claims = self.claims(&mut edit, &request)?;
         let labels: Labels = FromWire::from_wire(request.labels.clone())?;
@@ -225,6 +229,19 @@ impl Executor<'_> {
     }
 }
 
+/// Whether a process with restored data is the first of its map to come, and its group's old process has gone. The map
+/// then starts again from what its groups say they hold, as it does after a restore of the controller.
+fn replaces_data(edit: &Edit, group: &Name, request: &v1::AttachRequest) -> bool {
+    let ledger = &edit.map.ledger;
+    let awaits_claims = || ledger.entries().any(|(_, entry)| entry.unclaimed);
+    let is_first = match ledger.group(group) {
+        Some(old) if old.health() == Health::Up || old.record.unreported => false,
+        Some(old) => old.record.identity != request.identity && (old.has_shards() || !awaits_claims()),
+        None => !awaits_claims(),
+    };
+    edit.map.mode == Mode::Durable && !request.resume && !request.holdings.is_empty() && is_first
+}
+
 /// Refuses a process whose data is not the group's current data, or whose group already has a live process. In a
 /// durable map, a process with the same data may replace a live one.
 fn check_may_attach(
@@ -232,6 +249,7 @@ fn check_may_attach(
     group: &Name,
     request: &v1::AttachRequest,
     former: &stored::FormerGroup,
+    is_restored: bool,
 ) -> Result<()> {
     let map = &edit.map;
     let identity = &request.identity;
@@ -271,6 +289,14 @@ fn check_may_attach(
     let is_bound =
         map.mode == Mode::Durable && !group_state.record.identity.is_empty() && group_state.has_shards();
     if is_bound && !is_same_data && !group_state.record.unreported {
+        if is_restored && !request.resume {
+            let problem = format!("has not let go of the old group {group} yet");
+            return refuse(
+                Code::Conflict,
+                problem,
+                "stop the old groups, start all the restored ones, and wait for one lease",
+            );
+        }
         let problem =
             format!("has shards on group {group} with other data, so this process was wiped or is another");
         return refuse(

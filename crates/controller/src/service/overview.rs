@@ -49,7 +49,7 @@ pub(crate) async fn survey(service: Arc<Service>) {
         service.onsets.record(&match controller.leader {
             Some(id) if id == controller.id => blocking(|| inspect(&service, Some(&controller), |_| true).1),
             Some(_) => Vec::new(),
-            None => problems::of_controller(&controller, false),
+            None => problems::of_controller(&controller, false, service.node().now()),
         });
     }
 }
@@ -59,7 +59,7 @@ fn describe(service: &Service, caller: &Caller) -> Option<v1::Cluster> {
 }
 
 fn leaderless(service: &Service, controller: v1::Cluster) -> v1::Overview {
-    let problems = service.onsets.date(problems::of_controller(&controller, false));
+    let problems = service.onsets.date(problems::of_controller(&controller, false, service.node().now()));
     v1::Overview { healthy: false, controller: Some(controller), maps: Vec::new(), problems }
 }
 
@@ -79,7 +79,8 @@ fn inspect(
     is_wanted: impl Fn(&Map) -> bool,
 ) -> (Vec<v1::MapSummary>, Vec<Problem>) {
     let snapshot = service.state.local();
-    let mut problems = controller.map(|it| problems::of_controller(it, true)).unwrap_or_default();
+    let mut problems =
+        controller.map(|it| problems::of_controller(it, true, service.node().now())).unwrap_or_default();
     let wanted = snapshot.state.maps.values().filter(|map| is_wanted(map));
     (wanted.map(|map| summarize(service, map, &mut problems)).collect(), problems)
 }

@@ -1,5 +1,7 @@
 //! Reading maps, configs and history.
 
+use std::iter::successors;
+
 use prost::Message;
 use shardwright_host::blocking;
 use shardwright_proto::{
@@ -50,7 +52,7 @@ impl Handle for QueryRequest {
         let version = u64::try_from(self.version?).ok()?;
         let snapshot = service.state.local();
         let map = snapshot.state.map(&self.map).ok().filter(|_| snapshot.state.is_ready())?;
-        (version <= map.info.version).then(|| packed(&snapshot, map, version))
+        (version <= map.info.version).then(|| packed(&snapshot, map, map.versions_around(version).0))
     }
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Config> {
@@ -58,7 +60,7 @@ impl Handle for QueryRequest {
         let map = snapshot.state.map(&self.map)?;
         let version = match self.version {
             None | Some(-1) => map.info.version,
-            Some(version @ 0..) => map.info.version.min(version as u64),
+            Some(version @ 0..) => map.versions_around(map.info.version.min(version as u64)).0,
             Some(version) => {
                 return Err(map
                     .error(Code::Invalid, format!("has no version {version}; -1 means the newest"))
@@ -135,8 +137,9 @@ impl Handle for HistoryRequest {
         }
         let limit =
             if self.limit == 0 { DEFAULT_PAGE_EVENTS } else { MAX_PAGE_EVENTS.min(self.limit as usize) };
-        let versions =
-            map.info.oldest_version.max(1)..self.before.unwrap_or(u64::MAX).min(map.info.version + 1);
+        let before = |version: &u64| Some(map.versions_around(version.checked_sub(1)?).0);
+        let newest = before(&self.before.unwrap_or(u64::MAX).min(map.info.version + 1));
+        let versions = successors(newest, before).take_while(|&it| it >= map.info.oldest_version.max(1));
         // A number stands for the name that has it now, because another shard may have had it before.
         let name = match self.shard.filter(|_| map.info.named && self.name.is_empty()) {
             Some(shard) => map.shard_name(shard).ok_or_else(|| map.no_such_shard(&shard.to_string()))?,
@@ -150,7 +153,7 @@ impl Handle for HistoryRequest {
                 page.holders = holders::read(&*snapshot.rows, map.number, shard, count)?;
             }
             let mut bytes = 0;
-            for version in versions.rev() {
+            for version in versions {
                 if page.events.len() == limit || bytes >= MAX_PAGE_BYTES {
                     page.next = Some(version + 1);
                     break;

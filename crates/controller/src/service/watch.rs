@@ -96,6 +96,7 @@ impl Watcher {
 
     async fn version(&mut self, version: u64) -> Result<Arc<SharedEvent<v1::Event>>> {
         let (snapshot, map) = self.until(|map| version <= map.info.version).await?;
+        let (_, version) = map.versions_around(version);
         let build =
             || Ok((version, offload_if_large(&map, || history::event(&*snapshot.rows, &map, version))?));
         Ok(self
@@ -170,12 +171,13 @@ pub async fn watch_configs(
     let first = request.after.unwrap_or(watcher.start.version).saturating_add(1);
     let (_, map) = watcher.until(|_| true).await.map_err(|failure| watcher.to_error(failure))?;
     map.check_generation(request.generation)?;
-    history::check_kept(&map, first.min(map.info.version))?;
+    history::check_kept(&map, map.versions_around(first).1.min(map.info.version))?;
 
     let name = watcher.start.name.clone();
     let events = try_unfold((watcher, first), |(mut watcher, version)| async move {
         let event = watcher.version(version).await.map_err(|failure| watcher.to_error(failure))?;
-        Ok(Some((event, (watcher, version + 1))))
+        let next = event.message.version + 1;
+        Ok(Some((event, (watcher, next))))
     });
     Ok(caller.while_allowed(Some(name), events))
 }

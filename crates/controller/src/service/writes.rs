@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use shardwright_placement::Name;
 use shardwright_proto::{
-    Code, Error, FEATURE_GROW, Rpc,
+    Code, Error, FEATURE_GROW, FEATURE_RESTORED, Rpc,
     access::{Caller, Need},
     stored::operation::Kind,
     v1::*,
@@ -36,7 +36,7 @@ async fn fit_to_level(service: &Service, operation: &mut Kind) -> Result<()> {
     match operation {
         _ if service.node().level() >= Level::THREE => {}
         Kind::Attach(attach) => {
-            attach.features.retain(|it| it != FEATURE_GROW);
+            attach.features.retain(|it| it != FEATURE_GROW && it != FEATURE_RESTORED);
             attach.shards = 0;
         }
         Kind::Ack(request) => request.acks.iter_mut().for_each(|ack| ack.shards = None),

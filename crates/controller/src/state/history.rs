@@ -58,7 +58,7 @@ pub(crate) fn rebuild(rows: &dyn Rows, map: &Map, version: u64) -> io::Result<Co
     for row in rows.scan(&keys::event(map.number, at + 1), &keys::event(map.number, version + 1)) {
         let event: v1::Event = decode(row?.1)?;
         config.apply(&Delta::from_wire(event.delta).map_err(io::Error::other)?).ok_or_else(broken)?;
-        at += 1;
+        at = map.versions_around(at + 1).1;
     }
     if at == version { Ok(config) } else { Err(broken()) }
 }
@@ -67,6 +67,13 @@ pub(crate) fn check_kept(map: &Map, version: u64) -> std::result::Result<(), Err
     let v1::Map { oldest_version: oldest, version: newest, .. } = map.info;
     if version > newest {
         return Err(map.error(Code::NotFound, format!("has no version {version} (its newest is {newest})")));
+    }
+    if let (last, next) = map.versions_around(version)
+        && last != next
+    {
+        let problem =
+            format!("has no version {version}: it was restored to version {last}, which {next} follows");
+        return Err(map.error(Code::NotFound, problem));
     }
     if version < oldest {
         let problem = format!("no longer has version {version}: versions before {oldest} were compacted");

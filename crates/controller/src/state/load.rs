@@ -36,8 +36,10 @@ impl Map {
                 .iter()
                 .filter_map(move |row| Some((row.key.strip_prefix(&prefix[..])?, row.value.clone())))
         };
-        let stored::Map { info, replay_bytes, no_grants_until, .. } = record;
-        let mut map = Self { info: info.unwrap_or_default(), replay_bytes, no_grants_until, ..self.clone() };
+        let stored::Map { info, replay_bytes, no_grants_until, skips, .. } = record;
+
+        let mut map =
+            Self { info: info.unwrap_or_default(), replay_bytes, no_grants_until, skips, ..self.clone() };
         let (mut groups, mut entries) = (BTreeMap::new(), BTreeMap::new());
         for event in rows_of(RowKind::Events).filter_map(|(_, value)| value) {
             let delta = Delta::from_wire(decode::<v1::Event>(event)?.delta).map_err(io::Error::other)?;

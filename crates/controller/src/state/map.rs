@@ -1,5 +1,6 @@
 //! The part of the state that is kept in memory.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use imbl::OrdMap;
@@ -32,6 +33,8 @@ pub(crate) struct Map {
     pub(crate) replay_bytes: u64,
     /// After a restore, a leased map grants no shard before this time. Zero for no limit.
     pub(crate) no_grants_until: u64,
+    /// For each version that a restore went back to: the number of the one that follows it.
+    pub(crate) skips: BTreeMap<u64, u64>,
     pub config: Config,
     /// Empty in a table map.
     pub ledger: Ledger,
@@ -67,6 +70,7 @@ impl Map {
             number: record.number,
             replay_bytes: record.replay_bytes,
             no_grants_until: record.no_grants_until,
+            skips: record.skips,
             config: first_config(&info),
             ledger: Ledger::default(),
             breaches: Arc::default(),
@@ -76,7 +80,20 @@ impl Map {
 
     pub(crate) fn record(&self) -> stored::Map {
         let Self { number, replay_bytes, no_grants_until, .. } = *self;
-        stored::Map { info: Some(self.info.clone()), number, replay_bytes, no_grants_until }
+        stored::Map {
+            info: Some(self.info.clone()),
+            number,
+            replay_bytes,
+            no_grants_until,
+            skips: self.skips.clone(),
+        }
+    }
+
+    /// The last version that is not above `number`, and the first that is not below it. They differ for a number that
+    /// a restore has skipped.
+    pub(crate) fn versions_around(&self, number: u64) -> (u64, u64) {
+        let skip = self.skips.range(..number).next_back().filter(|&(_, &next)| number < next);
+        skip.map_or((number, number), |(&last, &next)| (last, next))
     }
 
     pub(crate) fn rules(&self) -> Rules {

@@ -10,6 +10,9 @@ use tokio::time::Instant;
 
 use crate::state::Map;
 
+/// A repair is noted for this long, because the disk that needed it may be failing.
+const REPAIR_NOTICE_MS: u64 = 24 * 3_600_000;
+
 /// Worst first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cause {
@@ -27,8 +30,10 @@ pub(crate) enum Cause {
     DiskNearlyFull,
     NodeDown,
     WrongClock,
+    Archive,
     /// From here on it is only a notice.
     Probation,
+    Repaired,
     RuleGaveWay,
     SlowPrepare,
     UnfinishedUpgrade,
@@ -101,6 +106,12 @@ impl Node<'_> {
         problem.advise(&format!("{advice}. Then make sure with"), &format!("member list{flag}"))
     }
 
+    pub fn repair(&self, repaired_at_ms: Option<u64>, now: u64) -> Option<Problem> {
+        let age_ms = Some(now.saturating_sub(repaired_at_ms?)).filter(|&age| age < REPAIR_NOTICE_MS)?;
+        let state = "found its data damaged, and has repaired itself from another node";
+        Some(self.is(Cause::Repaired, state, "Have its disk and memory checked").aged(age_ms))
+    }
+
     pub fn problem(&self, is_up: bool, is_nearly_full: bool) -> Option<Problem> {
         if !is_up {
             return Some(self.is(Cause::NodeDown, "is down", "Start it again, or replace it"));
@@ -108,6 +119,16 @@ impl Node<'_> {
         let full = "has a nearly full disk, so its cluster takes nothing that adds data";
         is_nearly_full.then(|| self.is(Cause::DiskNearlyFull, full, "Make room, or delete data"))
     }
+}
+
+pub(super) fn of_archive(group: Option<(&Map, &str)>, archive: Option<&v1::Archive>) -> Option<Problem> {
+    let problem = &archive.filter(|it| !it.problem.is_empty())?.problem;
+    let (map, group) = group.unzip();
+    let cluster = group.map_or("the controller".to_owned(), |group| format!("store group {group}"));
+    let text = format!("The archive of {cluster} is failing: {problem}.");
+    let advice =
+        "Serving goes on, but the newest writes cannot be restored. Put that right, and make sure with";
+    Some(Problem::new(map, Cause::Archive, text).about(group.unwrap_or_default()).advise(advice, "check"))
 }
 
 pub(super) fn unfinished_upgrade(map: Option<&Map>, cluster: &str, level: u32) -> Option<Problem> {
@@ -122,7 +143,7 @@ pub(super) fn unfinished_upgrade(map: Option<&Map>, cluster: &str, level: u32) -
 }
 
 /// `leads` says whether this node is the leader. Otherwise it has found none, and knows nothing of the others.
-pub(crate) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> {
+pub(crate) fn of_controller(cluster: &v1::Cluster, leads: bool, now: u64) -> Vec<Problem> {
     if !leads {
         let text = "The controller has no leader, so no map can change and no lease is renewed.".to_owned();
         let advice = "Start a majority of its nodes, and let them reach each other. Then make sure with";
@@ -132,6 +153,7 @@ pub(crate) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> 
     for member in &cluster.members {
         let node = Node { group: None, id: member.id, address: &member.address };
         problems.extend(node.problem(member.reachable(), member.disk_nearly_full));
+        problems.extend(node.repair(member.repaired_at_ms, now));
         let skew_ms = member.clock_skew_ms().unsigned_abs();
         if skew_ms > MAX_SKEW_MS {
             let state = format!("has a clock that is {} s out", skew_ms / 1000);
@@ -144,6 +166,7 @@ pub(crate) fn of_controller(cluster: &v1::Cluster, leads: bool) -> Vec<Problem> 
         let advice = "Put the clocks right, wait a minute, and run";
         problems.push(Problem::new(None, Cause::WrongClock, text).advise(advice, "reset-clock"));
     }
+    problems.extend(of_archive(None, cluster.archive.as_ref()));
     problems.extend(unfinished_upgrade(None, "the controller", cluster.level));
     problems
 }

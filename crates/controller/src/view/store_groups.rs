@@ -1,5 +1,7 @@
 //! What a store group's report says of its nodes.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use shardwright_placement::{Name, some_of};
 use shardwright_proto::{
@@ -9,7 +11,7 @@ use shardwright_proto::{
 
 use super::{
     heard::Heard,
-    problems::{Cause, Node, Problem, unfinished_upgrade},
+    problems::{Cause, Node, Problem, of_archive, unfinished_upgrade},
 };
 use crate::state::Map;
 
@@ -23,6 +25,23 @@ struct Report {
     nodes: Vec<ReportedNode>,
     full_nodes: Vec<u64>,
     rolled_back: String,
+    repaired_at_ms: BTreeMap<u64, u64>,
+    archive: Option<ReportedArchive>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct ReportedArchive {
+    /// The start and the end of each span.
+    window: Vec<u64>,
+    problem: String,
+}
+
+impl From<&ReportedArchive> for v1::Archive {
+    fn from(ReportedArchive { window, problem }: &ReportedArchive) -> Self {
+        let spans = window.as_chunks().0.iter().map(|&[from_ms, to_ms]| v1::Span { from_ms, to_ms });
+        Self { window: spans.collect(), problem: problem.clone() }
+    }
 }
 
 #[derive(Deserialize, Default)]
@@ -40,6 +59,7 @@ pub(super) fn inspect(map: &Map, heard: &Heard, problems: &mut Vec<Problem>) -> 
     for (name, group_state) in map.ledger.groups() {
         let report = serde_json::from_str::<Report>(heard.report(name)).ok();
         let Some(report) = report.filter(|it| it.store_group == **name) else { continue };
+        let archive = report.archive.as_ref().map(v1::Archive::from);
         let has_no_quorum = heard.leaderless_report(name).is_some();
         // What a group that has gone quiet last said of its nodes is out of date.
         let is_current = has_no_quorum || heard.contact(map, name) == Contact::Live;
@@ -50,7 +70,9 @@ pub(super) fn inspect(map: &Map, heard: &Heard, problems: &mut Vec<Problem>) -> 
             for it in &report.nodes {
                 let node = Node { group: Some((map, name)), id: it.id, address: &it.address };
                 problems.extend(node.problem(it.up, report.full_nodes.contains(&it.id)));
+                problems.extend(node.repair(report.repaired_at_ms.get(&it.id).copied(), heard.unix_millis));
             }
+            problems.extend(of_archive(Some((map, name)), archive.as_ref()));
         }
         if !report.rolled_back.is_empty() {
             let text = format!(
@@ -66,13 +88,15 @@ pub(super) fn inspect(map: &Map, heard: &Heard, problems: &mut Vec<Problem>) -> 
         }
         let node = |ReportedNode { id, address, redis, up }| {
             let (leader, disk_nearly_full) = (id == report.leader, report.full_nodes.contains(&id));
-            v1::StoreNode { id, address, redis, leader, up, disk_nearly_full }
+            let repaired_at_ms = report.repaired_at_ms.get(&id).copied();
+            v1::StoreNode { id, address, redis, leader, up, disk_nearly_full, repaired_at_ms }
         };
         groups.push(v1::StoreGroup {
             name: report.store_group,
             health: if is_current { Health::Up } else { Health::Silent }.into(),
             shards: group_state.shard_count() as u32,
             level: report.level,
+            archive,
             nodes: report.nodes.into_iter().map(node).collect(),
         });
     }

@@ -1,6 +1,10 @@
 //! The nodes of a Raft cluster.
 
-use crate::{v1, wire::mirror};
+use crate::{
+    error::Error,
+    v1,
+    wire::{FromWire, mirror},
+};
 
 mirror! {
     /// One node's view of its cluster.
@@ -21,6 +25,24 @@ mirror! {
         time_ahead_ms: u64,
         /// It is a standalone store that has no controller.
         is_lone_store: bool,
+        /// From the leader, if that runs with `--archive`.
+        archive: Option<Archive>,
+    }
+
+    /// A cluster's continuous backup.
+    pub struct Archive from v1::Archive {
+        /// The times that it can be restored to, oldest first. Between two spans is a gap. Only the last few are listed.
+        window: Vec<Span>,
+        /// Empty while all is well.
+        problem: String,
+    }
+
+    /// A stretch of time, with both its ends.
+    pub struct Span from v1::Span {
+        /// In Unix milliseconds.
+        from_ms: u64,
+        /// In Unix milliseconds.
+        to_ms: u64,
     }
 
     /// What one node says of itself.
@@ -69,6 +91,8 @@ mirror! {
         disk_nearly_full: bool,
         /// How far its clock is ahead of the cluster's. Absent if the leader cannot tell.
         clock_skew_ms: Option<i64>,
+        /// When it last replaced damaged data with another member's, in Unix milliseconds.
+        repaired_at_ms: Option<u64>,
     }
 
     /// Each replica's hash of its state, at one log index.
@@ -87,5 +111,12 @@ mirror! {
         hash: Option<String>,
         /// Why it gave none.
         error: Option<String>,
+    }
+}
+
+#[doc(hidden)]
+impl FromWire<Option<v1::Archive>> for Option<Archive> {
+    fn from_wire(wire: Option<v1::Archive>) -> Result<Self, Error> {
+        wire.map(Archive::from_wire).transpose()
     }
 }

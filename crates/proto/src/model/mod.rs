@@ -5,7 +5,7 @@ mod configs;
 mod handoff;
 mod overview;
 
-pub use cluster::{Audit, Cluster, Member, NodeRelease, NodeState, ReplicaHash, Upgrade};
+pub use cluster::{Archive, Audit, Cluster, Member, NodeRelease, NodeState, ReplicaHash, Span, Upgrade};
 pub use configs::{
     Balance, Config, ConfigInput, Difference, Event, GroupInput, HistoryPage, HolderChange, LoadChange,
     MapInfo, MapList, Mode, Outcome, RuleInput,

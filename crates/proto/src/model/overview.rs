@@ -3,7 +3,7 @@
 use shardwright_placement::Name;
 
 use super::{
-    cluster::Cluster,
+    cluster::{Archive, Cluster},
     configs::MapInfo,
     handoff::{Health, Problem},
 };
@@ -61,6 +61,8 @@ mirror! {
         nodes: Vec<StoreNode>,
         /// Its feature level.
         level: u32,
+        /// If its leader runs with `--archive`.
+        archive: Option<Archive>,
     }
 
     /// A node of a store group.
@@ -77,6 +79,8 @@ mirror! {
         up: bool,
         /// While this is true, its group takes nothing that adds data.
         disk_nearly_full: bool,
+        /// When it last replaced damaged data with another node's, in Unix milliseconds.
+        repaired_at_ms: Option<u64>,
     }
 }
 

@@ -29,11 +29,11 @@ impl Export {
     /// `max_format` is the highest that the program which writes the file knows. If that is too low, its header will
     /// understate the format. The purpose then gets a note, so that no older release finds a cluster to restore.
     pub(crate) fn new(identity: pb::Identity, view: View, format: Level, max_format: Level) -> Self {
-        let pb::Identity { mut purpose, cluster, .. } = identity;
+        let pb::Identity { mut purpose, cluster, lineage, .. } = identity;
         if format > max_format {
             purpose += &format!("{FORMAT_NOTE}{format}, which only a newer release can restore)");
         }
-        let begin = Some(pb::Identity { purpose, cluster, ..Default::default() });
+        let begin = Some(pb::Identity { purpose, cluster, lineage, ..Default::default() });
         Self { begin, chunks: Some(Chunks::new(view.clone())), view, format }
     }
 }

@@ -6,7 +6,7 @@ use prost::Message;
 use shardwright_host::Host;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::file::Backup;
+use super::{continuous::Provenance, file::Backup};
 use crate::{
     NodeId,
     disk::Disk,
@@ -30,6 +30,8 @@ pub enum Source {
     Node(Arc<dyn Disk>),
     /// The cluster in a backup that had this purpose.
     Backup(Backup, String),
+    /// The target has the state already, from a [`Rebuild`](super::Rebuild).
+    Rebuilt(Provenance),
 }
 
 /// What a restore needs, whichever machine it is for.
@@ -57,7 +59,7 @@ impl Source {
     pub fn purpose(&self) -> Result<String, Fault> {
         match self {
             Self::Node(disk) => Ok(identity_of(&**disk)?.purpose),
-            Self::Backup(_, purpose) => Ok(purpose.clone()),
+            Self::Backup(_, purpose) | Self::Rebuilt(Provenance { purpose, .. }) => Ok(purpose.clone()),
         }
     }
 }
@@ -70,12 +72,13 @@ impl Restore {
         prepare: impl FnOnce(&mut Txn) -> io::Result<()>,
     ) -> Result<(), Fault> {
         let old = match &self.source {
-            Source::Node(disk) => self.copy_node(disk, machine)?,
+            Source::Rebuilt(provenance) => provenance.clone(),
+            Source::Node(disk) => self.copy_node(disk, machine)?.into(),
             Source::Backup(backup, purpose) => {
                 let mut staging = self.target.stage()?;
                 let identity = backup.extract(purpose, |rows| staging.add(rows))?;
                 staging.install()?;
-                identity
+                identity.into()
             }
         };
         let view = self.target.view();
@@ -98,6 +101,7 @@ impl Restore {
         let identity = pb::Identity {
             purpose: old.purpose,
             node: self.id,
+            lineage: if level >= Level::THREE { old.lineage } else { 0 },
             disk: self.host.random(),
             seed: xxh3_64(&[&old.cluster.to_be_bytes()[..], &applied.encode_to_vec()].concat()),
             planned: self

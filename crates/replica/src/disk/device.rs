@@ -34,6 +34,8 @@ pub struct Usage {
     /// The flushes that no merge has taken in yet.
     pub unmerged_runs: u64,
     pub free_bytes: u64,
+    /// What is free beyond the reserve.
+    pub spare_bytes: u64,
     /// Less than the reserve is free.
     pub is_nearly_full: bool,
 }

@@ -211,7 +211,8 @@ impl Disk for MemoryDisk {
     fn usage(&self) -> Usage {
         let Contents { log, is_nearly_full, .. } = &*self.0.lock();
         let log_bytes = log.values().map(|entry| entry.len() as u64).sum();
-        Usage { log_bytes, is_nearly_full: *is_nearly_full, ..Usage::default() }
+        let spare_bytes = if *is_nearly_full { 0 } else { u64::MAX };
+        Usage { log_bytes, spare_bytes, is_nearly_full: *is_nearly_full, ..Usage::default() }
     }
 
     fn set_idle(&self, _: bool) {}

@@ -154,7 +154,7 @@ impl Inbound {
         let is_invited =
             hello.invitation != 0 && request.node == identity.node && hello.purpose == settings.purpose;
         if is_invited && self.core.takes_invitations.load(Relaxed) {
-            blocking(|| identity.bind(hello.invitation, Vec::new()))?;
+            blocking(|| identity.bind(hello.invitation, Vec::new(), hello.lineage))?;
             self.core.open();
         }
         let bootstrap = match &settings.origin {
@@ -205,6 +205,9 @@ impl Inbound {
         }
         appended.disk_nearly_full =
             self.core.levels.applied() >= Level::TWO && self.core.usage.lock().is_nearly_full;
+        if self.core.levels.applied() >= Level::THREE {
+            appended.repaired_at_ms = self.core.repaired_at_ms;
+        }
         Ok(Answer::Appended(appended))
     }
 

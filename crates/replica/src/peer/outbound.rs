@@ -1,6 +1,6 @@
 //! openraft's network.
 
-use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use futures::{
     Stream, StreamExt,
@@ -42,8 +42,8 @@ const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long news of a commit waits for the next entry, to travel with it.
 const COMMIT_LINGER: Duration = Duration::from_millis(1);
 
-/// The members that last said that their disks are nearly full.
-pub(crate) type FullFollowers = Arc<Mutex<BTreeSet<NodeId>>>;
+/// Each member's last answer to an append, which also says how its disk is.
+pub(crate) type Followers = Arc<Mutex<BTreeMap<NodeId, pb::Appended>>>;
 
 #[derive(Clone)]
 pub(crate) struct Network {
@@ -51,7 +51,7 @@ pub(crate) struct Network {
     pub status: watch::Receiver<Status>,
     pub vote_guard: Arc<VoteGuard>,
     pub log: Log,
-    pub full_followers: FullFollowers,
+    pub followers: Followers,
 }
 
 pub(crate) struct Link {
@@ -59,7 +59,7 @@ pub(crate) struct Link {
     status: watch::Receiver<Status>,
     vote_guard: Arc<VoteGuard>,
     log: Log,
-    full_followers: FullFollowers,
+    followers: Followers,
     node: NodeId,
     peer: Peer,
 }
@@ -73,7 +73,7 @@ impl RaftNetworkFactory<Types> for Network {
             status: self.status.clone(),
             vote_guard: self.vote_guard.clone(),
             log: self.log.clone(),
-            full_followers: self.full_followers.clone(),
+            followers: self.followers.clone(),
             node,
             peer: peer.clone(),
         }
@@ -170,10 +170,7 @@ impl RaftNetworkV2<Types> for Link {
         let Answer::Appended(appended) = self.call(Call::Append(append)).await? else {
             return Err(unreachable(unexpected()).into());
         };
-        match appended.disk_nearly_full {
-            true => self.full_followers.lock().insert(self.node),
-            false => self.full_followers.lock().remove(&self.node),
-        };
+        self.followers.lock().insert(self.node, appended);
         Ok(match (appended.higher_vote, rpc.prev_log_id.filter(|_| appended.conflict)) {
             (Some(vote), _) => Err(AppendError::HigherVote(vote.into())),
             (_, Some(log_id)) => Err(AppendError::Conflict { log_id, hint: None }),

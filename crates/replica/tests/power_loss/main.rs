@@ -66,7 +66,8 @@ fn what_was_promised_survives_a_power_loss_at_every_sync() {
     let pid = Pid::from_child(&child);
 
     let mut platter = Platter::default();
-    let mut rng = SmallRng::seed_from_u64(1);
+    let seed = env::var("POWER_LOSS_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let mut rng = SmallRng::seed_from_u64(seed);
     let mut promised = Promised::default();
     let mut is_skipping = false;
     let mut may_tear = true;
@@ -105,7 +106,11 @@ fn what_was_promised_survives_a_power_loss_at_every_sync() {
 
         syncs += 1;
         for image in fs::read_dir(&images).unwrap().map(|entry| entry.unwrap().path()) {
-            let context = format!("{} at sync {syncs} of {}, {promised:?}", image.display(), name.display());
+            let context = format!(
+                "seed {seed}, {} at sync {syncs} of {}, {promised:?}",
+                image.display(),
+                name.display()
+            );
             check(&image, promised, &context);
         }
     }

@@ -59,7 +59,8 @@ impl Platter {
         }
     }
 
-    /// Makes `image` what is left if every name survives, and each sector that was not synced may or may not.
+    /// Makes `image` what is left if every name survives, and each sector that was not synced may be new, old, or
+    /// new with a bit flipped.
     pub fn tear_unsynced(&self, directory: &Path, image: &Path, rng: &mut SmallRng) {
         fs::create_dir_all(image).unwrap();
         for (name, (inode, is_directory)) in names_in(directory) {
@@ -75,6 +76,10 @@ impl Platter {
             for (sector, old) in torn.chunks_mut(SECTOR_BYTES).zip(synced.chunks(SECTOR_BYTES)) {
                 if sector != old && rng.random() {
                     sector.copy_from_slice(old);
+                } else if sector != old && rng.random_ratio(1, 8) {
+                    // Only a byte that was being written: a disk that changes synced ones has broken its promise.
+                    let written: Vec<_> = (0..sector.len()).filter(|&at| sector[at] != old[at]).collect();
+                    sector[written[rng.random_range(0..written.len())]] ^= 1 << rng.random_range(0..8);
                 }
             }
             fs::write(to, &torn[..length]).unwrap();

@@ -260,6 +260,7 @@ impl ShardCopy<'_> {
             uncommitted: next.number - self.committed(),
             cursor: next.cursor.clone(),
             max_bytes: if level >= Level::THREE { copier.entry_bytes() as u64 } else { 0 },
+            unix_millis: if level >= Level::THREE { copier.node.replica.now() } else { 0 },
         });
         let (mut limit, deadline) = (FIRST_PULL_TIMEOUT, Instant::now() + SOURCE_SILENCE);
         loop {

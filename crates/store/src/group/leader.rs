@@ -3,12 +3,12 @@
 use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use shardwright_client::{Client, Code, Worker};
+use shardwright_client::{Client, Code, GroupStatus, Map, Worker};
 use shardwright_host::Backoff;
 use shardwright_replica::{Fault, Status};
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -27,6 +27,8 @@ use crate::{
     pb::{Report, command::Kind},
 };
 
+/// How long after a restored group has started the old one may still be heard from.
+const OLD_GROUP_GRACE_MS: u64 = 5000;
 const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
 /// How long a group that has just started waits for the controller to confirm its data, before it serves without that.
 const CHECK_WAIT: Duration = Duration::from_secs(1);
@@ -157,7 +159,8 @@ async fn run_worker(
     node.grow(binding.shards).await.map_err(AttachError::Retry)?;
     let (shards, level) = (node.published.latest().state.shards.len(), node.replica.level());
     // A controller with fewer shards was restored from before a growth. It knows of no step, and grows at the attach.
-    if shards == binding.shards as usize {
+    let is_restored = node.replica.is_restored() && node.published.latest().state.served().next().is_none();
+    if shards == binding.shards as usize && !is_restored {
         rollback::check(node, controller).await?;
     }
     let mut report = node.report.subscribe();
@@ -167,6 +170,7 @@ async fn run_worker(
         .servers(&listed)
         .identity(node.identity())
         .map_id(binding.map_id)
+        .restored(is_restored)
         .shards(shards as u32)
         // A copy takes as long as its shard is large, and the other steps have time limits of their own.
         .prepare_timeout(Duration::MAX)
@@ -193,9 +197,34 @@ async fn run_worker(
             _ => error.into(),
         }),
         () = publish_reports => Ok(()),
+        reason = old_group_runs_on(node, &map, &worker), if is_restored => Err(AttachError::Fatal(reason)),
         never = tracker.note_renewals(&worker) => match never {},
         never = tracker.follow_routes(&map) => match never {},
         never = tracker.follow_reports(&map) => match never {},
-        never = drop_leftovers(node, controller) => match never {},
+        never = drop_leftovers(node, controller, &worker) => match never {},
     }
+}
+
+/// Resolves if this restored group cannot attach because the one that it is to replace is alive. If it went on waiting,
+/// it would take over at that group's next outage, as a trial restore must never do.
+async fn old_group_runs_on(node: &StoreNode, map: &Map, worker: &Worker) -> String {
+    let (group, started) = (&node.settings.group, Instant::now());
+    while worker.since_renewal().is_none() {
+        let waited_ms = started.elapsed().as_millis() as u64;
+        let is_alive = |it: &GroupStatus| {
+            it.name == *group && it.last_heard_ms.is_some_and(|age| age + OLD_GROUP_GRACE_MS < waited_ms)
+        };
+        if map.status().await.is_ok_and(|status| status.groups.iter().any(is_alive)) {
+            // The answer to this group's own attach may be on its way.
+            sleep(OUT_OF_TOUCH * 2).await;
+            if worker.since_renewal().is_none() {
+                return format!(
+                    "this is a restored copy of group {group}, which still runs under this controller. To replace it, \
+                     stop every node of it first. To try the copy out, restore a controller for it, and check --endpoints"
+                );
+            }
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
+    pending().await
 }

@@ -5,7 +5,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use shardwright_client::Client;
+use shardwright_client::{Client, Worker};
 use tokio::time::sleep;
 
 use super::rollback::Ledger;
@@ -16,14 +16,18 @@ use crate::{
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(super) async fn drop_leftovers(node: &StoreNode, controller: &Client) -> Infallible {
+pub(super) async fn drop_leftovers(node: &StoreNode, controller: &Client, worker: &Worker) -> Infallible {
     loop {
         sleep(CHECK_INTERVAL).await;
         let snapshot = node.published.latest();
         let suspects: Vec<_> = snapshot.state.superseded().map(|(number, shard)| (number, *shard)).collect();
         let shards = snapshot.state.shards.len();
         drop(snapshot);
-        if suspects.is_empty() || *node.standing.read() != Standing::Current {
+        // Until a restored group has attached, the controller speaks of the data that it is to replace.
+        if suspects.is_empty()
+            || worker.since_renewal().is_none()
+            || *node.standing.read() != Standing::Current
+        {
             continue;
         }
         let Ok(ledger) = Ledger::read(node, controller, shards).await else { continue };

@@ -12,7 +12,7 @@ use shardwright_host::Task;
 use shardwright_replica::Level;
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep_until, timeout, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
 use super::{binding::find_map, copy::Copier};
@@ -30,6 +30,7 @@ const TARGET_SILENCE: Duration = Duration::from_secs(1);
 /// A backup needs a moment at which each shard is served by one group, and tries until it finds one. So after each of
 /// its tries, no shard is released for this long.
 const BACKUP_HOLD: Duration = Duration::from_secs(1);
+const MAX_CLOCK_WAIT: Duration = Duration::from_secs(10);
 const SCRIPTS_TIMEOUT: Duration = Duration::from_secs(2);
 /// For those that were loaded since the prepare. The shard's clients are waiting meanwhile.
 const LAST_SCRIPTS_TIMEOUT: Duration = Duration::from_millis(100);
@@ -108,6 +109,18 @@ impl Orders {
         }
     }
 
+    /// A restore cuts each group's log at one time, by that group's clock. So a drop must have a later time than the
+    /// target's last chunk, or a cut could fall where neither has the shard.
+    async fn wait_for_targets_clock(&self, shard: u32) {
+        let node = &self.copier.node;
+        let delivered_at_ms =
+            node.published.outbox.progress.borrow().get(&shard).map_or(0, |it| it.delivered_at_ms);
+        let ahead_ms = (delivered_at_ms + 1).saturating_sub(node.replica.now());
+        if ahead_ms > 0 && node.replica.archive().is_some() {
+            sleep(Duration::from_millis(ahead_ms).min(MAX_CLOCK_WAIT)).await;
+        }
+    }
+
     /// Waits for the target to catch up, stops serving the shard, and waits for the target to commit the last changes.
     async fn freeze_and_deliver(&self, order: &Order) -> Result<(), String> {
         let Order { shard, epoch, .. } = *order;
@@ -169,6 +182,7 @@ impl Shards for Orders {
 
     async fn drop_shard(&self, order: &Order) -> Result<(), BoxError> {
         self.stop_copying(order.shard);
+        self.wait_for_targets_clock(order.shard).await;
         Ok(self.step(order, Logged::Drop(true)).await?)
     }
 

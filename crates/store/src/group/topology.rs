@@ -16,7 +16,7 @@ use tokio::{
 use crate::{
     machine::repeated,
     node::StoreNode,
-    pb::{Node, Progress, Report, Topology, command::Kind},
+    pb::{Archive, Node, Progress, Report, Topology, command::Kind},
     peers::describe,
 };
 
@@ -129,6 +129,14 @@ impl TopologyTracker {
                 level: node.replica.level().number(),
                 full_nodes: node.replica.full_members(),
                 rolled_back: node.standing.read().evidence().unwrap_or_default().to_owned(),
+                repaired_at_ms: reachable
+                    .iter()
+                    .filter_map(|it| Some((it.member.id, it.repaired_at_ms?)))
+                    .collect(),
+                archive: node.replica.archive().map(|it| Archive {
+                    window: it.window.iter().flat_map(|span| [span.from_ms, span.to_ms]).collect(),
+                    problem: it.problem,
+                }),
             };
             self.learn(&report);
             node.report.send_if_modified(|old| old.replace(report.clone()) != Some(report));

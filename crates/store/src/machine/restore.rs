@@ -1,6 +1,6 @@
 //! What a restore changes in a group's rows.
 
-use std::io;
+use std::{io, mem::swap};
 
 use prost::Message;
 use shardwright_replica::Txn;
@@ -8,18 +8,37 @@ use shardwright_replica::Txn;
 use super::state::State;
 use crate::{data::layout, pb};
 
+/// What becomes of the whole copies that a group has and does not serve, because a hand-off was under way.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Leftovers {
+    /// A backup file has a served copy of every shard.
+    Drop,
+    /// In a surviving node, a released copy may be the only one, and an operator can claim it.
+    Keep,
+    /// Archives are cut at any moment, so the group claims them, and the controller picks the newest.
+    Claim,
+}
+
 /// Readies restored rows to be a new group's state. It serves nothing until the controller grants it its shards.
-///
-/// A backup has a served copy of every shard, so its frozen ones go. Elsewhere a frozen copy may be the only one.
-pub(crate) fn prepare_restored(txn: &mut Txn, is_backup: bool) -> io::Result<()> {
+pub(crate) fn prepare_restored(txn: &mut Txn, leftovers: Leftovers) -> io::Result<()> {
     let mut state = State::load(txn)?;
     for (number, shard) in
         (0..).zip(state.shards.clone().iter()).filter(|(_, shard)| **shard != pb::Shard::default())
     {
-        state.discard(txn, number, shard.staged.and_then(|staged| staged.areas))?;
-        let restored = shard.serving.max(shard.restored);
-        let mut live = shard.live;
-        state.discard(txn, number, live.take_if(|_| is_backup && restored == 0))?;
+        let pb::Shard { mut live, staged, .. } = *shard;
+        let mut unwanted = staged.and_then(|staged| staged.areas);
+        let mut restored = shard.serving.max(shard.restored);
+        if leftovers == Leftovers::Claim {
+            // Just below the hand-off's epoch, so it beats any earlier holder, and yields to a target that has served.
+            if let Some(staged) = staged.filter(|it| it.sealed && it.epoch > restored.max(shard.released)) {
+                swap(&mut live, &mut unwanted);
+                restored = staged.epoch - 1;
+            } else if live.is_some() && restored == 0 {
+                restored = shard.released.saturating_sub(1);
+            }
+        }
+        state.discard(txn, number, unwanted)?;
+        state.discard(txn, number, live.take_if(|_| leftovers == Leftovers::Drop && restored == 0))?;
         state.put_shard(txn, number, pb::Shard { serving: 0, restored, staged: None, live, ..*shard });
     }
     state.forget_head(txn);

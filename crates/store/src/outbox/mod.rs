@@ -72,6 +72,8 @@ pub(crate) struct Progress {
     pub phase: Phase,
     /// The target has committed the final chunk.
     pub is_delivered: bool,
+    /// The target's clock when it first said so, or 0.
+    pub delivered_at_ms: u64,
     /// The shard's writes come faster than the target takes them.
     is_behind: bool,
     /// The size that the shard may reach during the first pass: twice its first, and half of what has been sent.
@@ -99,7 +101,11 @@ impl Outbox {
             Some(cursor) => cursor.is_final,
             None => self.noted.is_delivered(&pull),
         };
-        self.note(node, shard, epoch, |it| it.is_delivered |= is_delivered);
+        self.note(node, shard, epoch, |it| {
+            if is_delivered && !it.is_delivered {
+                (it.is_delivered, it.delivered_at_ms) = (true, pull.unix_millis);
+            }
+        });
         let pulled = if uses_log { tail::pull(node, pull).await } else { self.noted.pull(node, pull).await }?;
         if let Ok(chunk) = &pulled {
             self.note(node, shard, epoch, |it| it.sent(chunk));
@@ -119,6 +125,7 @@ impl Outbox {
                         last_pull,
                         phase,
                         is_delivered: false,
+                        delivered_at_ms: 0,
                         is_behind: false,
                         allowed_bytes: None,
                         _hold,

@@ -154,13 +154,15 @@ impl Generation {
     /// The tables' part of it, and the file system's.
     pub fn usage(&self, reserve_bytes: impl FnOnce(u64) -> u64) -> Usage {
         let State { stats, garbage, space: (free_bytes, total_bytes), .. } = *self.shared.state.lock();
+        let reserve_bytes = reserve_bytes(total_bytes);
         Usage {
+            spare_bytes: free_bytes.saturating_sub(reserve_bytes),
             state_bytes: stats.bytes,
             garbage_bytes: garbage.bytes.min(stats.bytes),
             tombstones: stats.tombstones,
             unmerged_runs: stats.unmerged_runs,
             free_bytes,
-            is_nearly_full: free_bytes < reserve_bytes(total_bytes),
+            is_nearly_full: free_bytes < reserve_bytes,
             log_bytes: 0,
         }
     }

@@ -1,0 +1,148 @@
+//! What a node offers whoever keeps a continuous backup of it, and what it is told in return.
+
+use std::{io, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use prometheus_client::{metrics::gauge::ConstGauge, registry::Registry};
+use prost::Message;
+use shardwright_proto::v1;
+
+use crate::{
+    chunks::Chunks,
+    core::Core,
+    disk::Usage,
+    pb::{self, entry::Payload},
+    rows::{Row, View, decode},
+};
+
+/// An archive that lacks writes older than this has a problem.
+pub const MAX_ARCHIVE_LAG_MS: u64 = 5000;
+const SPANS_LISTED: usize = 8;
+const MAX_PROBLEM_CHARS: usize = 400;
+
+/// Which cluster some saved state is of.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Provenance {
+    pub purpose: String,
+    pub cluster: u64,
+    /// The first of the clusters that the state has passed through, by restores. It may be this one.
+    pub lineage: u64,
+}
+
+impl From<pb::Identity> for Provenance {
+    fn from(pb::Identity { purpose, cluster, lineage, .. }: pb::Identity) -> Self {
+        Self { purpose, cluster, lineage: if lineage == 0 { cluster } else { lineage } }
+    }
+}
+
+/// A committed log entry, as a disk stores it.
+#[derive(Clone)]
+pub struct SavedEntry {
+    pub index: u64,
+    /// The cluster's clock when it was proposed, or 0 for an entry that has no time.
+    pub unix_millis: u64,
+    pub bytes: Bytes,
+}
+
+impl SavedEntry {
+    pub fn read(bytes: Bytes) -> io::Result<Self> {
+        let entry: pb::Entry = decode(bytes.clone())?;
+        let unix_millis = match entry.payload {
+            Some(Payload::Batch(batch)) => decode::<pb::Batch>(batch)?.unix_millis,
+            _ => 0,
+        };
+        Ok(Self { index: entry.id.unwrap_or_default().index, unix_millis, bytes })
+    }
+}
+
+/// Every row of `view`, in order and about a megabyte at a time.
+pub fn rows_of(view: View) -> impl Iterator<Item = io::Result<Vec<Row>>> + Send {
+    let mut chunks = Chunks::new(view);
+    std::iter::from_fn(move || Some(chunks.read()).filter(|read| !read.as_ref().is_ok_and(Vec::is_empty)))
+}
+
+/// How far a leader's archive has got. The times are Unix milliseconds.
+#[derive(Debug, Clone, Default)]
+pub struct ArchiveProgress {
+    pub window: Vec<v1::Span>,
+    /// It has every write that was acknowledged by then. At first, when this node began to lead.
+    pub caught_up_at: u64,
+    /// Why the last upload of the log failed.
+    pub log_error: Option<String>,
+    /// Why it cannot have a new base, or be tidied.
+    pub other_error: Option<String>,
+}
+
+/// A node's state and committed log, for reading. Clones are of the same node.
+#[derive(Clone)]
+pub struct Tap {
+    core: Arc<Core>,
+    /// Absent unless this node leads and has an archive.
+    pub progress: Arc<Mutex<Option<ArchiveProgress>>>,
+}
+
+impl Tap {
+    pub(crate) fn new(core: Arc<Core>) -> Self {
+        Self { core, progress: Arc::default() }
+    }
+
+    pub fn provenance(&self) -> Provenance {
+        self.core.identity.get().into()
+    }
+
+    pub fn view(&self) -> View {
+        self.core.disk.view()
+    }
+
+    pub fn usage(&self) -> Usage {
+        *self.core.usage.lock()
+    }
+
+    /// The entries of `indexes` that the log still has, until they reach `max_bytes`. They must have been applied.
+    pub fn entries(&self, indexes: Range<u64>, max_bytes: usize) -> io::Result<Vec<SavedEntry>> {
+        let entries = self.core.log.read(indexes, max_bytes)?;
+        entries.iter().map(|entry| SavedEntry::read(pb::Entry::from(entry).encode_to_vec().into())).collect()
+    }
+
+    fn lag_ms(&self, progress: &ArchiveProgress) -> u64 {
+        self.core.clock.now().saturating_sub(progress.caught_up_at)
+    }
+
+    pub(crate) fn describe(&self) -> Option<v1::Archive> {
+        let progress = self.progress.lock().clone()?;
+        let lag_ms = self.lag_ms(&progress);
+        let problem = match progress.log_error {
+            _ if lag_ms <= MAX_ARCHIVE_LAG_MS => progress.other_error.unwrap_or_default(),
+            cause => format!(
+                "it is {} s behind: {}",
+                lag_ms / 1000,
+                cause.as_deref().unwrap_or("uploads are slow")
+            ),
+        };
+        let window = progress.window[progress.window.len().saturating_sub(SPANS_LISTED)..].to_vec();
+        Some(v1::Archive { window, problem: problem.chars().take(MAX_PROBLEM_CHARS).collect() })
+    }
+
+    pub(crate) fn register_metrics(&self, registry: &mut Registry) {
+        let Some(progress) = self.progress.lock().clone() else { return };
+        let is_failing = self.describe().is_some_and(|it| !it.problem.is_empty());
+        let newest_ms = progress.window.last().map_or(0, |span| span.to_ms - span.from_ms);
+        for (name, help, value) in [
+            (
+                "archive_lag_seconds",
+                "The age of the writes that the archive lacks",
+                self.lag_ms(&progress) as f64 / 1000.0,
+            ),
+            ("archive_window_seconds", "How far back it reaches without a gap", newest_ms as f64 / 1000.0),
+            ("archive_gaps", "The gaps in its window", progress.window.len().saturating_sub(1) as f64),
+            (
+                "archive_failing",
+                "1 while it is behind, or cannot take a base",
+                f64::from(u8::from(is_failing)),
+            ),
+        ] {
+            registry.register(name, help, ConstGauge::new(value));
+        }
+    }
+}

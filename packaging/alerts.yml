@@ -118,6 +118,15 @@ groups:
         expr: shardwright_replicas_differ == 1
         labels: { severity: critical }
         annotations: { summary: "The replicas that {{ $labels.instance }} compared differ, and no majority agrees." }
+      - alert: ShardwrightArchiveFailing
+        expr: shardwright_archive_failing == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} cannot archive, so its newest writes have no backup. Run `shardwright check`." }
+      - alert: ShardwrightArchiveGap
+        expr: shardwright_archive_gaps > 0
+        labels: { severity: warning }
+        annotations: { summary: "The archive of {{ $labels.instance }} has a gap. Run `shardwright archive list`." }
       - alert: ShardwrightBackupTooOld
         # For the chart's nightly job, from kube-state-metrics. One that has never succeeded counts from its creation.
         expr: |

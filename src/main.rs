@@ -9,6 +9,7 @@
 //! | `log`, `probes`, `process` | what a long-running process needs once: its log, probes, signals and limits |
 //! | `proxy` | a proxy's port, certificates and probes |
 //! | `render` | results, for people |
+//! | `restore` | a new cluster's directory from what is left of another, and looking into an archive |
 //! | `serve` | the server roles: sockets, signals and data directories |
 //! | `supervise` | `worker`: a child process for each shard, or an upstream for all |
 
@@ -21,6 +22,7 @@ mod probes;
 mod process;
 mod proxy;
 mod render;
+mod restore;
 mod serve;
 mod supervise;
 
@@ -64,7 +66,8 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
             Command::Store(args) => serve::store(&global, args).await,
             Command::Copy(args) => copy::run(&global, args).await,
             Command::Init(args) => init::run(&global, &args),
-            Command::Restore(args) => serve::restore(&global, &args),
+            Command::Restore(args) => restore::run(&global, &args).await,
+            Command::Archive(args) => restore::inspect_archive(&global, args).await,
             Command::Worker(args) => supervise::worker(&global, *args).await,
             Command::Proxy(args) => proxy::run(&global, args).await,
             Command::Watchdog(args) => supervise::watchdog(args).await,

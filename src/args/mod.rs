@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are its help text.
 
+mod archive;
 mod client;
 mod copy;
 mod global;
@@ -10,6 +11,7 @@ mod values;
 
 use std::{env, path::PathBuf};
 
+pub use archive::{ArchiveArgs, ArchiveCommand};
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use client::{
     ChangeFlags, ClientCommand, MapCommand, MapFlags, MemberCommand, RuleCommand, ShardCommand, ShardNames,
@@ -77,8 +79,10 @@ pub enum Command {
     Client(ClientCommand),
     /// Copy every key from one Redis server or cluster to another
     Copy(CopyArgs),
-    /// Start a new cluster from a backup, or from a surviving node's data
+    /// Start a new cluster from an archive, a backup or a surviving node's data
     Restore(RestoreArgs),
+    /// List or verify what a continuous backup holds
+    Archive(ArchiveArgs),
     /// Print a completion script for a shell
     Completions {
         #[arg(ignore_case = true)]

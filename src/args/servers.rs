@@ -10,6 +10,7 @@ use shardwright_host::net::Address;
 use shardwright_placement::Name;
 
 use super::{
+    archive::ArchivingArgs,
     global::Global,
     proxy::UpstreamArgs,
     secrets::{self, SecretSource},
@@ -78,6 +79,8 @@ pub struct NodeArgs {
     /// How often the replicas read all their data in the background, compare it, and repair any damage; 0s for never
     #[arg(long, env = "SHARDWRIGHT_SCRUB_EVERY", default_value = "24h", value_parser = parse_duration, value_name = "DURATION")]
     pub scrub_every: Duration,
+    #[command(flatten)]
+    pub archiving: ArchivingArgs,
     /// The limit on client connections to each port; it is lowered to fit the limit on open files
     #[arg(long, env = "SHARDWRIGHT_MAX_CONNECTIONS", default_value_t = 10_000, value_name = "N")]
     pub max_connections: u32,
@@ -120,6 +123,7 @@ impl NodeArgs {
             quorum_wait: None,
             disk_reserve: None,
             scrub_every: Duration::from_secs(24 * 3600),
+            archiving: ArchivingArgs::default(),
             max_connections: 10_000,
             tokens_file: None,
             tls_cert: None,
@@ -185,8 +189,17 @@ impl StoreArgs {
 #[derive(Args)]
 pub struct RestoreArgs {
     /// A backup, or the data directory of a stopped node
-    #[arg(value_name = "FILE|DIR")]
-    pub source: PathBuf,
+    #[arg(value_name = "FILE|DIR", required_unless_present = "archive", conflicts_with = "archive")]
+    pub source: Option<PathBuf>,
+    /// A continuous backup, instead
+    #[arg(long, value_name = "URL")]
+    pub archive: Option<String>,
+    /// The moment to go back to: RFC 3339 with a zone, or such as "10m ago" [default: the newest]
+    #[arg(long, requires = "archive", conflicts_with = "source", value_name = "TIME")]
+    pub at: Option<String>,
+    /// Which cluster, if several have used the archive; `archive list` shows their ids
+    #[arg(long, requires = "archive", conflicts_with = "source", value_name = "ID")]
+    pub cluster: Option<String>,
     /// Where to put the new node's data
     #[arg(long, value_name = "DIR")]
     pub data_dir: PathBuf,

@@ -55,6 +55,15 @@ impl Findings {
         let Ok(cluster @ Cluster { leader: Some(leader), .. }) = client.cluster().await else { return false };
         self.add(subject, "disks", disks(&cluster.members));
         self.add(subject, "clocks", clocks(&cluster));
+        if let Some(archive) = &cluster.archive {
+            let window = format!("its window is {}", tables::window(archive));
+            let problem = &archive.problem;
+            self.add(
+                subject,
+                "archive",
+                if problem.is_empty() { Ok(window) } else { Err(anyhow!("{problem}; {window}")) },
+            );
+        }
         self.add(subject, "settings", settings(client, &cluster.members).await);
         let limit = cx.global.timeout.unwrap_or(AUDIT_TIMEOUT);
         if self.add(subject, "replicas", replicas(client, leader, limit).await) {

@@ -9,7 +9,7 @@ use shardwright_proto::v1;
 use tokio::time::timeout;
 
 use super::context::Context;
-use crate::render::tables;
+use crate::render::{tables, text::plain};
 
 #[derive(Serialize)]
 struct StoreStatus {
@@ -55,7 +55,10 @@ pub async fn status(cx: &Context<'_>, error: anyhow::Error, must_be_healthy: boo
         _ if !full.is_empty() => {
             Some(format!("the disk of node {} is nearly full, so it takes no new data", full.join(" and ")))
         }
-        _ => None,
+        _ => {
+            let archive = store.archive.as_ref().filter(|it| !it.problem.is_empty());
+            archive.map(|it| format!("it serves, but its archive is failing: {}", plain(&it.problem)))
+        }
     };
     let verdict =
         problem.as_ref().map_or("Healthy: a standalone store, with no controller.".to_owned(), |it| {

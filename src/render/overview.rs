@@ -20,7 +20,7 @@ pub fn overview(overview: &Overview) -> String {
         _ if unhealthy > 0 => {
             (AnsiColor::Red, format!("Not healthy: {unhealthy} of {}.", count(maps.len(), "map")))
         }
-        _ => (AnsiColor::Red, "Not healthy: every map is, but a node is not.".to_owned()),
+        _ => (AnsiColor::Red, "Not healthy: every map is, but a node or an archive is not.".to_owned()),
     };
     let style = colour.on_default().bold();
     let mut parts = vec![format!("{style}{verdict}{style:#}")];
@@ -39,6 +39,13 @@ pub fn overview(overview: &Overview) -> String {
     parts.extend(
         (!nodes.is_empty()).then(|| table(["MAP", "GROUP", "ID", "ADDRESS", "REDIS", "STATE"], nodes)),
     );
+    let groups = maps.iter().flat_map(|map| map.store_groups.iter().map(|group| (&map.map.name, group)));
+    let archives: Vec<_> = groups
+        .filter_map(|(map, it)| {
+            Some([map.to_string(), it.name.to_string(), tables::window(it.archive.as_ref()?)])
+        })
+        .collect();
+    parts.extend((!archives.is_empty()).then(|| table(["MAP", "GROUP", "ARCHIVE"], archives)));
     parts.join("\n\n")
 }
 

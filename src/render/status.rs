@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use shardwright_client::{
     Balance, BusyShard, Contact, Failing, GroupStatus, Handoff, Health, Mode, Place, Status,
 };
+use shardwright_proto::v1::Span;
 use shardwright_replica::Level;
 use shardwright_store::Report;
 
@@ -73,6 +74,8 @@ pub fn status(status: &Status) -> String {
             rows,
         ));
     }
+    let archives: Vec<_> = reports.iter().flatten().filter_map(archive_row).collect();
+    parts.extend((!archives.is_empty()).then(|| table(["GROUP", "ARCHIVE"], archives)));
     if !status.failing.is_empty() {
         parts.push(failing(&status.failing, labels));
     }
@@ -153,6 +156,12 @@ fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [Strin
         group.last_heard_ms.map(|age| format!("{} ago", duration(age / 1000 * 1000))).unwrap_or_default();
     let [weight, target, held] = [group.weight, group.target, group.held].map(|number| number.to_string());
     [group.name.to_string(), zone, weight, target, held, standbys, load, state, heard, keys, bytes, servers]
+}
+
+fn archive_row(report: &Report) -> Option<[String; 2]> {
+    let spans =
+        report.archive.as_ref()?.window.as_chunks().0.iter().map(|&[from_ms, to_ms]| Span { from_ms, to_ms });
+    Some([report.store_group.clone(), shardwright_archive::format_window(&spans.collect::<Vec<_>>())])
 }
 
 fn busiest(status: &Status, labels: Labels<'_>) -> String {

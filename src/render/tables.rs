@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_client::{Balance, Cluster, Config, Group, Location, MapInfo, Member, Mode, Name};
+use shardwright_client::{Archive, Balance, Cluster, Config, Group, Location, MapInfo, Member, Mode, Name};
 use shardwright_placement::some_of;
-use shardwright_proto::model::Order;
+use shardwright_proto::{model::Order, v1};
 use shardwright_replica::MAX_SKEW_MS;
 
 use super::{
     labels::Labels,
-    text::{count, duration, or_dash, plain, table},
+    text::{count, duration, or_dash, plain, table, time},
 };
 
 pub fn config(map: &str, config: &Config) -> String {
@@ -183,9 +183,19 @@ pub fn cluster(cluster: &Cluster) -> String {
             member.address.clone(),
             role.to_owned(),
             clock_problem(member).map_or(state.to_owned(), |problem| format!("{state}, {problem}")),
+            member.repaired_at_ms.map(time).unwrap_or_default(),
             or_dash(member.lag.as_ref()),
         ]
     });
     let time = time_problem(cluster).map(|problem| format!("; {problem}")).unwrap_or_default();
-    format!("{verdict}{time}\n{}", table(["ID", "ADDRESS", "ROLE", "STATE", "LAG"], rows))
+    let archive = cluster.archive.as_ref().map(|it| format!("\nArchive: {}", window(it))).unwrap_or_default();
+    format!(
+        "{verdict}{time}\n{}{archive}",
+        table(["ID", "ADDRESS", "ROLE", "STATE", "REPAIRED", "LAG"], rows)
+    )
+}
+
+pub fn window(archive: &Archive) -> String {
+    let spans = archive.window.iter().map(|it| v1::Span { from_ms: it.from_ms, to_ms: it.to_ms });
+    shardwright_archive::format_window(&spans.collect::<Vec<_>>())
 }

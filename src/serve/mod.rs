@@ -5,13 +5,12 @@ mod dev;
 mod node;
 mod ports;
 mod reload;
-mod restore;
 mod roles;
 mod tokens;
 mod users;
 
 pub use dev::dev;
+pub use node::founders;
 pub use ports::{bind, is_wildcard};
 pub use reload::Certificates;
-pub use restore::restore;
 pub use roles::{controller, store};

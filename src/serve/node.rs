@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail, ensure};
+use shardwright_archive::Bucket;
 use shardwright_host::{
     Host, System, blocking,
     net::{Address, Security},
@@ -38,6 +39,8 @@ pub struct Prepared {
     pub bound: Address,
     /// The names that requests may use for it, if they are limited.
     pub names: Option<Vec<String>>,
+    /// And how far back it is to reach.
+    pub archive: Option<(Bucket, Duration)>,
 }
 
 pub async fn prepare(
@@ -52,6 +55,8 @@ pub async fn prepare(
     );
     let heartbeats = Duration::from_millis(5)..=Duration::from_secs(10);
     ensure!(heartbeats.contains(&args.heartbeat), "--heartbeat must be from 5ms to 10s");
+    let bucket = args.archiving.archive.as_deref().map(Bucket::open).transpose()?;
+    let archive = bucket.map(|bucket| (bucket, args.archiving.archive_keep));
     let founders = founders(args.bootstrap.as_ref())?;
     let is_me =
         |address: &Address| [&args.advertise, &args.listen].iter().any(|mine| mine.as_ref() == Some(address));
@@ -102,7 +107,7 @@ pub async fn prepare(
     };
     let files = Files { certificates, credentials, users: None };
     let host = System::host(security.clone());
-    Ok(Prepared { host, security, files, settings, disk, listener, bound, names })
+    Ok(Prepared { host, security, files, settings, disk, listener, bound, names, archive })
 }
 
 pub fn founders(bootstrap: Option<&List<Placed>>) -> Result<BTreeMap<u64, Address>> {

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures::future::{join_all, select_all};
+use shardwright_archive::{Archiver, Source};
 use shardwright_controller::{CACHE_BYTES, Controller, LOG_BYTES, Origins, PURPOSE};
 use shardwright_host::{
     Task,
@@ -42,8 +43,22 @@ enum Kind {
     Store(Arc<Store>),
 }
 
+impl Source for Kind {
+    fn node(&self) -> &Node {
+        match self {
+            Self::Controller(controller) => controller.node(),
+            Self::Store(store) => store.node(),
+        }
+    }
+
+    fn handoff_mark(&self) -> u64 {
+        if let Self::Store(store) = self { store.handoff_mark() } else { 0 }
+    }
+}
+
 pub struct Running {
-    kind: Kind,
+    kind: Arc<Kind>,
+    archiver: Option<Archiver>,
     stop: CancellationToken,
     ports: Vec<Task>,
     /// Taken by the task that reloads them.
@@ -86,7 +101,7 @@ pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<
     let short_name = PURPOSE.to_owned();
     let role =
         Role { purpose, short_name, default_port: 7400, log_bytes: LOG_BYTES, cache_bytes: CACHE_BYTES };
-    let Prepared { host, security, files, settings, disk, listener, bound, names } =
+    let Prepared { host, security, files, settings, disk, listener, bound, names, archive } =
         prepare(global, &args.node, role, Credentials::load(global, &args.node, None)?).await?;
     let max_connections = connection_limit(&bound, args.node.max_connections, 100);
     let address = settings.address.clone();
@@ -99,9 +114,11 @@ pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<
     let peers = controller.node().peer_service();
     let server = Server { http, peers, security, max_connections };
     let stop = CancellationToken::new();
+    let kind = Arc::new(Kind::Controller(controller));
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone()))],
-        kind: Kind::Controller(controller),
+        archiver: archive.map(|(bucket, keep)| Archiver::start(&host, kind.clone(), bucket, keep)),
+        kind,
         files: Some(files),
         quorum_wait: args.node.quorum_wait,
         stop,
@@ -131,7 +148,7 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         credentials.passwords.is_some() || users.as_ref().is_some_and(UsersFile::needs_passwords);
     let (redis_listener, redis_bound) =
         bind(&args.redis, "--redis", args.node.insecure || needs_password).await?;
-    let Prepared { host, security, mut files, settings, disk, listener, bound, .. } =
+    let Prepared { host, security, mut files, settings, disk, listener, bound, archive, .. } =
         prepare(global, &args.node, role, credentials).await?;
     files.users = users;
     let address: Address = settings.address.parse()?;
@@ -179,9 +196,11 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     };
     let stop = CancellationToken::new();
     let redis_port = store.clone().listen(redis_listener, security, stop.clone());
+    let kind = Arc::new(Kind::Store(store));
     Ok(Running {
         ports: vec![host.task(server.run(listener, stop.clone())), host.task(redis_port)],
-        kind: Kind::Store(store),
+        archiver: archive.map(|(bucket, keep)| Archiver::start(&host, kind.clone(), bucket, keep)),
+        kind,
         files: Some(files),
         quorum_wait: args.node.quorum_wait,
         stop,
@@ -209,17 +228,14 @@ pub async fn run(nodes: Vec<Running>, signals: &mut Signals) -> Result<()> {
 
 impl Running {
     pub fn node(&self) -> &Node {
-        match &self.kind {
-            Kind::Controller(controller) => controller.node(),
-            Kind::Store(store) => store.node(),
-        }
+        self.kind.node()
     }
 
     async fn step_down(&self) {
         if let Some(limit) = self.quorum_wait {
             timeout(limit, until_spare(self.node())).await.ok();
         }
-        match &self.kind {
+        match &*self.kind {
             Kind::Controller(controller) => controller.step_down().await,
             Kind::Store(store) => store.step_down(STORE_LINGER).await,
         }
@@ -228,7 +244,10 @@ impl Running {
     async fn stop(self) -> Result<()> {
         self.stop.cancel();
         join_all(self.ports).await;
-        match self.kind {
+        if let Some(archiver) = self.archiver {
+            archiver.finish().await;
+        }
+        match &*self.kind {
             Kind::Controller(controller) => Ok(controller.stop().await?),
             Kind::Store(store) => Ok(store.stop().await?),
         }

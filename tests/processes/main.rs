@@ -1,5 +1,6 @@
 //! The binary, as real processes on loopback.
 
+mod archive;
 mod backup;
 mod children;
 mod cli;

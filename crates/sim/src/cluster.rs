@@ -8,12 +8,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use shardwright_archive::{Archiver, Bucket, Choice, Source};
 use shardwright_client::{Client, Group, Health, Mode, NewMap, Status};
 use shardwright_controller::{Controller, PURPOSE};
 use shardwright_host::Host;
 use shardwright_proto::v1;
 use shardwright_replica::{
     Fault, Level, Node, Origin, Settings,
+    backup::{self, Restore},
     disk::{Disk, MemoryDisk},
 };
 use shardwright_store::{Inventory, Store, StoreSettings, inventory};
@@ -24,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     ownership::Ownership,
     process::Process,
+    storage::Storage,
     world::{Listener, World},
 };
 
@@ -45,6 +48,8 @@ pub struct Hardware {
     /// Only a standalone store can do without.
     pub has_controller: bool,
     pub scrub_every: Option<Duration>,
+    /// With one, every node archives to the cluster's storage.
+    pub archive_keep: Option<Duration>,
     /// With a low one, ordinary writes count as slow, and run beside the executor.
     pub quick_work: u64,
 }
@@ -60,6 +65,7 @@ impl Default for Hardware {
             standalone: false,
             has_controller: true,
             scrub_every: None,
+            archive_keep: None,
             quick_work: shardwright_store::QUICK_WORK,
         }
     }
@@ -68,6 +74,19 @@ impl Default for Hardware {
 enum Server {
     Controller(Controller),
     Store(Store),
+}
+
+impl Source for Server {
+    fn node(&self) -> &Node {
+        match self {
+            Self::Controller(controller) => controller.node(),
+            Self::Store(store) => store.node(),
+        }
+    }
+
+    fn handoff_mark(&self) -> u64 {
+        if let Self::Store(store) = self { store.handoff_mark() } else { 0 }
+    }
 }
 
 /// One node's disk and flags, and the process that runs on them.
@@ -83,15 +102,13 @@ pub struct Machine {
     /// How far its wall clock is ahead when a process starts.
     clock_offset_ms: i64,
     server: Option<Arc<Server>>,
+    _archiver: Option<Arc<Archiver>>,
 }
 
 impl Machine {
     /// Panics if it is not running.
     pub fn node(&self) -> &Node {
-        match self.server.as_deref().expect("the machine is down") {
-            Server::Controller(controller) => controller.node(),
-            Server::Store(store) => store.node(),
-        }
+        self.server.as_deref().expect("the machine is down").node()
     }
 
     pub fn is_running(&self) -> bool {
@@ -116,6 +133,7 @@ impl Machine {
 pub struct Cluster {
     pub world: World,
     pub client: Client,
+    pub storage: Storage,
     machines: Arc<Mutex<BTreeMap<String, Machine>>>,
     endpoints: Vec<String>,
     hardware: Arc<Mutex<Hardware>>,
@@ -138,6 +156,7 @@ impl Cluster {
         let (machines, ownership) = Default::default();
         let cluster = Self {
             world: world.clone(),
+            storage: Storage::new(world),
             client,
             machines,
             endpoints,
@@ -215,10 +234,34 @@ impl Cluster {
             accepts_rollback: false,
             clock_offset_ms: 0,
             server: None,
+            _archiver: None,
         };
         let old = self.machines.lock().insert(name.clone(), machine);
         old.inspect(|old| old.process.kill());
         self.restart(&name).await;
+    }
+
+    pub fn bucket(&self) -> Bucket {
+        Bucket::new(Arc::new(self.storage.clone()))
+    }
+
+    /// Replaces a cluster's machines with one whose disk is restored from the archive. That one stays down.
+    pub async fn restore(&self, group: &str, choice: &Choice<'_>) {
+        let (name, disk) = (format!("{group}1"), MemoryDisk::default());
+        let target: Arc<dyn Disk> = Arc::new(disk.clone());
+        let (rebuild, restore): (fn(_) -> _, fn(_) -> _) = match group {
+            CONTROLLER => (shardwright_controller::rebuild, shardwright_controller::restore),
+            _ => (shardwright_store::rebuild, shardwright_store::restore),
+        };
+        shardwright_archive::restore(choice, rebuild(target.clone()).unwrap()).await.unwrap();
+        let source = backup::Source::Rebuilt(choice.timeline.provenance.clone());
+        let host = Process::new(&self.world, "restore").host();
+        restore(Restore { host, source, target, id: 1, founders: BTreeMap::new() }).unwrap();
+        self.names(group).iter().filter(|it| **it != name).for_each(|other| self.scrap(other));
+        self.crash(&name);
+        let mut machines = self.machines.lock();
+        let machine = machines.get_mut(&name).unwrap();
+        (machine.disk, machine.settings.origin) = (disk, Origin::Alone);
     }
 
     /// Chooses the binary of the machines that are installed from now on.
@@ -345,10 +388,11 @@ impl Cluster {
             peers,
         };
         self.world.0.listeners.lock().insert(address(name), listener);
-        self.machines.lock().insert(
-            name.to_owned(),
-            Machine { process, host: Some(host), server: Some(Arc::new(server)), ..machine },
-        );
+        let (server, keep) = (Arc::new(server), self.hardware.lock().archive_keep);
+        let _archiver =
+            keep.map(|keep| Arc::new(Archiver::start(&host, server.clone(), self.bucket(), keep)));
+        let running = Machine { process, host: Some(host), server: Some(server), _archiver, ..machine };
+        self.machines.lock().insert(name.to_owned(), running);
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! Development tasks that need more than `cargo test` does: other programs, or a release build and time.
 
+mod archive;
 mod bench;
 mod chaos;
 mod chart;
@@ -76,6 +77,8 @@ enum Task {
     },
     /// Upgrade a cluster of the last release, which is built from git history, under writes. Needs Python
     Upgrade,
+    /// Archive to a real S3 server through errors and delays, and restore from it. Needs SeaweedFS
+    Archive,
     /// Delete data in each way that there is, and wait for the disk to be freed
     Reclaim {
         /// How much to write each time. It must be more than the 128 MiB that may stay
@@ -138,6 +141,7 @@ async fn main() -> Result<()> {
         Task::CutOver { keys } => compat::cut_over(&binary, keys).await,
         Task::Upgrade => upgrade::run(&built).await,
         Task::Reclaim { megabytes } => reclaim::run(&binary, megabytes).await,
+        Task::Archive => archive::run(&binary).await,
         Task::Chart => chart::run(&built).await,
         Task::Examples => examples::run(&built).await,
         Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,

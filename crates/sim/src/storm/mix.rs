@@ -80,6 +80,7 @@ impl Mix {
             rounds: world.pick(2..6),
             network: Faults { loss: rate(), duplication: rate(), delay: millis(&[0, 2, 10]) },
             hardware: Hardware {
+                archive_keep: None,
                 has_controller: true,
                 scrub_every: None,
                 log_bytes: world.choose(&[1 << 10, 4 << 10, 64 << 10]),

@@ -1,5 +1,6 @@
 //! Whole clusters under faults, in virtual time.
 
+mod archive;
 mod caching;
 mod clocks;
 mod controller;

@@ -1,5 +1,6 @@
 //! Benchmarks. Each compares cases within one run, on real processes with real disks.
 
+mod archive;
 mod churn;
 mod collections;
 mod controller;
@@ -30,6 +31,8 @@ pub enum Bench {
     Zones,
     /// Queues, sorted sets, streams, scripts and BullMQ against Valkey, and a follower against its leader
     Queues,
+    /// SET with an archive against SET with none
+    Archive,
     /// Commands on a million elements against a thousand
     Sizes,
     /// Ten million jobs through one queue
@@ -82,6 +85,7 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
             Bench::Store => versus::store(binary, Distance::Loopback).await?,
             Bench::Zones => versus::store(binary, Distance::AcrossZones).await?,
             Bench::Queues => collections::versus_valkey(binary).await?,
+            Bench::Archive => archive::cost(binary).await?,
             Bench::Sizes => collections::by_size(binary).await?,
             Bench::LongQueue => collections::long_queue(binary).await?,
             Bench::Controller => versus::controller(binary).await?,

@@ -56,7 +56,8 @@ pub async fn prepare(
     let heartbeats = Duration::from_millis(5)..=Duration::from_secs(10);
     ensure!(heartbeats.contains(&args.heartbeat), "--heartbeat must be from 5ms to 10s");
     let bucket = args.archiving.archive.as_deref().map(Bucket::open).transpose()?;
-    let archive = bucket.map(|bucket| (bucket, args.archiving.archive_keep));
+    let reserve_bytes = args.disk_reserve.map_or(0, |size| size.as_u64());
+    let archive = bucket.map(|bucket| (bucket.with_reserve(reserve_bytes), args.archiving.archive_keep));
     let founders = founders(args.bootstrap.as_ref())?;
     let is_me =
         |address: &Address| [&args.advertise, &args.listen].iter().any(|mine| mine.as_ref() == Some(address));

@@ -231,8 +231,12 @@ async fn one_store_goes_back_under_its_running_controller_but_never_while_the_ol
         }
         times.push(moment().await);
     }
+    // Since then one group has left, and another has joined.
+    cluster.add_store("g3", 1, "").await;
+    cluster.join_stores(&["g3"]).await;
     cluster.run("leave g1 --map kv --wait").await;
     until_archived(&cluster, 2).await;
+    cluster.stores.remove("g1");
     let other_map = json(&cluster, "query").await;
     let start = |cluster: &Cluster, group: &str| {
         let redis = free_address();
@@ -246,13 +250,20 @@ async fn one_store_goes_back_under_its_running_controller_but_never_while_the_ol
         cluster.run(&format!("restore {archive} --at {} --group {group} --data-dir {group}", times[0])).await;
     }
 
-    let (mut trial, _) = start(&cluster, "g2");
-    until_logged(&trial, "which still runs under this controller", 1).await;
+    let (mut trial, _) = start(&cluster, "g1");
+    until_logged(&trial, "still runs under this controller", 1).await;
     assert!(!trial.exited().await.success());
     assert_eq!(redis.run("GET key0").await, "$bad");
 
     cluster.stores.clear();
     cluster.stores = ["g1", "g2"].map(|group| (group.to_owned(), vec![start(&cluster, group)])).into();
+    eventually("the map waits for g3", async || {
+        cluster.run("status --map kv").await.find("g3 to say what it holds")
+    })
+    .await;
+    let words = format!("store --group g3 --listen {} --redis {}", free_address(), free_address());
+    until_logged(&cluster.node("g3-1", &words), "start the group again on empty directories", 1).await;
+    let _empty = cluster.node("g3", &words);
     let mut redis = cluster.redis();
     for key in 0..20 {
         assert_eq!(redis.run(&format!("GET key{key}")).await, "$good");

@@ -78,8 +78,12 @@ async fn next_term(node: &Node) -> u64 {
         let too_low = (node.level() < Level::THREE)
             .then(|| LevelTooLow { needed: Level::THREE, current: node.level() });
         let other_error = too_low.map(|error| error.to_string());
-        *node.tap().progress.lock() =
-            term.map(|_| ArchiveProgress { caught_up_at: node.now(), other_error, ..Default::default() });
+        *node.tap().progress.lock() = term.map(|_| ArchiveProgress {
+            led_since: node.now(),
+            caught_up_at: node.now(),
+            other_error,
+            ..Default::default()
+        });
         match term.filter(|_| too_low.is_none()) {
             Some(term) => return term,
             None => sleep(POLL).await,

@@ -11,7 +11,8 @@ use object_store::{
     gcp::GoogleCloudStorageBuilder, local::LocalFileSystem, path::Path,
 };
 use prost::Message;
-use shardwright_host::{blocking, offload_if_large};
+use rustix::fs::statvfs;
+use shardwright_host::offload_if_large;
 use shardwright_replica::Level;
 use url::Url;
 
@@ -32,6 +33,7 @@ pub struct Bucket {
     root: Path,
     /// For `file://`.
     directory: Option<PathBuf>,
+    reserve_bytes: u64,
 }
 
 /// One cluster's part of it.
@@ -46,7 +48,7 @@ pub(crate) type Listing = BTreeMap<Name, u64>;
 
 impl Bucket {
     pub fn new(store: Arc<dyn ObjectStore>) -> Self {
-        Self { store, root: Path::default(), directory: None }
+        Self { store, root: Path::default(), directory: None, reserve_bytes: 0 }
     }
 
     /// Takes credentials from the environment. It makes no request, so it works while the storage is away.
@@ -78,7 +80,7 @@ impl Bucket {
             }
             other => return Err(refuse(&format_args!("{other}:// is no kind of storage"))),
         };
-        Ok(Self { store, root, directory })
+        Ok(Self { store, root, directory, reserve_bytes: 0 })
     }
 
     pub(crate) fn folder(&self, name: String) -> Folder {
@@ -104,21 +106,30 @@ impl Bucket {
     }
 
     /// Makes the directory, which only its owner may read, and checks that it has room.
-    fn prepare_directory(&self, bytes: usize) -> Result<()> {
-        let Some(directory) = &self.directory else { return Ok(()) };
-        let refuse =
-            |cause: &dyn std::fmt::Display| Error::Store(format!("{}: {cause}", directory.display()));
-        let space = blocking(|| {
-            DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-            std::io::Result::Ok(rustix::fs::statvfs(directory)?)
-        });
-        let space = space.map_err(|error| refuse(&error))?;
-        let [free, total] =
-            [space.f_bavail, space.f_blocks].map(|blocks| blocks.saturating_mul(space.f_frsize));
-        match free >= bytes as u64 + FREE_BYTES.min(total / 3) {
-            true => Ok(()),
-            false => Err(refuse(&"its disk is nearly full")),
-        }
+    async fn prepare_directory(&self, bytes: usize) -> Result<()> {
+        let Some(directory) = self.directory.clone() else { return Ok(()) };
+        let reserve_bytes = self.reserve_bytes;
+        let prepare = move || {
+            let space = DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&directory)
+                .and_then(|()| Ok(statvfs(&directory)?));
+            let refuse =
+                |cause: &dyn std::fmt::Display| Error::Store(format!("{}: {cause}", directory.display()));
+            let space = space.map_err(|error| refuse(&error))?;
+            let [free, total] =
+                [space.f_bavail, space.f_blocks].map(|blocks| blocks.saturating_mul(space.f_frsize));
+            let wanted = (bytes as u64 + FREE_BYTES.min(total / 3)).saturating_add(reserve_bytes);
+            if free >= wanted { Ok(()) } else { Err(refuse(&"its disk is nearly full")) }
+        };
+        // A network's file system may hang.
+        tokio::task::spawn_blocking(prepare).await.map_err(std::io::Error::from)?
+    }
+
+    /// For `file://`: leaves this much more free, because a node on the same disk has been given that reserve.
+    pub fn with_reserve(self, reserve_bytes: u64) -> Self {
+        Self { reserve_bytes, ..self }
     }
 }
 
@@ -136,7 +147,7 @@ impl Folder {
     pub async fn put(&self, name: Name, format: Level, message: &impl Message) -> Result<usize> {
         let sealed = offload_if_large(message.encoded_len(), || seal(&self.label(&name), format, message));
         let bytes = sealed.len();
-        self.bucket.prepare_directory(bytes)?;
+        self.bucket.prepare_directory(bytes).await?;
         self.bucket.store.put(&self.path(&name), sealed.into()).await?;
         Ok(bytes)
     }

@@ -17,6 +17,8 @@ pub(crate) struct Graph {
     segments: Vec<Segment>,
     /// From each position: the furthest that a path gets, and its first segment.
     best: BTreeMap<Position, (Reach, Segment)>,
+    /// Where paths begin.
+    starts: BTreeSet<Position>,
 }
 
 impl Graph {
@@ -26,7 +28,10 @@ impl Graph {
         for name in names {
             match name {
                 Name::Base(base) => graph.bases.push(base),
-                Name::Segment(segment) => graph.segments.push(segment),
+                Name::Segment(segment) => {
+                    graph.starts.extend((segment.from == segment.to).then_some(segment.to));
+                    graph.segments.push(segment);
+                }
                 Name::Chunk(_) | Name::Head { .. } => {}
             }
         }
@@ -48,7 +53,12 @@ impl Graph {
 
     /// The end of the path that gets furthest, whether or not a base leads to it.
     pub fn end(&self) -> Reach {
-        self.best.values().map(|it| it.0).max().unwrap_or_default()
+        self.best.values().map(|it| it.0).max_by_key(|&reach| self.rank(reach)).unwrap_or_default()
+    }
+
+    /// Later is greater. An end that another path starts beyond is earlier, whatever a wrong clock has made its time.
+    pub fn rank(&self, reach: Reach) -> (bool, Reach) {
+        (self.starts.last().is_none_or(|start| start.index <= reach.1), reach)
     }
 
     pub fn window(&self) -> Vec<Span> {
@@ -67,10 +77,11 @@ impl Graph {
     /// The newest base from which a path covers `time`, or with none, gets to the [`end`](Self::end).
     pub fn base_for(&self, time: Option<u64>) -> Option<Base> {
         let end = self.end();
-        self.bases.iter().copied().rfind(|&base| match time {
+        let fitting = self.bases.iter().copied().filter(|&base| match time {
             Some(time) => (base.time..=self.reach(base).0.max(base.time)).contains(&time),
             None => self.reach(base) == end,
-        })
+        });
+        fitting.max_by_key(|base| base.at.index)
     }
 
     /// The segments that follow `base`, until one covers `time`.
@@ -91,10 +102,11 @@ impl Graph {
         reached
     }
 
-    /// The positions that something goes on from, though nothing leads to them. `starts` are where paths begin.
-    pub fn loose_ends(&self, starts: impl Iterator<Item = Position>) -> BTreeSet<Position> {
+    /// The positions that something goes on from, though nothing leads to them.
+    pub fn loose_ends(&self) -> BTreeSet<Position> {
         let ends = self.segments.iter().filter(|it| it.to != it.from).map(|it| it.to);
-        let known: BTreeSet<_> = ends.chain(self.bases.iter().map(|base| base.at)).chain(starts).collect();
+        let known: BTreeSet<_> =
+            ends.chain(self.bases.iter().map(|base| base.at)).chain(self.starts.iter().copied()).collect();
         // What is older than every base may be in the middle of being deleted.
         let oldest = self.bases.first().map_or(0, |base| base.time);
         let is_loose = |it: &&Segment| it.until > oldest && !known.contains(&it.from);
@@ -146,11 +158,19 @@ mod tests {
     }
 
     #[test]
+    fn a_path_from_a_wrong_clock_gives_way_to_the_one_after_it() {
+        let graph =
+            graph(&[(10, 100), (21, 120)], &[(10, 20, 9000), (21, 21, 120), (21, 30, 130)], (30, 140));
+        assert_eq!([graph.base_for(Some(135)), graph.base_for(None)], [Some(graph.bases[1]); 2]);
+        assert_eq!(graph.end(), (140, 30));
+    }
+
+    #[test]
     fn a_lost_segment_is_a_gap_that_has_a_name() {
         let graph = graph(&[(10, 100), (40, 140)], &[(10, 20, 110), (30, 40, 139), (40, 50, 150)], (60, 160));
         assert_eq!(graph.window(), [Span { from_ms: 100, to_ms: 110 }, Span { from_ms: 140, to_ms: 150 }]);
         assert_eq!((graph.base_for(Some(120)), graph.base_for(None)), (None, None));
-        assert_eq!(graph.loose_ends([].into_iter()), [at(30), at(60)].into());
+        assert_eq!(graph.loose_ends(), [at(30), at(60)].into());
         assert_eq!(graph.bases_needed(111), [graph.bases[1]]);
     }
 }

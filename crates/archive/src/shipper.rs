@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_replica::{
-    Node, View, applied_index,
+    MAX_SKEW_MS, Node, View, applied_index,
     backup::{ArchiveProgress, SavedEntry},
 };
 use tokio::time::timeout;
@@ -88,7 +88,11 @@ impl<'a> Shipper<'a> {
                 Err(Error::Missing(_) | Error::Damaged(_)) => continue,
                 head => head?,
             };
-            let is_ours = self.term.entry(head.at.index)?.is_some_and(|it| Position::of(&it) == head.at);
+            // An idle node purges its log to the very end.
+            let is_ours = match self.term.entry(head.at.index)? {
+                Some(entry) => Position::of(&entry) == head.at,
+                None => self.term.entry(head.at.index + 1)?.is_some(),
+            };
             if (is_ours, head.at, head.until) > (best.1, best.0.at, best.0.until) {
                 best = (head, is_ours);
             }
@@ -108,6 +112,10 @@ impl<'a> Shipper<'a> {
         let asked_at = node.now();
         let proven_until =
             timeout(BARRIER_TIMEOUT, node.barrier()).await.is_ok_and(|it| it.is_ok()).then_some(asked_at);
+        if proven_until.is_some() && head.until > asked_at + MAX_SKEW_MS && node.log_nothing().await.is_ok() {
+            tracing::warn!("the cluster's clock has gone back, so the archive starts again from a new base");
+            (head.until, *is_linked) = (0, false);
+        }
         let (view, handoff_mark, time) = (node.tap().view(), term.source.handoff_mark(), node.now());
         let last = applied_index(&view)?;
         let mut view = (term.wants_checkpoint.load(Relaxed) || !*is_linked).then_some(view);
@@ -138,7 +146,10 @@ impl<'a> Shipper<'a> {
         if !*is_linked {
             let (Some(until), true) = (proven_until, view.is_some()) else { return Ok(()) };
             // An idle cluster's log may have been purged to its end.
-            let Some(entry) = term.entry(last)? else { return Ok(node.log_nothing().await.unwrap_or(())) };
+            let Some(entry) = term.entry(last)? else {
+                node.log_nothing().await.ok();
+                return Ok(());
+            };
             let at = Position::of(&entry);
             term.folder
                 .put(Name::Segment(Segment { from: at, to: at, until }), node.level(), &Items::default())
@@ -162,7 +173,7 @@ impl<'a> Shipper<'a> {
             *term.checkpoint.lock() = Some(Checkpoint { view, base: Base { time, at: head.at } });
         }
         term.report(|progress| {
-            progress.caught_up_at = progress.caught_up_at.max(head.until);
+            progress.caught_up_at = head.until;
             let open_span = progress.window.last_mut().filter(|_| shipped.base.is_some());
             open_span.into_iter().for_each(|span| span.to_ms = span.to_ms.max(head.until));
         });

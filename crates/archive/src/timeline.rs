@@ -1,7 +1,5 @@
 //! What an archive has of one cluster.
 
-use std::collections::BTreeSet;
-
 use futures::{StreamExt, stream};
 use shardwright_proto::v1::Span;
 use shardwright_replica::backup::Provenance;
@@ -55,9 +53,9 @@ impl Timeline {
                 Err(error) => return Err(error),
             }
         }
-        heads.sort_by_key(|(_, head)| (head.until, head.at));
         let listing = folder.list("").await?;
         let graph = Graph::new(listing.keys().copied(), heads.iter().map(|(_, head)| (head.at, head.until)));
+        heads.sort_by_key(|(_, head)| graph.rank((head.until, head.at.index)));
         let owner = match (heads.last(), graph.bases.last()) {
             (Some((_, head)), _) => Some(head.owner.clone()),
             (None, Some(&base)) => Some(folder.get::<Manifest>(Name::Base(base)).await?.owner),
@@ -103,11 +101,7 @@ impl Timeline {
     /// What is missing or damaged, as far as the names and the heads show. Each is a sentence.
     pub fn losses(&self) -> Vec<String> {
         let missing = |name: &dyn std::fmt::Display| Error::Missing(self.folder.label(name)).to_string();
-        let starts = self.listing.keys().filter_map(|name| match name {
-            Name::Segment(segment) if segment.from == segment.to => Some(segment.to),
-            _ => None,
-        });
-        let loose: BTreeSet<_> = self.graph.loose_ends(starts);
+        let loose = self.graph.loose_ends();
         let base = self.newest_head().and_then(|head| Name::parse(&head.base));
         let mut losses = self.bad_heads.clone();
         losses.extend((self.heads.is_empty() && self.bad_heads.is_empty()).then(|| missing(&"head/*")));

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::OptionFuture, stream};
 use shardwright_host::{Backoff, blocking};
 use shardwright_proto::v1::Span;
 use tokio::time::{Instant, sleep};
@@ -16,7 +16,7 @@ use crate::{
     chunks::chunks_of,
     error::{Error, Result},
     names::{Base, Chunk, Name},
-    objects::Manifest,
+    objects::{Items, Manifest},
     shipper::{Checkpoint, Shipped, Term},
     timeline::{READS_AT_ONCE, Timeline},
 };
@@ -35,13 +35,22 @@ pub(crate) struct Upkeep<'a> {
     /// By digest: those of the newest base, and those that this leader has uploaded since. No leader deletes them.
     chunks: BTreeMap<(u64, u64), Chunk>,
     next_survey: Instant,
+    /// When a base is next to read the chunks that it uses again.
+    next_reading: Instant,
     /// Why the last survey could not delete what has expired. That keeps no base from being taken.
     delete_error: Option<String>,
 }
 
 impl<'a> Upkeep<'a> {
     pub fn new(term: &'a Term<'a>, keep: Duration) -> Self {
-        Self { term, keep, chunks: BTreeMap::new(), next_survey: Instant::now(), delete_error: None }
+        Self {
+            term,
+            keep,
+            chunks: BTreeMap::new(),
+            next_survey: Instant::now(),
+            next_reading: Instant::now(),
+            delete_error: None,
+        }
     }
 
     pub async fn run(&mut self, host: &shardwright_host::Host) -> Infallible {
@@ -97,18 +106,22 @@ impl<'a> Upkeep<'a> {
         term.wants_checkpoint.store(false, Relaxed);
         let bytes_before = term.shipped.lock().bytes_since_base;
         let mut manifest = Manifest { owner: node.tap().provenance().into(), chunks: Vec::new() };
-        let mut chunks = chunks_of(view, base.time);
+        let (mut chunks, must_read) = (chunks_of(view, base.time), Instant::now() >= self.next_reading);
         loop {
             let started = Instant::now();
             let Some((fresh, rows)) = blocking(|| chunks.next()).transpose()? else { break };
             let rested = sleep(started.elapsed() * REST_FACTOR);
-            if !self.chunks.contains_key(&fresh.digest()) {
+            if !self.has(fresh, must_read).await? {
                 term.folder.put(Name::Chunk(fresh), node.level(), &rows).await?;
+                self.chunks.insert(fresh.digest(), fresh);
             }
-            manifest.chunks.push(*self.chunks.entry(fresh.digest()).or_insert(fresh));
+            manifest.chunks.push(self.chunks[&fresh.digest()]);
             rested.await;
         }
         term.folder.put(Name::Base(base), node.level(), &manifest).await?;
+        if must_read {
+            self.next_reading = Instant::now() + LONGEST_BASE_INTERVAL.min(self.keep / 4);
+        }
         self.chunks = manifest.chunks.into_iter().map(|chunk| (chunk.digest(), chunk)).collect();
 
         let mut shipped = term.shipped.lock();
@@ -121,35 +134,71 @@ impl<'a> Upkeep<'a> {
         Ok(())
     }
 
+    /// Gives the bases that are needed, newest first, and their chunks. One that is not whole is taken out of the graph,
+    /// so that the one before it stays.
+    async fn keep_whole_bases(
+        &mut self,
+        timeline: &mut Timeline,
+        cutoff: u64,
+    ) -> Result<(Vec<Base>, BTreeSet<Chunk>)> {
+        loop {
+            let kept = timeline.graph.bases_needed(cutoff);
+            let reading = stream::iter(kept.clone()).map(|base| {
+                let folder = self.term.folder.clone();
+                async move {
+                    match folder.get::<Manifest>(Name::Base(base)).await {
+                        Err(Error::Missing(_) | Error::Damaged(_)) => Ok((base, None)),
+                        manifest => manifest.map(|it| (base, Some(it.chunks))),
+                    }
+                }
+            });
+            let is_there = |chunk: &Chunk| timeline.listing.contains_key(&Name::Chunk(*chunk));
+            let (mut used, mut broken, mut newest) = (BTreeSet::new(), Vec::new(), None);
+            let mut manifests = reading.buffered(READS_AT_ONCE);
+            while let Some((base, chunks)) = manifests.try_next().await? {
+                match chunks.filter(|chunks| chunks.iter().all(is_there)) {
+                    Some(chunks) => {
+                        used.extend(&chunks);
+                        newest.get_or_insert(chunks);
+                    }
+                    None => broken.push(base),
+                }
+            }
+            if broken.is_empty() {
+                // Those of a base that was never finished are used again too.
+                let unfinished = timeline.listing.keys().filter_map(|name| match name {
+                    Name::Chunk(chunk) if kept.first().is_none_or(|base| chunk.time > base.time) => {
+                        Some(*chunk)
+                    }
+                    _ => None,
+                });
+                let reusable = newest.into_iter().flatten().chain(unfinished);
+                self.chunks = reusable.map(|chunk| (chunk.digest(), chunk)).collect();
+                return Ok((kept, used));
+            }
+            tracing::error!(base = %Name::Base(broken[0]), "a base in the archive is not whole, and is given up");
+            timeline.graph.bases.retain(|base| !broken.contains(base));
+        }
+    }
+
+    /// Whether the archive has a chunk with these rows. Now and then that is tested, or damage would pass from base to base.
+    async fn has(&self, fresh: Chunk, must_read: bool) -> Result<bool> {
+        let Some(&known) = self.chunks.get(&fresh.digest()) else { return Ok(false) };
+        match OptionFuture::from(must_read.then(|| self.term.folder.get::<Items>(Name::Chunk(known)))).await {
+            Some(Err(loss @ (Error::Missing(_) | Error::Damaged(_)))) => {
+                tracing::error!("{loss}, and the new base has its own copy");
+                Ok(false)
+            }
+            read => read.transpose().map(|_| true),
+        }
+    }
+
     /// Finds what the archive really has, which may be less than was put there, and deletes what has expired.
     async fn survey(&mut self, before: &Shipped) -> Result<()> {
         let term = self.term;
-        let timeline = Timeline::read(term.folder.clone()).await?;
+        let mut timeline = Timeline::read(term.folder.clone()).await?;
         let cutoff = term.node().now().saturating_sub(self.keep.as_millis() as u64);
-        let kept = timeline.graph.bases_needed(cutoff);
-        let reading = stream::iter(kept.clone()).map(|base| {
-            let folder = term.folder.clone();
-            async move {
-                match folder.get::<Manifest>(Name::Base(base)).await {
-                    Err(Error::Missing(_) | Error::Damaged(_)) => Ok((base, None)),
-                    manifest => manifest.map(|it| (base, Some(it.chunks))),
-                }
-            }
-        });
-        let (mut used, mut whole, mut newest_chunks) = (BTreeSet::new(), Vec::new(), None);
-        let mut manifests = reading.buffered(READS_AT_ONCE);
-        while let Some((base, chunks)) = manifests.try_next().await? {
-            let Some(chunks) = chunks else { continue };
-            whole.extend(
-                chunks.iter().all(|&it| timeline.listing.contains_key(&Name::Chunk(it))).then_some(base),
-            );
-            used.extend(chunks.iter().copied());
-            newest_chunks.get_or_insert(chunks);
-        }
-        let newest_time = kept.first().map_or(0, |base| base.time);
-        self.chunks.retain(|_, chunk| chunk.time > newest_time);
-        self.chunks.extend(newest_chunks.into_iter().flatten().map(|chunk| (chunk.digest(), chunk)));
-        self.chunks.retain(|_, chunk| timeline.listing.contains_key(&Name::Chunk(*chunk)));
+        let (kept, used) = self.keep_whole_bases(&mut timeline, cutoff).await?;
 
         // A later leader lists after this barrier. So it builds on the newest base here or a later one, and none of
         // the deletes below can take anything from it, however late they arrive.
@@ -162,7 +211,7 @@ impl<'a> Upkeep<'a> {
 
         let leads_here =
             |base: &Base| before.at.is_some_and(|at| timeline.graph.reachable(&[*base]).contains(&at));
-        let base = whole.into_iter().take(READS_AT_ONCE).find(leads_here);
+        let base = kept.iter().copied().take(READS_AT_ONCE).find(leads_here);
         {
             let mut shipped = term.shipped.lock();
             if shipped.starts == before.starts {

@@ -61,6 +61,13 @@ impl Storage {
         self.objects.list(None).map_ok(|it| (it.location.to_string(), it.size)).try_collect().await.unwrap()
     }
 
+    /// Spoils every object that has `part` in its name.
+    pub async fn damage(&self, part: &str) {
+        for (name, _) in self.objects().await.into_iter().filter(|(name, _)| name.contains(part)) {
+            self.objects.put(&Path::from(name), "damaged".into()).await.unwrap();
+        }
+    }
+
     /// A request that fails may still take effect, up to some seconds later.
     async fn request<T: Send + 'static>(
         &self,

@@ -16,7 +16,7 @@ use super::{
     edit::{Edit, Executor},
     returns::damping_ms,
 };
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 const MAX_IDENTITY_BYTES: usize = 128;
 pub(crate) const MAX_ERROR_CHARS: usize = 500;
@@ -34,7 +34,7 @@ impl Executor<'_> {
         let former = edit.former(self.txn, &group)?.unwrap_or_default();
         let is_restored = edit.is_decided && request.features.iter().any(|it| it == FEATURE_RESTORED);
         if is_restored && replaces_data(&edit, &group, &request) {
-            edit.map.ledger.forget_holders(&edit.map.config, &mut edit.clock);
+            self.give_up_old_data(&mut edit)?;
         }
         check_may_attach(&edit, &group, &request, &former, is_restored)?;
 
@@ -145,6 +145,21 @@ impl Executor<'_> {
         Ok(v1::Attachment { incarnation, lease_ms, map: Some(map.info.clone()), holdings })
     }
 
+    /// Starts a map again from what its restored groups say they hold. The old groups' data is newer, and would win, so
+    /// none of it may come back.
+    fn give_up_old_data(&self, edit: &mut Edit) -> Result<()> {
+        let holders = || edit.map.ledger.groups().filter(|(_, it)| it.has_shards());
+        if let Some((group, _)) = holders().find(|(_, it)| it.health() == Health::Up) {
+            return Err(old_group_is_there(edit, group));
+        }
+        let old: Vec<_> = holders().map(|(group, it)| (group.clone(), it.record.identity.clone())).collect();
+        for (group, identity) in old.into_iter().filter(|(_, identity)| !identity.is_empty()) {
+            edit.update_former(self.txn, &group, |former| former.banned.push(identity))?;
+        }
+        edit.map.ledger.forget_holders(&edit.map.config, &mut edit.clock);
+        Ok(())
+    }
+
     pub fn ack(&mut self, request: v1::AckRequest) -> Result<v1::Acked> {
         let mut edit = self.edit(&request.map)?;
         let Edit { map, clock, .. } = &mut edit;
@@ -229,8 +244,12 @@ impl Executor<'_> {
     }
 }
 
-/// Whether a process with restored data is the first of its map to come, and its group's old process has gone. The map
-/// then starts again from what its groups say they hold, as it does after a restore of the controller.
+fn old_group_is_there(edit: &Edit, group: &Name) -> Failure {
+    let error = edit.map.error(Code::Conflict, format!("has not let go of the old group {group} yet"));
+    error.with_help("stop all of the old groups, start all the restored ones, and wait for one lease").into()
+}
+
+/// Whether a process with restored data is the first of its map to come, and its group's old process has gone.
 fn replaces_data(edit: &Edit, group: &Name, request: &v1::AttachRequest) -> bool {
     let ledger = &edit.map.ledger;
     let awaits_claims = || ledger.entries().any(|(_, entry)| entry.unclaimed);
@@ -280,7 +299,9 @@ fn check_may_attach(
         );
     }
     if former.banned.contains(identity) {
-        let problem = format!("has abandoned group {group} with this data, which is now out of date");
+        let problem = format!(
+            "has abandoned or restored group {group} since it had this data, which is now out of date"
+        );
         return refuse(Code::Forbidden, problem, "start the group again on empty directories");
     }
     let Some(group_state) = map.ledger.group(group) else { return Ok(()) };
@@ -290,12 +311,7 @@ fn check_may_attach(
         map.mode == Mode::Durable && !group_state.record.identity.is_empty() && group_state.has_shards();
     if is_bound && !is_same_data && !group_state.record.unreported {
         if is_restored && !request.resume {
-            let problem = format!("has not let go of the old group {group} yet");
-            return refuse(
-                Code::Conflict,
-                problem,
-                "stop the old groups, start all the restored ones, and wait for one lease",
-            );
+            return Err(old_group_is_there(edit, group));
         }
         let problem =
             format!("has shards on group {group} with other data, so this process was wiped or is another");

@@ -18,6 +18,8 @@ use crate::{
 
 /// An archive that lacks writes older than this has a problem.
 pub const MAX_ARCHIVE_LAG_MS: u64 = 5000;
+/// So does one whose log has had no base to start from for this long.
+const MAX_BASELESS_MS: u64 = 60_000;
 const SPANS_LISTED: usize = 8;
 const MAX_PROBLEM_CHARS: usize = 400;
 
@@ -66,6 +68,7 @@ pub fn rows_of(view: View) -> impl Iterator<Item = io::Result<Vec<Row>>> + Send 
 #[derive(Debug, Clone, Default)]
 pub struct ArchiveProgress {
     pub window: Vec<v1::Span>,
+    pub led_since: u64,
     /// It has every write that was acknowledged by then. At first, when this node began to lead.
     pub caught_up_at: u64,
     /// Why the last upload of the log failed.
@@ -106,14 +109,21 @@ impl Tap {
     }
 
     fn lag_ms(&self, progress: &ArchiveProgress) -> u64 {
-        self.core.clock.now().saturating_sub(progress.caught_up_at)
+        self.core.clock.now().abs_diff(progress.caught_up_at)
     }
 
     pub(crate) fn describe(&self) -> Option<v1::Archive> {
         let progress = self.progress.lock().clone()?;
         let lag_ms = self.lag_ms(&progress);
         let problem = match progress.log_error {
-            _ if lag_ms <= MAX_ARCHIVE_LAG_MS => progress.other_error.unwrap_or_default(),
+            _ if lag_ms <= MAX_ARCHIVE_LAG_MS => {
+                let window_end = progress.window.last().map_or(0, |span| span.to_ms).max(progress.led_since);
+                let is_baseless = progress.caught_up_at > window_end + MAX_BASELESS_MS;
+                progress
+                    .other_error
+                    .or(is_baseless.then(|| "its base is not finished".to_owned()))
+                    .unwrap_or_default()
+            }
             cause => format!(
                 "it is {} s behind: {}",
                 lag_ms / 1000,

@@ -303,3 +303,40 @@ fn a_controller_that_went_back_repeats_no_version_and_keeps_its_history() {
         assert_eq!(map.compact(lost).await.unwrap().oldest_version, kept);
     });
 }
+
+#[test]
+fn the_archive_recovers_from_a_wrong_clock_a_damaged_chunk_and_a_purged_log() {
+    simulate(1, async |world| {
+        let archive_keep = Some(Duration::from_secs(40));
+        let hardware = Hardware { archive_keep, standalone: true, ..Hardware::default() };
+        let cluster = Cluster::start_on(&world, 1, hardware).await;
+        cluster.found("a", 1).await;
+        sleep_ms(2000).await;
+        let run = async |words: &str| cluster.connect("a1").unwrap().run(words).await;
+        let window = || cluster.machine("a1").node().archive().unwrap().window;
+        for key in 0..100 {
+            run(&format!("SET {key} {}", noise(&world, 16_000))).await;
+        }
+        sleep_ms(30_000).await;
+        cluster.restart("a1").await;
+        sleep_ms(3000).await;
+        assert_eq!(window().len(), 1);
+
+        cluster.storage.damage("/chunk/").await;
+        for step_ms in [3_600_000, -3_600_000] {
+            cluster.step_clock("a1", step_ms);
+            cluster.restart("a1").await;
+            sleep_ms(3000).await;
+            run("INCR n").await;
+        }
+        cluster.machine("a1").node().reset_clock().await.unwrap();
+        run("INCR n").await;
+        sleep_ms(3000).await;
+        let all = Timeline::all(&cluster.bucket()).await.unwrap();
+        for time in [None, Some(world.unix_millis() - 2000)] {
+            cluster.restore("a", &choose(&[first_of(&all, "store a")], Ok(time)).unwrap()).await;
+            cluster.restart("a1").await;
+            assert_eq!(cluster.redis().run("GET n").await, "$3");
+        }
+    });
+}

@@ -205,22 +205,23 @@ async fn run_worker(
     }
 }
 
-/// Resolves if this restored group cannot attach because the one that it is to replace is alive. If it went on waiting,
-/// it would take over at that group's next outage, as a trial restore must never do.
+/// Resolves if this restored group cannot attach because the store that it is to replace is alive. If it went on waiting,
+/// it would take over at that store's next outage, as a trial restore must never do.
 async fn old_group_runs_on(node: &StoreNode, map: &Map, worker: &Worker) -> String {
     let (group, started) = (&node.settings.group, Instant::now());
     while worker.since_renewal().is_none() {
         let waited_ms = started.elapsed().as_millis() as u64;
         let is_alive = |it: &GroupStatus| {
-            it.name == *group && it.last_heard_ms.is_some_and(|age| age + OLD_GROUP_GRACE_MS < waited_ms)
+            (it.name == *group || it.held > 0)
+                && it.last_heard_ms.is_some_and(|age| age + OLD_GROUP_GRACE_MS < waited_ms)
         };
         if map.status().await.is_ok_and(|status| status.groups.iter().any(is_alive)) {
             // The answer to this group's own attach may be on its way.
             sleep(OUT_OF_TOUCH * 2).await;
             if worker.since_renewal().is_none() {
                 return format!(
-                    "this is a restored copy of group {group}, which still runs under this controller. To replace it, \
-                     stop every node of it first. To try the copy out, restore a controller for it, and check --endpoints"
+                    "this is a restored copy of group {group}, whose store still runs under this controller. To replace the store, \
+                     stop all its groups first. To replace only this group, or to try the copy out, restore a controller for it"
                 );
             }
         }

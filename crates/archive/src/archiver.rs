@@ -18,8 +18,6 @@ use crate::{
 const ROUND: Duration = Duration::from_secs(1);
 /// For the last round of a term.
 const LAST_ROUND_TIMEOUT: Duration = Duration::from_secs(3);
-/// An archive that is further behind than this keeps the log from being purged.
-const HOLD_AFTER_MS: u64 = 1500;
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct Archiver {
@@ -54,6 +52,7 @@ async fn run(host: Host, source: Arc<dyn Source>, bucket: Bucket, keep: Duration
         };
         let mut shipper = Shipper::new(&term, Name::Head { term: number, writer: host.random() });
         let mut upkeep = Upkeep::new(&term, keep);
+        node.tap().keep_log_after(Some(0));
         // A leader that is only out of touch for a moment goes on with its base.
         let deposed = async { drop(status.wait_for(|status| status.term > number).await) };
         tokio::select! {
@@ -62,12 +61,12 @@ async fn run(host: Host, source: Arc<dyn Source>, bucket: Bucket, keep: Duration
             () = deposed => {}
             never = keep_shipping(&term, &mut shipper) => match never {},
             never = upkeep.run(&host) => match never {},
-            never = hold_log_while_behind(node) => match never {},
         }
         *node.tap().progress.lock() = None;
         if term.shipped.lock().at.is_some() {
             timeout(LAST_ROUND_TIMEOUT, shipper.round()).await.ok();
         }
+        node.tap().keep_log_after(None);
     }
 }
 
@@ -104,17 +103,5 @@ async fn keep_shipping(term: &Term<'_>, shipper: &mut Shipper<'_>) -> Infallible
         was_failing = error.is_some();
         term.report(|progress| progress.log_error = error);
         sleep_until(next).await;
-    }
-}
-
-/// A held log grows only to a limit of its own. This lets go sooner, if the disk would otherwise run short.
-async fn hold_log_while_behind(node: &Node) -> Infallible {
-    let mut hold = None;
-    loop {
-        let caught_up_at = node.tap().progress.lock().as_ref().map_or(0, |it| it.caught_up_at);
-        let usage = node.tap().usage();
-        let is_wanted = node.now() > caught_up_at + HOLD_AFTER_MS && usage.log_bytes < usage.spare_bytes;
-        hold = is_wanted.then(|| hold.take().unwrap_or_else(|| node.hold_log()));
-        sleep(POLL).await;
     }
 }

@@ -45,7 +45,7 @@ pub fn choose<'a>(
         (Some(_), _) | (_, None) => timelines.iter().filter(|it| it.graph.base_for(time).is_some()).collect(),
         // A cluster gives way to one that was restored from it, or from the same source, after it had stopped.
         (None, Some(last)) => {
-            let began = last.window().first().map_or(last.end(), |span| span.from_ms);
+            let began = last.window().first().map_or(u64::MAX, |span| span.from_ms).min(last.end());
             let gives_way =
                 |it: &Timeline| it.provenance.lineage == last.provenance.lineage && it.end() < began;
             timelines.iter().filter(|it| !gives_way(it)).collect()

@@ -129,6 +129,7 @@ impl<'a> Shipper<'a> {
             *head = noted;
         }
         while *is_linked && head.at.index < last {
+            node.tap().keep_log_after(Some(head.at.index));
             let entries = node.tap().entries(head.at.index + 1..last + 1, SEGMENT_BYTES)?;
             let Some(end) = entries.last().filter(|_| entries[0].index == head.at.index + 1) else {
                 tracing::error!("the log has moved on without the archive, whose window now has a gap");
@@ -143,6 +144,7 @@ impl<'a> Shipper<'a> {
             (head.at, head.until) = (segment.to, until);
             term.shipped.lock().bytes_since_base += bytes as u64;
         }
+        node.tap().keep_log_after(Some(last));
         if !*is_linked {
             let (Some(until), true) = (proven_until, view.is_some()) else { return Ok(()) };
             // An idle cluster's log may have been purged to its end.

@@ -57,21 +57,31 @@ impl Compactor {
     /// Each time the log has grown by its allowance, syncs the state and purges what the sync before covered.
     async fn compact_if_long(&mut self, core: &Core, metrics: &RaftMetrics<Types>, bytes: u64) {
         let allowance = core.settings.log_bytes;
-        if core.log.is_held() && bytes - self.purged_at_bytes < allowance * HELD_ALLOWANCE {
+        let may_wait = bytes - self.purged_at_bytes < allowance * HELD_ALLOWANCE;
+        if core.log.is_held() && may_wait {
             self.synced_at_bytes = bytes;
         }
-        if bytes - self.synced_at_bytes < allowance {
+        // openraft purges no further than its last snapshot, whatever it is asked.
+        let through = self.horizon.or(metrics.snapshot.map(|id| id.index));
+        if bytes - self.synced_at_bytes < allowance
+            || may_wait && through.is_some_and(|it| waits_for_archive(core, it))
+        {
             return;
         }
         self.synced_at_bytes = bytes;
         self.purged_at_bytes = bytes;
-        // openraft purges no further than its last snapshot, whatever it is asked.
-        if let Some(index) = self.horizon.or(metrics.snapshot.map(|id| id.index)) {
+        if let Some(index) = through {
             core.raft.trigger().purge_log(index).await.ok();
         }
         self.horizon = metrics.last_applied.map(|id| id.index);
         core.raft.trigger().snapshot().await.ok();
     }
+}
+
+/// Whether a purge through `index` would take entries that an archive lacks, and the disk has room to keep them.
+fn waits_for_archive(core: &Core, index: u64) -> bool {
+    let usage = *core.usage.lock();
+    core.archived_index.load(Ordering::Relaxed) < index && usage.log_bytes < usage.spare_bytes
 }
 
 /// Syncs the state, so that the latest deletes reach the tables and can be merged. Purges a large log as far as the
@@ -82,6 +92,7 @@ async fn compact_while_idle(core: &Core, metrics: &RaftMetrics<Types>) {
     if let Some(Some(through)) = stored.chain([metrics.snapshot]).min()
         && is_large
         && !core.log.is_held()
+        && !waits_for_archive(core, through.index)
     {
         core.raft.trigger().purge_log(through.index).await.ok();
     }

@@ -65,6 +65,8 @@ pub(crate) struct Core {
     pub audits: Arc<Audits>,
     pub metrics: Metrics,
     pub applied_bytes: Arc<AtomicU64>,
+    /// An archive still needs the entries after this one.
+    pub archived_index: AtomicU64,
     /// As of housekeeping's last look.
     pub usage: Mutex<Usage>,
     /// On the leader: the members, itself included, that answer and whose disks are nearly full.
@@ -210,6 +212,7 @@ impl Core {
             audits,
             metrics,
             applied_bytes,
+            archived_index: u64::MAX.into(),
             loans: Loans::default(),
             refill_note,
             repaired_at_ms,

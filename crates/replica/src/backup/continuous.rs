@@ -1,6 +1,10 @@
 //! What a node offers whoever keeps a continuous backup of it, and what it is told in return.
 
-use std::{io, ops::Range, sync::Arc};
+use std::{
+    io,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -106,6 +110,11 @@ impl Tap {
     pub fn entries(&self, indexes: Range<u64>, max_bytes: usize) -> io::Result<Vec<SavedEntry>> {
         let entries = self.core.log.read(indexes, max_bytes)?;
         entries.iter().map(|entry| SavedEntry::read(pb::Entry::from(entry).encode_to_vec().into())).collect()
+    }
+
+    /// Keeps the entries after `index` in the log, for as long as its size and the disk allow.
+    pub fn keep_log_after(&self, index: Option<u64>) {
+        self.core.archived_index.store(index.unwrap_or(u64::MAX), Relaxed);
     }
 
     fn lag_ms(&self, progress: &ArchiveProgress) -> u64 {

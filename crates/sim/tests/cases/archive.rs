@@ -316,6 +316,7 @@ fn the_archive_recovers_from_a_wrong_clock_a_damaged_chunk_and_a_purged_log() {
         let window = || cluster.machine("a1").node().archive().unwrap().window;
         for key in 0..100 {
             run(&format!("SET {key} {}", noise(&world, 16_000))).await;
+            sleep_ms(50).await;
         }
         sleep_ms(30_000).await;
         cluster.restart("a1").await;

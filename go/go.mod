@@ -1,0 +1,3 @@
+module shardwright
+
+go 1.24

@@ -5,6 +5,7 @@
 //! | `args` | the command line |
 //! | `commands` | what each client command asks of the controller |
 //! | `copy` | copying keys between Redis servers |
+//! | `drill` | testing a user's service under faults |
 //! | `init` | a new deployment's certificates and secrets |
 //! | `log`, `probes`, `process` | what a long-running process needs once: its log, probes, signals and limits |
 //! | `proxy` | a proxy's port, certificates and probes |
@@ -16,6 +17,7 @@
 mod args;
 mod commands;
 mod copy;
+mod drill;
 mod init;
 mod log;
 mod probes;
@@ -65,6 +67,7 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
             Command::Controller(args) => serve::controller(&global, args).await,
             Command::Store(args) => serve::store(&global, args).await,
             Command::Copy(args) => copy::run(&global, args).await,
+            Command::Drill(args) => drill::run(&global, args).await,
             Command::Init(args) => init::run(&global, &args),
             Command::Restore(args) => restore::run(&global, &args).await,
             Command::Archive(args) => restore::inspect_archive(&global, args).await,

@@ -3,6 +3,7 @@
 mod archive;
 mod client;
 mod copy;
+mod drill;
 mod global;
 mod proxy;
 pub mod secrets;
@@ -18,6 +19,7 @@ pub use client::{
     UpgradeCommand,
 };
 pub use copy::CopyArgs;
+pub use drill::DrillArgs;
 pub use global::Global;
 pub use proxy::{ProxyArgs, RoutingArgs, UpstreamArgs};
 pub use servers::{
@@ -75,6 +77,8 @@ pub enum Command {
     Worker(Box<WorkerArgs>),
     /// Send each HTTP request to the group that holds its key's shard
     Proxy(ProxyArgs),
+    /// Run three copies of your service under faults, and look for two owners of one shard
+    Drill(DrillArgs),
     #[command(flatten)]
     Client(ClientCommand),
     /// Copy every key from one Redis server or cluster to another

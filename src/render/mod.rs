@@ -8,4 +8,4 @@ pub mod status;
 pub mod tables;
 pub mod text;
 
-pub use output::{failure, print, progress, show, warn};
+pub use output::{Inconclusive, failure, print, progress, show, warn};

@@ -38,6 +38,11 @@ pub fn progress(text: &str) {
     writeln!(anstream::stderr(), "{}", plain(text)).ok();
 }
 
+/// The failure of a check that could not tell. Its exit status is that of an unknown outcome.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Inconclusive(pub String);
+
 pub fn failure(error: &anyhow::Error, json: bool) -> ExitCode {
     let refusal = error.downcast_ref::<Error>();
     if let Some(refusal) = refusal.filter(|_| json) {
@@ -55,5 +60,5 @@ pub fn failure(error: &anyhow::Error, json: bool) -> ExitCode {
     if let Some(help) = check.or(refusal.and_then(|refusal| refusal.help.as_deref())) {
         writeln!(stderr, "help: {}", plain(help)).ok();
     }
-    ExitCode::from(if unknown { 3 } else { 1 })
+    ExitCode::from(if unknown || error.is::<Inconclusive>() { 3 } else { 1 })
 }

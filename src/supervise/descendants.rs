@@ -41,6 +41,15 @@ fn stat(process: Pid) -> Option<Vec<i64>> {
     )
 }
 
+/// Whether none of a process's threads runs: each has stopped, or ended.
+pub fn is_stopped(process: Pid) -> bool {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    let state = |stat: Vec<u8>| stat.rsplit(|&byte| byte == b')').next()?.get(1).copied();
+    threads
+        .filter_map(|thread| state(fs::read(thread.path().join("stat")).ok()?))
+        .all(|it| b"TtZX".contains(&it))
+}
+
 fn parent_of(process: Pid) -> Option<Pid> {
     Pid::from_raw((*stat(process)?.first()?).try_into().ok()?)
 }

@@ -2,7 +2,7 @@
 //! itself, each under a `keeper`.
 
 use std::{
-    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
     time::Duration,
 };
@@ -10,13 +10,15 @@ use std::{
 use shardwright_client::{BoxError, Follow, Order};
 use tokio::{
     io::AsyncReadExt,
-    net::UnixStream,
     process::Command,
     sync::Semaphore,
     time::{Instant, sleep, timeout},
 };
 
-use super::child::{Run, Subject, own_command};
+use super::{
+    child::{Run, Subject},
+    keeper::kept_command,
+};
 use crate::args::{ChildArgs, WorkerArgs};
 
 const SECRETS: [&str; 3] = ["SHARDWRIGHT_TOKEN", "SHARDWRIGHT_CLUSTER_SECRET", "SHARDWRIGHT_PASSWORD"];
@@ -92,11 +94,7 @@ impl Hooks {
         Call(subject, peer, servers): Call<'_>,
         is_quiet: bool,
     ) -> Result<(), BoxError> {
-        let mut command = own_command("keeper", args)?;
-        let (mut socket, keepers) = UnixStream::pair()?;
-        let keepers = keepers.into_std()?;
-        keepers.set_nonblocking(false)?;
-        command.stdin(OwnedFd::from(keepers));
+        let (mut command, mut socket) = kept_command(args)?;
         self.environment.apply(&mut command);
         subject.tell(&mut command);
         command.envs([("SHARDWRIGHT_PEER", peer), ("SHARDWRIGHT_PEER_SERVERS", &servers.join(","))]);

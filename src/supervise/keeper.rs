@@ -1,12 +1,12 @@
-//! The process that stands between the worker and one run of a hook, so that nothing of the hook outlives the worker.
+//! The process that stands between this program and a hook, or a copy in a drill, so that nothing of that outlives it.
 //!
 //! Its standard input is a socket. It writes the command's exit status there, and stays while anything that the command
-//! started still runs. When the worker closes the socket, or dies, it kills all of that.
+//! started still runs. When this program closes the socket, or dies, it kills all of that.
 
 use std::{
     io::{self, Read, Write},
     os::{
-        fd::AsFd,
+        fd::{AsFd, OwnedFd},
         unix::{net::UnixStream, process::CommandExt},
     },
     thread,
@@ -14,9 +14,19 @@ use std::{
 
 use anyhow::Result;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_current_process_group, kill_process, wait};
+use tokio::process::Command;
 
 use super::{child::own_command, descendants::Tree};
 use crate::args::ChildArgs;
+
+/// A command that runs `args` under a keeper, and the other end of that keeper's socket.
+pub fn kept_command(args: &ChildArgs) -> io::Result<(Command, tokio::net::UnixStream)> {
+    let (ours, keepers) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    let mut command = own_command("keeper", args)?;
+    command.stdin(OwnedFd::from(keepers));
+    Ok((command, ours.try_into()?))
+}
 
 pub fn keep(args: &ChildArgs) -> Result<()> {
     #[cfg(target_os = "linux")]

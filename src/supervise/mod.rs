@@ -19,6 +19,7 @@ mod watchdog;
 mod worker;
 
 pub use child::become_child;
-pub use keeper::keep;
+pub use descendants::{Tree, is_stopped};
+pub use keeper::{keep, kept_command};
 pub use watchdog::watchdog;
 pub use worker::worker;

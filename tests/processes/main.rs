@@ -9,6 +9,8 @@ mod crashes;
 mod credentials;
 #[cfg(target_os = "linux")]
 mod disk_faults;
+#[cfg(target_os = "linux")]
+mod drill;
 mod engine;
 mod format_2;
 mod formats;

@@ -1,9 +1,9 @@
-//! A sharded service in Rust. Send it a key on a line, and it answers how often it has seen that key.
+//! A sharded service in Rust. Ask it for `/KEY`, and it answers how often it has seen that key, or says whom to ask.
 //!
 //!     shardwright map create counters --shards 16 --mode leased
 //!     cargo run --example counter -- a 127.0.0.1:8001
 //!     cargo run --example counter -- b 127.0.0.1:8002
-//!     echo apples | nc 127.0.0.1 8001
+//!     curl -L 127.0.0.1:8001/apples
 //!
 //! The counts are a cache: a shard starts from zero wherever it arrives.
 
@@ -13,10 +13,15 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use axum::{
+    extract::{Path, State},
+    http::{StatusCode, Uri},
+    response::{IntoResponse, Redirect, Response},
+    routing::get,
+};
 use shardwright_client::{BoxError, Client, Order, Router, Shards, Worker};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
 
@@ -36,23 +41,22 @@ impl Shards for Counts {
     }
 }
 
-async fn serve(socket: TcpStream, worker: Worker, router: Router, counts: Counts) -> Result<(), BoxError> {
-    let (reader, mut writer) = socket.into_split();
-    let mut keys = BufReader::new(reader).lines();
-    while let Some(key) = keys.next_line().await? {
-        let reply = match worker.guard_key(&key) {
-            // No other worker admits this key, and the shard is not released until the guard is dropped.
-            Ok(guard) => {
-                let mut counts = counts.0.lock().unwrap();
-                let count = counts.entry(guard.shard()).or_default().entry(key).or_default();
-                *count += 1;
-                format!("count {count}\n")
-            }
-            Err(_) => format!("ask {}\n", router.route(&key).servers.first().map_or("later", String::as_str)),
+async fn count(
+    State((worker, router, counts)): State<(Worker, Router, Counts)>,
+    Path(key): Path<String>,
+    uri: Uri,
+) -> Response {
+    let Ok(guard) = worker.guard_key(&key) else {
+        return match router.route(&key).servers.first() {
+            Some(holder) => Redirect::temporary(&format!("http://{holder}{uri}")).into_response(),
+            None => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         };
-        writer.write_all(reply.as_bytes()).await?;
-    }
-    Ok(())
+    };
+    // No other worker admits this key, and the shard is not released until the guard is dropped.
+    let mut counts = counts.0.lock().unwrap();
+    let count = counts.entry(guard.shard()).or_default().entry(key).or_default();
+    *count += 1;
+    format!("{count}\n").into_response()
 }
 
 #[tokio::main]
@@ -60,18 +64,18 @@ async fn main() -> Result<(), BoxError> {
     let [_, group, address] = &env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: counter GROUP HOST:PORT".into());
     };
-    let endpoints = env::var("SHARDWRIGHT_ENDPOINTS").unwrap_or_else(|_| "127.0.0.1:7400".to_owned());
-    let map = Client::new(endpoints.split(','))?.map("counters");
+    let endpoints = env::var("SHARDWRIGHT_ENDPOINTS").unwrap_or("127.0.0.1:7400".to_owned());
+    let map =
+        Client::new(endpoints.split(','))?.map(env::var("SHARDWRIGHT_MAP").unwrap_or("counters".to_owned()));
     let listener = TcpListener::bind(address).await?;
     let mut terminate = signal(SignalKind::terminate())?;
-    let router = map.router().await?;
-    let counts = Counts::default();
+
+    let (router, counts) = (map.router().await?, Counts::default());
     let worker = Worker::builder(map, group).servers([address]).start(counts.clone()).await?;
-    loop {
-        tokio::select! {
-            accepted = listener.accept() => drop(tokio::spawn(serve(accepted?.0, worker.clone(), router.clone(), counts.clone()))),
-            stopped = worker.stopped() => return Ok(stopped?),
-            _ = terminate.recv() => return Ok(worker.leave().await?),
-        }
+    let app = axum::Router::new().route("/{key}", get(count)).with_state((worker.clone(), router, counts));
+    tokio::spawn(axum::serve(listener, app).into_future());
+    tokio::select! {
+        stopped = worker.stopped() => Ok(stopped?),
+        _ = terminate.recv() => Ok(worker.leave().await?),
     }
 }

@@ -48,7 +48,8 @@ async def main(name: str, port: int) -> None:
 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
-    shards = Client(os.getenv("SHARDWRIGHT_ENDPOINTS", "127.0.0.1:7400")).map("counts")
+    client = Client(os.getenv("SHARDWRIGHT_ENDPOINTS", "127.0.0.1:7400"))
+    shards = client.map(os.getenv("SHARDWRIGHT_MAP", "counts"))
     router = await shards.router()
     worker = Worker(shards, name, Counters(), servers=[f"127.0.0.1:{port}"])
     await loop.create_server(web.Server(count), "127.0.0.1", port)

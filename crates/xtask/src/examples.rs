@@ -1,56 +1,16 @@
-//! Runs the examples as their readers would, and checks what they promise.
+//! Runs the worker that uses no library as its readers would, and checks what it promises. The other examples are drilled.
 
 use std::{path::Path, process::Command};
 
 use anyhow::{Result, ensure};
-use shardwright_testkit::{Cluster, eventually, free_address};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
-};
+use shardwright_testkit::{Cluster, eventually};
 
 use crate::source;
 
 pub async fn run(built: &Path) -> Result<()> {
     let cluster = Cluster::start(built.join("shardwright"), 1).await;
-    counter(&cluster, built).await?;
     python(&cluster).await?;
-    println!("examples: 2 passed, 0 failed");
-    Ok(())
-}
-
-async fn ask(address: &str, key: &str) -> Result<String> {
-    let mut socket = BufReader::new(TcpStream::connect(address).await?);
-    let mut reply = String::new();
-    socket.write_all(format!("{key}\n").as_bytes()).await?;
-    socket.read_line(&mut reply).await?;
-    Ok(reply.trim_end().to_owned())
-}
-
-async fn counter(cluster: &Cluster, built: &Path) -> Result<()> {
-    cluster.run("map create counters --shards 16 --mode leased").await;
-    let addresses = [free_address(), free_address()];
-    let mut workers = [0, 1].map(|place| {
-        let mut command = Command::new(built.join("examples/counter"));
-        command
-            .args([&format!("w{place}"), &addresses[place]])
-            .env("SHARDWRIGHT_ENDPOINTS", &cluster.addresses[0]);
-        cluster.spawn(&format!("counter{place}"), command)
-    });
-    cluster.until_shared_by("counters", 2).await;
-    let holder =
-        usize::from(cluster.client.map("counters").locate("apples").await?.servers[0] == addresses[1]);
-    let redirect = format!("ask {}", addresses[holder]);
-    eventually("the other redirects", async || {
-        ask(&addresses[1 - holder], "apples").await.ok().filter(|it| *it == redirect)
-    })
-    .await;
-    ensure!(
-        ask(&addresses[holder], "apples").await? == "count 1"
-            && ask(&addresses[holder], "apples").await? == "count 2"
-    );
-    ensure!(workers[holder].terminate().await.success());
-    ensure!(ask(&addresses[1 - holder], "apples").await? == "count 1", "the shard was not handed off");
+    println!("the fence held");
     Ok(())
 }
 

@@ -6,6 +6,7 @@ mod chaos;
 mod chart;
 mod compat;
 mod dashboard;
+mod drill;
 mod examples;
 mod overload;
 mod readme;
@@ -88,7 +89,14 @@ enum Task {
     /// Have an API server accept the Helm chart, and run its pods as processes. Needs Linux, helm, kubectl, kube-apiserver,
     /// etcd and promtool
     Chart,
-    /// Run the two examples. Needs Python
+    /// Drill the examples, which must pass, and the Go one with planted mistakes, which must not. Needs Go, Node.js, and
+    /// Python with aiohttp
+    Drill {
+        /// How many seeds each mistake must be caught on
+        #[arg(long, default_value_t = 20)]
+        seeds: u64,
+    },
+    /// Run the example that uses no library. Needs Python
     Examples,
     /// Drive the dashboard in a headless browser. Needs chromium and playwright-core
     Dashboard {
@@ -143,6 +151,7 @@ async fn main() -> Result<()> {
         Task::Reclaim { megabytes } => reclaim::run(&binary, megabytes).await,
         Task::Archive => archive::run(&binary).await,
         Task::Chart => chart::run(&built).await,
+        Task::Drill { seeds } => drill::run(&built, seeds).await,
         Task::Examples => examples::run(&built).await,
         Task::Dashboard { screenshots } => dashboard::run(&binary, screenshots).await,
         Task::Overload => overload::run(&binary).await,

@@ -66,10 +66,11 @@ async fn build_go(module: &Path, mistake: Option<&Mistake>) -> Result<PathBuf> {
     fs::copy(package.join("examples/counter/main.go"), module.join("main.go"))?;
     let mut replaced = json!({});
     for [file, right, wrong] in mistake.iter().flat_map(|it| it.edits) {
-        let text = fs::read_to_string(package.join(file))?;
+        let (original, planted) = (package.join(file), module.join(format!("{name}-{file}.planted")));
+        let text = fs::read_to_string(if planted.exists() { &planted } else { &original })?;
         ensure!(text.matches(right).count() == 1, "{file} no longer has the line that {name} is planted in");
-        fs::write(module.join(format!("{file}.planted")), text.replace(right, wrong))?;
-        replaced[package.join(file).display().to_string()] = json!(module.join(format!("{file}.planted")));
+        fs::write(&planted, text.replace(right, wrong))?;
+        replaced[original.display().to_string()] = json!(planted);
     }
     fs::write(module.join("overlay.json"), json!({ "Replace": replaced }).to_string())?;
     let mut build = Command::new("go");

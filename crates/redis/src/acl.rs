@@ -7,7 +7,7 @@ use ring::digest::{SHA256, digest};
 
 use crate::commands::{
     args::{excerpt, word},
-    flags::{CATEGORIES, is_in_category},
+    flags::CATEGORIES,
     glob,
     table::{self, Action, Control, Local, Spec, Subscription, Topic},
 };
@@ -180,7 +180,7 @@ impl User {
     fn check_command(&self, spec: &Spec, args: &[Bytes]) -> Result<(), String> {
         let first = args.get(1).map(|it| word(it)).unwrap_or_default();
         let fits = |(_, rule): &&(bool, String)| match rule.strip_prefix('@') {
-            Some(category) => category == "all" || is_in_category(spec, &first, category),
+            Some(category) => category == "all" || spec.is_in_category(&first, category),
             None => rule == spec.name || rule.split_once('|') == Some((spec.name, &first)),
         };
         if self.commands.iter().rfind(fits).is_some_and(|(allows, _)| *allows) {

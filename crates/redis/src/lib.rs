@@ -18,11 +18,6 @@ pub mod events;
 pub mod hyperloglog;
 pub mod limits;
 pub mod lua;
+pub mod pb;
 pub mod rdb;
 pub mod resp;
-
-/// The messages that rows hold.
-#[allow(clippy::large_enum_variant, reason = "generated")]
-pub mod pb {
-    include!(concat!(env!("OUT_DIR"), "/redis.rs"));
-}

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::{NodeId, core::Core, pb, raft::types::Peer, settings::Origin};
+use crate::{core::Core, pb, raft::types::Peer, settings::Origin, status::NodeId};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_WARNING: Duration = Duration::from_secs(2);

@@ -22,7 +22,7 @@ use crate::{
 pub fn describe(node: &Node) -> v1::Cluster {
     let reports = node.member_reports();
     let status = node.status().clone();
-    let member = |member: crate::Member| {
+    let member = |member: crate::status::Member| {
         let report = reports.iter().find(|report| report.member.id == member.id);
         let (reachable, lag) = report.map(|report| (report.reachable, report.lag)).unzip();
         let disk_nearly_full = node.full_members().contains(&member.id);

@@ -10,10 +10,11 @@ use std::{
 };
 
 use shardwright_host::Host;
+use shardwright_rows::View;
 use tokio::sync::watch;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{chunks::Chunks, rows::View};
+use crate::chunks::Chunks;
 
 /// The pause after each megabyte of a scrub, which makes at most 16 MiB a second.
 const SCRUB_PAUSE: Duration = Duration::from_micros(62_500);

@@ -63,26 +63,26 @@ impl Barrier {
 async fn run(core: Arc<Core>, applied: Applied, mut queued: mpsc::Receiver<Waiter>) {
     let mut round = Vec::new();
     // How many voters to pass over. It moves on whenever those that were asked fail or are slow.
-    let mut turn = 0;
+    let mut rotation = 0;
     while queued.recv_many(&mut round, QUEUE).await > 0 {
         // Reads that are already on this node's sockets join in.
         if round.len() < FULL_ROUND {
             yield_now().await;
         }
         round.extend(iter::from_fn(|| queued.try_recv().ok()).take(QUEUE));
-        let term = timeout(ROUND_TIMEOUT, confirm(&core, applied, &mut turn)).await.ok().flatten();
+        let term = timeout(ROUND_TIMEOUT, confirm(&core, applied, &mut rotation)).await.ok().flatten();
         round.drain(..).for_each(|waiter| _ = waiter.send(term.ok_or(NotLeader)));
     }
 }
 
 /// Gives the term in which a quorum has just confirmed this node as its leader.
-async fn confirm(core: &Core, applied: Applied, turn: &mut usize) -> Option<u64> {
+async fn confirm(core: &Core, applied: Applied, rotation: &mut usize) -> Option<u64> {
     let committed = core.log.committed().max(core.vote_guard.committed());
-    let mut short_way = pin!(ask_a_majority(core, *turn).fuse());
+    let mut short_way = pin!(ask_a_majority(core, *rotation).fuse());
     let term = match timeout(SHORT_WAY_TIME, &mut short_way).await {
         Ok(Some(term)) => term,
         _ => {
-            *turn += 1;
+            *rotation += 1;
             tokio::select! {
                 biased;
                 Some(term) = short_way => term,
@@ -97,7 +97,7 @@ async fn confirm(core: &Core, applied: Applied, turn: &mut usize) -> Option<u64>
 }
 
 /// Gives `None` unless this node has applied an entry of its own term, and with that all that earlier leaders committed.
-async fn ask_a_majority(core: &Core, turn: usize) -> Option<u64> {
+async fn ask_a_majority(core: &Core, rotation: usize) -> Option<u64> {
     let me = core.identity.node;
     let (vote, config) = {
         let metrics = core.raft.server_metrics();
@@ -110,7 +110,7 @@ async fn ask_a_majority(core: &Core, turn: usize) -> Option<u64> {
         return None;
     }
     let others =
-        voters.iter().filter(|&&id| id != me).cycle().skip(turn % voters.len().saturating_sub(1).max(1));
+        voters.iter().filter(|&&id| id != me).cycle().skip(rotation % voters.len().saturating_sub(1).max(1));
     let ask = async |&id| {
         let peer = config.membership().get_node(&id).ok_or(())?;
         let answer = core.caller.call(id, peer, Call::ConfirmTerm(term), ROUND_TIMEOUT).await;

@@ -2,10 +2,9 @@
 
 use std::io;
 
-use crate::{
-    pb,
-    rows::{Row, View, successor},
-};
+use shardwright_rows::{Row, View, successor};
+
+use crate::pb;
 
 /// Rows from outside this node. The storage engine would panic on a key of the wrong length.
 pub(crate) fn checked_rows(rows: Vec<pb::Row>) -> io::Result<Vec<Row>> {

@@ -19,7 +19,7 @@ use std::{
 use parking_lot::Mutex;
 use shardwright_host::{Bug, Host};
 
-use crate::{NodeId, pb};
+use crate::{pb, status::NodeId};
 
 /// A clock that differs from the cluster's by more than this is reported as wrong.
 pub const MAX_SKEW_MS: u64 = 2000;

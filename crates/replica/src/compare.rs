@@ -6,7 +6,6 @@ use futures::future::join_all;
 use prost::Message;
 
 use crate::{
-    NodeId,
     audit::Pace,
     core::Core,
     error::WriteError,
@@ -17,6 +16,7 @@ use crate::{
         codec::peers,
         types::{Payload, Peer},
     },
+    status::NodeId,
 };
 
 /// How many times the leader asks for a replica's hash while it is being computed, which makes an hour.

@@ -18,7 +18,6 @@ use tokio::{
 };
 
 use crate::{
-    NodeId,
     audit::Audits,
     clock::Clock,
     disk::{Disk, Usage},
@@ -42,7 +41,7 @@ use crate::{
     refill::{self, Loans, Refill},
     rollback::VoteGuard,
     settings::{Origin, Settings},
-    status::Status,
+    status::{NodeId, Status},
 };
 
 pub(crate) struct Core {

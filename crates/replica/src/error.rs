@@ -3,8 +3,8 @@
 use std::io;
 
 use crate::{
-    NodeId,
     level::{Level, LevelTooLow},
+    status::NodeId,
 };
 
 /// A problem of this node alone, which it cannot go on from.

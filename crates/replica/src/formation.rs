@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::{
-    NodeId, core::Core, error::Fault, identity::founding_level, level::Level, pb, raft::codec::peers,
-    settings::Origin,
+    core::Core, error::Fault, identity::founding_level, level::Level, pb, raft::codec::peers,
+    settings::Origin, status::NodeId,
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::Host;
+use shardwright_rows::decode;
 
-use crate::{NodeId, disk::Disk, error::Fault, level::Level, pb, rows::decode, settings::Settings};
+use crate::{disk::Disk, error::Fault, level::Level, pb, settings::Settings, status::NodeId};
 
 pub(crate) struct Identity {
     pub node: NodeId,

@@ -6,7 +6,7 @@
 //!
 //! Two checks enforce this:
 //! - [`Replica::write`](crate::Replica::write), the only way into the log, refuses a [`Command`] above the level.
-//! - A machine asks [`Txn::level`](crate::Txn::level) before it does anything new with an old command.
+//! - A machine asks [`Txn::level`](shardwright_rows::Txn::level) before it does anything new with an old command.
 //!
 //! A level is raised by a log entry. Before a node stores that entry, it writes the level into its data directory as
 //! the directory's *format*, and from then on it puts that format in its requests to other nodes. An older binary

@@ -31,6 +31,7 @@ mod membership;
 mod metrics;
 mod neighbours;
 mod node;
+mod pb;
 mod peer;
 mod proposer;
 mod raft;
@@ -56,17 +57,9 @@ pub use raft::{
     state::applied_index,
 };
 pub use replica::Replica;
-pub use rows::{
+pub use settings::{Origin, Settings};
+pub use shardwright_rows::{
     Changes, Direction, Exceeded, Limits, Ranges, Row, Rows, Scan, Txn, View, decode, prefix_end, successor,
 };
-pub use settings::{Origin, Settings};
-use shardwright_rows as rows;
-pub use status::{Member, Status};
+pub use status::{Member, NodeId, Status};
 pub use upgrade::{MemberRelease, Release};
-
-/// A node's number within its cluster.
-pub type NodeId = u64;
-
-mod pb {
-    include!(concat!(env!("OUT_DIR"), "/replica.rs"));
-}

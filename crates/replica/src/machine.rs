@@ -8,11 +8,9 @@ use std::{
 
 use bytes::Bytes;
 use shardwright_host::blocking;
+use shardwright_rows::{Changes, Txn, View};
 
-use crate::{
-    level::Command,
-    rows::{Changes, Txn, View},
-};
+use crate::level::Command;
 
 /// Applying an entry leaves the thread that sends heartbeats after this long. Leaving costs as much as applying dozens of
 /// small commands.

@@ -17,12 +17,11 @@ use openraft::{
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    NodeId,
     core::Core,
     error::MemberError,
     pb,
     raft::types::{Peer, Types},
-    status::Member,
+    status::{Member, NodeId},
     upgrade::Release,
 };
 

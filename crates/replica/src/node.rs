@@ -8,10 +8,11 @@ use prometheus_client::{
 };
 use shardwright_host::{PeerService, Task, blocking};
 use shardwright_proto::v1;
+use shardwright_rows::View;
 use tokio::sync::watch;
 
 use crate::{
-    NodeId, addresses,
+    addresses,
     audit::Pace,
     backup::{Export, Tap},
     barrier::{Applied, Barrier},
@@ -27,9 +28,8 @@ use crate::{
     proposer,
     raft::log::{LogHold, LoggedEntry},
     readers::Readers,
-    rows::View,
     scrub,
-    status::Status,
+    status::{NodeId, Status},
     upgrade::{self, MemberRelease},
 };
 

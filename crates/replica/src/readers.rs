@@ -18,12 +18,11 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::has_other_threads;
+use shardwright_rows::{Direction, Rows, Scan, View};
 use tokio::{
     sync::{Semaphore, oneshot},
     task::spawn_blocking,
 };
-
-use crate::rows::{Direction, Rows, Scan, View};
 
 /// The most rows that a read in the queue may take from the disk.
 const QUEUED_READ_ROWS: usize = 1024;
@@ -89,8 +88,8 @@ impl Readers {
             }
             read = same_read;
         }
-        let turn = self.long_reads.clone().acquire_owned().await;
-        spawn_blocking(move || (read(view), turn)).await?.0
+        let permit = self.long_reads.clone().acquire_owned().await;
+        spawn_blocking(move || (read(view), permit)).await?.0
     }
 
     fn enqueue(&self, read: Box<dyn FnOnce() + Send>) {

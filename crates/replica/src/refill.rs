@@ -10,6 +10,7 @@ use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::blocking;
+use shardwright_rows::{View, decode, successor};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -25,7 +26,6 @@ use crate::{
         state::read_applied,
         types::Peer,
     },
-    rows::{View, decode, successor},
 };
 
 /// How long a node looks for a member that can give it a copy. They may all be starting.

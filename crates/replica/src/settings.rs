@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::{NodeId, level::Level};
+use crate::{level::Level, status::NodeId};
 
 #[derive(Debug, Clone)]
 pub struct Settings {

@@ -1,6 +1,7 @@
 //! What a node knows of its cluster.
 
-use crate::NodeId;
+/// A node's number within its cluster.
+pub type NodeId = u64;
 
 /// One node's opinion, which may be out of date. It is for finding the leader, never for proof.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

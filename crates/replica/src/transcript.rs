@@ -6,9 +6,14 @@
 use std::{fmt::Write, sync::Arc};
 
 use bytes::Bytes;
+use shardwright_rows::{Txn, View};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Level, Machine, Stamp, Txn, View, disk::MemoryRows};
+use crate::{
+    disk::MemoryRows,
+    level::Level,
+    machine::{Machine, Stamp},
+};
 
 /// A machine on rows in memory, with no Raft around it. Every command is a log entry of its own, in term 1.
 pub struct Player<M: Machine> {

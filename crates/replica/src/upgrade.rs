@@ -8,7 +8,6 @@ use shardwright_host::Bug;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    NodeId,
     audit::Pace,
     compare::{self, Verdict},
     core::Core,
@@ -16,6 +15,7 @@ use crate::{
     level::Level,
     pb, proposer,
     raft::types::{Payload, Peer},
+    status::NodeId,
 };
 
 /// How long the leader waits for every member to apply a raise.

@@ -1,8 +1,7 @@
 //! What a store node counts, for its metrics and for INFO.
 
 use prometheus_client::{metrics::counter::Counter, registry::Registry};
-
-use crate::data::Tally;
+use shardwright_redis::data::Tally;
 
 macro_rules! counters {
     ($($name:ident: $help:literal,)*) => {

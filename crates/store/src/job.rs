@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
+use shardwright_redis::{
+    commands::table::{self, Action, Spec},
+    data::Tally,
+    limits::MAX_KEY_BYTES,
+    resp::{self, Reply},
+};
 use shardwright_replica::{Level, LevelTooLow};
 use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use crate::pb::forwarded::Access;
-use crate::{
-    commands::table::{self, Action, Spec},
-    data::Tally,
-    limits::MAX_KEY_BYTES,
-    pb::{self, forwarded_outcomes, publications::Publication},
-    resp::{self, Reply},
-};
+use crate::pb::{self, forwarded_outcomes, publications::Publication};
 
 const MAX_CLIENT_ID_BYTES: usize = 256;
 

@@ -25,6 +25,7 @@ mod machine;
 mod mailbox;
 mod node;
 mod outbox;
+mod pb;
 mod peer_service;
 mod peers;
 mod published;
@@ -41,10 +42,4 @@ pub use machine::{Inventory, inventory};
 pub use node::StoreSettings;
 pub use pb::Report;
 pub use shardwright_redis::resp;
-use shardwright_redis::{acl, commands, data, events, limits, lua, rdb};
 pub use store::{LOG_BYTES, LONE_PURPOSE, Store, is_purpose_of, purpose, rebuild, restore};
-
-#[allow(clippy::large_enum_variant, reason = "generated")]
-mod pb {
-    include!(concat!(env!("OUT_DIR"), "/store.rs"));
-}

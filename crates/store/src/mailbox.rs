@@ -1,9 +1,8 @@
 //! What a connection is sent without having asked: messages, invalidations, and the lines of MONITOR.
 
 use parking_lot::Mutex;
+use shardwright_redis::resp::Reply;
 use tokio::sync::Notify;
-
-use crate::resp::Reply;
 
 /// A client that has this much unread is disconnected.
 const MAX_UNREAD_BYTES: usize = 32 << 20;

@@ -13,6 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use shardwright_host::{Host, Reloadable, Secrets};
 use shardwright_placement::Name;
 use shardwright_proto::access::Tokens;
+use shardwright_redis::acl::Users;
 use shardwright_replica::{Fault, Level, Replica, WriteError};
 use tokio::{
     sync::watch,
@@ -21,7 +22,6 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    acl::Users,
     counters::Counters,
     machine::{Answer, Snapshot, StoreMachine},
     pb::{self, Transition, command::Kind, transition::Step},

@@ -86,7 +86,8 @@ impl Peers {
                 Err(NOT_LEADER)
             }
             Call::Pull(pull) => {
-                let pulled = node.or_fail(node.published.outbox.pull(node, pull).await);
+                let pulled = node
+                    .or_fail(node.published.outbox.pull(&node.published.source(&node.replica), pull).await);
                 pulled.ok_or("its storage has failed")?.map(Answer::Chunk)
             }
             Call::Publish(publications) => {

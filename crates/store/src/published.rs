@@ -5,16 +5,16 @@ use std::{collections::BTreeMap, sync::Arc};
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use shardwright_placement::keys::slot_of_key;
-use shardwright_replica::Changes;
+use shardwright_redis::data::layout;
+use shardwright_replica::{Changes, Replica};
 use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
 
 use crate::{
-    data::layout,
-    machine::{Publisher, Snapshot, State},
-    outbox::Outbox,
+    machine::{Publisher, Snapshot, State, StoreMachine},
+    outbox::{Outbox, Source},
     tracked_keys::TrackedKeys,
 };
 
@@ -97,6 +97,10 @@ impl AwaitedKeys {
 impl Published {
     pub fn latest(&self) -> Arc<Snapshot> {
         self.latest.read().clone()
+    }
+
+    pub fn source<'a>(&'a self, replica: &'a Replica<StoreMachine>) -> Source<'a> {
+        Source { replica, latest: &self.latest, applied: &self.applied }
     }
 }
 

@@ -10,8 +10,9 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use shardwright_redis::resp::Reply;
 
-use crate::{mailbox::Mailbox, resp::Reply};
+use crate::mailbox::Mailbox;
 
 /// Beyond this, every cache is flushed and the table starts afresh.
 const MAX_TABLE_BYTES: usize = 64 << 20;

@@ -1,7 +1,5 @@
 //! What the table says of a command beside its arguments: how it behaves, and the ACL categories that it is in.
 
-use super::table::{Action, GroupCommand, Spec};
-
 /// Its cost can grow with the size of its key.
 pub const SCANS: u32 = 1;
 /// It never makes the data larger.
@@ -25,18 +23,4 @@ categories! {
     DANGEROUS 19 "dangerous", FAST 20 "fast",
     // These three follow from the rest of a command's line.
     SLOW 21 "slow", READ 22 "read", WRITE 23 "write",
-}
-
-/// `first` is the command's first argument, in lower case.
-pub fn is_in_category(spec: &Spec, first: &str, category: &str) -> bool {
-    let derived = match (spec.action, spec.name, first) {
-        (Action::Write(_) | Action::Group(GroupCommand::Flush | GroupCommand::Swap), ..) => WRITE,
-        (Action::Read(_) | Action::Group(_), ..) => READ,
-        (_, "function", "load" | "delete" | "flush" | "restore") => WRITE,
-        (_, "client", "kill" | "list" | "unblock" | "no-evict" | "import-source") => ADMIN | DANGEROUS,
-        (_, "acl", other) if !["whoami", "cat"].contains(&other) => ADMIN | DANGEROUS,
-        _ => 0,
-    };
-    let flags = spec.flags | derived | if spec.flags & FAST == 0 { SLOW } else { 0 };
-    CATEGORIES.iter().any(|&(name, flag)| name == category && flags & flag != 0)
 }

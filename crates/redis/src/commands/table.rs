@@ -496,6 +496,20 @@ pub fn resolve(args: &[Bytes]) -> std::result::Result<&'static Spec, String> {
 }
 
 impl Spec {
+    /// `first` is the command's first argument, in lower case.
+    pub fn is_in_category(&self, first: &str, category: &str) -> bool {
+        let derived = match (self.action, self.name, first) {
+            (Action::Write(_) | Action::Group(GroupCommand::Flush | GroupCommand::Swap), ..) => WRITE,
+            (Action::Read(_) | Action::Group(_), ..) => READ,
+            (_, "function", "load" | "delete" | "flush" | "restore") => WRITE,
+            (_, "client", "kill" | "list" | "unblock" | "no-evict" | "import-source") => ADMIN | DANGEROUS,
+            (_, "acl", other) if !["whoami", "cat"].contains(&other) => ADMIN | DANGEROUS,
+            _ => 0,
+        };
+        let flags = self.flags | derived | if self.flags & FAST == 0 { SLOW } else { 0 };
+        CATEGORIES.iter().any(|&(name, flag)| name == category && flags & flag != 0)
+    }
+
     pub fn scans(&self) -> bool {
         self.flags & SCANS != 0
     }

@@ -3,8 +3,9 @@
 use bytes::Bytes;
 
 use super::{
+    entry::Entry,
     failure::{Result, wrong_type},
-    keyspace::{Entry, Keyspace},
+    keyspace::Keyspace,
     layout::{self, RowKind},
 };
 use crate::pb::{Item, Tree, record::Value};

@@ -10,8 +10,9 @@ use bytes::{Buf, Bytes};
 use ring::digest::{SHA256, digest};
 
 use super::{
+    entry::Entry,
     failure::{Result, wrong_type},
-    keyspace::{Entry, Keyspace},
+    keyspace::Keyspace,
     layout::{self, RowKind},
 };
 use crate::{

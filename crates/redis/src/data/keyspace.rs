@@ -9,14 +9,15 @@ use shardwright_rows::{Level, Rows, Txn, decode};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
+    entry::{Entry, earlier},
     failure::{Result, refuse},
     layout::{self, RowKind},
     packed::Packed,
-    replaced::{Replaced, Tally},
+    replaced::{Replaced, Summary, Tally, summary},
 };
 use crate::{
     limits::{MAX_KEY_BYTES, MAX_REPLY_BYTES, max_member_bytes},
-    pb::{Object, Record, Stats, record::Value},
+    pb::{Record, Stats, record::Value},
 };
 
 pub struct Keyspace<'a> {
@@ -55,92 +56,6 @@ pub struct Keyspace<'a> {
     /// The memory that the caller has set aside for that. Past it a command fails with [`io::ErrorKind::OutOfMemory`], and
     /// the caller tries again with more.
     pub reply_room: usize,
-}
-
-/// One key, looked up once and then read or written.
-pub struct Entry {
-    /// As it is stored.
-    pub key: Bytes,
-    row: Bytes,
-    /// What is stored, even if it has expired.
-    pub(super) stored: Option<Record>,
-    is_live: bool,
-}
-
-impl Entry {
-    pub fn record(&self) -> Option<&Record> {
-        self.stored.as_ref().filter(|_| self.is_live)
-    }
-
-    pub fn exists(&self) -> bool {
-        self.is_live
-    }
-
-    pub fn value(&self) -> Option<&Value> {
-        self.record()?.value.as_ref()
-    }
-
-    /// Whether its whole value is in its own row.
-    pub fn is_inline(&self) -> bool {
-        self.record().is_some_and(|it| !it.packed.is_empty() || matches!(it.value, Some(Value::Text(_))))
-    }
-
-    /// Zero if it has no deadline, or does not exist.
-    pub fn expires_at(&self) -> u64 {
-        self.record().map_or(0, |record| record.expires_at)
-    }
-}
-
-/// The earlier of two deadlines, where zero is never.
-fn earlier(a: u64, b: u64) -> u64 {
-    if a == 0 || b == 0 { a.max(b) } else { a.min(b) }
-}
-
-impl Record {
-    pub fn hash(&self) -> Option<&Object> {
-        if let Some(Value::Hash(hash)) = &self.value { Some(hash) } else { None }
-    }
-
-    /// When it stops existing, or zero: at its own deadline, or when the last of its fields expires.
-    pub(super) fn end(&self) -> u64 {
-        earlier(self.expires_at, self.hash().map_or(0, |hash| hash.last_deadline))
-    }
-
-    /// When the sweeper next has to look at it, or zero.
-    pub(super) fn due(&self) -> u64 {
-        earlier(self.expires_at, self.hash().map_or(0, |hash| hash.first_deadline))
-    }
-}
-
-impl Value {
-    pub fn type_name(&self) -> &'static str {
-        match self {
-            Self::Text(_) | Self::LongText(_) => "string",
-            Self::Hash(_) => "hash",
-            Self::List(_) => "list",
-            Self::Set(_) => "set",
-            Self::SortedSet(_) => "zset",
-            Self::Stream(_) => "stream",
-        }
-    }
-
-    pub fn object(&self) -> Option<u64> {
-        match self {
-            Self::Text(_) => None,
-            Self::LongText(object) | Self::Hash(object) => Some(object.id),
-            Self::List(tree) | Self::Set(tree) | Self::SortedSet(tree) => Some(tree.object),
-            Self::Stream(stream) => stream.entries.map(|tree| tree.object),
-        }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        match self {
-            Self::Text(text) => text.len() as u64,
-            Self::LongText(object) | Self::Hash(object) => object.bytes,
-            Self::List(tree) | Self::Set(tree) | Self::SortedSet(tree) => tree.bytes,
-            Self::Stream(stream) => stream.entries.map_or(0, |tree| tree.bytes),
-        }
-    }
 }
 
 pub fn read_stats(rows: &dyn Rows, area: u64) -> io::Result<Stats> {
@@ -264,7 +179,7 @@ impl<'a> Keyspace<'a> {
     pub fn entry(&mut self, key: &Bytes) -> Result<Entry> {
         check_length(key)?;
         let entry = self.stored_entry(layout::stored_key(self.database, key))?;
-        entry.record().map(|record| self.look_up_object(record)).transpose()?;
+        entry.record().map(|record| self.packed.look_up(record)).transpose()?;
         if let Some(hash) = entry.record().and_then(Record::hash) {
             self.is_live(self.next_field_deadline(hash)?);
         }
@@ -290,7 +205,8 @@ impl<'a> Keyspace<'a> {
 
     /// Sets the key's value and deadline, unlinking any other object that it had.
     pub fn store(&mut self, entry: &mut Entry, value: Value, expires_at: u64) -> io::Result<()> {
-        let packed = self.pack(&value)?;
+        let packed = self.packed.pack(self.txn, self.area, &value);
+        let packed = packed.map_or(Ok(Bytes::new()), |rows| self.note_level(Level::THREE).map(|()| rows))?;
         let record = Record { version: self.version(entry)? + 1, expires_at, value: Some(value), packed };
         self.txn.put(entry.row.clone(), record.encode_to_vec());
         self.replace(entry, Some(record), false)
@@ -360,7 +276,7 @@ impl<'a> Keyspace<'a> {
         }
         let unlinked = old_object.filter(|_| old_object != object && !keep_object).zip(entry.stored.as_ref());
         match (
-            unlinked.and_then(|(id, record)| self.release_object(id, record).then_some(id)),
+            unlinked.and_then(|(id, record)| self.packed.release(id, record).then_some(id)),
             entry.stored.as_ref().and_then(|it| it.value.as_ref()),
         ) {
             (None, _) => {}
@@ -375,6 +291,20 @@ impl<'a> Keyspace<'a> {
         entry.is_live = new.is_some();
         entry.stored = new;
         Ok(())
+    }
+
+    fn note_replacement(&mut self, entry: &Entry, new: Option<&Record>) {
+        let has_expired = entry.stored.as_ref().is_some_and(|old| self.has_passed(old.end()));
+        let before = entry.stored.as_ref().and_then(summary);
+        match before.filter(|_| has_expired) {
+            Some(Summary { is_emptied: true, len, .. }) => self.tally.expired_fields += len,
+            expired => self.tally.expired_keys += u64::from(expired.is_some()),
+        }
+        if let Some(replaced) = &mut self.replaced {
+            let mut key = entry.key.clone();
+            let database = self.database.map_or(0, |_| key.split_to(1)[0]);
+            replaced.push(Replaced { database, key, before, has_expired, after: new.and_then(summary) });
+        }
     }
 
     /// The first position that a key can have, and one past the last.

@@ -10,10 +10,12 @@
 
 mod collections;
 mod databases;
+mod entry;
 mod failure;
 mod fields;
 mod keyspace;
 pub mod layout;
+mod objects;
 mod packed;
 mod page;
 mod parts;
@@ -28,8 +30,9 @@ mod tree;
 mod versions;
 
 pub use databases::{DATABASES, Expiring, count_expiring, keys_in_database};
+pub use entry::Entry;
 pub use failure::{Failure, Result, refuse, wrong_type};
-pub use keyspace::{Entry, Keyspace, check_length, read_stats};
+pub use keyspace::{Keyspace, check_length, read_stats};
 pub use parts::BAD_DATA;
 pub use rebase::{rebase, reserve_objects};
 pub use replaced::{Replaced, Summary, Tally};

@@ -7,8 +7,9 @@ use prost::Message;
 use shardwright_rows::decode;
 
 use super::{
+    entry::Entry,
     failure::{Result, refuse},
-    keyspace::{Entry, Keyspace, check_length},
+    keyspace::{Keyspace, check_length},
     stream::{Id, Stream},
 };
 use crate::{

@@ -2,7 +2,6 @@
 
 use bytes::Bytes;
 
-use super::keyspace::{Entry, Keyspace};
 use crate::pb::{Record, record::Value};
 
 pub struct Replaced {
@@ -33,7 +32,7 @@ pub struct Tally {
     pub expired_fields: u64,
 }
 
-fn summary(record: &Record) -> Option<Summary> {
+pub(super) fn summary(record: &Record) -> Option<Summary> {
     let (class, len) = match record.value.as_ref()? {
         Value::Text(_) | Value::LongText(_) => ('$', 0),
         Value::Hash(hash) => ('h', hash.fields),
@@ -43,20 +42,4 @@ fn summary(record: &Record) -> Option<Summary> {
         Value::Stream(stream) => ('t', stream.entries?.len),
     };
     Some(Summary { class, len, deadline: record.expires_at, is_emptied: record.end() != record.expires_at })
-}
-
-impl Keyspace<'_> {
-    pub(super) fn note_replacement(&mut self, entry: &Entry, new: Option<&Record>) {
-        let has_expired = entry.stored.as_ref().is_some_and(|old| self.has_passed(old.end()));
-        let before = entry.stored.as_ref().and_then(summary);
-        match before.filter(|_| has_expired) {
-            Some(Summary { is_emptied: true, len, .. }) => self.tally.expired_fields += len,
-            expired => self.tally.expired_keys += u64::from(expired.is_some()),
-        }
-        if let Some(replaced) = &mut self.replaced {
-            let mut key = entry.key.clone();
-            let database = self.database.map_or(0, |_| key.split_to(1)[0]);
-            replaced.push(Replaced { database, key, before, has_expired, after: new.and_then(summary) });
-        }
-    }
 }

@@ -7,8 +7,9 @@ use prost::Message;
 use shardwright_rows::decode;
 
 use super::{
+    entry::Entry,
     failure::{Result, wrong_type},
-    keyspace::{Entry, Keyspace},
+    keyspace::Keyspace,
 };
 use crate::pb::{self, Item, Tree, record::Value, stream::Pending};
 

@@ -93,7 +93,7 @@ impl Keyspace<'_> {
                     *budget = budget.saturating_sub(4 * ROW_COST);
                     continue;
                 };
-                self.look_up_object(record)?;
+                self.packed.look_up(record)?;
                 let fields = self.sweep_fields(&mut due, (*budget / ROW_COST + 1) as u64)?;
                 self.tally.expired_fields += fields;
                 due_again =

@@ -7,8 +7,9 @@ use bytes::{Bytes, BytesMut};
 use shardwright_rows::{Level, Rows};
 
 use super::{
+    entry::Entry,
     failure::{Result, refuse, wrong_type},
-    keyspace::{Entry, Keyspace},
+    keyspace::Keyspace,
     layout::{self, RowKind},
 };
 use crate::{

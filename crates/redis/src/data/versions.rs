@@ -8,10 +8,7 @@ use prost::Message;
 use shardwright_rows::{Level, Rows, decode};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{
-    keyspace::{Entry, Keyspace},
-    layout,
-};
+use super::{entry::Entry, keyspace::Keyspace, layout};
 use crate::pb::Deletions;
 
 pub(super) const RECENT_DELETIONS: usize = 16;

@@ -11,13 +11,13 @@ use parking_lot::Mutex;
 use prometheus_client::{metrics::gauge::ConstGauge, registry::Registry};
 use prost::Message;
 use shardwright_proto::v1;
+use shardwright_rows::{Row, View, decode};
 
 use crate::{
     chunks::Chunks,
     core::Core,
     disk::Usage,
     pb::{self, entry::Payload},
-    rows::{Row, View, decode},
 };
 
 /// An archive that lacks writes older than this has a problem.

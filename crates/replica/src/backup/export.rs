@@ -4,12 +4,12 @@ use std::io;
 
 use bytes::Bytes;
 use prost::Message;
+use shardwright_rows::View;
 
 use crate::{
     chunks::Chunks,
     level::Level,
     pb::{self, backup_part::Kind},
-    rows::View,
 };
 
 /// What starts the note after a purpose. See [`Export::new`].

@@ -9,6 +9,7 @@ use std::{
 
 use crc32fast::Hasher;
 use shardwright_host::net::MAX_FRAME_BYTES;
+use shardwright_rows::{Row, decode};
 
 use super::export::FORMAT_NOTE;
 use crate::{
@@ -16,7 +17,6 @@ use crate::{
     error::Fault,
     level::Level,
     pb::{self, backup_part::Kind},
-    rows::{Row, decode},
 };
 
 const TITLE: &str = "Shardwright backup, format ";
@@ -174,7 +174,7 @@ mod tests {
     fn any_changed_bit_and_any_other_length_is_refused() {
         let mut rows = MemoryRows::default();
         let mut file = Vec::new();
-        rows.apply(&crate::Changes {
+        rows.apply(&shardwright_rows::Changes {
             rows: [("key".into(), Some("value".into()))].into(),
             ..Default::default()
         });

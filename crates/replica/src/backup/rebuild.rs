@@ -3,6 +3,7 @@
 use std::{io, sync::Arc};
 
 use bytes::Bytes;
+use shardwright_rows::{View, decode};
 
 use super::continuous::SavedEntry;
 use crate::{
@@ -12,7 +13,6 @@ use crate::{
     machine::{AnyMachine, Machine},
     pb,
     raft::state::StateMachine,
-    rows::{View, decode},
 };
 
 /// The first stage, which takes rows.

@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, io, sync::Arc};
 
 use prost::Message;
 use shardwright_host::Host;
+use shardwright_rows::{Txn, decode};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{continuous::Provenance, file::Backup};
 use crate::{
-    NodeId,
     disk::Disk,
     error::Fault,
     level::{Level, Levels},
@@ -19,8 +19,7 @@ use crate::{
         log::Log,
         state::{APPLIED_KEY, StateMachine, copy, read_applied},
     },
-    rows::Txn,
-    rows::decode,
+    status::NodeId,
 };
 
 const REPLAY_BYTES: usize = 4 << 20;

@@ -3,12 +3,9 @@
 use std::{io, ops::Range};
 
 use bytes::Bytes;
+use shardwright_rows::{Changes, Row, View};
 
-use crate::{
-    error::Fault,
-    level::Level,
-    rows::{Changes, Row, View},
-};
+use crate::{error::Fault, level::Level};
 
 /// Called once a [`LogWrite`] is durable, or has failed.
 pub type Synced = Box<dyn FnOnce(io::Result<()>) + Send>;

@@ -22,6 +22,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use shardwright_rows::{Changes, View};
 
 use super::{
     device::{Disk, LogWrite, Staging, Synced, Usage},
@@ -29,11 +30,7 @@ use super::{
     log_files::LogFiles,
     state::StateFiles,
 };
-use crate::{
-    error::Fault,
-    level::Level,
-    rows::{Changes, View},
-};
+use crate::{error::Fault, level::Level};
 
 /// The default reserve: this, or a quarter of a smaller file system. It has room for the log and a few flushes.
 const RESERVE_BYTES: u64 = 512 << 20;

@@ -11,13 +11,10 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::{Bug, Host};
+use shardwright_rows::{Changes, MemoryRows, Row, View};
 
 use super::device::{Disk, LogWrite, Staging, Synced, Usage};
-use crate::{
-    error::Fault,
-    level::Level,
-    rows::{Changes, MemoryRows, Row, View},
-};
+use crate::{error::Fault, level::Level};
 
 /// A disk that outlives the processes that use it. Clones are the same disk.
 #[derive(Clone, Default)]

@@ -4,17 +4,17 @@ use std::{io, sync::Arc, time::Duration};
 
 use prost::Message;
 use shardwright_host::Host;
+use shardwright_rows::decode;
 use tokio::time::timeout;
 
 use super::PROTOCOL;
 use crate::{
-    NodeId,
     clock::Clock,
     identity::Identity,
     level::{Level, Levels},
     pb::{self, reply::Answer, request::Call},
     raft::types::Peer,
-    rows::decode,
+    status::NodeId,
 };
 
 /// A call may take this long, and a second more for each 4 MiB that it carries.

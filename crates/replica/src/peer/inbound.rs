@@ -13,6 +13,7 @@ use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, V
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::{PeerService, blocking};
+use shardwright_rows::decode;
 use tokio::time::{Instant, timeout};
 
 use super::PROTOCOL;
@@ -28,7 +29,6 @@ use crate::{
         types::{Types, Vote},
     },
     rollback::{append_diverges, snapshot_diverges},
-    rows::decode,
     settings::Origin,
 };
 

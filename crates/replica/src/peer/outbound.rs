@@ -17,11 +17,11 @@ use openraft::{
     },
 };
 use parking_lot::Mutex;
+use shardwright_rows::View;
 use tokio::{sync::watch, time::timeout};
 
 use super::caller::{CALL_TIMEOUT, Caller, unexpected};
 use crate::{
-    NodeId,
     chunks::Chunks,
     pb::{self, reply::Answer, request::Call},
     raft::{
@@ -30,8 +30,7 @@ use crate::{
         types::{Peer, Types, Vote},
     },
     rollback::VoteGuard,
-    rows::View,
-    status::Status,
+    status::{NodeId, Status},
 };
 
 /// Tries for each chunk of a snapshot, so that one lost message does not restart a long transfer.

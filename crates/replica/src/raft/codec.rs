@@ -6,9 +6,9 @@ use openraft::{EntryPayload, impls::leader_id_std::LeaderId};
 
 use super::types::{Entry, LogId, Membership, Payload, Peer, SnapshotMeta, StoredMembership, Vote};
 use crate::{
-    NodeId,
     level::Level,
     pb::{self, entry::Payload as Stored},
+    status::NodeId,
 };
 
 impl From<LogId> for pb::LogId {

@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::Histogram;
 use prost::Message;
 use shardwright_host::blocking;
+use shardwright_rows::decode;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::types::{Entry, LogId, Payload, Types, Vote, level_of};
@@ -32,7 +33,6 @@ use crate::{
     health::Backlog,
     level::{Level, Levels},
     pb,
-    rows::decode,
 };
 
 /// Synced entries leave memory once it holds more than this.

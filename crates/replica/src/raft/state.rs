@@ -18,6 +18,7 @@ use openraft::{
 };
 use prost::Message;
 use shardwright_host::{blocking, offload_if_large};
+use shardwright_rows::{Txn, View, decode};
 
 use super::{
     log,
@@ -30,7 +31,6 @@ use crate::{
     level::{Level, Levels},
     machine::{AnyMachine, ClockReset, Replies, Stamp},
     pb,
-    rows::{Txn, View, decode},
 };
 
 pub(crate) const APPLIED_KEY: &[u8] = &[0];

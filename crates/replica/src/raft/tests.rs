@@ -7,13 +7,14 @@ use openraft::{
     StorageError,
     testing::log::{StoreBuilder, Suite},
 };
+use shardwright_rows::{Changes, Txn, View};
 use tempfile::TempDir;
 
 use super::{log::Log, state::StateMachine, types::Types};
 use crate::{
-    Changes, ClockReset, Machine, Stamp, Txn, View,
     disk::{Directory, Disk, MemoryDisk},
     level::{Command, Level, Levels},
+    machine::{ClockReset, Machine, Stamp},
     metrics::Metrics,
 };
 

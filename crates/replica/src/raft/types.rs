@@ -9,7 +9,7 @@ use openraft::{
 };
 
 use super::runtime::HostRuntime;
-use crate::{NodeId, level::Level, machine::Replies};
+use crate::{level::Level, machine::Replies, status::NodeId};
 
 openraft::declare_raft_types!(
     pub(crate) Types:

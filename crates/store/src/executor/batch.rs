@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
+use shardwright_redis::{commands::table, data::layout, lua::KillSwitch};
 use shardwright_replica::WriteError;
 use tokio::sync::oneshot;
 
 use super::claims::Keys;
 use crate::{
-    commands::table,
-    data::layout,
     job::{Attempt, Job, Outcome},
-    lua::KillSwitch,
     machine::{Answer, BATCH_REPLY_BYTES},
     pb::command::Kind,
     submission::Submission,

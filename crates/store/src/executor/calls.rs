@@ -3,13 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use shardwright_replica::Level;
-
-use super::{
-    result::{Abort, Done},
-    surroundings::Surroundings,
-};
-use crate::{
+use shardwright_redis::{
     acl::User,
     commands::{
         self,
@@ -18,12 +12,20 @@ use crate::{
         table::{self, Action, Eval, GroupCommand, Local, Naming, Spec, Topic},
     },
     data::{Failure, Keyspace},
-    job::{Job, check_level, common_slot, log_flush},
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     lua::{Flags, Invocation, Limits, Stop},
+    resp::{self, Reply},
+};
+use shardwright_replica::Level;
+
+use super::{
+    result::{Abort, Done},
+    surroundings::Surroundings,
+};
+use crate::{
+    job::{Job, check_level, common_slot, log_flush},
     machine::{NO_SCRIPT, State, are_unchanged, digest_for},
     pb::{self, publications::Publication, transaction::Call},
-    resp::{self, Reply},
 };
 
 const DIGEST_DIGITS: usize = 40;

@@ -7,10 +7,9 @@
 use std::collections::BTreeMap;
 
 use ahash::HashSet;
+use shardwright_redis::data::layout;
 use shardwright_replica::Changes;
 use xxhash_rust::xxh3::xxh3_64;
-
-use crate::data::layout;
 
 /// Keys by their hashes. Two that share one only wait for each other.
 #[derive(Default, Clone)]

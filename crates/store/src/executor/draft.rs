@@ -4,11 +4,11 @@ use std::{collections::VecDeque, io, mem, sync::Arc};
 
 use prost::Message;
 use shardwright_host::{Bug, blocking, offload_if_large};
+use shardwright_redis::data::{rebase, reserve_objects};
 use shardwright_replica::{Changes, Level, Txn, View};
 
-use super::{result::Done, run::Stage};
+use super::{result::Done, run::Basis};
 use crate::{
-    data::{rebase, reserve_objects},
     job::{Job, Outcome},
     machine::{Answer, Snapshot, State, once, rows_of_entry},
     pb::{self, command::Kind},
@@ -95,22 +95,22 @@ impl Draft {
     }
 
     /// What the next job runs on.
-    pub fn stage(&self, seed: u64) -> Stage {
-        Stage { state: self.state.clone(), rows: self.rows(), level: self.footing.level, now: self.now, seed }
+    pub fn basis(&self, seed: u64) -> Basis {
+        Basis { state: self.state.clone(), rows: self.rows(), level: self.footing.level, now: self.now, seed }
     }
 
     /// The same for a job that runs beside others, with the changes that make room for it.
-    pub fn stage_apart(&self, job: &Job, seed: u64) -> io::Result<(Stage, Step)> {
+    pub fn basis_apart(&self, job: &Job, seed: u64) -> io::Result<(Basis, Step)> {
         let mut txn = self.txn();
         if let Some((areas, _)) = self.state.served_copy(job.request.slot).filter(|_| job.has_writes()) {
             reserve_objects(&mut txn, areas.keys)?;
         }
-        Ok((self.stage(seed), txn.into()))
+        Ok((self.basis(seed), txn.into()))
     }
 
-    /// Makes the result of a job that ran on `stage` right for the rows as they are now. The keys that it used must be
+    /// Makes the result of a job that ran on `basis` right for the rows as they are now. The keys that it used must be
     /// the same in both.
-    pub fn catch_up(&self, job: &Job, stage: &Stage, done: &mut Done) -> io::Result<()> {
+    pub fn catch_up(&self, job: &Job, basis: &Basis, done: &mut Done) -> io::Result<()> {
         if let Some(once) = &job.request.once
             && let Some(reply) = once::recall(&mut self.txn(), done.areas, self.now, once, &job.request.args)?
         {
@@ -119,7 +119,7 @@ impl Draft {
         if done.changes.is_empty() {
             return Ok(());
         }
-        rebase(&mut done.changes, done.areas.keys, self.state.is_standalone(), &*stage.rows, &*self.rows())
+        rebase(&mut done.changes, done.areas.keys, self.state.is_standalone(), &*basis.rows, &*self.rows())
     }
 
     /// Completes a job with what only the executor may do: a flush of all keys, and the record for a retry.

@@ -3,24 +3,26 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use shardwright_redis::{
+    commands::table::{self, Action, Control},
+    data::layout::{self, RowKind},
+    limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, PANICKED},
+    lua::{Interpreters, Invocation, Limits},
+    resp::Reply,
+};
 use shardwright_replica::{Command, Level, Rows, View, transcript::Player};
 
 use super::{
     draft::{Draft, Footing},
     result::{Done, Halt},
-    run::{Allowance, QUICK_WORK, Stage},
+    run::{Allowance, Basis, QUICK_WORK},
     surroundings::Surroundings,
 };
 use crate::{
-    commands::table::{self, Action, Control},
-    data::layout::{self, RowKind},
     job::{Job, access_of, common_slot, once},
-    limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, PANICKED},
-    lua::{Interpreters, Invocation, Limits},
     machine::{Answer, StoreMachine},
     pb::{self, command::Kind, transition::Step},
     published::Published,
-    resp::Reply,
 };
 
 /// Few, so that a fuzzer gets through many scripts.
@@ -68,7 +70,7 @@ impl InMemoryStore {
             !matches!(table::find(&job.request.args[0]).map(|it| it.action), Some(Action::Eval(_)))
         })?;
         self.draft.now += 1;
-        let done = self.try_on(&self.draft.stage(self.draft.now), &job);
+        let done = self.try_on(&self.draft.basis(self.draft.now), &job);
         let reply = &done.outcome.reply;
         assert_ne!(*reply, Reply::error(PANICKED), "{args:?}");
         assert!(reply.size() <= MAX_REPLY_BYTES && done.bytes <= MAX_CHANGED_BYTES, "{args:?} took too much");
@@ -101,12 +103,12 @@ impl InMemoryStore {
         Some(Job::new(0, args.to_vec(), access_of(spec, true)?))
     }
 
-    pub(super) fn try_on(&self, stage: &Stage, job: &Job) -> Done {
+    pub(super) fn try_on(&self, basis: &Basis, job: &Job) -> Done {
         let quick =
-            stage.run(&self.surroundings, job, &Allowance::Quick { work: QUICK_WORK, may_read_disk: false });
+            basis.run(&self.surroundings, job, &Allowance::Quick { work: QUICK_WORK, may_read_disk: false });
         let result = quick.or_else(|halt| match halt {
             Halt::Fault(_) => Err(halt),
-            _ => stage.run(&self.surroundings, job, &Allowance::Full(Default::default())),
+            _ => basis.run(&self.surroundings, job, &Allowance::Full(Default::default())),
         });
         result.unwrap_or_else(|_| panic!("{:?} would stop a node", job.request.args))
     }
@@ -126,7 +128,7 @@ impl InMemoryStore {
 
     /// The replica must come to the same rows as the leader.
     fn commit(&mut self) {
-        let expected: View = self.draft.stage(0).rows;
+        let expected: View = self.draft.basis(0).rows;
         let entry = self.draft.seal();
         let Kind::Changes(pb::RowChanges { rows, .. }) = entry.clone() else { return };
         assert!(matches!(self.replica.apply(self.draft.now, entry.encode()).0, Answer::Done));

@@ -2,14 +2,13 @@
 
 use std::io;
 
+use shardwright_redis::{lua::Stop, resp::Reply};
 use shardwright_replica::Changes;
 
 use super::claims::Keys;
 use crate::{
     job::Outcome,
-    lua::Stop,
     pb::{self, Areas},
-    resp::Reply,
 };
 
 /// Why a job has no result yet.

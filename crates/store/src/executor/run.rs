@@ -9,6 +9,12 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_host::has_other_threads;
+use shardwright_redis::{
+    commands::keyspace::empties_all_databases,
+    limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, MAX_STORED_REPLY_BYTES, PANICKED},
+    lua::{self, KillSwitch, Stop},
+    resp::Reply,
+};
 use shardwright_replica::{Exceeded, Level, Limits, Txn, View};
 use tokio::task::spawn_blocking;
 
@@ -19,14 +25,10 @@ use super::{
     tracked::Tracked,
 };
 use crate::{
-    commands::keyspace::empties_all_databases,
     counters::Counters,
     job::{Access, Job},
-    limits::{MAX_CHANGED_BYTES, MAX_REPLY_BYTES, MAX_STORED_REPLY_BYTES, PANICKED},
-    lua::{self, KillSwitch, Stop},
     machine::{Moment, State, once},
     pb::Areas,
-    resp::Reply,
 };
 
 /// The work that a job may do while others wait behind it, which takes a few milliseconds. See [`Limits::work`].
@@ -44,7 +46,7 @@ const REPLY_NOT_STORED: &str = "ERR the reply would be larger than the limit of 
 
 /// What a job runs on.
 #[derive(Clone)]
-pub(crate) struct Stage {
+pub(crate) struct Basis {
     pub state: State,
     pub rows: View,
     pub level: Level,
@@ -64,7 +66,7 @@ pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Sen
     if has_other_threads() { spawn_blocking(work).await.ok() } else { Some(work()) }
 }
 
-impl Stage {
+impl Basis {
     pub fn run(&self, surroundings: &Surroundings, job: &Job, allowance: &Allowance) -> Result<Done, Halt> {
         let started = tokio::time::Instant::now();
         let (areas, epoch) = match self.state.served_copy(job.request.slot) {

@@ -1,13 +1,10 @@
 //! What a job needs of its node.
 
 use parking_lot::Mutex;
+use shardwright_redis::lua::{Interpreters, KillSwitch, Stop};
 use shardwright_replica::DiskFull;
 
-use crate::{
-    counters::Counters,
-    lua::{Interpreters, KillSwitch, Stop},
-    pb::publications::Publication,
-};
+use crate::{counters::Counters, pb::publications::Publication};
 
 pub(crate) struct Surroundings {
     pub interpreters: Interpreters,

@@ -1,14 +1,16 @@
 use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use shardwright_redis::{
+    data::{Keyspace, layout, read_stats},
+    limits::PANICKED,
+    resp::Reply,
+};
 use shardwright_replica::{Command, Rows, Txn};
 
 use super::InMemoryStore;
 use crate::{
-    data::{Keyspace, layout, read_stats},
-    limits::PANICKED,
     machine::Answer,
     pb::{Sweep, command::Kind},
-    resp::Reply,
 };
 
 fn words(line: &str) -> Vec<Bytes> {
@@ -22,7 +24,7 @@ fn run(store: &mut InMemoryStore, line: &str) -> Reply {
 /// Runs a job, and keeps its changes without proposing them.
 fn keep(store: &mut InMemoryStore, line: &str) -> Reply {
     let job = InMemoryStore::job(&words(line)).unwrap();
-    let done = store.try_on(&store.draft.stage(0), &job);
+    let done = store.try_on(&store.draft.basis(0), &job);
     let (steps, outcome) = store.draft.conclude(&job, done).unwrap();
     steps.into_iter().for_each(|step| store.draft.keep(step));
     outcome.reply
@@ -58,7 +60,7 @@ fn a_command_that_panics_fails_alone_and_writes_nothing() {
     run(&mut store, "RPUSH from a");
     run(&mut store, &format!("RPUSH to {}", "b".repeat(1500)));
     // No command leaves a list with such a page.
-    let mut txn = Txn::new(store.draft.stage(0).rows);
+    let mut txn = Txn::new(store.draft.basis(0).rows);
     let mut space = Keyspace::new(&mut txn, area(&store), 0);
     space.database = Some(0);
     let Some(shardwright_redis::pb::record::Value::List(tree)) =
@@ -102,13 +104,13 @@ fn a_slow_job_gives_what_it_would_have_given_after_the_writes_that_passed_it() {
         for _ in 0..25 {
             let line = pick("slow");
             let job = InMemoryStore::job(&words(&line)).unwrap();
-            let (stage, reservation) = store.draft.stage_apart(&job, 0).unwrap();
+            let (basis, reservation) = store.draft.basis_apart(&job, 0).unwrap();
             store.draft.keep(reservation);
-            let mut done = store.try_on(&stage, &job);
+            let mut done = store.try_on(&basis, &job);
             for other in [pick("a"), pick("b"), pick("a")] {
                 assert_eq!(keep(&mut store, &other), keep(&mut model, &other));
             }
-            store.draft.catch_up(&job, &stage, &mut done).unwrap();
+            store.draft.catch_up(&job, &basis, &mut done).unwrap();
             assert_eq!(store.commit_job(&job, done), keep(&mut model, &line));
             let [ours, theirs] = [&mut store, &mut model].map(|it| {
                 it.draft.now += 9;
@@ -138,7 +140,7 @@ fn a_slow_job_gives_what_it_would_have_given_after_the_writes_that_passed_it() {
 fn a_key_that_a_slow_job_makes_has_a_later_version_than_any_watch_has_seen() {
     let mut store = InMemoryStore::default();
     let version = |store: &InMemoryStore| {
-        let mut txn = Txn::new(store.draft.stage(0).rows);
+        let mut txn = Txn::new(store.draft.basis(0).rows);
         let mut space = Keyspace::new(&mut txn, area(store), 0);
         space.database = Some(0);
         let entry = space.entry(&"k".into()).unwrap();
@@ -146,13 +148,13 @@ fn a_key_that_a_slow_job_makes_has_a_later_version_than_any_watch_has_seen() {
     };
     let bucket = |key: &str| layout::deletions(1, &layout::stored_key(Some(0), &key.to_owned().into()), true);
     let neighbour = (0..).map(|number| format!("n{number}")).find(|key| bucket(key) == bucket("k")).unwrap();
-    let (job, stage) = (InMemoryStore::job(&words("SET k v")).unwrap(), store.draft.stage(0));
-    let mut done = store.try_on(&stage, &job);
+    let (job, basis) = (InMemoryStore::job(&words("SET k v")).unwrap(), store.draft.basis(0));
+    let mut done = store.try_on(&basis, &job);
     for command in ["INCR", "INCR", "DEL"] {
         run(&mut store, &format!("{command} {neighbour}"));
     }
     let watched = version(&store);
-    store.draft.catch_up(&job, &stage, &mut done).unwrap();
+    store.draft.catch_up(&job, &basis, &mut done).unwrap();
     store.commit_job(&job, done);
     assert!(version(&store) > watched);
 }
@@ -161,6 +163,6 @@ fn a_key_that_a_slow_job_makes_has_a_later_version_than_any_watch_has_seen() {
 fn a_scan_notes_when_the_first_of_its_keys_expires() {
     let mut store = InMemoryStore::default();
     run(&mut store, "SET k v PXAT 5000");
-    let done = store.try_on(&store.draft.stage(0), &InMemoryStore::job(&words("KEYS *")).unwrap());
+    let done = store.try_on(&store.draft.basis(0), &InMemoryStore::job(&words("KEYS *")).unwrap());
     assert_eq!(done.earliest_deadline, 5000);
 }

@@ -16,6 +16,7 @@ use std::{
 
 use futures::future::try_join;
 use prost::Message;
+use shardwright_redis::data::layout;
 use shardwright_replica::{Level, decode};
 use tokio::{
     sync::{Mutex, Semaphore, mpsc, oneshot},
@@ -24,7 +25,6 @@ use tokio::{
 
 use super::topology::TopologyTracker;
 use crate::{
-    data::layout,
     node::StoreNode,
     pb::{
         Chunk, Cursor, Progress, Pull, chunk::Phase, peer_reply::Answer, peer_request::Call, transition::Step,
@@ -54,7 +54,7 @@ pub(super) struct Copier {
     pub tracker: Arc<TopologyTracker>,
     /// First passes take turns, an entry at a time, so that clients' writes queue behind one at most. It holds
     /// the time before which the rate limit allows no more.
-    turn: Mutex<Instant>,
+    next_entry_at: Mutex<Instant>,
 }
 
 /// One copy that is under way. It is on the group's report for as long as this exists.
@@ -86,7 +86,7 @@ enum Failure {
 
 impl Copier {
     pub fn new(node: Arc<StoreNode>, tracker: Arc<TopologyTracker>) -> Self {
-        Self { node, tracker, turn: Mutex::new(Instant::now()) }
+        Self { node, tracker, next_entry_at: Mutex::new(Instant::now()) }
     }
 
     /// Copies until the holder has frozen the shard and knows that its last changes are here. Signals `caught_up` on
@@ -133,13 +133,13 @@ impl Copier {
         self.node.settings.migration_rate.map_or(most, |rate| most.min(rate as usize / 10))
     }
 
-    async fn take_turn(&self, bytes: u64) -> impl Sized {
-        let mut turn = self.turn.lock().await;
+    async fn throttle(&self, bytes: u64) -> impl Sized {
+        let mut next_entry_at = self.next_entry_at.lock().await;
         if let Some(rate) = self.node.settings.migration_rate {
-            sleep_until(*turn).await;
-            *turn = Instant::now() + Duration::from_secs_f64(bytes as f64 / rate as f64);
+            sleep_until(*next_entry_at).await;
+            *next_entry_at = Instant::now() + Duration::from_secs_f64(bytes as f64 / rate as f64);
         }
-        turn
+        next_entry_at
     }
 }
 
@@ -226,7 +226,7 @@ impl ShardCopy<'_> {
                     bytes += chunk.encoded_len();
                     joined = join(joined, chunk);
                 }
-                let _turn = self.copier.take_turn(bytes as u64).await;
+                let _throttled = self.copier.throttle(bytes as u64).await;
                 self.log(joined).await?;
             }
             Ok(())

@@ -3,10 +3,10 @@
 use std::{convert::Infallible, io, time::Duration};
 
 use shardwright_host::blocking;
+use shardwright_redis::data::read_stats;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    data::read_stats,
     machine::Snapshot,
     node::StoreNode,
     pb::{Sweep, command::Kind},

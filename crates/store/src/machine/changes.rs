@@ -5,16 +5,14 @@ use std::io;
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::Bug;
+use shardwright_redis::data::layout;
 use shardwright_replica::{Changes, Rows, Stamp, Txn};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{obey::Answer, state::State};
-use crate::{
-    data::layout,
-    pb::{
-        Head, RowChanges,
-        row_changes::{Edit, Range, Row},
-    },
+use crate::pb::{
+    Head, RowChanges,
+    row_changes::{Edit, Range, Row},
 };
 
 /// A row is logged as an edit if that saves this much.

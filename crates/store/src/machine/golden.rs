@@ -3,6 +3,11 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::BytesMut;
+use shardwright_redis::{
+    commands::table::{self, Action, COMMANDS},
+    data::read_stats,
+    resp::{Protocol, Reply},
+};
 use shardwright_replica::{
     Command, Level, Machine, Stamp, Txn, decode,
     disk::MemoryRows,
@@ -12,11 +17,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Answer, State, StoreMachine};
 use crate::{
-    commands::table::{self, Action, COMMANDS},
-    data::read_stats,
     pb::{self, command::Kind},
     published::Published,
-    resp::{Protocol, Reply},
 };
 
 const TRANSCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/formats/1/store.transcript");

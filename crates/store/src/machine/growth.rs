@@ -12,13 +12,11 @@ use shardwright_placement::{
     Growth, Shard,
     keys::{SLOTS, slots_of_shard},
 };
+use shardwright_redis::data::{Keyspace, layout, read_stats, records};
 use shardwright_replica::{Level, Rows, Txn};
 
 use super::state::State;
-use crate::{
-    data::{Keyspace, layout, read_stats, records},
-    pb::{self, Areas},
-};
+use crate::pb::{self, Areas};
 
 impl State {
     pub(super) fn grow(&mut self, txn: &mut Txn, shards: u32) -> Result<(), &'static str> {

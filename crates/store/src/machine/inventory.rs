@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, io};
 
+use shardwright_redis::data::{layout, read_stats};
 use shardwright_replica::{Rows, prefix_end};
 
 use super::state::State;
-use crate::data::{layout, read_stats};
 
 /// What a group's rows hold.
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -3,15 +3,11 @@
 use std::collections::BTreeSet;
 
 use prost::Message;
-use shardwright_redis::pb::Function;
+use shardwright_redis::{data::layout, limits::MAX_FUNCTIONS, pb::Function};
 use shardwright_replica::Txn;
 
 use super::state::State;
-use crate::{
-    data::layout,
-    limits::MAX_FUNCTIONS,
-    pb::{Library, LibraryChange, library_change::OnConflict},
-};
+use crate::pb::{Library, LibraryChange, library_change::OnConflict};
 
 const MAX_BYTES: usize = 16 << 20;
 

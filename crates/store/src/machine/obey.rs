@@ -4,14 +4,14 @@ use std::{io, sync::Arc};
 
 use prost::Message;
 use shardwright_host::blocking;
+use shardwright_redis::{
+    data::{Tally, layout},
+    resp::Reply,
+};
 use shardwright_replica::{Level, Txn};
 
 use super::state::State;
-use crate::{
-    data::{Tally, layout},
-    pb::{self, command::Kind},
-    resp::Reply,
-};
+use crate::pb::{self, command::Kind};
 
 pub(crate) enum Answer {
     /// For as many of the requests as were run.

@@ -6,14 +6,14 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 use prost::Message;
+use shardwright_redis::{
+    data::Keyspace,
+    resp::{Protocol, Reply},
+};
 use shardwright_replica::{Txn, decode};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{
-    data::Keyspace,
-    pb::{self, Areas},
-    resp::{Protocol, Reply},
-};
+use crate::pb::{self, Areas};
 
 const KEEP_MS: u64 = 3_600_000;
 /// A node's own records are rewritten all the time, so their deadlines move in steps of this.

@@ -5,6 +5,10 @@
 use std::io;
 
 use shardwright_host::blocking;
+use shardwright_redis::{
+    commands::{call, keyspace::empties_all_databases, table},
+    resp::Reply,
+};
 use shardwright_replica::{Stamp, Txn};
 
 use super::{
@@ -13,11 +17,7 @@ use super::{
     requests::{BATCH_REPLY_BYTES, Moment, are_unchanged, run},
     state::State,
 };
-use crate::{
-    commands::{call, keyspace::empties_all_databases, table},
-    pb::{self, command::Kind},
-    resp::Reply,
-};
+use crate::pb::{self, command::Kind};
 
 /// Once the replies of one entry are this large, its other requests are not run.
 const ENTRY_REPLY_BYTES: usize = 16 << 20;

@@ -3,17 +3,17 @@
 use std::io;
 
 use bytes::Bytes;
-use shardwright_replica::{Level, Txn};
-
-use super::{once, state::State};
-use crate::{
+use shardwright_redis::{
     commands::{call, call_all, streams::read::with_fixed_ids},
     data::{Failure, Keyspace, Result, Tally, layout},
     events::{self, Classes},
     limits::MAX_REPLY_BYTES,
-    pb::{self, Areas, publications::Publication},
     resp::Reply,
 };
+use shardwright_replica::{Level, Txn};
+
+use super::{once, state::State};
+use crate::pb::{self, Areas, publications::Publication};
 
 /// A run of requests stops once its replies are this large, and its connection sends the rest again.
 pub(crate) const BATCH_REPLY_BYTES: usize = 4 << 20;

@@ -3,10 +3,11 @@
 use std::{io, mem::swap};
 
 use prost::Message;
+use shardwright_redis::data::layout;
 use shardwright_replica::Txn;
 
 use super::state::State;
-use crate::{data::layout, pb};
+use crate::pb;
 
 /// What becomes of the whole copies that a group has and does not serve, because a hand-off was under way.
 #[derive(Clone, Copy, PartialEq)]

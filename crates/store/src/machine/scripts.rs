@@ -1,14 +1,14 @@
 //! The scripts that EVALSHA can call. They belong to the group, and not to a shard.
 
 use prost::Message;
+use shardwright_redis::{
+    commands::table::{Eval, Naming},
+    data::layout,
+};
 use shardwright_replica::Txn;
 
 use super::state::State;
-use crate::{
-    commands::table::{Eval, Naming},
-    data::layout,
-    pb::{Script, ScriptChange},
-};
+use crate::pb::{Script, ScriptChange};
 
 pub(crate) const NO_SCRIPT: &str = "NOSCRIPT No matching script.";
 /// Of the scripts that came only with EVAL, the oldest are forgotten beyond these.
@@ -56,27 +56,28 @@ impl State {
         if change.flush {
             std::mem::take(&mut self.scripts).keys().for_each(|digest| txn.delete(row(digest)));
         }
-        for Script { source, turn } in change.scripts {
-            let (digest, is_loaded) = (digest_of(&source), turn == 0);
-            if self.scripts.get(&digest).is_some_and(|known| known.turn == 0 || !is_loaded) {
+        for Script { source, sequence } in change.scripts {
+            let (digest, is_loaded) = (digest_of(&source), sequence == 0);
+            if self.scripts.get(&digest).is_some_and(|known| known.sequence == 0 || !is_loaded) {
                 continue;
             }
-            let turn = if is_loaded {
+            let sequence = if is_loaded {
                 0
             } else {
-                self.scripts.values().map(|script| script.turn).max().unwrap_or(0) + 1
+                self.scripts.values().map(|script| script.sequence).max().unwrap_or(0) + 1
             };
             // A slice would keep its whole log entry in memory.
-            let script = Script { source: source.to_vec().into(), turn };
+            let script = Script { source: source.to_vec().into(), sequence };
             if is_loaded
-                && !MAX_LOADED.covers(self.scripts.values().filter(|it| it.turn == 0).chain([&script]))
+                && !MAX_LOADED.covers(self.scripts.values().filter(|it| it.sequence == 0).chain([&script]))
             {
                 return Err(TOO_MANY);
             }
             txn.put(row(&digest), script.encode_to_vec());
             self.scripts.insert(digest, script);
-            while !KEPT_EVALS.covers(self.scripts.values().filter(|it| it.turn > 0)) {
-                let oldest = self.scripts.iter().filter(|(_, it)| it.turn > 0).min_by_key(|(_, it)| it.turn);
+            while !KEPT_EVALS.covers(self.scripts.values().filter(|it| it.sequence > 0)) {
+                let oldest =
+                    self.scripts.iter().filter(|(_, it)| it.sequence > 0).min_by_key(|(_, it)| it.sequence);
                 let digest = oldest.map(|(digest, _)| digest.clone()).unwrap_or_default();
                 txn.delete(row(&digest));
                 self.scripts.remove(&digest);

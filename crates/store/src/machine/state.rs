@@ -6,12 +6,10 @@ use bytes::Bytes;
 use prost::Message;
 use shardwright_host::{Bug, blocking};
 use shardwright_placement::{Shard, keys::shard_of_slot};
+use shardwright_redis::data::layout;
 use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows, prefix_end};
 
-use crate::{
-    data::layout,
-    pb::{self, Areas},
-};
+use crate::pb::{self, Areas};
 
 #[derive(Clone, Default)]
 pub(crate) struct State {

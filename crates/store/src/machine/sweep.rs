@@ -2,10 +2,10 @@
 
 use std::io;
 
+use shardwright_redis::data::{Failure, Keyspace, Tally, clear, layout};
 use shardwright_replica::{Rows, Txn, prefix_end};
 
 use super::{obey::Answer, state::State};
-use crate::data::{Failure, Keyspace, Tally, clear, layout};
 
 /// Roughly the bytes of rows that one sweep deletes.
 const SWEEP_BUDGET: usize = 128 << 10;

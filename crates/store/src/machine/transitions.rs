@@ -7,13 +7,11 @@ use std::io;
 
 use prost::Message;
 use shardwright_host::Bug;
+use shardwright_redis::data::{Keyspace, layout};
 use shardwright_replica::{Level, Txn};
 
 use super::{requests::Moment, state::State};
-use crate::{
-    data::{Keyspace, layout},
-    pb::{Areas, Chunk, Shard, chunk::Phase, shard::Staged, transition::Step},
-};
+use crate::pb::{Areas, Chunk, Shard, chunk::Phase, shard::Staged, transition::Step};
 
 /// The storage engine panics on a longer key. No shard has one, so only a faulty peer could send it.
 const MAX_ROW_KEY_BYTES: usize = 32 << 10;

@@ -15,19 +15,19 @@ mod noted;
 mod part;
 mod tail;
 
-use std::{collections::BTreeMap, io, time::Duration};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use shardwright_replica::{Level, LogHold, prefix_end, successor};
+use parking_lot::RwLock;
+use shardwright_redis::data::{layout, read_stats};
+use shardwright_replica::{Level, LogHold, Replica, prefix_end, successor};
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
 
 use crate::{
-    data::{layout, read_stats},
-    machine::Snapshot,
-    node::StoreNode,
+    machine::{Snapshot, StoreMachine},
     pb::{
         Areas, Chunk, Cursor, Pull,
         chunk::{Phase, Range, Row},
@@ -55,6 +55,19 @@ const TARGET_TOO_OLD: &str =
 
 /// A chunk, or why there is none.
 type Pulled = io::Result<Result<Chunk, &'static str>>;
+
+/// Where a copy's rows come from.
+pub(crate) struct Source<'a> {
+    pub replica: &'a Replica<StoreMachine>,
+    pub latest: &'a RwLock<Arc<Snapshot>>,
+    pub applied: &'a watch::Sender<()>,
+}
+
+impl Source<'_> {
+    fn latest(&self) -> Arc<Snapshot> {
+        self.latest.read().clone()
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Outbox {
@@ -93,31 +106,35 @@ impl Progress {
 }
 
 impl Outbox {
-    pub async fn pull(&self, node: &StoreNode, pull: Pull) -> Pulled {
+    pub async fn pull(&self, source: &Source<'_>, pull: Pull) -> Pulled {
         let (shard, epoch) = (pull.shard, pull.epoch);
-        let both_log_rows = node.replica.level().min(Level::new(pull.level)) >= Level::THREE;
+        let both_log_rows = source.replica.level().min(Level::new(pull.level)) >= Level::THREE;
         let uses_log = pull.cursor.is_some() || (both_log_rows && pull.number == 0);
         let is_delivered = match &pull.cursor {
             Some(cursor) => cursor.is_final,
             None => self.noted.is_delivered(&pull),
         };
-        self.note(node, shard, epoch, |it| {
+        self.note(source, shard, epoch, |it| {
             if is_delivered && !it.is_delivered {
                 (it.is_delivered, it.delivered_at_ms) = (true, pull.unix_millis);
             }
         });
-        let pulled = if uses_log { tail::pull(node, pull).await } else { self.noted.pull(node, pull).await }?;
+        let pulled = if uses_log {
+            tail::pull(source, &self.parts, pull).await
+        } else {
+            self.noted.pull(source, pull).await
+        }?;
         if let Ok(chunk) = &pulled {
-            self.note(node, shard, epoch, |it| it.sent(chunk));
+            self.note(source, shard, epoch, |it| it.sent(chunk));
         }
         Ok(pulled)
     }
 
-    fn note(&self, node: &StoreNode, shard: u32, epoch: u64, change: impl FnOnce(&mut Progress)) {
+    fn note(&self, source: &Source<'_>, shard: u32, epoch: u64, change: impl FnOnce(&mut Progress)) {
         self.progress.send_modify(|all| {
             let last_pull = Instant::now();
             if all.get(&shard).is_none_or(|it| it.epoch < epoch) {
-                let (phase, _hold) = (Phase::Copying, node.replica.hold_log());
+                let (phase, _hold) = (Phase::Copying, source.replica.hold_log());
                 all.insert(
                     shard,
                     Progress {

@@ -11,17 +11,16 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::{Bug, blocking};
+use shardwright_redis::data::read_stats;
 use shardwright_replica::{Changes, Level};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    CATCH_UP_BYTES, FORGET_AFTER, LOST_TRACK, NOT_SERVED, PULL_WAIT, Pulled, ROW_OVERHEAD_BYTES,
+    CATCH_UP_BYTES, FORGET_AFTER, LOST_TRACK, NOT_SERVED, PULL_WAIT, Pulled, ROW_OVERHEAD_BYTES, Source,
     TARGET_TOO_OLD, changed_row, dropped_range, locate,
 };
 use crate::{
-    data::read_stats,
     machine::Snapshot,
-    node::StoreNode,
     pb::{
         Areas, Chunk, Cursor, Pull,
         chunk::{Phase, Range},
@@ -88,17 +87,17 @@ impl Transfers {
         transfer.and_then(|it| it.notes.lock().last_chunk).is_some_and(|last| pull.number > last)
     }
 
-    pub(super) async fn pull(&self, node: &StoreNode, pull: Pull) -> Pulled {
-        let transfer = match self.open(node, &pull) {
+    pub(super) async fn pull(&self, source: &Source<'_>, pull: Pull) -> Pulled {
+        let transfer = match self.open(source, &pull) {
             Ok(transfer) => transfer,
             Err(refusal) => return Ok(Err(refusal)),
         };
-        let (mut applied, deadline) = (node.published.applied.subscribe(), Instant::now() + PULL_WAIT);
+        let (mut applied, deadline) = (source.applied.subscribe(), Instant::now() + PULL_WAIT);
         while transfer.has_no_news(&pull) && timeout_at(deadline, applied.changed()).await.is_ok() {}
         blocking(|| transfer.chunk(&pull))
     }
 
-    fn open(&self, node: &StoreNode, pull: &Pull) -> Result<Arc<Transfer>, &'static str> {
+    fn open(&self, source: &Source<'_>, pull: &Pull) -> Result<Arc<Transfer>, &'static str> {
         let mut transfers = self.0.lock();
         match transfers.get(&pull.shard) {
             Some(it) if (it.id, it.epoch) == (pull.transfer, pull.epoch) => return Ok(it.clone()),
@@ -106,7 +105,7 @@ impl Transfers {
             _ if pull.number > 0 => return Err(LOST_TRACK),
             _ => {}
         }
-        let snapshot = node.published.latest();
+        let snapshot = source.latest();
         let shard = snapshot.state.shards.get(pull.shard as usize).filter(|shard| shard.epoch < pull.epoch);
         let areas = shard.and_then(|shard| shard.served()).ok_or(NOT_SERVED)?;
         if areas.is_shared {

@@ -11,16 +11,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use shardwright_redis::data::{
+    layout::{self, RowKind},
+    object_of, records,
+};
 use shardwright_replica::{Changes, decode};
 
-use crate::{
-    data::{
-        layout::{self, RowKind},
-        object_of, records,
-    },
-    machine::Snapshot,
-    pb::chunk::Row,
-};
+use crate::{machine::Snapshot, pb::chunk::Row};
 
 /// By area and positions.
 #[derive(Default)]

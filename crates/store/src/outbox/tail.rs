@@ -12,10 +12,12 @@ use shardwright_host::{Bug, blocking};
 use shardwright_replica::{LoggedEntry, decode};
 use tokio::time::{Instant, timeout_at};
 
-use super::{CATCH_UP_BYTES, LOST_TRACK, NOT_SERVED, PULL_WAIT, Pulled, changed_row, dropped_range, locate};
+use super::{
+    CATCH_UP_BYTES, LOST_TRACK, NOT_SERVED, PULL_WAIT, Pulled, Source, changed_row, dropped_range, locate,
+    part::Parts,
+};
 use crate::{
     machine::Snapshot,
-    node::StoreNode,
     pb::{self, Areas, Chunk, Cursor, Pull, chunk::Phase, command::Kind},
 };
 
@@ -24,11 +26,11 @@ const LOG_BYTES: usize = 16 << 20;
 const MIN_PASS_BYTES: u64 = 16 << 10;
 const MAX_PASS_BYTES: u64 = 1 << 20;
 
-pub(super) async fn pull(node: &StoreNode, mut pull: Pull) -> Pulled {
-    let mut applied = node.published.applied.subscribe();
+pub(super) async fn pull(source: &Source<'_>, parts: &Parts, mut pull: Pull) -> Pulled {
+    let mut applied = source.applied.subscribe();
     let deadline = Instant::now() + PULL_WAIT;
     loop {
-        let chunk = match blocking(|| next_chunk(node, &pull))? {
+        let chunk = match blocking(|| next_chunk(source, parts, &pull))? {
             Ok(chunk)
                 if chunk.phase() == Phase::CaughtUp && chunk.rows.is_empty() && chunk.dropped.is_empty() =>
             {
@@ -45,16 +47,14 @@ pub(super) async fn pull(node: &StoreNode, mut pull: Pull) -> Pulled {
     }
 }
 
-fn next_chunk(node: &StoreNode, pull: &Pull) -> Pulled {
+fn next_chunk(source: &Source<'_>, parts: &Parts, pull: &Pull) -> Pulled {
     let shared = |snapshot: &Snapshot| {
         let live = snapshot.state.shards.get(pull.shard as usize)?.live.filter(|it| it.is_shared)?;
         Some((live.keys, snapshot.state.slots_of(pull.shard)))
     };
-    let published = &node.published;
-    let place = shared(&published.latest());
-    let part =
-        place.as_ref().map(|(area, slots)| published.outbox.parts.open(*area, slots, || published.latest()));
-    let (part, snapshot) = (part.transpose()?, &*published.latest());
+    let place = shared(&source.latest());
+    let part = place.as_ref().map(|(area, slots)| parts.open(*area, slots, || source.latest()));
+    let (part, snapshot) = (part.transpose()?, &*source.latest());
     let part = part.as_deref();
     if shared(snapshot) != place {
         return Ok(Err(LOST_TRACK));
@@ -75,7 +75,7 @@ fn next_chunk(node: &StoreNode, pull: &Pull) -> Pulled {
 
     let mut tail =
         Tail { snapshot, areas, cursor: &mut cursor, chunk: &mut chunk, sent: BTreeSet::new(), bytes: 0 };
-    if !tail.cover(node)? || (cursor.index == snapshot.index && cursor.head != head) {
+    if !tail.cover(source)? || (cursor.index == snapshot.index && cursor.head != head) {
         return Ok(Err(LOST_TRACK));
     }
     chunk.rows.retain(|row| part.is_none_or(|part| part.wants(row)));
@@ -106,15 +106,15 @@ struct Tail<'a> {
 
 impl Tail<'_> {
     /// Covers as many entries as fit. Tells whether the log still has those that the cursor needs.
-    fn cover(&mut self, node: &StoreNode) -> io::Result<bool> {
+    fn cover(&mut self, source: &Source<'_>) -> io::Result<bool> {
         let (covered, last) = (self.cursor.index, self.snapshot.index);
-        if let Some(entry) = node.replica.logged(covered..covered + 1, 1)?.first() {
+        if let Some(entry) = source.replica.logged(covered..covered + 1, 1)?.first() {
             if ![0, entry.mark].contains(&self.cursor.mark) {
                 return Ok(false);
             }
             self.cursor.mark = entry.mark;
         }
-        let entries = node.replica.logged(covered + 1..last + 1, LOG_BYTES)?;
+        let entries = source.replica.logged(covered + 1..last + 1, LOG_BYTES)?;
         if covered < last && entries.first().is_none_or(|first| first.index != covered + 1) {
             return Ok(false);
         }

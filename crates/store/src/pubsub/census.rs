@@ -12,6 +12,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::Task;
+use shardwright_redis::{commands::table::Topic, limits::ARGUMENT_OVERHEAD_BYTES};
 use shardwright_replica::Level;
 use tokio::{
     sync::watch,
@@ -19,8 +20,6 @@ use tokio::{
 };
 
 use crate::{
-    commands::table::Topic,
-    limits::ARGUMENT_OVERHEAD_BYTES,
     node::StoreNode,
     pb::{Subscriptions, peer_reply::Answer, peer_request::Call, subscriptions::Count},
     peers::{call_peer, others},

@@ -10,17 +10,19 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
+use shardwright_redis::{
+    commands::{glob, table::Topic},
+    resp::Reply,
+};
 
 use super::{
     census::{Census, Counts},
     links::Links,
 };
 use crate::{
-    commands::{glob, table::Topic},
     mailbox::Mailbox,
     node::StoreNode,
     pb::{Publications, Subscriptions, publications::Publication},
-    resp::Reply,
 };
 
 /// How many other processes' links are remembered, so that a batch which one of them sends twice is delivered once.

@@ -11,13 +11,13 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_host::Task;
+use shardwright_redis::limits::ARGUMENT_OVERHEAD_BYTES;
 use tokio::{
     sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 
 use crate::{
-    limits::ARGUMENT_OVERHEAD_BYTES,
     node::StoreNode,
     pb::{Publications, Topology, peer_request::Call, publications::Publication},
     peers::{call_peer, others},

@@ -3,9 +3,10 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
+use shardwright_redis::{commands::table::Topic, limits::ARGUMENT_OVERHEAD_BYTES, resp::Reply};
 
 use super::hub::Hub;
-use crate::{commands::table::Topic, limits::ARGUMENT_OVERHEAD_BYTES, mailbox::Mailbox, resp::Reply};
+use crate::mailbox::Mailbox;
 
 /// Dropping it ends them all.
 pub(crate) struct Subscriber<'a> {

@@ -3,21 +3,23 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::time::Instant;
-
-use super::Scripts;
-use crate::{
+use shardwright_redis::{
     commands::{
         args::{SYNTAX, excerpt, unknown_subcommand, word, wrong_arity},
         dump::WRONG_PAYLOAD,
         glob,
     },
-    executor::off_thread,
     lua::library_name,
-    machine::digest_of,
-    pb::{Library, LibraryChange, ScriptChange, library_change::OnConflict},
     rdb::{Payload, libraries_payload},
     resp::Reply,
+};
+use tokio::time::Instant;
+
+use super::Scripts;
+use crate::{
+    executor::off_thread,
+    machine::digest_of,
+    pb::{Library, LibraryChange, ScriptChange, library_change::OnConflict},
 };
 
 const RESTORE_TIME: Duration = Duration::from_secs(5);

@@ -11,6 +11,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use shardwright_redis::{
+    commands::{
+        args::{unknown_subcommand, word, wrong_arity},
+        table::{self, Action, Naming, Spec},
+    },
+    resp::{self, Reply},
+};
 use shardwright_replica::Level;
 use tokio::{
     sync::Semaphore,
@@ -19,11 +26,7 @@ use tokio::{
 
 pub(crate) use self::settings::group_settings;
 use crate::{
-    commands::{
-        args::{unknown_subcommand, word, wrong_arity},
-        table::{self, Action, Naming, Spec},
-    },
-    executor::{Allowance, Halt, Stage, Surroundings, off_thread},
+    executor::{Allowance, Basis, Halt, Surroundings, off_thread},
     job::{Job, Outcome},
     machine::{Answer, NO_SCRIPT, State, digest_for, digest_of, normal_digest},
     node::StoreNode,
@@ -32,10 +35,9 @@ use crate::{
         peer_reply, peer_request::Call,
     },
     peers::call_peer,
-    resp::{self, Reply},
 };
 
-/// The turn to give a script that came with EVAL. The state machine gives it its real one.
+/// The sequence to give a script that came with EVAL. The state machine gives it its real one.
 const NOT_LOADED: u64 = 1;
 const COPY_BYTES: usize = 1 << 20;
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -62,14 +64,14 @@ impl Scripts {
         let (node, snapshot) = (&self.node, self.node.published.latest());
         let (state, rows) = (snapshot.state.clone(), snapshot.rows.clone());
         let now = node.replica.now().max(snapshot.unix_millis);
-        let stage = Stage { state, rows, level: node.replica.level(), now, seed: node.seed() };
+        let basis = Basis { state, rows, level: node.replica.level(), now, seed: node.seed() };
         let quick = Allowance::Quick { work: node.settings.quick_work, may_read_disk: true };
-        let mut result = Some(stage.run(&self.surroundings, job, &quick));
+        let mut result = Some(basis.run(&self.surroundings, job, &quick));
         if matches!(result, Some(Err(Halt::NeedsFullAllowance))) {
             let full = Allowance::Full(self.surroundings.kill_switch.lock().clone());
             let (surroundings, job, _turn) =
                 (self.surroundings.clone(), job.clone(), self.keyless_turns.acquire().await);
-            result = off_thread(move || stage.run(&surroundings, &job, &full)).await;
+            result = off_thread(move || basis.run(&surroundings, &job, &full)).await;
         }
         match result {
             Some(Ok(done)) => Ok(done.outcome),
@@ -113,7 +115,7 @@ impl Scripts {
                 None if !has_its_keys => {}
                 None if eval.by == Naming::Digest => is_missing = true,
                 // If this fails, so does the script, or else a later call gets NOSCRIPT.
-                None => drop(self.add(Script { source: args[1].clone(), turn: NOT_LOADED }).await),
+                None => drop(self.add(Script { source: args[1].clone(), sequence: NOT_LOADED }).await),
             }
         }
         // A new leader may not have applied the load yet.
@@ -181,7 +183,9 @@ impl Scripts {
             self.node.replica.barrier().await.ok();
         }
         match (&*subcommand, &args[2..]) {
-            ("load", [source]) => self.add(Script { source: source.clone(), turn: 0 }).await.map(Reply::from),
+            ("load", [source]) => {
+                self.add(Script { source: source.clone(), sequence: 0 }).await.map(Reply::from)
+            }
             ("exists", digests @ [_, ..]) => {
                 Ok(Reply::array(digests.iter().map(|digest| self.source(&normal_digest(digest)).is_some())))
             }

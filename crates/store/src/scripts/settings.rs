@@ -1,15 +1,11 @@
 //! The settings that hold for a whole group. They go through the log as scripts do, so they outlast an election.
 
 use bytes::Bytes;
+use shardwright_redis::{commands::args::word, events::Classes, resp::Reply};
 use shardwright_replica::{Level, LevelTooLow};
 
 use super::Scripts;
-use crate::{
-    commands::args::word,
-    events::Classes,
-    pb::{Meta, ScriptChange},
-    resp::Reply,
-};
+use crate::pb::{Meta, ScriptChange};
 
 const EVENTS: &str = "notify-keyspace-events";
 const IMPORT_MODE: &str = "import-mode";

@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::join_all;
+use shardwright_redis::{
+    commands::args::word,
+    resp::{self, Reply},
+};
 use shardwright_replica::Level;
 
 use super::{RedisServer, keyless};
 use crate::{
-    commands::args::word,
     pb::{ClientQuery, peer_reply::Answer, peer_request::Call},
     peers::{call_peer, others},
-    resp::{self, Reply},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(1);

@@ -13,6 +13,10 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwright_host::Reloadable;
+use shardwright_redis::{
+    commands::table::{COMMANDS, Spec},
+    resp::Reply,
+};
 use tokio::{
     sync::{oneshot, watch},
     time::Instant,
@@ -20,12 +24,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::login::Login;
-use crate::{
-    commands::table::{COMMANDS, Spec},
-    mailbox::Mailbox,
-    node::StoreSettings,
-    resp::Reply,
-};
+use crate::{mailbox::Mailbox, node::StoreSettings};
 
 /// The memory that requests and unread replies may take, beyond [`FREE_BYTES`] for each connection.
 const BUFFER_BUDGET_BYTES: usize = 512 << 20;

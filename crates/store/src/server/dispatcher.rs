@@ -1,7 +1,7 @@
 //! Takes a connection's jobs to where they run.
 //!
 //! Consecutive jobs form a batch. The next batch starts only when this one is answered, which is what keeps a pipeline
-//! in order. In a cluster a job runs on this node or is redirected. In a standalone store it is relayed to the leader.
+//! in order. In a cluster a job runs on this node or is redirected. In a standalone store it goes to the leader.
 
 use std::{
     collections::VecDeque,
@@ -12,20 +12,20 @@ use std::{
 };
 
 use futures::future::join_all;
+use shardwright_redis::resp::Reply;
 use shardwright_replica::Level;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    relay::Relay,
+    local::LocalRunner,
+    retrier::Retrier,
     routing::{NO_LEADER, RouteWait, Router, Routing, unknown_outcome},
-    runner::Runner,
 };
 use crate::{
     job::{Access, Attempt, Job, Outcome, batch_len},
     node::StoreNode,
     pb::{self, forwarded},
     pubsub::Hub,
-    resp::Reply,
     scripts::Scripts,
     submission::Submissions,
 };
@@ -36,18 +36,18 @@ const CALL_REPLY_BYTES: usize = 48 << 20;
 pub(crate) struct Dispatcher {
     node: Arc<StoreNode>,
     hub: Arc<Hub>,
-    runner: Arc<Runner>,
-    pub(super) relay: Arc<Relay>,
+    local: Arc<LocalRunner>,
+    pub(super) retrier: Arc<Retrier>,
 }
 
 impl Dispatcher {
     pub fn new(node: Arc<StoreNode>, hub: Arc<Hub>, submissions: Submissions) -> Self {
-        let runner = Arc::new(Runner::new(node.clone(), hub.clone(), submissions));
-        Self { relay: Arc::new(Relay::new(node.clone(), runner.clone())), runner, hub, node }
+        let local = Arc::new(LocalRunner::new(node.clone(), hub.clone(), submissions));
+        Self { retrier: Arc::new(Retrier::new(node.clone(), local.clone())), local, hub, node }
     }
 
     pub fn scripts(&self) -> &Scripts {
-        &self.runner.scripts
+        &self.local.scripts
     }
 
     /// Gives the outcomes of one or more jobs at the front of `jobs`.
@@ -63,7 +63,7 @@ impl Dispatcher {
             if jobs[0].access == Access::Script && !self.node.replica.status().is_leader() {
                 Box::pin(self.hub.flushed()).await;
             }
-            return self.relay.run(jobs, wait).await;
+            return self.retrier.run(jobs, wait).await;
         }
         if jobs[0].is_keyless {
             match Box::pin(self.scripts().run_keyless(&jobs[0])).await {
@@ -77,7 +77,7 @@ impl Dispatcher {
                 Routing::Refuse(error) => break error,
                 Routing::Elsewhere(peer) => break peer.redirect(jobs[0].slot()),
                 Routing::Wait(error) => error,
-                Routing::Here => match self.runner.run(&jobs[..count]).await {
+                Routing::Here => match self.local.run(&jobs[..count]).await {
                     Attempt::Unknown => {
                         return (0..batch_len(&jobs[..count])).map(|_| unknown_outcome(&self.node)).collect();
                     }
@@ -119,7 +119,7 @@ impl Dispatcher {
             let jobs: Vec<_> = batch.jobs.into_iter().map(job).collect();
             let (_, count) = self.served_here(&jobs, &Router::default());
             // The other batches of this call keep their room until it is answered, so none can wait for room.
-            let Attempt::Ran(mut outcomes) = self.runner.run_if_room(&jobs[..count]).await else {
+            let Attempt::Ran(mut outcomes) = self.local.run_if_room(&jobs[..count]).await else {
                 return (Attempt::Unknown.into(), None);
             };
             // The sender asks again, in a call of its own, and a write's reply is then recalled.

@@ -12,13 +12,13 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
+use shardwright_redis::data::{Result, refuse};
 use shardwright_replica::Level;
 use tokio::time::{Instant, sleep_until};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(super) use crate::pb::fan_out_query::Kind;
 use crate::{
-    data::{Result, refuse},
     machine::State,
     node::StoreNode,
     pb::{FanOutQuery, peer_reply::Answer, peer_request::Call},

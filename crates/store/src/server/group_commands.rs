@@ -9,6 +9,15 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::blocking;
 use shardwright_placement::keys::SLOTS;
+use shardwright_redis::{
+    commands::{
+        args::{NOT_AN_INTEGER, word},
+        keyspace,
+        table::{self, Action, GroupCommand},
+    },
+    data::{DATABASES, Expiring, Failure, Keyspace, Result, count_expiring, layout::HASH_BITS, refuse},
+    resp::{self, Reply},
+};
 use shardwright_replica::{Level, LevelTooLow, Txn, View, WriteError};
 use tokio::{sync::Semaphore, time::Instant};
 
@@ -17,17 +26,10 @@ use super::{
     routing::{LONG_WAIT, NO_LEADER, ROLLED_BACK, RouteWait},
 };
 use crate::{
-    commands::{
-        args::{NOT_AN_INTEGER, word},
-        keyspace,
-        table::{self, Action, GroupCommand},
-    },
-    data::{DATABASES, Expiring, Failure, Keyspace, Result, count_expiring, layout::HASH_BITS, refuse},
     machine::{Answer, Moment, Snapshot},
     node::{Standing, StoreNode},
     pb::{self, Flush, command::Kind, peer_reply, peer_request::Call},
     peers::call_peer,
-    resp::{self, Reply},
 };
 
 /// Counting deadlines reads them all, so a count is shown for this many times as long as it took.

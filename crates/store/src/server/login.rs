@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use shardwright_redis::acl::User;
 
-use crate::{acl::User, node::StoreSettings};
+use crate::node::StoreSettings;
 
 pub(super) const DEFAULT_USER: &str = "default";
 

@@ -6,9 +6,10 @@
 //! | `socket`, `session`, `transaction` | a connection's buffers, its settings, and its MULTI and WATCH state |
 //! | `login`, `tracking` | who it is, and which keys its client caches |
 //! | `routing` | decides whether a command runs here, runs elsewhere, or waits |
-//! | `dispatcher` | takes a connection's jobs to where they run |
-//! | `runner` | runs them here: writes through the Raft log, and reads after a read barrier |
-//! | `relay`, `forwarder` | runs them wherever the leader is, exactly once |
+//! | `dispatcher` | takes a connection's jobs, in batches, to where they run |
+//! | `retrier` | sends a batch to whoever leads, until it has run exactly once |
+//! | `forwarder` | passes a batch to another node |
+//! | `local` | runs a batch on this node: writes go to the executor, and reads pass the read barrier |
 //! | `waiters` | the blocked commands, and waking them in order |
 //! | `group_commands`, `keyless` | the commands that name no key |
 //! | `fan_outs` | keeps a command that is sent to every primary from missing a shard that moves |
@@ -23,10 +24,10 @@ mod fan_outs;
 mod forwarder;
 mod group_commands;
 mod keyless;
+mod local;
 mod login;
-mod relay;
+mod retrier;
 mod routing;
-mod runner;
 mod session;
 mod shared;
 mod slowlog;

@@ -6,6 +6,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use shardwright_redis::resp::Reply;
 use shardwright_replica::Status;
 use tokio::{
     sync::watch,
@@ -18,7 +19,6 @@ use crate::{
     machine::State,
     node::{Standing, StoreNode},
     pb,
-    resp::Reply,
 };
 
 /// Shorter than any stock client waits before it sends a command again.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use shardwright_redis::resp::Protocol;
 use shardwright_replica::Level;
 
 use super::{
@@ -16,7 +17,6 @@ use crate::{
     node::StoreNode,
     pb::Caller,
     pubsub::{Hub, Subscriber},
-    resp::Protocol,
 };
 
 pub(super) struct Session<'a> {

@@ -33,7 +33,7 @@ impl RedisServer {
             clients: Clients::new(id_base),
             group_commands: GroupCommands::new(node.clone()),
             slowlog: Slowlog::new(node.settings.standalone),
-            waiters: Waiters::new(node.clone(), dispatcher.relay.clone()),
+            waiters: Waiters::new(node.clone(), dispatcher.retrier.clone()),
             statistics: Statistics::default(),
             dispatcher,
             hub,

@@ -8,15 +8,15 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-
-use super::clients::Client;
-use crate::{
+use shardwright_redis::{
     commands::{
         args::{at_least, unknown_subcommand, word, wrong_arity},
         table::{Action, Local, Spec},
     },
     resp::Reply,
 };
+
+use super::clients::Client;
 
 const MAX_ARGUMENTS: usize = 32;
 const MAX_ARGUMENT_BYTES: usize = 128;

@@ -1,18 +1,17 @@
 //! CLIENT TRACKING: one connection's part in caching on the client's side.
 
 use bytes::Bytes;
-
-use super::{RedisServer, clients::Client};
-use crate::{
+use shardwright_redis::{
     commands::{
         args::{NOT_AN_INTEGER, SYNTAX, word},
         table,
     },
-    job::Job,
     limits::MAX_KEY_BYTES,
-    node::StoreNode,
     resp::{self, Reply},
 };
+
+use super::{RedisServer, clients::Client};
+use crate::{job::Job, node::StoreNode};
 
 /// Each change is compared with every prefix.
 const MAX_PREFIXES: usize = 256;

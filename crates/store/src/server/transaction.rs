@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use shardwright_redis::{
+    commands::table::{Action, Local, Spec},
+    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
+    resp::Reply,
+};
 
 use crate::{
-    commands::table::{Action, Local, Spec},
     job::{Access, Job, access_of, common_slot},
-    limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     pb::{self, transaction::Call},
-    resp::Reply,
 };
 
 /// A connection's watched keys, and the commands that it has queued since MULTI.

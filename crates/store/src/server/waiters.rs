@@ -16,6 +16,7 @@ use std::{
 
 use bytes::Bytes;
 use shardwright_host::Task;
+use shardwright_redis::{commands::table::Spec, data::layout, resp::Reply};
 use shardwright_replica::Txn;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -24,16 +25,13 @@ use tokio::{
 };
 
 use super::{
-    relay::Relay,
+    retrier::Retrier,
     routing::{LONG_WAIT, RouteWait, Router, Routing},
 };
 use crate::{
-    commands::table::Spec,
-    data::layout,
     job::Job,
     machine::{self, Moment, Snapshot},
     node::StoreNode,
-    resp::Reply,
 };
 
 /// How often waiters are looked at while there is no leader, or while their keys are in another group.
@@ -63,20 +61,20 @@ struct Waiter {
     reply: oneshot::Sender<Reply>,
 }
 
-/// A connection's hold on its place. Dropping it gives the place up.
-pub(super) struct Place<'a> {
+/// A connection's blocked command. Dropping it takes the command out of the queue.
+pub(super) struct Waiting<'a> {
     waiters: &'a Waiters,
     id: u64,
     pub reply: oneshot::Receiver<Reply>,
 }
 
 impl Waiters {
-    pub fn new(node: Arc<StoreNode>, relay: Arc<Relay>) -> Self {
+    pub fn new(node: Arc<StoreNode>, retrier: Arc<Retrier>) -> Self {
         let (messages, received) = mpsc::unbounded_channel();
         let host = node.host.clone();
         let queues = Queues {
             node,
-            relay,
+            retrier,
             waiters: BTreeMap::new(),
             by_key: BTreeMap::new(),
             due: BTreeSet::new(),
@@ -85,7 +83,7 @@ impl Waiters {
         Self { messages, last_id: 0.into(), _task: host.task(queues.run(received)) }
     }
 
-    pub fn join(&self, spec: &Spec, job: Job, database: Option<u8>) -> Place<'_> {
+    pub fn join(&self, spec: &Spec, job: Job, database: Option<u8>) -> Waiting<'_> {
         let keys = spec.keys.of(&job.request.args).map(|key| layout::stored_key(database, key)).collect();
         let (id, (reply, replied)) = (self.last_id.fetch_add(1, Relaxed) + 1, oneshot::channel());
         self.messages
@@ -94,11 +92,11 @@ impl Waiters {
                 Box::new(Waiter { job, keys, awaited: spec.awaited_type(), is_new: true, reply }),
             ))
             .ok();
-        Place { waiters: self, id, reply: replied }
+        Waiting { waiters: self, id, reply: replied }
     }
 }
 
-impl Place<'_> {
+impl Waiting<'_> {
     /// Gives the reply if the command was being run just then.
     pub async fn leave(mut self) -> Option<Reply> {
         self.waiters.messages.send(Message::Leave(self.id)).ok();
@@ -106,7 +104,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.waiters.messages.send(Message::Leave(self.id)).ok();
     }
@@ -114,7 +112,7 @@ impl Drop for Place<'_> {
 
 struct Queues {
     node: Arc<StoreNode>,
-    relay: Arc<Relay>,
+    retrier: Arc<Retrier>,
     /// Ids rise in order of arrival.
     waiters: BTreeMap<u64, Waiter>,
     by_key: BTreeMap<Bytes, BTreeSet<u64>>,
@@ -282,7 +280,7 @@ impl Queues {
         let mut jobs: Vec<_> = ids.iter().map(|id| self.waiters[id].job.clone()).collect();
         let (mut done, mut wait) = (0, RouteWait::long());
         while done < ids.len() {
-            let outcomes = self.relay.run(&mut jobs[done..], &mut wait).await;
+            let outcomes = self.retrier.run(&mut jobs[done..], &mut wait).await;
             if outcomes.is_empty() {
                 self.due.extend(ids[done..].iter().map(|&id| (id, None)));
                 return sleep(RETRY_PAUSE).await;

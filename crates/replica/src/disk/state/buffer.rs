@@ -13,9 +13,8 @@ use std::{
 use ahash::HashMap;
 use bytes::Bytes;
 use parking_lot::RwLock;
+use shardwright_rows::{Changes, Direction, Ranges};
 use smallvec::{SmallVec, smallvec};
-
-use crate::rows::{Changes, Direction, Ranges};
 
 /// What a key and a value take in memory, beside their bytes.
 const KEY_OVERHEAD_BYTES: usize = 240;

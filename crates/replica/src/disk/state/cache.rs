@@ -6,8 +6,7 @@
 use bytes::Bytes;
 use parking_lot::RwLock;
 use quick_cache::{Weighter, sync::Cache};
-
-use crate::rows::Ranges;
+use shardwright_rows::Ranges;
 
 const ROW_OVERHEAD_BYTES: usize = 160;
 

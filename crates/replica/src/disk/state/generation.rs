@@ -18,6 +18,7 @@ use bytes::Bytes;
 use itertools::Itertools;
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 use shardwright_host::blocking;
+use shardwright_rows::{Changes, Direction::Forward, View};
 
 use super::{
     buffer::{Buffer, Layer},
@@ -25,11 +26,7 @@ use super::{
     tables::{TableView, Tables},
     view::{Layers, StateView},
 };
-use crate::{
-    disk::device::Usage,
-    error::Fault,
-    rows::{Changes, Direction::Forward, View},
-};
+use crate::{disk::device::Usage, error::Fault};
 
 /// With this many runs waiting for a merge, flushes wait too, and so in the end do commits.
 const MAX_UNMERGED_RUNS: u64 = 48;

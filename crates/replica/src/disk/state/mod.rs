@@ -36,15 +36,13 @@ use std::{
 
 use generation::Generation;
 use parking_lot::Mutex;
+use shardwright_rows::{Changes, Row};
 
 use super::{
     device::Staging,
     files::{at, read_if_present, replace},
 };
-use crate::{
-    error::Fault,
-    rows::{Changes, Row},
-};
+use crate::error::Fault;
 
 pub(super) struct StateFiles {
     path: PathBuf,

@@ -32,13 +32,13 @@ use lsm_tree::{
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_host::blocking;
+use shardwright_rows::{Direction, Ranges, Scan, decode};
 
 use super::{cache::RowCache, damage::diagnose, garbage::TableStats};
 use crate::{
     disk::files::{at, sync_parent},
     error::Fault,
     pb,
-    rows::{Direction, Ranges, Scan, decode},
 };
 
 /// Where the tables are, within a generation's folder.

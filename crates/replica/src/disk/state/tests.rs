@@ -2,13 +2,11 @@ use std::{cell::RefCell, thread::sleep, time::Duration};
 
 use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use shardwright_rows::{Direction, Rows};
 use tempfile::TempDir;
 
 use super::*;
-use crate::{
-    disk::{MemoryRows, Usage},
-    rows::{Direction, Rows},
-};
+use crate::disk::{MemoryRows, Usage};
 
 fn all(rows: &dyn Rows) -> Vec<Row> {
     rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()

@@ -5,9 +5,9 @@ use std::{io, iter, ops::Range, sync::Arc};
 use bytes::Bytes;
 use parking_lot::RwLock;
 use shardwright_host::blocking;
+use shardwright_rows::{Direction, Rows, Scan, overlay};
 
 use super::{buffer::Layer, tables::TableView};
-use crate::rows::{Direction, Rows, Scan, overlay};
 
 #[derive(Clone)]
 pub(super) struct Layers {

@@ -14,7 +14,7 @@ use crate::{
         batch::{Batch, Work},
         claims::Keys,
         result::{Done, Halt},
-        run::{Allowance, Stage, off_thread},
+        run::{Allowance, Basis, off_thread},
     },
     job::{Access, Job},
 };
@@ -28,7 +28,7 @@ const SIMULATED_RUN: Duration = Duration::from_millis(3);
 /// Comes back from another thread, for the batch with this number.
 pub(super) enum Event {
     Fetched(u64),
-    Ran(u64, Box<(Stage, Result<Done, Halt>)>),
+    Ran(u64, Box<(Basis, Result<Done, Halt>)>),
 }
 
 impl Session<'_> {
@@ -42,12 +42,12 @@ impl Session<'_> {
     pub(super) fn fetch(&mut self, mut batch: Batch) {
         batch.is_fetched = true;
         let (node, surroundings, jobs) = (self.node, self.surroundings.clone(), batch.rest().to_vec());
-        let stage = self.draft.stage(0);
+        let basis = self.draft.basis(0);
         let (rows, allowance) =
-            (stage.rows.clone(), Allowance::Quick { work: node.settings.quick_work, may_read_disk: true });
+            (basis.rows.clone(), Allowance::Quick { work: node.settings.quick_work, may_read_disk: true });
         let try_all = move |rows: View, jobs: &[Job]| {
-            let stage = Stage { rows, ..stage.clone() };
-            jobs.iter().try_for_each(|job| match stage.run(&surroundings, job, &allowance) {
+            let basis = Basis { rows, ..basis.clone() };
+            jobs.iter().try_for_each(|job| match basis.run(&surroundings, job, &allowance) {
                 Err(Halt::Fault(error)) => Err(error),
                 _ => Ok(()),
             })
@@ -72,7 +72,7 @@ impl Session<'_> {
             self.park(batch, &claim);
             return Ok(());
         }
-        let (stage, reservation) = self.draft.stage_apart(&job, self.node.seed())?;
+        let (basis, reservation) = self.draft.basis_apart(&job, self.node.seed())?;
         let number = self.send_away(batch);
         if !self.draft.footing.logs_commands() {
             self.keep(reservation);
@@ -80,7 +80,7 @@ impl Session<'_> {
         if job.has_writes() {
             self.claims.begin(number, claim);
         }
-        let (surroundings, own) = (self.surroundings.clone(), stage.clone());
+        let (surroundings, own) = (self.surroundings.clone(), basis.clone());
         self.events.push(Box::pin(async move {
             let simulated = (!has_other_threads())
                 .then(|| SIMULATED_RUN + Duration::from_millis(job.request.encoded_len() as u64 >> 15));
@@ -88,7 +88,7 @@ impl Session<'_> {
             if let Some(simulated) = simulated {
                 sleep(simulated).await;
             }
-            Event::Ran(number, Box::new((stage, result.unwrap_or(Err(Halt::NotServed)))))
+            Event::Ran(number, Box::new((basis, result.unwrap_or(Err(Halt::NotServed)))))
         }));
         Ok(())
     }
@@ -107,16 +107,16 @@ impl Session<'_> {
             (_, Err(Halt::Fault(error))) => return Err(error),
             (_, Err(_)) => self.hold(batch),
             // A script may have used keys that a growth has since put in other shards.
-            (ref stage, Ok(ref done))
-                if stage.state.shards.len() != self.draft.state.shards.len()
+            (ref basis, Ok(ref done))
+                if basis.state.shards.len() != self.draft.state.shards.len()
                     || self.has_conflict(&batch, done, &written) =>
             {
                 self.node.counters.script_conflicts.inc();
                 batch.note_conflict(&done.keys);
                 self.ready.push_front(Work::Jobs(batch));
             }
-            (stage, Ok(mut done)) => {
-                offload_if_large(done.bytes, || self.draft.catch_up(batch.next_job(), &stage, &mut done))?;
+            (basis, Ok(mut done)) => {
+                offload_if_large(done.bytes, || self.draft.catch_up(batch.next_job(), &basis, &mut done))?;
                 self.conclude(&mut batch, done)?;
                 self.hold(batch);
             }

@@ -48,7 +48,7 @@ const UNCOMMITTED_BYTES: usize = 32 << 20;
 /// With this many batches in it, an entry does not wait for more.
 const FULL_ENTRY: usize = 16;
 /// How long the executor keeps its thread.
-const TURN: Duration = Duration::from_millis(2);
+const TIME_SLICE: Duration = Duration::from_millis(2);
 
 /// What waits for one entry.
 #[derive(Default)]
@@ -140,12 +140,12 @@ impl<'a> Session<'a> {
             {
                 self.take_back(event)?;
             }
-            let is_done = self.take_turn(submissions)?;
+            let is_done = self.run_time_slice(submissions)?;
             if self.proposed.is_empty() && !self.open.is_empty() {
                 if is_done && self.open.batches.len() < FULL_ENTRY {
                     // Commands that are already on this node's sockets join in.
                     yield_now().await;
-                    self.take_turn(submissions)?;
+                    self.run_time_slice(submissions)?;
                 }
                 self.propose();
             }
@@ -172,8 +172,8 @@ impl<'a> Session<'a> {
     }
 
     /// Runs work for a short while. Tells whether none is left that could run now.
-    fn take_turn(&mut self, submissions: &mut Submissions) -> io::Result<bool> {
-        let ends = Instant::now() + TURN;
+    fn run_time_slice(&mut self, submissions: &mut Submissions) -> io::Result<bool> {
+        let ends = Instant::now() + TIME_SLICE;
         if !self.claims.has_all() {
             self.draft.now = self.draft.now.max(self.node.replica.now());
         }
@@ -223,7 +223,7 @@ impl<'a> Session<'a> {
             }
             let allowance =
                 Allowance::Quick { work: self.node.settings.quick_work, may_read_disk: batch.is_fetched };
-            let result = self.draft.stage(self.node.seed()).run(self.surroundings, job, &allowance);
+            let result = self.draft.basis(self.node.seed()).run(self.surroundings, job, &allowance);
             match result {
                 Ok(done) if self.claims.is_empty() => self.conclude(&mut batch, done)?,
                 Ok(done) => match Keys::written_by(&done.changes) {

@@ -1,14 +1,16 @@
 //! Whether a connection may run a command here and now.
 
 use bytes::Bytes;
+use shardwright_redis::{
+    commands::table::{self, Action, Control, GroupCommand, Local, Spec},
+    resp::{Frame, Reply},
+};
 
 use shardwright_replica::{Level, LevelTooLow};
 
 use super::Connection;
 use crate::{
-    commands::table::{self, Action, Control, GroupCommand, Local, Spec},
     job::{check_level, common_slot},
-    resp::{Frame, Reply},
     server::transaction::Transaction,
 };
 

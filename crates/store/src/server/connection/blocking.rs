@@ -3,14 +3,11 @@
 use std::{future::pending, io, time::Duration};
 
 use prost::Message;
+use shardwright_redis::{commands::table::Spec, resp::Reply};
 use tokio::{sync::oneshot, time::sleep};
 
 use super::Connection;
-use crate::{
-    commands::table::Spec,
-    job::{Access, Job},
-    resp::Reply,
-};
+use crate::job::{Access, Job};
 
 impl Connection<'_> {
     /// `millis` is its timeout, or zero for none.

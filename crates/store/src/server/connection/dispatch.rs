@@ -3,16 +3,18 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
-use tokio::time::Instant;
-
-use super::{Connection, MAX_QUEUED, PendingReply};
-use crate::{
+use shardwright_redis::{
     commands::{
         refusal_without_keys,
         table::{Action, Control, Local, Spec, Subscription, Topic},
     },
-    job::{Access, Job, access_of, common_slot, once},
     resp::{Frame, Reply},
+};
+use tokio::time::Instant;
+
+use super::{Connection, MAX_QUEUED, PendingReply};
+use crate::{
+    job::{Access, Job, access_of, common_slot, once},
     server::{all_nodes, group_commands, keyless, transaction::LocalCall},
 };
 

@@ -3,18 +3,20 @@
 use std::{io, sync::Arc, time::Duration};
 
 use shardwright_host::blocking;
+use shardwright_redis::{
+    data::{DATABASES, Keyspace, Result, layout, records},
+    rdb::{self, CHECKSUM, COMMON_VERSION, Payload, VALKEY_VERSION, Writer},
+    resp::Reply,
+};
 use shardwright_replica::Txn;
 use tokio::time::timeout;
 
 use super::Connection;
 use crate::{
-    data::{DATABASES, Keyspace, Result, layout, records},
     machine::{Moment, Snapshot},
     node::{Standing, StoreNode},
     pb::{peer_reply::Answer, peer_request::Call},
     peers::call_peer,
-    rdb::{self, CHECKSUM, COMMON_VERSION, Payload, VALKEY_VERSION, Writer},
-    resp::Reply,
 };
 
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -15,6 +15,10 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 use futures::FutureExt;
 use prost::Message;
 use shardwright_host::{net::Stream, offload_if_large};
+use shardwright_redis::{
+    commands::table::{Spec, Topic},
+    resp::{Parser, Protocol, Reply},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -24,11 +28,7 @@ use super::{
     session::Session,
     socket::Socket,
 };
-use crate::{
-    commands::table::{Spec, Topic},
-    job::{Job, Outcome},
-    resp::{Parser, Protocol, Reply},
-};
+use crate::job::{Job, Outcome};
 
 /// The most commands that are queued before they are run.
 const MAX_QUEUED: usize = 1024;

@@ -3,17 +3,13 @@
 use std::fmt::Write;
 
 use bytes::Bytes;
+use shardwright_redis::commands::{
+    args::word,
+    table::{Action, GroupCommand, Local, Spec},
+};
 
 use super::Connection;
-use crate::{
-    commands::{
-        args::word,
-        flags::is_in_category,
-        table::{Action, GroupCommand, Local, Spec},
-    },
-    job::log_flush,
-    pb::publications::Publication,
-};
+use crate::{job::log_flush, pb::publications::Publication};
 
 /// A line is cut short after this.
 const MAX_LINE_BYTES: usize = 16 << 10;
@@ -24,7 +20,7 @@ impl Connection<'_> {
         if matches!(spec.action, Action::Group(GroupCommand::Flush | GroupCommand::Swap)) {
             log_flush(spec, self.session.database, &self.session.caller());
         }
-        let is_shown = || !is_in_category(spec, &args.get(1).map(|it| word(it)).unwrap_or_default(), "admin");
+        let is_shown = || !spec.is_in_category(&args.get(1).map(|it| word(it)).unwrap_or_default(), "admin");
         if !server.hub.is_monitored() || !is_shown() {
             return;
         }

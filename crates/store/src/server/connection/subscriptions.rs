@@ -4,12 +4,14 @@ use std::io;
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
+use shardwright_redis::{
+    commands::table::{Spec, Subscription, Topic},
+    resp::{Protocol, Reply},
+};
 
 use super::Connection;
 use crate::{
-    commands::table::{Spec, Subscription, Topic},
     job::common_slot,
-    resp::{Protocol, Reply},
     server::routing::{RouteWait, Routing},
     tracked_keys::INVALIDATE,
 };

@@ -1,13 +1,13 @@
 //! The CLIENT commands. They are about this node's connections, and `all_nodes` adds those of the others.
 
 use bytes::Bytes;
-
-use super::Answered;
-use crate::{
+use shardwright_redis::{
     commands::args::{NOT_AN_INTEGER, SYNTAX, excerpt, unknown_subcommand, word, wrong_arity},
     resp::{self, Reply},
-    server::clients::{Activity, Client, Clients},
 };
+
+use super::Answered;
+use crate::server::clients::{Activity, Client, Clients};
 
 const MAX_NAME_BYTES: usize = 32 << 10;
 

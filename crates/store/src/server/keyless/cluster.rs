@@ -6,14 +6,16 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
+use shardwright_redis::{
+    commands::args::{unknown_subcommand, word, wrong_arity},
+    resp::Reply,
+};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::Answered;
 use crate::{
-    commands::args::{unknown_subcommand, word, wrong_arity},
     node::StoreNode,
     pb::{Node, Report},
-    resp::Reply,
     server::RedisServer,
 };
 

@@ -1,14 +1,13 @@
 //! AUTH and HELLO.
 
 use bytes::Bytes;
+use shardwright_redis::{
+    commands::args::{excerpt, word},
+    resp::{self, COMPATIBLE_VERSION, Protocol, Reply},
+};
 
 use super::{Answered, client::set_name, replication::is_primary};
-use crate::{
-    commands::args::{excerpt, word},
-    node::StoreNode,
-    resp::{self, COMPATIBLE_VERSION, Protocol, Reply},
-    server::session::Session,
-};
+use crate::{node::StoreNode, server::session::Session};
 
 pub(super) fn authenticate(session: &mut Session<'_>, user: &[u8], password: &[u8]) -> Answered {
     match session.log_in(user, password) {

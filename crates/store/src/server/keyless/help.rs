@@ -1,6 +1,6 @@
 //! The HELP subcommands.
 
-use crate::{commands::args::word, resp::Reply};
+use shardwright_redis::{commands::args::word, resp::Reply};
 
 const SUBCOMMANDS: [(&str, &[&str]); 14] = [
     ("acl", &["WHOAMI | USERS | LIST", "CAT [category]", "DRYRUN user command [argument ...]"]),
@@ -79,7 +79,7 @@ pub(super) fn of(command: &[u8]) -> Reply {
 
 #[test]
 fn every_command_with_subcommands_lists_them() {
-    let mut names: Vec<_> = crate::commands::table::COMMANDS
+    let mut names: Vec<_> = shardwright_redis::commands::table::COMMANDS
         .iter()
         .filter(|spec| spec.has_subcommands())
         .map(|spec| spec.name)

@@ -4,14 +4,14 @@ use std::{env::consts, fmt::Display, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use shardwright_host::vitals;
-
-use super::replication::{addresses, is_primary};
-use crate::{
+use shardwright_redis::{
     commands::{args::word, table::Topic},
     data::{DATABASES, keys_in_database},
     resp::{COMPATIBLE_VERSION, Reply},
-    server::RedisServer,
 };
+
+use super::replication::{addresses, is_primary};
+use crate::server::RedisServer;
 
 /// The fields for [`Clients::totals`](crate::server::clients::Clients::totals).
 pub(in crate::server) const CLIENT_TOTALS: [&str; 3] =

@@ -3,12 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-
-use super::Answered;
-use crate::{
+use shardwright_redis::{
     commands::{
         args::{excerpt, unknown_subcommand, word, wrong_arity},
-        flags::{CATEGORIES, is_in_category},
+        flags::CATEGORIES,
         glob,
         key_specs::Keys,
         table::{self, Action, COMMANDS, Control, GroupCommand, Local, Spec},
@@ -16,9 +14,10 @@ use crate::{
     data::DATABASES,
     limits::MAX_VALUE_BYTES,
     resp::{self, Reply},
-    scripts::group_settings,
-    server::RedisServer,
 };
+
+use super::Answered;
+use crate::{scripts::group_settings, server::RedisServer};
 
 fn describe(spec: &Spec) -> Reply {
     let kind: &[_] = match spec.action {
@@ -40,7 +39,7 @@ fn describe(spec: &Spec) -> Reply {
     let number = |number: i32| Reply::Integer(number.into());
     let described =
         [spec.name.into(), number(spec.arity), flags].into_iter().chain(spec.keys.fixed_part().map(number));
-    let categories = CATEGORIES.iter().filter(|(name, _)| is_in_category(spec, "", name));
+    let categories = CATEGORIES.iter().filter(|(name, _)| spec.is_in_category("", name));
     let categories = Reply::Set(categories.map(|(name, _)| Reply::Line(format!("@{name}").into())).collect());
     // No tips, key specifications or subcommands.
     Reply::array(described.chain([categories]).chain(std::iter::repeat_n(Reply::Set(Vec::new()), 3)))

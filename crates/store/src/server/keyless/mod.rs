@@ -13,19 +13,18 @@ use bytes::Bytes;
 pub(super) use client::about_clients;
 pub(super) use info::CLIENT_TOTALS;
 pub(super) use introspection::config;
-
-use super::{RedisServer, session::Session};
-use crate::{
+use shardwright_redis::{
     commands::{
         args::{SYNTAX, excerpt, unknown_subcommand, word, wrong_arity},
         keys,
         table::{Local, Topic},
     },
     data::Failure,
-    pb::publications::Publication,
-    pubsub::Hub,
     resp::Reply,
 };
+
+use super::{RedisServer, session::Session};
+use crate::{pb::publications::Publication, pubsub::Hub};
 
 /// A reply, or the text of an error.
 type Answered = Result<Reply, String>;

@@ -1,13 +1,13 @@
 //! ROLE, WAIT and WAITAOF.
 
 use bytes::Bytes;
-
-use super::Answered;
-use crate::{
+use shardwright_redis::{
     commands::args::NOT_AN_INTEGER,
-    node::StoreNode,
     resp::{self, Reply},
 };
+
+use super::Answered;
+use crate::node::StoreNode;
 
 /// Every node of a standalone store takes writes.
 pub(super) fn is_primary(node: &StoreNode) -> bool {

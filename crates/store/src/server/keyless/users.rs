@@ -1,23 +1,22 @@
 //! The ACL command. Users come from a file, so it changes nothing.
 
 use bytes::Bytes;
-
-use super::Answered;
-use crate::{
+use shardwright_redis::{
     commands::{
         args::{excerpt, word},
-        flags::{CATEGORIES, is_in_category},
+        flags::CATEGORIES,
         table::{self, COMMANDS},
     },
-    node::StoreSettings,
     resp::Reply,
-    server::login::DEFAULT_USER,
 };
+
+use super::Answered;
+use crate::{node::StoreSettings, server::login::DEFAULT_USER};
 
 pub(super) fn run(settings: &StoreSettings, me: &str, args: &[Bytes]) -> Answered {
     let mut users = settings.users.as_ref().map(|users| (*users.get()).clone()).unwrap_or_default();
     if settings.users.is_none() || settings.passwords.is_some() {
-        let unlimited = crate::acl::User::parse(&format!("{DEFAULT_USER} on ~* &* +@all"))?;
+        let unlimited = shardwright_redis::acl::User::parse(&format!("{DEFAULT_USER} on ~* &* +@all"))?;
         users.entry(DEFAULT_USER.to_owned()).or_insert(unlimited.into());
     }
     match (word(&args[0]).as_str(), &args[1..]) {
@@ -27,7 +26,7 @@ pub(super) fn run(settings: &StoreSettings, me: &str, args: &[Bytes]) -> Answere
         ("cat", []) => Ok(Reply::array(CATEGORIES.iter().map(|(name, _)| *name))),
         ("cat", [category]) => match word(category) {
             name if CATEGORIES.iter().any(|(it, _)| *it == name) => {
-                Ok(Reply::array(COMMANDS.iter().filter(|it| is_in_category(it, "", &name)).map(|it| it.name)))
+                Ok(Reply::array(COMMANDS.iter().filter(|it| it.is_in_category("", &name)).map(|it| it.name)))
             }
             _ => Err(format!("ERR Unknown category '{}'", excerpt(category, 128))),
         },

@@ -8,17 +8,16 @@ use std::{
 };
 
 use shardwright_host::Task;
+use shardwright_redis::{limits::MAX_REPLY_BYTES, resp::Reply};
 use shardwright_replica::Txn;
 use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     executor::{Surroundings, execute},
     job::{Access, Attempt, Job, Outcome, batch_len},
-    limits::MAX_REPLY_BYTES,
     machine::{self, BATCH_REPLY_BYTES, Executed, Moment, State},
     node::StoreNode,
     pubsub::Hub,
-    resp::Reply,
     scripts::Scripts,
     submission::Submissions,
 };
@@ -28,7 +27,7 @@ const SMALL_REPLY_BYTES: usize = 1 << 20;
 /// If that is too little, it waits until it can have each of these in turn, out of a total of the last.
 const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
 
-pub(super) struct Runner {
+pub(super) struct LocalRunner {
     node: Arc<StoreNode>,
     pub scripts: Scripts,
     reply_room: Arc<Semaphore>,
@@ -41,7 +40,7 @@ enum Read {
     NeedsRoom,
 }
 
-impl Runner {
+impl LocalRunner {
     pub fn new(node: Arc<StoreNode>, hub: Arc<Hub>, submissions: Submissions) -> Self {
         let (subscribers, disks) = (hub.clone(), node.clone());
         let surroundings = Arc::new(Surroundings {

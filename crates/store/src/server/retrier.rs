@@ -9,17 +9,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
+use shardwright_redis::resp::Reply;
 
 use super::{
     forwarder::Forwarder,
+    local::LocalRunner,
     routing::{NO_LEADER, RouteWait, Router, Routing, unknown_outcome},
-    runner::Runner,
 };
 use crate::{
     job::{Attempt, Job, Outcome, batch_len},
     node::StoreNode,
     pb::Once,
-    resp::Reply,
 };
 
 /// A batch takes no further job once it is this large.
@@ -27,17 +27,17 @@ const BATCH_BYTES: usize = 16 << 20;
 /// The time spent on this many unanswered attempts does not count as time without a leader.
 const LOST_CALLS: u32 = 3;
 
-pub(super) struct Relay {
+pub(super) struct Retrier {
     node: Arc<StoreNode>,
-    runner: Arc<Runner>,
+    local: Arc<LocalRunner>,
     forwarder: Forwarder,
     /// Tickets that were used and answered. An id is used again with the next number, so that its one record is replaced.
     spare_tickets: Mutex<Vec<Once>>,
 }
 
-impl Relay {
-    pub fn new(node: Arc<StoreNode>, runner: Arc<Runner>) -> Self {
-        Self { forwarder: Forwarder::new(node.clone()), node, runner, spare_tickets: Mutex::default() }
+impl Retrier {
+    pub fn new(node: Arc<StoreNode>, local: Arc<LocalRunner>) -> Self {
+        Self { forwarder: Forwarder::new(node.clone()), node, local, spare_tickets: Mutex::default() }
     }
 
     /// Gives the outcomes of some jobs at the front of `jobs`. In a cluster that is none, if this node did not run them.
@@ -77,7 +77,7 @@ impl Relay {
             let routing =
                 Router::default().route(&self.node, &self.node.published.latest().state, batch[0].slot());
             let attempt = match &routing {
-                Routing::Here => self.runner.run(batch).await,
+                Routing::Here => self.local.run(batch).await,
                 Routing::Elsewhere(peer) if may_leave => self.forwarder.send(peer, batch, failures).await,
                 Routing::Refuse(error) if may_leave => break error.clone(),
                 _ => Attempt::NOT_RUN,

@@ -1,0 +1,102 @@
+//! The rows of a collection or a long string, whether they are packed or real.
+
+use std::io;
+
+use bytes::Bytes;
+use shardwright_rows::{Level, Scan};
+
+use super::keyspace::Keyspace;
+
+impl Keyspace<'_> {
+    /// Call this between commands.
+    pub fn forget_objects(&mut self) {
+        self.packed = Default::default();
+    }
+
+    pub(super) fn new_object(&mut self) -> io::Result<u64> {
+        let stats = self.stats()?;
+        stats.last_object += 1;
+        let id = stats.last_object;
+        if self.level() >= Level::THREE {
+            self.packed.create(id);
+        }
+        Ok(id)
+    }
+
+    pub(super) fn object_row(&self, row: &[u8]) -> io::Result<Option<Bytes>> {
+        self.packed.get(self.txn, row)
+    }
+
+    /// The rows of one object from `start` up to `end`.
+    pub(super) fn object_rows(&self, start: &[u8], end: &[u8]) -> Scan<'_> {
+        self.packed.scan(self.txn, self.area, start, end)
+    }
+
+    pub(super) fn put_object_row(&mut self, row: impl Into<Bytes>, value: impl Into<Bytes>) {
+        self.packed.write(self.txn, self.area, row.into(), Some(value.into()));
+    }
+
+    pub(super) fn delete_object_row(&mut self, row: impl Into<Bytes>) {
+        self.packed.write(self.txn, self.area, row.into(), None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
+    use shardwright_rows::{MemoryRows, Rows, Txn};
+
+    use super::*;
+    use crate::{
+        commands::call,
+        data::layout::{self, RowKind},
+        resp::Reply,
+    };
+
+    /// `K` is a key, `M` an element of any length, and `N` a small number.
+    const COMMANDS: &str = "HSET K M M M M,HDEL K M M,HGETALL K,HSCAN K 0 COUNT 2,HRANDFIELD K N,RPUSH K M M M,LPOP K N,\
+        LSET K N M,LRANGE K 0 -1,LMOVE K K LEFT RIGHT,SADD K M M M,SPOP K N,SMOVE K K M,SUNIONSTORE K K K,SMEMBERS K,\
+        ZADD K N M N M,ZPOPMIN K N,ZREM K M,ZRANGESTORE K K 0 N,ZRANGE K 0 -1 WITHSCORES,ZSCAN K 0,XADD K * M M,\
+        XRANGE K - +,SETRANGE K 5000 M,STRLEN K,COPY K K REPLACE,RENAME K K,EXPIRE K 100,SORT K ALPHA STORE K,DEL K";
+
+    fn run(txn: &mut Txn, args: &[Bytes]) -> Reply {
+        let mut space = Keyspace::new(txn, 1, 1);
+        let reply = call(&mut space, args).unwrap();
+        space.sweep(&mut { usize::MAX }).unwrap();
+        space.finish();
+        reply
+    }
+
+    fn object_rows(txn: &Txn) -> usize {
+        let [start, end] = [0, u64::MAX].map(|id| layout::row(1, RowKind::Objects, id, &[]));
+        txn.scan(&start, &end).count()
+    }
+
+    #[test]
+    fn packed_collections_answer_as_those_with_real_rows_do_and_leave_none_behind() {
+        let commands: Vec<_> = COMMANDS.split(',').collect();
+        let mut saved_rows = 0;
+        for seed in 0..30 {
+            let mut rng = SmallRng::seed_from_u64(seed);
+            let [mut plain, mut packed] =
+                [Level::TWO, Level::THREE].map(|it| Txn::at_level(Arc::new(MemoryRows::default()), it));
+            for _ in 0..400 {
+                let command = commands[rng.random_range(0..commands.len())];
+                let word = |word| match (word, rng.random_range(0..12usize)) {
+                    ("K", number) => format!("k{}", number % 4),
+                    ("M", number) => number.to_string().repeat(1 + number.pow(3) / 8),
+                    ("N", number) => (number % 4).to_string(),
+                    _ => word.to_owned(),
+                };
+                let args: Vec<_> = command.split(' ').map(word).map(Bytes::from).collect();
+                assert_eq!(run(&mut packed, &args), run(&mut plain, &args), "seed {seed}: {args:?}");
+                saved_rows += object_rows(&plain) - object_rows(&packed);
+            }
+            run(&mut packed, &["DEL", "k0", "k1", "k2", "k3"].map(Bytes::from));
+            assert_eq!(object_rows(&packed), 0, "seed {seed}");
+        }
+        assert!(saved_rows > 0);
+    }
+}

@@ -2,29 +2,29 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `stage`, `program`, `relay` | a private controller, the copies, and the links between them |
-//! | `faults`, `play` | what is done to them, and in what order |
+//! | `testbed`, `program`, `relay` | a private controller, the copies, and the links between them |
+//! | `faults`, `nemesis` | what is done to them, and in what order |
 //! | `probe` | asking every copy for keys, all the while |
 //! | `judge` | whether an answer proves a mistake |
 //! | `report` | the result |
 
 mod faults;
 mod judge;
-mod play;
+mod nemesis;
 mod probe;
 mod program;
 mod relay;
 mod report;
-mod stage;
+mod testbed;
 
 use std::{cell::RefCell, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use play::Play;
+use nemesis::Nemesis;
 use probe::{Prober, Template};
 use report::{Report, Verdict};
-use stage::{Stage, keep_reading_routes};
+use testbed::{Testbed, keep_reading_routes};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
@@ -42,15 +42,15 @@ pub async fn run(global: &Global, args: DrillArgs) -> Result<()> {
     let (template, mut signals, mut hangups) =
         (Template::new(&args)?, Signals::listen()?, signal(SignalKind::hangup())?);
     let directory = tempfile::TempDir::with_prefix("shardwright-drill-")?;
-    let mut stage = Stage::new(&args, directory.path()).await?;
+    let mut testbed = Testbed::new(&args, directory.path()).await?;
     let progress = ProgressBar::new_spinner()
         .with_style(ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")?);
     progress.enable_steady_tick(Duration::from_millis(200));
     let report = tokio::select! {
-        report = signals.unless_interrupted(drill(&args, template, &mut stage, &progress)) => report,
+        report = signals.unless_interrupted(drill(&args, template, &mut testbed, &progress)) => report,
         _ = hangups.recv() => Err(anyhow!("interrupted")),
     };
-    stage.stop().await;
+    testbed.stop().await;
     progress.finish_and_clear();
     drop(directory);
 
@@ -66,16 +66,16 @@ pub async fn run(global: &Global, args: DrillArgs) -> Result<()> {
 async fn drill(
     args: &DrillArgs,
     template: Template,
-    stage: &mut Stage,
+    testbed: &mut Testbed,
     progress: &ProgressBar,
 ) -> Result<Report> {
     let seed = args.seed.unwrap_or_else(|| rand::random::<u32>().into());
-    stage.start(args.lease).await?;
-    let (judge, client) = (RefCell::default(), stage.client.clone());
+    testbed.start(args.lease).await?;
+    let (judge, client) = (RefCell::default(), testbed.client.clone());
     let prober =
-        &Prober::new(template, std::array::from_fn(|copy| stage.copies[copy].port.address()), &judge);
-    let mut play = Play {
-        stage,
+        &Prober::new(template, std::array::from_fn(|copy| testbed.copies[copy].port.address()), &judge);
+    let mut nemesis = Nemesis {
+        testbed,
         prober,
         lease: args.lease,
         progress,
@@ -84,9 +84,9 @@ async fn drill(
         exits: 0,
     };
     let ending = tokio::select! {
-        ending = play.run(seed, args.length) => ending?,
+        ending = nemesis.run(seed, args.length) => ending?,
         never = prober.keep_asking() => match never {},
         never = keep_reading_routes(&client, prober) => match never {},
     };
-    Ok(Report::new(&play, ending, seed))
+    Ok(Report::new(&nemesis, ending, seed))
 }

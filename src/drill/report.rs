@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{
     faults::{Fault, NO_GUARD},
     judge::{COPIES, Time, Violation, copy_name},
-    play::{Ending, Play},
+    nemesis::{Ending, Nemesis},
 };
 use crate::render::text::{count, plain};
 
@@ -57,20 +57,20 @@ fn moment(time: Time, text: String) -> Moment {
 }
 
 impl Report {
-    pub fn new(play: &Play<'_>, ending: Ending, seed: u64) -> Self {
+    pub fn new(nemesis: &Nemesis<'_>, ending: Ending, seed: u64) -> Self {
         let untested: Vec<_> = Fault::ALL
             .into_iter()
-            .filter(|it| play.effects.get(it).is_none_or(|&times| times == 0))
+            .filter(|it| nemesis.effects.get(it).is_none_or(|&times| times == 0))
             .collect();
         let (served, times) =
-            (play.prober.judge.borrow().claims, play.effects.values().sum::<u32>() as usize);
+            (nemesis.prober.judge.borrow().claims, nemesis.effects.values().sum::<u32>() as usize);
         let mut report = Self {
             ok: false,
             verdict: Verdict::Incomplete,
             summary: String::new(),
             seed,
             served,
-            faults: play.effects.clone(),
+            faults: nemesis.effects.clone(),
             untested,
             violation: None,
             timeline: Vec::new(),
@@ -86,7 +86,7 @@ impl Report {
             }
             Ending::Finished => {
                 let untested: Vec<_> = report.untested.iter().map(|it| it.describe("a copy")).collect();
-                let advice = if play.episodes.len() < Fault::ALL.len() {
+                let advice = if nemesis.episodes.len() < Fault::ALL.len() {
                     "Give it a longer --for."
                 } else {
                     "No other copy took its shards."
@@ -96,7 +96,7 @@ impl Report {
                     untested.join("; or ")
                 );
             }
-            Ending::Violation(violation) => report.blame(play, violation),
+            Ending::Violation(violation) => report.blame(nemesis, violation),
             Ending::TooSlow(latency) => {
                 report.summary = format!(
                     "Incomplete: the service takes {latency:.0?} to answer, which is too long to tell who answered. Give it a longer \
@@ -108,35 +108,35 @@ impl Report {
                     "Incomplete: it could not test anything, because the service never served every shard. {state} Each copy must attach to \
                      $SHARDWRIGHT_MAP as $SHARDWRIGHT_GROUP, and answer --probe at $SHARDWRIGHT_SERVER."
                 );
-                report.quote_copies(play);
+                report.quote_copies(nemesis);
             }
             Ending::NotRecovered(state) => {
                 (report.verdict, report.summary) =
                     (Verdict::NotRecovered, format!("Failed: the service did not recover. {state}"));
-                let last = play
+                let last = nemesis
                     .episodes
                     .last()
                     .map(|&(fault, copy, began)| moment(began, fault.describe(&copy_name(copy))));
                 report.timeline.extend(
-                    last.into_iter().chain([moment(play.prober.now(), "the drill gives up".to_owned())]),
+                    last.into_iter().chain([moment(nemesis.prober.now(), "the drill gives up".to_owned())]),
                 );
-                report.quote_copies(play);
+                report.quote_copies(nemesis);
             }
         }
         report
     }
 
-    fn quote_copies(&mut self, play: &Play<'_>) {
+    fn quote_copies(&mut self, nemesis: &Nemesis<'_>) {
         for copy in 0..COPIES {
-            let refusal = format!("(its last probe that failed: {})", play.prober.refusals.borrow()[copy]);
-            let lines = play.stage.copies[copy].program.last_lines().into_iter().chain([refusal]);
+            let refusal = format!("(its last probe that failed: {})", nemesis.prober.refusals.borrow()[copy]);
+            let lines = nemesis.testbed.copies[copy].program.last_lines().into_iter().chain([refusal]);
             self.copies.insert(copy_name(copy), lines.collect());
         }
     }
 
-    fn blame(&mut self, play: &Play<'_>, Violation { claim, owner, former }: Violation) {
+    fn blame(&mut self, nemesis: &Nemesis<'_>, Violation { claim, owner, former }: Violation) {
         let (shard, copy, holder) = (claim.shard, copy_name(claim.copy), copy_name(owner.holder));
-        let episode = play.episodes.iter().rfind(|&&(.., began)| began <= claim.sent);
+        let episode = nemesis.episodes.iter().rfind(|&&(.., began)| began <= claim.sent);
         let likely_mistake = episode.zip(former).map_or(NO_GUARD, |((fault, ..), _)| fault.likely_mistake());
         self.timeline.extend(
             former.map(|it| moment(it.from, format!("{copy} has shard {shard}, at epoch {}", it.epoch))),
@@ -147,7 +147,7 @@ impl Report {
             moment(owner.from, format!("{holder} has shard {shard}, at epoch {}", owner.epoch)),
             moment(
                 claim.sent,
-                format!("{copy} is asked for {}, which is in shard {shard}", play.prober.key(shard)),
+                format!("{copy} is asked for {}, which is in shard {shard}", nemesis.prober.key(shard)),
             ),
             moment(claim.answered, format!("{copy} answers 2xx, while {holder} is halted")),
         ]);

@@ -34,7 +34,7 @@ pub struct Upstream {
     /// In a leased map, a shard may be taken from an upstream that is down. The proxy keeps that from serving it again.
     is_leased: bool,
     /// Why it is down, if it is. The proxy reads the flag.
-    trouble: watch::Sender<Option<String>>,
+    outage: watch::Sender<Option<String>>,
     pub is_up: Arc<AtomicBool>,
     told: Mutex<Told>,
     /// No hook that gives or takes a shard runs while an upstream that is back is told what it has missed.
@@ -53,27 +53,27 @@ struct Told {
 
 impl Upstream {
     pub fn new(caller: Caller, hooks: Option<PrivatePath>, health: Option<String>, is_leased: bool) -> Self {
-        let trouble = watch::Sender::new(Some("the upstream has not started".to_owned()));
+        let outage = watch::Sender::new(Some("the upstream has not started".to_owned()));
         let (is_up, told, catching_up) = Default::default();
-        Self { caller, hooks, health, is_leased, trouble, is_up, told, catching_up }
+        Self { caller, hooks, health, is_leased, outage, is_up, told, catching_up }
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.trouble.borrow().clone()
+    pub fn outage(&self) -> Option<String> {
+        self.outage.borrow().clone()
     }
 
-    fn set_trouble(&self, trouble: Option<String>) {
-        self.is_up.store(trouble.is_none(), Relaxed);
-        match (self.trouble.send_replace(trouble.clone()), trouble) {
-            (None, Some(trouble)) => tracing::warn!("{trouble}"),
+    fn set_outage(&self, outage: Option<String>) {
+        self.is_up.store(outage.is_none(), Relaxed);
+        match (self.outage.send_replace(outage.clone()), outage) {
+            (None, Some(outage)) => tracing::warn!("{outage}"),
             (Some(_), None) => tracing::info!("the upstream at {} is up", self.caller.upstream),
             _ => {}
         }
     }
 
-    pub fn has_died(&self, trouble: String) {
+    pub fn has_died(&self, outage: String) {
         self.told.lock().has_restarted = true;
-        self.set_trouble(Some(trouble));
+        self.set_outage(Some(outage));
     }
 
     async fn post(&self, order: &Value) -> Result<(), String> {
@@ -93,10 +93,10 @@ impl Upstream {
 
     /// The outer error says why the upstream is down.
     async fn post_while_up(&self, order: &Value) -> Result<Result<(), String>, String> {
-        let mut trouble = self.trouble.subscribe();
+        let mut outage = self.outage.subscribe();
         tokio::select! {
             biased;
-            Ok(trouble) = trouble.wait_for(Option::is_some) => Err(trouble.clone().unwrap_or_default()),
+            Ok(outage) = outage.wait_for(Option::is_some) => Err(outage.clone().unwrap_or_default()),
             posted = self.post(order) => Ok(posted),
         }
     }
@@ -178,9 +178,9 @@ impl Upstream {
             Ok(Ok(status)) if status.is_success() => return Ok(()),
             Ok(Ok(status)) => format!("--health gave {status}"),
             Ok(Err(CallError::NotSent(error))) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
-                let trouble = self.trouble().filter(|it| it.contains("command ended"));
-                self.has_died(trouble.unwrap_or(format!("the upstream at {upstream} is down: {error}")));
-                return Err(self.trouble().unwrap_or_default());
+                let outage = self.outage().filter(|it| it.contains("command ended"));
+                self.has_died(outage.unwrap_or(format!("the upstream at {upstream} is down: {error}")));
+                return Err(self.outage().unwrap_or_default());
             }
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("no answer in {PROBE_TIMEOUT:?}"),
@@ -192,13 +192,13 @@ impl Upstream {
         for probes in 1_u64.. {
             match self.probe().await {
                 Ok(()) => break,
-                Err(trouble) if probes % 200 == 40 => tracing::warn!("waiting to attach: {trouble}"),
+                Err(outage) if probes % 200 == 40 => tracing::warn!("waiting to attach: {outage}"),
                 Err(_) => {}
             }
             sleep(PROBE_INTERVAL_WHILE_DOWN).await;
         }
         self.told.lock().has_restarted = false;
-        self.set_trouble(None);
+        self.set_outage(None);
     }
 
     /// Tells an upstream that is back of the shards that it has lost and, if it has restarted, of those that it has.
@@ -214,7 +214,7 @@ impl Upstream {
         }
         let mut told = self.told.lock();
         (told.missed, told.has_restarted) = (Vec::new(), false);
-        self.set_trouble(None);
+        self.set_outage(None);
         Ok(())
     }
 
@@ -222,28 +222,28 @@ impl Upstream {
     pub async fn watch(&self, worker: &Worker) -> Infallible {
         let mut has_just_failed = false;
         loop {
-            let was_down = self.trouble().is_some();
+            let was_down = self.outage().is_some();
             let probed = match self.probe().await {
                 Ok(()) if was_down => self.catch_up().await,
                 probed => probed,
             };
             // One slow answer is no reason to stop serving.
-            if let Some(trouble) = probed.as_ref().err().filter(|_| has_just_failed || was_down) {
-                self.set_trouble(Some(trouble.clone()));
+            if let Some(outage) = probed.as_ref().err().filter(|_| has_just_failed || was_down) {
+                self.set_outage(Some(outage.clone()));
             }
             has_just_failed = probed.is_err();
-            let trouble = self.trouble();
-            for (&shard, order) in self.told.lock().shards.iter().filter(|_| was_down || trouble.is_some()) {
-                match &trouble {
-                    Some(trouble) => worker.report_failure(shard, trouble),
+            let outage = self.outage();
+            for (&shard, order) in self.told.lock().shards.iter().filter(|_| was_down || outage.is_some()) {
+                match &outage {
+                    Some(outage) => worker.report_failure(shard, outage),
                     // A standby goes on failing until it has followed again.
                     None if order["step"] == "acquire" => worker.clear_failure(shard),
                     None => {}
                 }
             }
-            match trouble {
+            match outage {
                 Some(_) => sleep(PROBE_INTERVAL_WHILE_DOWN).await,
-                None => drop(timeout(PROBE_INTERVAL, self.trouble.subscribe().changed()).await),
+                None => drop(timeout(PROBE_INTERVAL, self.outage.subscribe().changed()).await),
             }
         }
     }

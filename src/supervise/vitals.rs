@@ -24,7 +24,7 @@ impl Subject for Vitals {
     fn check_ready(&self) -> Result<(), &'static str> {
         let children = self.children.lock();
         match &self.front {
-            Some((upstream, _)) if upstream.trouble().is_some() => Err("its upstream is down"),
+            Some((upstream, _)) if upstream.outage().is_some() => Err("its upstream is down"),
             _ if children.leased_until <= self.host.uptime() => Err("it has no lease"),
             _ if !children.failing.is_empty() => Err("a child keeps failing"),
             _ => Ok(()),
@@ -38,7 +38,7 @@ impl Subject for Vitals {
             registry.register(
                 "worker_upstream_up",
                 "1 while its upstream answers",
-                ConstGauge::new(i64::from(upstream.trouble().is_none())),
+                ConstGauge::new(i64::from(upstream.outage().is_none())),
             );
         }
         let registry = registry.sub_registry_with_prefix("worker");

@@ -7,7 +7,7 @@ use crate::{
     config::Config,
     copies::{
         shares::{self, Claim, Share},
-        zones::{Place, Zones},
+        zones::{GroupRank, Zones},
     },
     rules,
     seats::{NOBODY, ShardEntry},
@@ -65,7 +65,7 @@ pub(crate) fn place(config: &mut Config, shards: &[Shard]) {
 
 /// The groups, from the one that is furthest under its share. Ties go by name.
 struct Queue {
-    order: BTreeSet<(i64, u32, Place)>,
+    order: BTreeSet<(i64, u32, GroupRank)>,
     entries: Vec<(Share, u32, u32)>,
 }
 
@@ -74,20 +74,20 @@ impl Queue {
         let entries =
             shares.into_iter().enumerate().map(|(i, share)| (share, count(i), zones.groups[i].rank));
         let mut queue = Self { order: BTreeSet::new(), entries: entries.collect() };
-        queue.order = (0..queue.entries.len() as Place).map(|place| queue.key(place)).collect();
+        queue.order = (0..queue.entries.len() as GroupRank).map(|place| queue.key(place)).collect();
         queue
     }
 
-    fn key(&self, place: Place) -> (i64, u32, Place) {
+    fn key(&self, place: GroupRank) -> (i64, u32, GroupRank) {
         let (share, count, rank) = self.entries[place as usize];
         (share.exceeded_by(count), rank, place)
     }
 
-    fn first(&self, accept: impl Fn(Place) -> bool) -> Option<Place> {
+    fn first(&self, accept: impl Fn(GroupRank) -> bool) -> Option<GroupRank> {
         self.order.iter().map(|&(.., place)| place).find(|&place| accept(place))
     }
 
-    fn add_one(&mut self, place: Place) {
+    fn add_one(&mut self, place: GroupRank) {
         self.order.remove(&self.key(place));
         self.entries[place as usize].1 += 1;
         self.order.insert(self.key(place));

@@ -21,7 +21,7 @@ pub(crate) struct Entry {
     /// Meanwhile `holder` is the best claim so far.
     pub unclaimed: bool,
     /// Boxed, because few shards have any.
-    pub trouble: Option<Box<Trouble>>,
+    pub history: Option<Box<FailureHistory>>,
     /// The group that it was pinned to when that group's process went. It is pinned again if the group returns.
     pub pinned_to: Option<Name>,
     /// In a durable map, the orders of its last few epochs.
@@ -103,7 +103,7 @@ pub(crate) struct PendingDrop {
 /// The last step that failed while the shard was moving to its current target, and when to try again.
 pub(crate) type LastFailure = stored::shard::LastFailure;
 
-pub(crate) type Trouble = stored::shard::Trouble;
+pub(crate) type FailureHistory = stored::shard::FailureHistory;
 
 /// An order that has not been acknowledged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -129,7 +129,7 @@ impl Entry {
     }
 
     pub fn is_parked(&self) -> bool {
-        self.trouble.as_ref().is_some_and(|trouble| trouble.parked)
+        self.history.as_ref().is_some_and(|history| history.parked)
     }
 
     /// The group that should hold it next: its target, unless it is parked. If nobody holds it and the target's copy is
@@ -286,8 +286,8 @@ impl Entry {
         let time = match &self.handoff {
             Some(handoff) => handoff.deadline,
             None => {
-                let trouble = self.trouble.as_ref().filter(|_| self.holder.is_none());
-                self.failure.as_ref().map_or(0, |it| it.retry_at).max(trouble.map_or(0, |it| it.not_before))
+                let history = self.history.as_ref().filter(|_| self.holder.is_none());
+                self.failure.as_ref().map_or(0, |it| it.retry_at).max(history.map_or(0, |it| it.not_before))
             }
         };
         (time > 0).then_some(time)

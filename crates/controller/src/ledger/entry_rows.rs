@@ -51,7 +51,7 @@ impl Entry {
             pending_drops: self.pending_drops.iter().map(pending).collect(),
             failure: self.failure.clone(),
             unclaimed: self.unclaimed,
-            trouble: self.trouble.as_deref().cloned(),
+            history: self.history.as_deref().cloned(),
             pinned_to: text(&self.pinned_to),
             ordered: self.ordered.clone(),
         }
@@ -90,7 +90,7 @@ impl Entry {
             pending_drops: stored.pending_drops.into_iter().map(pending).collect::<Result<_, Error>>()?,
             failure: stored.failure,
             unclaimed: stored.unclaimed,
-            trouble: stored.trouble.map(Box::new),
+            history: stored.history.map(Box::new),
             pinned_to: FromWire::from_wire(stored.pinned_to)?,
             ordered: stored.ordered,
         })

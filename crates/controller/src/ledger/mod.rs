@@ -49,6 +49,7 @@
 mod departure;
 mod entry;
 mod entry_rows;
+mod failures;
 mod group;
 mod growth;
 mod invariants;
@@ -61,7 +62,6 @@ mod state;
 mod steps;
 #[cfg(test)]
 mod tests;
-mod trouble;
 
 pub(crate) use entry::{Entry, Grant, Order};
 pub(crate) use group::GroupState;

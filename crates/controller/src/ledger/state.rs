@@ -223,7 +223,7 @@ impl Ledger {
         let has_times = |entry: &Entry| {
             entry.orders().chain(entry.follow_orders()).next().is_some()
                 || entry.failure.is_some()
-                || entry.trouble.is_some()
+                || entry.history.is_some()
         };
         let shards: Vec<_> =
             self.entries().filter(|(_, entry)| has_times(entry)).map(|(shard, _)| shard).collect();
@@ -232,12 +232,12 @@ impl Ledger {
                 let of_handoff = entry.handoff.iter_mut().flat_map(|it| [&mut it.since, &mut it.deadline]);
                 let of_drops = entry.pending_drops.iter_mut().map(|pending| &mut pending.since);
                 let of_failure = entry.failure.iter_mut().map(|failure| &mut failure.retry_at);
-                let of_trouble = entry.trouble.iter_mut().flat_map(|it| [&mut it.at, &mut it.not_before]);
+                let of_history = entry.history.iter_mut().flat_map(|it| [&mut it.at, &mut it.not_before]);
                 of_handoff
                     .chain(of_drops)
                     .chain(entry.followers.iter_mut().map(|follower| &mut follower.since))
                     .chain(of_failure)
-                    .chain(of_trouble)
+                    .chain(of_history)
                     .for_each(|time| *time = shift(*time));
             });
         }

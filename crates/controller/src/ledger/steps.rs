@@ -77,7 +77,7 @@ impl Entry {
         }
         let Some(Handoff { epoch, from, to, .. }) = self.handoff.take() else { return };
         if step == Step::Release && to.is_some() {
-            self.acquit(clock.now);
+            self.forget_deaths(clock.now);
         }
         if step == Step::Release && to.is_some() && self.is_replicated() {
             self.followers.extend(from.clone().map(|group| Follower {
@@ -108,7 +108,7 @@ impl Ledger {
             self.update(step.shard, |entry| {
                 entry.target.clone_from(&step.to);
                 entry.failure = None;
-                entry.give_up_turn();
+                entry.unschedule_suspect();
                 if entry.handoff.as_ref().is_some_and(|handoff| handoff.to.as_ref() != entry.destination()) {
                     entry.turn_back(clock);
                 }
@@ -117,7 +117,7 @@ impl Ledger {
         for (&shard, name) in &delta.removed {
             self.update(shard, |entry| {
                 (entry.removed, entry.unclaimed) = (Some(name.clone()), false);
-                (entry.trouble, entry.pinned_to) = (None, None);
+                (entry.history, entry.pinned_to) = (None, None);
             });
         }
     }

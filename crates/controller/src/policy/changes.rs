@@ -229,7 +229,7 @@ impl Edit {
             .filter_map(|it| if let Change::Move { shard, .. } = it { Some(*shard) } else { None });
         for shard in drained.chain(moved) {
             if self.map.ledger.entry(shard).is_some_and(|entry| entry.is_parked()) {
-                self.map.ledger.update(shard, |entry| entry.trouble = None);
+                self.map.ledger.update(shard, |entry| entry.history = None);
             }
         }
     }

@@ -54,7 +54,7 @@ impl Executor<'_> {
             else {
                 continue;
             };
-            let tried = entry.strikes(edit.clock.now);
+            let tried = entry.failed_groups(edit.clock.now);
             let untried = loads
                 .iter_mut()
                 .filter(|(other, _)| edit.map.config.rule_against(shard, other).is_none())
@@ -64,7 +64,7 @@ impl Executor<'_> {
             // A trial that fails tells of the group, and not of the shard.
             let is_trial = edit.map.ledger.group(&group).is_some_and(|it| it.is_on_probation());
             let is_parked =
-                !is_trial && edit.map.ledger.strike(shard, &group, error, next.is_some(), &edit.clock);
+                !is_trial && edit.map.ledger.count_failure(shard, &group, error, next.is_some(), &edit.clock);
             if let Some((next, load)) = next.filter(|_| !is_parked) {
                 *load += 1;
                 moves.push(Change::Move { shard, group: next.clone(), pin: false });
@@ -89,7 +89,7 @@ impl Executor<'_> {
         edit.map.check_shard(shard)?;
         let was_parked = edit.map.ledger.update(shard, |entry| {
             entry.failure.iter_mut().for_each(|failure| failure.retry_at = 0);
-            entry.trouble.take().is_some_and(|trouble| trouble.parked)
+            entry.history.take().is_some_and(|history| history.parked)
         });
         self.save(edit);
         Ok(v1::Retried { was_parked })

@@ -80,9 +80,9 @@ pub(crate) struct Admission {
     replies: Arc<Semaphore>,
 }
 
-/// A request's turn, which ends when this is dropped.
+/// Lets a request run until this is dropped.
 #[derive(Default)]
-pub(crate) struct Turn {
+pub(crate) struct Pass {
     _own_map: Option<(Arc<Queues>, OwnedSemaphorePermit)>,
     all_maps: Option<OwnedSemaphorePermit>,
 }
@@ -106,13 +106,13 @@ impl Default for Admission {
 }
 
 impl Admission {
-    /// Waits for a request's turn. The requests that are about no map, or about a missing one, share their queues.
+    /// Waits until a request is admitted. The requests that are about no map, or about a missing one, share their queues.
     pub fn admit(
         &self,
         map: Option<&Map>,
         cost: Cost,
         bytes: usize,
-    ) -> impl Future<Output = Result<Turn, Error>> + use<'_> {
+    ) -> impl Future<Output = Result<Pass, Error>> + use<'_> {
         let whole = |map: &Map| {
             map.config.shard_count() as usize * (map.info.standbys as usize + 1)
                 + map.config.group_count() * SHARDS_PER_GROUP
@@ -128,12 +128,12 @@ impl Admission {
     }
 
     /// `work` is in shards. With `None` there is no wait.
-    pub async fn admit_work(&self, map_number: u64, work: Option<usize>) -> Result<Turn, Error> {
-        let Some(work) = work else { return Ok(Turn::default()) };
+    pub async fn admit_work(&self, map_number: u64, work: Option<usize>) -> Result<Pass, Error> {
+        let Some(work) = work else { return Ok(Pass::default()) };
         timeout(MAX_WAIT, self.wait(map_number, work)).await.map_err(|_| overloaded("requests waiting"))
     }
 
-    async fn wait(&self, map_number: u64, work: usize) -> Turn {
+    async fn wait(&self, map_number: u64, work: usize) -> Pass {
         let queues = self.queues.get_or(map_number, || Queues {
             small: Arc::new(Semaphore::new(SMALL_REQUESTS_PER_MAP)),
             large: Arc::new(Semaphore::new(self.capacity)),
@@ -147,11 +147,11 @@ impl Admission {
         };
         let is_small = work <= SMALL_WORK;
         let own = if is_small { take(&queues.small, 1).await } else { take(&queues.large, work).await };
-        let mut turn = Turn { _own_map: Some((queues, own)), all_maps: None };
+        let mut pass = Pass { _own_map: Some((queues, own)), all_maps: None };
         if !is_small {
-            turn.all_maps = Some(take(&self.large, work).await);
+            pass.all_maps = Some(take(&self.large, work).await);
         }
-        turn
+        pass
     }
 
     /// Counts a reply's bytes against the budget, until the permit is dropped.
@@ -161,7 +161,7 @@ impl Admission {
     }
 }
 
-impl Turn {
+impl Pass {
     /// Runs part of the request's work. If that is large, it does not delay the other tasks of this thread.
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
         if self.all_maps.is_some() { blocking(work) } else { work() }

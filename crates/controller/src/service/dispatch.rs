@@ -110,7 +110,7 @@ impl Service {
         self.call_and_encode(caller, request, Ok).await
     }
 
-    /// Runs `encode` within the request's turn, because it can cost more than the answer.
+    /// Runs `encode` while the request has its pass, because it can cost more than the answer.
     pub async fn call_and_encode<R: Handle, T>(
         &self,
         caller: &Caller,
@@ -122,7 +122,7 @@ impl Service {
             let map = request.need().map().and_then(|name| self.state.local().state.maps.get(name).cloned());
             let admitting = self.admission.admit(map.as_deref(), request.cost(), request.encoded_len());
             drop(map);
-            let turn = admitting.await?;
+            let pass = admitting.await?;
             // A long poll ends with its token. A write runs on, because an error would promise that it did nothing.
             let answer = tokio::select! {
                 biased;
@@ -130,7 +130,7 @@ impl Service {
                 error = caller.revoked(request.need()), if !R::WRITES => Err(error.into()),
             };
             let reply = answer.map_err(|failure| self.error_for(caller, failure))?;
-            turn.run(|| encode(reply))
+            pass.run(|| encode(reply))
         };
         let result = result.await;
         self.metrics.count_request(R::PATH, result.as_ref().err());

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use shardwright_proto::{Error, v1};
 use tokio::sync::{Mutex, OnceCell, OwnedSemaphorePermit};
 
-use super::admission::{Admission, Cost, FREE_BYTES, Turn};
+use super::admission::{Admission, Cost, FREE_BYTES, Pass};
 use crate::{failure::Result, state::Map};
 
 /// The latest event of each kind that any watcher of the map has needed.
@@ -28,7 +28,7 @@ impl<K, T> Default for Latest<K, T> {
 }
 
 impl<K: Clone, T: prost::Message> Latest<K, T> {
-    /// The latest event if its key `fits`, and otherwise a new one from `build`, in its turn.
+    /// The latest event if its key `fits`, and otherwise a new one from `build`, once that is admitted.
     pub async fn get_or_build(
         &self,
         admission: &Admission,
@@ -71,13 +71,13 @@ impl AsRef<[u8]> for Reserved {
 }
 
 impl<T: Clone> SharedEvent<T> {
-    async fn turn(&self, admission: &Admission) -> std::result::Result<Turn, Error> {
+    async fn admit(&self, admission: &Admission) -> std::result::Result<Pass, Error> {
         // A packed shard takes about four bytes.
         admission.admit_work(self.map_number, (self.bytes > FREE_BYTES).then_some(self.bytes / 4)).await
     }
 
     pub async fn copy(&self, admission: &Admission) -> std::result::Result<T, Error> {
-        Ok(self.turn(admission).await?.run(|| self.message.clone()))
+        Ok(self.admit(admission).await?.run(|| self.message.clone()))
     }
 
     /// The event as text. Only the first watcher that asks runs `encode`.
@@ -86,7 +86,7 @@ impl<T: Clone> SharedEvent<T> {
         admission: &Admission,
         encode: fn(T) -> std::result::Result<Bytes, Error>,
     ) -> std::result::Result<Bytes, Error> {
-        let encoding = async || self.turn(admission).await?.run(|| encode(self.message.clone()));
+        let encoding = async || self.admit(admission).await?.run(|| encode(self.message.clone()));
         self.reserve(admission, self.text.get_or_try_init(encoding).await?.clone())
     }
 

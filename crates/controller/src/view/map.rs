@@ -333,13 +333,13 @@ fn is_held_up(map: &Map, entry: &Entry) -> bool {
 fn failing(map: &Map, heard: &Heard) -> BTreeMap<Shard, v1::Failing> {
     let mut failing = BTreeMap::new();
     for (shard, entry) in map.ledger.failed() {
-        let found = match (entry.trouble.as_ref().filter(|it| it.parked), entry.last_error()) {
-            (Some(trouble), _) => v1::Failing {
+        let found = match (entry.history.as_ref().filter(|it| it.parked), entry.last_error()) {
+            (Some(history), _) => v1::Failing {
                 shard,
-                group: trouble.groups.last().cloned().unwrap_or_default(),
-                error: trouble.error.clone(),
+                group: history.groups.last().cloned().unwrap_or_default(),
+                error: history.error.clone(),
                 parked: true,
-                retry_in_ms: Some(trouble.not_before.saturating_sub(heard.unix_millis)),
+                retry_in_ms: Some(history.not_before.saturating_sub(heard.unix_millis)),
             },
             (None, Some(error)) if !entry.is_settled() => {
                 // The ledger starts each error with the name of the group.

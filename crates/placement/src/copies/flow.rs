@@ -11,7 +11,7 @@
 //! Which groups get a ceiling is part of the flow. One more node, the *pool*, takes a unit from a group by raising its
 //! quota, and gives it one by lowering it.
 
-use super::{shares::Share, zones::Place};
+use super::{shares::Share, zones::GroupRank};
 
 const CUT_OFF: u32 = u32::MAX;
 
@@ -22,7 +22,7 @@ pub(super) trait Shards {
 
     /// Calls [`Flow::reach`] for each cut-off group with a free exchange to one of `targets`, which are ascending and
     /// are all the groups at `distance`. It may stop when [`Flow::has_reached_all`].
-    fn search(&mut self, flow: &mut Flow, distance: u32, targets: &[Place]);
+    fn search(&mut self, flow: &mut Flow, distance: u32, targets: &[GroupRank]);
 
     /// Makes free exchanges that [`Flow::leads_on`], and calls [`Flow::pass`] for each.
     fn exchange(&mut self, flow: &mut Flow);
@@ -88,8 +88,8 @@ impl Flow {
         }
     }
 
-    fn pool(&self) -> Place {
-        self.may_rise.len() as Place
+    fn pool(&self) -> GroupRank {
+        self.may_rise.len() as GroupRank
     }
 
     fn find_distances<S: Shards>(&mut self, shards: &mut S) {
@@ -138,19 +138,19 @@ impl Flow {
         }
     }
 
-    pub fn price(&self, group: Place) -> u32 {
+    pub fn price(&self, group: GroupRank) -> u32 {
         self.price[group as usize]
     }
 
-    pub fn distance(&self, group: Place) -> u32 {
+    pub fn distance(&self, group: GroupRank) -> u32 {
         self.distance[group as usize]
     }
 
-    pub fn is_cut_off(&self, group: Place) -> bool {
+    pub fn is_cut_off(&self, group: GroupRank) -> bool {
         self.distance(group) == CUT_OFF
     }
 
-    pub fn reach(&mut self, group: Place, distance: u32) {
+    pub fn reach(&mut self, group: GroupRank, distance: u32) {
         if self.is_cut_off(group) {
             self.distance[group as usize] = distance;
             self.unreached -= usize::from(self.excess[group as usize] > 0);
@@ -162,21 +162,21 @@ impl Flow {
     }
 
     /// Whether the group has too many, and a way to be rid of one.
-    pub fn has_excess(&self, group: Place) -> bool {
+    pub fn has_excess(&self, group: GroupRank) -> bool {
         self.excess[group as usize] > 0 && !self.is_cut_off(group) && self.distance(group) > 0
     }
 
     /// Whether the group had too few when the round began, and has enough now.
-    pub fn is_filled(&self, group: Place) -> bool {
+    pub fn is_filled(&self, group: GroupRank) -> bool {
         self.distance(group) == 0 && self.excess[group as usize] >= 0
     }
 
     /// Whether `to` is one step closer than `from` to a group that has too few.
-    pub fn leads_on(&self, from: Place, to: Place) -> bool {
+    pub fn leads_on(&self, from: GroupRank, to: GroupRank) -> bool {
         self.distance(to) == self.distance(from) - 1 && !self.is_filled(to)
     }
 
-    pub fn pass(&mut self, from: Place, to: Place) {
+    pub fn pass(&mut self, from: GroupRank, to: GroupRank) {
         self.excess[from as usize] -= 1;
         self.excess[to as usize] += 1;
     }

@@ -8,7 +8,7 @@ use super::{
     flow::{Flow, Shards},
     shares::{self, Share},
     table::{NOWHERE, Table},
-    zones::{Place, Zones},
+    zones::{GroupRank, Zones},
 };
 use crate::limits::MAX_STANDBYS;
 
@@ -46,7 +46,7 @@ struct Holders<'a> {
     /// For each row, whether it may differ from what it was.
     changed: Vec<bool>,
     /// The groups at each distance, by price.
-    targets: Vec<BTreeMap<u32, Vec<Place>>>,
+    targets: Vec<BTreeMap<u32, Vec<GroupRank>>>,
 }
 
 impl Holders<'_> {
@@ -70,7 +70,7 @@ impl Holders<'_> {
 
     /// Makes the copies that are missing, on groups that are under their share where it can.
     fn fill_gaps(&mut self, counts: &mut [u32], shares: &[Share]) {
-        let all: Vec<Place> = (0..counts.len() as Place).collect();
+        let all: Vec<GroupRank> = (0..counts.len() as GroupRank).collect();
         let ceilings: Vec<u32> = shares.iter().map(|share| share.ceiling()).collect();
         let mut under: Vec<_> =
             all.iter().copied().filter(|&it| counts[it as usize] < ceilings[it as usize]).collect();
@@ -80,7 +80,8 @@ impl Holders<'_> {
                 if seats[seat] != NOWHERE {
                     continue;
                 }
-                let pick = |among: &[Place]| self.zones.pick(among, &seats[..seat], row * MAX_COPIES + seat);
+                let pick =
+                    |among: &[GroupRank]| self.zones.pick(among, &seats[..seat], row * MAX_COPIES + seat);
                 let place = pick(&under).or_else(|| pick(&all)).expect("an even spread can be completed");
                 seats[seat] = place;
                 counts[place as usize] += 1;
@@ -92,7 +93,7 @@ impl Holders<'_> {
     }
 
     /// A group at `distance` that the copy in this seat can move to for free.
-    fn free_exchange(&self, flow: &Flow, row: usize, seat: usize, distance: u32) -> Option<Place> {
+    fn free_exchange(&self, flow: &Flow, row: usize, seat: usize, distance: u32) -> Option<GroupRank> {
         let (before, after) = (self.table.before(row), &self.table.after(row)[..self.zones.copies]);
         if seat == 0 && self.table.pinned[row] {
             return None;
@@ -117,7 +118,7 @@ impl Holders<'_> {
     }
 
     /// Whether a copy that the group always had might move to one at `distance`. It saves looking at each of them.
-    fn may_give_up(&self, flow: &Flow, group: Place, distance: u32) -> bool {
+    fn may_give_up(&self, flow: &Flow, group: GroupRank, distance: u32) -> bool {
         let candidates =
             flow.price(group).checked_sub(1).and_then(|it| self.targets[distance as usize].get(&it));
         candidates.is_some_and(|candidates| {
@@ -131,13 +132,13 @@ impl Holders<'_> {
 impl Shards for Holders<'_> {
     const LIMIT: u32 = u32::MAX;
 
-    fn search(&mut self, flow: &mut Flow, distance: u32, targets: &[Place]) {
+    fn search(&mut self, flow: &mut Flow, distance: u32, targets: &[GroupRank]) {
         let mut by_price = BTreeMap::<_, Vec<_>>::new();
         targets.iter().for_each(|&place| by_price.entry(flow.price(place)).or_default().push(place));
         self.targets.truncate(distance as usize);
         self.targets.push(by_price);
 
-        let groups = 0..self.zones.groups.len() as Place;
+        let groups = 0..self.zones.groups.len() as GroupRank;
         let hopeful: Vec<bool> = groups.map(|group| self.may_give_up(flow, group, distance)).collect();
         let any_hopeful = hopeful.contains(&true);
         for row in (0..self.table.rows()).filter(|&row| any_hopeful || self.changed[row]) {
@@ -179,7 +180,7 @@ impl Shards for Holders<'_> {
     }
 }
 
-fn remove(ascending: &mut Vec<Place>, place: Place) {
+fn remove(ascending: &mut Vec<GroupRank>, place: GroupRank) {
     if let Ok(at) = ascending.binary_search(&place) {
         ascending.remove(at);
     }

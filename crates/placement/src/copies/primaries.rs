@@ -5,7 +5,7 @@ use super::{
     flow::{Flow, Shards},
     shares::{self, Claim, Share},
     table::{NOWHERE, Table},
-    zones::{Place, Zones},
+    zones::{GroupRank, Zones},
 };
 
 pub(crate) fn choose(table: &mut Table, zones: &Zones, scope: Scope) {
@@ -31,18 +31,19 @@ struct Primaries<'a> {
 }
 
 impl Primaries<'_> {
-    fn is_eligible(&self, place: Place) -> bool {
+    fn is_eligible(&self, place: GroupRank) -> bool {
         self.eligible.get(place as usize) == Some(&true)
     }
 
     /// Keeping the primary is free. A copy that exists is cheaper than one that has yet to be made.
-    fn cost(&self, row: usize, place: Place) -> u32 {
+    fn cost(&self, row: usize, place: GroupRank) -> u32 {
         self.table.before(row).iter().position(|&it| it == place).map_or(2, |seat| seat.min(1) as u32)
     }
 
     /// Moves one copy of each shard that has them all on groups which are away.
     fn rescue_stranded(&mut self, zones: &Zones) {
-        let mut takers = (0..self.eligible.len() as Place).filter(|&it| self.eligible[it as usize]).cycle();
+        let mut takers =
+            (0..self.eligible.len() as GroupRank).filter(|&it| self.eligible[it as usize]).cycle();
         for row in 0..self.table.rows() {
             if !self.table.after(row).iter().any(|&place| self.is_eligible(place)) {
                 let old = Some(self.table.before(row)[0]).filter(|&old| self.is_eligible(old));
@@ -86,7 +87,7 @@ impl Primaries<'_> {
         let floors: Vec<i64> = shares.iter().map(|share| share.floor().into()).collect();
         for row in orphans {
             let copies = self.table.after(row).iter().enumerate().filter(|&(_, &it)| self.is_eligible(it));
-            let over = |place: Place| i64::from(counts[place as usize]) - floors[place as usize];
+            let over = |place: GroupRank| i64::from(counts[place as usize]) - floors[place as usize];
             let best = copies.min_by_key(|&(_, &place)| (self.cost(row, place), over(place)));
             let (seat, &place) = best.expect("no shard is stranded");
             self.table.after_mut(row).swap(0, seat);
@@ -114,7 +115,7 @@ impl Shards for Primaries<'_> {
     /// Evening out one primary is not worth changing more than this many, nor a pass over the map for each of them.
     const LIMIT: u32 = 24;
 
-    fn search(&mut self, flow: &mut Flow, distance: u32, targets: &[Place]) {
+    fn search(&mut self, flow: &mut Flow, distance: u32, targets: &[GroupRank]) {
         for row in 0..self.table.rows() {
             if flow.has_reached_all() || targets.is_empty() {
                 return;

@@ -3,7 +3,7 @@
 pub(crate) use super::zones::NOWHERE;
 use super::{
     Scope,
-    zones::{Place, Zones},
+    zones::{GroupRank, Zones},
 };
 use crate::{
     Shard,
@@ -17,9 +17,9 @@ pub(crate) struct Table {
     /// Seats in a row.
     pub width: usize,
     /// Where the copies were, with the primary first.
-    pub before: Vec<Place>,
+    pub before: Vec<GroupRank>,
     /// Where they are now. The primary is first again when [`super::primaries`] is done.
-    pub after: Vec<Place>,
+    pub after: Vec<GroupRank>,
     /// For each row, whether its primary must stay.
     pub pinned: Vec<bool>,
 }
@@ -51,7 +51,11 @@ impl Table {
     }
 
     /// Some of its rows as they were, with each place `renumbered`.
-    pub fn part(&self, rows: impl Iterator<Item = usize>, renumbered: impl Fn(Place) -> Place) -> Self {
+    pub fn part(
+        &self,
+        rows: impl Iterator<Item = usize>,
+        renumbered: impl Fn(GroupRank) -> GroupRank,
+    ) -> Self {
         let (mut shards, mut before, mut pinned) = (Vec::new(), Vec::new(), Vec::new());
         for row in rows {
             shards.push(self.shards[row]);
@@ -65,15 +69,15 @@ impl Table {
         self.shards.len()
     }
 
-    pub fn before(&self, row: usize) -> &[Place] {
+    pub fn before(&self, row: usize) -> &[GroupRank] {
         &self.before[row * self.width..][..self.width]
     }
 
-    pub fn after(&self, row: usize) -> &[Place] {
+    pub fn after(&self, row: usize) -> &[GroupRank] {
         &self.after[row * self.width..][..self.width]
     }
 
-    pub fn after_mut(&mut self, row: usize) -> &mut [Place] {
+    pub fn after_mut(&mut self, row: usize) -> &mut [GroupRank] {
         &mut self.after[row * self.width..][..self.width]
     }
 
@@ -87,12 +91,13 @@ impl Table {
     }
 
     pub fn write(&self, config: &mut Config, zones: &Zones, scope: Scope) {
-        let member = |&place: &Place| zones.groups.get(place as usize);
+        let member = |&place: &GroupRank| zones.groups.get(place as usize);
         let mut standbys: Vec<(u32, GroupIndex)> = Vec::new();
         let rows = self.before.chunks_exact(self.width).zip(self.after.chunks_exact(self.width));
         for (&shard, (before, after)) in self.shards.iter().zip(rows) {
             // A seat that reads as nowhere may still name a group, which only a full rebalance takes it from.
-            let is_same = |(a, b): (&Place, &Place)| a == b && (*a != NOWHERE || scope < Scope::Copies);
+            let is_same =
+                |(a, b): (&GroupRank, &GroupRank)| a == b && (*a != NOWHERE || scope < Scope::Copies);
             if before.iter().zip(after).all(is_same) {
                 continue;
             }

@@ -7,7 +7,7 @@ use crate::{
     copies::{
         Scope, holders, primaries,
         table::{NOWHERE, Table},
-        zones::{Place, Zones},
+        zones::{GroupRank, Zones},
     },
 };
 
@@ -54,7 +54,7 @@ fn move_primaries(table: &mut Table, classes: &Classes, mut quotas: Vec<Vec<u32>
         *taker += quota[*taker..].iter().take_while(|&&room| room == 0).count();
         table.after[row] = quota.get_mut(*taker).map_or(NOWHERE, |room| {
             *room -= 1;
-            *taker as Place
+            *taker as GroupRank
         });
     }
 }
@@ -76,8 +76,8 @@ fn move_copies(
             Zones::weighted(config, standbys, |slot, _| quota.get(places[slot] as usize).map_or(0, |it| *it));
         let own_places = own.places_by_slot(config);
         let inward =
-            |place: Place| zones.groups.get(place as usize).map_or(NOWHERE, |it| own_places[it.slot]);
-        let outward = |place: Place| own.groups.get(place as usize).map_or(NOWHERE, |it| places[it.slot]);
+            |place: GroupRank| zones.groups.get(place as usize).map_or(NOWHERE, |it| own_places[it.slot]);
+        let outward = |place: GroupRank| own.groups.get(place as usize).map_or(NOWHERE, |it| places[it.slot]);
         let mut part = table.part(rows.iter().copied(), inward);
         holders::choose(&mut part, &own, false);
         for (own_row, &row) in rows.iter().enumerate() {

@@ -26,7 +26,7 @@ pub struct Copy {
     _spare_port: Port,
 }
 
-pub struct Stage {
+pub struct Testbed {
     pub controller: Program,
     pub copies: Vec<Copy>,
     pub client: Client,
@@ -34,7 +34,7 @@ pub struct Stage {
     _port: Port,
 }
 
-impl Stage {
+impl Testbed {
     /// Starts no program yet. Their files go in `directory`.
     pub async fn new(args: &DrillArgs, directory: &Path) -> Result<Self> {
         let port = Port::find()?;

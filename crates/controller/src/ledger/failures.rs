@@ -1,21 +1,21 @@
-//! Shards of a leased map that fail on one holder after another, or kill them. All of this is from level 2.
+//! Shards of a leased map that fail on one holder after another, or crash them. All of this is from level 2.
 //!
-//! Each such holder is a *strike* against the shard. At three it is *parked*: granted to nobody, for a long while.
+//! Each such holder counts as one failure of the shard. At three the shard is *parked*: nobody gets it for a long while.
 //!
-//! A worker that dies does not say which shard killed it, so each shard that it had only just acquired gets a strike.
-//! After two deaths a shard is a *suspect*. Suspects are granted to a group one at a time, so that a third death can be
-//! laid on the one that came last, and the shards that were merely moving along with it are served.
+//! A worker that crashes does not say which shard caused it, so the crash counts against each shard that it had only just
+//! acquired. After two crashes a shard is a *suspect*. A group gets suspects one at a time, so a third crash counts only
+//! against the one that came last, and the innocent shards that moved along with it are served.
 
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::model::Step;
 
 use super::{
-    entry::{Entry, Trouble},
+    entry::{Entry, FailureHistory},
     state::{Clock, Ledger},
 };
 
-const STRIKES_TO_PARK: usize = 3;
-/// Strikes are forgotten after this long with no new one.
+const FAILURES_TO_PARK: usize = 3;
+/// Failures are forgotten after this long with no new one.
 const MEMORY_MS: u64 = 600_000;
 const FIRST_PARK_MS: u64 = 300_000;
 const LONGEST_PARK_MS: u64 = 3_600_000;
@@ -27,52 +27,52 @@ const ALL_SUSPECTS_MS: u64 = 4000;
 
 impl Entry {
     /// The groups that it has lately failed or died on.
-    pub fn strikes(&self, now: u64) -> &[String] {
-        let recent = self.trouble.as_ref().filter(|it| it.parked || now < it.at + MEMORY_MS);
-        recent.map_or(&[], |trouble| &trouble.groups)
+    pub fn failed_groups(&self, now: u64) -> &[String] {
+        let recent = self.history.as_ref().filter(|it| it.parked || now < it.at + MEMORY_MS);
+        recent.map_or(&[], |history| &history.groups)
     }
 
-    fn strike(&mut self, group: &Name, error: String, now: u64) -> &mut Trouble {
-        if self.strikes(now).is_empty() {
-            self.trouble = None;
+    fn count_failure(&mut self, group: &Name, error: String, now: u64) -> &mut FailureHistory {
+        if self.failed_groups(now).is_empty() {
+            self.history = None;
         }
-        let trouble = self.trouble.get_or_insert_default();
-        trouble.groups.push(group.to_string());
-        trouble.groups.drain(..trouble.groups.len().saturating_sub(STRIKES_TO_PARK));
-        trouble.error = error;
-        trouble.at = now;
-        trouble
+        let history = self.history.get_or_insert_default();
+        history.groups.push(group.to_string());
+        history.groups.drain(..history.groups.len().saturating_sub(FAILURES_TO_PARK));
+        history.error = error;
+        history.at = now;
+        history
     }
 
     fn park(&mut self, now: u64) {
-        let trouble = self.trouble.get_or_insert_default();
-        trouble.parked = true;
-        trouble.not_before = now + (FIRST_PARK_MS << trouble.times_parked.min(16)).min(LONGEST_PARK_MS);
-        trouble.times_parked += 1;
+        let history = self.history.get_or_insert_default();
+        history.parked = true;
+        history.not_before = now + (FIRST_PARK_MS << history.times_parked.min(16)).min(LONGEST_PARK_MS);
+        history.times_parked += 1;
     }
 
-    /// The shard's timer has fired. A shard that was parked keeps its strikes, so that one more parks it again.
+    /// The shard's timer has fired. A shard that was parked keeps its failures, so that one more parks it again.
     pub(super) fn end_wait(&mut self, clock: &Clock) {
-        if let Some(trouble) = self.trouble.as_mut().filter(|it| (1..=clock.now).contains(&it.not_before)) {
-            trouble.not_before = 0;
-            if std::mem::take(&mut trouble.parked) {
-                trouble.at = clock.now;
+        if let Some(history) = self.history.as_mut().filter(|it| (1..=clock.now).contains(&it.not_before)) {
+            history.not_before = 0;
+            if std::mem::take(&mut history.parked) {
+                history.at = clock.now;
             }
         }
     }
 
     /// Its holder has lived to hand it on. That clears it of earlier deaths, unless it was held too briefly to tell.
-    pub(super) fn acquit(&mut self, now: u64) {
+    pub(super) fn forget_deaths(&mut self, now: u64) {
         if self.holder.as_ref().is_some_and(|grant| grant.since + PROOF_OF_LIFE_MS < now) {
-            self.trouble.take_if(|trouble| trouble.deaths as usize >= trouble.groups.len());
+            self.history.take_if(|history| history.deaths as usize >= history.groups.len());
         }
     }
 
-    /// A suspect's turn was at its old target.
-    pub(super) fn give_up_turn(&mut self) {
-        if let Some(trouble) = self.trouble.as_mut().filter(|it| !it.parked) {
-            trouble.has_turn = false;
-            trouble.not_before = 0;
+    /// A suspect's time to be granted was booked at its old target.
+    pub(super) fn unschedule_suspect(&mut self) {
+        if let Some(history) = self.history.as_mut().filter(|it| !it.parked) {
+            history.is_scheduled = false;
+            history.not_before = 0;
         }
     }
 
@@ -91,7 +91,7 @@ impl Entry {
 
 impl Ledger {
     /// Records that `shard` keeps failing on `group`, and parks it if that was its last chance. Tells whether it did.
-    pub fn strike(
+    pub fn count_failure(
         &mut self,
         shard: Shard,
         group: &Name,
@@ -100,8 +100,8 @@ impl Ledger {
         clock: &Clock,
     ) -> bool {
         self.update(shard, |entry| {
-            let is_out =
-                entry.strike(group, error, clock.now).groups.len() >= STRIKES_TO_PARK || !has_alternative;
+            let is_out = entry.count_failure(group, error, clock.now).groups.len() >= FAILURES_TO_PARK
+                || !has_alternative;
             if is_out {
                 entry.park(clock.now);
             }
@@ -127,16 +127,20 @@ impl Ledger {
         self.set_release_deadline(shard, clock);
     }
 
-    /// Lays the death of `group`, which was last heard from at `last_heard`, on the shards that may have caused it.
+    /// Counts the death of `group`, which was last heard from at `last_heard`, against the shards that may have caused it.
     pub fn blame_death(&mut self, group: &Name, last_heard: u64, clock: &Clock) {
         let mut young = Vec::new();
         for shard in self.shards_of(group) {
             let Some(entry) = self.entry(shard).filter(|entry| !entry.is_parked()) else { continue };
             let Some(grant) = entry.holder.as_ref().filter(|grant| grant.group == *group) else { continue };
             if grant.since + PROOF_OF_LIFE_MS >= last_heard {
-                young.push((shard, grant.since, entry.strikes(clock.now).len() + 1 >= STRIKES_TO_PARK));
+                young.push((
+                    shard,
+                    grant.since,
+                    entry.failed_groups(clock.now).len() + 1 >= FAILURES_TO_PARK,
+                ));
             } else {
-                self.update(shard, |entry| entry.trouble.take_if(|trouble| trouble.deaths > 0));
+                self.update(shard, |entry| entry.history.take_if(|history| history.deaths > 0));
             }
         }
         let latest = young.iter().filter(|(.., is_suspect)| *is_suspect).map(|&(_, since, _)| since).max();
@@ -148,10 +152,14 @@ impl Ledger {
             self.update(shard, |entry| {
                 if is_culprit || !is_suspect {
                     entry
-                        .strike(group, format!("{group} died soon after it acquired this shard"), clock.now)
+                        .count_failure(
+                            group,
+                            format!("{group} died soon after it acquired this shard"),
+                            clock.now,
+                        )
                         .deaths += 1;
                 }
-                entry.trouble.iter_mut().for_each(|trouble| trouble.spacing_ms = spacing_ms);
+                entry.history.iter_mut().for_each(|history| history.spacing_ms = spacing_ms);
                 if is_culprit {
                     entry.park(clock.now);
                 }
@@ -159,26 +167,27 @@ impl Ledger {
         }
     }
 
-    /// Called as `shard` is about to be granted to `to`. Tells whether it has to wait for its turn as a suspect.
+    /// Called as `shard` is about to be granted to `to`. Tells whether it has to wait, as a suspect.
     pub(super) fn delay_suspect(&mut self, shard: Shard, to: &Name, clock: &Clock) -> bool {
-        let suspect = self.entry(shard).filter(|entry| entry.strikes(clock.now).len() + 1 >= STRIKES_TO_PARK);
-        let Some(&Trouble { deaths: 1.., has_turn, spacing_ms, .. }) =
-            suspect.and_then(|entry| entry.trouble.as_deref())
+        let suspect =
+            self.entry(shard).filter(|entry| entry.failed_groups(clock.now).len() + 1 >= FAILURES_TO_PARK);
+        let Some(&FailureHistory { deaths: 1.., is_scheduled, spacing_ms, .. }) =
+            suspect.and_then(|entry| entry.history.as_deref())
         else {
             return false;
         };
-        let mut turn = clock.now;
-        if !has_turn {
+        let mut grant_at = clock.now;
+        if !is_scheduled {
             self.update_group(to, |record| {
-                turn = turn.max(record.next_suspect_at);
-                record.next_suspect_at = turn + spacing_ms;
+                grant_at = grant_at.max(record.next_suspect_at);
+                record.next_suspect_at = grant_at + spacing_ms;
             });
         }
-        let must_wait = turn > clock.now;
+        let must_wait = grant_at > clock.now;
         self.update(shard, |entry| {
-            let trouble = entry.trouble.get_or_insert_default();
-            trouble.has_turn = must_wait;
-            trouble.not_before = if must_wait { turn } else { 0 };
+            let history = entry.history.get_or_insert_default();
+            history.is_scheduled = must_wait;
+            history.not_before = if must_wait { grant_at } else { 0 };
         });
         must_wait
     }

@@ -13,7 +13,7 @@ use super::{
     judge::{COPIES, SHARDS, Time, Violation, copy_name},
     probe::{Connection, Prober},
     relay::Link,
-    stage::Stage,
+    testbed::Testbed,
 };
 use crate::render::text::ranges;
 
@@ -42,8 +42,8 @@ pub enum Ending {
     TooSlow(Duration),
 }
 
-pub struct Play<'a> {
-    pub stage: &'a mut Stage,
+pub struct Nemesis<'a> {
+    pub testbed: &'a mut Testbed,
     pub prober: &'a Prober<'a>,
     pub lease: Duration,
     pub progress: &'a ProgressBar,
@@ -53,7 +53,7 @@ pub struct Play<'a> {
     pub exits: u32,
 }
 
-impl Play<'_> {
+impl Nemesis<'_> {
     pub async fn run(&mut self, seed: u64, length: Duration) -> Result<Ending> {
         self.progress.set_message("starting the copies");
         if let Err(state) = self.recover().await? {
@@ -101,7 +101,7 @@ impl Play<'_> {
     /// Tells whether the fault was seen to take effect. It mends whatever it broke.
     async fn inflict(&mut self, fault: Fault, victim: usize) -> Result<bool> {
         let (name, shards) = (copy_name(victim), self.prober.judge.borrow().shards_of(victim));
-        let disturbed = self.stage.copies[victim].relay.disturbed();
+        let disturbed = self.testbed.copies[victim].relay.disturbed();
         let took_effect = match fault {
             Fault::Suspend => {
                 let reserved = self.prober.reserve(victim, shards.first().copied().unwrap_or(0)).await;
@@ -127,7 +127,7 @@ impl Play<'_> {
                 );
                 let took_effect = self.until_emptied(victim).await;
                 self.question(victim, &shards, Vec::new()).await;
-                took_effect && self.stage.copies[victim].relay.disturbed() > disturbed
+                took_effect && self.testbed.copies[victim].relay.disturbed() > disturbed
             }
             Fault::Join | Fault::Drain => {
                 let batch = if fault == Fault::Join {
@@ -136,29 +136,29 @@ impl Play<'_> {
                     Batch::new().update(&*name, None, Some(0))
                 };
                 let took_effect =
-                    self.stage.map.apply(batch).await.is_ok() && self.until_emptied(victim).await;
+                    self.testbed.map.apply(batch).await.is_ok() && self.until_emptied(victim).await;
                 self.question(victim, &shards, Vec::new()).await;
                 if fault == Fault::Join {
-                    self.stage.copies[victim].program.start().await?;
+                    self.testbed.copies[victim].program.start().await?;
                 }
                 took_effect
             }
             Fault::Restart => {
-                let program = &mut self.stage.copies[victim].program;
+                let program = &mut self.testbed.copies[victim].program;
                 program.terminate(Instant::now() + EFFECT_PATIENCE).await;
                 program.start().await.map(|()| true)?
             }
             Fault::Kill => {
-                self.stage.copies[victim].program.kill().await;
+                self.testbed.copies[victim].program.kill().await;
                 self.prober.judge.borrow_mut().halt(victim, self.prober.now());
                 let took_effect = self.until_emptied(victim).await;
                 self.prober.judge.borrow_mut().end_halt(victim, self.prober.now());
-                self.stage.copies[victim].program.start().await.map(|()| took_effect)?
+                self.testbed.copies[victim].program.start().await.map(|()| took_effect)?
             }
             Fault::KillController => {
-                self.stage.controller.kill().await;
+                self.testbed.controller.kill().await;
                 sleep(self.lease.mul_f64(1.1)).await;
-                self.stage.controller.start().await.map(|()| true)?
+                self.testbed.controller.start().await.map(|()| true)?
             }
         };
         self.set_link(victim, Link::default());
@@ -166,11 +166,11 @@ impl Play<'_> {
     }
 
     fn set_link(&self, copy: usize, link: Link) {
-        self.stage.copies[copy].relay.link.send_replace(link);
+        self.testbed.copies[copy].relay.link.send_replace(link);
     }
 
     async fn suspend(&self, copy: usize) -> bool {
-        let has_stopped = self.stage.copies[copy].program.suspend().await;
+        let has_stopped = self.testbed.copies[copy].program.suspend().await;
         if has_stopped {
             self.prober.judge.borrow_mut().halt(copy, self.prober.now());
         }
@@ -179,7 +179,7 @@ impl Play<'_> {
 
     fn resume(&self, copy: usize) {
         self.prober.judge.borrow_mut().end_halt(copy, self.prober.now());
-        self.stage.copies[copy].program.resume();
+        self.testbed.copies[copy].program.resume();
     }
 
     /// Asks a copy for `shards`, and wakes it once the requests are waiting for it. The others are halted meanwhile, so
@@ -209,7 +209,7 @@ impl Play<'_> {
     async fn recover(&mut self) -> Result<Result<(), String>> {
         let (since, deadline) = (self.prober.now(), Instant::now() + 3 * self.lease + RECOVERY_PATIENCE);
         loop {
-            let status = self.stage.map.status().await?;
+            let status = self.testbed.map.status().await?;
             let unserved = self.prober.judge.borrow().unserved(since);
             let has_share = |copy| self.prober.judge.borrow().shards_of(copy).len() == SHARDS / COPIES;
             if status.settled && unserved.is_empty() && (0..COPIES).all(has_share) {
@@ -221,9 +221,9 @@ impl Play<'_> {
             // The drill has drained it, or has made it die so often that it would have to wait for its share.
             let weight = status.groups.iter().map(|it| it.weight).fold(1, u32::max);
             for group in status.groups.iter().filter(|it| it.weight == 0) {
-                self.stage.map.apply(Batch::new().update(&*group.name, None, Some(weight))).await.ok();
+                self.testbed.map.apply(Batch::new().update(&*group.name, None, Some(weight))).await.ok();
             }
-            for copy in &mut self.stage.copies {
+            for copy in &mut self.testbed.copies {
                 if copy.program.has_exited() && copy.program.started_at.elapsed() > RESTART_PAUSE {
                     self.exits += 1;
                     // The last one's words are kept, to say why.

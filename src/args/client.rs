@@ -240,7 +240,7 @@ pub enum ClientCommand {
     /// Show which release each node runs, or finish an upgrade
     #[command(subcommand)]
     Upgrade(UpgradeCommand),
-    /// Set a cluster's time back to what its nodes' clocks say, after wrong clocks have taken it into the future
+    /// Set a cluster's time back, after wrong clocks have taken it into the future
     ResetClock {
         /// A store group, instead of the controller
         #[arg(long, value_parser = name)]
@@ -248,7 +248,7 @@ pub enum ClientCommand {
     },
     /// Check quorum, disks, clocks, coverage, single ownership and that replicas agree
     Check,
-    /// Save the controller to a file, while it serves
+    /// Save the controller and every store to a file, while they serve
     Backup {
         file: PathBuf,
         /// Save only these stores, beside the controller [default: every store]

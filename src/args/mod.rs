@@ -5,6 +5,7 @@ mod client;
 mod copy;
 mod drill;
 mod global;
+mod help;
 mod proxy;
 pub mod secrets;
 mod servers;
@@ -21,13 +22,14 @@ pub use client::{
 pub use copy::CopyArgs;
 pub use drill::DrillArgs;
 pub use global::Global;
+use help::grouped;
 pub use proxy::{ProxyArgs, RoutingArgs, UpstreamArgs};
 pub use servers::{
     ChildArgs, ControllerArgs, DevArgs, InitArgs, NodeArgs, OnTerm, RestoreArgs, StoreArgs, WorkerArgs,
 };
 pub use values::{List, Placed, label_changes, labels};
 
-/// A shard controller, and a sharded key-value store that speaks Redis Cluster.
+/// Shard any service with one owner for each shard, or run a durable Redis.
 ///
 /// Start with `shardwright dev`. Exit status: 0 done, 1 refused or failed, 2 usage, 3 outcome unknown.
 #[derive(Parser)]
@@ -42,7 +44,7 @@ pub struct Cli {
 impl Cli {
     /// Parses this process's arguments and environment, and exits if they are wrong.
     pub fn from_process() -> Self {
-        let mut command = without_blank_variables(Self::command());
+        let mut command = without_blank_variables(grouped(Self::command()));
         Self::from_arg_matches(&command.get_matches_mut())
             .unwrap_or_else(|error| error.format(&mut command).exit())
     }

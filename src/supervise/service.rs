@@ -9,6 +9,7 @@ use std::{
 use futures::future::try_join_all;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::json;
 use shardwright_client::{BoxError, Follow, Growth, Order, Shards};
 use tokio::sync::{mpsc, oneshot};
 
@@ -84,6 +85,12 @@ impl Service {
 }
 
 impl Shards for Service {
+    fn report(&self) -> String {
+        let proxy =
+            |it: &Arc<Upstream>| json!({"upstream": it.caller.upstream.to_string(), "outage": it.outage()});
+        self.upstream.as_ref().map(|it| json!({"proxy": proxy(it)}).to_string()).unwrap_or_default()
+    }
+
     async fn prepare(&self, order: &Order) -> Result<(), BoxError> {
         self.repeats.hooks.prepare(order).await?;
         self.tell_upstream(order).await

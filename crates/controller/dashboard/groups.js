@@ -28,6 +28,13 @@ function size(report) {
   return isStore ? `${count(Number(report.keys), "key")}, ${bytes(Number(report.bytes))}` : "";
 }
 
+/** @param {GroupStatus | undefined} status */
+function proxy(status) {
+  const { upstream, outage } = status?.report?.proxy ?? {};
+  if (typeof upstream !== "string" || status?.contact !== "live") return "";
+  return typeof outage === "string" ? signed("bad", outage) : signed("good", upstream);
+}
+
 /**
  * @param {string} group
  * @param {number} percent
@@ -48,7 +55,7 @@ function load(status) {
 }
 
 /**
- * Groups that are in trouble or changing come first.
+ * Groups that are lost or changing come first.
  * @param {Scene} scene
  * @param {boolean} haveProcesses
  */
@@ -72,10 +79,11 @@ function showTable({ groups, holders, names }, haveProcesses) {
       loadChange ? `${number(loadChange.before)} → ${number(loadChange.after)}` : load(status),
       status && haveProcesses ? health(status) : "",
       size(status?.report),
+      proxy(status),
       servers.join(", "),
     ];
   });
-  const titles = ["Group", "Zone", "Labels", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Servers"];
+  const titles = ["Group", "Zone", "Labels", "Weight", "Shards", "Share", "Standbys ready", "Load", "Health", "Size", "Proxy to", "Servers"];
   const none = groups.length > 0 ? "No group matches." : "No group has joined. Preview a join to get the command for one.";
   fill("groups", rows.length === 0 ? make("p", "quiet", none) : table(titles, rows));
 }

@@ -1,10 +1,10 @@
 // The first screen: what is wrong anywhere, then every map and every node, worst first.
 
-import { Pages, byId, fill, link, showVerdict, signed, table, typed } from "./dom.js";
+import { Pages, byId, fill, link, make, showVerdict, signed, table, typed } from "./dom.js";
 import { moodOf } from "./panels.js";
 import { linkTo } from "./place.js";
 import { problemItem } from "./problems.js";
-import { count, number } from "./words.js";
+import { count, number, time } from "./words.js";
 
 const MOODS = ["bad", "warn", "good", "quiet"];
 
@@ -52,23 +52,37 @@ function showMaps({ maps, controller }) {
 /** @param {Cluster | null} cluster Null if the token may not see it. */
 function showMembers(cluster) {
   if (cluster === null) return fill("members", "This token may not see the controller's nodes.");
-  const rows = cluster.members.map(({ id, address, voter, reachable, disk_nearly_full }) => [
+  const rows = cluster.members.map(({ id, address, voter, reachable, ...disk }) => [
     String(id),
     address,
     id === cluster.leader ? "leader" : voter ? "voter" : "learner",
-    nodeState(reachable, disk_nearly_full),
+    nodeState(reachable, disk),
   ]);
   fill("members", table(["Node", "Address", "Role", "State"], rows));
 }
 
 /**
  * @param {boolean | null} isUp Null if nobody knows.
- * @param {boolean} isNearlyFull
+ * @param {Disk} disk
  */
-function nodeState(isUp, isNearlyFull) {
+function nodeState(isUp, { disk_nearly_full, repaired_at_ms }) {
   if (isUp === null) return signed("warn", "unknown");
   if (!isUp) return signed("bad", "down");
-  return isNearlyFull ? signed("bad", "disk nearly full") : signed("good", "up");
+  const repair = repaired_at_ms ? make("div", "", signed("warn", `repaired ${time(repaired_at_ms)}`)) : "";
+  return [disk_nearly_full ? signed("bad", "disk nearly full") : signed("good", "up"), repair];
+}
+
+/** @param {Overview} overview */
+function showArchives({ controller, maps }) {
+  const groups = maps.flatMap((map) => map.store_groups.map(({ name, archive }) => ({ name: `${map.name} / ${name}`, archive })));
+  const rows = [{ name: "controller", archive: controller?.archive }, ...groups].flatMap(({ name, archive }) => {
+    if (!archive) return [];
+    const spans = archive.window.map((it) => make("div", "", `${time(it.from_ms)} to ${time(it.to_ms)}`));
+    const gaps = spans.length > 1 ? signed("warn", count(spans.length - 1, "gap")) : signed("good", "current");
+    return [[name, spans.length > 0 ? spans : "nothing yet", archive.problem ? signed("bad", archive.problem) : gaps]];
+  });
+  byId("archives-card").hidden = rows.length === 0;
+  fill("archives", table(["Of", "Can be restored to", "State"], rows));
 }
 
 /** @param {Overview} overview */
@@ -77,12 +91,12 @@ function showStores({ maps }) {
   /** @param {{group: StoreGroup}} row */
   const isWell = ({ group }) => group.health === "up" && group.nodes.every((it) => it.up && !it.disk_nearly_full);
   const rows = storePages.of(groups.toSorted((a, b) => Number(isWell(a)) - Number(isWell(b)))).flatMap(({ map, group }) =>
-    group.nodes.map(({ id, redis, leader, up, disk_nearly_full }) => [
+    group.nodes.map(({ id, redis, leader, up, ...disk }) => [
       link(linkTo({ map, group: group.name }), `${map} / ${group.name}`),
       String(id),
       redis,
       leader && group.health === "up" ? "leader" : "",
-      nodeState(group.health === "up" ? up : null, disk_nearly_full),
+      nodeState(group.health === "up" ? up : null, disk),
     ]),
   );
   byId("stores-card").hidden = rows.length === 0;
@@ -95,6 +109,7 @@ function draw() {
   showMaps(latest);
   showMembers(latest.controller);
   showStores(latest);
+  showArchives(latest);
 }
 
 /** @param {Overview} overview */

@@ -26,10 +26,11 @@ export function moodOf({ healthy, verdict }) {
  * @param {Problem[]} problems Those of this map.
  */
 export function showSummary(map, problems) {
-  const { verdict, mode, shards, version, paused, standbys } = map;
+  const { verdict, mode, shards, version, paused, standbys, grown_from = {} } = map;
+  const [first] = Object.values(grown_from);
   const hasFaultyNode = map.healthy && problems.some((it) => it.unhealthy);
   showVerdict("verdict", hasFaultyNode ? "bad" : moodOf(map), hasFaultyNode ? `A node has a problem. ${verdict}` : verdict);
-  const facts = [count(shards, "shard"), `${mode} mode`, standbys && count(standbys, "standby"), `version ${version}`, paused && "paused"];
+  const facts = [count(shards, "shard"), first && `grown from ${number(first)}`, `${mode} mode`, standbys && count(standbys, "standby"), `version ${version}`, paused && "paused"];
   fill("facts", facts.filter(Boolean).join(" · "));
   byId("map-problems").hidden = problems.length === 0;
   // The verdict is right above, and is not said twice.

@@ -14,6 +14,8 @@ interface MapInfo {
   revision: number;
   paused: boolean;
   standbys?: number;
+  /** For each version that grew it, how many shards it had before. */
+  grown_from?: Record<string, number>;
 }
 
 interface MapSummary extends MapInfo {
@@ -27,7 +29,18 @@ interface StoreGroup {
   name: string;
   health: GroupStatus["health"];
   shards: number;
-  nodes: { id: number; redis: string; leader: boolean; up: boolean; disk_nearly_full: boolean }[];
+  nodes: (Disk & { id: number; redis: string; leader: boolean; up: boolean })[];
+  archive: Archive | null;
+}
+
+interface Disk {
+  disk_nearly_full: boolean;
+  repaired_at_ms: number | null;
+}
+
+interface Archive {
+  window: { from_ms: number; to_ms: number }[];
+  problem: string;
 }
 
 interface Problem {
@@ -129,7 +142,7 @@ interface GroupStatus {
   load?: number;
   load_share?: number;
   /** Whatever the group's process published. A store group gives `keys` and `bytes`. */
-  report: { keys?: unknown; bytes?: unknown } | null;
+  report: { keys?: unknown; bytes?: unknown; proxy?: { upstream?: unknown; outage?: unknown } } | null;
 }
 
 interface Handoff {
@@ -161,7 +174,8 @@ interface Status extends MapInfo {
 
 interface Cluster {
   leader: number | null;
-  members: { id: number; address: string; voter: boolean; reachable: boolean | null; disk_nearly_full: boolean }[];
+  members: (Disk & { id: number; address: string; voter: boolean; reachable: boolean | null })[];
+  archive: Archive | null;
 }
 
 type Mood = "good" | "warn" | "bad" | "quiet";

@@ -2,6 +2,7 @@
 const assert = require("node:assert/strict");
 const { execFileSync, spawn } = require("node:child_process");
 const { once } = require("node:events");
+const { createServer } = require("node:http");
 const { dirname } = require("node:path");
 const { after, before, test } = require("node:test");
 const { chromium } = require("playwright-core");
@@ -99,6 +100,7 @@ async function whileStopped(stopped, check) {
 onPage("the first screen has every map and every node", address, async (page) => {
   await shows(page, "cluster-verdict", "Healthy: 5 maps, 3 controller nodes, 6 store nodes.");
   await shows(page, "members", "leader");
+  await page.locator("#archives tr", { hasText: /kv \/ east-2.* to .*current/ }).waitFor();
   await shoot(page, "healthy");
   await page.locator("#maps").getByRole("link", { name: "tenants" }).click();
   await shows(page, "facts", "2 shards");
@@ -330,6 +332,7 @@ onPage("a map's growth, rules and labels are shown, and an old version keeps its
   run("rule add big --shards 0 --require size=big --map ruled");
   run("map grow ruled --shards 8");
   await shows(page, "history", "grow from 2 to 8 shards");
+  await shows(page, "facts", "grown from 2");
   await shows(page, "rules", "0-3");
   await shows(page, "groups", "size=big");
   await page.getByLabel("Shard 3: large").waitFor();
@@ -337,6 +340,37 @@ onPage("a map's growth, rules and labels are shown, and an old version keeps its
   await page.locator("#history button", { hasText: "v3" }).click();
   await shows(page, "scale", "Shards 0 to 1.");
   run("map delete ruled");
+});
+
+onPage("a repair is shown beside its node, and a gap in an archive's window", address, async (page) => {
+  await page.route("**/v1/overview", async (route) => {
+    const json = await (await route.fetch()).json();
+    json.controller.members[0].repaired_at_ms = Date.UTC(2031, 5);
+    json.controller.archive = { window: [{ from_ms: 1, to_ms: 2 }, { from_ms: 4, to_ms: 5 }], problem: "" };
+    await route.fulfill({ json });
+  });
+  await page.locator("#members tr", { hasText: /repaired .*2031/ }).waitFor();
+  await shows(page, "archives", "1 gap");
+  await page.unrouteAll({ behavior: "ignoreErrors" });
+});
+
+onPage("a proxy is shown with its upstream, and with why that is down", `${address}/#proxied`, async (page) => {
+  run("map create proxied --shards 2 --mode leased");
+  const server = createServer((_, response) => response.end()).listen(0, "127.0.0.1");
+  await once(server, "listening");
+  const upstream = `127.0.0.1:${/** @type {import("node:net").AddressInfo} */ (server.address()).port}`;
+  const worker = spawn(binary, `worker --endpoints ${address} --map proxied --group a --key host --proxy 127.0.0.1:0 --upstream ${upstream}`.split(" "));
+  try {
+    await shows(page, "groups", upstream);
+    await shoot(page, "proxied");
+    server.close().closeAllConnections();
+    await shows(page, "groups", "is down");
+  } finally {
+    server.close();
+    await (worker.kill("SIGKILL") && once(worker, "exit"));
+  }
+  await shows(page, "verdict", "Unserved");
+  run("map delete proxied");
 });
 
 onPage("a name that gets an old number has none of its past", `${address}/#reused?shard=first`, async (page) => {

@@ -88,7 +88,9 @@ async fn large_cluster(cluster: &Cluster) -> Result<(String, Process)> {
 /// Three groups with data, and a fourth that copies its share in so slowly that it stays in the act.
 async fn store_in_motion(cluster: &mut Cluster) -> Result<()> {
     cluster.run("map create kv --shards 256 --mode durable --max-handoffs 64").await;
-    for (group, flags) in [("east-1", ""), ("east-2", ""), ("west-1", ""), ("west-2", "--migration-rate 8KB")]
+    let archive = format!("--archive file://{}", cluster.path("archive").display());
+    for (group, flags) in
+        [("east-1", ""), ("east-2", &archive), ("west-1", ""), ("west-2", "--migration-rate 8KB")]
     {
         cluster.add_store(group, if group == "east-1" { 3 } else { 1 }, flags).await;
     }

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 
 use crate::support::{cluster, json, metric, refused, until_logged};
 
-fn flag(cluster: &Cluster) -> String {
+pub fn flag(cluster: &Cluster) -> String {
     format!("--archive file://{}", cluster.path("archive").display())
 }
 
@@ -25,7 +25,7 @@ async fn moment() -> String {
 }
 
 /// Waits until this many clusters can be restored to now.
-async fn until_archived(cluster: &Cluster, count: usize) {
+pub async fn until_archived(cluster: &Cluster, count: usize) {
     let now = moment().await;
     eventually("the archive catches up", async || {
         let listed = json(cluster, &format!("archive list {}", flag(cluster))).await;
@@ -43,7 +43,7 @@ async fn connect(address: &str) -> Connection {
 }
 
 /// Starts a store of one node with no controller. It also gives the node's own address.
-async fn lone(cluster: &Cluster, name: &str, flags: &str) -> (Process, Connection, String) {
+pub async fn lone(cluster: &Cluster, name: &str, flags: &str) -> (Process, Connection, String) {
     let (address, redis) = (free_address(), free_address());
     let node = cluster.node(name, &format!("store --standalone --listen {address} --redis {redis} {flags}"));
     (node, connect(&redis).await, address)

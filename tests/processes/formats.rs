@@ -12,7 +12,7 @@ use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually,
 
 use crate::support::{call, cluster, json};
 
-const RELEASED: [u32; 2] = [1, 2];
+const RELEASED: [u32; 3] = [1, 2, 3];
 pub const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats");
 /// What shows that the controller's state is whole.
 const QUESTIONS: [&str; 5] = ["query 0", "query 2", "query", "history", "history --map dbs --before 2"];

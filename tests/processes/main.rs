@@ -13,6 +13,7 @@ mod disk_faults;
 mod drill;
 mod engine;
 mod format_2;
+mod format_3;
 mod formats;
 mod growth;
 #[cfg(target_os = "linux")]

@@ -1,0 +1,158 @@
+//! Every kind of state that format 3 added must open in every later release.
+//!
+//! `tests/formats/3/features.tar.gz` has a controller with rules, a store group whose map has grown, a standalone store with
+//! no controller, a backup of each, and their archives. `features.json` has what they answered.
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+use shardwright_testkit::{Cluster, ClusterClient, Connection, Process, dial_tcp, free_address};
+
+use crate::{
+    archive::{flag, lone, until_archived},
+    formats::{FOLDER, includes, tar},
+    support::{cluster, json},
+};
+
+const LIBRARY: &str =
+    "#!lua name=kept\nredis.register_function('size', function(keys) return redis.call('hlen', keys[1]) end)";
+const READS: [&str; 9] = [
+    "HGETALL {k}fields",
+    "HPEXPIRETIME {k}fields FIELDS 2 a b",
+    "LRANGE {k}packed 0 -1",
+    "GEOHASH {k}places home",
+    "PFCOUNT {k}visitors",
+    "SCARD {k}long",
+    "GET {k}edited",
+    "FCALL size 1 {k}fields",
+    "CONFIG GET notify-keyspace-events",
+];
+
+struct Nodes {
+    processes: [Process; 3],
+    sharded: ClusterClient,
+    lone: Connection,
+    lone_address: String,
+}
+
+async fn start(cluster: &mut Cluster, flags: &str) -> Nodes {
+    cluster.addresses = vec![free_address()];
+    cluster.client = shardwright_client::Client::new(&cluster.addresses).unwrap();
+    let controller = cluster.node("c", &format!("controller --listen {} {flags}", cluster.addresses[0]));
+    if !cluster.path("g1").exists() {
+        cluster.run("map create kv --shards 2 --mode durable").await;
+    }
+    let redis = free_address();
+    let group =
+        cluster.node("g1", &format!("store --group g1 --listen {} --redis {redis} {flags}", free_address()));
+    let (alone, lone, lone_address) = lone(cluster, "s", &flags.replace("/archive", "/archive-s")).await;
+    cluster.until_whole("g1").await;
+    Nodes {
+        processes: [controller, group, alone],
+        sharded: ClusterClient::new(dial_tcp(), vec![redis]),
+        lone,
+        lone_address,
+    }
+}
+
+impl Nodes {
+    async fn call(&mut self, args: &[&str]) -> Value {
+        let replies = [self.sharded.call_on(b"k", args).await, self.lone.call(args).await.unwrap()];
+        assert!(replies.iter().all(|reply| reply.error().is_none()), "{} gave {replies:?}", args[0]);
+        json!(replies.map(|reply| format!("{reply:?}")))
+    }
+
+    async fn run(&mut self, words: &str) -> Value {
+        self.call(&Vec::from_iter(words.split(' '))).await
+    }
+}
+
+async fn answers(cluster: &Cluster, nodes: &mut Nodes) -> Value {
+    let mut answers = json!({});
+    for words in
+        ["query 1 --map kv", "query 2 --map kv", "query 4 --map ruled", "history --before 5 --map ruled"]
+    {
+        answers[words] = json(cluster, words).await;
+    }
+    for words in READS {
+        answers[words] = nodes.run(words).await;
+    }
+    answers
+}
+
+async fn write(folder: &Path) {
+    let mut cluster = cluster(1).await;
+    let flags = flag(&cluster);
+    let mut nodes = start(&mut cluster, &flags).await;
+    for words in [
+        "join g1 --map kv --wait",
+        "map create ruled --shards 2",
+        "join small --map ruled",
+        "join large --label size=big --map ruled",
+        "rule add big --shards 0 --require size=big --map ruled",
+        "map grow ruled --shards 8",
+    ] {
+        cluster.run(words).await;
+    }
+    nodes.call(&["FUNCTION", "LOAD", LIBRARY]).await;
+    nodes.run(&format!("SADD {{k}}long {}", "m".repeat(20_000))).await;
+    nodes.run(&format!("SET {{k}}edited {}", "v".repeat(300))).await;
+    nodes.run("CONFIG SET notify-keyspace-events Kg").await;
+    nodes.run("HSET {k}fields a 1 b 2").await;
+    // That part goes into table files, and the rest stays in the log.
+    for process in &mut nodes.processes {
+        assert!(process.terminate().await.success());
+    }
+    nodes = start(&mut cluster, &flags).await;
+    cluster.run("map grow kv --shards 8 --wait").await;
+    for words in [
+        "HPEXPIREAT {k}fields 99999999999999 FIELDS 1 a",
+        "RPUSH {k}packed a b c",
+        "GEOADD {k}places 13.4 52.5 home",
+        "PFADD {k}visitors a b c",
+        "SETRANGE {k}edited 100 changed",
+    ] {
+        nodes.run(words).await;
+    }
+    cluster.run("backup backup").await;
+    cluster.run(&format!("backup backup-s --endpoints {}", nodes.lone_address)).await;
+    let answers = answers(&cluster, &mut nodes).await;
+    until_archived(&cluster, 2).await;
+    // A planned stop brings its archive up to date.
+    assert!(nodes.processes[2].terminate().await.success());
+    drop(nodes);
+    fs::write(folder.join("features.json"), format!("{answers:#}\n")).unwrap();
+    let file = folder.join("features.tar.gz");
+    let flags = ["--owner=0", "--group=0", "--sparse", "-czf", file.to_str().unwrap()];
+    tar(
+        &[&flags[..], &["c", "g1", "s", "backup", "backup-s", "archive", "archive-s"]].concat(),
+        &cluster.path(""),
+    );
+}
+
+async fn open(folder: &Path, parts: &[&str]) {
+    let mut cluster = cluster(1).await;
+    tar(&[&["-xzf", folder.join("features.tar.gz").to_str().unwrap()], parts].concat(), &cluster.path(""));
+    if parts[0] != "c" {
+        let source = if parts[0] == "archive" { flag(&cluster) } else { "backup".to_owned() };
+        for words in [" --data-dir c", " --data-dir g1 --group g1", "-s --data-dir s"] {
+            cluster.run(&format!("restore {source}{words}")).await;
+        }
+    }
+    let mut nodes = start(&mut cluster, "").await;
+    let now = answers(&cluster, &mut nodes).await;
+    let then = serde_json::from_slice(&fs::read(folder.join("features.json")).unwrap()).unwrap();
+    assert!(includes(&now, &then), "{now:#}");
+}
+
+#[tokio::test]
+async fn every_kind_of_state_opens() {
+    let folder = Path::new(FOLDER).join("3");
+    if std::env::var_os("WRITE_FORMAT").is_some() && !folder.join("features.tar.gz").exists() {
+        fs::create_dir_all(&folder).unwrap();
+        write(&folder).await;
+    }
+    for parts in [&["c", "g1", "s"][..], &["backup", "backup-s"], &["archive", "archive-s"]] {
+        open(&folder, parts).await;
+    }
+}

@@ -1,7 +1,7 @@
 //! Runs the README's `console` blocks in order. Each command must succeed, and print the lines shown under it. A `…`
-//! ends what is compared of a line, and a command that ends in `&` keeps running. The `js` block is `server.js`.
+//! ends what is compared of a line, and a command that ends in `&` keeps running.
 
-use std::{env, fs, path::Path, process::Command};
+use std::{env, fs, os::unix::fs::symlink, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
 use shardwright_testkit::{Process, eventually};
@@ -11,8 +11,7 @@ use crate::source;
 pub async fn run(built: &Path) -> Result<()> {
     let readme = fs::read_to_string(source("README.md"))?;
     let scratch = tempfile::TempDir::new()?;
-    let server = readme.split("```js").nth(1).and_then(|rest| rest.split("```").next());
-    fs::write(scratch.path().join("server.js"), server.unwrap_or_default())?;
+    symlink(source("examples"), scratch.path().join("examples"))?;
     let path = format!("{}:{}", built.display(), env::var("PATH")?);
     let start = |number: usize, line: &str| {
         let mut shell = Command::new("sh");

@@ -10,6 +10,7 @@ pub enum Fault {
     Cut,
     /// Under a fifth of the lease, which even a hasty renewal waits for.
     ShortDelay,
+    /// Three fifths of the lease or two, by turns. The first shows more, if a renewal waits that long.
     LongDelay,
     Join,
     Drain,
@@ -30,6 +31,7 @@ impl Fault {
         let mut faults = Self::ALL.to_vec();
         faults.extend([Suspend, Suspend, Suspend, ShortDelay].into_iter().filter(|_| !is_first));
         faults[if is_first { 4 } else { 0 }..].shuffle(rng);
+        faults.push(LongDelay);
         faults
     }
 

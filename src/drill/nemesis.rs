@@ -114,6 +114,7 @@ impl Nemesis<'_> {
             Fault::Cut | Fault::ShortDelay | Fault::LongDelay => {
                 let share = match fault {
                     Fault::ShortDelay => 0.185,
+                    Fault::LongDelay if self.effects.get(&fault).is_none_or(|times| times % 2 == 0) => 0.6,
                     Fault::LongDelay => 0.39,
                     _ => 0.0,
                 };

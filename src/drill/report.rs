@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::{
@@ -170,6 +171,6 @@ impl Report {
                 .flat_map(|(copy, said)| said.iter().map(move |line| format!("  {copy}: {line}"))),
         );
         lines.push(format!("For the same faults again, add --seed {}.", self.seed));
-        lines.iter().map(|line| plain(line)).collect::<Vec<_>>().join("\n")
+        lines.iter().map(|line| plain(line)).join("\n")
     }
 }

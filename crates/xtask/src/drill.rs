@@ -41,7 +41,7 @@ const MISTAKES: [Mistake; 3] = [
         name: "timer",
         edits: &[
             ["guard.go", "|| g.lease.left() <= 0", "|| g.lease.ctx.Err() != nil"],
-            ["session.go", "min(s.lease.left(), 500*time.Millisecond)", "5*time.Second"],
+            ["session.go", "min(s.lease.left(), 500*time.Millisecond)", "10*time.Second"],
         ],
         diagnosis: "timer",
     },

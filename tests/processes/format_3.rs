@@ -1,11 +1,13 @@
-//! Every kind of state that format 3 added must open in every later release.
+//! Every kind of state that format 3 added must open in every later release, and its Rust API must go on working.
 //!
 //! `tests/formats/3/features.tar.gz` has a controller with rules, a store group whose map has grown, a standalone store with
 //! no controller, a backup of each, and their archives. `features.json` has what they answered.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use serde_json::{Value, json};
+use shardwright_redis::commands::table::COMMANDS;
+use shardwright_replica::Level;
 use shardwright_testkit::{Cluster, ClusterClient, Connection, Process, dial_tcp, free_address};
 
 use crate::{
@@ -13,6 +15,9 @@ use crate::{
     formats::{FOLDER, includes, tar},
     support::{cluster, json},
 };
+
+#[path = "../formats/3/api.rs"]
+mod api;
 
 const LIBRARY: &str =
     "#!lua name=kept\nredis.register_function('size', function(keys) return redis.call('hlen', keys[1]) end)";
@@ -155,4 +160,18 @@ async fn every_kind_of_state_opens() {
     for parts in [&["c", "g1", "s"][..], &["backup", "backup-s"], &["archive", "archive-s"]] {
         open(&folder, parts).await;
     }
+}
+
+#[tokio::test]
+async fn a_program_that_uses_the_released_api_works() {
+    api::run(&cluster(1).await.client).await.unwrap();
+}
+
+#[test]
+fn no_command_is_added_to_a_released_level() {
+    let released = fs::read_to_string(format!("{FOLDER}/3/commands.txt")).unwrap();
+    let released: BTreeSet<_> = released.lines().collect();
+    let now = COMMANDS.iter().filter(|it| it.level <= Level::THREE).map(|it| it.name).collect();
+    let differing: Vec<_> = released.symmetric_difference(&now).collect();
+    assert!(differing.is_empty(), "release 0.3 differs in {differing:?}; a new command needs a new level");
 }

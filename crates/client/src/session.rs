@@ -63,7 +63,8 @@ impl Work {
                 .map(|_| Order::from_wire(order).map(Self::Step))
                 .transpose();
         }
-        let v1::Order { shard, epoch, peer, servers, name, shards, parent, .. } = order;
+        let v1::Order { shard, epoch, peer, servers, name, shards, parent, group: _, step: _, held_epoch: _ } =
+            order;
         Ok(Some(Self::Follow(Follow {
             shard,
             epoch,

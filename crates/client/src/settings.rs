@@ -13,7 +13,7 @@ use shardwright_proto::{
 pub struct NewMap(pub(crate) v1::CreateMapRequest);
 
 impl NewMap {
-    /// The number of shards can never be changed.
+    /// A map of numbered shards. It can grow to a multiple of that number, and never shrinks.
     pub fn new(name: impl Into<String>, shards: u32, mode: Mode) -> Self {
         Self(v1::CreateMapRequest { map: name.into(), shards, mode: mode.into(), ..Default::default() })
     }

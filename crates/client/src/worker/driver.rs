@@ -134,7 +134,7 @@ impl<S: Shards> ShardDriver<S> {
         if growth().is_none() {
             return Ok(());
         }
-        let _turn = self.growing.lock().await;
+        let _lock = self.growing.lock().await;
         let Some(growth) = growth() else { return Ok(()) };
         let followed: Vec<_> = self.followed.lock().iter().flatten().map(|(&shard, _)| shard).collect();
         try_join_all(followed.into_iter().map(|shard| self.unfollow(shard))).await?;

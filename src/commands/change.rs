@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, env};
 
 use anyhow::Result;
+use itertools::Itertools;
 use shardwright_client::{Batch, Health, Name, Outcome};
 use shardwright_placement::some_of;
 
@@ -42,44 +43,47 @@ impl Intent {
     pub fn emptying(self, groups: impl IntoIterator<Item = Name>) -> Self {
         Self { empties: groups.into_iter().collect(), ..self }
     }
-}
 
-pub async fn change(cx: &Context<'_>, intent: Intent, flags: ChangeFlags) -> Result<()> {
-    let batch = flags.if_version.into_iter().fold(intent.batch.clone().strict(), Batch::if_version);
-    let batch = flags.if_generation.into_iter().fold(batch, Batch::if_generation);
-    let batch = flags.reason.into_iter().fold(batch, Batch::reason);
-    let outcome = if flags.dry_run { cx.map.plan(batch).await? } else { cx.map.apply(batch).await? };
-    match cx.global.json {
-        true => cx.show(&outcome, |_| String::new()),
-        false => render::print(&describe(cx, &outcome, &intent, flags.dry_run).await),
-    }
-    outcome.warnings.iter().for_each(|warning| render::warn(warning));
-    warn_of_unregistered_groups(cx, &outcome).await;
-    if flags.wait && !flags.dry_run {
-        // A repeated change moves nothing, but the shards that it moved the first time may still be on their way. So a
-        // repeat waits for the whole map.
-        let moved = outcome.delta.moves.iter().map(|step| step.shard);
-        let moved = BTreeSet::from_iter(moved.chain(outcome.delta.standbys.iter().map(|it| it.shard)));
-        let moved = Vec::from_iter(moved);
-        let is_repeat = !outcome.changed && intent.empties.is_empty();
-        let waits_for_all = is_repeat || outcome.delta.growth.is_some();
-        let status = wait::until_settled(cx, (!waits_for_all).then_some(&moved), &intent.empties).await?;
-        if !cx.global.json {
-            let names: Vec<_> = intent.empties.iter().map(Name::as_str).collect();
-            let safe = if names.is_empty() {
-                String::new()
-            } else {
-                format!(" It is safe to stop {}.", names.join(", "))
-            };
-            render::print(&match status.unsettled.len() {
-                0 => format!("Settled.{safe}"),
-                others => {
-                    format!("Done, though `status` shows {} on the way.{safe}", count(others, "other shard"))
-                }
-            });
+    pub async fn run(self, cx: &Context<'_>, flags: ChangeFlags) -> Result<()> {
+        let batch = flags.if_version.into_iter().fold(self.batch.clone().strict(), Batch::if_version);
+        let batch = flags.if_generation.into_iter().fold(batch, Batch::if_generation);
+        let batch = flags.reason.into_iter().fold(batch, Batch::reason);
+        let outcome = if flags.dry_run { cx.map.plan(batch).await? } else { cx.map.apply(batch).await? };
+        match cx.global.json {
+            true => cx.show(&outcome, |_| String::new()),
+            false => render::print(&describe(cx, &outcome, &self, flags.dry_run).await),
         }
+        outcome.warnings.iter().for_each(|warning| render::warn(warning));
+        warn_of_unregistered_groups(cx, &outcome).await;
+        if flags.wait && !flags.dry_run {
+            // A repeated change moves nothing, but the shards that it moved the first time may still be on their way. So a
+            // repeat waits for the whole map.
+            let moved = outcome.delta.moves.iter().map(|step| step.shard);
+            let moved = BTreeSet::from_iter(moved.chain(outcome.delta.standbys.iter().map(|it| it.shard)));
+            let moved = Vec::from_iter(moved);
+            let is_repeat = !outcome.changed && self.empties.is_empty();
+            let waits_for_all = is_repeat || outcome.delta.growth.is_some();
+            let status = wait::until_settled(cx, (!waits_for_all).then_some(&moved), &self.empties).await?;
+            if !cx.global.json {
+                let names: Vec<_> = self.empties.iter().map(Name::as_str).collect();
+                let safe = if names.is_empty() {
+                    String::new()
+                } else {
+                    format!(" It is safe to stop {}.", names.join(", "))
+                };
+                render::print(&match status.unsettled.len() {
+                    0 => format!("Settled.{safe}"),
+                    others => {
+                        format!(
+                            "Done, though `status` shows {} on the way.{safe}",
+                            count(others, "other shard")
+                        )
+                    }
+                });
+            }
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// A group may be joined before it is started, but more often its name was mistyped.
@@ -104,7 +108,7 @@ async fn describe(cx: &Context<'_>, outcome: &Outcome, intent: &Intent, dry_run:
     let version = outcome.version;
     let ignored = match intent.names {
         true => some_of(outcome.ignored.iter()),
-        false => outcome.ignored.iter().map(Name::as_str).collect::<Vec<_>>().join(", "),
+        false => outcome.ignored.iter().join(", "),
     };
     let ignored = (!outcome.ignored.is_empty()).then(|| format!("Already as asked: {ignored}."));
     if !outcome.changed {
@@ -112,7 +116,6 @@ async fn describe(cx: &Context<'_>, outcome: &Outcome, intent: &Intent, dry_run:
             .into_iter()
             .chain(ignored)
             .chain(changes::loads(&outcome.loads))
-            .collect::<Vec<_>>()
             .join("\n");
     }
     // The change has been made, so failing to read the old config must not look like failure.
@@ -162,7 +165,7 @@ fn applying_command(typed: Vec<String>, version: u64) -> String {
     let quote = |word: String| {
         if is_bare(&word) { word } else { shlex::try_quote(&word).unwrap_or_default().into_owned() }
     };
-    words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
+    words.into_iter().map(quote).join(" ")
 }
 
 #[cfg(test)]

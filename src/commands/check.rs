@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use futures::future::join_all;
+use itertools::Itertools;
 use serde::Serialize;
 use shardwright_client::{Client, Cluster, Contact, Map, Member, Mode, Status};
 use shardwright_proto::v1;
@@ -13,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{context::Context, lone_store::subject, members::group_client};
 use crate::render::{
-    labels::Labels,
+    namer::Namer,
     tables,
     text::{count, duration, table},
 };
@@ -97,8 +98,8 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
             let health = if status.healthy {
                 Ok(status.verdict.clone())
             } else {
-                let faults = status.problems.iter().filter(|it| it.unhealthy).map(|it| it.text.as_str());
-                Err(anyhow!(faults.collect::<Vec<_>>().join(" ")))
+                let mut faults = status.problems.iter().filter(|it| it.unhealthy).map(|it| it.text.as_str());
+                Err(anyhow!(faults.join(" ")))
             };
             findings.add(&subject, "health", health);
         }
@@ -216,8 +217,8 @@ async fn replicas(client: &Client, leader: u64, limit: Duration) -> Result<Strin
     if let [Some(hash)] = hashes.into_iter().collect::<Vec<_>>()[..] {
         return Ok(format!("all have hash {hash} at index {}", audit.index));
     }
-    let each = audit.replicas.iter().map(|it| format!("node {}: {}{}", it.id, it.hash(), it.error()));
-    bail!("at index {}, {}", audit.index, each.collect::<Vec<_>>().join("; "))
+    let mut each = audit.replicas.iter().map(|it| format!("node {}: {}{}", it.id, it.hash(), it.error()));
+    bail!("at index {}, {}", audit.index, each.join("; "))
 }
 
 fn coverage(status: &Status) -> Result<String> {
@@ -230,7 +231,7 @@ fn coverage(status: &Status) -> Result<String> {
     let is_bare =
         |shard: &u32| status.holders[*shard as usize].as_ref().is_none_or(|holder| down.contains(&holder));
     let bare: Vec<_> = (0..status.holders.len() as u32).filter(exists).filter(is_bare).collect();
-    ensure!(bare.is_empty(), "no live group holds {}", Labels::listed(&status.names).some(&bare));
+    ensure!(bare.is_empty(), "no live group holds {}", Namer::listed(&status.names).some(&bare));
     let mode = if status.map.mode == Mode::Table { "assigned" } else { "held" };
     Ok(format!("all {} are {mode}", count(status.map.shards as usize, "shard")))
 }

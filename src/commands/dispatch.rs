@@ -8,7 +8,7 @@ use shardwright_proto::v1;
 
 use super::{
     backup,
-    change::{Intent, change},
+    change::Intent,
     check,
     context::Context,
     handoffs, history, lone_store, maps, members, permit, rules,
@@ -41,17 +41,14 @@ async fn dispatch(cx: &Context<'_>, command: Command) -> Result<()> {
                 group
             };
             let joins = groups.into_iter().map(|group| (group.name.to_string(), describe(group.servers)));
-            change(
-                cx,
-                Intent::balancing(joins.fold(batch, |batch, (name, group)| batch.join(name, group))),
-                flags,
-            )
-            .await?;
+            Intent::balancing(joins.fold(batch, |batch, (name, group)| batch.join(name, group)))
+                .run(cx, flags)
+                .await?;
         }
         Command::Leave { groups, flags } => {
             let groups: Vec<_> = groups.into_iter().flat_map(|list| list.0).collect();
             let batch = groups.iter().fold(batch, |batch, group| batch.leave(group.as_str()));
-            change(cx, Intent::balancing(batch).emptying(groups), flags).await?;
+            Intent::balancing(batch).emptying(groups).run(cx, flags).await?;
         }
         Command::Move { shard, group, pin, flags } => {
             let batch = match ShardId::read(cx, &shard).await? {
@@ -59,32 +56,29 @@ async fn dispatch(cx: &Context<'_>, command: Command) -> Result<()> {
                 ShardId::Number(shard) if pin => batch.pin(shard, group.as_str()),
                 ShardId::Number(shard) => batch.move_shard(shard, group.as_str()),
             };
-            change(cx, Intent::exact(batch), flags).await?;
+            Intent::exact(batch).run(cx, flags).await?;
         }
         Command::Unpin { shard, flags } => {
             let batch = match ShardId::read(cx, &shard).await? {
                 ShardId::Name(name) => batch.unpin_named(name),
                 ShardId::Number(shard) => batch.unpin(shard),
             };
-            change(cx, Intent::exact(batch), flags).await?;
+            Intent::exact(batch).run(cx, flags).await?;
         }
         Command::Update { group, servers, weight, zone, label, flags } => {
             let zone = zone.map(|zone| zone.trim().to_owned());
             let batch = batch.update_with_zone(group.as_str(), servers.map(|list| list.0), weight, zone);
             let batch = batch.label(group.as_str(), wanted::as_text(label_changes(&label)?));
-            change(cx, Intent::balancing(batch).emptying((weight == Some(0)).then_some(group)), flags)
-                .await?;
+            Intent::balancing(batch).emptying((weight == Some(0)).then_some(group)).run(cx, flags).await?;
         }
         Command::Drain { group, flags } => {
-            change(
-                cx,
-                Intent::balancing(batch.update(group.as_str(), None, Some(0))).emptying([group]),
-                flags,
-            )
-            .await?;
+            Intent::balancing(batch.update(group.as_str(), None, Some(0)))
+                .emptying([group])
+                .run(cx, flags)
+                .await?;
         }
-        Command::Rebalance { flags } => change(cx, Intent::balancing(batch.rebalance()), flags).await?,
-        Command::Revert { version, flags } => change(cx, Intent::exact(batch.revert(version)), flags).await?,
+        Command::Rebalance { flags } => Intent::balancing(batch.rebalance()).run(cx, flags).await?,
+        Command::Revert { version, flags } => Intent::exact(batch.revert(version)).run(cx, flags).await?,
         Command::Plan { file, prune } => {
             wanted::apply(cx, &file, prune, ChangeFlags { dry_run: true, ..Default::default() }).await?;
         }

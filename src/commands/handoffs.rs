@@ -11,7 +11,7 @@ use shardwright_proto::{
 use tokio::time::{Instant, sleep};
 
 use super::{context::Context, shards::ShardId};
-use crate::render::{labels::Labels, tables, text::count};
+use crate::render::{namer::Namer, tables, text::count};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -116,7 +116,7 @@ pub async fn abandon(cx: &Context<'_>, group: &Name, accept_data_loss: bool, rea
     let abandoned: Abandoned = cx.client.call(request).await?;
     let names = cx.map.query().await.ok().and_then(|config| config.names);
     cx.show(&abandoned, |abandoned| {
-        let labels = Labels::listed(&names);
+        let labels = Namer::listed(&names);
         let list = |shards: &[u32]| format!("{} {}", count(shards.len(), "shard"), labels.all(shards));
         format!(
             "{} group {group}.\nBack to a group with a frozen copy: {}\nLost, and starting again empty: {}",

@@ -9,10 +9,7 @@ use shardwright_proto::{
     v1,
 };
 
-use super::{
-    change::{Intent, change},
-    context::Context,
-};
+use super::{change::Intent, context::Context};
 use crate::{
     args::{MapCommand, MapFlags},
     render::{tables, text::count},
@@ -55,7 +52,7 @@ pub async fn run(cx: &Context<'_>, command: MapCommand) -> Result<()> {
         }
         MapCommand::Grow { name, shards, flags } => {
             let cx = Context { map: chosen(name)?, client: cx.client.clone(), ..*cx };
-            change(&cx, Intent::exact(Batch::new().grow(shards)), flags).await?;
+            Intent::exact(Batch::new().grow(shards)).run(&cx, flags).await?;
         }
         MapCommand::Delete { name } => {
             cx.show(&chosen(name)?.delete().await?, |info| {

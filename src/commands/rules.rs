@@ -4,10 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use shardwright_client::{Batch, Rule};
 
-use super::{
-    change::{Intent, change},
-    context::Context,
-};
+use super::{change::Intent, context::Context};
 use crate::{
     args::{RuleCommand, labels},
     render::tables,
@@ -18,10 +15,10 @@ pub async fn run(cx: &Context<'_>, command: RuleCommand) -> Result<()> {
         RuleCommand::Add { name, shards, require, apart, prefer, flags } => {
             let mut rule = Rule::on(shards.into_iter().flat_map(|list| list.0));
             (rule.require, rule.apart, rule.prefer) = (labels(&require)?, apart, prefer);
-            change(cx, Intent::balancing(Batch::new().add_rule(name.as_str(), &rule)), flags).await
+            Intent::balancing(Batch::new().add_rule(name.as_str(), &rule)).run(cx, flags).await
         }
         RuleCommand::Remove { name, flags } => {
-            change(cx, Intent::balancing(Batch::new().remove_rule(name.as_str())), flags).await
+            Intent::balancing(Batch::new().remove_rule(name.as_str())).run(cx, flags).await
         }
         RuleCommand::List => {
             let config = cx.map.query().await?;

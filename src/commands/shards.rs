@@ -6,10 +6,7 @@ use anyhow::{Context as _, Result, ensure};
 use serde_json::json;
 use shardwright_client::{Batch, Name};
 
-use super::{
-    change::{Intent, change},
-    context::Context,
-};
+use super::{change::Intent, context::Context};
 use crate::{
     args::{ShardCommand, ShardNames},
     render::text::{or_dash, table},
@@ -45,11 +42,12 @@ impl ShardId {
 pub async fn run(cx: &Context<'_>, command: ShardCommand) -> Result<()> {
     match command {
         ShardCommand::Add { names, group, flags } => {
-            change(cx, Intent::naming(Batch::new().add_shards(read(names)?, group.as_deref())), flags).await
+            Intent::naming(Batch::new().add_shards(read(names)?, group.as_deref())).run(cx, flags).await
         }
         ShardCommand::Remove { names, accept_data_loss, flags } => {
             let batch = Batch::new().remove_shards(read(names)?);
-            change(cx, Intent::naming(if accept_data_loss { batch.accept_data_loss() } else { batch }), flags)
+            Intent::naming(if accept_data_loss { batch.accept_data_loss() } else { batch })
+                .run(cx, flags)
                 .await
         }
         ShardCommand::List => list(cx).await,

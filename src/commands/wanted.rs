@@ -3,17 +3,15 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use itertools::Itertools;
 use serde::Deserialize;
 use shardwright_client::{Batch, Config, Group, Name};
 use shardwright_proto::model::RuleInput;
 
-use super::{
-    change::{Intent, change},
-    context::Context,
-};
+use super::{change::Intent, context::Context};
 use crate::{
     args::ChangeFlags,
-    render::{self, labels::Labels},
+    render::{self, namer::Namer},
 };
 
 #[derive(Deserialize)]
@@ -82,9 +80,9 @@ pub async fn apply(cx: &Context<'_>, file: &Path, prune: bool, mut flags: Change
     kept.extend(other_rules.into_iter().filter(|_| !prune).cloned());
     // The batch is right only for the config that it was worked out from.
     flags.if_version.get_or_insert(current.version);
-    change(cx, Intent::balancing(batch.if_generation(current.generation)).emptying(emptied), flags).await?;
+    Intent::balancing(batch.if_generation(current.generation)).emptying(emptied).run(cx, flags).await?;
     if !kept.is_empty() && !cx.global.json {
-        let names = kept.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
+        let names = kept.iter().join(", ");
         render::print(&format!("Not in the file, and kept: {names}. With --prune they leave."));
     }
     Ok(())
@@ -145,7 +143,7 @@ fn batch_to(wanted: Wanted, current: &Config) -> Result<Batch> {
                     .with_context(|| format!("the map has no shard called {shard}, to pin to {name}"))?,
             };
             if let Some(other) = pins.insert(shard, name).filter(|&other| other != name) {
-                let shard = Labels::listed(&current.names).one(shard);
+                let shard = Namer::listed(&current.names).one(shard);
                 bail!("the file pins shard {shard} to both {other} and {name}; keep one of them");
             }
         }

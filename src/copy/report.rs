@@ -9,6 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use itertools::Itertools;
 use serde::Serialize;
 use tokio::time::sleep;
 
@@ -176,7 +177,6 @@ impl Report {
             ]
             .into_iter()
             .flatten()
-            .collect::<Vec<_>>()
             .join(" ")
         });
         ensure!(

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use anstyle::{AnsiColor, Style};
+use itertools::Itertools;
 use shardwright_client::{Config, Delta, Event, LoadChange, Name};
 use shardwright_placement::some_of;
 
 use super::{
-    labels::Labels,
+    namer::Namer,
     tables::labels_of,
     text::{count, or_dash, plain, table, time},
 };
@@ -86,20 +87,11 @@ pub fn groups(before: &Config, delta: &Delta) -> Vec<String> {
             () if delta.updated.contains_key(name) => ('~', AnsiColor::Yellow.on_default()),
             () => (' ', Style::new()),
         };
-        let takes =
-            (!line.takes.is_empty()).then(|| format!("takes {}", Labels::of(delta).some(&line.takes)));
+        let takes = (!line.takes.is_empty()).then(|| format!("takes {}", Namer::of(delta).some(&line.takes)));
         let was = followed.get(name).copied().unwrap_or(0);
         let standbys = (line.standbys != 0).then(|| format!("standby of {was} -> {}", was + line.standbys));
         let copies = (line.copies > 0).then(|| format!("makes {}", copies(line.copies)));
-        let notes = line
-            .notes
-            .iter()
-            .cloned()
-            .chain(takes)
-            .chain(standbys)
-            .chain(copies)
-            .collect::<Vec<_>>()
-            .join("; ");
+        let notes = line.notes.iter().cloned().chain(takes).chain(standbys).chain(copies).join("; ");
         let (old, new) = counts(name, line);
         format!("  {style}{sign} {name:name_width$}{style:#}   {old:>width$} -> {new:<width$}   {notes}")
             .trim_end()
@@ -122,7 +114,7 @@ fn remarks(delta: &Delta) -> impl Iterator<Item = String> {
     (growth.into_iter().chain(rules))
         .chain(delta.removed_rules.iter().map(|name| format!("removes rule {name}")))
         .chain(names.map(|(verb, names)| format!("{verb} {}", some_of(names.values()))))
-        .chain(pins.map(|(verb, shards)| format!("{verb} {}", Labels::of(delta).some(shards))))
+        .chain(pins.map(|(verb, shards)| format!("{verb} {}", Namer::of(delta).some(shards))))
         .chain(
             delta.standby_count.map(|number| format!("{} for each shard", count(number as usize, "standby"))),
         )
@@ -200,7 +192,7 @@ pub fn summary(delta: &Delta) -> String {
     let groups =
         lists.into_iter().filter(|(_, names)| !names.is_empty()).map(|(verb, names)| match names.len() {
             ..=4 => {
-                format!("{verb} {}", names.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(" "))
+                format!("{verb} {}", names.iter().join(" "))
             }
             many => format!("{verb} {many} groups"),
         });
@@ -208,7 +200,7 @@ pub fn summary(delta: &Delta) -> String {
         [] => None,
         [one] => Some(format!(
             "shard {}: {} -> {}",
-            Labels::of(delta).one(one.shard),
+            Namer::of(delta).one(one.shard),
             or_dash(one.from.as_ref()),
             or_dash(one.to.as_ref())
         )),
@@ -216,12 +208,10 @@ pub fn summary(delta: &Delta) -> String {
     };
     let standbys = match &delta.standbys[..] {
         [] => None,
-        [one] => {
-            Some(format!("standbys of {}: {}", Labels::of(delta).one(one.shard), some_of(one.to.iter())))
-        }
+        [one] => Some(format!("standbys of {}: {}", Namer::of(delta).one(one.shard), some_of(one.to.iter()))),
         _ => Some(format!("{} made", copies(delta.copies_made().count()))),
     };
-    groups.chain(moves).chain(standbys).chain(remarks(delta)).collect::<Vec<_>>().join("; ")
+    groups.chain(moves).chain(standbys).chain(remarks(delta)).join("; ")
 }
 
 pub fn event_row(event: &Event) -> [String; 5] {

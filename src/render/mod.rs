@@ -1,7 +1,7 @@
 //! Results, for people. Whatever came from a user or a server goes through [`text::plain`] on its way out.
 
 pub mod changes;
-pub mod labels;
+pub mod namer;
 mod output;
 pub mod overview;
 pub mod status;

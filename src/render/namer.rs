@@ -1,18 +1,19 @@
 //! What shards are called: their names in a named map, and otherwise their numbers.
 
+use itertools::Itertools;
 use shardwright_client::{Delta, Name};
 use shardwright_placement::some_of;
 
 use super::text::{all_ranges, ranges};
 
 #[derive(Clone, Copy)]
-pub enum Labels<'a> {
+pub enum Namer<'a> {
     Numbers,
     Listed(&'a [Option<Name>]),
     Mentioned(&'a Delta),
 }
 
-impl<'a> Labels<'a> {
+impl<'a> Namer<'a> {
     pub fn listed(names: &'a Option<Vec<Option<Name>>>) -> Self {
         names.as_deref().map_or(Self::Numbers, Self::Listed)
     }
@@ -44,7 +45,7 @@ impl<'a> Labels<'a> {
     pub fn all(self, shards: &[u32]) -> String {
         match self {
             Self::Numbers => all_ranges(shards).join(", "),
-            _ => shards.iter().map(|&shard| self.one(shard)).collect::<Vec<_>>().join(", "),
+            _ => shards.iter().map(|&shard| self.one(shard)).join(", "),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anstyle::AnsiColor;
+use itertools::Itertools;
 use serde::Serialize;
 use shardwright_client::Error;
 
@@ -50,7 +51,7 @@ pub fn failure(error: &anyhow::Error, json: bool) -> ExitCode {
     }
     let unknown = refusal.is_some_and(Error::is_outcome_unknown);
     let message = format!("{error:#}").replace("; nothing was changed", ". Nothing was changed.");
-    let message = message.trim_end().lines().map(plain).collect::<Vec<_>>().join("\n");
+    let message = message.trim_end().lines().map(plain).join("\n");
     let red = AnsiColor::Red.on_default().bold();
     let mut stderr = anstream::stderr();
     writeln!(stderr, "{red}error{red:#}: {}{message}", if unknown { "the outcome is unknown: " } else { "" })

@@ -2,6 +2,7 @@
 
 use anstyle::AnsiColor;
 use bytesize::ByteSize;
+use itertools::Itertools;
 use shardwright_client::{
     Balance, BusyShard, Contact, Failing, GroupStatus, Handoff, Health, Mode, Place, Status,
 };
@@ -10,7 +11,7 @@ use shardwright_replica::Level;
 use shardwright_store::Report;
 
 use super::{
-    labels::Labels,
+    namer::Namer,
     overview::problem,
     text::{count, duration, or_dash, plain, table},
 };
@@ -30,7 +31,7 @@ pub fn status(status: &Status) -> String {
     }
     .on_default()
     .bold();
-    let labels = Labels::listed(&status.names);
+    let labels = Namer::listed(&status.names);
     let standbys = if map.standbys > 0 {
         format!(", with {} each", count(map.standbys as usize, "standby"))
     } else {
@@ -143,11 +144,11 @@ fn group_row(mode: Mode, group: &GroupStatus, report: Option<&Report>) -> [Strin
                     " (down)"
                 }
             };
-            let nodes = report
+            let mut nodes = report
                 .nodes
                 .iter()
                 .map(|node| format!("{}={}{}", node.id, node.redis, note(node.id, node.up)));
-            nodes.collect::<Vec<_>>().join(", ")
+            nodes.join(", ")
         },
     );
     let (keys, bytes) =
@@ -164,7 +165,7 @@ fn archive_row(report: &Report) -> Option<[String; 2]> {
     Some([report.store_group.clone(), shardwright_archive::format_window(&spans.collect::<Vec<_>>())])
 }
 
-fn busiest(status: &Status, labels: Labels<'_>) -> String {
+fn busiest(status: &Status, labels: Namer<'_>) -> String {
     let row = |it: &BusyShard| {
         let note = if it.hot { "hot: more than a group's share" } else { "" };
         [labels.one(it.shard), or_dash(it.group.as_ref()), it.load.to_string(), note.to_owned()]
@@ -181,7 +182,7 @@ fn busiest(status: &Status, labels: Labels<'_>) -> String {
 }
 
 /// Shards that fail alike share a line.
-fn failing(failing: &[Failing], labels: Labels<'_>) -> String {
+fn failing(failing: &[Failing], labels: Namer<'_>) -> String {
     let runs: Vec<_> =
         failing.chunk_by(|a, b| (&a.group, &a.error, a.parked) == (&b.group, &b.error, b.parked)).collect();
     let row = |run: &&[Failing]| {
@@ -210,7 +211,7 @@ fn handoffs(status: &Status, reports: &[Option<Report>]) -> String {
             copies().filter(|copy| run.iter().any(|it| (it.shard, it.epoch) == (copy.shard, copy.epoch)));
         let (done, total) = own.fold((0, 0), |(done, total), copy| (done + copy.copied, total + copy.total));
         [
-            Labels::listed(&status.names).some(&shards),
+            Namer::listed(&status.names).some(&shards),
             or_dash(first.from.as_ref()),
             or_dash(first.to.as_ref()),
             // Only an order has an epoch, and the one order that is no step of a hand-off is to follow.

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use shardwright_client::{Archive, Balance, Cluster, Config, Group, Location, MapInfo, Member, Mode, Name};
 use shardwright_placement::some_of;
 use shardwright_proto::{model::Order, v1};
 use shardwright_replica::MAX_SKEW_MS;
 
 use super::{
-    labels::Labels,
+    namer::Namer,
     text::{count, duration, or_dash, plain, table, time},
 };
 
 pub fn config(map: &str, config: &Config) -> String {
-    let labels = Labels::listed(&config.names);
+    let labels = Namer::listed(&config.names);
     let exists =
         |&(shard, _): &(u32, _)| config.names.as_ref().is_none_or(|names| names[shard as usize].is_some());
     let mut shards = BTreeMap::<Option<&Name>, Vec<u32>>::new();
@@ -50,7 +51,7 @@ pub fn config(map: &str, config: &Config) -> String {
 }
 
 pub fn labels_of(group: &Group) -> String {
-    group.labels.iter().map(|(label, value)| format!("{label}={value}")).collect::<Vec<_>>().join(",")
+    group.labels.iter().map(|(label, value)| format!("{label}={value}")).join(",")
 }
 
 pub fn rules(config: &Config) -> Option<String> {

@@ -5,6 +5,7 @@ use std::{net::TcpListener, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use bytesize::ByteSize;
 use futures::future::join_all;
+use itertools::Itertools;
 use shardwright_client::{Client, Group, Health, Name};
 use shardwright_host::net::Address;
 use tokio::time::{sleep, timeout};
@@ -194,7 +195,7 @@ fn welcome(args: &DevArgs, standalone_port: u16, setup: &Setup) -> String {
         .map(|it| format!("\n  password    {it} (for both stores)"))
         .unwrap_or_default();
     let DevArgs { port, redis_port, .. } = *args;
-    let controllers = (0..NODES).map(|n| loopback(port + n).to_string()).collect::<Vec<_>>().join(", ");
+    let controllers = (0..NODES).map(|n| loopback(port + n).to_string()).join(", ");
     let kept = if args.data_dir.is_some() { "" } else { " (removed on exit; --data-dir keeps it)" };
     let cli = if port == 7400 {
         "shardwright".to_owned()

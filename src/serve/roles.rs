@@ -261,8 +261,12 @@ async fn until_spare(node: &Node) {
         let status = node.status().clone();
         let is_other_voter = |id| id != status.id && status.members.iter().any(|it| it.id == id && it.voter);
         let voters = status.members.iter().filter(|it| it.voter).count();
-        let others =
-            node.releases().await.iter().filter(|it| is_other_voter(it.id) && it.release.is_ok()).count();
+        let others = node
+            .releases()
+            .await
+            .iter()
+            .filter(|(it, level)| is_other_voter(it.id) && level.is_some())
+            .count();
         if voters < 3 || others != voters / 2 {
             break;
         }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use anstream::adapter::strip_str;
+use itertools::Itertools;
 
 const KEPT_LINES: usize = 40;
 const LINE_CHARS: usize = 160;
@@ -36,7 +37,7 @@ impl LastLines {
             chars <= SUMMARY_CHARS
         });
         by_worth.sort_by_key(|(place, _)| *place);
-        by_worth.iter().map(|(_, (text, _))| text.as_str()).collect::<Vec<_>>().join(SEPARATOR)
+        by_worth.iter().map(|(_, (text, _))| text.as_str()).join(SEPARATOR)
     }
 }
 

@@ -109,7 +109,7 @@ impl Upstream {
         if order.step != Step::Acquire {
             return self.take_away(Some(order.shard), json).await;
         }
-        let _turn = self.catching_up.read().await;
+        let _lock = self.catching_up.read().await;
         self.post_while_up(&json).await??;
         self.told.lock().shards.insert(order.shard, json);
         Ok(())
@@ -117,7 +117,7 @@ impl Upstream {
 
     /// Posts what ends a shard. An upstream that is down hears of it when it is back.
     async fn take_away(&self, shard: Option<u32>, json: Value) -> Result<(), BoxError> {
-        let _turn = self.catching_up.read().await;
+        let _lock = self.catching_up.read().await;
         let posted = self.post_while_up(&json).await;
         let mut told = self.told.lock();
         match posted {
@@ -203,7 +203,7 @@ impl Upstream {
 
     /// Tells an upstream that is back of the shards that it has lost and, if it has restarted, of those that it has.
     async fn catch_up(&self) -> Result<(), String> {
-        let _turn = self.catching_up.write().await;
+        let _lock = self.catching_up.write().await;
         let orders: Vec<_> = {
             let told = self.told.lock();
             let acquired = told.shards.values().filter(|it| told.has_restarted && it["step"] == "acquire");

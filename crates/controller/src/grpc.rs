@@ -110,8 +110,8 @@ macro_rules! controller {
             }
 
             async fn backup(&self, request: Request<BackupRequest>) -> Reply<Stream<BackupChunk>> {
-                let (caller, request) = split(request)?;
-                Ok(Response::new(service::backup(&self.0, &caller, request).await?.err_into().boxed()))
+                let (caller, _) = split(request)?;
+                Ok(Response::new(service::backup(&self.0, &caller).await?.err_into().boxed()))
             }
 
             async fn watch_routes(&self, request: Request<RoutesRequest>) -> Reply<Stream<RoutesEvent>> {

@@ -10,14 +10,15 @@ use axum::{
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use futures::StreamExt;
 use http::{HeaderMap, header};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
+use shardwright_host::bytes_holding;
 use shardwright_proto::{Code, Error, MAX_REQUEST_BYTES, Rpc, access::Caller, v1::RenewRequest};
 use shardwright_replica::api;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
+    sync::{Semaphore, SemaphorePermit},
     time::timeout,
 };
 
@@ -87,18 +88,6 @@ async fn guard(State(middleware): State<Arc<Middleware>>, request: Request, next
     response
 }
 
-/// Part of a reply, which counts against the budget until it has been sent.
-struct Unsent {
-    data: Bytes,
-    _memory: OwnedSemaphorePermit,
-}
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        &self.data
-    }
-}
-
 /// Counts a large reply against the budget for replies, and breaks the reply off if the budget is spent. It cannot answer
 /// `overloaded` instead: that code promises that nothing was changed, and the request has already run.
 fn metered(body: Body, service: &Arc<Service>) -> Body {
@@ -110,7 +99,7 @@ fn metered(body: Body, service: &Arc<Service>) -> Body {
         let mut frame = frame?;
         if let Some(data) = frame.data_mut().filter(|data| data.len() > FREE_BYTES) {
             let memory = service.admission.reserve_reply(data.len())?;
-            *data = Bytes::from_owner(Unsent { data: data.clone(), _memory: memory });
+            *data = bytes_holding(data.clone(), memory);
         }
         Ok::<_, axum::BoxError>(frame)
     })))

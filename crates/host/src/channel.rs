@@ -6,6 +6,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{Request, Response};
 use tonic::body::Body;
@@ -50,4 +51,20 @@ impl tower::Service<Request<Body>> for Channel {
         let exchange = self.0.clone();
         Box::pin(async move { exchange.send(request).await })
     }
+}
+
+struct Holding<G> {
+    bytes: Bytes,
+    _guard: G,
+}
+
+impl<G> AsRef<[u8]> for Holding<G> {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Keeps `guard`, such as a part of a memory budget, until the last of `bytes` has been sent.
+pub fn bytes_holding(bytes: Bytes, guard: impl Send + 'static) -> Bytes {
+    Bytes::from_owner(Holding { bytes, _guard: guard })
 }

@@ -14,7 +14,7 @@ mod system;
 pub mod vitals;
 
 pub use backoff::Backoff;
-pub use channel::{Channel, Exchange, NetError};
+pub use channel::{Channel, Exchange, NetError, bytes_holding};
 pub use plant::Bug;
 pub use platform::{Host, PeerService, Platform, Task, blocking, has_other_threads, offload_if_large};
 pub use reloadable::Reloadable;

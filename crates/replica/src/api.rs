@@ -15,28 +15,12 @@ use crate::{
     level::Level,
     membership::MemberChange,
     node::Node,
-    upgrade::{MemberRelease, Release},
 };
 
 /// The cluster as this node sees it.
 pub fn describe(node: &Node) -> v1::Cluster {
-    let reports = node.member_reports();
+    let members = node.members();
     let status = node.status().clone();
-    let member = |member: crate::status::Member| {
-        let report = reports.iter().find(|report| report.member.id == member.id);
-        let (reachable, lag) = report.map(|report| (report.reachable, report.lag)).unzip();
-        let disk_nearly_full = node.full_members().contains(&member.id);
-        v1::Member {
-            id: member.id,
-            address: member.address,
-            voter: member.voter,
-            reachable,
-            lag,
-            disk_nearly_full,
-            clock_skew_ms: report.and_then(|report| report.clock_skew_ms),
-            repaired_at_ms: report.and_then(|report| report.repaired_at_ms),
-        }
-    };
     v1::Cluster {
         id: status.id,
         leader: status.leader,
@@ -46,7 +30,7 @@ pub fn describe(node: &Node) -> v1::Cluster {
         is_lone_store: false,
         archive: node.archive(),
         cluster_id: if status.cluster == 0 { String::new() } else { format!("{:016x}", status.cluster) },
-        members: status.members.into_iter().map(member).collect(),
+        members,
     }
 }
 
@@ -109,20 +93,8 @@ fn to_error(error: MemberError) -> Error {
 
 /// The cluster's feature level and each member's release. Any node can answer.
 pub async fn upgrade_status(node: &Node) -> v1::Upgrade {
-    let members = node.releases().await;
-    let levels = members.iter().filter_map(|member| Some(member.release.as_ref().ok()?.level));
-    let level = levels.fold(node.level(), Level::max);
-    let describe = |MemberRelease { id, address, release }| match release {
-        Ok(Release { version, max_level, .. }) => v1::NodeRelease {
-            id,
-            address,
-            release: Some(version),
-            max_level: Some(max_level.number()),
-            error: None,
-        },
-        Err(error) => v1::NodeRelease { id, address, error: Some(error), ..Default::default() },
-    };
-    v1::Upgrade { level: level.number(), nodes: members.into_iter().map(describe).collect() }
+    let (nodes, levels): (_, Vec<_>) = node.releases().await.into_iter().unzip();
+    v1::Upgrade { level: levels.into_iter().flatten().fold(node.level(), Level::max).number(), nodes }
 }
 
 /// Fails with [`Code::Unavailable`] if the leader has to be asked instead.

@@ -39,7 +39,7 @@ pub(crate) enum Verdict {
 
 pub(crate) async fn hashes(core: &Core, pace: Pace) -> Result<(u64, Hashes), WriteError> {
     let (is_scrub, polls) = if pace == Pace::Background { (true, SCRUB_POLLS) } else { (false, AUDIT_POLLS) };
-    // It has no time, because moving the log's time on is for the machine to order.
+    // The entry has no timestamp, so that an audit cannot advance the time and expire keys.
     let audit =
         Payload::Batch(pb::Batch { audit: true, is_scrub, ..Default::default() }.encode_to_vec().into());
     let (index, _) = proposer::commit(core, audit).await?;

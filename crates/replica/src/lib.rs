@@ -49,9 +49,8 @@ pub use clock::MAX_SKEW_MS;
 pub use error::{DiskFull, Fault, MemberError, NotLeader, WriteError};
 pub use level::{Command, Level, LevelTooLow, RELEASE};
 pub use machine::{ClockReset, Machine, Stamp};
-pub use membership::{MemberChange, MemberReport};
+pub use membership::MemberChange;
 pub use node::Node;
-pub use peer::PROTOCOL;
 pub use raft::{
     log::{LogHold, LoggedEntry},
     state::applied_index,
@@ -62,4 +61,3 @@ pub use shardwright_rows::{
     Changes, Direction, Exceeded, Limits, Ranges, Row, Rows, Scan, Txn, View, decode, prefix_end, successor,
 };
 pub use status::{Member, NodeId, Status};
-pub use upgrade::{MemberRelease, Release};

@@ -14,15 +14,16 @@ use openraft::{
     ChangeMembers, RaftMetrics, ServerState,
     errors::{ClientWriteError, RaftError},
 };
+use shardwright_proto::v1;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     core::Core,
     error::MemberError,
+    level::Level,
     pb,
     raft::types::{Peer, Types},
     status::{Member, NodeId},
-    upgrade::Release,
 };
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,19 +46,6 @@ pub enum MemberChange {
     TransferLeader(NodeId),
 }
 
-/// A member as its leader sees it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct MemberReport {
-    pub member: Member,
-    pub reachable: bool,
-    /// How many log entries it lacks.
-    pub lag: u64,
-    /// How far its wall clock is ahead of the cluster's, if that is known.
-    pub clock_skew_ms: Option<i64>,
-    /// When it last replaced its state with another member's.
-    pub repaired_at_ms: Option<u64>,
-}
-
 fn stored_through(metrics: &RaftMetrics<Types>, node: NodeId) -> Option<u64> {
     metrics.replication.as_ref()?.get(&node)?.map(|id| id.index)
 }
@@ -66,25 +54,27 @@ fn refuse<T>(reason: String) -> Result<T, MemberError> {
     Err(MemberError::Refused(reason))
 }
 
-/// Empty unless this node leads.
-pub(crate) fn report(core: &Core) -> Vec<MemberReport> {
+/// Each member. Only a leader knows how they are.
+pub(crate) fn report(core: &Core, full: &[NodeId]) -> Vec<v1::Member> {
     let metrics = core.raft_metrics();
-    let members = core.status.borrow().members.clone();
-    let report = |member: Member| MemberReport {
-        reachable: core.reaches(&metrics, member.id),
-        lag: metrics
-            .last_log_index
-            .unwrap_or(0)
-            .saturating_sub(stored_through(&metrics, member.id).unwrap_or(0)),
-        clock_skew_ms: core.clock.skew_of(member.id),
-        repaired_at_ms: match member.id == metrics.id {
+    let (leads, members) = (metrics.state == ServerState::Leader, core.status.borrow().members.clone());
+    let lag =
+        |id| metrics.last_log_index.unwrap_or(0).saturating_sub(stored_through(&metrics, id).unwrap_or(0));
+    let report = |Member { id, address, voter, .. }| v1::Member {
+        id,
+        address,
+        voter,
+        reachable: leads.then(|| core.reaches(&metrics, id)),
+        lag: leads.then(|| lag(id)),
+        disk_nearly_full: full.contains(&id),
+        clock_skew_ms: core.clock.skew_of(id).filter(|_| leads),
+        repaired_at_ms: match id == metrics.id {
             true => Some(core.repaired_at_ms),
-            false => core.followers.lock().get(&member.id).map(|it| it.repaired_at_ms),
+            false => core.followers.lock().get(&id).map(|it| it.repaired_at_ms),
         }
-        .filter(|&at| at > 0),
-        member,
+        .filter(|&at| leads && at > 0),
     };
-    members.into_iter().filter(|_| metrics.state == ServerState::Leader).map(report).collect()
+    members.into_iter().map(report).collect()
 }
 
 pub(crate) async fn change(core: &Core, change: MemberChange) -> Result<(), MemberError> {
@@ -146,9 +136,9 @@ async fn identify(core: &Core, id: NodeId, address: &str, invitation: u64) -> Re
             }
         }
     };
-    let Release { version, max_level, .. } = Release::from(&hello(0).await?);
+    let pb::Introduction { release: version, max_level, .. } = hello(0).await?;
     let level = core.levels.format();
-    if max_level < level {
+    if Level::new(max_level) < level {
         return refuse(format!(
             "node {id} at {address} runs release {version}, which is too old for this cluster's feature level, \
              {level}. Start it with the new release"

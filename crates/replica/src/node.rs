@@ -22,7 +22,7 @@ use crate::{
     error::{DiskFull, Fault, MemberError, NotLeader, WriteError},
     formation, housekeeping,
     level::{Level, LevelTooLow, RELEASE},
-    membership::{self, MemberChange, MemberReport},
+    membership::{self, MemberChange},
     pb,
     peer::inbound::Inbound,
     proposer,
@@ -30,7 +30,7 @@ use crate::{
     readers::Readers,
     scrub,
     status::{NodeId, Status},
-    upgrade::{self, MemberRelease},
+    upgrade,
 };
 
 /// One member of a Raft cluster.
@@ -164,13 +164,12 @@ impl Node {
         self.core.full_members.lock().first().map_or(Ok(()), |&id| Err(DiskFull(id)))
     }
 
-    /// The state with every write that was acknowledged before this call, for a program that can write backups up to
-    /// `max_format`.
-    pub async fn export(&self, max_format: Level) -> Result<Export, NotLeader> {
+    /// The state with every write that was acknowledged before this call.
+    pub async fn export(&self) -> Result<Export, NotLeader> {
         self.barrier().await?;
         // The view is taken first, so that its level is at most the one that is read next.
         let view = self.core.disk.view();
-        Ok(Export::new(self.core.identity.get(), view, self.core.levels.format(), max_format))
+        Ok(Export::new(self.core.identity.get(), view, self.core.levels.format()))
     }
 
     /// Commits an entry that does nothing.
@@ -214,7 +213,7 @@ impl Node {
     }
 
     /// Asks each member which release it runs.
-    pub async fn releases(&self) -> Vec<MemberRelease> {
+    pub async fn releases(&self) -> Vec<(v1::NodeRelease, Option<Level>)> {
         upgrade::releases(&self.core).await
     }
 
@@ -231,8 +230,8 @@ impl Node {
     }
 
     /// Each member's health. Empty unless this node leads.
-    pub fn member_reports(&self) -> Vec<MemberReport> {
-        membership::report(&self.core)
+    pub fn members(&self) -> Vec<v1::Member> {
+        membership::report(&self.core, &self.full_members())
     }
 
     /// Has every member hash its state at one log index. Gives that index, and each one's hash or why it has none.

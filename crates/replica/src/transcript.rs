@@ -3,7 +3,7 @@
 //! Each line has four fields, separated by tabs: the log's time, the command in hex, a hash of the rows that the
 //! command changed, and its reply as text. Replicas on two releases stay equal only if both produce the same lines.
 
-use std::{fmt::Write, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use shardwright_rows::{Txn, View};
@@ -47,16 +47,6 @@ impl<M: Machine> Player<M> {
         (reply, hash.digest())
     }
 
-    /// Applies one command, and returns its line of a transcript. `describe` turns the reply into one line of text.
-    pub fn record(&mut self, unix_millis: u64, command: Bytes, describe: fn(M::Reply) -> String) -> String {
-        let hex = command.iter().fold(String::new(), |mut hex, byte| {
-            write!(hex, "{byte:02x}").expect("writing to a string cannot fail");
-            hex
-        });
-        let (reply, rows_hash) = self.apply(unix_millis, command);
-        format!("{unix_millis}\t{hex}\t{rows_hash:016x}\t{}", describe(reply))
-    }
-
     /// Applies every command of `transcript`, and returns them. Panics at the first line that comes out differently.
     pub fn replay(&mut self, transcript: &str, describe: fn(M::Reply) -> String) -> Vec<Bytes> {
         let replay_line = |(number, line): (usize, &str)| {
@@ -64,7 +54,8 @@ impl<M: Machine> Player<M> {
             let (hex, _) = rest.split_once('\t').expect("a command follows the time");
             let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).expect("the command is in hex");
             let command: Bytes = (0..hex.len()).step_by(2).map(byte).collect();
-            let actual = self.record(time.parse().expect("the time is a number"), command.clone(), describe);
+            let (reply, rows_hash) = self.apply(time.parse().expect("the time is a number"), command.clone());
+            let actual = format!("{time}\t{hex}\t{rows_hash:016x}\t{}", describe(reply));
             assert_eq!(actual, line, "line {number} differs from what the release did, for {command:?}");
             command
         };

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::{OptionFuture, join_all};
 use openraft::ReadPolicy;
 use shardwright_host::Bug;
+use shardwright_proto::v1::NodeRelease;
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -22,41 +23,23 @@ use crate::{
 const APPLY_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// What a node says of its binary and its state.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Release {
-    pub version: String,
-    /// The highest level that its binary knows.
-    pub max_level: Level,
-    /// The level that it has applied.
-    pub level: Level,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct MemberRelease {
-    pub id: NodeId,
-    pub address: String,
-    /// Its answer, or why it gave none.
-    pub release: Result<Release, String>,
-}
-
-impl From<&pb::Introduction> for Release {
-    fn from(pb::Introduction { release, max_level, level, .. }: &pb::Introduction) -> Self {
-        Self { version: release.clone(), max_level: Level::new(*max_level), level: Level::new(*level) }
-    }
-}
-
-/// Asks every member, learners included. Any node can do this, with or without a leader.
-pub(crate) async fn releases(core: &Core) -> Vec<MemberRelease> {
+/// Asks every member, learners included, for its release and for the level that it has applied. Any node can do this,
+/// with or without a leader.
+pub(crate) async fn releases(core: &Core) -> Vec<(NodeRelease, Option<Level>)> {
     let ask = async |(&id, peer): (&NodeId, &Peer)| {
-        let release = match core.caller.hello(id, &peer.address, pb::Hello::default()).await {
-            Ok(answer) if answer.identity.as_ref().is_some_and(|it| it.disk == peer.disk) => {
-                Ok((&answer).into())
+        let node = NodeRelease { id, address: peer.address.clone(), ..Default::default() };
+        let error = match core.caller.hello(id, &peer.address, pb::Hello::default()).await {
+            Ok(it) if it.identity.as_ref().is_some_and(|it| it.disk == peer.disk) => {
+                let max_level = Some(Level::new(it.max_level).number());
+                return (
+                    NodeRelease { release: Some(it.release), max_level, ..node },
+                    Some(Level::new(it.level)),
+                );
             }
-            Ok(_) => Err("another node answers at its address".to_owned()),
-            Err(error) => Err(error.to_string()),
+            Ok(_) => "another node answers at its address".to_owned(),
+            Err(error) => error.to_string(),
         };
-        MemberRelease { id, address: peer.address.clone(), release }
+        (NodeRelease { error: Some(error), ..node }, None)
     };
     join_all(core.membership().nodes().map(ask)).await
 }
@@ -66,7 +49,12 @@ pub(crate) async fn releases(core: &Core) -> Vec<MemberRelease> {
 pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
     let _no_new_members = core.changing_members.lock().await;
     let goal = core.settings.max_level;
-    let obstacles: Vec<_> = releases(core).await.iter().filter_map(|member| member.obstacle(goal)).collect();
+    let obstacle = |(it, _): (NodeRelease, _)| match &it.error {
+        Some(error) => Some(format!("node {} at {} cannot be reached: {error}", it.id, it.address)),
+        None if it.max_level() >= goal.number() => None,
+        None => Some(format!("node {} at {} still runs release {}", it.id, it.address, it.release())),
+    };
+    let obstacles: Vec<_> = releases(core).await.into_iter().filter_map(obstacle).collect();
     if !obstacles.is_empty() {
         return Err(MemberError::Refused(obstacles.join("; ")));
     }
@@ -80,8 +68,7 @@ pub(crate) async fn finish(core: &Core) -> Result<(), MemberError> {
     }
 
     let deadline = Instant::now() + APPLY_TIMEOUT;
-    let is_behind = |member: &MemberRelease| !member.release.as_ref().is_ok_and(|it| it.level >= goal);
-    while let Some(member) = releases(core).await.into_iter().find(is_behind) {
+    while let Some((member, _)) = releases(core).await.into_iter().find(|(_, level)| *level < Some(goal)) {
         if Instant::now() >= deadline {
             let problem =
                 format!("the cluster is at level {goal}, but node {} has not applied that", member.id);
@@ -127,17 +114,5 @@ pub(crate) async fn leave_level_1(core: Arc<Core>) {
             proposer::commit(&core, Payload::RaiseLevel(Level::TWO)).await.ok();
         }
         sleep(POLL_INTERVAL).await;
-    }
-}
-
-impl MemberRelease {
-    /// Why the cluster cannot be raised to `goal`, if this member is a reason.
-    fn obstacle(&self, goal: Level) -> Option<String> {
-        let Self { id, address, release } = self;
-        match release {
-            Ok(release) if release.max_level >= goal => None,
-            Ok(release) => Some(format!("node {id} at {address} still runs release {}", release.version)),
-            Err(error) => Some(format!("node {id} at {address} cannot be reached: {error}")),
-        }
     }
 }

@@ -20,7 +20,7 @@ use shardwright_proto::{
     access::{Caller, Need},
     v1,
 };
-use shardwright_replica::{Level, api};
+use shardwright_replica::api;
 use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
@@ -138,12 +138,11 @@ async fn backup(State(node): State<Arc<StoreNode>>, request: Request) -> Respons
         Ok(caller) => caller,
         Err(error) => return tonic::Status::from(error).into_http(),
     };
-    let service = tower::service_fn(move |request: tonic::Request<v1::BackupRequest>| {
+    let service = tower::service_fn(move |_: tonic::Request<v1::BackupRequest>| {
         let (node, caller) = (node.clone(), caller.clone());
         async move {
             *node.last_backup.lock() = Some(tokio::time::Instant::now());
-            let export =
-                node.replica.export(Level::new(request.get_ref().max_format)).await.map_err(not_leader)?;
+            let export = node.replica.export().await.map_err(not_leader)?;
             let epochs =
                 node.or_fail(machine::State::load(&*export.view)).ok_or_else(|| not_leader(()))?.epochs();
             Ok(tonic::Response::new(

@@ -104,10 +104,6 @@ impl StoreNode {
         format!("{:016x}", self.replica.status().cluster)
     }
 
-    pub fn write(&self, kind: Kind) -> impl Future<Output = Result<Answer, WriteError>> {
-        self.executor.command(kind)
-    }
-
     /// Logs a step of a hand-off. `shards` is the number that `shard` goes by.
     pub async fn step(&self, shards: usize, shard: u32, epoch: u64, step: Step) -> Result<(), String> {
         let shards = if self.replica.level() >= Level::THREE { shards as u32 } else { 0 };
@@ -123,7 +119,7 @@ impl StoreNode {
     /// Logs a command that has no reply but success or a reason, for work that is cancelled when this node's term ends.
     pub async fn command(&self, kind: Kind) -> Result<(), String> {
         loop {
-            match self.write(kind.clone()).await {
+            match self.executor.command(kind.clone()).await {
                 // A leader says so too while its quorum is slow, and that should not cost it a long copy.
                 Err(WriteError::NotLeader) => sleep(RETRY_PAUSE).await,
                 Err(error) => return Err(error.to_string()),
@@ -149,7 +145,7 @@ impl StoreNode {
         if let Some(found) = self.or_fail(look(self.published.latest(), self.replica.now()).await)? {
             return Some(found);
         }
-        Box::pin(self.write(Kind::Requests(pb::Requests::default()))).await.ok()?;
+        Box::pin(self.executor.command(Kind::Requests(pb::Requests::default()))).await.ok()?;
         self.or_fail(look(self.published.latest(), 0).await)?
     }
 

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::PeerService;
+use shardwright_host::bytes_holding;
 use shardwright_replica::{Level, decode};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -30,22 +31,7 @@ impl PeerService for Peers {
             .dispatch(decode(request.slice(1..))?, &mut room)
             .await
             .unwrap_or_else(|why| Answer::Refused(why.to_owned()));
-        Ok(Bytes::from_owner(Encoded {
-            bytes: pb::PeerReply { answer: Some(answer) }.encode_to_vec(),
-            _room: room,
-        }))
-    }
-}
-
-/// An answer, which keeps the room of its large replies until it has been sent.
-struct Encoded {
-    bytes: Vec<u8>,
-    _room: Vec<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Encoded {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
+        Ok(bytes_holding(pb::PeerReply { answer: Some(answer) }.encode_to_vec().into(), room))
     }
 }
 

@@ -48,7 +48,7 @@ pub(super) async fn attach(
 ) -> Reply<Attachment> {
     let Attach { servers, weight, resume, identity, map_id, holdings, zone, mut features, labels, shards } =
         body;
-    // Only a released client library can be unaware of names, and none of those speaks HTTP.
+    // Only older gRPC clients lack named shards, so a worker over HTTP always gets that feature.
     if api.service.state.local().state.map(&map).is_ok_and(|map| map.info.named) {
         features.push(FEATURE_NAMES.to_owned());
     }

@@ -137,7 +137,7 @@ impl Entry {
     pub fn destination(&self) -> Option<&Name> {
         let target = self.target.as_ref().filter(|_| !self.is_parked())?;
         let ready = self.followers.iter().filter(|it| it.ready && self.holder.is_none());
-        // The last key only spreads one group's shards over their standbys.
+        // The last key breaks ties, so that a dead group's shards spread over their standbys.
         let best = ready.min_by_key(|it| {
             (
                 it.group != *target,

@@ -21,7 +21,7 @@ const FIRST_PARK_MS: u64 = 300_000;
 const LONGEST_PARK_MS: u64 = 3_600_000;
 /// A shard is not blamed for a death if its holder was heard from this long after acquiring it.
 const PROOF_OF_LIFE_MS: u64 = 1000;
-/// The time between two suspects, unless they are so many that all together would take longer than the second figure.
+/// Suspects are granted this far apart, or closer if they would not all fit within `ALL_SUSPECTS_MS`.
 const SUSPECT_SPACING_MS: u64 = 500;
 const ALL_SUSPECTS_MS: u64 = 4000;
 
@@ -68,7 +68,7 @@ impl Entry {
         }
     }
 
-    /// A suspect's time to be granted was booked at its old target.
+    /// Its target has changed, so this cancels the time at which the old target was to get it.
     pub(super) fn unschedule_suspect(&mut self) {
         if let Some(history) = self.history.as_mut().filter(|it| !it.parked) {
             history.is_scheduled = false;

@@ -65,7 +65,7 @@ pub(super) fn decision_of(command: stored::Command) -> io::Result<stored::Decisi
     })
 }
 
-/// A retry has the same bytes.
+/// A retry is encoded as the same bytes, so their hash identifies it.
 pub(super) fn encode(operation: Kind) -> Bytes {
     stored::Operation { kind: Some(operation) }.encode_to_vec().into()
 }

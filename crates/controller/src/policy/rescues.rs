@@ -19,7 +19,7 @@ use crate::{
     view::Heard,
 };
 
-/// With the delays between them, this many failed steps take about as long as the second figure.
+/// With the delays between them, this many failed steps take about as long as `FAILING_MS`.
 pub(super) const FAILED_STEPS: u32 = 7;
 const FAILING_MS: u64 = 10_000;
 const TRIAL_MS: u64 = 10_000;

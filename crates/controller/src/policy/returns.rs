@@ -82,7 +82,7 @@ impl Executor<'_> {
         Ok(())
     }
 
-    /// Where primaries go by load, no rebalance would give them back to groups that are about to go away.
+    /// Records these groups' primaries, because balancing by load would not give them back when the groups return.
     pub(super) fn remember_primaries(&self, edit: &mut Edit, groups: &[Name]) -> Result<()> {
         for group in groups.iter().filter(|_| edit.is_decided && edit.map.balances_load()).collect::<Vec<_>>()
         {

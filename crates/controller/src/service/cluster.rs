@@ -6,10 +6,10 @@ use shardwright_proto::{
     access::{Caller, Need},
     v1::*,
 };
-use shardwright_replica::{Level, WriteError, api};
+use shardwright_replica::{WriteError, api};
 
 use super::{
-    dispatch::{Handle, Service},
+    dispatch::{Handle, Service, needs},
     watch::Streamed,
 };
 use crate::failure::{Failure, Result};
@@ -19,9 +19,7 @@ fn not_leader_or(error: Error) -> Failure {
 }
 
 impl Handle for ClusterRequest {
-    fn need(&self) -> Need<'_> {
-        Need::ReadCluster
-    }
+    needs!(ReadCluster);
 
     /// With no leader, a node answers from its own view, because that is when an operator most needs an answer.
     fn answer_anywhere(&self, service: &Service) -> Option<Result<Cluster>> {
@@ -44,9 +42,7 @@ impl Handle for ClusterRequest {
 impl Handle for NodeRequest {
     const NEEDS_LEADER: bool = false;
 
-    fn need(&self) -> Need<'_> {
-        Need::ReadCluster
-    }
+    needs!(ReadCluster);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<NodeState> {
         Ok(api::node_state(service.node()))
@@ -54,9 +50,7 @@ impl Handle for NodeRequest {
 }
 
 impl Handle for MembersRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Admin
-    }
+    needs!(Admin);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
         api::change_members(service.node(), self).await.map_err(not_leader_or)
@@ -66,9 +60,7 @@ impl Handle for MembersRequest {
 impl Handle for UpgradeStatusRequest {
     const NEEDS_LEADER: bool = false;
 
-    fn need(&self) -> Need<'_> {
-        Need::ReadCluster
-    }
+    needs!(ReadCluster);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Upgrade> {
         Ok(api::upgrade_status(service.node()).await)
@@ -79,9 +71,7 @@ impl Handle for FinishUpgradeRequest {
     /// A leader of an older release does not know this request, so a follower checks for that before it forwards.
     const NEEDS_LEADER: bool = false;
 
-    fn need(&self) -> Need<'_> {
-        Need::Admin
-    }
+    needs!(Admin);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Upgrade> {
         api::finish_upgrade(service.node()).await.map_err(not_leader_or)
@@ -89,9 +79,7 @@ impl Handle for FinishUpgradeRequest {
 }
 
 impl Handle for ResetClockRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Admin
-    }
+    needs!(Admin);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Cluster> {
         api::reset_clock(service.node()).await.map_err(not_leader_or)
@@ -99,9 +87,7 @@ impl Handle for ResetClockRequest {
 }
 
 impl Handle for AuditRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Admin
-    }
+    needs!(Admin);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Audit> {
         api::audit(service.node()).await.map_err(|_: WriteError| Failure::NotLeader)
@@ -111,13 +97,9 @@ impl Handle for AuditRequest {
 pub async fn backup(
     service: &Service,
     caller: &Caller,
-    request: BackupRequest,
 ) -> Streamed<impl Stream<Item = Streamed<BackupChunk>> + use<>> {
     caller.authorize(Need::Admin)?;
-    let export = service
-        .node()
-        .export(Level::new(request.max_format))
-        .await
-        .map_err(|not_leader| service.state.to_error(not_leader.into()))?;
+    let export =
+        service.node().export().await.map_err(|not_leader| service.state.to_error(not_leader.into()))?;
     Ok(caller.while_allowed(None, api::backup_chunks(export, Vec::new())))
 }

@@ -60,6 +60,19 @@ pub(crate) trait Handle: Rpc {
     }
 }
 
+/// Implements [`Handle::need`], and [`Handle::cost`] if one is given, for a request where they never vary.
+macro_rules! needs {
+    ($need:ident $(($map:ident))? $(, $cost:ident)?) => {
+        fn need(&self) -> shardwright_proto::access::Need<'_> {
+            shardwright_proto::access::Need::$need$((&self.$map))?
+        }
+        $(fn cost(&self) -> $crate::service::admission::Cost {
+            $crate::service::admission::Cost::$cost
+        })?
+    };
+}
+pub(super) use needs;
+
 /// The parts of a controller node that requests use.
 pub(crate) struct Service {
     pub state: Arc<ReplicatedState>,

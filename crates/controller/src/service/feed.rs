@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use shardwright_host::bytes_holding;
 use shardwright_proto::{Error, v1};
 use tokio::sync::{Mutex, OnceCell, OwnedSemaphorePermit};
 
@@ -62,14 +63,6 @@ pub(crate) struct SharedEvent<T> {
     reservation: parking_lot::Mutex<Weak<OwnedSemaphorePermit>>,
 }
 
-struct Reserved(Bytes, #[expect(dead_code, reason = "it is only held")] Arc<OwnedSemaphorePermit>);
-
-impl AsRef<[u8]> for Reserved {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 impl<T: Clone> SharedEvent<T> {
     async fn admit(&self, admission: &Admission) -> std::result::Result<Pass, Error> {
         // A packed shard takes about four bytes.
@@ -100,6 +93,6 @@ impl<T: Clone> SharedEvent<T> {
             None => Arc::new(admission.reserve_reply(text.len())?),
         };
         *reservation = Arc::downgrade(&permit);
-        Ok(Bytes::from_owner(Reserved(text, permit)))
+        Ok(bytes_holding(text, permit))
     }
 }

@@ -11,7 +11,27 @@ use shardwright_proto::{
 };
 
 use super::replicated::ReplicatedState;
-use crate::view::MapView;
+use crate::{state::Map, view::MapView};
+
+type Reading = fn(&Map, &MapView) -> usize;
+
+#[rustfmt::skip]
+const HEALTH_GAUGES: [(&str, &str, Reading); 13] = [
+    ("map_healthy", "1 while the map's status says that it is healthy", |_, it| it.healthy.into()),
+    ("unsettled_shards", "Shards that are not yet with their target, or owe a drop", |_, it| it.unsettled as usize),
+    ("unserved_shards", "Shards that nobody serves, and that have a target or lack one because of a rule", |_, it| it.unserved as usize),
+    ("failing_shards", "Shards that are failing or parked", |_, it| it.failing.len()),
+    ("parked_shards", "Shards that have failed on so many groups that none is given them", |_, it| it.failing.values().filter(|it| it.parked).count()),
+    ("stuck_handoffs", "Hand-offs whose step is overdue", |_, it| it.stuck as usize),
+    ("short_shards", "Shards that have fewer ready copies than they should", |_, it| it.coverage.short.len()),
+    ("one_zone_shards", "Shards with standbys that have all their ready copies in one zone", |_, it| it.coverage.one_zone.len()),
+    ("unmet_rules", "Rules that have given way, or that leave a shard with no group", |map, _| map.breaches().len()),
+    ("permits", "Groups that may restart now", |map, _| map.ledger.permit_holders().count()),
+    ("groups_down", "Groups that have shards and cannot serve", |_, it| it.lost_groups as usize),
+    ("groups_unheard", "Groups that have not renewed since the last election", |_, it| it.unheard_groups as usize),
+    ("damped_groups", "Groups that wait for their share, because their processes keep dying or every shard failed on them",
+        |map, _| map.ledger.groups().filter(|(_, it)| it.is_damped()).count()),
+];
 
 /// What a node counts as it runs. Every other metric is read from the state when it is asked for.
 #[derive(Default)]
@@ -34,49 +54,20 @@ impl Metrics {
         let mut registry = Registry::with_prefix("shardwright");
         state.replica.register_metrics(&mut registry);
         registry.register("requests", "Requests by method and result", self.requests.clone());
-        registry.register(
-            "lease_expiries",
-            "Groups whose lease this node ended",
-            self.lease_expiries.clone(),
-        );
-        registry.register(
-            "evictions",
-            "Shards taken from groups that they kept failing on",
-            self.evictions.clone(),
-        );
-        registry.register(
-            "load_moves",
-            "Shards that this node moved to even out load",
-            self.load_moves.clone(),
-        );
+        for (name, help, counter) in [
+            ("lease_expiries", "Groups whose lease this node ended", &self.lease_expiries),
+            ("evictions", "Shards taken from groups that they kept failing on", &self.evictions),
+            ("load_moves", "Shards that this node moved to even out load", &self.load_moves),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
         let mut gauges = |name, help| {
             let family = Family::<Vec<(&'static str, String)>, Gauge>::default();
             registry.register(name, help, family.clone());
             family
         };
         let version = gauges("map_version", "The newest version");
-        let unsettled =
-            gauges("unsettled_shards", "Shards that are not yet with their target, or owe a drop");
-        let unserved = gauges(
-            "unserved_shards",
-            "Shards that nobody serves, and that have a target or lack one because of a rule",
-        );
-        let down = gauges("groups_down", "Groups that have shards and cannot serve");
-        let unheard = gauges("groups_unheard", "Groups that have not renewed since the last election");
-        let healthy = gauges("map_healthy", "1 while the map's status says that it is healthy");
-        let failing = gauges("failing_shards", "Shards that are failing or parked");
-        let parked =
-            gauges("parked_shards", "Shards that have failed on so many groups that none is given them");
-        let stuck = gauges("stuck_handoffs", "Hand-offs whose step is overdue");
-        let damped = gauges(
-            "damped_groups",
-            "Groups that wait for their share, because their processes keep dying or every shard failed on them",
-        );
-        let short = gauges("short_shards", "Shards that have fewer ready copies than they should");
-        let one_zone =
-            gauges("one_zone_shards", "Shards with standbys that have all their ready copies in one zone");
-        let unmet = gauges("unmet_rules", "Rules that have given way, or that leave a shard with no group");
-        let permits = gauges("permits", "Groups that may restart now");
+        let of_health = HEALTH_GAUGES.map(|(name, help, value)| (gauges(name, help), value));
         let shards = gauges("map_shards", "How many shards the map has");
         let peak = gauges("peak_load_percent", "The busiest group's load, as a percentage of its share");
         let hot = gauges("hot_shards", "Shards that have more load than a group's share");
@@ -104,22 +95,8 @@ impl Metrics {
             }
             let entries = || map.ledger.unsettled().filter_map(|shard| map.ledger.entry(shard));
             let health = MapView::of(map, &heard);
-            for (gauge, value) in [
-                (&healthy, health.healthy.into()),
-                (&unsettled, health.unsettled as usize),
-                (&unserved, health.unserved as usize),
-                (&failing, health.failing.len()),
-                (&parked, health.failing.values().filter(|it| it.parked).count()),
-                (&stuck, health.stuck as usize),
-                (&short, health.coverage.short.len()),
-                (&one_zone, health.coverage.one_zone.len()),
-                (&unmet, map.breaches().len()),
-                (&permits, map.ledger.permit_holders().count()),
-                (&down, health.lost_groups as usize),
-                (&unheard, health.unheard_groups as usize),
-                (&damped, map.ledger.groups().filter(|(_, it)| it.is_damped()).count()),
-            ] {
-                gauge.get_or_create(&label).set(value as i64);
+            for (gauge, value) in &of_health {
+                gauge.get_or_create(&label).set(value(map, &health) as i64);
             }
             for step in ["prepare", "release", "acquire", "drop", "follow"] {
                 let wanted = step.parse::<Step>().ok();

@@ -10,7 +10,7 @@ use shardwright_proto::{
 use shardwright_replica::api;
 use tokio::time::sleep;
 
-use super::dispatch::{Handle, Service};
+use super::dispatch::{Handle, Service, needs};
 use crate::{
     failure::{Failure, Result},
     state::Map,
@@ -23,9 +23,7 @@ use crate::{
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 
 impl Handle for v1::OverviewRequest {
-    fn need(&self) -> Need<'_> {
-        Need::AnyToken
-    }
+    needs!(AnyToken);
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<v1::Overview> {
         service.state.read().await?;

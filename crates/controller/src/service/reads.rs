@@ -4,17 +4,9 @@ use std::iter::successors;
 
 use prost::Message;
 use shardwright_host::blocking;
-use shardwright_proto::{
-    Code,
-    access::{Caller, Need},
-    pack_config,
-    v1::*,
-};
+use shardwright_proto::{Code, access::Caller, pack_config, v1::*};
 
-use super::{
-    admission::Cost,
-    dispatch::{Handle, Service},
-};
+use super::dispatch::{Handle, Service, needs};
 use crate::{
     failure::Result,
     state::{self, Snapshot, history, holders},
@@ -39,13 +31,7 @@ fn packed(snapshot: &Snapshot, map: &state::Map, version: u64) -> Result<Config>
 }
 
 impl Handle for QueryRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::WholeMap
-    }
+    needs!(Read(map), WholeMap);
 
     /// A version never changes, so any node that has it may give it.
     fn answer_anywhere(&self, service: &Service) -> Option<Result<Config>> {
@@ -72,13 +58,7 @@ impl Handle for QueryRequest {
 }
 
 impl Handle for DiffRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::WholeMap
-    }
+    needs!(Read(map), WholeMap);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Difference> {
         let snapshot = service.state.read().await?;
@@ -120,13 +100,7 @@ fn narrow(event: &mut Event, number: Option<u32>, name: &str) -> bool {
 }
 
 impl Handle for HistoryRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::WholeMap
-    }
+    needs!(Read(map), WholeMap);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<HistoryPage> {
         let snapshot = service.state.read().await?;
@@ -172,9 +146,7 @@ impl Handle for HistoryRequest {
 }
 
 impl Handle for GetMapRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
+    needs!(Read(map));
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Map> {
         Ok(service.state.read().await?.state.map(&self.map)?.info.clone())
@@ -182,9 +154,7 @@ impl Handle for GetMapRequest {
 }
 
 impl Handle for ListMapsRequest {
-    fn need(&self) -> Need<'_> {
-        Need::AnyToken
-    }
+    needs!(AnyToken);
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<MapList> {
         let snapshot = service.state.read().await?;

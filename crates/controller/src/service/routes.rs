@@ -3,16 +3,10 @@
 use std::collections::BTreeMap;
 
 use shardwright_placement::{Delta, Name, Shard, keys::shard_of_key};
-use shardwright_proto::{
-    Packer,
-    access::{Caller, Need},
-    model::Mode,
-    pack_names, v1,
-};
+use shardwright_proto::{Packer, access::Caller, model::Mode, pack_names, v1};
 
 use super::{
-    admission::Cost,
-    dispatch::{Handle, Service},
+    dispatch::{Handle, Service, needs},
     reads::offload_if_large,
 };
 use crate::{failure::Result, ledger::Entry, state::Map};
@@ -145,13 +139,7 @@ pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
 }
 
 impl Handle for v1::RoutesRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::WholeMap
-    }
+    needs!(Read(map), WholeMap);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Routes> {
         let snapshot = service.state.read().await?;
@@ -161,9 +149,7 @@ impl Handle for v1::RoutesRequest {
 }
 
 impl Handle for v1::LocateRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
+    needs!(Read(map));
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Location> {
         let snapshot = service.state.read().await?;

@@ -9,14 +9,13 @@ use itertools::Itertools;
 use shardwright_placement::{Name, load::Balance};
 use shardwright_proto::{
     MAX_FAILING, Packer,
-    access::{Caller, Need},
+    access::Caller,
     model::{Health, Mode, Place},
     pack_names, v1,
 };
 
 use super::{
-    admission::Cost,
-    dispatch::{Handle, Service},
+    dispatch::{Handle, Service, needs},
     reads::offload_if_large,
     routes::{all_standbys, route},
 };
@@ -36,13 +35,7 @@ const MAX_HANDOFFS_LISTED: usize = 1000;
 const BUSIEST_LISTED: usize = 10;
 
 impl Handle for v1::StatusRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::WholeMap
-    }
+    needs!(Read(map), WholeMap);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Status> {
         let snapshot = service.state.read().await?;

@@ -6,7 +6,7 @@ use shardwright_host::Bug;
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::{
     MAX_ORDERS,
-    access::{Caller, Need},
+    access::Caller,
     model::{Place, Step},
     v1,
 };
@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     admission::Cost,
-    dispatch::{Handle, Service},
+    dispatch::{Handle, Service, needs},
     loads,
 };
 use crate::{
@@ -32,13 +32,7 @@ const MAX_IGNORED_LISTED: usize = 1000;
 const MAX_WAIT_MS: u64 = 60_000;
 
 impl Handle for v1::RenewRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Work(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::Exempt
-    }
+    needs!(Work(map), Exempt);
 
     fn answer_anywhere(&self, service: &Service) -> Option<Result<v1::Standing>> {
         let term = service.state.leases.term();
@@ -166,9 +160,7 @@ pub fn all_orders(map: &Map, cursor: u64) -> v1::Orders {
 }
 
 impl Handle for v1::OrdersRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
+    needs!(Read(map));
 
     fn cost(&self) -> Cost {
         if self.group.is_empty() { Cost::WholeMap } else { Cost::Exempt }
@@ -214,13 +206,7 @@ async fn wait_for_orders(service: &Service, request: &v1::OrdersRequest) -> Resu
 }
 
 impl Handle for v1::ReportsRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Read(&self.map)
-    }
-
-    fn cost(&self) -> Cost {
-        Cost::Exempt
-    }
+    needs!(Read(map), Exempt);
 
     async fn answer(&self, service: &Service, _: &Caller) -> Result<v1::Reports> {
         let deadline = deadline(self.wait_ms);
@@ -236,9 +222,7 @@ impl Handle for v1::ReportsRequest {
 }
 
 impl Handle for v1::LoadsRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Work(&self.map)
-    }
+    needs!(Work(map));
 
     fn cost(&self) -> Cost {
         Cost::Shards(self.loads.len() as u32)

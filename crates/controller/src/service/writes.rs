@@ -14,7 +14,7 @@ use shardwright_replica::Level;
 
 use super::{
     admission::Cost,
-    dispatch::{Handle, Service},
+    dispatch::{Handle, Service, needs},
 };
 use crate::{failure::Result, policy::needs_level_three};
 
@@ -46,17 +46,8 @@ async fn fit_to_level(service: &Service, operation: &mut Kind) -> Result<()> {
 }
 
 /// Carries out a request. Its request id goes beside the operation, so that a retry has the same bytes.
+/// It also gives the groups' loads, if the request rebalanced by them.
 async fn write<R: Rpc>(
-    service: &Service,
-    caller: &Caller,
-    request: &R,
-    kind: fn(R) -> Kind,
-) -> Result<R::Reply> {
-    Ok(write_by_load(service, caller, request, kind).await?.0)
-}
-
-/// As `write`. It also gives the groups' loads, if the request rebalanced by them.
-async fn write_by_load<R: Rpc>(
     service: &Service,
     caller: &Caller,
     request: &R,
@@ -86,7 +77,7 @@ macro_rules! logged {
             }
 
             async fn answer(&self, service: &Service, caller: &Caller) -> Result<Self::Reply> {
-                write(service, caller, self, Kind::$kind).await
+                Ok(write(service, caller, self, Kind::$kind).await?.0)
             }
         }
     )*};
@@ -136,19 +127,17 @@ impl Handle for BatchRequest {
                 service.state.plan_by_load(&operation).map(|it| (it.moves, it.loads)).unzip();
             (service.state.dry_run(operation, moves).await?, loads.unwrap_or_default())
         } else {
-            write_by_load(service, caller, self, Kind::Batch).await?
+            write(service, caller, self, Kind::Batch).await?
         };
         Ok(Outcome { loads, ..outcome })
     }
 }
 
 impl Handle for AttachRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Work(&self.map)
-    }
+    needs!(Work(map));
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Attachment> {
-        let attachment = write(service, caller, self, Kind::Attach).await?;
+        let attachment = write(service, caller, self, Kind::Attach).await?.0;
         if let Ok(map) = service.state.local().state.map(&self.map)
             && map.attached(&self.group, attachment.incarnation).is_ok()
         {
@@ -159,15 +148,13 @@ impl Handle for AttachRequest {
 }
 
 impl Handle for PermitRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Work(&self.map)
-    }
+    needs!(Work(map));
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Permit> {
         // Those who wait ask again and again, and a refusal changes nothing, so it is not logged.
         let tried: Permit = service.state.dry_run(Kind::Permit(self.clone()), None).await?;
         if tried.granted || self.cancel {
-            write(service, caller, self, Kind::Permit).await
+            Ok(write(service, caller, self, Kind::Permit).await?.0)
         } else {
             Ok(tried)
         }
@@ -175,12 +162,10 @@ impl Handle for PermitRequest {
 }
 
 impl Handle for AbandonRequest {
-    fn need(&self) -> Need<'_> {
-        Need::Operate(&self.map)
-    }
+    needs!(Operate(map));
 
     async fn answer(&self, service: &Service, caller: &Caller) -> Result<Abandoned> {
         check_length("a reason", &self.reason, MAX_REASON_BYTES)?;
-        write(service, caller, self, Kind::Abandon).await
+        Ok(write(service, caller, self, Kind::Abandon).await?.0)
     }
 }

@@ -63,7 +63,7 @@ impl Heard {
         let Some(group_state) = map.ledger.group(group).filter(|it| it.health() != Health::Unattached) else {
             return Contact::None;
         };
-        // That is three renewals in a row.
+        // A group that has been quiet for 70% of its lease has missed three renewals.
         let is_overdue = self.quiet(group) > Duration::from_millis(group_state.record.lease_ms * 7 / 10);
         let has_expired = self
             .groups
@@ -109,7 +109,7 @@ impl Heard {
         })
     }
 
-    /// Those of standbys that still count as ready.
+    /// The failures reported by standbys that the ledger still counts as ready.
     pub fn stale<'a>(&'a self, map: &'a Map) -> impl Iterator<Item = (&'a Name, &'a Reported)> {
         self.reported(map, Entry::is_in_sync)
     }

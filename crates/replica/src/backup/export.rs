@@ -12,9 +12,6 @@ use crate::{
     pb::{self, backup_part::Kind},
 };
 
-/// What starts the note after a purpose. See [`Export::new`].
-pub(super) const FORMAT_NOTE: &str = " (in format ";
-
 pub struct Export {
     /// The state that is exported.
     pub view: View,
@@ -26,13 +23,11 @@ pub struct Export {
 }
 
 impl Export {
-    /// `max_format` is the highest that the program which writes the file knows. If that is too low, its header will
-    /// understate the format. The purpose then gets a note, so that no older release finds a cluster to restore.
-    pub(crate) fn new(identity: pb::Identity, view: View, format: Level, max_format: Level) -> Self {
-        let pb::Identity { mut purpose, cluster, lineage, .. } = identity;
-        if format > max_format {
-            purpose += &format!("{FORMAT_NOTE}{format}, which only a newer release can restore)");
-        }
+    pub(crate) fn new(
+        pb::Identity { purpose, cluster, lineage, .. }: pb::Identity,
+        view: View,
+        format: Level,
+    ) -> Self {
         let begin = Some(pb::Identity { purpose, cluster, lineage, ..Default::default() });
         Self { begin, chunks: Some(Chunks::new(view.clone())), view, format }
     }

@@ -11,7 +11,6 @@ use crc32fast::Hasher;
 use shardwright_host::net::MAX_FRAME_BYTES;
 use shardwright_rows::{Row, decode};
 
-use super::export::FORMAT_NOTE;
 use crate::{
     chunks::checked_rows,
     error::Fault,
@@ -125,9 +124,8 @@ fn parse(
     while let Some(part) = next_part(&mut input, &mut checksum).map_err(|cause| damaged(&cause))? {
         match (part.kind, &open) {
             (Some(Kind::Begin(mut identity)), None) => {
-                identity
-                    .purpose
-                    .truncate(identity.purpose.find(FORMAT_NOTE).unwrap_or(identity.purpose.len()));
+                // Release 0.2 put this note after the purpose if an older CLI asked for the backup.
+                identity.purpose.truncate(identity.purpose.find(" (in format ").unwrap_or(usize::MAX));
                 open = Some(identity);
             }
             (Some(Kind::Rows(part)), Some(identity)) => {
@@ -180,7 +178,7 @@ mod tests {
         });
         let mut writer = BackupWriter::new(&mut file, Level::ONE).unwrap();
         for _ in 0..2 {
-            Export::new(pb::Identity::default(), Arc::new(rows.clone()), Level::ONE, Level::ONE)
+            Export::new(pb::Identity::default(), Arc::new(rows.clone()), Level::ONE)
                 .for_each(|part| writer.add(&part.unwrap()).unwrap());
         }
         writer.finish().unwrap();

@@ -54,11 +54,7 @@ pub(crate) struct Network {
 }
 
 pub(crate) struct Link {
-    caller: Caller,
-    status: watch::Receiver<Status>,
-    vote_guard: Arc<VoteGuard>,
-    log: Log,
-    followers: Followers,
+    network: Network,
     node: NodeId,
     peer: Peer,
 }
@@ -67,15 +63,7 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, node: NodeId, peer: &Peer) -> Link {
-        Link {
-            caller: self.caller.clone(),
-            status: self.status.clone(),
-            vote_guard: self.vote_guard.clone(),
-            log: self.log.clone(),
-            followers: self.followers.clone(),
-            node,
-            peer: peer.clone(),
-        }
+        Link { network: self.clone(), node, peer: peer.clone() }
     }
 }
 
@@ -86,13 +74,13 @@ fn unreachable(error: io::Error) -> Unreachable<Types> {
 impl Link {
     /// openraft keeps a link when its member's address changes.
     fn peer(&self) -> Peer {
-        let status = self.status.borrow();
+        let status = self.network.status.borrow();
         let listed = status.members.iter().find(|member| member.id == self.node);
         Peer { address: listed.map_or(&self.peer.address, |member| &member.address).clone(), ..self.peer }
     }
 
     async fn call(&self, call: Call) -> Result<Answer, Unreachable<Types>> {
-        self.caller.call(self.node, &self.peer(), call, CALL_TIMEOUT).await.map_err(unreachable)
+        self.network.caller.call(self.node, &self.peer(), call, CALL_TIMEOUT).await.map_err(unreachable)
     }
 
     async fn request_vote(
@@ -100,7 +88,7 @@ impl Link {
         rpc: VoteRequest<Types>,
         pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.vote_guard.check(rpc.last_log_id).map_err(unreachable)?;
+        self.network.vote_guard.check(rpc.last_log_id).map_err(unreachable)?;
         let vote = Some(rpc.vote.into());
         let last = rpc.last_log_id.map(Into::into);
         let asked =
@@ -114,8 +102,8 @@ impl Link {
 
     async fn send_snapshot(&self, vote: Vote, view: View) -> io::Result<Vote> {
         // Without the entries that follow the snapshot, its receiver would only need another.
-        let _hold = self.log.hold();
-        let transfer = self.caller.host.random();
+        let _hold = self.network.log.hold();
+        let transfer = self.network.caller.host.random();
         let applied = read_applied(&view)?;
         let mut chunks = Chunks::new(view);
         // Chunk 0 is empty, so that a follower that is down costs no reading.
@@ -129,6 +117,7 @@ impl Link {
             let answer = loop {
                 attempts -= 1;
                 match self
+                    .network
                     .caller
                     .call(self.node, &self.peer(), Call::Snapshot(chunk.clone()), time_limit)
                     .await
@@ -158,7 +147,7 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         // A read on the leader has to see whatever a follower may have shown already.
-        self.vote_guard.learn(rpc.leader_commit);
+        self.network.vote_guard.learn(rpc.leader_commit);
         let append = pb::Append {
             vote: Some(rpc.vote.into()),
             previous: rpc.prev_log_id.map(Into::into),
@@ -169,7 +158,7 @@ impl RaftNetworkV2<Types> for Link {
         let Answer::Appended(appended) = self.call(Call::Append(append)).await? else {
             return Err(unreachable(unexpected()).into());
         };
-        self.followers.lock().insert(self.node, appended);
+        self.network.followers.lock().insert(self.node, appended);
         Ok(match (appended.higher_vote, rpc.prev_log_id.filter(|_| appended.conflict)) {
             (Some(vote), _) => Err(AppendError::HigherVote(vote.into())),
             (_, Some(log_id)) => Err(AppendError::Conflict { log_id, hint: None }),

@@ -9,7 +9,7 @@ use std::{
     io,
     ops::{Bound, Range, RangeBounds},
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -48,12 +48,13 @@ pub(crate) struct Log {
     /// How many writes the disk has confirmed.
     synced_writes: Arc<AtomicU64>,
     fsync_seconds: Histogram,
+    /// Every other hold is a clone of this one.
+    holds: Arc<LogHold>,
 }
 
 /// While one exists the log may grow to many times its usual size, because someone needs its older entries.
-pub struct LogHold {
-    _counted: Arc<()>,
-}
+#[derive(Clone, Default)]
+pub struct LogHold(Arc<()>);
 
 /// A committed entry, as a machine's own code may read it back.
 pub struct LoggedEntry {
@@ -86,7 +87,6 @@ struct Memory {
     tail: VecDeque<(u64, Entry)>,
     tail_bytes: usize,
     writes: u64,
-    holds: Vec<Weak<()>>,
 }
 
 /// Roughly what an entry takes, in memory or on disk.
@@ -119,27 +119,23 @@ impl Log {
             tail: VecDeque::new(),
             tail_bytes: 0,
             writes: 0,
-            holds: Vec::new(),
         };
         Ok(Self {
             disk,
             levels,
             memory: Arc::new(Mutex::new(memory)),
             synced_writes: Arc::default(),
+            holds: Arc::default(),
             fsync_seconds,
         })
     }
 
     pub fn hold(&self) -> LogHold {
-        let hold = LogHold { _counted: Arc::new(()) };
-        self.memory.lock().holds.push(Arc::downgrade(&hold._counted));
-        hold
+        LogHold::clone(&self.holds)
     }
 
     pub fn is_held(&self) -> bool {
-        let holds = &mut self.memory.lock().holds;
-        holds.retain(|hold| hold.strong_count() > 0);
-        !holds.is_empty()
+        Arc::strong_count(&self.holds.0) > 1
     }
 
     /// Records a vote for `node` in `term`, if this node has not heard of that term yet.

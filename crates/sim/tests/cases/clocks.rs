@@ -65,7 +65,7 @@ fn one_clock_of_three_may_stay_wrong_and_its_node_may_lead() {
             sleep_ms(1000).await;
             assert_time_is_right(&cluster).await;
 
-            let reports = cluster.machine(&cluster.leader("a").await).node().member_reports();
+            let reports = cluster.machine(&cluster.leader("a").await).node().members();
             let skews: Vec<_> =
                 reports.iter().map(|it| (it.clock_skew_ms.unwrap() + 500).div_euclid(1000)).collect();
             assert_eq!(skews, [step / 1000, 0, 0]);

@@ -91,7 +91,7 @@ impl Batch {
         !self.outcomes.is_empty()
     }
 
-    /// A slow job is the last, so that the ones before it are not kept waiting by more.
+    /// Records an outcome. A slow job ends the batch, so that the replies so far do not wait for later jobs.
     pub fn add(&mut self, outcome: Outcome, entry: u64) -> usize {
         let bytes = outcome.reply.size();
         self.reply_bytes += bytes;

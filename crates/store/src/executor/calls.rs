@@ -280,7 +280,7 @@ impl<'a> Calls<'a> {
         {
             self.effects.writes.push(Call { args: vec!["select".into(), database.to_string().into()] });
         }
-        // A logged write must pick on every replica as it does here.
+        // At level 2 each replica runs the write, so its random choices need the same seed everywhere.
         self.space.seed = if is_logged {
             self.effects.seed.wrapping_add(self.effects.writes.len() as u64)
         } else {

@@ -71,7 +71,7 @@ impl Claims {
         self.all().all(Keys::is_empty)
     }
 
-    /// Whether a job needs the executor to itself. Time stands still for it too.
+    /// Whether a slow job has claimed every key. The executor's clock then pauses too.
     pub fn has_all(&self) -> bool {
         self.all().any(|claimed| claimed.is_all)
     }

@@ -12,7 +12,6 @@ use tokio::{
 };
 
 use super::{
-    alone::take_the_shard,
     binding::{AttachError, find_map, join_if_first},
     copy::Copier,
     leaderless,
@@ -24,7 +23,7 @@ use super::{
 };
 use crate::{
     node::{Standing, StoreNode},
-    pb::{Report, command::Kind},
+    pb::{Binding, Report, command::Kind, transition::Step},
 };
 
 /// How long after a restored group has started the old one may still be heard from.
@@ -228,4 +227,21 @@ async fn old_group_runs_on(node: &StoreNode, map: &Map, worker: &Worker) -> Stri
         sleep(Duration::from_millis(500)).await;
     }
     pending().await
+}
+
+/// A standalone store with no controller has one shard, which never moves. So its leader grants that to itself, when
+/// the group is new or was restored.
+async fn take_the_shard(node: &StoreNode) -> Infallible {
+    loop {
+        let state = node.published.latest().state.clone();
+        let step = match state.shards.first() {
+            None => node.command(Kind::Bind(Binding { map_id: 0, shards: 1, standalone: true })).await,
+            Some(shard) if shard.serving == 0 => node.step(1, 0, shard.epoch + 1, Step::Acquire(false)).await,
+            Some(_) => return pending().await,
+        };
+        if let Err(error) = step {
+            tracing::warn!(error, "the store is not serving yet");
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
 }

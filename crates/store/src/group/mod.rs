@@ -1,7 +1,6 @@
 //! What a group's leader does besides serving clients. All of it starts afresh with each term, from the replicated
 //! state and from the controller's orders, so any crash is recovered from in the same way.
 
-mod alone;
 mod binding;
 mod copy;
 mod leader;

@@ -99,10 +99,10 @@ impl TopologyTracker {
         loop {
             let status = node.replica.status().clone();
             let last = self.known.borrow().reports.get(group).cloned();
-            let reachable = node.replica.member_reports();
+            let members = node.replica.members();
             let nodes = status.members.iter().map(async |member| {
                 let before = last.as_ref().and_then(|report| report.node(member.id)).cloned();
-                let up = reachable.iter().any(|it| it.member.id == member.id && it.reachable);
+                let up = members.iter().any(|it| it.id == member.id && it.reachable());
                 let listed = match before {
                     _ if member.id == status.id => Some(node.describe_self()),
                     Some(before) if trusting => Some(Node { up, ..before }),
@@ -129,10 +129,7 @@ impl TopologyTracker {
                 level: node.replica.level().number(),
                 full_nodes: node.replica.full_members(),
                 rolled_back: node.standing.read().evidence().unwrap_or_default().to_owned(),
-                repaired_at_ms: reachable
-                    .iter()
-                    .filter_map(|it| Some((it.member.id, it.repaired_at_ms?)))
-                    .collect(),
+                repaired_at_ms: members.iter().filter_map(|it| Some((it.id, it.repaired_at_ms?))).collect(),
                 archive: node.replica.archive().map(|it| Archive {
                     window: it.window.iter().flat_map(|span| [span.from_ms, span.to_ms]).collect(),
                     problem: it.problem,

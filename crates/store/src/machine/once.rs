@@ -37,7 +37,7 @@ pub(super) fn at_most_once(
     Ok(reply)
 }
 
-/// A node never uses a number twice, so its own requests need none.
+/// Hashes the command, to notice a request number that is used again. A node never does that, so its own requests get 0.
 fn fingerprint(once: &pb::Once, args: &[Bytes]) -> u64 {
     if once.internal {
         return 0;

@@ -35,7 +35,7 @@ pub(crate) struct Hub {
     topics: RwLock<[BTreeMap<Bytes, Subscribers>; 4]>,
     /// Whether there may be a subscriber to [`Topic::Monitor`] on any node. Every command looks at it.
     is_monitored: AtomicBool,
-    links: Links,
+    pub links: Links,
     /// Only in a standalone store. In a cluster each node counts its own subscribers, as in Redis.
     census: Option<Census>,
     /// The highest batch number of each link that has reached this node, and those links, oldest first.
@@ -118,16 +118,6 @@ impl Hub {
                 .filter(|(it, _)| direct == Topic::Channel && glob::matches(it, channel));
             counts[direct as usize].get(channel).into_iter().chain(patterns.map(|(_, count)| count)).sum()
         })
-    }
-
-    /// Waits while another node is working through a backlog of this node's messages.
-    pub async fn wait_for_room(&self) {
-        self.links.wait_for_room().await;
-    }
-
-    /// Waits until the other nodes have this node's messages so far.
-    pub async fn flushed(&self) {
-        self.links.flushed().await;
     }
 
     pub fn receive(&self, Publications { link, number, publications }: Publications) {

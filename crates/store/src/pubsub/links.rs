@@ -37,7 +37,7 @@ const BACKLOG_POLL: Duration = Duration::from_millis(1);
 /// A node's group and address.
 type Peer = (String, String);
 
-pub(super) struct Links {
+pub(crate) struct Links {
     node: Arc<StoreNode>,
     /// With the topology that they were made for.
     links: Mutex<(Arc<Topology>, BTreeMap<Peer, Link>)>,

@@ -212,7 +212,7 @@ impl Scripts {
 
 /// Tells whether this node logged the change. If not, the caller tries again.
 pub(crate) async fn change_here(node: &StoreNode, change: ScriptChange) -> Result<bool, &'static str> {
-    match node.write(Kind::Scripts(change)).await {
+    match node.executor.command(Kind::Scripts(change)).await {
         Ok(Answer::Refused(reason)) => Err(reason),
         written => Ok(written.is_ok()),
     }

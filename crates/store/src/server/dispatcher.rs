@@ -61,7 +61,7 @@ impl Dispatcher {
         if self.node.settings.standalone {
             // The leader sends out what a script publishes, and that must not pass the client's earlier messages.
             if jobs[0].access == Access::Script && !self.node.replica.status().is_leader() {
-                Box::pin(self.hub.flushed()).await;
+                Box::pin(self.hub.links.flushed()).await;
             }
             return self.retrier.run(jobs, wait).await;
         }
@@ -77,7 +77,7 @@ impl Dispatcher {
                 Routing::Refuse(error) => break error,
                 Routing::Elsewhere(peer) => break peer.redirect(jobs[0].slot()),
                 Routing::Wait(error) => error,
-                Routing::Here => match self.local.run(&jobs[..count]).await {
+                Routing::Here => match self.local.run(&jobs[..count], true).await {
                     Attempt::Unknown => {
                         return (0..batch_len(&jobs[..count])).map(|_| unknown_outcome(&self.node)).collect();
                     }
@@ -119,7 +119,7 @@ impl Dispatcher {
             let jobs: Vec<_> = batch.jobs.into_iter().map(job).collect();
             let (_, count) = self.served_here(&jobs, &Router::default());
             // The other batches of this call keep their room until it is answered, so none can wait for room.
-            let Attempt::Ran(mut outcomes) = self.local.run_if_room(&jobs[..count]).await else {
+            let Attempt::Ran(mut outcomes) = self.local.run(&jobs[..count], false).await else {
                 return (Attempt::Unknown.into(), None);
             };
             // The sender asks again, in a call of its own, and a write's reply is then recalled.
@@ -128,9 +128,9 @@ impl Dispatcher {
             {
                 return (Attempt::Unknown.into(), None);
             }
-            // Nor must the client's later messages pass those of its script.
+            // A script's messages go out before its reply, so that the client's next PUBLISH cannot overtake them.
             if outcomes.iter().any(|outcome| outcome.has_published) {
-                self.hub.flushed().await;
+                self.hub.links.flushed().await;
             }
             if self.node.replica.level() < Level::THREE {
                 outcomes.iter_mut().for_each(|outcome| outcome.took = Default::default());

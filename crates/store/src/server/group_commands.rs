@@ -187,7 +187,7 @@ impl GroupCommands {
         if let Err(Failure::Refused(error)) = keyspace::check_flush(args) {
             return Some(Reply::Error(error));
         }
-        match self.node.write(Kind::Flush(Flush {})).await {
+        match self.node.executor.command(Kind::Flush(Flush {})).await {
             Ok(Answer::Done) => Some(Reply::OK),
             Err(WriteError::Unknown) => {
                 Some(Reply::error("UNKNOWN the flush may or may not have taken effect"))

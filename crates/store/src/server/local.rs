@@ -59,16 +59,8 @@ impl LocalRunner {
     }
 
     /// Runs the batch at the front of `jobs`. Nothing is run if this node has lost its leadership or the shard.
-    pub fn run(&self, jobs: &[Job]) -> impl Future<Output = Attempt> {
-        self.attempt(jobs, true)
-    }
-
-    /// The same, but a large read is not run if it would have to wait for memory.
-    pub fn run_if_room(&self, jobs: &[Job]) -> impl Future<Output = Attempt> {
-        self.attempt(jobs, false)
-    }
-
-    async fn attempt(&self, jobs: &[Job], may_wait: bool) -> Attempt {
+    /// A large read that finds no memory for its reply is run only if it `may_wait` for that.
+    pub async fn run(&self, jobs: &[Job], may_wait: bool) -> Attempt {
         let batch = &jobs[..batch_len(jobs)];
         let attempt = match batch.last() {
             None => Attempt::NOT_RUN,

@@ -77,7 +77,7 @@ impl Retrier {
             let routing =
                 Router::default().route(&self.node, &self.node.published.latest().state, batch[0].slot());
             let attempt = match &routing {
-                Routing::Here => self.local.run(batch).await,
+                Routing::Here => self.local.run(batch, true).await,
                 Routing::Elsewhere(peer) if may_leave => self.forwarder.send(peer, batch, failures).await,
                 Routing::Refuse(error) if may_leave => break error.clone(),
                 _ => Attempt::NOT_RUN,

@@ -23,22 +23,20 @@ impl Connection<'_> {
     pub(super) async fn accept(&mut self, frame: Frame) -> io::Result<()> {
         self.server.node.counters.commands.inc();
         self.commands += 1;
-        let queued = match self.admit(frame) {
-            Ok((spec, args)) => {
-                self.last_command = spec.name;
-                self.announce(spec, &args);
-                match self.plan(spec, args) {
-                    Ok(Plan::Queue(job)) => {
-                        self.queue_job(spec, job);
-                        Ok(None)
-                    }
-                    Ok(Plan::Reply(reply)) => Ok(Some(reply)),
-                    // Boxed, so that a connection which never gets here does not hold its large future.
-                    Ok(Plan::Now(action, args)) => {
-                        Ok(Some(Box::pin(self.run_now(spec, action, args)).await?))
-                    }
-                    Err(error) => Err(error),
-                }
+        let planned = self.admit(frame).and_then(|(spec, args)| {
+            self.last_command = spec.name;
+            self.announce(spec, &args);
+            Ok((spec, self.plan(spec, args)?))
+        });
+        let queued = match planned {
+            Ok((spec, Plan::Queue(job))) => {
+                self.queue_job(spec, job);
+                Ok(None)
+            }
+            Ok((_, Plan::Reply(reply))) => Ok(Some(reply)),
+            // Boxed, so that a connection which never gets here does not hold its large future.
+            Ok((spec, Plan::Now(action, args))) => {
+                Ok(Some(Box::pin(self.run_now(spec, action, args)).await?))
             }
             Err(error) => Err(error),
         };

@@ -98,7 +98,7 @@ impl Connection<'_> {
             };
             self.answer_pending().await?;
             if std::mem::take(&mut self.session.has_published) {
-                self.server.hub.wait_for_room().await;
+                self.server.hub.links.wait_for_room().await;
             }
             let unparsed_bytes = self.unparsed_bytes();
             match parsed {

@@ -39,7 +39,10 @@ pub async fn until_archived(cluster: &Cluster, count: usize) {
 }
 
 async fn connect(address: &str) -> Connection {
-    eventually("it listens", async || dial_tcp()(address.to_owned()).await.ok()).await
+    let mut connection = eventually("it listens", async || dial_tcp()(address.to_owned()).await.ok()).await;
+    // It opens this port before its other one, and answers only once it has both.
+    assert_eq!(connection.run("PING").await, "+PONG");
+    connection
 }
 
 /// Starts a store of one node with no controller. It also gives the node's own address.

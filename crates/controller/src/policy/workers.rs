@@ -299,9 +299,8 @@ fn check_may_attach(
         );
     }
     if former.banned.contains(identity) {
-        let problem = format!(
-            "has abandoned or restored group {group} since it had this data, which is now out of date"
-        );
+        let how = if edit.is_decided { "abandoned or replaced" } else { "abandoned" };
+        let problem = format!("has {how} group {group} with this data, which is now out of date");
         return refuse(Code::Forbidden, problem, "start the group again on empty directories");
     }
     let Some(group_state) = map.ledger.group(group) else { return Ok(()) };

@@ -54,10 +54,12 @@ impl Fault {
     pub fn likely_mistake(self) -> &'static str {
         match self {
             Suspend => {
-                "its lease is checked by a timer, which fires late. Compare the clock with the deadline on each request"
+                "its lease is checked by a timer, which fires late, or its deadline is counted from a renewal's reply. Count from \
+                 before the renewal is sent, and compare the clock with that deadline on each request"
             }
             Cut | KillController => {
-                "it serves past its deadline. Stop at 90% of the lease, and check that on each request and not by a timer"
+                "it serves past its deadline, which may be checked by a timer, or counted from a renewal's reply. Stop at 90% of the \
+                 lease from before the renewal was sent, and check that on each request"
             }
             ShortDelay | LongDelay => {
                 "its deadline is counted from a renewal's reply, or is checked by a timer. Count from before the renewal is sent, \

@@ -1,7 +1,8 @@
-//! `shardwright worker`, under kill -9 and SIGSTOP.
+//! Workers under kill -9 and SIGSTOP, or dropped.
 
 use std::fs;
 
+use shardwright_client::{BoxError, Order, Shards, Worker};
 use shardwright_testkit::{Cluster, Process, eventually};
 
 use crate::support::cluster;
@@ -94,4 +95,31 @@ async fn a_child_that_dies_is_restarted_and_a_restart_moves_nothing() {
     assert!(cluster.run("leave b --map jobs --wait").await.contains("safe to stop b"));
     assert!(b.exited().await.success());
     running_on(&cluster, &["a"]).await;
+}
+
+/// A store's leader drops its worker whenever its addresses or its level change.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_worker_that_is_dropped_never_takes_its_group_out_of_the_map() {
+    struct Idle;
+    impl Shards for Idle {
+        async fn acquire(&self, _: &Order) -> Result<(), BoxError> {
+            Ok(())
+        }
+
+        async fn release(&self, _: &Order) -> Result<(), BoxError> {
+            Ok(())
+        }
+    }
+    let cluster = cluster(1).await;
+    cluster.run("map create dbs --shards 2 --mode durable").await;
+    cluster.run("join a b --map dbs").await;
+    let map = cluster.client.map("dbs");
+    for round in 0..200 {
+        let worker = Worker::builder(map.clone(), "a").identity("disk").start(Idle).await.unwrap();
+        while !worker.is_attached() {
+            map.info().await.unwrap();
+        }
+        drop(worker);
+        assert!(map.query().await.unwrap().groups.contains_key("a"), "it left in round {round}");
+    }
 }

@@ -251,7 +251,7 @@ impl WorkerBuilder {
         request.features.extend(service.grows().then(|| FEATURE_GROW.to_owned()));
         let shards = if request.shards > 0 { request.shards } else { info.shards };
         let gates = Arc::new(Gates::new(host.clone(), (!info.named).then_some(shards)));
-        let (stop_mode, stop_requested) = watch::channel(StopMode::KeepRunning);
+        let stop_mode = watch::Sender::new(StopMode::KeepRunning);
         let (end, ended) = watch::channel(None);
         let renewals = Arc::new(Renewals::default());
         let lifecycle = Lifecycle {
@@ -262,7 +262,7 @@ impl WorkerBuilder {
             gates: gates.clone(),
             timeouts,
             ended_incarnation: predecessor,
-            stop_mode: stop_requested,
+            stop_mode: stop_mode.clone(),
         };
         let lifecycle = host.task(async move { drop(end.send_replace(Some(lifecycle.run().await))) });
         Ok(Worker { gates, renewals, stop_mode, ended, _lifecycle: Arc::new(lifecycle) })

@@ -47,7 +47,8 @@ pub(super) struct Lifecycle<S> {
     pub timeouts: Timeouts,
     /// An incarnation that serves nothing, and that the controller may still count as alive.
     pub ended_incarnation: Option<u64>,
-    pub stop_mode: watch::Receiver<StopMode>,
+    /// A receiver alone would also wake when the last `Worker` is dropped, and that must never look like a wish to leave.
+    pub stop_mode: watch::Sender<StopMode>,
 }
 
 /// A new session, and what [`Shards::holdings`] gave for it.
@@ -154,7 +155,7 @@ impl<S: Shards> Lifecycle<S> {
     }
 
     async fn stop_requested(&self, at_least: StopMode) {
-        self.stop_mode.clone().wait_for(|stop_mode| *stop_mode >= at_least).await.ok();
+        self.stop_mode.subscribe().wait_for(|stop_mode| *stop_mode >= at_least).await.ok();
     }
 
     async fn try_attach(&self) -> Result<Attached, Error> {

@@ -102,7 +102,8 @@ pub async fn run(built: &Path) -> Result<()> {
 fn install(api: &ApiServer, directory: &Path) -> Result<()> {
     let chart = source("packaging/helm/shardwright").display().to_string();
     let place = directory.display();
-    fs::write(directory.join("secure.yaml"), VALUES)?;
+    let archive = format!("controller: {{ env: {{ SHARDWRIGHT_ARCHIVE: 'file://{place}/archive' }} }}");
+    fs::write(directory.join("secure.yaml"), format!("{VALUES}{archive}"))?;
     fs::write(directory.join("plain.yaml"), "")?;
     fs::write(
         directory.join("bare.yaml"),

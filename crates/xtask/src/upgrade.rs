@@ -114,6 +114,11 @@ impl Rollout {
         ] {
             ensure!(redis.run(&command).await.error().is_none(), "{command} failed");
         }
+        // A leader of release 0.2 that steps down now and then takes its group out of the map, as the changelog says.
+        let config = self.cluster.client.map("kv").query().await?;
+        for group in ["g1", "g2"].into_iter().filter(|&it| !config.groups.contains_key(it)) {
+            self.run(Binary::New, &format!("join {group} --map kv --wait")).await;
+        }
         let shard = self.cluster.client.map("kv").locate(&hash).await?.shard;
         for (binary, group) in [(Binary::Old, "g1"), (Binary::New, "g2"), (Binary::Old, "g1")] {
             self.run(binary, &format!("move {shard} {group} --map kv --wait")).await;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Shard,
     config::Config,
     group::Group,
+    keys::Shard,
     limits::{MAX_GROUPS, MAX_LABELS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
     name::{Name, some_of},
-    rules::Rule,
+    rule::Rule,
 };
 
 /// One edit to a config. The edits of a batch take effect together, whatever their order.

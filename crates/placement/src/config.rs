@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use crate::{
-    Shard,
     group::Group,
+    keys::Shard,
     limits::MAX_STANDBYS,
     name::Name,
-    rules::Bound,
+    rule::{Bound, Rule},
     seats::{GroupIndex, NOBODY, Seats, ShardEntry},
     shard_names::ShardNames,
 };
@@ -134,6 +134,28 @@ impl Config {
     /// The number of shards. In a named map, it is one more than the highest number that a shard has had.
     pub fn shard_count(&self) -> u32 {
         self.seats.len()
+    }
+
+    /// The rules, in name order.
+    pub fn rules(&self) -> impl Iterator<Item = (&Name, &Rule)> {
+        self.rules.iter().map(|(name, bound)| (name, &bound.rule))
+    }
+
+    /// Whether the map has any rule.
+    pub fn has_rules(&self) -> bool {
+        !self.rules.is_empty()
+    }
+
+    /// Adds or replaces a rule, and moves nothing. The error says what is wrong with its shards.
+    #[doc(hidden)]
+    pub fn put_rule(&mut self, name: Name, rule: Rule) -> Result<(), String> {
+        let bound = Bound::new(rule, self.is_named())?;
+        Arc::make_mut(&mut self.rules).insert(name, bound);
+        Ok(())
+    }
+
+    pub(crate) fn remove_rule(&mut self, name: &str) -> bool {
+        Arc::make_mut(&mut self.rules).remove(name).is_some()
     }
 
     /// The number of groups.

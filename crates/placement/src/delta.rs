@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::{group::Group, growth::Growth, name::Name, rules::Rule};
+use crate::{group::Group, growth::Growth, name::Name, rule::Rule};
 
 /// One shard's reassignment. `None` stands for no group.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, utoipa::ToSchema)]

@@ -9,7 +9,7 @@ use crate::{
     growth::Growth,
     limits::{MAX_SHARDS, MAX_STANDBYS},
     name::Name,
-    rules::Rule,
+    rule::Rule,
     seats::{GroupIndex, NOBODY, ShardEntry},
 };
 

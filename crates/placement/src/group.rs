@@ -1,12 +1,16 @@
 //! A group's entry in a config.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
     limits::{MAX_SERVER_BYTES, MAX_SERVERS},
     name::{Name, excerpt},
-    rules::Labels,
 };
+
+/// Facts about a group, such as `size` = `big`.
+pub type Labels = BTreeMap<Name, Name>;
 
 /// An owner of shards: where it can be reached, and how large a share it should get.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]

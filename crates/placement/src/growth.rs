@@ -4,7 +4,13 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::{Shard, change::Refusal, config::Config, keys::SLOTS, limits::MAX_SHARDS};
+use crate::{
+    change::Refusal,
+    config::Config,
+    keys::{SLOTS, Shard},
+    limits::MAX_SHARDS,
+    rule::{Rule, range},
+};
 
 /// A change in the number of a map's shards.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, utoipa::ToSchema)]
@@ -59,5 +65,18 @@ impl Config {
             grown.put_rule(name.clone(), rule.grown(growth)).expect("ranges of shards can be read");
         }
         grown
+    }
+}
+
+impl Rule {
+    fn grown(&self, growth: Growth) -> Self {
+        let widen = |item: &String| match range(item) {
+            Some(range) => {
+                format!("{}-{}", growth.children(range.start).start, growth.children(range.end).start - 1)
+            }
+            None => item.clone(),
+        };
+        let siblings = self.apart.then(|| self.siblings.unwrap_or(1).saturating_mul(growth.factor()));
+        Self { shards: self.shards.iter().map(widen).collect(), siblings, ..self.clone() }
     }
 }

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crc::{CRC_16_XMODEM, Crc};
 
-use crate::Shard;
+/// A shard's number within its map, counted from 0.
+pub type Shard = u32;
 
 /// The number of Redis Cluster slots.
 pub const SLOTS: u32 = 16_384;

@@ -19,6 +19,7 @@ mod new_shards;
 mod pages;
 mod plan;
 mod revert;
+mod rule;
 mod rules;
 mod seats;
 mod shard_names;
@@ -27,12 +28,11 @@ mod window;
 pub use change::{Change, Refusal};
 pub use config::Config;
 pub use delta::{Delta, Move, StandbyChange};
-pub use group::Group;
+pub use group::{Group, Labels};
 pub use growth::Growth;
+pub use keys::Shard;
 pub use name::{InvalidName, Name, excerpt, some_of};
 pub use plan::{Plan, plan, plan_around};
-pub use rules::{Breach, Labels, Rule};
+pub use rule::Rule;
+pub use rules::Breach;
 pub use window::{Decision, Window};
-
-/// A shard's number within its map, counted from 0.
-pub type Shard = u32;

@@ -5,7 +5,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use crate::{Shard, config::Config, name::Name};
+use crate::{config::Config, keys::Shard, name::Name};
 
 /// How many rounds of reports a window has.
 pub const ROUNDS: usize = 12;

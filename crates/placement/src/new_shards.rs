@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Shard,
     config::Config,
     copies::{
         shares::{self, Claim, Share},
         zones::{GroupRank, Zones},
     },
+    keys::Shard,
     rules,
     seats::{NOBODY, ShardEntry},
 };

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::Shard;
+use crate::keys::Shard;
 
 const PAGE_SHARDS: usize = 4096;
 

@@ -6,17 +6,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    Shard, balance,
+    balance,
     change::{Change, Refusal},
     config::Config,
     copies::{self, Scope},
     delta::Delta,
     group::Group,
     growth::Growth,
+    keys::Shard,
     limits::{MAX_GROUPS, MAX_LABELS, MAX_MAP_SERVER_BYTES, MAX_SHARDS, MAX_SHARDS_CHANGED, MAX_STANDBYS},
     name::Name,
     new_shards, revert,
-    rules::{self, Rule},
+    rule::Rule,
+    rules::{self},
 };
 
 /// The result of a batch.

@@ -2,7 +2,7 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use crate::{Shard, pages::Pages};
+use crate::{keys::Shard, pages::Pages};
 
 /// A group's index in its config's list of groups. Slots are private to this crate, and are reused.
 pub(crate) type GroupIndex = usize;

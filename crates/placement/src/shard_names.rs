@@ -4,7 +4,7 @@ use std::ops::Bound;
 
 use imbl::{OrdMap, OrdSet};
 
-use crate::{Shard, name::Name, pages::Pages};
+use crate::{keys::Shard, name::Name, pages::Pages};
 
 #[derive(Clone)]
 pub(crate) struct ShardNames {

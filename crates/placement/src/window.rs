@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use crate::{
-    Shard,
     config::Config,
+    keys::Shard,
     load::{BUDGET_ROUNDS, Balance, ROUNDS},
     name::Name,
 };

@@ -6,6 +6,8 @@ mod error;
 pub mod model;
 mod pack;
 mod rpc;
+pub mod stored;
+pub mod v1;
 mod wire;
 
 pub use error::{Code, Error};
@@ -15,17 +17,3 @@ pub use rpc::{
     FEATURE_RESTORED, MAX_FAILING, MAX_ORDERS, MAX_REQUEST_BYTES, Rpc, headers, map_name,
 };
 pub use wire::{FromWire, pack_labels};
-
-/// The public messages, and the service.
-pub mod v1 {
-    include!(concat!(env!("OUT_DIR"), "/shardwright.v1.rs"));
-
-    /// Their descriptors, for gRPC reflection.
-    pub const REFLECTION: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reflection.bin"));
-}
-
-/// What the controller logs and stores.
-#[allow(clippy::large_enum_variant, reason = "generated")]
-pub mod stored {
-    include!(concat!(env!("OUT_DIR"), "/shardwright.stored.rs"));
-}

@@ -25,7 +25,6 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    Body,
     flights::{CUT_OFF, Direction, Flights, Guarded},
     headers::{self, Client, FORWARDED, Hop, RAN, YES},
     key::Key,
@@ -33,7 +32,7 @@ use crate::{
     pool::{CallError, Connection, Pool, Upstream},
     private_path::PrivatePath,
     relay::relay,
-    replay::{Payload, SHORT_BYTES},
+    replay::{Body, Payload, SHORT_BYTES},
 };
 
 /// The memory for requests that are held. Each counts for its buffers as well as its body, so about 8,000 fit.

@@ -32,5 +32,3 @@ pub use outcome::Metrics;
 pub use pool::{CallError, Caller, Upstream};
 pub use private_path::PrivatePath;
 pub use server::Proxy;
-
-type Body = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, shardwright_client::BoxError>;

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use shardwright_host::net::{Address, Security};
 use tokio::time::{Instant, sleep};
 
-use crate::{Body, replay::SHORT_BYTES};
+use crate::replay::{Body, SHORT_BYTES};
 
 /// A server closes an idle connection after as little as 2 s. A request that crossed that could not be sent again.
 const MAX_IDLE: Duration = Duration::from_secs(1);

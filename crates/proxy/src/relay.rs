@@ -9,11 +9,11 @@ use hyper_util::rt::TokioIo;
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    Body,
     flights::{Direction, Flight, Guarded},
     headers,
     outcome::Refusal,
     pool::Connection,
+    replay::Body,
 };
 
 /// `upgrade` is the caller's, if it asked for a WebSocket.

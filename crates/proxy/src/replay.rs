@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use shardwright_client::BoxError;
 use tokio::{sync::Notify, time::timeout};
 
-use crate::Body;
+pub(crate) type Body = http_body_util::combinators::UnsyncBoxBody<Bytes, shardwright_client::BoxError>;
 
 /// A body of a known length up to this is sent without asking first.
 pub(crate) const SHORT_BYTES: usize = 64 << 10;

@@ -21,3 +21,4 @@ pub mod lua;
 pub mod pb;
 pub mod rdb;
 pub mod resp;
+mod stream_id;

@@ -7,10 +7,11 @@ use prost::Message;
 
 use crate::{
     audit::Pace,
+    caller::CALL_TIMEOUT,
     core::Core,
     error::WriteError,
+    inbound::AUDIT_WAIT,
     pb::{self, reply::Answer, request::Call},
-    peer::{caller::CALL_TIMEOUT, inbound::AUDIT_WAIT},
     proposer,
     raft::{
         codec::peers,

@@ -19,6 +19,7 @@ use tokio::{
 
 use crate::{
     audit::Audits,
+    caller::Caller,
     clock::Clock,
     disk::{Disk, Usage},
     error::Fault,
@@ -27,11 +28,9 @@ use crate::{
     level::{Level, Levels},
     machine::AnyMachine,
     metrics::Metrics,
-    neighbours, pb,
-    peer::{
-        caller::Caller,
-        outbound::{Followers, Network},
-    },
+    neighbours,
+    outbound::{Followers, Network},
+    pb,
     raft::{
         Raft,
         log::Log,

@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 
-use crate::{error::Fault, level::Level, pb, peer::caller::Caller, settings::Settings, status::NodeId};
+use crate::{caller::Caller, error::Fault, level::Level, pb, settings::Settings, status::NodeId};
 
 /// This release does not share a cluster at level 1 with an earlier one. `members` are the others that the disk knows.
 pub(crate) async fn check(

@@ -14,12 +14,12 @@ use shardwright_rows::{View, decode, successor};
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    caller::{CALL_TIMEOUT, Caller, unexpected},
     chunks::{Chunks, checked_rows},
     disk::Disk,
     error::Fault,
     level::{Level, Levels},
     pb::{self, reply::Answer, request::Call},
-    peer::caller::{CALL_TIMEOUT, Caller, unexpected},
     raft::{
         codec::peers,
         log::{Log, LogHold},

@@ -18,8 +18,8 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 
 use crate::{
+    caller::Caller,
     pb,
-    peer::caller::Caller,
     raft::{
         log::Log,
         types::{LogId, Membership},

@@ -6,8 +6,8 @@ use super::{
     zones::{GroupRank, Zones},
 };
 use crate::{
-    Shard,
     config::Config,
+    keys::Shard,
     seats::{GroupIndex, NOBODY, ShardEntry},
 };
 

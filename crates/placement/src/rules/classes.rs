@@ -4,12 +4,12 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Shard,
     config::Config,
     copies::{
         table::{NOWHERE, Table},
         zones::Zones,
     },
+    keys::Shard,
 };
 
 /// The rule that keeps a class apart from others.

@@ -2,9 +2,9 @@
 
 use super::terms::Terms;
 use crate::{
-    Shard,
     config::Config,
     group::Group,
+    keys::Shard,
     seats::{GroupIndex, NOBODY, ShardEntry},
 };
 
@@ -27,7 +27,7 @@ fn choose(config: &Config, shard: Shard, copies: usize) -> Vec<GroupIndex> {
     let old: Vec<_> = config.copies_of(shard).collect();
     // Siblings keep together, so that their rivals have room.
     let is_sibling = |other: Shard| {
-        let shares_a_family = |it: &super::Bound| it.rule.family(other) == it.rule.family(shard);
+        let shares_a_family = |it: &crate::rule::Bound| it.rule.family(other) == it.rule.family(shard);
         config.rules.values().any(|it| shares_a_family(it) && it.covers(config, shard))
     };
     let siblings: Vec<_> = shard

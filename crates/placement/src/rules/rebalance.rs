@@ -2,13 +2,13 @@
 
 use super::{classes::Classes, mend::mend, quotas};
 use crate::{
-    Shard,
     config::Config,
     copies::{
         Scope, holders, primaries,
         table::{NOWHERE, Table},
         zones::{GroupRank, Zones},
     },
+    keys::Shard,
 };
 
 /// As [`crate::copies::rebalance`].

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::rule::{Bound, Rule};
 use crate::{
-    Shard,
     change::Refusal,
     config::Config,
     group::Group,
+    keys::Shard,
     limits::{MAX_APART_SHARDS, MAX_GROUPS_WITH_RULES, MAX_RULE_ITEMS, MAX_RULES},
     name::Name,
+    rule::{Bound, Rule},
     seats::GroupIndex,
 };
 
@@ -155,5 +155,30 @@ impl Config {
             }
         }
         Ok(())
+    }
+}
+
+impl Bound {
+    pub fn covers(&self, config: &Config, shard: Shard) -> bool {
+        self.is_all
+            || match config.shard_name(shard) {
+                Some(name) => self.names.contains(name) || self.has_prefix_of(name),
+                None => {
+                    let next = self.ranges.partition_point(|range| range.end <= shard);
+                    self.ranges.get(next).is_some_and(|range| range.contains(&shard))
+                }
+            }
+    }
+
+    /// Each of its shards that exists, once.
+    pub fn members<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = Shard> + 'a {
+        let count = config.shard_count();
+        let all = (0..if self.is_all { count } else { 0 }).filter(|&shard| config.has_shard(shard));
+        let numbered = self.ranges.iter().flat_map(move |range| range.start..range.end.min(count));
+        let named =
+            self.names.iter().filter(|it| !self.has_prefix_of(it)).filter_map(|it| config.shard_named(it));
+        let prefixed =
+            config.names.iter().flat_map(|names| self.prefixes.iter().flat_map(|it| names.starting_with(it)));
+        all.chain(numbered.chain(named).chain(prefixed).filter(|_| !self.is_all))
     }
 }

@@ -29,7 +29,7 @@ pub use self::{
     file::{Reader, Record},
     output::{Writer, libraries_payload, payload},
 };
-use crate::data::stream::Id;
+use crate::stream_id::Id;
 
 pub static CHECKSUM: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_REDIS);
 

@@ -8,7 +8,7 @@ use super::{
     file::{DATABASE, DEADLINE, END, LIBRARY},
     values::{HASH, LIST, SET, SORTED_SET, STREAM_3, STRING, VALKEY_EXPIRING_HASH},
 };
-use crate::data::stream::Id;
+use crate::stream_id::Id;
 
 const ENTRIES_PER_LISTPACK: usize = 100;
 

@@ -16,8 +16,8 @@ use super::{
     values::{REDIS_STREAM_4, REDIS_STREAM_5, STREAM_1, STREAM_3},
 };
 use crate::{
-    data::stream::Id,
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
+    stream_id::Id,
 };
 
 const DELETED: i64 = 1;

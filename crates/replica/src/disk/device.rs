@@ -3,9 +3,9 @@
 use std::{io, ops::Range};
 
 use bytes::Bytes;
-use shardwright_rows::{Changes, Row, View};
+use shardwright_rows::{Changes, Level, Row, View};
 
-use crate::{error::Fault, level::Level};
+use crate::error::Fault;
 
 /// Called once a [`LogWrite`] is durable, or has failed.
 pub type Synced = Box<dyn FnOnce(io::Result<()>) + Send>;

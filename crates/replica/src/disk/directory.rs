@@ -22,7 +22,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use shardwright_rows::{Changes, View};
+use shardwright_rows::{Changes, Level, View};
 
 use super::{
     device::{Disk, LogWrite, Staging, Synced, Usage},
@@ -30,7 +30,7 @@ use super::{
     log_files::LogFiles,
     state::StateFiles,
 };
-use crate::{error::Fault, level::Level};
+use crate::error::Fault;
 
 /// The default reserve: this, or a quarter of a smaller file system. It has room for the log and a few flushes.
 const RESERVE_BYTES: u64 = 512 << 20;

@@ -11,10 +11,10 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardwright_host::{Bug, Host};
-use shardwright_rows::{Changes, MemoryRows, Row, View};
+use shardwright_rows::{Changes, Level, MemoryRows, Row, View};
 
 use super::device::{Disk, LogWrite, Staging, Synced, Usage};
-use crate::{error::Fault, level::Level};
+use crate::error::Fault;
 
 /// A disk that outlives the processes that use it. Clones are the same disk.
 #[derive(Clone, Default)]

@@ -7,7 +7,6 @@ use shardwright_host::Host;
 use shardwright_rows::decode;
 use tokio::time::timeout;
 
-use super::PROTOCOL;
 use crate::{
     clock::Clock,
     identity::Identity,
@@ -17,6 +16,8 @@ use crate::{
     status::NodeId,
 };
 
+/// The first byte of this crate's node-to-node requests.
+pub(crate) const PROTOCOL: u8 = b'R';
 /// A call may take this long, and a second more for each 4 MiB that it carries.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -1,25 +1,19 @@
-//! What a rule says, and which shards it is about.
+//! What a rule says. `rules` applies it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     ops::Range,
-    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Shard,
-    config::Config,
-    group::Group,
-    growth::Growth,
+    group::{Group, Labels},
+    keys::Shard,
     limits::MAX_SHARDS,
     name::{Name, excerpt},
 };
-
-/// Facts about a group, such as `size` = `big`.
-pub type Labels = BTreeMap<Name, Name>;
 
 /// Where some shards may go.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -76,17 +70,6 @@ impl Rule {
     pub(crate) fn family(&self, shard: Shard) -> Shard {
         shard / self.siblings.unwrap_or(1).max(1)
     }
-
-    pub(crate) fn grown(&self, growth: Growth) -> Self {
-        let widen = |item: &String| match range(item) {
-            Some(range) => {
-                format!("{}-{}", growth.children(range.start).start, growth.children(range.end).start - 1)
-            }
-            None => item.clone(),
-        };
-        let siblings = self.apart.then(|| self.siblings.unwrap_or(1).saturating_mul(growth.factor()));
-        Self { shards: self.shards.iter().map(widen).collect(), siblings, ..self.clone() }
-    }
 }
 
 /// What it asks, such as "needs size=big and keeps its shards apart".
@@ -100,7 +83,7 @@ impl fmt::Display for Rule {
     }
 }
 
-fn range(item: &str) -> Option<Range<Shard>> {
+pub(crate) fn range(item: &str) -> Option<Range<Shard>> {
     let (first, last) = item.split_once('-').unwrap_or((item, item));
     let (first, last): (Shard, Shard) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
     (first <= last && last < MAX_SHARDS).then(|| first..last + 1)
@@ -110,15 +93,15 @@ fn range(item: &str) -> Option<Range<Shard>> {
 #[derive(Clone)]
 pub(crate) struct Bound {
     pub rule: Rule,
-    is_all: bool,
+    pub is_all: bool,
     /// Ascending, and with no overlap.
     pub ranges: Vec<Range<Shard>>,
     pub names: BTreeSet<Name>,
-    prefixes: Vec<String>,
+    pub prefixes: Vec<String>,
 }
 
 impl Bound {
-    fn new(rule: Rule, is_named: bool) -> Result<Self, String> {
+    pub fn new(rule: Rule, is_named: bool) -> Result<Self, String> {
         let (mut is_all, mut ranges, mut names, mut prefixes) =
             (false, Vec::new(), BTreeSet::new(), Vec::new());
         for item in rule.shards.iter().map(|item| item.trim()) {
@@ -145,55 +128,8 @@ impl Bound {
         Ok(Self { rule, is_all, ranges, names, prefixes })
     }
 
-    fn has_prefix_of(&self, name: &str) -> bool {
+    pub fn has_prefix_of(&self, name: &str) -> bool {
         let before = self.prefixes.partition_point(|prefix| **prefix <= *name);
         self.prefixes[..before].last().is_some_and(|prefix| name.starts_with(prefix))
-    }
-
-    pub fn covers(&self, config: &Config, shard: Shard) -> bool {
-        self.is_all
-            || match config.shard_name(shard) {
-                Some(name) => self.names.contains(name) || self.has_prefix_of(name),
-                None => {
-                    let next = self.ranges.partition_point(|range| range.end <= shard);
-                    self.ranges.get(next).is_some_and(|range| range.contains(&shard))
-                }
-            }
-    }
-
-    /// Each of its shards that exists, once.
-    pub fn members<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = Shard> + 'a {
-        let count = config.shard_count();
-        let all = (0..if self.is_all { count } else { 0 }).filter(|&shard| config.has_shard(shard));
-        let numbered = self.ranges.iter().flat_map(move |range| range.start..range.end.min(count));
-        let named =
-            self.names.iter().filter(|it| !self.has_prefix_of(it)).filter_map(|it| config.shard_named(it));
-        let prefixed =
-            config.names.iter().flat_map(|names| self.prefixes.iter().flat_map(|it| names.starting_with(it)));
-        all.chain(numbered.chain(named).chain(prefixed).filter(|_| !self.is_all))
-    }
-}
-
-impl Config {
-    /// The rules, in name order.
-    pub fn rules(&self) -> impl Iterator<Item = (&Name, &Rule)> {
-        self.rules.iter().map(|(name, bound)| (name, &bound.rule))
-    }
-
-    /// Whether the map has any rule.
-    pub fn has_rules(&self) -> bool {
-        !self.rules.is_empty()
-    }
-
-    /// Adds or replaces a rule, and moves nothing. The error says what is wrong with its shards.
-    #[doc(hidden)]
-    pub fn put_rule(&mut self, name: Name, rule: Rule) -> Result<(), String> {
-        let bound = Bound::new(rule, self.is_named())?;
-        Arc::make_mut(&mut self.rules).insert(name, bound);
-        Ok(())
-    }
-
-    pub(crate) fn remove_rule(&mut self, name: &str) -> bool {
-        Arc::make_mut(&mut self.rules).remove(name).is_some()
     }
 }

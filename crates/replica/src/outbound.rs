@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use shardwright_rows::View;
 use tokio::{sync::watch, time::timeout};
 
-use super::caller::{CALL_TIMEOUT, Caller, unexpected};
 use crate::{
+    caller::{CALL_TIMEOUT, Caller, unexpected},
     chunks::Chunks,
     pb::{self, reply::Answer, request::Call},
     raft::{

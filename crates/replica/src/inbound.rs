@@ -1,4 +1,5 @@
-//! Answers the other nodes.
+//! Answers the other nodes. Each message names the cluster, node and disk that it is meant for, and any other refuses it
+//! before it touches Raft.
 
 use std::{
     error::Error,
@@ -16,8 +17,8 @@ use shardwright_host::{PeerService, blocking};
 use shardwright_rows::decode;
 use tokio::time::{Instant, timeout};
 
-use super::PROTOCOL;
 use crate::{
+    caller::PROTOCOL,
     chunks::checked_rows,
     core::Core,
     disk::Staging,

@@ -21,9 +21,8 @@ fn download(folder: &Folder, names: Vec<Name>) -> impl Stream<Item = Result<Item
     stream::iter(names).map(|name| folder.get(name)).buffered(DOWNLOADS_AT_ONCE)
 }
 
-async fn load(folder: &Folder, base: Base, mut rebuild: Rebuild) -> Result<Replay> {
-    let manifest: Manifest = folder.get(Name::Base(base)).await?;
-    let mut chunks = download(folder, manifest.chunks.into_iter().map(Name::Chunk).collect());
+async fn load(folder: &Folder, manifest: &Manifest, mut rebuild: Rebuild) -> Result<Replay> {
+    let mut chunks = download(folder, manifest.chunks.iter().copied().map(Name::Chunk).collect());
     while let Some(Items { items }) = chunks.try_next().await? {
         rebuild.add(items.as_chunks().0.iter().map(|[key, value]| (key.clone(), value.clone())))?;
     }
@@ -37,7 +36,7 @@ fn entries_of(segment: Items) -> io::Result<Vec<SavedEntry>> {
 /// Makes the state that the cluster had at the chosen moment.
 pub async fn restore(Choice { timeline, time, base }: &Choice<'_>, rebuild: Rebuild) -> Result<()> {
     let (folder, time) = (&timeline.folder, time.unwrap_or(u64::MAX));
-    let mut replay = load(folder, *base, rebuild).await?;
+    let mut replay = load(folder, &folder.get(Name::Base(*base)).await?, rebuild).await?;
     let mut segments =
         download(folder, timeline.graph.path(*base, time).into_iter().map(Name::Segment).collect());
     while let Some(segment) = segments.try_next().await? {
@@ -102,8 +101,8 @@ impl Check<'_> {
 
     async fn replay_from(&mut self, first: Base, rebuild: Rebuild) -> Result<()> {
         let Timeline { folder, graph, .. } = self.timeline;
-        let mut replay = load(folder, first, rebuild).await?;
         let manifest: Manifest = folder.get(Name::Base(first)).await?;
+        let mut replay = load(folder, &manifest, rebuild).await?;
         self.seen.extend(manifest.chunks.into_iter().map(Name::Chunk));
         let path = graph.path(first, u64::MAX);
         let mut segments = download(folder, path.iter().copied().map(Name::Segment).collect());

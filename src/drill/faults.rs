@@ -25,8 +25,8 @@ impl Fault {
     pub const ALL: [Self; 9] =
         [Suspend, Cut, ShortDelay, LongDelay, Join, Drain, Restart, Kill, KillController];
 
-    /// The first round has each fault once, and starts with those that find most, in an order that tells their mistakes
-    /// apart. Later ones repeat those that are races: between a request and a timer, or a reply and a timeout.
+    /// The first round has every fault, and starts with those that find most. Later ones repeat those that are races:
+    /// between a request and a timer, or a reply and a timeout. Each ends with a second long delay, of the other length.
     pub fn round(is_first: bool, rng: &mut impl Rng) -> Vec<Self> {
         let mut faults = Self::ALL.to_vec();
         faults.extend([Suspend, Suspend, Suspend, ShortDelay].into_iter().filter(|_| !is_first));

@@ -187,6 +187,8 @@ func TestAGrowthEndsTheParentsBeforeAnyChildIsServed(t *testing.T) {
 		},
 	})
 	holds(t, worker, 2)
+	// A child gets an epoch of its own only if the controller has heard that its parent was acquired.
+	must(m.WaitSettled(t.Context()))
 	old := must(worker.Guard("foo"))
 	parent.Store(&old)
 	must(m.Apply(t.Context(), shardwright.Grow(4)))

@@ -35,6 +35,8 @@ def test_a_service_divides_its_state_and_keeps_every_key(jobs):
     service, keys = Counters(), [f"key{number}" for number in range(50)]
     with Worker(jobs, "a", service) as worker, jobs.router() as router:
         eventually(lambda: len(worker.held()) == 2)
+        # A child gets an epoch of its own only if the controller has heard that its parent was acquired.
+        jobs.settled()
         for key in keys:
             with worker.guard_key(key) as guard:
                 service.keys[guard.shard].add(key)

@@ -1,7 +1,8 @@
 //! The newest rows, in memory.
 //!
 //! A row that is written again replaces its old value as soon as no view can see that. So a hot key costs one hash
-//! lookup, and reaches the disk once however often it changed.
+//! lookup, and reaches the disk once however often it changed. Keys are put in order only when a scan needs them, which
+//! on a follower is once, by the flusher.
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -11,8 +12,8 @@ use std::{
 };
 
 use ahash::HashMap;
-use bytes::Bytes;
-use parking_lot::RwLock;
+use bytes::{Bytes, BytesMut};
+use parking_lot::{Mutex, RwLock};
 use shardwright_rows::{Changes, Direction, Ranges};
 use smallvec::{SmallVec, smallvec};
 
@@ -21,6 +22,10 @@ const KEY_OVERHEAD_BYTES: usize = 240;
 const VALUE_OVERHEAD_BYTES: usize = 40;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
+/// New keys are copied side by side into blocks of this size.
+const KEY_BLOCK_BYTES: usize = 16 << 10;
+/// The most keys that a scan takes at a time.
+const MAX_SCAN_STEP: usize = 256;
 
 /// The number of a commit, and what it wrote. `None` deletes.
 type Version = (u64, Option<Bytes>);
@@ -28,21 +33,36 @@ type Version = (u64, Option<Bytes>);
 #[derive(Default)]
 struct Memtable {
     /// Oldest first. A row that was overwritten has two: the snapshot that was published then still saw the old one.
-    versions: HashMap<Bytes, SmallVec<[Version; 2]>>,
-    ordered: BTreeSet<Bytes>,
+    versions: RwLock<HashMap<Bytes, SmallVec<[Version; 2]>>>,
+    ordered: Mutex<BTreeSet<Bytes>>,
+    /// The keys that are not in `ordered` yet.
+    unordered: Mutex<Vec<Bytes>>,
+}
+
+impl Memtable {
+    /// Afterwards `ordered` has every key of the commits so far. Writes and lookups do not wait for it.
+    fn sort(&self) {
+        let mut ordered = self.ordered.lock();
+        let new = std::mem::take(&mut *self.unordered.lock());
+        match new.len() > ordered.len() {
+            true => ordered.append(&mut new.into_iter().collect()),
+            false => ordered.extend(new),
+        }
+    }
 }
 
 pub(super) struct Buffer {
     latest: Arc<Layer>,
     /// The layers that were given out and may still be held, oldest first.
     layers: VecDeque<(u64, Weak<Layer>)>,
+    key_block: BytesMut,
     bytes: usize,
 }
 
 /// A buffer as of one commit.
 #[derive(Default)]
 pub(super) struct Layer {
-    table: Arc<RwLock<Memtable>>,
+    table: Arc<Memtable>,
     commit: u64,
     /// Hides rows of this layer, and of all below it.
     pub dropped: Ranges,
@@ -60,7 +80,7 @@ fn written_by(versions: &[Version], commit: u64) -> usize {
 impl Buffer {
     pub fn new() -> Self {
         let latest = Arc::<Layer>::default();
-        Self { layers: [(0, Arc::downgrade(&latest))].into(), latest, bytes: 0 }
+        Self { layers: [(0, Arc::downgrade(&latest))].into(), latest, key_block: BytesMut::new(), bytes: 0 }
     }
 
     pub fn latest(&self) -> Arc<Layer> {
@@ -76,23 +96,28 @@ impl Buffer {
         while self.layers.pop_front_if(|(_, layer)| layer.strong_count() == 0).is_some() {}
         let oldest = self.layers.front().map_or(0, |(commit, _)| *commit);
         let commit = self.latest.commit + 1;
-        let mut table = self.latest.table.write();
+        let (mut table, mut new_keys) = (self.latest.table.versions.write(), Vec::new());
         for (key, value) in &changes.rows {
             // Copied, because a slice would keep the whole message that it came in alive.
             let version = (commit, value.as_deref().map(Bytes::copy_from_slice));
             self.bytes += size(&version);
-            if let Some(versions) = table.versions.get_mut(key) {
+            if let Some(versions) = table.get_mut(key) {
                 let hidden = versions.drain(..written_by(versions, oldest).saturating_sub(1));
                 self.bytes -= hidden.map(|version| size(&version)).sum::<usize>();
                 versions.push(version);
             } else {
-                let key = Bytes::copy_from_slice(key);
+                if self.key_block.capacity() < key.len() {
+                    self.key_block = BytesMut::with_capacity(KEY_BLOCK_BYTES.max(key.len()));
+                }
+                self.key_block.extend_from_slice(key);
+                let key = self.key_block.split().freeze();
                 self.bytes += KEY_OVERHEAD_BYTES + key.len();
-                table.ordered.insert(key.clone());
-                table.versions.insert(key, smallvec![version]);
+                new_keys.push(key.clone());
+                table.insert(key, smallvec![version]);
             }
         }
         drop(table);
+        self.latest.table.unordered.lock().extend(new_keys);
         let mut dropped = self.latest.dropped.clone();
         dropped.extend(changes.dropped.iter().inspect(|_| self.bytes += RANGE_BYTES));
         self.latest = Arc::new(Layer { table: self.latest.table.clone(), commit, dropped });
@@ -103,11 +128,12 @@ impl Buffer {
 impl Layer {
     /// What this layer makes of `key`, or `None` if that is up to the layers below.
     pub fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        if self.dropped.contains(key) { Some(None) } else { self.change_of(&self.table.read(), key) }
+        if self.dropped.contains(key) { Some(None) } else { self.change_of(key) }
     }
 
-    fn change_of(&self, table: &Memtable, key: &[u8]) -> Option<Option<Bytes>> {
-        let versions = table.versions.get(key)?;
+    fn change_of(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        let table = self.table.versions.read();
+        let versions = table.get(key)?;
         Some(versions[..written_by(versions, self.commit)].last()?.1.clone())
     }
 
@@ -117,17 +143,20 @@ impl Layer {
         direction: Direction,
         range: Range<Bytes>,
     ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
+        self.table.sort();
+        let (table, mut step) = (self.table.clone(), 1);
         let mut rest = (Bound::Included(range.start), Bound::Excluded(range.end));
-        iter::from_fn(move || {
-            let table = self.table.read();
-            let mut keys = table.ordered.range::<Bytes, _>((rest.0.as_ref(), rest.1.as_ref()));
-            let change = |key: &Bytes| Some((key.clone(), self.change_of(&table, key)?));
-            let (found, bound) = match direction {
-                Direction::Forward => (keys.find_map(change)?, &mut rest.0),
-                Direction::Backward => (keys.rev().find_map(change)?, &mut rest.1),
-            };
-            *bound = Bound::Excluded(found.0.clone());
-            Some(found)
-        })
+        let next_keys = move || {
+            step = MAX_SCAN_STEP.min(2 * step);
+            let ordered = table.ordered.lock();
+            let keys = direction.order(ordered.range::<Bytes, _>((rest.0.as_ref(), rest.1.as_ref())));
+            let keys: Vec<_> = keys.take(step).cloned().collect();
+            let bound = if direction == Direction::Forward { &mut rest.0 } else { &mut rest.1 };
+            *bound = Bound::Excluded(keys.last()?.clone());
+            Some(keys)
+        };
+        iter::from_fn(next_keys)
+            .flatten()
+            .filter_map(move |key| self.change_of(&key).map(|value| (key, value)))
     }
 }

@@ -28,11 +28,12 @@ use std::{
 
 use bytes::Bytes;
 use protobuf::well_known_types::BytesValue;
-use raft_engine::{Command, Config, Engine, LogBatch, MessageExt, ReadableSize};
+use raft_engine::{Command, Config, LogBatch, MessageExt, ReadableSize};
 
 use super::{
     device::{LogWrite, Synced},
     files::{at, read_if_present, replace, seal, sync_parent, unseal},
+    zeroed_ahead::ZeroedAhead,
 };
 use crate::error::Fault;
 
@@ -57,6 +58,7 @@ fn number(bytes: &[u8]) -> u64 {
     bytes.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
 }
 
+type Engine = raft_engine::Engine<ZeroedAhead>;
 type Queued = (LogWrite, Synced);
 
 /// What the writer and the rest of the node tell each other.
@@ -192,10 +194,11 @@ fn recover(path: &Path, log_bytes: u64, synced_writes: u64) -> Result<Engine, Fa
         Fault::Damaged(format!("the log is damaged in {names}: {}", cause.to_string()))
     };
 
-    let engine = Engine::open(config).map_err(|error| match error {
-        raft_engine::Error::Io(error) => at(path)(error).into(),
-        error => damaged(&error),
-    })?;
+    let engine =
+        Engine::open_with_file_system(config, Arc::new(ZeroedAhead)).map_err(|error| match error {
+            raft_engine::Error::Io(error) => at(path)(error).into(),
+            error => damaged(&error),
+        })?;
     if engine.get(LOG, WRITES).map_or(0, |bytes| number(&bytes)) < synced_writes {
         drop(engine);
         let Some((file, content)) = newest else { return Err(damaged(&"its files are missing")) };

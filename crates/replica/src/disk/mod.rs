@@ -6,6 +6,7 @@ mod files;
 mod log_files;
 mod memory;
 mod state;
+mod zeroed_ahead;
 
 pub use device::{Disk, LogWrite, Staging, Synced, Usage};
 pub use directory::Directory;

@@ -69,6 +69,10 @@ impl AwaitedKeys {
         self.keys.lock().0.entry(key).or_default();
     }
 
+    pub fn contains(&self, key: &Bytes) -> bool {
+        self.keys.lock().0.contains_key(key)
+    }
+
     pub fn remove(&self, key: &Bytes) {
         self.keys.lock().0.remove(key);
     }

@@ -2,14 +2,18 @@
 //!
 //! A waiter is only a place in a queue, and nothing about it is logged. When one of its keys changes, one task runs the
 //! waiters on a scratch copy of the latest state, oldest first, to see which would get something. Those are then run for
-//! real, as one batch. One that gets nothing after all keeps its place.
+//! real, as one batch. One that gets nothing after all keeps its place. A command that finds something to take, and nobody
+//! ahead of it, does not join a queue.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     time::Duration,
 };
@@ -40,8 +44,12 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const MAX_BATCH: usize = 1024;
 
 pub(super) struct Waiters {
+    node: Arc<StoreNode>,
+    retrier: Arc<Retrier>,
     messages: mpsc::UnboundedSender<Message>,
     last_id: AtomicU64,
+    /// How many of those have reached their queues.
+    queued: Arc<AtomicU64>,
     _task: Task,
 }
 
@@ -71,16 +79,60 @@ pub(super) struct Waiting<'a> {
 impl Waiters {
     pub fn new(node: Arc<StoreNode>, retrier: Arc<Retrier>) -> Self {
         let (messages, received) = mpsc::unbounded_channel();
-        let host = node.host.clone();
+        let queued = Arc::<AtomicU64>::default();
         let queues = Queues {
-            node,
-            retrier,
+            node: node.clone(),
+            retrier: retrier.clone(),
+            queued: queued.clone(),
             waiters: BTreeMap::new(),
             by_key: BTreeMap::new(),
             due: BTreeSet::new(),
             unrouted_since: None,
         };
-        Self { messages, last_id: 0.into(), _task: host.task(queues.run(received)) }
+        Self {
+            _task: node.host.task(queues.run(received)),
+            node,
+            retrier,
+            messages,
+            last_id: 0.into(),
+            queued,
+        }
+    }
+
+    /// Gives the reply of a command that does not have to wait.
+    pub async fn run_at_once(&self, spec: &Spec, job: &Job) -> Option<Reply> {
+        if !self.node.or_fail(self.may_skip_the_queue(spec, job))? {
+            return None;
+        }
+        let outcome = self.retrier.run(&mut [job.clone()], &mut RouteWait::long()).await.pop()?;
+        Some(outcome.reply).filter(|reply| !reply.is_null())
+    }
+
+    fn may_skip_the_queue(&self, spec: &Spec, job: &Job) -> io::Result<bool> {
+        let (node, snapshot) = (&self.node, self.node.published.latest());
+        let is_routed = match Router::default().route(node, &snapshot.state, job.slot()) {
+            Routing::Elsewhere(_) => node.settings.standalone,
+            routing => matches!(routing, Routing::Here),
+        };
+        let are_all_queued = self.last_id.load(Relaxed) == self.queued.load(Acquire);
+        let Some((areas, _)) =
+            snapshot.state.served_copy(job.request.slot).filter(|_| is_routed && are_all_queued)
+        else {
+            return Ok(false);
+        };
+        let mut txn = Txn::new(snapshot.rows.clone());
+        let mut space =
+            snapshot.state.keyspace(&mut txn, areas, job.request.slot, Moment::at(snapshot.unix_millis, 0));
+        let mut has_something = false;
+        for key in spec.keys.of(&job.request.args) {
+            let key = layout::stored_key(space.database, key);
+            if node.published.awaited.contains(&key) {
+                return Ok(false);
+            }
+            has_something = has_something
+                || space.stored_entry(key)?.value().is_some_and(|it| it.type_name() == spec.awaited_type());
+        }
+        Ok(has_something)
     }
 
     pub fn join(&self, spec: &Spec, job: Job, database: Option<u8>) -> Waiting<'_> {
@@ -113,6 +165,7 @@ impl Drop for Waiting<'_> {
 struct Queues {
     node: Arc<StoreNode>,
     retrier: Arc<Retrier>,
+    queued: Arc<AtomicU64>,
     /// Ids rise in order of arrival.
     waiters: BTreeMap<u64, Waiter>,
     by_key: BTreeMap<Bytes, BTreeSet<u64>>,
@@ -155,6 +208,7 @@ impl Queues {
                 }
                 self.due.insert((id, None));
                 self.waiters.insert(id, *waiter);
+                self.queued.fetch_add(1, Release);
             }
         }
     }

@@ -23,6 +23,8 @@ impl Connection<'_> {
                 Reply::NullArray => job.access = if job.may_write() { Access::Write } else { Access::Read },
                 reply => return Ok(reply),
             }
+        } else if let Some(reply) = self.server.waiters.run_at_once(spec, &job).await {
+            return Ok(self.answered(&job, reply));
         }
 
         let (server, client) = (self.server, self.session.client.clone());
@@ -51,16 +53,18 @@ impl Connection<'_> {
             other => place.leave().await.map_or(other, Ending::Answered),
         };
         Ok(match ending {
-            Ending::Answered(reply) => {
-                if matches!(&reply, Reply::Error(error) if error.starts_with("MOVED ")) {
-                    self.session.router.note_refusal(job.slot(), &reply);
-                }
-                reply
-            }
+            Ending::Answered(reply) => self.answered(&job, reply),
             Ending::Unblocked(error) => error.unwrap_or(Reply::NullArray),
             Ending::Closed => Reply::Several(Vec::new()),
             Ending::TimedOut => self.last_try(job).await,
         })
+    }
+
+    fn answered(&mut self, job: &Job, reply: Reply) -> Reply {
+        if matches!(&reply, Reply::Error(error) if error.starts_with("MOVED ")) {
+            self.session.router.note_refusal(job.slot(), &reply);
+        }
+        reply
     }
 
     /// XREAD waits for what comes after the entries that there are now, so this fixes the ids in its arguments.

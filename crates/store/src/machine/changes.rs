@@ -36,8 +36,16 @@ pub(crate) fn rows_of_entry(changes: &Changes, before: &dyn Rows) -> RowChanges 
 }
 
 fn edit(old: &[u8], new: &Bytes) -> Option<(Bytes, Edit)> {
-    let front = old.iter().zip(new).take_while(|(a, b)| a == b).count();
-    let back = old[front..].iter().rev().zip(new[front..].iter().rev()).take_while(|(a, b)| a == b).count();
+    // Whole blocks first, which is many times quicker.
+    const BLOCK: usize = 16;
+    fn equal<T: PartialEq>(a: impl Iterator<Item = T>, b: impl Iterator<Item = T>) -> usize {
+        a.zip(b).take_while(|(a, b)| a == b).count()
+    }
+    let mut front = BLOCK * equal(old.as_chunks::<BLOCK>().0.iter(), new.as_chunks().0.iter());
+    front += equal(old[front..].iter(), new[front..].iter());
+    let (a, b) = (&old[front..], &new[front..]);
+    let mut back = BLOCK * equal(a.as_rchunks::<BLOCK>().1.iter().rev(), b.as_rchunks().1.iter().rev());
+    back += equal(a.iter().rev().skip(back), b.iter().rev().skip(back));
     let edit = || Edit { front: front as u32, back: back as u32, checksum: xxh3_64(new) as u32 };
     (front + back >= SAVING_BYTES).then(|| (new.slice(front..new.len() - back), edit()))
 }

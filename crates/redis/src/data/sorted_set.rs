@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{failure::Result, fields::FieldRow, keyspace::Keyspace};
+use super::{failure::Result, fields::FieldRow, keyspace::Keyspace, layout::field_position};
 use crate::pb::{Item, Object, Tree};
 
 /// A member and its score.
@@ -80,6 +80,7 @@ impl Keyspace<'_> {
             rows.push(self.field_key(set.object, &item.member()));
             true
         })?;
+        rows.sort_unstable();
         rows.into_iter().for_each(|row| self.delete_object_row(row));
         self.splice(set, ranks, Vec::new())
     }
@@ -92,9 +93,12 @@ impl Keyspace<'_> {
             0..0,
             members.iter().map(|(member, score)| Item::new(key(*score, member), "")).collect(),
         )?;
-        members.iter().for_each(|(member, score)| {
-            self.put_object_row(self.field_key(set.object, member), row(member, *score))
-        });
+        // Rows that come in their own order are many times quicker to add.
+        let mut members: Vec<_> = members.iter().collect();
+        members.sort_by_cached_key(|(member, _)| field_position(member));
+        for (member, score) in members {
+            self.put_object_row(self.field_key(set.object, member), row(member, *score));
+        }
         Ok(set)
     }
 

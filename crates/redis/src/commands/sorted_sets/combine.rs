@@ -1,7 +1,6 @@
 //! Unions, intersections and differences. An input may be a plain set, whose members score 1.
 
-use std::collections::BTreeMap;
-
+use ahash::HashMap;
 use bytes::Bytes;
 
 use super::{
@@ -13,7 +12,7 @@ use crate::{
         args::{SYNTAX, at_least, integer, word},
         sets::{DIFFERENCE, INTERSECTION, UNION, contains},
     },
-    data::{Keyspace, Result, Scored, refuse},
+    data::{Keyspace, Result, Scored, layout::field_position, refuse},
     pb::Tree,
     resp::{Reply, double},
 };
@@ -90,14 +89,20 @@ impl Query {
         Ok(query)
     }
 
-    /// An intersection reads only its smallest input whole.
+    /// Gives the members in no order. An intersection reads only its smallest input whole.
     fn run(&self, space: &mut Keyspace<'_>, operation: u8) -> Result<Vec<Scored>> {
-        const STEP: u64 = 1024;
+        // With a limit, the first few members may be enough.
+        let step = if self.limit == 0 { u32::MAX.into() } else { 1024 };
         let (sources, others) = self.inputs.split_at(if operation == UNION { self.inputs.len() } else { 1 });
-        let mut result = BTreeMap::new();
+        let mut result = HashMap::default();
         'sources: for source in sources {
-            for start in (0..source.tree.len).step_by(STEP as usize) {
-                'members: for (member, score) in space.scored(&source.tree, start..start + STEP, false)? {
+            for start in (0..source.tree.len).step_by(step as usize) {
+                let mut members = space.scored(&source.tree, start..start + step, false)?;
+                if !others.is_empty() {
+                    // The others store their members in this order, so each block of their rows is read once.
+                    members.sort_by_cached_key(|(member, _)| field_position(member));
+                }
+                'members: for (member, score) in members {
                     let mut score = or_zero(source.weight * if source.is_sorted { score } else { 1.0 });
                     for other in others {
                         let theirs = match other.is_sorted {

@@ -25,7 +25,7 @@ pub trait Machine: Send + Sync + 'static {
     type Reply: Send + Sync + 'static;
 
     /// A command of this size may take long to apply, and so leaves the thread that sends heartbeats.
-    const LARGE_COMMAND_BYTES: usize = 8 << 10;
+    const LARGE_COMMAND_BYTES: usize = 32 << 10;
     /// Whether its writer has already gathered the requests that arrive together into each command.
     const GATHERS_REQUESTS: bool = false;
 

@@ -37,6 +37,9 @@ struct Cli {
 enum Task {
     /// Measure, and print ratios. Needs Linux, etcd and valkey-server
     Bench { which: Vec<bench::Bench> },
+    /// Run a node of the stand-in that benchmarks take as their floor
+    #[command(hide = true)]
+    Bare { address: String, log: PathBuf, followers: Vec<String> },
     /// Run the simulator; `sim --help` has its options
     #[command(disable_help_flag = true)]
     Sim {
@@ -140,6 +143,7 @@ async fn main() -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     match cli.task {
         Task::Bench { which } => bench::run(&binary, which).await,
+        Task::Bare { address, log, followers } => systems::bare::serve(&address, &log, &followers),
         Task::Differential { seed, commands } => compat::differential(&binary, seed, commands).await,
         Task::Sim { options } => Err(Command::new(built.join("shardwright-sim")).args(options).exec().into()),
         Task::Chaos { seed, length } => chaos::run(&binary, seed, length).await,

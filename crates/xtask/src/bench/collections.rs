@@ -1,11 +1,15 @@
 //! Queues, sorted sets, streams and scripts beside Valkey, and a standalone store through a follower.
 
-use std::{path::Path, time::Instant};
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use shardwright_testkit::{Connection, dial_tcp};
 
 use super::{
+    latencies,
     load::{KEYS, Measured, ROUNDS, RUN, drive},
     versus::report,
 };
@@ -161,6 +165,57 @@ pub async fn by_size(binary: &Path) -> Result<()> {
                 .await
         };
         compare(&commands.join(", "), run).await?;
+    }
+    Ok(())
+}
+
+/// The processor time of commands that go through whole collections.
+pub async fn whole(binary: &Path) -> Result<()> {
+    const SIZES: [u32; 2] = [10_000, 100_000];
+    println!("The leader's CPU for a command on collections of {} elements and of {}", SIZES[0], SIZES[1]);
+    let cluster = ours::store(binary, 1).await;
+    let (leader, address) = &cluster.stores["g0"][cluster.store_leader("g0").await];
+    let mut connection = dial_tcp()(address.clone()).await?;
+    let mut run = async |size: u32, command: &str| {
+        let reply = connection.run(&command.replace("{}", &format!("{{{size}}}"))).await;
+        ensure!(reply.error().is_none(), "{command} gave {reply:?}");
+        Ok(())
+    };
+    for (size, first) in SIZES.into_iter().flat_map(|size| (0..size).step_by(1000).map(move |it| (size, it)))
+    {
+        let members: String = (first..first + 1000).map(|n| format!(" m{n}")).collect();
+        let pairs: String = (first..first + 1000).map(|n| format!(" {n} m{n}")).collect();
+        for (start, elements) in [
+            ("ZADD {}y", &pairs),
+            ("ZADD {}z", &pairs),
+            ("HSET {}h", &pairs),
+            ("SADD {}s", &members),
+            ("SADD {}t", &members),
+            ("RPUSH {}l", &members),
+        ] {
+            run(size, &format!("{start}{elements}")).await?;
+        }
+    }
+    for command in [
+        "ZINTERSTORE {}out 2 {}y {}z",
+        "ZUNIONSTORE {}out 2 {}y {}z",
+        "ZDIFF 2 {}y {}z",
+        "SINTERSTORE {}out {}s {}t",
+        "SUNIONSTORE {}out {}s {}t",
+        "COPY {}z {}out REPLACE",
+        "HGETALL {}h",
+        "SORT {}l ALPHA",
+    ] {
+        let mut times = [Duration::ZERO; 2];
+        for (size, time) in SIZES.into_iter().zip(&mut times) {
+            // Each size goes through as many elements in all.
+            let (before, repeats) = (leader.cpu(), 3 * SIZES[1] / size);
+            for _ in 0..repeats {
+                run(size, command).await?;
+            }
+            *time = (leader.cpu() - before) / repeats;
+        }
+        latencies::compare(command, times[0], times[1]);
     }
     Ok(())
 }

@@ -25,7 +25,7 @@ use crate::systems::Distance;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Bench {
-    /// The store's SET and GET against etcd, Valkey and Kvrocks
+    /// The store's SET and GET against etcd, Valkey, Kvrocks, and a stand-in that shows the floor
     Store,
     /// The same with 1 ms more for each round trip between nodes, and 2 ms more for each fsync
     Zones,
@@ -35,6 +35,8 @@ pub enum Bench {
     Archive,
     /// Commands on a million elements against a thousand
     Sizes,
+    /// Commands that go through whole collections, at ten times the size
+    Whole,
     /// Ten million jobs through one queue
     LongQueue,
     /// The controller's Move and Query against etcd
@@ -87,6 +89,7 @@ pub async fn run(binary: &Path, which: Vec<Bench>) -> Result<()> {
             Bench::Queues => collections::versus_valkey(binary).await?,
             Bench::Archive => archive::cost(binary).await?,
             Bench::Sizes => collections::by_size(binary).await?,
+            Bench::Whole => collections::whole(binary).await?,
             Bench::LongQueue => collections::long_queue(binary).await?,
             Bench::Controller => versus::controller(binary).await?,
             Bench::Watchers => watchers::fan_out(binary).await?,

@@ -13,7 +13,7 @@ const MANY_KEYS: u32 = 1_000_000;
 pub async fn run(binary: &Path) -> Result<()> {
     println!("Store SET with 256 clients, and GET with 64");
     let mut base = None;
-    for (groups, keys) in [(1, KEYS), (1, MANY_KEYS), (2, KEYS)] {
+    for (groups, keys) in [(1, KEYS), (2, KEYS), (1, MANY_KEYS), (1, 10 * MANY_KEYS)] {
         let cluster = ours::store(binary, groups).await;
         let store = ours::primaries(&cluster).await?;
         store.fill(keys).await?;

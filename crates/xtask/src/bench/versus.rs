@@ -1,4 +1,4 @@
-//! Throughput and latency, side by side with etcd, Valkey and Kvrocks. All clients go straight to the leader.
+//! Throughput and latency, side by side with etcd, Valkey, Kvrocks and the floor. All clients go straight to the leader.
 
 use std::path::Path;
 
@@ -12,6 +12,7 @@ use super::{
 };
 use crate::systems::{
     Distance, Driver, VALUE_BYTES, Work,
+    bare::Bare,
     etcd::Etcd,
     kvrocks::Kvrocks,
     ours::{self, ControllerDriver},
@@ -67,9 +68,11 @@ pub async fn store(binary: &Path, distance: Distance) -> Result<()> {
     valkey.primary.fill(KEYS).await?;
     let kvrocks = Kvrocks::start(&cluster, distance).await;
     kvrocks.primary.fill(KEYS).await?;
+    let bare = Bare::start(&cluster, distance).await?;
     let store_nodes: Vec<_> = cluster.stores["g0"].iter().map(|(node, _)| node).collect();
     let (write, read) = (("SET", Work::Write), ("GET", Work::Read));
-    for ((title, work), clients, pipeline) in [(write, 256, 1), (write, 1, 1), (read, 64, 1), (write, 64, 16)]
+    for ((title, work), clients, pipeline) in
+        [(write, 256, 1), (write, 64, 1), (write, 1, 1), (read, 64, 1), (write, 64, 16)]
     {
         let drive_redis = async |primaries: &Primaries, nodes: &[&Process]| {
             let connect = async |_| {
@@ -79,16 +82,17 @@ pub async fn store(binary: &Path, distance: Distance) -> Result<()> {
             };
             Measured::with_cpu(nodes, drive(connect, clients, KEYS, RUN)).await
         };
-        let mut runs = [(); 4].map(|()| Vec::new());
+        let mut runs = [(); 5].map(|()| Vec::new());
         for _ in 0..ROUNDS {
             runs[0].push(drive_redis(&store, &store_nodes).await?);
             runs[1].push(drive_redis(&valkey.primary, &Vec::from_iter(&valkey.nodes)).await?);
             runs[2].push(drive_redis(&kvrocks.primary, &Vec::from_iter(&kvrocks.nodes)).await?);
             if pipeline == 1 {
                 runs[3].push(drive_etcd(&etcd, work, clients).await?);
+                runs[4].push(drive_redis(&bare.primary, &Vec::from_iter(&bare.nodes)).await?);
             }
         }
-        let peers = &["Valkey", "Kvrocks", "etcd"][..if pipeline == 1 { 3 } else { 2 }];
+        let peers = &["Valkey", "Kvrocks", "etcd", "the floor"][..if pipeline == 1 { 4 } else { 2 }];
         report(
             &format!("Store {title}, clients: {clients}, commands in a request: {pipeline}"),
             peers,

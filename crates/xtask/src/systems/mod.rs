@@ -1,5 +1,6 @@
 //! The systems that are compared, as three nodes each on loopback, with a client for each native protocol.
 
+pub mod bare;
 mod distance;
 mod driver;
 pub mod etcd;

@@ -111,6 +111,8 @@ def test_a_durable_worker_resumes_only_what_its_data_has(shardwright_controller)
         dbs.join({"a": []})
         eventually(lambda: serves(worker, 0, 1))
         eventually(lambda: dbs.status().groups[0].report == {"rows": 7})
+        # An acquire that the controller has not heard of would be ordered again.
+        dbs.settled()
     calls, kept = len(service.orders), service.orders[0].shard
     with Worker(dbs, "a", service, identity="disk", on_exit="restart") as worker:
         eventually(lambda: serves(worker, kept))

@@ -61,6 +61,7 @@ pub async fn ack(
     epoch: u64,
     error: Option<String>,
 ) -> Result<()> {
+    ensure!(step != Step::Follow, "only a standby's own worker can say that it follows; nothing was changed");
     let number = match ShardId::read(cx, shard).await? {
         ShardId::Number(number) => number,
         // A shard that was removed has its name only in its last orders.

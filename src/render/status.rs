@@ -214,10 +214,7 @@ fn handoffs(status: &Status, reports: &[Option<Report>]) -> String {
             Namer::listed(&status.names).some(&shards),
             or_dash(first.from.as_ref()),
             or_dash(first.to.as_ref()),
-            // Only an order has an epoch, and the one order that is no step of a hand-off is to follow.
-            first.step.map_or(if first.epoch > 0 { "follow" } else { "queued" }.to_owned(), |step| {
-                step.to_string()
-            }),
+            first.step.map_or("queued".to_owned(), |step| step.to_string()),
             run.iter()
                 .map(|handoff| handoff.age_ms)
                 .max()

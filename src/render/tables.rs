@@ -159,9 +159,7 @@ pub fn cluster(cluster: &Cluster) -> String {
         Some(leader) => {
             format!(
                 "Cluster {}, led by node {leader} in term {}, at feature level {}",
-                cluster.cluster_id,
-                cluster.term,
-                cluster.level.max(1)
+                cluster.cluster_id, cluster.term, cluster.level
             )
         }
         None => format!("Cluster {} has no leader that node {} can reach", cluster.cluster_id, cluster.id),

@@ -142,9 +142,22 @@ async fn metrics_count_pending_orders_by_step() {
     let cluster = cluster(1).await;
     cluster.run("map create dbs --shards 2 --mode durable").await;
     cluster.run("join db --map dbs").await;
+    cluster.run("map create warm --shards 1 --mode leased --standbys 1 --lease 10m").await;
+    let ask = |line: &str, body: Value| call(&cluster.addresses[0], line, &[], &body.to_string()).1;
+    let attach =
+        |group| ask(&format!("POST /v1/maps/warm/groups/{group}/attach"), json!({"features": ["follow"]}));
+    let incarnation = &attach("a")["incarnation"];
+    for step in ["prepare", "acquire"] {
+        let epoch = &call(&cluster.addresses[0], "GET /v1/maps/warm/orders", &[], "").1["orders"][0]["epoch"];
+        let acks = json!({"incarnation": incarnation, "acks": [{"shard": 0, "epoch": epoch, "step": step}]});
+        assert_eq!(ask("POST /v1/maps/warm/groups/a/ack", acks)["accepted"], 1);
+    }
+    attach("b");
     let metrics = call(&cluster.addresses[0], "GET /metrics", &[], "").1;
-    let metrics = metrics.as_str().unwrap();
-    assert!(metrics.contains("shardwright_handoffs{map=\"dbs\",step=\"prepare\"} 2"));
+    for (map, step, count) in [("dbs", "prepare", 2), ("warm", "prepare", 0), ("warm", "follow", 1)] {
+        let line = format!("shardwright_handoffs{{map=\"{map}\",step=\"{step}\"}} {count}\n");
+        assert!(metrics.as_str().unwrap().contains(&line), "{line}");
+    }
 }
 
 #[tokio::test]

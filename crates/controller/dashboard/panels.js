@@ -74,8 +74,7 @@ function draw() {
     shardLink(status, it.shard),
     labelled(it.from),
     labelled(it.to),
-    // The one order that is no step of a hand-off is to follow.
-    it.step ?? (it.epoch > 0 ? "follow" : "queued"),
+    it.step ?? "queued",
     it.epoch > 0 ? String(it.epoch) : "",
     it.stuck ? signed("bad", `stuck for ${age(it.age_ms + elapsed)}`) : it.epoch > 0 ? age(it.age_ms + elapsed) : "",
     [it.waits_for, it.error ? make("div", "", signed("bad", it.error)) : ""],

@@ -133,7 +133,7 @@ macro_rules! mirror {
 
 /// Declares a public enum for a generated one, spelt in lower case in JSON and on the command line.
 ///
-/// These enums are exhaustive, so no release may add to one. If a server does all the same, the value reads as the
+/// These enums are exhaustive, so adding to one breaks programs. A value from a later release reads as the
 /// variant after `unknown as`, which is the one that promises least.
 macro_rules! mirror_enum {
     ($(

@@ -112,12 +112,17 @@ pub(crate) struct Order<'a> {
     /// Higher for later orders, so a worker can use it as a cursor.
     pub number: u64,
     pub epoch: u64,
-    /// An order to follow is a prepare that does not end in a hand-off.
     pub step: Step,
-    pub is_follow: bool,
     /// The group at the other end of the hand-off.
     pub peer: Option<&'a Name>,
     pub since: u64,
+}
+
+impl Order<'_> {
+    /// Whether its group is building a copy from its peer's.
+    pub fn is_copying(&self) -> bool {
+        matches!(self.step, Step::Prepare | Step::Follow)
+    }
 }
 
 /// The (holder, target) of a shard whose hand-off is waiting to start.
@@ -190,8 +195,7 @@ impl Entry {
             group: &it.group,
             number: it.order,
             epoch: it.epoch,
-            step: Step::Prepare,
-            is_follow: true,
+            step: Step::Follow,
             peer: it.primary.as_ref(),
             since: it.since,
         })
@@ -199,32 +203,22 @@ impl Entry {
 
     /// The shard's pending orders, but for those to follow: the current step of its hand-off, and then its drops.
     pub fn orders(&self) -> impl Iterator<Item = Order<'_>> {
-        let step =
-            self.handoff.as_ref().and_then(|Handoff { step, epoch, from, to, order, since, .. }| {
-                let (group, peer) = if *step == Step::Release { (from, to) } else { (to, from) };
-                let group = group.as_ref()?;
-                let peer = peer.as_ref();
-                Some(Order {
-                    group,
-                    peer,
-                    number: *order,
-                    epoch: *epoch,
-                    step: *step,
-                    is_follow: false,
-                    since: *since,
-                })
-            });
+        let step = self.handoff.iter().filter_map(
+            |&Handoff { step, epoch, ref from, ref to, order, since, .. }| {
+                let (group, peer) = if step == Step::Release { (from, to) } else { (to, from) };
+                Some(Order { group: group.as_ref()?, peer: peer.as_ref(), number: order, epoch, step, since })
+            },
+        );
         let drops =
             self.pending_drops.iter().map(|&PendingDrop { ref group, epoch, order, since, .. }| Order {
                 group,
+                peer: None,
                 number: order,
                 epoch,
                 step: Step::Drop,
-                is_follow: false,
-                peer: None,
                 since,
             });
-        step.into_iter().chain(drops)
+        step.chain(drops)
     }
 
     /// Whether its holder has acquired it and has not been told to release it.

@@ -90,7 +90,7 @@ impl Scene {
             Step::Release => _ = server.take_if(|it| it == order.group),
             _ => assert!(order.step == Step::Acquire || server.as_ref() != Some(order.group), "{order:?}"),
         }
-        let step = if order.is_follow { v1::Step::Follow.into() } else { order.step.into() };
+        let step = order.step.into();
         let acks =
             vec![v1::Ack { shard, epoch: order.epoch, step, error: error.map(str::to_owned), shards: None }];
         let request =

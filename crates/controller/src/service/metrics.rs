@@ -98,12 +98,10 @@ impl Metrics {
             for (gauge, value) in &of_health {
                 gauge.get_or_create(&label).set(value(map, &health) as i64);
             }
-            for step in ["prepare", "release", "acquire", "drop", "follow"] {
-                let wanted = step.parse::<Step>().ok();
+            for step in [Step::Prepare, Step::Release, Step::Acquire, Step::Drop, Step::Follow] {
                 let orders = || entries().flat_map(|entry| entry.orders().chain(entry.follow_orders()));
-                let times =
-                    || orders().filter(|it| (!it.is_follow).then_some(it.step) == wanted).map(|it| it.since);
-                let labels = [label.clone(), vec![("step", step.to_owned())]].concat();
+                let times = || orders().filter(|it| it.step == step).map(|it| it.since);
+                let labels = [label.clone(), vec![("step", step.to_string())]].concat();
                 handoffs.get_or_create(&labels).set(times().count() as i64);
                 oldest
                     .get_or_create(&labels)

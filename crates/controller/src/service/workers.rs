@@ -141,7 +141,7 @@ fn page<'a>(
             group: order.group.to_string(),
             shard,
             epoch: order.epoch,
-            step: if order.is_follow { v1::Step::Follow.into() } else { order.step.into() },
+            step: order.step.into(),
             name: map.shard_name(shard).map(Name::to_string).unwrap_or_default(),
             peer: order.peer.map(Name::to_string).unwrap_or_default(),
             servers: peer.map(|group_state| group_state.record.servers.clone()).unwrap_or_default(),

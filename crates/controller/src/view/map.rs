@@ -326,7 +326,7 @@ fn stuck_problem(map: &Map, handoff: &v1::Handoff, progress: &str) -> Problem {
 /// Whether a shard that nobody serves is waiting for more than its hand-off, or its turn for one.
 fn is_held_up(map: &Map, entry: &Entry) -> bool {
     let obstacle = || map.ledger.obstacle(entry.holder_name(), entry.destination().or(entry.target.as_ref()));
-    active_order(entry).is_none_or(|order| order.is_follow)
+    active_order(entry).is_none_or(|order| order.step == Step::Follow)
         && (entry.unclaimed || obstacle().is_some_and(|it| !matches!(it, Obstacle::AtCap(_))))
 }
 

@@ -26,7 +26,7 @@ pub(crate) fn active_order(entry: &Entry) -> Option<Order<'_>> {
 
 pub(super) fn is_stuck(map: &Map, entry: &Entry, order: Order<'_>, now: u64) -> bool {
     let has_process = map.ledger.group(order.group).is_some_and(|it| it.health() != Health::Unattached);
-    let is_copying = order.step == Step::Prepare && has_process && entry.is_served();
+    let is_copying = order.is_copying() && has_process && entry.is_served();
     now.saturating_sub(order.since)
         > if is_copying { LONGEST_PREPARE_MS } else { map.info.release_timeout_ms }
 }
@@ -42,10 +42,12 @@ pub(crate) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
         map.ledger.obstacle(entry.holder_name(), entry.destination().or(entry.target.as_ref())),
     ) {
         (Some(order), _) => match Some(order.group).filter(is_down).or(order.peer.filter(is_down)) {
-            Some(down) if down == order.group || order.step == Step::Prepare => {
+            Some(down) if down == order.group || order.is_copying() => {
                 (Some(down.clone()), format!("{down}, which is {}", health(down)))
             }
-            _ if order.is_follow => (Some(order.group.clone()), format!("{} to catch up", order.group)),
+            _ if order.step == Step::Follow => {
+                (Some(order.group.clone()), format!("{} to catch up", order.group))
+            }
             _ => (Some(order.group.clone()), format!("{} to {}", order.group, order.step)),
         },
         _ if entry.is_parked() => (None, format!("`shardwright retry {}{}`", map.label(shard), map.flag())),
@@ -82,7 +84,7 @@ pub(crate) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
     };
     let (from, to) = match (&entry.handoff, order) {
         (Some(handoff), _) => (handoff.from.as_ref(), handoff.to.as_ref()),
-        (None, Some(follow)) if follow.is_follow => (follow.peer, Some(follow.group)),
+        (None, Some(follow)) if follow.step == Step::Follow => (follow.peer, Some(follow.group)),
         (None, None) if entry.is_served() && queued.is_some() => (entry.holder_name(), queued),
         (None, Some(drop)) if entry.holder_name() == entry.target.as_ref() => {
             (Some(drop.group), entry.holder_name())
@@ -93,7 +95,7 @@ pub(crate) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
         shard,
         from: text(from),
         to: text(to),
-        step: order.map(|order| if order.is_follow { v1::Step::Follow.into() } else { order.step.into() }),
+        step: order.map(|order| order.step.into()),
         epoch: order.map_or(0, |order| order.epoch),
         age_ms: order.map_or(0, |order| now.saturating_sub(order.since)),
         waits_on: text(waits_on.as_ref()),

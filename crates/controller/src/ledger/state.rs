@@ -2,7 +2,7 @@
 //!
 //! Every change to an entry goes through `Ledger::update`, which keeps the indexes consistent with the entries.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use imbl::{OrdMap, OrdSet, ordmap::DiffItem};
 use shardwright_placement::{Config, Delta, Name, Shard};
@@ -63,42 +63,14 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    /// Rebuilds a ledger and its indexes from stored rows. `entries` must be in ascending shard order.
-    pub fn load(
-        rules: Rules,
-        config: &Config,
-        groups: Vec<(Name, stored::GroupRecord)>,
-        entries: Vec<(Shard, Entry)>,
-    ) -> Self {
-        let mut ledger = Self { rules, ..Self::default() };
-        for (name, record) in groups {
-            ledger.put_group(config, name, record);
-        }
-        let mut entries = entries.into_iter().peekable();
-        for (shard, target) in (0..).zip(config.targets()) {
-            let stored =
-                entries.next_if(|(next, _)| *next == shard).map(|(_, entry)| entry).unwrap_or_default();
-            let standbys = config.standbys(shard).cloned().collect();
-            ledger.update(shard, |entry| *entry = Entry { target: target.cloned(), standbys, ..stored });
-        }
-        ledger.rest();
-        ledger
-    }
-
-    fn put_group(&mut self, config: &Config, name: Name, record: stored::GroupRecord) {
-        let group_state = self.groups.entry(name.clone()).or_default();
-        self.permits.remove(&(group_state.record.permit_until, name.clone()));
-        self.permits.extend((record.permit_until > 0).then(|| (record.permit_until, name.clone())));
-        (group_state.record, group_state.weight) = (record, config.group(&name).map(|group| group.weight));
-    }
-
-    /// Takes in what the leader has decided: the rows that changed, and the shards that `config` assigns differently.
+    /// Takes in stored rows: all of them, or those that a decision changed. A group with no record is gone. A shard
+    /// with no entry keeps its own, and only follows `config`.
     pub fn absorb(
         &mut self,
         rules: Rules,
         config: &Config,
-        groups: Vec<(Name, Option<stored::GroupRecord>)>,
-        entries: BTreeMap<Shard, Option<Entry>>,
+        groups: impl IntoIterator<Item = (Name, Option<stored::GroupRecord>)>,
+        entries: impl IntoIterator<Item = (Shard, Option<Entry>)>,
     ) {
         self.rules = rules;
         for (shard, stored) in entries {
@@ -109,7 +81,8 @@ impl Ledger {
             });
         }
         for (name, record) in groups {
-            self.put_group(config, name.clone(), record.clone().unwrap_or_default());
+            self.update_group(&name, |old| *old = record.clone().unwrap_or_default());
+            self.touch(&name).weight = config.group(&name).map(|group| group.weight);
             if record.is_none() {
                 self.groups.remove(&name);
             }

@@ -170,16 +170,11 @@ impl Model {
     /// A replica that loads the stored rows must be the same as one that applied every command, and find nothing
     /// more to start.
     fn check_reload(&self) {
-        let groups = self
-            .ledger
-            .groups()
-            .map(|(group, group_state)| (group.clone(), group_state.record.clone()))
-            .collect();
-        let entries = self
-            .ledger
-            .entries()
-            .map(|(shard, entry)| (shard, Entry::from_stored(entry.to_stored()).unwrap()));
-        let mut loaded = Ledger::load(self.ledger.rules, &self.config, groups, entries.collect());
+        let groups = self.ledger.groups().map(|(group, it)| (group.clone(), Some(it.record.clone())));
+        let stored = |shard| self.ledger.entry(shard).map(|it| Entry::from_stored(it.to_stored()).unwrap());
+        let entries = (0..self.config.shard_count()).map(|shard| (shard, stored(shard)));
+        let mut loaded = Ledger::default();
+        loaded.absorb(self.ledger.rules, &self.config, groups, entries);
         let mut clock = self.clock;
         loaded.changed_groups.extend(loaded.groups.keys().cloned());
         loaded.advance(&mut clock);

@@ -13,7 +13,7 @@ use super::{
     keys::{self, RowKind},
     map::{Map, State},
 };
-use crate::ledger::{Entry, Ledger};
+use crate::ledger::Entry;
 
 impl State {
     pub(crate) fn load(rows: &dyn Rows) -> io::Result<Self> {
@@ -37,7 +37,6 @@ impl Map {
                 .filter_map(move |row| Some((row.key.strip_prefix(&prefix[..])?, row.value.clone())))
         };
         let stored::Map { info, replay_bytes, no_grants_until, skips, .. } = record;
-
         let mut map =
             Self { info: info.unwrap_or_default(), replay_bytes, no_grants_until, skips, ..self.clone() };
         let (mut groups, mut entries) = (BTreeMap::new(), BTreeMap::new());
@@ -61,11 +60,10 @@ impl Map {
             groups.insert(group_name(key)?, value.map(decode).transpose()?);
         }
         for (key, value) in rows_of(RowKind::Shards) {
-            let (shard, entry) = entry(key, value.unwrap_or_default())?;
-            entries.insert(shard, Some(entry));
+            entries.extend([entry(key, value.unwrap_or_default())?]);
         }
         if map.mode != Mode::Table {
-            map.ledger.absorb(map.rules(), &map.config, groups.into_iter().collect(), entries);
+            map.ledger.absorb(map.rules(), &map.config, groups, entries);
         }
         Ok(map)
     }
@@ -81,13 +79,14 @@ impl Map {
         let prefix = keys::row(map.number, RowKind::Groups, &[]);
         for row in rows.scan_prefix(&prefix) {
             let (key, value) = row?;
-            groups.push((group_name(&key[prefix.len()..])?, decode(value)?));
+            groups.push((group_name(&key[prefix.len()..])?, Some(decode(value)?)));
         }
         for row in rows.scan_prefix(&keys::row(map.number, RowKind::Shards, &[])) {
             let (key, value) = row?;
             entries.push(entry(&key, value)?);
         }
-        map.ledger = Ledger::load(map.rules(), &map.config, groups, entries);
+        let every_shard = (0..map.config.shard_count()).map(|shard| (shard, None));
+        map.ledger.absorb(map.rules(), &map.config, groups, entries.into_iter().chain(every_shard));
         Ok(map)
     }
 }
@@ -96,7 +95,7 @@ fn group_name(key: &[u8]) -> io::Result<Name> {
     Name::new(&String::from_utf8_lossy(key)).map_err(io::Error::other)
 }
 
-fn entry(key: &[u8], value: Bytes) -> io::Result<(Shard, Entry)> {
+fn entry(key: &[u8], value: Bytes) -> io::Result<(Shard, Option<Entry>)> {
     let shard = key.last_chunk().map_or(0, |bytes| u32::from_be_bytes(*bytes));
-    Ok((shard, Entry::from_stored(decode(value)?).map_err(io::Error::other)?))
+    Ok((shard, Some(Entry::from_stored(decode(value)?).map_err(io::Error::other)?)))
 }

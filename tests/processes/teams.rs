@@ -196,7 +196,12 @@ async fn a_crowd_that_reads_one_large_map_costs_no_worker_of_another_its_lease()
         stream.write_all(format!("GET /v1/maps/large/{route} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
         let mut lines = stream.lines();
         while !lines.next_line().await.unwrap().unwrap().is_empty() {}
-        lines.next_line().await.unwrap().unwrap()
+        loop {
+            match lines.next_line().await.unwrap().unwrap() {
+                keep_alive if keep_alive.is_empty() || keep_alive == ":" => {}
+                body => break body,
+            }
+        }
     };
     let routes = read("routes").await;
     let crowd = ["routes/watch"; 200].into_iter().chain(["routes"; 20]);

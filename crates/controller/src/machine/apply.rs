@@ -53,15 +53,14 @@ impl Machine for ControllerMachine {
             to_reply(blocking(|| executor.make_ready()).map(|()| Bytes::new()))?;
         }
         retries::expire(txn, &mut self.state.meta, stamp.unix_millis)?;
-        let applied = match command.decision.is_empty() {
-            true => Applied::Operation(replay::run(Executor::new(&mut self.state, txn, stamp), command)?),
-            false => Applied::Decision(decision::apply(
-                &mut self.state,
-                txn,
-                stamp,
-                decision_of(command)?,
-                &self.expected,
-            )?),
+        let applied = if command.decision.is_empty() {
+            Applied::Operation(replay::run(Executor::new(&mut self.state, txn, stamp), command)?)
+        } else {
+            // One that is compressed is large, however few bytes it takes in the log.
+            let is_large = command.is_compressed;
+            let apply =
+                || decision::apply(&mut self.state, txn, stamp, decision_of(command)?, &self.expected);
+            Applied::Decision(if is_large { blocking(apply) } else { apply() }?)
         };
         if self.state.meta != meta {
             txn.put(keys::META, self.state.meta.encode_to_vec());

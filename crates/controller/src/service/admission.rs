@@ -27,8 +27,9 @@ pub(crate) const FREE_BYTES: usize = 16 << 10;
 const REPLY_BUDGET_BYTES: usize = 256 << 20;
 /// Work is measured in shards visited. A request that does up to this much is small.
 const SMALL_WORK: usize = 2048;
-/// The work that may run at once for every two cores: one pass over the largest map.
-const WORK_PER_TWO_CORES: usize = 1 << 20;
+/// The work that may run at once for every two cores. A running request takes one of the few slots that renewals need
+/// too, so long ones must not be able to take them all.
+const WORK_PER_TWO_CORES: usize = 1 << 18;
 const SHARDS_PER_GROUP: usize = 64;
 const BYTES_PER_SHARD: usize = 16;
 const SMALL_REQUESTS_PER_MAP: usize = 512;

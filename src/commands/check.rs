@@ -177,7 +177,7 @@ async fn settings(client: &Client, members: &[Member]) -> Result<String> {
         .ask_node(&member.address, v1::NodeRequest {})
         .await
     {
-        Ok(state) => state.map(|it| it.problems),
+        Ok(state) => Some(state.problems),
         Err(error) if error.is_transient() => None,
         Err(error) => Some(vec![format!("its tokens differ from the others': {}", error.message)]),
     };

@@ -146,7 +146,7 @@ async fn ask_group(cx: &Context<'_>, map: &Name, group: &GroupStatus) -> Cluster
 async fn releases(client: &Client, addresses: Vec<String>) -> Result<Upgrade> {
     let ask = |address| client.transport().ask_node(address, v1::UpgradeStatusRequest {});
     let answers = join_all(addresses.iter().map(String::as_str).map(ask)).await;
-    let known = answers.iter().flatten().flatten().filter(|upgrade| !upgrade.nodes.is_empty());
+    let known = answers.iter().flatten().filter(|upgrade| !upgrade.nodes.is_empty());
     let best = known.max_by_key(|it| (it.level, it.nodes.iter().filter(|node| node.error.is_none()).count()));
     match (best, answers.iter().find(|it| it.as_ref().is_err_and(|it| it.code != Code::Unavailable))) {
         (Some(upgrade), _) => Ok(Upgrade::from_wire(upgrade.clone())?),

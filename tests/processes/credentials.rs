@@ -164,6 +164,17 @@ async fn a_token_that_is_removed_loses_its_watches_and_polls_and_a_broken_file_s
 }
 
 #[tokio::test]
+async fn every_call_that_is_in_flight_with_an_old_token_is_sent_again_with_the_new_one() {
+    let (cluster, address) = (cluster(1).await, free_address());
+    let _node = cluster.node("n", &format!("controller --listen {address} --token new"));
+    until_ready(&address).await;
+    write(&cluster, "token", "old");
+    let map = Client::builder([&address]).token_file(cluster.path("token")).build().unwrap().map("default");
+    write(&cluster, "token", "new");
+    futures::future::try_join_all((0..4).map(|_| map.info())).await.unwrap();
+}
+
+#[tokio::test]
 async fn the_password_and_the_cluster_secret_change_node_by_node_while_the_store_serves() {
     let cluster = cluster(1).await;
     let [ports, redis] = [(); 2].map(|()| [(); 3].map(|()| free_address()));

@@ -5,7 +5,7 @@ use std::{fs, path::PathBuf};
 use parking_lot::Mutex;
 use shardwright_host::Secret;
 use shardwright_proto::{Error, headers};
-use tonic::metadata::MetadataMap;
+use tonic::metadata::{AsciiMetadataValue, MetadataMap};
 
 pub(crate) struct Credentials {
     metadata: Mutex<MetadataMap>,
@@ -23,7 +23,7 @@ impl Credentials {
             metadata.insert(headers::USER, user);
         }
         let credentials = Self { metadata: metadata.into(), token_file };
-        token.iter().try_for_each(|token| credentials.set_token(token.expose()).map(drop))?;
+        token.iter().try_for_each(|token| credentials.set_token(token.expose()))?;
         credentials.reload()?;
         Ok(credentials)
     }
@@ -36,9 +36,13 @@ impl Credentials {
         self.token_file.is_some()
     }
 
-    /// Reads the token's file, if there is one. Tells whether the token has changed.
-    pub fn reload(&self) -> Result<bool, Error> {
-        let Some(file) = &self.token_file else { return Ok(false) };
+    pub fn token(&self) -> Option<AsciiMetadataValue> {
+        self.metadata.lock().get("authorization").cloned()
+    }
+
+    /// Reads the token's file, if there is one.
+    pub fn reload(&self) -> Result<(), Error> {
+        let Some(file) = &self.token_file else { return Ok(()) };
         let text = fs::read_to_string(file)
             .map_err(|error| Error::invalid(format!("cannot read {}: {error}", file.display())))?;
         match text.trim_start_matches('\u{feff}').trim().split(['\r', '\n']).next().unwrap_or_default().trim()
@@ -51,12 +55,11 @@ impl Credentials {
         }
     }
 
-    fn set_token(&self, token: &str) -> Result<bool, Error> {
+    fn set_token(&self, token: &str) -> Result<(), Error> {
         let bearer = format!("Bearer {token}")
             .parse()
             .map_err(|_| Error::invalid("a token must be printable ASCII"))?;
-        let mut metadata = self.metadata.lock();
-        let old = metadata.insert("authorization", bearer);
-        Ok(old.as_ref() != metadata.get("authorization"))
+        self.metadata.lock().insert("authorization", bearer);
+        Ok(())
     }
 }

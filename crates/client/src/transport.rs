@@ -80,19 +80,14 @@ impl Transport {
         result
     }
 
-    /// Asks the node at `address` once. Gives `None` if it answers, but is too old to know the request.
-    pub async fn ask_node<R: Rpc>(&self, address: &str, request: R) -> Result<Option<R::Reply>, Error> {
+    /// Asks the node at `address` once. One that is too old to know the request counts as unavailable.
+    pub async fn ask_node<R: Rpc>(&self, address: &str, request: R) -> Result<R::Reply, Error> {
         let connection = Connection::new(self.host.channel(address));
-        let answer =
-            tokio::time::timeout(ATTEMPT_TIMEOUT, connection.call(request, self.credentials.metadata()))
-                .await;
-        match answer
+        tokio::time::timeout(ATTEMPT_TIMEOUT, connection.call(request, self.credentials.metadata()))
+            .await
             .map_err(|_| Error::new(Code::Unavailable, format!("{address} did not answer in time")))?
-        {
-            Ok(reply) => Ok(Some(reply.into_inner())),
-            Err(status) if status.code() == tonic::Code::Unimplemented => Ok(None),
-            Err(status) => Err(CallError::from(status).into_error(R::WRITES)),
-        }
+            .map(Response::into_inner)
+            .map_err(|status| CallError::from(status).into_error(R::WRITES))
     }
 
     /// Streams a backup of the leader's state. The stream cannot be resumed.
@@ -158,7 +153,7 @@ impl Transport {
         let mut in_doubt = None;
         let mut failures = 0;
         loop {
-            let node = self.nodes.current();
+            let (node, token) = (self.nodes.current(), self.credentials.token());
             let began = Instant::now();
             let silent = || CallError::Lost(format!("{} did not answer in time", node.address));
             let result = tokio::select! {
@@ -182,7 +177,10 @@ impl Transport {
                     .with_help("start a controller with `shardwright dev` or `shardwright controller`, or check the endpoints"),
                 Err(error) => error.into_error(kind != Kind::Read),
             };
-            if error.code == Code::Unauthenticated && self.credentials.reload() == Ok(true) {
+            if error.code == Code::Unauthenticated
+                && self.credentials.reload().is_ok()
+                && self.credentials.token() != token
+            {
                 continue;
             }
             if kind.is_final(&error) {

@@ -14,7 +14,11 @@ type lifecycle struct {
 	*Worker
 	hasAsked  func()
 	isResumed bool
-	holdings  map[int]uint64
+	// attaching ends when the worker may stop with no attachment. A durable group needs one to hand its data off.
+	attaching context.Context
+	// refusal says why the group could not leave.
+	refusal  error
+	holdings map[int]uint64
 	// ended serves nothing, though the controller may still count it as alive.
 	ended *session
 }
@@ -29,7 +33,7 @@ func (l *lifecycle) run() error {
 	for {
 		s, err := l.attach()
 		if s == nil {
-			if l.stopping.Err() == nil {
+			if l.attaching.Err() == nil {
 				return err
 			}
 			ctx, cancel := context.WithTimeout(context.Background(), time.Second)
@@ -49,11 +53,14 @@ func (l *lifecycle) run() error {
 		case errors.Is(end, errRestart) && unreleased != nil:
 			return fmt.Errorf("shardwright: a shard could not be released, so the lease must run out: %w", unreleased)
 		case errors.Is(end, errRestart):
-			return l.endLastSession(context.Background())
+			return cmp.Or(l.endLastSession(context.Background()), l.refusal)
 		case !errors.Is(end, ErrLeaseLost):
 			return end
 		case len(l.holdings) > 0 || l.stopping.Err() == nil:
 			l.log.Warn("the worker lost its shards", "cause", end)
+		default:
+			// A worker that has handed everything off loses its lease by leaving.
+			l.attaching = l.stopping
 		}
 	}
 }
@@ -72,7 +79,7 @@ func (l *lifecycle) endLastSession(ctx context.Context) error {
 // attach returns no session and no error if an operator has made the group leave.
 func (l *lifecycle) attach() (*session, error) {
 	for lastLogged := ""; ; {
-		s, err := l.tryAttach(l.stopping)
+		s, err := l.tryAttach(l.attaching)
 		// A conflict is another process of this name, whose lease has yet to end.
 		if !errors.Is(err, ErrConflict) && !l.m.client.mayPass(err) {
 			if s == nil {
@@ -80,16 +87,16 @@ func (l *lifecycle) attach() (*session, error) {
 			}
 			if err := l.checkSize(s.Map); err != nil {
 				l.ended = s
-				return nil, errors.Join(err, l.endLastSession(l.stopping))
+				return nil, errors.Join(err, l.endLastSession(l.attaching))
 			}
 			l.hasAsked()
 			return s, nil
 		}
-		if l.hasAsked(); err.Error() != lastLogged && l.stopping.Err() == nil {
+		if l.hasAsked(); err.Error() != lastLogged && l.attaching.Err() == nil {
 			lastLogged = err.Error()
 			l.log.Warn("waiting to attach", "error", err)
 		}
-		if !pause(l.stopping, 200*time.Millisecond) {
+		if !pause(l.attaching, 200*time.Millisecond) {
 			return nil, err
 		}
 	}
@@ -217,7 +224,7 @@ func (l *lifecycle) untilLeft(ctx context.Context, s *session) error {
 		err := s.persist(ctx, func() (err error) { place, err = s.detach(ctx, "leave"); return err })
 		switch {
 		case errors.Is(err, ErrConflict):
-			l.log.Warn("stopping without leaving, because no other group can take the data", "error", err)
+			l.refusal = err
 			return errRestart
 		case err != nil:
 			return err

@@ -153,10 +153,12 @@ func (s *shards) close(g *gate) error {
 		return nil
 	}
 	s.locked(func() { s.gates.Load().setOpen(g, false) })
-	defer g.cancel(ErrReleased)
+	// A lease that has ended may not have reached the shard's context yet.
+	cancel := func() { g.cancel(cmp.Or[error](context.Cause(g.lease.ctx), ErrReleased)) }
+	defer cancel()
 	for began := time.Now(); g.guards.Load() > 0; time.Sleep(pollInterval) {
 		if time.Since(began) > s.config.StepTimeout/3 {
-			g.cancel(ErrReleased)
+			cancel()
 		}
 		if time.Since(began) > s.config.StepTimeout {
 			return fmt.Errorf("a guard was still held after %v", s.config.StepTimeout)

@@ -105,9 +105,13 @@ func (m *Map) StartWorker(ctx context.Context, config WorkerConfig) (*Worker, er
 	w.stopping, w.stop = context.WithCancel(w.restarting)
 	asked, hasAsked := context.WithCancel(ctx)
 	defer hasAsked()
+	l := &lifecycle{Worker: w, hasAsked: hasAsked, attaching: w.stopping}
+	if info.Mode == Durable {
+		l.attaching = w.restarting
+	}
 	go func() {
 		defer close(w.done)
-		w.err = (&lifecycle{Worker: w, hasAsked: hasAsked}).run()
+		w.err = l.run()
 	}()
 	select {
 	case <-w.done:
@@ -122,7 +126,7 @@ func (m *Map) StartWorker(ctx context.Context, config WorkerConfig) (*Worker, er
 }
 
 // Leave hands every shard off, and leaves the map. That waits on other workers. If ctx ends first, it stops as
-// [Worker.Restart] does, and returns the error of ctx.
+// [Worker.Restart] does, and returns the error of ctx. So does the last group of a durable map, with [ErrConflict].
 func (w *Worker) Leave(ctx context.Context) error {
 	w.stop()
 	select {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"shardwright"
 	"shardwright/shardwrighttest"
@@ -210,8 +211,8 @@ func TestADurableWorkerResumesOnlyWhatItsDataHas(t *testing.T) {
 	must(m.Apply(t.Context(), shardwright.Join("a", shardwright.Group{})))
 	must(m.WaitSettled(t.Context()))
 	epoch := first.Held()[1].Epoch
-	if err := first.Leave(t.Context()); err != nil {
-		t.Fatal(err)
+	if err := first.Leave(t.Context()); !errors.Is(err, shardwright.ErrConflict) {
+		t.Fatal("the last group has nobody to hand its data to, but got", err)
 	}
 	if _, err := m.StartWorker(t.Context(), shardwright.WorkerConfig{Group: "a", Identity: "wiped"}); !errors.Is(err, shardwright.ErrForbidden) {
 		t.Fatal(err)
@@ -226,5 +227,17 @@ func TestADurableWorkerResumesOnlyWhatItsDataHas(t *testing.T) {
 	second := start(t, m, config)
 	if holds(t, second, 1); second.Held()[1].Epoch != epoch || len(calls.read()) != 0 {
 		t.Fatal(second.Held(), calls.read())
+	}
+}
+
+func TestADurableWorkerThatHasNotAttachedDoesNotClaimToHaveLeft(t *testing.T) {
+	t.Parallel()
+	m := shardwrighttest.Start(t).CreateMap(shardwright.MapSpec{Name: "d", Shards: 2, Mode: shardwright.Durable})
+	unreadable := func(context.Context) (map[int]uint64, error) { return nil, errors.New("no disk") }
+	worker := start(t, m, shardwright.WorkerConfig{Group: "a", Holdings: unreadable})
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	if err := worker.Leave(ctx); !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatal(err)
 	}
 }

@@ -94,6 +94,17 @@ def test_calls_for_one_shard_never_overlap_even_after_a_timeout(jobs):
         eventually(lambda: serves(worker, 0, 1))
 
 
+def test_a_durable_worker_must_attach_to_leave(shardwright_controller):
+    shardwright_controller.client.create_map("dbs", 2, "durable")
+    dbs = shardwright_controller.client.map("dbs")
+    with (
+        Worker(dbs, "a", Recording(), on_exit="restart"),
+        Worker(dbs, "a", Recording(), on_exit="restart") as waiting,
+        pytest.raises(TimeoutError),
+    ):
+        waiting.leave(1)
+
+
 def test_a_durable_worker_resumes_only_what_its_data_has(shardwright_controller):
     shardwright_controller.client.create_map("dbs", 2, "durable")
     dbs = shardwright_controller.client.map("dbs")
@@ -117,6 +128,8 @@ def test_a_durable_worker_resumes_only_what_its_data_has(shardwright_controller)
     with Worker(dbs, "a", service, identity="disk", on_exit="restart") as worker:
         eventually(lambda: serves(worker, kept))
         assert not serves(worker, 1 - kept) and len(service.orders) == calls
+        with pytest.raises(Error, match="with no group"):
+            worker.leave()
     with (
         pytest.raises(Error, match="other data"),
         Worker(dbs, "a", Recording(), identity="wiped") as worker,

@@ -43,7 +43,6 @@ pub use batch::Batch;
 pub use client::{Client, ClientBuilder};
 pub use map::Map;
 pub use router::{Route, Router, Standby};
-pub use session::Follow;
 pub use settings::{MapSettings, NewMap};
 pub use shardwright_placement::{
     Delta, Group, Growth, InvalidName, Labels, Move, Name, Rule, StandbyChange, keys::shard_of_key,
@@ -58,4 +57,4 @@ pub use shardwright_proto::{
     },
 };
 pub use watch::Watch;
-pub use worker::{BoxError, Guard, NotServing, Shards, Worker, WorkerBuilder};
+pub use worker::{BoxError, Follow, Guard, NotServing, Shards, Worker, WorkerBuilder};

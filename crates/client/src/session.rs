@@ -10,7 +10,6 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 
 use futures::future::{BoxFuture, join_all};
 use shardwright_host::{Backoff, Host, Task};
-use shardwright_placement::Name;
 use shardwright_proto::{
     Error, FromWire,
     model::{Attachment, Holding, Order, Place, Step},
@@ -28,69 +27,10 @@ const ORDERS_WAIT: Duration = Duration::from_secs(30);
 const MAX_ACKS: usize = 10_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-/// An order to keep a warm copy of a shard.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Follow {
-    /// The shard.
-    pub shard: u32,
-    /// Its name, in a named map.
-    pub name: Option<Name>,
-    /// Tells this order from others. It is not a fencing token, because a standby must not write.
-    pub epoch: u64,
-    /// The group that serves the shard.
-    pub primary: Name,
-    /// That group's addresses.
-    pub servers: Vec<String>,
-    /// How many shards the map has, unless it is named.
-    pub shards: Option<u32>,
-    /// The shard that this one was part of, in the first order for it after the map has grown.
-    pub parent: Option<u32>,
-}
-
-/// An order of either kind.
-enum Work {
-    Step(Order),
-    Follow(Follow),
-}
-
-impl Work {
-    /// `None` for a step of a later release.
-    fn read(order: v1::Order) -> Result<Option<Self>, Error> {
-        if order.step != v1::Step::Follow as i32 {
-            return Step::from_wire(order.step)
-                .ok()
-                .map(|_| Order::from_wire(order).map(Self::Step))
-                .transpose();
-        }
-        let v1::Order { shard, epoch, peer, servers, name, shards, parent, group: _, step: _, held_epoch: _ } =
-            order;
-        Ok(Some(Self::Follow(Follow {
-            shard,
-            epoch,
-            servers,
-            shards,
-            parent,
-            primary: Name::new(&peer)?,
-            name: FromWire::from_wire(name)?,
-        })))
-    }
-
-    fn ack(&self) -> v1::Ack {
-        let (shard, epoch, step, shards) = match self {
-            Self::Step(order) => (order.shard, order.epoch, order.step.into(), order.shards),
-            Self::Follow(order) => (order.shard, order.epoch, v1::Step::Follow.into(), order.shards),
-        };
-        v1::Ack { shard, epoch, step, error: None, shards }
-    }
-}
-
 /// Carries out a session's orders, and takes part in its renewals.
 pub trait OrderHandler: Send + Sync + 'static {
     /// Carries out one order. An error is shown in the map's status.
     fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
-
-    fn follow(self: Arc<Self>, order: Follow) -> BoxFuture<'static, Result<(), String>>;
 
     /// The loads to send with the next renewal. There are none until they are due.
     fn loads(&self) -> Vec<v1::ShardLoad>;
@@ -174,7 +114,7 @@ impl Session {
             biased;
             ended = self.keep_renewing(&*handler) => ended,
             ended = self.keep_acknowledging(to_ack) => ended,
-            ended = self.keep_taking_orders(&handler, first.into_iter().map(Work::Step).collect(), done) => ended,
+            ended = self.keep_taking_orders(&handler, first, done) => ended,
         };
         error
     }
@@ -187,7 +127,7 @@ impl Session {
     }
 
     /// After a transient error, pauses and returns `None` so that the caller tries again. Passes on any other result.
-    async fn pause_if_transient<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
+    pub async fn pause_if_transient<T>(&self, result: Result<T, Error>) -> Result<Option<T>, Error> {
         match result {
             Err(error) if error.is_transient() => sleep(self.host().jitter(RETRY_PAUSE)).await,
             Err(error) if self.client.transport().may_pass(&error) => {
@@ -254,7 +194,7 @@ impl Session {
     async fn keep_taking_orders(
         &self,
         handler: &Arc<dyn OrderHandler>,
-        mut orders: Vec<Work>,
+        mut orders: Vec<Order>,
         done: mpsc::UnboundedSender<v1::Ack>,
     ) -> Result<Infallible, Error> {
         let mut runners = BTreeMap::<u32, Runner>::new();
@@ -267,7 +207,7 @@ impl Session {
                 prune_at = 64 + 2 * runners.len();
             }
             for order in orders.drain(..) {
-                let v1::Ack { shard, shards: now, .. } = order.ack();
+                let Order { shard, shards: now, .. } = order;
                 if now > shards {
                     // The map has grown, so every order so far is for a parent.
                     shards = now;
@@ -297,9 +237,9 @@ impl Session {
             {
                 for order @ v1::Order { shard, epoch, step, shards, .. } in reply.orders {
                     let error = Some("this worker is too old to know the step; upgrade it".to_owned());
-                    match Work::read(order)? {
-                        Some(work) => orders.push(work),
-                        None => drop(done.send(v1::Ack { shard, epoch, step, error, shards })),
+                    match Step::from_wire(step) {
+                        Ok(_) => orders.push(Order::from_wire(order)?),
+                        Err(_) => drop(done.send(v1::Ack { shard, epoch, step, error, shards })),
                     }
                 }
                 cursor = reply.cursor;
@@ -315,33 +255,29 @@ async fn carry_out(
     host: Host,
     handler: Arc<dyn OrderHandler>,
     before: Option<Task>,
-    work: Work,
+    order: Order,
     superseded: CancellationToken,
     done: mpsc::UnboundedSender<v1::Ack>,
 ) {
     if let Some(before) = before {
         before.await.ok();
     }
-    let ack = work.ack();
-    let step = ack.step();
+    let Order { shard, epoch, step, shards, .. } = order;
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
     while !superseded.is_cancelled() {
-        let performing = match &work {
-            Work::Step(order) => handler.clone().perform(order.clone()),
-            Work::Follow(order) => handler.clone().follow(order.clone()),
-        };
-        let result = if matches!(step, v1::Step::Prepare | v1::Step::Follow) {
+        let performing = handler.clone().perform(order.clone());
+        let result = if matches!(step, Step::Prepare | Step::Follow) {
             superseded.run_until_cancelled(performing).await
         } else {
             Some(performing.await)
         };
         let Some(error) = result.map(Result::err) else { return };
         if let Some(error) = &error {
-            tracing::warn!(shard = ack.shard, epoch = ack.epoch, ?step, error, "a step failed");
+            tracing::warn!(shard, epoch, ?step, error, "a step failed");
         }
         // After a failed prepare or release, the controller cancels the hand-off. The worker retries any other step.
-        let again = error.is_some() && !matches!(step, v1::Step::Prepare | v1::Step::Release);
-        done.send(v1::Ack { error, ..ack }).ok();
+        let again = error.is_some() && !matches!(step, Step::Prepare | Step::Release);
+        done.send(v1::Ack { shard, epoch, step: step.into(), error, shards }).ok();
         if !again {
             return;
         }

@@ -24,7 +24,7 @@ _LAST_DETACH_SECONDS = 1.0
 
 
 class Lifecycle:
-    """Only `run`, `tell` and `has_asked` may be used from outside its event loop."""
+    """Only `run`, `tell`, `has_asked` and `refusal` are for use outside its loop."""
 
     def __init__(
         self,
@@ -34,7 +34,10 @@ class Lifecycle:
         request: dict[str, Any],
         driver: Driver,
         callbacks: Callbacks,
+        is_durable: bool,
     ) -> None:
+        self.refusal: Error | None = None
+        """Why it has stopped without leaving."""
         self.has_asked: Future[None] = Future()
         """Done once an attempt to attach has succeeded, or is to be repeated."""
         self._loop = asyncio.new_event_loop()
@@ -49,6 +52,8 @@ class Lifecycle:
         self._ended: Session | None = None
         self._must_stop = asyncio.Event()
         self._must_restart = asyncio.Event()
+        # A durable group must attach to hand its data off.
+        self._stops_unattached = self._must_restart if is_durable else self._must_stop
 
     def run(self) -> None:
         """Returns, or raises, once the worker has stopped."""
@@ -121,7 +126,7 @@ class Lifecycle:
             raise Error("conflict", "the map now has another number of shards")
 
     async def _until_stop(self) -> None:
-        await self._must_stop.wait()
+        await self._stops_unattached.wait()
 
     def _resume(self, reply: Any, holdings: dict[int, int] | None) -> list[Order]:
         """Takes up a durable group's shards. Gives those that must be acquired."""
@@ -154,6 +159,8 @@ class Lifecycle:
                 _log.warning(
                     "worker %s lost its shards: %s", self._group, error.message
                 )
+            else:
+                self._stops_unattached = self._must_stop
             return "lapsed"
 
     async def _until_left(self, session: Session) -> str:
@@ -173,6 +180,7 @@ class Lifecycle:
                 if error.code != "conflict":
                     raise
                 _log.warning("worker %s stops without leaving: %s", self._group, error)
+                self.refusal = error
                 return "restart"
             await session.place_changed.wait()
 

@@ -205,8 +205,9 @@ class BaseWorker:
         shards = None if info.named else self._first_shards or info.shards
         callbacks = Callbacks(self._service, loop)
         driver = Driver(callbacks, shards, *self._timeouts)
+        is_durable = info.mode == "durable"
         lifecycle = Lifecycle(
-            transport, path, self.group, self._request, driver, callbacks
+            transport, path, self.group, self._request, driver, callbacks, is_durable
         )
         ended = in_thread(lifecycle.run)
         self._driver, self._gates, self._named = driver, driver.gates, driver.named
@@ -235,6 +236,11 @@ class BaseWorker:
         if not concurrent.futures.wait([ended], timeout).done:
             raise TimeoutError(f"worker {self.group} has not stopped yet")
         ended.result()
+
+    def _check_has_left(self) -> None:
+        lifecycle, _ = self._started()
+        if lifecycle.refusal:
+            raise lifecycle.refusal
 
     def _exit(self) -> None:
         if self._leave_timeout is not None:
@@ -279,6 +285,7 @@ class Worker(BaseWorker):
         """Leaves the map, and returns once every shard has been handed off."""
         self._stop(for_restart=False)
         self._wait(timeout)
+        self._check_has_left()
 
     def restart(self) -> None:
         """Releases every shard, and keeps the assignment for a successor of this name."""

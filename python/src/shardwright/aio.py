@@ -189,6 +189,7 @@ class Worker(BaseWorker):
         """Leaves the map, and returns once every shard has been handed off."""
         self._stop(for_restart=False)
         await self.stopped(timeout)
+        self._check_has_left()
 
     async def restart(self) -> None:
         """Releases every shard, and keeps the assignment for a successor of this name."""

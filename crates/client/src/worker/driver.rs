@@ -26,9 +26,9 @@ use tokio::{
 use super::{
     gates::Gates,
     loads::Meter,
-    shards::{BoxError, Shards},
+    shards::{BoxError, Follow, Shards},
 };
-use crate::session::{Follow, OrderHandler};
+use crate::session::OrderHandler;
 
 const ENDED: &str = "the incarnation has ended";
 
@@ -156,6 +156,14 @@ impl<S: Shards> ShardDriver<S> {
         })
     }
 
+    async fn follow(&self, order: Order) -> Result<(), String> {
+        let Order { shard, name, epoch, peer, servers, shards, parent, .. } = order;
+        let primary = peer.ok_or("the order names no primary")?;
+        let order = Follow { shard, name, epoch, primary, servers, shards, parent };
+        self.followed.lock().as_mut().ok_or(ENDED)?.insert(shard, order.clone());
+        bounded(self.timeouts.prepare, async { self.service.follow(&order).await }).await
+    }
+
     /// Stops following the shard, if the service may be.
     async fn unfollow(&self, shard: u32) -> Result<(), String> {
         let Some(order) = self.followed.lock().as_ref().and_then(|all| all.get(&shard)).cloned() else {
@@ -210,10 +218,11 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
         Box::pin(async move {
             self.keep_up_with(order.shards).await?;
             self.unfollow(order.shard).await?;
-            self.gates.set_arriving(&order, order.step == Step::Acquire);
+            if order.step != Step::Follow {
+                self.gates.set_arriving(&order, order.step == Step::Acquire);
+            }
             match order.step {
-                // That comes to `follow`.
-                Step::Follow => Ok(()),
+                Step::Follow => self.follow(order).await,
                 Step::Prepare => {
                     bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await?;
                     self.while_attached(|_| self.gates.set_arriving(&order, true))
@@ -224,15 +233,6 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
                     bounded(self.timeouts.step, async { self.service.drop_shard(&order).await }).await
                 }
             }
-        })
-    }
-
-    fn follow(self: Arc<Self>, order: Follow) -> BoxFuture<'static, Result<(), String>> {
-        Box::pin(async move {
-            self.keep_up_with(order.shards).await?;
-            self.unfollow(order.shard).await?;
-            self.followed.lock().as_mut().ok_or(ENDED)?.insert(order.shard, order.clone());
-            bounded(self.timeouts.prepare, async { self.service.follow(&order).await }).await
         })
     }
 

@@ -4,7 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use shardwright_host::Task;
 use shardwright_proto::{
-    Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, FEATURE_RESTORED, model::Order, v1,
+    Code, Error, FEATURE_FOLLOW, FEATURE_GROW, FEATURE_NAMES, FEATURE_RESTORED,
+    model::{Mode, Order},
+    v1,
 };
 use tokio::sync::watch;
 
@@ -261,6 +263,7 @@ impl WorkerBuilder {
             service: Arc::new(service),
             gates: gates.clone(),
             timeouts,
+            stops_unattached: if info.mode == Mode::Durable { StopMode::Restart } else { StopMode::Leave },
             ended_incarnation: predecessor,
             stop_mode: stop_mode.clone(),
         };

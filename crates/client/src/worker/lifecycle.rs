@@ -45,6 +45,8 @@ pub(super) struct Lifecycle<S> {
     pub gates: Arc<Gates>,
     pub renewals: Arc<Renewals>,
     pub timeouts: Timeouts,
+    /// The least request that stops it while it is not attached. A durable group must attach to hand its data off.
+    pub stops_unattached: StopMode,
     /// An incarnation that serves nothing, and that the controller may still count as alive.
     pub ended_incarnation: Option<u64>,
     /// A receiver alone would also wake when the last `Worker` is dropped, and that must never look like a wish to leave.
@@ -68,7 +70,7 @@ impl<S: Shards> Lifecycle<S> {
         loop {
             let (session, holdings) = tokio::select! {
                 biased;
-                () = self.stop_requested(StopMode::Leave) => {
+                () = self.stop_requested(self.stops_unattached) => {
                     timeout(DETACH_AFTER_LAPSE, self.end_last_incarnation()).await.ok();
                     return Ok(());
                 }
@@ -133,7 +135,10 @@ impl<S: Shards> Lifecycle<S> {
                 // The worker asked to leave and holds nothing, so this is no real loss: its detach ended the
                 // incarnation, and another call got `lease_lost` before the detach returned.
                 End::Lapsed(_)
-                    if *self.stop_mode.borrow() >= StopMode::Leave && self.request.holdings.is_empty() => {}
+                    if *self.stop_mode.borrow() >= StopMode::Leave && self.request.holdings.is_empty() =>
+                {
+                    self.stops_unattached = StopMode::Leave
+                }
                 End::Lapsed(cause) => {
                     tracing::warn!(group = self.request.group, cause, "the worker lost its shards")
                 }
@@ -222,13 +227,12 @@ impl<S: Shards> Lifecycle<S> {
             _ = place.wait_for(|place| *place == Place::Left), if is_leased => return Ok(()),
         }
         loop {
-            match session.detach(false).await {
-                Ok(Place::Left) => return Ok(()),
+            match session.pause_if_transient(session.detach(false).await).await? {
+                Some(Place::Left) => return Ok(()),
                 // Detach again whenever the group's place changes: it has finished leaving, or an operator has joined
                 // it again.
-                Ok(_) => drop(place.changed().await),
-                Err(error) if error.is_transient() => {}
-                Err(error) => return Err(error),
+                Some(_) => drop(place.changed().await),
+                None => {}
             }
         }
     }

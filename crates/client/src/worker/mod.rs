@@ -12,4 +12,4 @@ mod shards;
 
 pub use gates::{Guard, NotServing};
 pub use handle::{Worker, WorkerBuilder};
-pub use shards::{BoxError, Shards};
+pub use shards::{BoxError, Follow, Shards};

@@ -2,13 +2,31 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_placement::Growth;
+use shardwright_placement::{Growth, Name};
 use shardwright_proto::model::Order;
-
-use crate::session::Follow;
 
 /// Any error. Its text is shown in the map's status.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// An order to keep a warm copy of a shard.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Follow {
+    /// The shard.
+    pub shard: u32,
+    /// Its name, in a named map.
+    pub name: Option<Name>,
+    /// Tells this order from others. It is not a fencing token, because a standby must not write.
+    pub epoch: u64,
+    /// The group that serves the shard.
+    pub primary: Name,
+    /// That group's addresses.
+    pub servers: Vec<String>,
+    /// How many shards the map has, unless it is named.
+    pub shards: Option<u32>,
+    /// The shard that this one was part of, in the first order for it after the map has grown.
+    pub parent: Option<u32>,
+}
 
 /// What your service does when a shard comes or goes.
 ///

@@ -229,6 +229,27 @@ fn a_release_waits_for_guards_and_a_leave_for_the_hand_off() {
 }
 
 #[test]
+fn a_durable_worker_that_is_told_to_leave_before_it_has_attached_still_hands_its_shards_off() {
+    simulate(8, async |world| {
+        let cluster = Cluster::start(&world, 3).await;
+        let workers = Workers::new(&cluster, 6, Mode::Durable, MapSettings::new()).await;
+        let (_, first) = workers.start("a").await;
+        workers.start("b").await;
+        workers
+            .map
+            .apply(Batch::new().join("a", Group::default()).join("b", Group::default()))
+            .await
+            .unwrap();
+        workers.settled(&["a", "b"]).await;
+        first.restart().await.unwrap();
+        let (_, second) = workers.start("a").await;
+        assert!(!second.is_attached());
+        second.leave().await.unwrap();
+        assert_eq!(holders(&workers), "bbbbbb");
+    });
+}
+
+#[test]
 fn a_failing_or_hanging_callback_is_reported_and_tried_again() {
     let cases = [("b", Step::Prepare), ("a", Step::Release), ("b", Step::Acquire), ("a", Step::Drop)]
         .map(|(group, step)| (group, step, false));

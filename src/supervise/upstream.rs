@@ -107,7 +107,9 @@ impl Upstream {
             return Ok(self.post_while_up(&json).await??);
         }
         if order.step != Step::Acquire {
-            return self.take_away(Some(order.shard), json).await;
+            // Even if the hook fails: after a lost lease the shard goes anyway, and otherwise it is granted again.
+            self.told.lock().shards.remove(&order.shard);
+            return self.take_away(None, json).await;
         }
         let _lock = self.catching_up.read().await;
         self.post_while_up(&json).await??;

@@ -11,13 +11,13 @@ use futures::{StreamExt, future::join_all};
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use shardwright_client::Status;
+use shardwright_client::{GroupStatus, Place, Status};
 use shardwright_testkit::{Authority, Cluster, Process, eventually, free_address};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    support::{BINARY, cluster, host_of, metric, refused},
+    support::{BINARY, cluster, host_of, json, metric, refused},
     upstream::{Journal, post, send, serve},
 };
 
@@ -88,8 +88,15 @@ async fn no_request_fails_or_runs_twice_while_workers_come_and_go() {
             cluster.until_shared_by("m", count + 1).await;
         }
         cluster.run("drain w1 --map m --wait").await;
-        for worker in &mut workers[1..] {
-            assert!(worker.process.terminate().await.success());
+        for (number, worker) in workers.iter_mut().enumerate().skip(1) {
+            // As a load balancer would, because the kernel resets a connection that comes just as the port closes.
+            let deregister = async {
+                let is_there =
+                    |it: &GroupStatus| *it.name == *format!("w{number}") && it.place != Place::Left;
+                until(&cluster, "it has left", |it| !it.groups.iter().any(is_there)).await;
+                ports.borrow_mut().retain(|port| *port != worker.port);
+            };
+            assert!(futures::join!(worker.process.terminate(), deregister).0.success());
         }
         is_done.set(true);
     };
@@ -198,7 +205,7 @@ async fn a_killed_workers_lease_is_ended_and_a_suspended_one_answers_nothing_mor
     a.process.kill();
     assert_eq!(post(&b.port, "/", USER, "").await.unwrap().1["x-upstream"], "b");
 
-    cluster.run("map update m --lease 2s").await;
+    cluster.run("map update m --lease 6s").await;
     let mut c = worker(&cluster, "c", &journal, "").await;
     until(&cluster, "it has joined", |it| it.groups.len() == 2).await;
     cluster.run("move 0 c --map m --wait").await;
@@ -236,6 +243,30 @@ async fn an_upstream_that_dies_shows_and_is_told_its_shards_again_and_a_failed_h
     assert!(journal.lock().iter().map(|it| &it.path).eq(["/hooks/acquire"; 2]));
     let _broken = worker(&cluster, "broken", &journal, "--hooks /hooks").await;
     until(&cluster, "its hook fails", |it| it.verdict.contains("could not prepare: no room")).await;
+}
+
+#[tokio::test]
+async fn an_upstream_that_restarts_is_not_given_a_lost_shard_that_it_failed_to_release() {
+    let (cluster, journal, probes) = (cluster(1).await, Journal::default(), free_address());
+    cluster.run("map create m --shards 1 --mode leased --lease 2s").await;
+    let mut a = worker(&cluster, "fenced", &journal, &format!("--hooks /hooks --listen {probes}")).await;
+    cluster.until_shared_by("m", 1).await;
+    a.process.pause();
+    until(&cluster, "its lease has ended", |it| it.groups.is_empty()).await;
+    cluster.run("map update m --lease 1h").await;
+    let _b = worker(&cluster, "b", &journal, "").await;
+    cluster.until_shared_by("m", 1).await;
+    cluster.run("pause --map m").await;
+    a.process.resume();
+    until(&cluster, "it has attached again", |it| it.groups.len() == 2).await;
+
+    let is_up = async |value| (metric(&probes, &[], "worker_upstream_up") == Some(value)).then_some(());
+    a.server = None;
+    eventually("the upstream is down", async || is_up(0.0).await).await;
+    journal.lock().clear();
+    a.server = Some(serve("fenced", &a.upstream, &journal).await);
+    eventually("the upstream is back", async || is_up(1.0).await).await;
+    assert!(journal.lock().is_empty());
 }
 
 #[tokio::test]
@@ -298,6 +329,11 @@ async fn workers_with_certificates_forward_by_tls() {
     let security = shardwright_host::net::Security::client(
         shardwright_host::net::Tls::load(&cluster.path("ca.pem"), None).ok(),
     );
+    let is_served = async || {
+        let status = json(&cluster, &format!("status --map m {client}")).await;
+        (status["settled"] == true && status["groups"].as_array()?.len() == 2).then_some(())
+    };
+    eventually("both have joined", is_served).await;
     for Worker { port, .. } in &workers {
         let mut stream = eventually("it listens", async || security.connect(port).await.ok()).await;
         stream

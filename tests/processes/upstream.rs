@@ -107,6 +107,7 @@ async fn answer(
             });
             match &*path {
                 "/hooks/prepare" if upstream == "broken" => response.status(500).body("no room".into()),
+                "/hooks/release" if upstream == "fenced" => response.status(500).body("too late".into()),
                 "/hooks/drop" => response.status(404).body(Body::empty()),
                 "/elsewhere" => response.status(421).body(Body::empty()),
                 _ => response.body(body.into()),

@@ -38,7 +38,10 @@ const MAX_STREAMS: u32 = 1024;
 const LINGER: Duration = Duration::from_secs(1);
 /// After that, a connection that was accepted last has this long to send its request.
 const LAST_CALL: Duration = Duration::from_millis(200);
-const TOO_MANY_CONNECTIONS: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n\r\nthis proxy has too many connections\n";
+const TOO_MANY_CONNECTIONS: &[u8] =
+    b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n\
+    content-type: application/json\r\n\r\n\
+    {\"error\":{\"code\":\"overloaded\",\"message\":\"this proxy has too many connections\"}}\n";
 
 pub struct Proxy {
     stopping: CancellationToken,

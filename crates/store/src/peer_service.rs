@@ -82,6 +82,9 @@ impl Peers {
             }
             Call::Scripts(query) => Ok(Answer::Scripts(scripts::missing_from(node, &query))),
             Call::ChangeScripts(change) => scripts::change_here(node, change).await.map(Answer::Done),
+            Call::RunOnScripts(call) => {
+                Ok(Answer::Reply((&dispatcher.scripts().run(&call.args).await).into()))
+            }
             Call::Forward(forwarded) => {
                 let outcomes;
                 (outcomes, *room) = dispatcher.run_forwarded(forwarded).await;

@@ -1,18 +1,20 @@
 //! The store's own calls to other nodes.
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use prost::Message;
 use shardwright_replica::{Level, decode};
 use tokio::time::timeout;
 
 use crate::{
-    node::StoreNode,
+    machine::Snapshot,
+    node::{Standing, StoreNode},
     pb::{self, peer_reply::Answer, peer_request::Call},
 };
 
 pub(crate) const PROTOCOL: u8 = b'S';
 pub(crate) const NOT_LEADER: &str = "that node does not lead the group";
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The outer error is the network's, and the inner one a refusal.
@@ -56,4 +58,20 @@ pub(crate) fn others<'a>(
     let groups = topology.groups.iter().chain(&topology.others);
     let nodes = groups.flat_map(|group| group.nodes.iter().map(|node| (&group.store_group, node)));
     nodes.filter(move |(group, node)| (group.as_str(), node.id) != me)
+}
+
+/// A snapshot with every write that has been acknowledged.
+pub(crate) async fn current_snapshot(node: &StoreNode) -> Option<Arc<Snapshot>> {
+    if node.replica.barrier().await.is_err() {
+        let leader = node.replica.status().leader_address()?.to_owned();
+        let asked =
+            call_peer(node, &node.settings.group, &leader, Call::Applied(true), CATCH_UP_TIMEOUT).await;
+        let Ok(Ok(Answer::Count(index))) = asked else { return None };
+        let mut applied = node.published.applied.subscribe();
+        timeout(CATCH_UP_TIMEOUT, applied.wait_for(|()| node.published.latest().index >= index))
+            .await
+            .ok()?
+            .ok()?;
+    }
+    Some(node.published.latest()).filter(|_| *node.standing.read() == Standing::Current)
 }

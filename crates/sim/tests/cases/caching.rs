@@ -37,6 +37,9 @@ fn a_cache_on_a_node_that_is_cut_off_or_deposed_is_never_left_stale() {
             let cluster = lone_store(&world).await;
             let [mut reader, mut writer] = ["a1", "a2"].map(|name| cluster.connect(name).unwrap());
             reader.run("HELLO 3").await;
+            reader.run("MULTI").await;
+            assert!(reader.run("CLIENT TRACKING ON").await.error().is_some(), "it would miss the reads");
+            reader.run("DISCARD").await;
             assert_eq!(reader.run("CLIENT TRACKING ON").await, "+OK");
             for round in 1..=6 {
                 assert_eq!(read(&mut reader).await, &*format!("${}", round - 1));

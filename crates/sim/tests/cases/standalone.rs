@@ -124,7 +124,56 @@ fn blocked_commands_and_subscriptions_carry_on_through_elections_and_a_move_to_o
             assert_eq!(consumer.receive().await.unwrap(), "*[$jobs, $job]");
             assert_eq!(subscriber.receive().await.unwrap(), "*[$message, $news, $hello]");
         }
-        assert_eq!(cluster.connect("a1").unwrap().run("GET runs").await, "$2");
+        let [mut old, mut new] = ["a1", "b1"].map(|name| cluster.connect(name).unwrap());
+        assert_eq!(old.run("GET runs").await, "$2");
+
+        // What an old node is told about scripts and settings must reach the new group.
+        let loaded = old.call(&["SCRIPT", "LOAD", "return 7"]).await.unwrap();
+        assert_eq!(old.call(&[&b"EVALSHA"[..], loaded.bytes().unwrap(), b"0"]).await.unwrap(), ":7");
+        let library = "#!lua name=l\nredis.register_function('f', function() return 8 end)";
+        assert_eq!(old.call(&["FUNCTION", "LOAD", library]).await.unwrap(), "$l");
+        assert_eq!(new.run("FCALL f 0").await, ":8");
+        assert_eq!(old.run("CONFIG SET import-mode yes").await, "+OK");
+        assert_eq!(new.run("CONFIG GET import-mode").await, "*[$import-mode, $yes]");
+
+        // A command that is blocked there is served, however often others come and go.
+        let mut consumer = waiting(&cluster, "a1", "BLPOP jobs 0").await;
+        assert_eq!(new.run("RPUSH jobs last").await, ":1");
+        for _ in 0..20 {
+            assert_eq!(old.run("BLPOP other 0.05").await, "*-1");
+        }
+        assert_eq!(new.run("LLEN jobs").await, ":0");
+        assert_eq!(consumer.receive().await.unwrap(), "*[$jobs, $last]");
+    });
+}
+
+#[test]
+fn a_follower_that_lags_answers_for_functions_as_its_leader_would() {
+    simulate(6, async |world| {
+        let cluster = standalone(&world).await;
+        let leader = cluster.leader("a").await;
+        let follower = if leader == "a1" { "a2" } else { "a1" };
+        let [mut first, mut second] = [&*leader, follower].map(|name| cluster.connect(name).unwrap());
+        world.separate(follower, &leader);
+        let library = "#!lua name=l\nredis.register_function('f', function() return 8 end)";
+        assert_eq!(first.call(&["FUNCTION", "LOAD", library]).await.unwrap(), "$l");
+        world.heal();
+        assert_eq!(second.run("FUNCTION DELETE l").await, "+OK");
+    });
+}
+
+#[test]
+fn a_blocked_move_logs_nothing_though_its_destination_has_elements() {
+    simulate(6, async |world| {
+        let cluster = standalone(&world).await;
+        let leader = cluster.leader("a").await;
+        let mut connection = cluster.connect(&leader).unwrap();
+        assert_eq!(connection.run("RPUSH processing job").await, ":1");
+        for poll in ["BLMOVE jobs processing LEFT RIGHT 0.01", "BRPOPLPUSH jobs processing 0.01"] {
+            let entries = cluster.machine(&leader).disk.log_len();
+            assert_eq!(connection.run(poll).await, "*-1");
+            assert_eq!(cluster.machine(&leader).disk.log_len(), entries, "{poll}");
+        }
     });
 }
 

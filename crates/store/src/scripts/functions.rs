@@ -44,10 +44,7 @@ fn describe(library: &Library, with_code: bool) -> Reply {
 }
 
 impl Scripts {
-    pub async fn function_command(&self, args: &[Bytes]) -> Result<Reply, Reply> {
-        if self.node.replica.status().is_leader() {
-            self.node.replica.barrier().await.ok();
-        }
+    pub(super) async fn function_command(&self, args: &[Bytes]) -> Result<Reply, Reply> {
         let libraries = self.node.published.latest().state.libraries.clone();
         let (subcommand, mut change) = (word(&args[1]), LibraryChange::default());
         let is = |arg: &Bytes, names: &[&str]| names.contains(&word(arg).as_str());

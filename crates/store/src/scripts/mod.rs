@@ -24,7 +24,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-pub(crate) use self::settings::group_settings;
+pub(crate) use self::settings::{group_settings, is_group_setting};
 use crate::{
     executor::{Allowance, Basis, Halt, Surroundings, off_thread},
     job::{Job, Outcome},
@@ -176,12 +176,22 @@ impl Scripts {
         Ok(())
     }
 
-    /// The SCRIPT command.
-    pub async fn command(&self, args: &[Bytes]) -> Result<Reply, Reply> {
-        let subcommand = word(&args[1]);
-        if matches!(&*subcommand, "exists" | "show") && self.node.replica.status().is_leader() {
+    /// Runs SCRIPT, FUNCTION, or a CONFIG SET for which [`is_group_setting`] holds, in this node's group.
+    pub async fn run(&self, args: &[Bytes]) -> Reply {
+        if self.node.replica.status().is_leader() && args.get(1).is_some_and(|it| word(it) != "kill") {
             self.node.replica.barrier().await.ok();
         }
+        let answered = match args {
+            [_, _, name, value] if is_group_setting(args) => self.configure(name, value).await,
+            [name, _, ..] if word(name) == "function" => self.function_command(args).await,
+            [_, _, ..] => self.script_command(args).await,
+            _ => Err(Reply::Error(wrong_arity("script"))),
+        };
+        answered.unwrap_or_else(|error| error)
+    }
+
+    async fn script_command(&self, args: &[Bytes]) -> Result<Reply, Reply> {
+        let subcommand = word(&args[1]);
         match (&*subcommand, &args[2..]) {
             ("load", [source]) => {
                 self.add(Script { source: source.clone(), sequence: 0 }).await.map(Reply::from)

@@ -18,24 +18,26 @@ pub(crate) fn group_settings(meta: &Meta) -> [(&'static str, String); 2] {
     ]
 }
 
+/// Whether `args` are a CONFIG SET of one of these.
+pub(crate) fn is_group_setting(args: &[Bytes]) -> bool {
+    matches!(args, [command, set, name, _] if word(command) == "config" && word(set) == "set" && [EVENTS, IMPORT_MODE].contains(&&*word(name)))
+}
+
 impl Scripts {
-    /// Gives `None` unless `args` are a CONFIG SET of one of these.
-    pub async fn configure(&self, args: &[Bytes]) -> Option<Reply> {
-        let [_, subcommand, name, value] = args else { return None };
+    pub(super) async fn configure(&self, name: &Bytes, value: &Bytes) -> Result<Reply, Reply> {
         let (name, mut change) = (word(name), ScriptChange::default());
         let failed = |why: &str| {
-            Some(Reply::Error(format!(
+            Err(Reply::Error(format!(
                 "ERR CONFIG SET failed (possibly related to argument '{name}') - {why}"
             )))
         };
-        match (word(subcommand).as_str(), name.as_str(), word(value).as_str()) {
-            ("set", EVENTS, _) => match Classes::parse(value) {
+        match (name.as_str(), word(value).as_str()) {
+            (EVENTS, _) => match Classes::parse(value) {
                 Some(classes) => change.events = Some(classes.0),
                 None => return failed("Invalid event class character. Use 'Ag$lshzxeKEtmdn'."),
             },
-            ("set", IMPORT_MODE, answer @ ("yes" | "no")) => change.is_importing = Some(answer == "yes"),
-            ("set", IMPORT_MODE, _) => return failed("argument must be 'yes' or 'no'"),
-            _ => return None,
+            (_, answer @ ("yes" | "no")) => change.is_importing = Some(answer == "yes"),
+            _ => return failed("argument must be 'yes' or 'no'"),
         }
         let current = self.node.replica.level();
         if current < Level::THREE {
@@ -45,6 +47,6 @@ impl Scripts {
             let meta = self.node.published.latest().state.meta;
             change.events == Some(meta.events) || change.is_importing == Some(meta.is_importing)
         };
-        Some(self.change(change.clone(), is_applied).await.map_or_else(|error| error, |()| Reply::OK))
+        self.change(change.clone(), is_applied).await.map(|()| Reply::OK)
     }
 }

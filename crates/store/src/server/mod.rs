@@ -11,7 +11,7 @@
 //! | `forwarder` | passes a batch to another node |
 //! | `local` | runs a batch on this node: writes go to the executor, and reads pass the read barrier |
 //! | `waiters` | the blocked commands, and waking them in order |
-//! | `group_commands`, `keyless` | the commands that name no key |
+//! | `group_commands`, `script_commands`, `keyless` | the commands that name no key |
 //! | `fan_outs` | keeps a command that is sent to every primary from missing a shard that moves |
 //! | `clients`, `slowlog`, `statistics` | what is known of all connections together |
 //! | `all_nodes` | the commands about those, across the nodes of a standalone store |
@@ -28,6 +28,7 @@ mod local;
 mod login;
 mod retrier;
 mod routing;
+mod script_commands;
 mod session;
 mod shared;
 mod slowlog;

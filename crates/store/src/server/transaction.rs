@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use shardwright_redis::{
-    commands::table::{Action, Local, Spec},
+    commands::{
+        args::word,
+        table::{Action, Local, Spec},
+    },
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     resp::Reply,
 };
@@ -91,7 +94,9 @@ impl Transaction {
 
     pub fn queue(&mut self, spec: &'static Spec, args: Vec<Bytes>, is_standalone: bool) -> Result<(), Reply> {
         let is_local = matches!(spec.action, Action::Local(local) if !matches!(local, Local::Hello | Local::Auth | Local::Monitor));
-        if !is_local && access_of(spec, is_standalone).is_none() {
+        // These would take effect only after the transaction's reads, which a client would then cache for good.
+        let is_about_cache = spec.name == "client" && matches!(&*word(&args[1]), "tracking" | "caching");
+        if is_about_cache || !is_local && access_of(spec, is_standalone).is_none() {
             return Err(Reply::Error(format!(
                 "ERR Command '{}' not allowed inside a transaction",
                 spec.name

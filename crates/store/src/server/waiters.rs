@@ -2,8 +2,8 @@
 //!
 //! A waiter is only a place in a queue, and nothing about it is logged. When one of its keys changes, one task runs the
 //! waiters on a scratch copy of the latest state, oldest first, to see which would get something. Those are then run for
-//! real, as one batch. One that gets nothing after all keeps its place. A command that finds something to take, and nobody
-//! ahead of it, does not join a queue.
+//! real, as one batch. One that gets nothing after all keeps its place. A command that finds something in its first key, and
+//! nobody ahead of it, is tried once before it joins a queue.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,7 +25,7 @@ use shardwright_replica::Txn;
 use tokio::{
     sync::{mpsc, oneshot},
     task::yield_now,
-    time::{Instant, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 
 use super::{
@@ -123,16 +123,16 @@ impl Waiters {
         let mut txn = Txn::new(snapshot.rows.clone());
         let mut space =
             snapshot.state.keyspace(&mut txn, areas, job.request.slot, Moment::at(snapshot.unix_millis, 0));
-        let mut has_something = false;
-        for key in spec.keys.of(&job.request.args) {
-            let key = layout::stored_key(space.database, key);
-            if node.published.awaited.contains(&key) {
-                return Ok(false);
-            }
-            has_something = has_something
-                || space.stored_entry(key)?.value().is_some_and(|it| it.type_name() == spec.awaited_type());
+        let keys: Vec<_> =
+            spec.keys.of(&job.request.args).map(|key| layout::stored_key(space.database, key)).collect();
+        // A later key may be where the element is to go.
+        match keys.first().filter(|_| !keys.iter().any(|key| node.published.awaited.contains(key))) {
+            Some(first) => Ok(space
+                .stored_entry(first.clone())?
+                .value()
+                .is_some_and(|it| it.type_name() == spec.awaited_type())),
+            None => Ok(false),
         }
-        Ok(has_something)
     }
 
     pub fn join(&self, spec: &Spec, job: Job, database: Option<u8>) -> Waiting<'_> {
@@ -179,15 +179,19 @@ impl Queues {
     async fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
         let node = self.node.clone();
         let (mut routing, mut status) = (node.published.routing.subscribe(), node.replica.watch_status());
+        let mut next_poll = Instant::now();
         loop {
             tokio::select! {
                 biased;
+                () = sleep_until(next_poll), if self.unrouted_since.is_some() => {
+                    next_poll = Instant::now() + POLL_INTERVAL;
+                    self.reroute();
+                }
                 _ = routing.changed(), if !self.waiters.is_empty() => self.reroute(),
                 _ = status.changed(), if !self.waiters.is_empty() => self.reroute(),
                 Some(message) = messages.recv() => self.take(message),
                 () = std::future::ready(()), if !self.due.is_empty() => {}
                 () = node.published.awaited.signal.notified() => {}
-                () = sleep(POLL_INTERVAL), if self.unrouted_since.is_some() => self.reroute(),
             }
             // Clients that were answered in the last round may be back by now.
             yield_now().await;

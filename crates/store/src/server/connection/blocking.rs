@@ -1,6 +1,6 @@
 //! A connection while it waits in a blocking command.
 
-use std::{future::pending, io, time::Duration};
+use std::{io, pin::pin, time::Duration};
 
 use prost::Message;
 use shardwright_redis::{commands::table::Spec, resp::Reply};
@@ -12,8 +12,7 @@ use crate::job::{Access, Job};
 impl Connection<'_> {
     /// `millis` is its timeout, or zero for none.
     pub(super) async fn block(&mut self, spec: &Spec, mut job: Job, millis: u64) -> io::Result<Reply> {
-        let timed_out =
-            async { if millis == 0 { pending().await } else { sleep(Duration::from_millis(millis)).await } };
+        let mut timed_out = pin!(sleep(Duration::from_millis(millis)));
         if let Err(error) = self.check_route(spec, &job.request.args) {
             return Ok(error);
         }
@@ -33,13 +32,12 @@ impl Connection<'_> {
         self.job_bytes = 2 * job.request.encoded_len();
         self.show_activity();
         client.details.lock().unblock = Some(unblock);
-        let mut timed_out = std::pin::pin!(timed_out);
         let ending = loop {
             tokio::select! {
                 biased;
                 Ok(reply) = &mut place.reply => break Ending::Answered(reply),
                 Ok(error) = &mut unblocked => break Ending::Unblocked(error),
-                () = &mut timed_out => break Ending::TimedOut,
+                () = &mut timed_out, if millis > 0 => break Ending::TimedOut,
                 () = client.stop.cancelled() => break Ending::Closed,
                 () = client.mailbox.wait(), if self.session.takes_messages() => if self.send_messages().is_err() { break Ending::Closed },
                 // Later commands wait in the buffer.

@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use super::{Connection, MAX_QUEUED, PendingReply};
 use crate::{
     job::{Access, Job, access_of, common_slot, once},
-    server::{all_nodes, group_commands, keyless, transaction::LocalCall},
+    scripts::is_group_setting,
+    server::{all_nodes, group_commands, keyless, script_commands, transaction::LocalCall},
 };
 
 impl Connection<'_> {
@@ -70,8 +71,7 @@ impl Connection<'_> {
             (Action::Local(command), _) => Plan::Now(Now::Local(command), args),
             (Action::Subscription(change), _) => Plan::Now(Now::Subscription(change), args),
             (Action::Group(_), None) => Plan::Now(Now::Group, args),
-            (Action::Control(Control::Script), _) => Plan::Now(Now::Script, args),
-            (Action::Control(Control::Function), _) => Plan::Now(Now::Function, args),
+            (Action::Control(Control::Script | Control::Function), _) => Plan::Now(Now::Script, args),
             (Action::Control(Control::Sync), _) => Plan::Now(Now::Export, args),
             (Action::Control(Control::Once), _) => Plan::Queue(once(database, args)?),
             (Action::Control(Control::Watch), _) => {
@@ -120,12 +120,7 @@ impl Connection<'_> {
             }
             Now::Group => server.group_commands.run(&args).await,
             Now::Script => {
-                let own = server.dispatcher.scripts().command(&args).await.unwrap_or_else(|error| error);
-                (all_nodes::complete(server, self.session.client.id, &args, own).await, Duration::ZERO)
-            }
-            Now::Function => {
-                let own =
-                    server.dispatcher.scripts().function_command(&args).await.unwrap_or_else(|error| error);
+                let own = script_commands::run(server, &args).await;
                 (all_nodes::complete(server, self.session.client.id, &args, own).await, Duration::ZERO)
             }
             Now::Export => (self.export().await?, Duration::ZERO),
@@ -149,10 +144,8 @@ impl Connection<'_> {
         if group_commands::is_about_slot(args) && !self.server.node.settings.standalone {
             return self.server.group_commands.run(args).await;
         }
-        if command == Local::Config
-            && let Some(reply) = self.server.dispatcher.scripts().configure(args).await
-        {
-            return (reply, Duration::ZERO);
+        if command == Local::Config && is_group_setting(args) {
+            return (script_commands::run(self.server, args).await, Duration::ZERO);
         }
         let started = Instant::now();
         let own = keyless::run(self.server, &mut self.session, command, args);
@@ -187,8 +180,8 @@ enum Now {
     Local(Local),
     Group,
     Subscription(Subscription),
+    /// SCRIPT or FUNCTION.
     Script,
-    Function,
     Export,
     /// WATCH, or a transaction with commands that the connection runs itself.
     Job(Option<Job>, Vec<LocalCall>),

@@ -1,6 +1,6 @@
 //! SYNC, for `valkey-cli --rdb`: the keys that this group serves at one moment, as an RDB file.
 
-use std::{io, sync::Arc, time::Duration};
+use std::io;
 
 use shardwright_host::blocking;
 use shardwright_redis::{
@@ -9,34 +9,14 @@ use shardwright_redis::{
     resp::Reply,
 };
 use shardwright_replica::Txn;
-use tokio::time::timeout;
 
 use super::Connection;
 use crate::{
     machine::{Moment, Snapshot},
-    node::{Standing, StoreNode},
-    pb::{peer_reply::Answer, peer_request::Call},
-    peers::call_peer,
+    peers::current_snapshot,
 };
 
-const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 const PIECE_BYTES: usize = 256 << 10;
-
-/// A snapshot with every write that has been acknowledged.
-async fn current(node: &StoreNode) -> Option<Arc<Snapshot>> {
-    if node.replica.barrier().await.is_err() {
-        let leader = node.replica.status().leader_address()?.to_owned();
-        let asked =
-            call_peer(node, &node.settings.group, &leader, Call::Applied(true), CATCH_UP_TIMEOUT).await;
-        let Ok(Ok(Answer::Count(index))) = asked else { return None };
-        let mut applied = node.published.applied.subscribe();
-        timeout(CATCH_UP_TIMEOUT, applied.wait_for(|()| node.published.latest().index >= index))
-            .await
-            .ok()?
-            .ok()?;
-    }
-    Some(node.published.latest()).filter(|_| *node.standing.read() == Standing::Current)
-}
 
 /// The header comes first, and must be Valkey's if any field has a deadline.
 fn version(snapshot: &Snapshot) -> io::Result<u16> {
@@ -79,7 +59,8 @@ impl Connection<'_> {
         if !self.session.wants_file {
             return Ok(Reply::error("ERR this store takes no replicas. SYNC is only for `valkey-cli --rdb`"));
         }
-        let Some(snapshot) = current(node).await.filter(|it| it.state.served().next().is_some()) else {
+        let Some(snapshot) = current_snapshot(node).await.filter(|it| it.state.served().next().is_some())
+        else {
             return Ok(Reply::error(
                 "ERR this node has no current copy of the data; try again, or ask another",
             ));

@@ -206,9 +206,11 @@ impl User {
     }
 
     fn check_keys(&self, spec: &Spec, args: &[Bytes]) -> Result<(), String> {
-        let has = |option: &str| args.iter().skip(2).any(|arg| arg.eq_ignore_ascii_case(option.as_bytes()));
+        let options = args.iter().skip(if spec.name == "set" { 3 } else { 2 });
+        let has = |option: &str| options.clone().any(|arg| arg.eq_ignore_ascii_case(option.as_bytes()));
         let writes = spec.may_write();
-        let is_blind = BLIND_WRITES.split(' ').any(|name| name == spec.name) && !has("get") && !has("ifeq");
+        let tells_old_value = spec.name == "set" && (has("get") || has("ifeq"));
+        let is_blind = BLIND_WRITES.split(' ').any(|name| name == spec.name) && !tells_old_value;
         let allows = |key: &Bytes| {
             let enough = self.keys.iter().filter(|it| (it.1 || is_blind) && (it.2 || !writes));
             enough.into_iter().any(|(pattern, ..)| pattern == "*" || glob::matches(pattern.as_bytes(), key))
@@ -247,7 +249,8 @@ mod tests {
             ("~a* +@all", "sort a", "sort a get b*"),
             ("~a* +@all", "georadius a 0 0 1 m store a", "georadius a 0 0 1 m storedist b"),
             ("%R~a* +@all", "eval_ro s 1 a", "eval s 1 a"),
-            ("%W~a* +@all", "set a v", "set a v get"),
+            ("%W~a* +@all", "set a get", "set a v get"),
+            ("%W~a* +@all", "xadd a * method GET", "set a v ifeq w"),
             ("&a* +@all", "publish ab m", "subscribe ab b"),
             ("&a? +@all", "psubscribe a?", "psubscribe a*"),
         ] {

@@ -201,6 +201,9 @@ impl<'a> Applier<'a> {
         };
         let (target, report, marker) =
             (self.target, self.report, format!("{} {}", self.marker, self.batches));
+        let own = self.marker.clone();
+        let is_foreign =
+            |found: &Value| matches!(found, Value::BulkString(it) if !it.starts_with(own.as_bytes()));
         let lanes = match self.lanes().await {
             Ok(lanes) => lanes,
             Err(error) => return all(Fate::NotApplied, format!("{error:#}")),
@@ -214,6 +217,9 @@ impl<'a> Applier<'a> {
                 Ok(replies) if replies[0][1] == Value::BulkString(marker.clone().into()) => {
                     self.lanes = None;
                     return Ok(vec![Fate::Applied]);
+                }
+                Ok(replies) if is_foreign(&replies[0][1]) => {
+                    bail!("another copy has begun to write to the target; stop it, and run this again")
                 }
                 Ok(replies) if replies[0].iter().all(|it| error_of(it).is_none()) => {}
                 other => return all(Fate::NotApplied, format!("{other:?}")),

@@ -2,13 +2,15 @@
 
 use std::{io, mem};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use redis::Cmd;
 use shardwright_redis::{
     commands::glob,
     rdb::{self, Group, Part, Reader, Record},
 };
+
+use super::{MARKER, report::shown};
 
 /// A batch is sent once it is this large. A larger value is sent in pieces of this size.
 pub const BATCH_BYTES: usize = 512 << 10;
@@ -110,20 +112,23 @@ impl Loader<'_> {
         while let Some(record) = reader.record()? {
             match record {
                 Record::Key { database, key, deadline } => {
-                    let is_wanted =
-                        self.pattern.is_none_or(|pattern| glob::matches(pattern.as_bytes(), &key));
+                    ensure!(
+                        key != MARKER || self.pattern.is_some(),
+                        "it is of a server that a copy into was unfinished, so it may lack keys. To load what it has, add --match '*'"
+                    );
+                    let is_wanted = key != MARKER
+                        && self.pattern.is_none_or(|pattern| glob::matches(pattern.as_bytes(), &key));
                     let database = if is_wanted { self.databases.target_of(database as i64)? } else { None };
                     let loaded = match database {
                         Some(database) => self.key(&mut reader, database, &key, deadline),
                         None => reader.value(&mut |_| Ok(())),
                     };
-                    loaded
-                        .with_context(|| format!("key \"{}\"", key[..key.len().min(200)].escape_ascii()))?;
+                    loaded.with_context(|| format!("key \"{}\"", shown(&key)))?;
                 }
                 Record::Library(source) if self.pattern.is_none() => {
                     self.add(0, vec![text("FUNCTION"), text("LOAD"), text("REPLACE"), source])?;
                 }
-                Record::Library(_) | Record::Note(..) => {}
+                Record::Library(_) => {}
             }
         }
         Ok((self.send)(self.batch)?)

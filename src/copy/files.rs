@@ -139,7 +139,8 @@ pub async fn save(source: &Server, pattern: Option<&str>, path: &Path, report: &
             let payload = Payload::open(&dump.payload)
                 .context("the source's DUMP is in a format that this release does not know")?;
             version = version.max(Some(payload.version));
-            writer.key(database, key, deadline, payload);
+            // As with a target that names no database.
+            writer.key(if source.chosen_database.is_some() { 0 } else { database }, key, deadline, payload);
             report.copied(1, dump.payload.len() as u64);
         }
         if writer.bytes.len() > 1 << 20 {

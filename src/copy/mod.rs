@@ -189,8 +189,9 @@ async fn copy_and_compare(
         existing += Primaries::find(transfer.target()).await?.key_count().await?;
         transfers.push(transfer);
     }
-    let copies =
-        existing == 0 || is_resumed(&target, &source.name, None).await? || args.overwrite || args.mirror;
+    // With --verify, the copy that left the marker may still be running.
+    let resumes = !args.verify && is_resumed(&target, &source.name, None).await?;
+    let copies = existing == 0 || resumes || args.overwrite || args.mirror;
     ensure!(
         copies || args.verify,
         "the target already has {}, and nothing was copied. Add --mirror to make it equal to the source, --overwrite to \
@@ -206,6 +207,24 @@ async fn copy_and_compare(
             .check_unchanged()
             .await
             .context("the copy is unfinished; run the same command again")?;
+    }
+    let ours = if args.pattern.is_none() { source.function_libraries().await? } else { Default::default() };
+    let theirs = if ours.is_empty() { Default::default() } else { target.function_libraries().await? };
+    for (name, code) in ours.into_iter().filter(|(name, code)| theirs.get(name) != Some(code)) {
+        let load = async {
+            Lanes::open(&target).await?.tell_all(cmd("FUNCTION").arg(("LOAD", "REPLACE", code))).await
+        };
+        if let Err(error) =
+            if copies { load.await } else { Err(anyhow::anyhow!("it is not in the target, or differs")) }
+        {
+            report.problem(
+                source.database(),
+                None,
+                format!("the function library {name}: {error:#}. To copy only keys, add --match '*'"),
+            );
+        }
+    }
+    if copies && !report.has_problems() {
         target.query::<()>(cmd("DEL").arg(MARKER)).await?;
     }
 
@@ -238,22 +257,6 @@ async fn copy_and_compare(
         target_primaries.check_unchanged().await
     };
     compare.await.context("the two were not compared to the end; run this again with --verify")?;
-    let ours = if args.pattern.is_none() { source.function_libraries().await? } else { Default::default() };
-    let theirs = if ours.is_empty() { Default::default() } else { target.function_libraries().await? };
-    for (name, code) in ours.into_iter().filter(|(name, code)| theirs.get(name) != Some(code)) {
-        let load = async {
-            Lanes::open(&target).await?.tell_all(cmd("FUNCTION").arg(("LOAD", "REPLACE", code))).await
-        };
-        if let Err(error) =
-            if copies { load.await } else { Err(anyhow::anyhow!("it is not in the target, or differs")) }
-        {
-            report.problem(
-                source.database(),
-                None,
-                format!("the function library {name}: {error:#}. To copy only keys, add --match '*'"),
-            );
-        }
-    }
     Ok(if copies { Work::CopiedAndCompared } else { Work::Compared })
 }
 

@@ -121,6 +121,10 @@ impl Report {
         self.totals.borrow_mut().deleted += keys;
     }
 
+    pub fn has_problems(&self) -> bool {
+        self.totals.borrow().problem_count > 0
+    }
+
     /// Whether a key is among the listed problems already.
     pub fn has_problem(&self, database: i64, key: &[u8]) -> bool {
         let problems = &self.totals.borrow().problems;

@@ -30,8 +30,6 @@ pub enum Record {
     Key { database: u64, key: Bytes, deadline: Option<u64> },
     /// The source of a library of functions.
     Library(Bytes),
-    /// A name and a value that describe the file.
-    Note(Bytes, Bytes),
 }
 
 /// It reads no byte past the file's end.
@@ -65,7 +63,7 @@ impl<R: Read> Reader<R> {
                     return Ok(Some(Record::Key { database: self.database, key: input.string()?, deadline }));
                 }
                 LIBRARY => return Ok(Some(Record::Library(input.string()?))),
-                NOTE => return Ok(Some(Record::Note(input.string()?, input.string()?))),
+                NOTE => _ = (input.string()?, input.string()?),
                 DATABASE => self.database = input.length()?,
                 DEADLINE => deadline = Some(input.time()?),
                 DEADLINE_IN_SECONDS => deadline = Some(u64::from(u32::from_le_bytes(input.array()?)) * 1000),

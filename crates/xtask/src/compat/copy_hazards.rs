@@ -59,6 +59,7 @@ pub async fn run(cluster: &Cluster) -> Result<()> {
     replica(cluster).await?;
     half_moved_slot(cluster).await?;
     changes_meanwhile(cluster).await?;
+    unfinished(cluster).await?;
     there_and_back(cluster).await
 }
 
@@ -106,28 +107,56 @@ async fn half_moved_slot(cluster: &Cluster) -> Result<()> {
 async fn changes_meanwhile(cluster: &Cluster) -> Result<()> {
     for restarts in [true, false] {
         let (mut source, mut target) = (Server::start(cluster, "").await, Server::start(cluster, "").await);
-        source.run(&["DEBUG POPULATE 30000", "RPUSH jobs a b c", "SAVE"]).await?;
+        source.run(&["DEBUG POPULATE 30000"]).await?;
+        // The list is among the first keys to be copied, so that most are still to come.
+        let first = source.connection.run("SCAN 0").await;
+        let list = str::from_utf8(first.items()[1].items()[0].bytes().unwrap_or_default())?;
+        source.run(&[&format!("DEL {list}"), &format!("RPUSH {list} a b c"), "SAVE"]).await?;
         let words = format!("copy redis://{} redis://{}", source.address, target.address);
         let mut copying = cluster.spawn(&format!("copy-{restarts}"), cluster.command(&words));
-        while target.connection.run("EXISTS jobs").await == ":0" {
+        while target.connection.run(&format!("EXISTS {list}")).await == ":0" {
             ensure!(!copying.has_exited(), "{}", copying.log());
         }
         target.run(&["CLIENT PAUSE 50000 WRITE"]).await?;
-        let has_progress = async || copying.log().contains(" of 30001 keys").then_some(());
+        let has_progress = async || copying.log().contains(" of 30000 keys").then_some(());
         eventually("a line shows how far it has got", has_progress).await;
         if restarts {
             source.process.restart()
         } else {
-            source.run(&["LPOP jobs"]).await?
+            source.run(&[&format!("LPOP {list}")]).await?
         }
         target.run(&["CLIENT UNPAUSE"]).await?;
-        let cause = if restarts { "restarted" } else { "key \"jobs\"" };
+        let cause = if restarts { "restarted" } else { &format!("key {list:?}") };
         ensure!(
             copying.exited().await.code() == Some(1) && copying.log().contains(cause),
             "{}",
             copying.log()
         );
     }
+    Ok(())
+}
+
+/// What a failed copy leaves must never pass for whole, and only a copy may write to it.
+async fn unfinished(cluster: &Cluster) -> Result<()> {
+    let mut source = Server::start(cluster, "").await;
+    let mut target = Server::start(cluster, "--databases 2 --dbfilename half.rdb").await;
+    source.run(&["SET k 1", "SELECT 3", "SET third 3", "SELECT 0"]).await?;
+    for _ in 0..2 {
+        copy(cluster, &source.address, &target.address, "", 1, "no database to go to").await?;
+    }
+    source.run(&["SET k 2"]).await?;
+    copy(cluster, &source.address, &target.address, "--verify", 1, "another value").await?;
+    ensure!(target.connection.run("GET k").await == "$1", "--verify has written");
+
+    target.run(&["SAVE"]).await?;
+    let file = format!("{}/half.rdb", target.address);
+    let refused = cluster.try_run(&format!("copy {file} redis://{} --mirror", source.address)).await;
+    ensure!(String::from_utf8_lossy(&refused.stderr).contains("may lack keys"), "{refused:?}");
+
+    cluster.run(&format!("copy redis://{}/3 third.rdb", source.address)).await;
+    cluster.run(&format!("copy third.rdb redis://{}/1", target.address)).await;
+    target.run(&["SELECT 1"]).await?;
+    ensure!(target.connection.run("GET third").await == "$3");
     Ok(())
 }
 

@@ -120,7 +120,8 @@ impl<'a> Upkeep<'a> {
         }
         term.folder.put(Name::Base(base), node.level(), &manifest).await?;
         if must_read {
-            self.next_reading = Instant::now() + LONGEST_BASE_INTERVAL.min(self.keep / 4);
+            // Well before the next base that is due by age, which counts from this one's start.
+            self.next_reading = Instant::now() + LONGEST_BASE_INTERVAL.min(self.keep / 4) / 2;
         }
         self.chunks = manifest.chunks.into_iter().map(|chunk| (chunk.digest(), chunk)).collect();
 

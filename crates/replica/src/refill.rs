@@ -67,7 +67,7 @@ impl Refill<'_> {
         tracing::warn!("{}; copying the state from another node", note.reason);
         let deadline = Instant::now() + SEARCH_TIME;
         let mut obstacle = "its cluster has no other node".to_owned();
-        for source in note.sources.iter().cycle() {
+        for (tries, source) in (1..).zip(note.sources.iter().cycle()) {
             let (id, peer) = peers(vec![source.clone()]).pop_first().unwrap_or_default();
             match self.copy_from(id, &peer).await? {
                 Ok(()) => {
@@ -79,7 +79,7 @@ impl Refill<'_> {
                 }
                 Err(error) => obstacle = format!("node {id} gave no copy: {error}"),
             }
-            if Instant::now() >= deadline {
+            if tries >= note.sources.len() && Instant::now() >= deadline {
                 break;
             }
             sleep(RETRY_PAUSE).await;

@@ -172,11 +172,10 @@ async fn a_store_evens_out_skewed_traffic_with_no_error_to_its_clients() {
         cluster.add_store(group, 1, "").await;
     }
     cluster.join_stores(&groups).await;
-    // All the traffic is for the first group's shards: 3 parts for each of three, and 1 for each of nine.
+    // All the traffic is for six of the first group's shards. Any split but the even one is far outside the noise.
     let key_in =
         |shard| (0..).map(|n| format!("key{n}")).find(|key| shard_of_key(key.as_bytes(), 36) == shard);
-    let keys: Vec<_> =
-        (0..12).chain([0, 1, 2].repeat(2)).map(|shard| (shard, key_in(shard).unwrap())).collect();
+    let keys: Vec<_> = (0..6).map(|shard| (shard, key_in(shard).unwrap())).collect();
     let mut redis = cluster.redis();
     let traffic = async {
         for round in 1.. {
@@ -194,7 +193,7 @@ async fn a_store_evens_out_skewed_traffic_with_no_error_to_its_clients() {
         let parts = |group| {
             keys.iter().filter(|(shard, _)| status.holders[*shard as usize].as_deref() == Some(group)).count()
         };
-        status.settled && groups.iter().all(|group| parts(group) * 3 * 100 <= keys.len() * 115)
+        status.settled && groups.iter().all(|group| parts(group) == 2)
     };
     tokio::select! {
         () = traffic => {}

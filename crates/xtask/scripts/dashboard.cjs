@@ -301,7 +301,7 @@ onPage("a right token is taken although the refusal of an earlier request comes 
 });
 
 onPage("a standby's takeover is in its shard's history, through an election", `${address}/#warm?shard=0`, async (page) => {
-  run("map create warm --shards 1 --mode leased --standbys 1 --lease 4s");
+  run("map create warm --shards 1 --mode leased --standbys 1 --lease 15s");
   const flags = ["--endpoints", all, "--map", "warm", "--follow", "true", "--", "sleep", "600"];
   const host = (/** @type {number} */ number) => `ip-10-200-30-${number}.eu-central-1.compute.internal`;
   const workers = [spawn(binary, ["worker", "--group", host(1), ...flags])];

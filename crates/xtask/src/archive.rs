@@ -1,11 +1,12 @@
 //! A store archives to SeaweedFS, through a relay that fails, delays and cuts requests, and is restored through it too.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     path::Path,
     process::Command,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant, SystemTime},
@@ -72,8 +73,10 @@ async fn seaweed(cluster: &Cluster) -> Result<(Process, String)> {
     Ok((server, s3))
 }
 
-/// Of every eight requests, one gets a 503, one is carried out and loses its answer, and one waits.
+/// Of every eight requests, one gets a 503, one is carried out and loses its answer, and one waits. A request that
+/// has failed passes next time, so that chance cannot use up all of its tries.
 async fn relay(mut near: TcpStream, s3: String, requests: Arc<AtomicU64>) -> io::Result<()> {
+    static FAILED: Mutex<BTreeSet<Vec<u8>>> = Mutex::new(BTreeSet::new());
     let mut far = TcpStream::connect(s3).await?;
     let (mut request, mut answer, mut loses_answer) = (vec![0; 64 << 10], vec![0; 64 << 10], false);
     loop {
@@ -81,7 +84,11 @@ async fn relay(mut near: TcpStream, s3: String, requests: Arc<AtomicU64>) -> io:
             count = near.read(&mut request) => {
                 let bytes = &request[..count?];
                 let is_start = ["GET /", "PUT /", "POST /", "DELETE /"].iter().any(|it| bytes.starts_with(it.as_bytes()));
-                match is_start.then(|| requests.fetch_add(1, Relaxed) % 8) {
+                let line = bytes.split(|&byte| byte == b'\r').next().unwrap_or_default();
+                let is_new = is_start && !FAILED.lock().unwrap().remove(line);
+                let turn = is_new.then(|| requests.fetch_add(1, Relaxed) % 8);
+                FAILED.lock().unwrap().extend(matches!(turn, Some(1 | 4)).then(|| line.to_vec()));
+                match turn {
                     _ if bytes.is_empty() => return Ok(()),
                     Some(1) => return near.write_all(SLOW_DOWN).await,
                     Some(4) => loses_answer = true,

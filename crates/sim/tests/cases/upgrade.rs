@@ -136,6 +136,29 @@ fn only_shards_without_level_3_data_go_to_a_level_2_group() {
 }
 
 #[test]
+fn a_move_that_starts_just_after_the_raise_has_the_write_that_was_running() {
+    simulate(5, async |world| {
+        let cluster = old_controller(&world, 1).await;
+        cluster.add_store(1, &[("a", 1), ("b", 1)], 1).await;
+        upgrade_binaries(&cluster, "a").await;
+        upgrade_binaries(&cluster, "b").await;
+        raise(&cluster, "b").await;
+        let (map, mut slow) = (cluster.client.map("kv"), cluster.connect("a1").unwrap());
+        assert_eq!(cluster.redis().run("SET n 1").await, "+OK");
+        // The simulator takes half a second over a request of this size.
+        slow.send(&[["EVAL", "return redis.call('incr', KEYS[1])", "1", "n", &"x".repeat(16 << 20)]])
+            .await
+            .unwrap();
+        sleep_ms(100).await;
+        raise(&cluster, "a").await;
+        map.apply(shardwright_client::Batch::new().leave("a").join("b", Group::default())).await.unwrap();
+        assert_eq!(slow.receive().await.unwrap(), ":2");
+        map.settled().await.unwrap();
+        assert_eq!(cluster.redis().run("GET n").await, "$2");
+    });
+}
+
+#[test]
 fn a_replica_that_differs_is_refilled_before_its_group_is_raised() {
     for bug in [None, Some(Bug::RaiseUnequalReplicas)] {
         simulate(6, async |world| {

@@ -105,7 +105,7 @@ struct Tail<'a> {
 }
 
 impl Tail<'_> {
-    /// Covers as many entries as fit. Tells whether the log still has those that the cursor needs.
+    /// Covers as many entries as fit. Tells whether the log shows every row that has changed since the cursor.
     fn cover(&mut self, source: &Source<'_>) -> io::Result<bool> {
         let (covered, last) = (self.cursor.index, self.snapshot.index);
         if let Some(entry) = source.replica.logged(covered..covered + 1, 1)?.first() {
@@ -118,8 +118,16 @@ impl Tail<'_> {
         if covered < last && entries.first().is_none_or(|first| first.index != covered + 1) {
             return Ok(false);
         }
-        for entry in entries {
-            if !self.take(entry)? {
+        for mut entry in entries {
+            let mut all = Vec::new();
+            for command in entry.commands.drain(..) {
+                // Just after the level is raised, the executor may log one more command. That names none of its rows.
+                let Some(Kind::Changes(changes)) = decode::<pb::Command>(command)?.kind else {
+                    return Ok(false);
+                };
+                all.push(changes);
+            }
+            if !self.take(entry, all)? {
                 break;
             }
         }
@@ -127,12 +135,10 @@ impl Tail<'_> {
     }
 
     /// Tells whether all of the entry fitted.
-    fn take(&mut self, entry: LoggedEntry) -> io::Result<bool> {
+    fn take(&mut self, entry: LoggedEntry, all: Vec<pb::RowChanges>) -> io::Result<bool> {
         let (mut head, mut rows, mut dropped) = (self.cursor.head, Vec::new(), Vec::new());
-        for command in entry.commands {
-            if let Some(Kind::Changes(changes)) = decode::<pb::Command>(command)?.kind
-                && changes.follows(head)
-            {
+        for changes in all {
+            if changes.follows(head) {
                 head = changes.id;
                 rows.extend(changes.rows);
                 dropped.extend(changes.dropped);

@@ -19,6 +19,7 @@ use crate::{
 /// The first byte of this crate's node-to-node requests.
 pub(crate) const PROTOCOL: u8 = b'R';
 /// A call may take this long, and a second more for each 4 MiB that it carries.
+const CHUNK_ATTEMPTS: u32 = 5;
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -51,9 +52,7 @@ impl Caller {
         // Asking a node who it is changes nothing, so any release may answer.
         let is_question = matches!(&call, Call::Hello(hello) if hello.invitation == 0);
         let format = if is_question { Level::ONE } else { self.levels.format() };
-        if let Call::Append(append) = &mut call
-            && format >= Level::TWO
-        {
+        if let Call::Append(append) = &mut call {
             append.unix_millis = self.clock.now();
             append.process = self.process;
         }
@@ -73,6 +72,23 @@ impl Caller {
             Answer::Refused(reason) => Err(io::Error::other(reason)),
             answer => Ok(answer),
         }
+    }
+
+    /// For one chunk of a long transfer. Only the first is given up after one failure, since nothing is lost then.
+    pub async fn call_for_chunk(
+        &self,
+        node: NodeId,
+        peer: &Peer,
+        call: Call,
+        time_limit: Duration,
+        is_first: bool,
+    ) -> io::Result<Answer> {
+        for _ in 1..if is_first { 1 } else { CHUNK_ATTEMPTS } {
+            if let Ok(answer) = self.call(node, peer, call.clone(), time_limit).await {
+                return Ok(answer);
+            }
+        }
+        self.call(node, peer, call, time_limit).await
     }
 
     /// Asks whoever is at `address` who it is.

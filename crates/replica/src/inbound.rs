@@ -163,15 +163,14 @@ impl Inbound {
             _ => Vec::new(),
         };
         let members = pb::Membership::from(&self.core.membership()).members;
-        let level = self.core.levels.applied();
         Ok(Answer::Introduction(pb::Introduction {
             identity: Some(identity.get()),
             bootstrap,
             members,
             release: RELEASE.to_owned(),
             max_level: settings.max_level.number(),
-            level: level.number(),
-            committed: self.core.vote_guard.committed().filter(|_| level >= Level::TWO).map(Into::into),
+            level: self.core.levels.applied().number(),
+            committed: self.core.vote_guard.committed().map(Into::into),
         }))
     }
 
@@ -182,6 +181,12 @@ impl Inbound {
         }
         core.vote_guard.learn(append.committed.map(Into::into));
         let term = append.vote.unwrap_or_default().term;
+        // A snapshot that an earlier leader did not finish sending.
+        if let Some(abandoned) =
+            self.incoming.try_lock().and_then(|mut slot| slot.take_if(|it| it.term < term))
+        {
+            blocking(|| drop(abandoned));
+        }
         if append.unix_millis != 0 && term >= core.status.borrow().term {
             core.clock.follow_leader(append.unix_millis);
             core.log.note_followed(pb::Leadership { term, process: append.process });
@@ -204,8 +209,7 @@ impl Inbound {
         if appended.higher_vote.is_none() {
             self.core.heard_from_leader(Instant::now());
         }
-        appended.disk_nearly_full =
-            self.core.levels.applied() >= Level::TWO && self.core.usage.lock().is_nearly_full;
+        appended.disk_nearly_full = self.core.usage.lock().is_nearly_full;
         if self.core.levels.applied() >= Level::THREE {
             appended.repaired_at_ms = self.core.repaired_at_ms;
         }

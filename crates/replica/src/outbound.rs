@@ -34,7 +34,6 @@ use crate::{
 };
 
 /// Tries for each chunk of a snapshot, so that one lost message does not restart a long transfer.
-const CHUNK_ATTEMPTS: u32 = 5;
 /// The last chunk's reply waits for the receiver to sync and load the whole snapshot.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -113,20 +112,13 @@ impl Link {
         loop {
             let time_limit = if end.is_some() { INSTALL_TIMEOUT } else { CALL_TIMEOUT * 2 };
             let chunk = pb::SnapshotChunk { vote: Some(vote.into()), transfer, number, rows, end };
-            let mut attempts = if number == 0 { 1 } else { CHUNK_ATTEMPTS };
-            let answer = loop {
-                attempts -= 1;
-                match self
-                    .network
-                    .caller
-                    .call(self.node, &self.peer(), Call::Snapshot(chunk.clone()), time_limit)
-                    .await
-                {
-                    Err(_) if attempts > 0 => {}
-                    answer => break answer?,
-                }
-            };
-            match answer {
+            let call = Call::Snapshot(chunk.clone());
+            match self
+                .network
+                .caller
+                .call_for_chunk(self.node, &self.peer(), call, time_limit, number == 0)
+                .await?
+            {
                 Answer::Installed(vote) => return Ok(vote.into()),
                 Answer::Done(_) if chunk.end.is_none() => {}
                 _ => return Err(unexpected()),

@@ -31,7 +31,6 @@ use crate::{
 /// How long a node looks for a member that can give it a copy. They may all be starting.
 const SEARCH_TIME: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const CHUNK_ATTEMPTS: u32 = 5;
 /// A copy that nobody has read for this long is let go.
 const LOAN_TIME: Duration = Duration::from_secs(30);
 
@@ -96,9 +95,10 @@ impl Refill<'_> {
         };
         let mut staging = self.disk.stage()?;
         let applied = loop {
-            let chunk = match self.fetch(id, peer, &fetch).await {
-                Ok(chunk) => chunk,
-                Err(error) => return Ok(Err(error)),
+            let (call, is_first) = (Call::Fetch(fetch.clone()), fetch.from.is_empty());
+            let chunk = match self.caller.call_for_chunk(id, peer, call, CALL_TIMEOUT * 3, is_first).await {
+                Ok(Answer::Chunk(chunk)) => chunk,
+                other => return Ok(other.and(Err(unexpected()))),
             };
             let Some(last) = chunk.rows.last() else { break chunk.end.unwrap_or_default() };
             fetch.from = successor(&last.key).into();
@@ -108,18 +108,6 @@ impl Refill<'_> {
         self.log.raise_term(applied.last.unwrap_or_default().term, id).await?;
         blocking(|| self.levels.raise_format(Level::new(applied.level)).and_then(|()| staging.install()))?;
         Ok(Ok(()))
-    }
-
-    async fn fetch(&self, id: u64, peer: &Peer, fetch: &pb::Fetch) -> io::Result<pb::SnapshotChunk> {
-        let mut attempts = if fetch.from.is_empty() { 1 } else { CHUNK_ATTEMPTS };
-        loop {
-            attempts -= 1;
-            match self.caller.call(id, peer, Call::Fetch(fetch.clone()), CALL_TIMEOUT * 3).await {
-                Ok(Answer::Chunk(chunk)) => return Ok(chunk),
-                Err(_) if attempts > 0 => {}
-                answer => return answer.and(Err(unexpected())),
-            }
-        }
     }
 }
 

@@ -178,18 +178,14 @@ impl Log {
         let mut memory = self.memory.lock();
         if committed > memory.committed {
             memory.committed = committed;
-            if self.levels.applied() >= Level::TWO {
-                memory.marks.committed = committed.map(Into::into);
-                memory.has_unsaved_marks = true;
-            }
+            memory.marks.committed = committed.map(Into::into);
+            memory.has_unsaved_marks = true;
         }
     }
 
     pub fn note_followed(&self, leadership: pb::Leadership) {
         let mut memory = self.memory.lock();
-        if self.levels.applied() >= Level::TWO
-            && memory.marks.followed.is_none_or(|it| it.term < leadership.term)
-        {
+        if memory.marks.followed.is_none_or(|it| it.term < leadership.term) {
             memory.marks.followed = Some(leadership);
             memory.has_unsaved_marks = true;
         }

@@ -94,7 +94,11 @@ pub fn hscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         return Ok(scan::page(None, Vec::new()));
     }
     let options = ScanOptions::parse(&args[3..], Some("hash"))?;
-    let (from, count) = if hash.fields <= scan::SMALL { (0, usize::MAX) } else { (cursor, options.count) };
+    let (from, count) = if scan::is_one_page(space, hash.fields, hash.bytes) {
+        (0, usize::MAX)
+    } else {
+        (cursor, options.count)
+    };
     let (fields, next) = space.scan_fields(&hash, from, count)?;
     let matching = fields.into_iter().filter(|(field, _)| options.matches(field));
     let items = matching

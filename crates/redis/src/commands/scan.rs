@@ -1,18 +1,20 @@
 //! What SCAN, KEYS and the scans of one key have in common.
 
 use bytes::Bytes;
+use shardwright_rows::Level;
 
 use super::{
     args::{SYNTAX, excerpt, integer, word},
     glob,
 };
 use crate::{
-    data::{Result, refuse},
+    data::{Keyspace, Result, refuse},
     resp::Reply,
 };
 
 /// As in Redis, a scan gives a collection this small all at once.
 pub const SMALL: u64 = 128;
+const SMALL_BYTES: u64 = 1 << 20;
 const REDIS_TYPES: [&str; 6] = ["string", "hash", "list", "set", "zset", "stream"];
 
 pub struct ScanOptions {
@@ -55,6 +57,11 @@ impl ScanOptions {
     pub fn matches(&self, name: &[u8]) -> bool {
         self.pattern.as_ref().is_none_or(|pattern| **pattern == *b"*" || glob::matches(pattern, name))
     }
+}
+
+/// Whether a scan gives a collection all at once. Release 0.2 does so however large its elements are.
+pub fn is_one_page(space: &Keyspace<'_>, len: u64, bytes: u64) -> bool {
+    len <= SMALL && (bytes <= SMALL_BYTES || space.level() < Level::THREE)
 }
 
 pub fn cursor(arg: &[u8]) -> Result<u64> {

@@ -145,7 +145,7 @@ pub fn sscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     }
     let options = ScanOptions::parse(&args[3..], Some("set"))?;
     let (mut ranks, mut next) = (0..set.len, None);
-    if set.len > scan::SMALL {
+    if !scan::is_one_page(space, set.len, set.bytes) {
         ranks.start = space.find(&set, &cursor.to_be_bytes())?.0;
         // Members that share a position go in one step, because a cursor cannot point between them.
         let last = space.item(&set, ranks.start.saturating_add(options.count as u64 - 1))?;

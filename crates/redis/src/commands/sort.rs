@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
+use shardwright_rows::Level;
 
 use super::{
     args::{SYNTAX, integer, word},
@@ -82,13 +83,23 @@ pub fn sort<const MAY_STORE: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) -> 
     let mut options = parse(space, args, MAY_STORE)?;
     let mut sorts = options.by.is_none_or(|pattern| pattern.contains(&b'*'));
     let backward = options.descending && !sorts;
-    let mut elements = match space.entry(&args[1])?.value() {
+    // With no sorting, only the elements within the limit are read. Release 0.2 reads them all.
+    let page = if sorts || space.level() < Level::THREE { None } else { options.limit };
+    let ranks = |len: u64| {
+        let (offset, count) = page.unwrap_or((0, -1));
+        let start = len.min(offset.max(0) as u64);
+        let end = len.min(start.saturating_add(count.cast_unsigned()));
+        if backward { len - end..len - start } else { start..end }
+    };
+    let entry = space.entry(&args[1])?;
+    options.limit.take_if(|_| page.is_some() && !matches!(entry.value(), Some(Value::Set(_))));
+    let mut elements = match entry.value() {
         None => Vec::new(),
         Some(Value::List(list)) => {
-            space.items(list, 0..list.len, backward)?.into_iter().map(|item| item.value).collect()
+            space.items(list, ranks(list.len), backward)?.into_iter().map(|item| item.value).collect()
         }
         Some(Value::SortedSet(set)) => {
-            space.items(set, 0..set.len, backward)?.iter().map(|item| item.member()).collect()
+            space.items(set, ranks(set.len), backward)?.iter().map(|item| item.member()).collect()
         }
         Some(Value::Set(set)) => {
             if !sorts && options.store.is_some() {

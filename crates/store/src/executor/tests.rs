@@ -45,6 +45,24 @@ fn an_entry_is_skipped_without_the_one_that_it_builds_on() {
 }
 
 #[test]
+fn a_page_of_a_collection_reads_only_what_it_gives() {
+    let (mut store, large) = (InMemoryStore::default(), "x".repeat(600 << 10));
+    for line in [format!("HSET h a {large} b {large} c {large}"), "RPUSH l a b c d e".to_owned()] {
+        run(&mut store, &line);
+    }
+    let Reply::Array(page) = run(&mut store, "HSCAN h 0 COUNT 1 NOVALUES") else { panic!("it is no page") };
+    assert_eq!(page[1].items().len(), 1);
+    for (options, expected) in
+        [("1 2", "b c"), ("1 2 DESC", "d c"), ("3 -1", "d e"), ("-1 1", "a"), ("4 9 DESC", "a")]
+    {
+        assert_eq!(
+            run(&mut store, &format!("SORT l BY nosort LIMIT {options}")),
+            Reply::array(words(expected))
+        );
+    }
+}
+
+#[test]
 fn a_change_to_a_large_sorted_set_is_logged_as_edits() {
     let mut store = InMemoryStore::default();
     (0..3000).for_each(|number| _ = keep(&mut store, &format!("ZADD z {number} member-{number}")));

@@ -178,9 +178,9 @@ pub fn zscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         return Ok(scan::page(None, Vec::new()));
     }
     let options = ScanOptions::parse(&args[3..], Some("zset"))?;
-    let (members, next) = match set.len {
-        ..=scan::SMALL => (space.scored(&set, 0..set.len, false)?, None),
-        _ => space.scan_members(&set, cursor, options.count)?,
+    let (members, next) = match scan::is_one_page(space, set.len, set.bytes) {
+        true => (space.scored(&set, 0..set.len, false)?, None),
+        false => space.scan_members(&set, cursor, options.count)?,
     };
     let matching = members.into_iter().filter(|(member, _)| options.matches(member));
     let parts = |(member, score)| {

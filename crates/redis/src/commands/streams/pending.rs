@@ -17,12 +17,17 @@ use crate::{
     resp::{self, Reply},
 };
 
-/// The key and the group, which are the first two arguments.
-fn open(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<(Entry, Stream, Group)> {
-    let entry = space.entry(&args[1])?;
-    let missing = || no_such_key_or_group(&args[1], &args[2], "");
+/// `context` ends the error for a key or a group that is missing.
+pub(super) fn open(
+    space: &mut Keyspace<'_>,
+    key: &Bytes,
+    name: &Bytes,
+    context: &str,
+) -> Result<(Entry, Stream, Group)> {
+    let entry = space.entry(key)?;
+    let missing = || no_such_key_or_group(key, name, context);
     let stream = entry.stream()?.ok_or_else(missing)?;
-    let group = space.group(&stream, &args[2])?.ok_or_else(missing)?;
+    let group = space.group(&stream, name)?.ok_or_else(missing)?;
     Ok((entry, stream, group))
 }
 
@@ -61,7 +66,10 @@ fn summary(space: &mut Keyspace<'_>, stream: &Stream, group: &Group) -> Result<R
 
 pub fn xpending(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let (least_idle, rest) = match &args[3..] {
-        [] => return open(space, args).and_then(|(_, stream, group)| summary(space, &stream, &group)),
+        [] => {
+            return open(space, &args[1], &args[2], "")
+                .and_then(|(_, stream, group)| summary(space, &stream, &group));
+        }
         rest if !(3..=6).contains(&rest.len()) => return refuse(SYNTAX),
         [option, idle, rest @ ..] if word(option) == "idle" => (integer(idle)?, rest),
         rest => (0, rest),
@@ -69,7 +77,7 @@ pub fn xpending(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let [first, last, count, rest @ ..] = rest else { return refuse(SYNTAX) };
     let count = integer(count)?.max(0) as usize;
     let (first, last) = (ids::first(first)?, ids::last(last)?);
-    let (_, stream, group) = open(space, args)?;
+    let (_, stream, group) = open(space, &args[1], &args[2], "")?;
     let tree = match rest.first() {
         Some(name) => {
             space.consumer(&stream, &group, name)?.map(|consumer| consumer.pending).unwrap_or_default()
@@ -187,7 +195,7 @@ impl<'a> Claim<'a> {
 }
 
 pub fn xclaim(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let (entry, stream, mut group) = open(space, args)?;
+    let (entry, stream, mut group) = open(space, &args[1], &args[2], "")?;
     let mut claim = Claim::new(args, space.now)?;
     let ids: Vec<_> = args[5..].iter().map_while(|id| ids::exact(id).ok()).collect();
     let mut options = args[5 + ids.len()..].iter();
@@ -247,7 +255,7 @@ pub fn xautoclaim(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
             _ => return refuse(SYNTAX),
         }
     }
-    let (entry, stream, group) = open(space, args)?;
+    let (entry, stream, group) = open(space, &args[1], &args[2], "")?;
     let (mut verdicts, mut rank) = (Vec::new(), space.find(&group.pending, &first.key())?.0);
     let end = rank + count * LOOKS_PER_CLAIM;
     while (verdicts.len() as u64) < count

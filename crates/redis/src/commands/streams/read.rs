@@ -3,8 +3,9 @@
 use bytes::Bytes;
 
 use super::{
-    groups::{Progress, no_such_key_or_group, touch_consumer},
+    groups::{Progress, touch_consumer},
     ids::{self, entries_reply, entry_reply},
+    pending::open,
 };
 use crate::{
     commands::args::{SYNTAX, integer, word},
@@ -130,13 +131,7 @@ pub fn xreadgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let read = Read::parse(args, space.now)?;
     let (name, consumer) = read.reader.ok_or(SYNTAX)?;
     check_length(consumer)?;
-    let open = |space: &mut Keyspace<'_>, key: &Bytes| {
-        let entry = space.entry(key)?;
-        let missing = || no_such_key_or_group(key, name, " in XREADGROUP with GROUP option");
-        let stream = entry.stream()?.ok_or_else(missing)?;
-        let group = space.group(&stream, name)?.ok_or_else(missing)?;
-        Result::Ok((entry, stream, group))
-    };
+    let open = |space: &mut Keyspace<'_>, key| open(space, key, name, " in XREADGROUP with GROUP option");
 
     // Whatever could refuse it comes first, the size of the reply too.
     let mut starts = Vec::new();

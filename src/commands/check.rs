@@ -89,6 +89,10 @@ pub async fn run(cx: &Context<'_>) -> Result<()> {
     } else {
         Vec::new()
     };
+    if !maps.is_empty() && cx.global.map.is_some() {
+        // Or a misspelt map would pass, with nothing checked.
+        cx.map.info().await?;
+    }
     for map in maps.iter().filter(|map| cx.global.map.as_ref().is_none_or(|name| *name == map.name)) {
         let subject = format!("map {}", map.name);
         let status = heard_status(&cx.client.map(map.name.as_str())).await?;

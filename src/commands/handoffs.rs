@@ -80,7 +80,7 @@ pub async fn ack(
     if acked.accepted == 0 {
         let mut orders = pending(cx, "").await?.orders;
         orders.retain(|order| order.shard == number);
-        // Below level 2 the controller remembers no past orders, but none can come after all those that are pending.
+        // The controller remembers past orders only in a durable map, but none can come after all those that are pending.
         let is_ahead = |order: &Order| order.step != Step::Drop && (order.epoch, order.step) < (epoch, step);
         if acked.never_ordered > 0 || orders.iter().any(is_ahead) {
             bail!(

@@ -32,6 +32,8 @@ struct Values {
     cluster: Vec<Secret>,
     passwords: Vec<Secret>,
     listed: Vec<Token>,
+    /// The node's own tokens that the file has stopped listing.
+    revoked: Vec<Secret>,
 }
 
 impl Credentials {
@@ -44,7 +46,8 @@ impl Credentials {
         let in_directory = || global.in_secrets_dir(secrets::TOKENS).filter(|file| file.exists());
         let tokens_file = args.tokens_file.clone().or_else(in_directory);
         let listed = tokens_file.as_deref().map(tokens::load).transpose()?.unwrap_or_default();
-        let values = Values { admin: admin?, cluster: cluster?, passwords: passwords?, listed };
+        let values =
+            Values { admin: admin?, cluster: cluster?, passwords: passwords?, listed, revoked: Vec::new() };
         let needs_token = !values.admin.is_empty() || tokens_file.is_some();
 
         let mut missing = Vec::new();
@@ -103,7 +106,11 @@ impl Credentials {
             }
         }
         match self.tokens_file.as_deref().map(tokens::load) {
-            Some(Ok(read)) => next.listed = read,
+            Some(Ok(read)) => {
+                let before = std::mem::replace(&mut next.listed, read).into_iter().map(|it| it.secret);
+                let is_gone = |secret: &Secret| next.listed.iter().all(|it| it.secret != *secret);
+                next.revoked.extend(before.filter(|it| next.admin.contains(it) && is_gone(it)));
+            }
             Some(Err(error)) => keep_old("tokens", error),
             None => {}
         }
@@ -141,7 +148,8 @@ const NEEDS_CLUSTER_SECRET: &str = "nodes that have tokens need a secret of thei
     --cluster-secret-file. If the other nodes run without one now, put their admin token on a second line of that file, or the word none if they have no such token, until all of them have it";
 
 impl Values {
-    /// A token that the file lists has the role that it gives, even on a node that was started with that token.
+    /// A token that the file lists has the role that it gives, even on a node that was started with that token. Taking it
+    /// off the list must not make it the admin token.
     fn tokens(&self) -> Vec<Token> {
         let admin = |secret: &Secret| Token {
             name: "admin".to_owned(),
@@ -149,7 +157,11 @@ impl Values {
             maps: Default::default(),
             secret: secret.clone(),
         };
-        self.listed.iter().cloned().chain(self.admin.iter().map(admin)).collect()
+        self.listed
+            .iter()
+            .cloned()
+            .chain(self.admin.iter().filter(|it| !self.revoked.contains(it)).map(admin))
+            .collect()
     }
 
     /// Each setting with a secret that others hold too: its name, what that secret also is, and whether it has no other.

@@ -164,6 +164,20 @@ async fn a_token_that_is_removed_loses_its_watches_and_polls_and_a_broken_file_s
 }
 
 #[tokio::test]
+async fn a_nodes_own_token_does_not_become_the_admin_token_when_it_is_taken_off_the_list() {
+    let (mut cluster, address) = (cluster(1).await, free_address());
+    write(&cluster, "tokens.toml", "[tokens.w]\nrole = 'read'\nsecret = 'own'");
+    let node =
+        cluster.node("n", &format!("controller --listen {address} --token own --tokens-file tokens.toml"));
+    cluster.addresses = vec![address];
+    cluster.run("query --token own").await;
+    write(&cluster, "tokens.toml", "[tokens.w]\nrole = 'admin'\nsecret = 'next'");
+    until_logged(&node, "reloaded the tokens", 1).await;
+    refused(&cluster, "query --token own", 1, "does not know this token").await;
+    refused(&cluster, "check --map typo --token next", 1, "there is no map typo").await;
+}
+
+#[tokio::test]
 async fn every_call_that_is_in_flight_with_an_old_token_is_sent_again_with_the_new_one() {
     let (cluster, address) = (cluster(1).await, free_address());
     let _node = cluster.node("n", &format!("controller --listen {address} --token new"));

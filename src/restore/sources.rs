@@ -8,7 +8,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use shardwright_archive::{Choice, Timeline, choose, common_moment, format_time, parse_time};
 use shardwright_controller::{CACHE_BYTES, PURPOSE};
 use shardwright_placement::Name;
@@ -37,20 +37,26 @@ pub struct Wanted<'a> {
 
 impl Wanted<'_> {
     fn may_be(&self, purpose: &str) -> bool {
-        self.group.map_or([PURPOSE, LONE_PURPOSE].contains(&purpose), |group| is_purpose_of(purpose, group))
+        match (self.group, self.map) {
+            (Some(group), Some(map)) => purpose == shardwright_store::purpose(map, group),
+            (Some(group), None) => is_purpose_of(purpose, group),
+            (None, _) => [PURPOSE, LONE_PURPOSE].contains(&purpose),
+        }
     }
 
     /// The one of `purposes` that is meant. They are what `place` holds.
     fn pick(&self, place: &str, purposes: BTreeSet<&str>) -> Result<String> {
         ensure!(!purposes.is_empty(), "{place} is empty; check that it is what the nodes were given");
-        let in_map = self.map.zip(self.group).map(|(map, group)| shardwright_store::purpose(map, group));
         match purposes.iter().copied().filter(|purpose| self.may_be(purpose)).collect::<Vec<_>>()[..] {
-            [] => bail!("check --group: {place} holds only the {}", Vec::from_iter(purposes).join("; the ")),
+            [] => bail!(
+                "check --group and --map: {place} holds only the {}",
+                Vec::from_iter(purposes).join("; the ")
+            ),
             [purpose] => Ok(purpose.to_owned()),
-            ref several => in_map.filter(|purpose| several.contains(&purpose.as_str())).with_context(|| {
+            ref several => {
                 let flag = if self.group.is_some() { "--map" } else { "--cluster" };
-                format!("choose with {flag} between the {}", several.join(" and the "))
-            }),
+                bail!("choose with {flag} between the {}", several.join(" and the "))
+            }
         }
     }
 
@@ -93,7 +99,7 @@ impl Wanted<'_> {
         if choice.time.is_some() || self.group.is_none() {
             return Ok(choice);
         }
-        let Some(time) = common_moment(&groups_beside(choice.timeline, all))? else { return Ok(choice) };
+        let Some(time) = common_moment(&groups_beside(choice.timeline, all)?)? else { return Ok(choice) };
         render::warn(&format!(
             "shards were moving when the archive ended, so every group goes back to {}, the last moment that all have",
             format_time(time)
@@ -103,11 +109,19 @@ impl Wanted<'_> {
 }
 
 /// The newest timeline of each group of the store that ran at the same time as `own`, which is among them.
-fn groups_beside<'a>(own: &'a Timeline, all: &'a [Timeline]) -> Vec<&'a Timeline> {
+fn groups_beside<'a>(own: &'a Timeline, all: &'a [Timeline]) -> Result<Vec<&'a Timeline>> {
     let map_of = |it: &'a Timeline| it.provenance.purpose.split_once(" of map ").map(|(_, map)| map);
     let began = |it: &Timeline| it.window().first().map_or(it.end(), |span| span.from_ms);
-    let beside =
-        all.iter().filter(|it| map_of(it) == map_of(own) && it.end() >= began(own) && began(it) <= own.end());
-    let newest: BTreeMap<_, _> = beside.chain([own]).map(|it| (&it.provenance.purpose, it)).collect();
-    newest.into_values().collect()
+    let overlap = |a: &Timeline, b: &Timeline| a.end() >= began(b) && began(a) <= b.end();
+    let mut newest = BTreeMap::new();
+    for group in all.iter().filter(|it| map_of(it) == map_of(own) && overlap(it, own)) {
+        let purpose = &group.provenance.purpose;
+        let is_rival = newest.insert(purpose, group).is_some_and(|other| overlap(other, group));
+        ensure!(
+            !is_rival || *purpose == own.provenance.purpose,
+            "several clusters have used this archive as the {purpose}, so give every group the same --at"
+        );
+    }
+    newest.insert(&own.provenance.purpose, own);
+    Ok(newest.into_values().collect())
 }

@@ -88,6 +88,7 @@ impl Term {
             expired: None,
             is_refused: false,
             renewed: None,
+            has_reported: false,
             report,
             failing: OrdMap::new(),
             leaderless: None,
@@ -147,7 +148,7 @@ impl Leases {
         let mut all = self.all.lock();
         let (now, number) = (Instant::now(), all.last_report + 1);
         let Some(word) = all.word(map, group) else { return };
-        word.renewed = Some(now);
+        (word.renewed, word.has_reported) = (Some(now), true);
         let note = |failure: &v1::ShardFailure| {
             let known = word.failing.get(&failure.shard).filter(|it| it.failure.epoch == failure.epoch);
             let reported = Reported {

@@ -129,7 +129,9 @@ fn groups(map: &Map, holders: &v1::Assignment, heard: &Heard) -> Vec<v1::GroupSt
         let group_state = map.ledger.group(name);
         let servers =
             group_state.map(|group_state| &group_state.record.servers).or(group.map(|group| &group.servers));
-        let renewed = heard.groups.get(name).and_then(|word| word.renewed);
+        // A backup takes a durable group that was heard from, and has no report, for one that is not a store's.
+        let word = heard.groups.get(name).filter(|word| word.has_reported || map.mode != Mode::Durable);
+        let renewed = word.and_then(|word| word.renewed);
         let damped = group_state.filter(|it| it.is_damped());
         let standbys = map.config.copies_on(name) - map.config.primaries_on(name);
         let permit = group_state.filter(|it| it.has_permit());

@@ -41,6 +41,8 @@ pub(crate) struct Word {
     pub is_refused: bool,
     /// When it last attached or renewed.
     pub renewed: Option<Instant>,
+    /// Whether that was a renewal, and so brought any report that it has.
+    pub has_reported: bool,
     /// Its latest report, and that report's number.
     pub report: Option<(u64, Arc<str>)>,
     /// The shards that its latest renewal said are failing.

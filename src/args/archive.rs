@@ -5,7 +5,6 @@ use std::{path::PathBuf, time::Duration};
 use clap::{Args, Subcommand};
 
 const MIN_KEEP: Duration = Duration::from_secs(1);
-const DEFAULT_KEEP: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// A node's.
 #[derive(Args, Clone)]
@@ -16,12 +15,6 @@ pub struct ArchivingArgs {
     /// How far back it must reach; what is older is deleted
     #[arg(long, env = "SHARDWRIGHT_ARCHIVE_KEEP", default_value = "7d", value_parser = keep, value_name = "DURATION")]
     pub archive_keep: Duration,
-}
-
-impl Default for ArchivingArgs {
-    fn default() -> Self {
-        Self { archive: None, archive_keep: DEFAULT_KEEP }
-    }
 }
 
 fn keep(text: &str) -> Result<Duration, String> {

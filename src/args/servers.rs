@@ -3,7 +3,7 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
-use clap::{ArgGroup, Args, ValueEnum, builder::FalseyValueParser};
+use clap::{ArgGroup, Args, Command, FromArgMatches, ValueEnum, builder::FalseyValueParser};
 use humantime::parse_duration;
 use shardwright_controller::WebOrigin;
 use shardwright_host::net::Address;
@@ -111,27 +111,10 @@ impl NodeArgs {
 
     /// One founder of a cluster on loopback, with every other setting at its default.
     pub fn founder(id: u64, founders: Vec<Placed>, data_dir: PathBuf) -> Self {
-        Self {
-            id: Some(id),
-            data_dir: Some(data_dir),
-            listen: None,
-            advertise: None,
-            bootstrap: Some(List(founders)),
-            learner: false,
-            join_if_formed: false,
-            heartbeat: shardwright_replica::Settings::HEARTBEAT,
-            quorum_wait: None,
-            disk_reserve: None,
-            scrub_every: Duration::from_secs(24 * 3600),
-            archiving: ArchivingArgs::default(),
-            max_connections: 10_000,
-            tokens_file: None,
-            tls_cert: None,
-            tls_key: None,
-            cluster_secret: None,
-            cluster_secret_file: None,
-            insecure: false,
-        }
+        let command = Self::augment_args(Command::new("node")).mut_args(|arg| arg.env(None));
+        let defaults =
+            Self::from_arg_matches(&command.get_matches_from(["node"])).expect("no flag is required");
+        Self { id: Some(id), data_dir: Some(data_dir), bootstrap: Some(List(founders)), ..defaults }
     }
 }
 

@@ -12,10 +12,11 @@ use shardwright_client::Error;
 
 use super::text::plain;
 
-/// Prints a line, in colour only on a terminal. If nobody reads any more, as after `| head`, the command ends.
+/// Prints a line, in colour only on a terminal. If nobody reads any more, as after `| head`, the command ends
+/// with the status that SIGPIPE gives. Status 0 would pass for a check that has succeeded.
 pub fn print(text: &str) {
     if let Err(error) = writeln!(anstream::stdout().lock(), "{text}") {
-        process::exit(i32::from(error.kind() != std::io::ErrorKind::BrokenPipe));
+        process::exit(if error.kind() == std::io::ErrorKind::BrokenPipe { 141 } else { 1 });
     }
 }
 

@@ -31,7 +31,6 @@ mod credentials;
 mod map;
 mod nodes;
 mod router;
-mod session;
 mod settings;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, join, join_all, try_join_all},
+    future::{join, join_all, try_join_all},
 };
 use parking_lot::Mutex;
 use shardwright_host::Bug;
@@ -19,7 +19,7 @@ use shardwright_proto::{
     v1,
 };
 use tokio::{
-    sync::{Notify, futures::Notified},
+    sync::Notify,
     time::{Instant, timeout},
 };
 
@@ -28,7 +28,6 @@ use super::{
     loads::Meter,
     shards::{BoxError, Follow, Shards},
 };
-use crate::session::OrderHandler;
 
 const ENDED: &str = "the incarnation has ended";
 
@@ -48,9 +47,9 @@ pub(super) struct Renewals {
 }
 
 pub(super) struct ShardDriver<S> {
-    service: Arc<S>,
+    pub service: Arc<S>,
     gates: Arc<Gates>,
-    renewals: Arc<Renewals>,
+    pub renewals: Arc<Renewals>,
     timeouts: Timeouts,
     /// How long the worker may serve, counted from when it sent a renewal that succeeded. `None` in a durable map,
     /// where no timer can take a shard away.
@@ -211,32 +210,28 @@ impl<S: Shards> ShardDriver<S> {
         });
         join(join_all(releases), join_all(unfollows)).await.0.into_iter().all(|released| released)
     }
-}
 
-impl<S: Shards> OrderHandler for ShardDriver<S> {
-    fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>> {
-        Box::pin(async move {
-            self.keep_up_with(order.shards).await?;
-            self.unfollow(order.shard).await?;
-            if order.step != Step::Follow {
-                self.gates.set_arriving(&order, order.step == Step::Acquire);
+    /// Carries out one order. An error is shown in the map's status.
+    pub async fn perform(&self, order: Order) -> Result<(), String> {
+        self.keep_up_with(order.shards).await?;
+        self.unfollow(order.shard).await?;
+        if order.step != Step::Follow {
+            self.gates.set_arriving(&order, order.step == Step::Acquire);
+        }
+        match order.step {
+            Step::Follow => self.follow(order).await,
+            Step::Prepare => {
+                bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await?;
+                self.while_attached(|_| self.gates.set_arriving(&order, true))
             }
-            match order.step {
-                Step::Follow => self.follow(order).await,
-                Step::Prepare => {
-                    bounded(self.timeouts.prepare, async { self.service.prepare(&order).await }).await?;
-                    self.while_attached(|_| self.gates.set_arriving(&order, true))
-                }
-                Step::Release => self.release(&order).await,
-                Step::Acquire => self.acquire(&order).await,
-                Step::Drop => {
-                    bounded(self.timeouts.step, async { self.service.drop_shard(&order).await }).await
-                }
-            }
-        })
+            Step::Release => self.release(&order).await,
+            Step::Acquire => self.acquire(&order).await,
+            Step::Drop => bounded(self.timeouts.step, async { self.service.drop_shard(&order).await }).await,
+        }
     }
 
-    fn loads(&self) -> Vec<v1::ShardLoad> {
+    /// The loads to send with the next renewal. There are none until they are due.
+    pub fn loads(&self) -> Vec<v1::ShardLoad> {
         if !self.meter.lock().due_in().is_zero() {
             return Vec::new();
         }
@@ -249,13 +244,15 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
         self.meter.lock().read(totals)
     }
 
-    fn loads_due_in(&self, interval: Duration) -> Duration {
+    /// How long until loads are due, given that the controller wants them every `interval`.
+    pub fn loads_due_in(&self, interval: Duration) -> Duration {
         let mut meter = self.meter.lock();
         meter.interval = interval;
         meter.due_in()
     }
 
-    fn failing(&self) -> Vec<v1::ShardFailure> {
+    /// The shards that are held and cannot be served.
+    pub fn failing(&self) -> Vec<v1::ShardFailure> {
         let (held, followed) = (self.held.lock(), self.followed.lock());
         let mut failing = self.renewals.failing.lock();
         let epoch_of = |shard: &u32| {
@@ -276,18 +273,11 @@ impl<S: Shards> OrderHandler for ShardDriver<S> {
         failing.iter().take(MAX_FAILING).filter_map(describe).collect()
     }
 
-    fn renewed(&self, sent: Duration, keep_serving: bool) {
+    /// A renewal has succeeded. `sent` is the uptime at which it was sent.
+    pub fn renewed(&self, sent: Duration, keep_serving: bool) {
         let until = self.validity.filter(|_| !keep_serving).map_or(Duration::MAX, |validity| sent + validity);
         self.gates.set_valid_until(until);
         self.service.leased_until(until);
         *self.renewals.last_success.lock() = Some(Instant::now());
-    }
-
-    fn report(&self) -> String {
-        self.service.report()
-    }
-
-    fn renewal_requested(&self) -> Notified<'_> {
-        self.renewals.requested.notified()
     }
 }

@@ -19,12 +19,10 @@ use tokio::{
 use super::{
     driver::{Renewals, ShardDriver, Timeouts},
     gates::Gates,
+    session::Session,
     shards::Shards,
 };
-use crate::{
-    client::Client,
-    session::{OrderHandler, Session},
-};
+use crate::client::Client;
 
 /// tokio's timers stop while the machine is suspended, so the lease is checked at least this often.
 const LEASE_CHECK: Duration = Duration::from_millis(500);
@@ -198,7 +196,7 @@ impl<S: Shards> Lifecycle<S> {
     }
 
     /// Follows the protocol until the incarnation ends, and returns why it did.
-    async fn serve(&self, session: &Session, handler: Arc<dyn OrderHandler>, first: Vec<Order>) -> End {
+    async fn serve(&self, session: &Session, driver: Arc<ShardDriver<S>>, first: Vec<Order>) -> End {
         let lapse = async {
             while !self.gates.time_left().is_zero() {
                 sleep(self.gates.time_left().min(LEASE_CHECK)).await;
@@ -212,7 +210,7 @@ impl<S: Shards> Lifecycle<S> {
             () = self.stop_requested(StopMode::Restart) => End::Restart,
             () = lapse => End::Lapsed("its lease ran out before the controller renewed it".to_owned()),
             left = self.until_left(session) => left.map_or_else(ended, |()| End::Left),
-            error = session.run(handler, first) => ended(error),
+            error = session.run(driver, first) => ended(error),
         }
     }
 

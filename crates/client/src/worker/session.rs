@@ -8,7 +8,7 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use futures::future::{BoxFuture, join_all};
+use futures::future::join_all;
 use shardwright_host::{Backoff, Host, Task};
 use shardwright_proto::{
     Error, FromWire,
@@ -16,40 +16,17 @@ use shardwright_proto::{
     v1,
 };
 use tokio::{
-    sync::{futures::Notified, mpsc, watch},
+    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
+use super::{driver::ShardDriver, shards::Shards};
 use crate::client::Client;
 
 const ORDERS_WAIT: Duration = Duration::from_secs(30);
 const MAX_ACKS: usize = 10_000;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-
-/// Carries out a session's orders, and takes part in its renewals.
-pub trait OrderHandler: Send + Sync + 'static {
-    /// Carries out one order. An error is shown in the map's status.
-    fn perform(self: Arc<Self>, order: Order) -> BoxFuture<'static, Result<(), String>>;
-
-    /// The loads to send with the next renewal. There are none until they are due.
-    fn loads(&self) -> Vec<v1::ShardLoad>;
-
-    /// How long until loads are due, given that the controller wants them every `interval`.
-    fn loads_due_in(&self, interval: Duration) -> Duration;
-
-    /// A renewal has succeeded. `sent` is the uptime at which it was sent.
-    fn renewed(&self, sent: Duration, keep_serving: bool);
-
-    /// The shards that are held and cannot be served.
-    fn failing(&self) -> Vec<v1::ShardFailure>;
-
-    /// JSON to publish with the next renewal.
-    fn report(&self) -> String;
-
-    /// Resolves when the next renewal should be sent early.
-    fn renewal_requested(&self) -> Notified<'_>;
-}
 
 /// One incarnation of a group: what the controller answered to the attach, and the client to reach it with.
 pub struct Session {
@@ -108,13 +85,13 @@ impl Session {
 
     /// Carries out `first`, and follows the protocol until the controller ends the incarnation. Dropping this stops
     /// every running order.
-    pub async fn run(&self, handler: Arc<dyn OrderHandler>, first: Vec<Order>) -> Error {
+    pub async fn run(&self, driver: Arc<ShardDriver<impl Shards>>, first: Vec<Order>) -> Error {
         let (done, to_ack) = mpsc::unbounded_channel();
         let Err(error) = tokio::select! {
             biased;
-            ended = self.keep_renewing(&*handler) => ended,
+            ended = self.keep_renewing(&driver) => ended,
             ended = self.keep_acknowledging(to_ack) => ended,
-            ended = self.keep_taking_orders(&handler, first, done) => ended,
+            ended = self.keep_taking_orders(&driver, first, done) => ended,
         };
         error
     }
@@ -139,7 +116,7 @@ impl Session {
         Ok(None)
     }
 
-    async fn keep_renewing(&self, handler: &dyn OrderHandler) -> Result<Infallible, Error> {
+    async fn keep_renewing(&self, driver: &ShardDriver<impl Shards>) -> Result<Infallible, Error> {
         let interval = self.lease() / 5;
         let mut has_warned = false;
         let attempt_timeout = interval.clamp(Duration::from_millis(250), Duration::from_secs(1));
@@ -150,25 +127,28 @@ impl Session {
                 map,
                 group,
                 incarnation,
-                report: handler.report(),
-                failing: handler.failing(),
-                loads: handler.loads(),
+                report: driver.service.report(),
+                failing: driver.failing(),
+                loads: driver.loads(),
                 ..Default::default()
             };
             let renewed =
                 self.client.transport().call_within(request, attempt_timeout, attempt_timeout * 7).await;
             if let Some(standing) = self.pause_if_transient(renewed).await? {
-                handler.renewed(sent, standing.keep_serving);
+                driver.renewed(sent, standing.keep_serving);
                 if standing.report_dropped && !std::mem::replace(&mut has_warned, true) {
                     tracing::warn!("the controller drops this worker's report, which may be up to 4 KiB");
                 }
-                let loads_due = handler.loads_due_in(Duration::from_millis(standing.load_interval_ms));
+                let loads_due = driver.loads_due_in(Duration::from_millis(standing.load_interval_ms));
                 let due = (sent + interval).saturating_sub(self.host().uptime());
                 // Loads wait for a renewal that is due anyway, unless they are wanted more often than that.
                 let is_urgent = u128::from(standing.load_interval_ms) < interval.as_millis();
-                timeout(if is_urgent { due.min(loads_due) } else { due }, handler.renewal_requested())
-                    .await
-                    .ok();
+                timeout(
+                    if is_urgent { due.min(loads_due) } else { due },
+                    driver.renewals.requested.notified(),
+                )
+                .await
+                .ok();
             }
         }
     }
@@ -193,7 +173,7 @@ impl Session {
     /// Starts `orders`, and then long-polls for more. Each runs in its own task, which sends its result to `done`.
     async fn keep_taking_orders(
         &self,
-        handler: &Arc<dyn OrderHandler>,
+        driver: &Arc<ShardDriver<impl Shards>>,
         mut orders: Vec<Order>,
         done: mpsc::UnboundedSender<v1::Ack>,
     ) -> Result<Infallible, Error> {
@@ -219,7 +199,7 @@ impl Session {
                     runners.remove(&shard).inspect(|old| old.superseded.cancel()).map(|old| old.task);
                 let work = carry_out(
                     self.host().clone(),
-                    handler.clone(),
+                    driver.clone(),
                     before,
                     order,
                     superseded.clone(),
@@ -253,7 +233,7 @@ impl Session {
 /// Waits for the shard's previous order (`before`) to end, then performs `order` and sends its acknowledgement.
 async fn carry_out(
     host: Host,
-    handler: Arc<dyn OrderHandler>,
+    driver: Arc<ShardDriver<impl Shards>>,
     before: Option<Task>,
     order: Order,
     superseded: CancellationToken,
@@ -265,7 +245,7 @@ async fn carry_out(
     let Order { shard, epoch, step, shards, .. } = order;
     let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
     while !superseded.is_cancelled() {
-        let performing = handler.clone().perform(order.clone());
+        let performing = driver.perform(order.clone());
         let result = if matches!(step, Step::Prepare | Step::Follow) {
             superseded.run_until_cancelled(performing).await
         } else {

@@ -30,7 +30,7 @@ const FREE_BYTES: u64 = 1 << 30;
 #[derive(Clone)]
 pub struct Bucket {
     store: Arc<dyn ObjectStore>,
-    root: Path,
+    pub(crate) root: Path,
     /// For `file://`.
     directory: Option<PathBuf>,
     reserve_bytes: u64,
@@ -88,7 +88,7 @@ impl Bucket {
     }
 
     /// Our objects under `prefix`, by folder.
-    async fn list(&self, prefix: &Path) -> Result<BTreeMap<String, Listing>> {
+    pub(crate) async fn list(&self, prefix: &Path) -> Result<BTreeMap<String, Listing>> {
         let (mut folders, mut objects) = (BTreeMap::<_, Listing>::new(), self.store.list(Some(prefix)));
         while let Some(object) = objects.try_next().await? {
             let parts: Vec<_> = object.location.prefix_match(&self.root).into_iter().flatten().collect();
@@ -99,10 +99,6 @@ impl Bucket {
             }
         }
         Ok(folders)
-    }
-
-    pub(crate) async fn list_all(&self) -> Result<BTreeMap<String, Listing>> {
-        self.list(&self.root).await
     }
 
     /// Makes the directory, which only its owner may read, and checks that it has room.

@@ -29,7 +29,7 @@ impl Timeline {
     /// Every cluster in the archive, by purpose and then oldest first.
     pub async fn all(bucket: &Bucket) -> Result<Vec<Self>> {
         let mut all = Vec::new();
-        for folder in bucket.list_all().await?.into_keys() {
+        for folder in bucket.list(&bucket.root).await?.into_keys() {
             all.push(Self::read(bucket.folder(folder)).await?);
         }
         all.retain(|it| !it.heads.is_empty() || !it.bad_heads.is_empty() || !it.graph.bases.is_empty());

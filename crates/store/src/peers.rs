@@ -1,6 +1,6 @@
 //! The store's own calls to other nodes.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use prost::Message;
 use shardwright_replica::{Level, decode};
@@ -74,4 +74,17 @@ pub(crate) async fn current_snapshot(node: &StoreNode) -> Option<Arc<Snapshot>> 
             .ok()?;
     }
     Some(node.published.latest()).filter(|_| *node.standing.read() == Standing::Current)
+}
+
+/// Makes `links` have one for each other node, by its group and its address. Those that it has already are kept.
+pub(crate) fn relink<L>(
+    node: &StoreNode,
+    topology: &pb::Topology,
+    links: &mut BTreeMap<(String, String), L>,
+    open: impl Fn((String, String)) -> L,
+) {
+    let mut old = std::mem::take(links);
+    for peer in others(node, topology).map(|(group, node)| (group.clone(), node.address.clone())) {
+        links.insert(peer.clone(), old.remove(&peer).unwrap_or_else(|| open(peer)));
+    }
 }

@@ -201,6 +201,10 @@ impl Entry {
         })
     }
 
+    pub fn all_orders(&self) -> impl Iterator<Item = Order<'_>> {
+        self.orders().chain(self.follow_orders())
+    }
+
     /// The shard's pending orders, but for those to follow: the current step of its hand-off, and then its drops.
     pub fn orders(&self) -> impl Iterator<Item = Order<'_>> {
         let step = self.handoff.iter().filter_map(

@@ -144,7 +144,7 @@ impl Ledger {
             self.group(group).into_iter().flat_map(move |it| it.orders.range(cursor.saturating_add(1)..));
         numbered.filter_map(|(&number, &shard)| {
             let entry = self.entry(shard)?;
-            Some((shard, entry.orders().chain(entry.follow_orders()).find(|order| order.number == number)?))
+            Some((shard, entry.all_orders().find(|order| order.number == number)?))
         })
     }
 
@@ -194,9 +194,7 @@ impl Ledger {
     /// Replaces every stored time, after a reset of the log's clock.
     pub fn shift_times(&mut self, shift: impl Fn(u64) -> u64) {
         let has_times = |entry: &Entry| {
-            entry.orders().chain(entry.follow_orders()).next().is_some()
-                || entry.failure.is_some()
-                || entry.history.is_some()
+            entry.all_orders().next().is_some() || entry.failure.is_some() || entry.history.is_some()
         };
         let shards: Vec<_> =
             self.entries().filter(|(_, entry)| has_times(entry)).map(|(shard, _)| shard).collect();
@@ -329,7 +327,7 @@ impl Ledger {
                 group_state.catching_up = group_state.catching_up.wrapping_add_signed(step as isize);
             }
         }
-        for order in entry.orders().chain(entry.follow_orders()) {
+        for order in entry.all_orders() {
             note(&mut self.touch(order.group).orders, order.number, shard, present);
         }
         if let Some(pair) = entry.pair() {

@@ -208,12 +208,9 @@ impl Executor<'_> {
             |other: &Map| other.ledger.group(group).is_some_and(|it| it.health() != Health::Unattached);
         self.state.maps.values().find(|other| has_it(other)).map_or(Ok(()), |other| {
             let there = &other.name;
-            let here = &map.name;
-            Err(Error::new(
-                Code::Conflict,
-                format!("group {group} is registered with map {there}, not map {here}"),
-            )
-            .with_help(format!("add `--map {there}`, or give its servers: {group}=HOST:PORT")))
+            let problem = format!("group {group} is registered with map {there}, not map {}", map.name);
+            Err(Error::new(Code::Conflict, problem)
+                .with_help(format!("add `--map {there}`, or give its servers: {group}=HOST:PORT")))
         })
     }
 }

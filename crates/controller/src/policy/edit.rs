@@ -4,7 +4,6 @@
 //! refused part of the way through changes nothing.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     io,
     sync::Arc,
@@ -204,14 +203,9 @@ impl Edit {
     pub fn plan_exactly(&self, changes: &[Change]) -> std::result::Result<Plan, Error> {
         let is_busy = |shard| self.map.ledger.entry(shard).is_some();
         let moves = self.load_moves.as_ref().filter(|_| self.map.balances_load());
-        let mut changes = Cow::from(changes);
-        for option in moves
-            .map(|_| Change::KeepPrimaries)
-            .into_iter()
-            .chain((!self.is_decided).then_some(Change::TakeRuns))
-        {
-            changes.to_mut().push(option);
-        }
+        let mut changes = changes.to_vec();
+        changes.extend(moves.map(|_| Change::KeepPrimaries));
+        changes.extend((!self.is_decided).then_some(Change::TakeRuns));
         let planned = plan_around(&self.map.config, &changes, is_busy);
         match moves {
             None => planned,

@@ -43,8 +43,6 @@ impl Executor<'_> {
         let leased = edit.map.mode == Mode::Leased;
         let asked = request.weight.unwrap_or(1);
         let zone: Option<Name> = FromWire::from_wire(request.zone.clone())?;
-        let asked_before =
-            edit.map.ledger.group(&group).and_then(|group_state| group_state.record.asked_weight);
         let old =
             edit.map.ledger.group(&group).map(|group_state| group_state.record.clone()).unwrap_or_default();
         let (mut damped_until, mut undamped_weight) = (old.damped_until, old.undamped_weight);
@@ -73,8 +71,9 @@ impl Executor<'_> {
             // A weight that an operator set stays until the worker asks for a different weight than it did before. An
             // operator's drain stays even then.
             Some(listed) => {
-                let asks_anew =
-                    asked_before.is_some_and(|before| before != asked && (listed.weight > 0 || before == 0));
+                let asks_anew = old
+                    .asked_weight
+                    .is_some_and(|before| before != asked && (listed.weight > 0 || before == 0));
                 let servers = Some(request.servers.clone()).filter(|servers| !servers.is_empty());
                 let weight = (leased && asks_anew).then_some(asked);
                 let stale = listed.labels.keys().filter(|_| !labels.is_empty()).map(|it| (it.clone(), None));
@@ -100,22 +99,14 @@ impl Executor<'_> {
         let session = edit.clock.next();
         let attached_at = if leased && self.txn.level() >= Level::TWO { edit.clock.now } else { 0 };
         let ledger = &mut edit.map.ledger;
-        let was_unreported = ledger.group(&group).is_some_and(|group_state| group_state.record.unreported);
         ledger.update_group(&group, |record| {
-            let servers = if request.servers.is_empty() {
-                std::mem::take(&mut record.servers)
-            } else {
-                request.servers
-            };
-            let asked_weight = Some(asked);
-            let identity = request.identity;
             *record = stored::GroupRecord {
-                servers,
+                servers: if request.servers.is_empty() { record.servers.clone() } else { request.servers },
                 session,
                 incarnation,
                 lease_ms,
-                asked_weight,
-                identity,
+                asked_weight: Some(asked),
+                identity: request.identity,
                 attached_at,
                 damped_until,
                 undamped_weight,
@@ -132,7 +123,7 @@ impl Executor<'_> {
             ledger.reclaim(&group, &mut edit.clock);
         }
         let claims = claims.into_iter().filter(|&(shard, epoch)| ledger.claim(&group, shard, epoch)).count();
-        if was_unreported || claims > 0 {
+        if old.unreported || claims > 0 {
             ledger.grant_claims(&mut edit.clock);
         }
         let map = self.save(edit);

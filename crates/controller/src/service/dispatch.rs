@@ -100,7 +100,6 @@ impl Service {
             closing: CancellationToken::new(),
             admission: Admission::default(),
             feeds: PerMap::default(),
-
             onsets: Onsets::default(),
             watch_slots: Arc::new(Semaphore::new(MAX_WATCHES)),
         }

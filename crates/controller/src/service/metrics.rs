@@ -99,7 +99,7 @@ impl Metrics {
                 gauge.get_or_create(&label).set(value(map, &health) as i64);
             }
             for step in [Step::Prepare, Step::Release, Step::Acquire, Step::Drop, Step::Follow] {
-                let orders = || entries().flat_map(|entry| entry.orders().chain(entry.follow_orders()));
+                let orders = || entries().flat_map(|entry| entry.all_orders());
                 let times = || orders().filter(|it| it.step == step).map(|it| it.since);
                 let labels = [label.clone(), vec![("step", step.to_string())]].concat();
                 handoffs.get_or_create(&labels).set(times().count() as i64);

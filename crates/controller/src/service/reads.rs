@@ -63,8 +63,7 @@ impl Handle for DiffRequest {
     async fn answer(&self, service: &Service, _: &Caller) -> Result<Difference> {
         let snapshot = service.state.read().await?;
         let map = snapshot.state.map(&self.map)?;
-        let from = self.from;
-        let to = self.to;
+        let Self { from, to, .. } = *self;
         let config = |version| history::config(&*snapshot.rows, map, version);
         blocking(|| Ok(Difference { from, to, delta: Some((&config(from)?.delta_to(&config(to)?)).into()) }))
     }

@@ -123,8 +123,7 @@ pub(super) fn changes(old: &Map, new: &Map) -> Option<v1::RouteChanges> {
             name: text(new.config.shard_name(shard)),
         }
     };
-    let version = new.info.version;
-    let generation = new.info.generation;
+    let v1::Map { version, generation, .. } = new.info;
     let changes: Vec<_> = shards.into_iter().map(change).collect();
     let is_same =
         changes.is_empty() && servers.is_empty() && removed.is_empty() && version == old.info.version;

@@ -115,15 +115,11 @@ fn add_loads(status: &mut v1::Status, map: &Map, loads: &[u32]) {
 
 fn groups(map: &Map, holders: &v1::Assignment, heard: &Heard) -> Vec<v1::GroupStatus> {
     let now = heard.unix_millis;
-    let tally = |numbers: &[u32], names: usize| {
-        let mut counts = vec![0; names + 1];
-        numbers.iter().for_each(|&number| counts[number as usize] += 1);
-        counts.split_off(1)
-    };
-    let listed = || map.config.groups().map(|(name, _)| name);
-    let held: BTreeMap<_, _> =
-        holders.groups.iter().map(String::as_str).zip(tally(&holders.shards, holders.groups.len())).collect();
-    let names: BTreeSet<_> = listed().chain(map.ledger.groups().map(|(name, _)| name)).collect();
+    let mut counts = vec![0; holders.groups.len() + 1];
+    holders.shards.iter().for_each(|&number| counts[number as usize] += 1);
+    let held: BTreeMap<_, _> = holders.groups.iter().map(String::as_str).zip(counts.split_off(1)).collect();
+    let listed = map.config.groups().map(|(name, _)| name);
+    let names: BTreeSet<_> = listed.chain(map.ledger.groups().map(|(name, _)| name)).collect();
     let describe = |name: &Name| {
         let group = map.config.group(name);
         let group_state = map.ledger.group(name);

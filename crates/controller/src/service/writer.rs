@@ -86,11 +86,9 @@ impl Writer {
             match self.decide_and_log(&name, &queue.requests).await {
                 Ok(replies) => {
                     queue.requests.drain(..replies.len());
-                    queue
-                        .waiters
-                        .drain(..replies.len())
-                        .zip(replies)
-                        .for_each(|(waiter, reply)| drop(waiter.send(Ok(reply))));
+                    for (waiter, reply) in queue.waiters.drain(..replies.len()).zip(replies) {
+                        waiter.send(Ok(reply)).ok();
+                    }
                 }
                 Err(failure) => {
                     let error =

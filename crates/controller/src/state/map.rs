@@ -1,7 +1,9 @@
 //! The part of the state that is kept in memory.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use imbl::OrdMap;
 use shardwright_placement::{Breach, Config, Growth, Name, Refusal, Shard, excerpt, some_of};

@@ -22,7 +22,7 @@ use tokio::{
 use crate::{
     node::StoreNode,
     pb::{Subscriptions, peer_reply::Answer, peer_request::Call, subscriptions::Count},
-    peers::{call_peer, others},
+    peers::{call_peer, relink},
 };
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -140,17 +140,10 @@ impl Own {
         loop {
             if self.node.replica.level() >= Level::THREE {
                 let topology = self.node.published.latest().state.topology.clone();
-                let links = &mut self.state.lock().1;
-                let mut old = std::mem::take(links);
-                for peer in
-                    others(&self.node, &topology).map(|(group, node)| (group.clone(), node.address.clone()))
-                {
-                    let link = old.remove(&peer).unwrap_or_else(|| {
-                        let link = Arc::<Link>::default();
-                        (link.clone(), self.node.host.task(self.clone().tell(peer.clone(), link)))
-                    });
-                    links.insert(peer, link);
-                }
+                relink(&self.node, &topology, &mut self.state.lock().1, |peer| {
+                    let link = Arc::<Link>::default();
+                    (link.clone(), self.node.host.task(self.clone().tell(peer, link)))
+                });
             }
             // The level can rise with no other change.
             timeout(HEARTBEAT, routing.changed()).await.ok();

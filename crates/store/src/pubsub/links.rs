@@ -20,7 +20,7 @@ use tokio::{
 use crate::{
     node::StoreNode,
     pb::{Publications, Topology, peer_request::Call, publications::Publication},
-    peers::{call_peer, others},
+    peers::{call_peer, relink},
 };
 
 /// Publishers wait while a link that works has this much queued.
@@ -72,7 +72,11 @@ impl Links {
         let topology = published.latest().state.topology.clone();
         let (made_for, links) = &mut *self.links.lock();
         if !Arc::ptr_eq(made_for, &topology) {
-            *links = self.links_for(&topology, std::mem::take(links));
+            relink(&self.node, &topology, links, |peer| {
+                let ((queue, queued), state) = (mpsc::unbounded_channel(), Arc::<LinkState>::default());
+                let _task = self.node.host.task(run(self.node.clone(), peer, state.clone(), queued));
+                Link { _task, queue, state }
+            });
             *made_for = topology;
         }
         let is_for = |group: &str| {
@@ -86,22 +90,6 @@ impl Links {
             link.state.queued_bytes.fetch_add(size(publication), Relaxed);
             link.queue.send(publication.clone()).ok();
         }
-    }
-
-    fn links_for(&self, topology: &Topology, mut old: BTreeMap<Peer, Link>) -> BTreeMap<Peer, Link> {
-        let peers = others(&self.node, topology).map(|(group, node)| (group.clone(), node.address.clone()));
-        let link = |peer: Peer| {
-            let link = old.remove(&peer).unwrap_or_else(|| {
-                let ((queue, queued), state) = (mpsc::unbounded_channel(), Arc::<LinkState>::default());
-                Link {
-                    _task: self.node.host.task(run(self.node.clone(), peer.clone(), state.clone(), queued)),
-                    queue,
-                    state,
-                }
-            });
-            (peer, link)
-        };
-        peers.map(link).collect()
     }
 
     /// Waits until the nodes that answer have been given what is queued now.

@@ -8,10 +8,13 @@ use super::{
     point, unit,
 };
 use crate::{
-    commands::args::{SYNTAX, at_least, excerpt, integer, word},
+    commands::{
+        args::{SYNTAX, at_least, excerpt, integer, word},
+        sorted_sets::ranges,
+    },
     data::{Keyspace, Result, refuse},
     limits::ARGUMENT_OVERHEAD_BYTES,
-    pb::{Tree, record::Value},
+    pb::Tree,
     resp::{Reply, double},
 };
 
@@ -205,13 +208,8 @@ impl Search<'_> {
         let Some(key) = self.destination else {
             return Ok(Reply::array(found.into_iter().map(|it| self.describe(it))));
         };
-        let mut members: Vec<_> = found
-            .into_iter()
-            .map(|it| (it.member, if self.stores_distance { it.distance } else { it.score }))
-            .collect();
-        members.sort_by(|a, b| a.1.total_cmp(&b.1).then_with(|| a.0.cmp(&b.0)));
-        let set = space.new_sorted_set(&members)?;
-        Ok(space.overwrite(key, Value::SortedSet, set)?.into())
+        let scored = |it: Found| (it.member, if self.stores_distance { it.distance } else { it.score });
+        ranges::store(space, key, found.into_iter().map(scored).collect())
     }
 
     fn describe(&self, found: Found) -> Reply {

@@ -145,7 +145,7 @@ pub(super) fn sort(members: &mut [Scored]) {
     });
 }
 
-pub(super) fn store(space: &mut Keyspace<'_>, key: &Bytes, mut members: Vec<Scored>) -> Result<Reply> {
+pub fn store(space: &mut Keyspace<'_>, key: &Bytes, mut members: Vec<Scored>) -> Result<Reply> {
     sort(&mut members);
     let set = space.new_sorted_set(&members)?;
     Ok(space.overwrite(key, Value::SortedSet, set)?.into())

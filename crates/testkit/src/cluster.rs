@@ -101,8 +101,13 @@ impl Cluster {
     /// Runs a command that must succeed, and gives its output.
     pub async fn run(&self, words: &str) -> String {
         let output = self.try_run(words).await;
-        assert!(output.status.success(), "`{words}` failed: {}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert!(
+            output.status.success(),
+            "`{words}` failed: {}{printed}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        printed
     }
 
     /// The place of the controller's leader in `controllers`.

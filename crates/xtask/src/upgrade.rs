@@ -125,7 +125,8 @@ impl Rollout {
             ensure!(redis.run(&format!("HGETALL {hash}")).await == "*[$a, $1, $b, $2]");
             ensure!(redis.run(&format!("GETRANGE {long} 100000 -1")).await == "$end");
         }
-        for binary in [Binary::Old, Binary::New] {
+        // Only the new one waits for a new leader to hear from the workers.
+        for binary in [Binary::New, Binary::Old] {
             self.run(binary, "check").await;
         }
         Ok(())

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
+use itertools::Itertools;
 use prost::Message;
 
 use crate::{
@@ -66,7 +67,8 @@ pub(crate) async fn repair(core: &Core, hashes: &Hashes) -> Verdict {
     let sharing = |id: NodeId| hashes.values().filter(|hash| hashes.get(&id) == Some(hash)).count();
     let mut members = pb::Membership::from(&core.membership()).members;
     members.retain(|it| hashes.get(&it.id).is_some_and(Result::is_ok));
-    let are_equal = members.iter().all(|it| sharing(it.id) == members.len());
+    // `hashes` may also have a node that has been removed since.
+    let are_equal = members.iter().map(|it| hashes.get(&it.id)).all_equal();
     let (sources, odd): (Vec<_>, Vec<_>) =
         members.into_iter().partition(|it| 2 * sharing(it.id) > hashes.len());
     core.metrics.replicas_differ.set((!are_equal && sources.is_empty()).into());

@@ -191,6 +191,28 @@ fn an_idle_cluster_purges_its_log_but_keeps_what_a_stopped_follower_lacks() {
 }
 
 #[test]
+fn a_member_can_be_removed_while_the_replicas_are_compared() {
+    simulate(1, async |world| {
+        let cluster = Cluster::start(&world, 5).await;
+        let name = cluster.leader("c").await;
+        let followers: Vec<_> = cluster.names("c").into_iter().filter(|it| *it != name).collect();
+        let (leader, slow) = (cluster.machine(&name), cluster.machine(&followers[0]));
+        slow.process.pause();
+        let removing = async {
+            sleep_ms(50).await;
+            let change = shardwright_replica::MemberChange::Remove(followers[1][1..].parse().unwrap());
+            leader.node().change_members(change).await.unwrap();
+            slow.process.resume();
+        };
+        let (_, hashes) = futures::join!(leader.node().audit(), removing).0.unwrap();
+        assert!(
+            hashes.len() == 5 && hashes.values().all(|hash| hash.is_ok() && *hash == hashes[&1]),
+            "{hashes:?}"
+        );
+    });
+}
+
+#[test]
 fn a_scrub_repairs_the_one_replica_that_differs_and_none_if_no_two_agree() {
     for (seed, is_leader) in [(5, true), (6, false)] {
         simulate(seed, async |world| {

@@ -1,6 +1,6 @@
 //! Carries requests and replies between processes, and loses, delays and duplicates them as the world's faults say.
 
-use std::{future::pending, io, time::Duration};
+use std::{io, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -16,6 +16,8 @@ use crate::world::{Listener, World};
 
 /// How long a stream may take to notice a partition. It stands in for HTTP/2's pings.
 const STREAM_PATIENCE: Duration = Duration::from_millis(500);
+/// The longest that a client's connection can be dead before its pings show that.
+const FAILED_PING: Duration = Duration::from_secs(5);
 const DUPLICATE_DELAY_MS: u64 = 2000;
 
 /// A connection from one process to whatever listens at an address.
@@ -35,19 +37,18 @@ impl Link {
         !self.world.is_cut(from, to) && !self.world.chance(faults.loss)
     }
 
-    /// What the caller sees of a lost message: a broken connection, or no answer ever. The second is harsher than a real
-    /// connection, whose pings would fail: here, a lost long poll waits for its whole timeout.
-    async fn lost(&self) -> NetError {
+    /// What the caller sees of a lost message: a broken connection, at once or after `silence`.
+    async fn lost(&self, silence: Duration) -> NetError {
         if self.world.chance(0.5) {
-            pending().await
-        } else {
-            NetError::Broken("the connection was reset".to_owned())
+            sleep(silence).await;
         }
+        NetError::Broken("the connection was reset".to_owned())
     }
 
     /// One request and its reply. The request is handled even if the caller has stopped waiting.
     async fn exchange<T, F>(
         &self,
+        silence: Duration,
         handle: impl Fn(Listener) -> F + Send + Sync + Clone + 'static,
     ) -> Result<T, NetError>
     where
@@ -79,7 +80,7 @@ impl Link {
         }
         match deliver(0).await {
             Ok(Some(reply)) => Ok(reply),
-            _ => Err(self.lost().await),
+            _ => Err(self.lost(silence).await),
         }
     }
 
@@ -89,7 +90,7 @@ impl Link {
             let request = request.clone();
             async move { listener.peers.answer(request).await }
         };
-        self.exchange(handle).await.map_err(io::Error::other)?
+        self.exchange(Duration::MAX, handle).await.map_err(io::Error::other)?
     }
 
     /// Passes a response's body on from inside the server's process, so that it ends with that process.
@@ -127,7 +128,7 @@ impl Exchange for Link {
         let body = body.collect().await.map_err(|error| NetError::NotSent(error.to_string()))?.to_bytes();
         self.world.record(&[&body]);
         let link = self.clone();
-        self.exchange(move |listener: Listener| {
+        self.exchange(FAILED_PING, move |listener: Listener| {
             let link = link.clone();
             let request = Request::from_parts(head.clone(), axum::body::Body::from(body.clone()));
             async move {

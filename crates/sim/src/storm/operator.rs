@@ -111,6 +111,9 @@ impl Scene<'_> {
             let is_served = async || self.workers.admitting().iter().all(Option::is_some).then_some(());
             let in_time =
                 timeout(SERVED_WITHIN, eventually("every shard is served", is_served)).await.is_ok();
+            if !in_time {
+                self.note(format_args!("{:?}", self.workers.map.status().await));
+            }
             guarantee!("liveness", in_time, "the workers serve only {:?}", self.workers.admitting());
             std::future::pending().await
         };

@@ -18,8 +18,9 @@ use crate::{
 
 /// The first byte of this crate's node-to-node requests.
 pub(crate) const PROTOCOL: u8 = b'R';
-/// A call may take this long, and a second more for each 4 MiB that it carries.
+/// Tries for each chunk of a snapshot, so that one lost message does not restart a long transfer.
 const CHUNK_ATTEMPTS: u32 = 5;
+/// A call may take this long, and a second more for each 4 MiB that it carries.
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]

@@ -33,7 +33,6 @@ use crate::{
     status::{NodeId, Status},
 };
 
-/// Tries for each chunk of a snapshot, so that one lost message does not restart a long transfer.
 /// The last chunk's reply waits for the receiver to sync and load the whole snapshot.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
 

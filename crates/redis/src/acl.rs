@@ -249,6 +249,7 @@ mod tests {
             ("~a* +@all", "sort a", "sort a get b*"),
             ("~a* +@all", "georadius a 0 0 1 m store a", "georadius a 0 0 1 m storedist b"),
             ("%R~a* +@all", "eval_ro s 1 a", "eval s 1 a"),
+            ("%W~a* +@all", "set a v", "set a v get"),
             ("%W~a* +@all", "set a get", "set a v get"),
             ("%W~a* +@all", "xadd a * method GET", "set a v ifeq w"),
             ("&a* +@all", "publish ab m", "subscribe ab b"),

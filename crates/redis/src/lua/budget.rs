@@ -19,6 +19,7 @@ pub(super) const MEMORY_BYTES: usize = 128 << 20;
 pub(super) const COLLECT_AT_PERCENT: i32 = 150;
 /// The allocator's own limit. It counts garbage too, and Lua 5.1 does not collect when an allocation fails.
 pub(super) const HEAP_BYTES: usize = 2 * MEMORY_BYTES;
+const SMALL_BYTES: usize = 16 << 10;
 
 /// Stops the scripts that were given it, once it is set.
 pub type KillSwitch = Arc<AtomicBool>;
@@ -71,6 +72,17 @@ pub(super) fn check_memory(lua: &Lua) -> Result<()> {
         lua.gc_collect()?;
     }
     if lua.used_memory() > MEMORY_BYTES { Err(stop(lua, Stop::Memory)) } else { Ok(()) }
+}
+
+/// Makes values of about so many `bytes`. Under a limit on memory, mlua guards each with a protected call that costs more
+/// than a small one does. So those are made with none, and the next check finds them.
+pub(super) fn allocate<T>(lua: &Lua, bytes: usize, make: impl FnOnce() -> Result<T>) -> Result<T> {
+    if bytes > SMALL_BYTES {
+        return make();
+    }
+    lua.set_memory_limit(0)?;
+    let made = make();
+    lua.set_memory_limit(HEAP_BYTES).and(made)
 }
 
 /// Ends the script. The caller raises the error that this gives.

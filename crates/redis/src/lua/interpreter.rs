@@ -1,10 +1,9 @@
 //! Compiles and runs scripts.
 
-use std::collections::HashSet;
-
+use ahash::HashMap;
 use bytes::Bytes;
 use mlua::{
-    Error, Function, HookTriggers, Lua, LuaOptions, MultiValue, Result, StdLib, Table, Value, VmState,
+    Error, Function, HookTriggers, Lua, LuaOptions, LuaString, Result, StdLib, Table, Value, VmState,
     chunk::ChunkMode,
     state::{GcIncParams, GcMode},
 };
@@ -15,11 +14,12 @@ use super::{
     convert,
     errors::{self, CHUNK, LIBRARY_CHUNK},
     functions::{library_name, register},
-    library::{Commands, Settings},
+    library::{COMMANDS, Commands, Settings},
     redis, sandbox,
     shebang::Flags,
 };
 use crate::{
+    limits::ARGUMENT_OVERHEAD_BYTES,
     pb,
     resp::{Protocol, Reply},
 };
@@ -29,6 +29,8 @@ const INSTRUCTIONS_PER_CHECK: u32 = 200;
 const KEEP_BYTES: usize = 32 << 20;
 const KEEP_SCRIPTS: usize = 1000;
 const KEEP_INTERPRETERS: usize = 4;
+/// Lua collects whenever its memory has grown by half. This much that is never freed keeps a small heap from doing so all the time.
+const BALLAST_BYTES: usize = 512 << 10;
 /// For the code that runs when a library is loaded.
 const LOADING_STEPS: u64 = 10_000_000;
 
@@ -56,8 +58,9 @@ struct Interpreter {
     globals: Table,
     redis: Table,
     /// By digest: a script's function, or a table of a library's.
-    compiled: Table,
-    digests: HashSet<String>,
+    compiled: HashMap<String, Value>,
+    /// `KEYS` and `ARGV`.
+    input_names: [LuaString; 2],
     xpcall: Function,
     bind: Function,
     on_error: Function,
@@ -74,8 +77,11 @@ impl Interpreters {
     /// Gives the functions that a library registers, or the error reply.
     pub fn check_library(&self, source: &[u8]) -> std::result::Result<Vec<pb::Function>, Reply> {
         let loaded = self.with(|interpreter| {
-            interpreter
-                .begin(Limits { steps: LOADING_STEPS, deadline: None, killed: Default::default() }, 0)?;
+            interpreter.begin(
+                Limits { steps: LOADING_STEPS, deadline: None, killed: Default::default() },
+                0,
+                [None; 2],
+            )?;
             interpreter.load_library(source)
         });
         match loaded.unwrap_or(Err(Reply::error("ERR the library takes too much time or memory to load")))? {
@@ -97,8 +103,9 @@ impl Interpreters {
         let mut interpreter = idle.map_or_else(Interpreter::new, Ok).map_err(|_| Stop::Memory)?;
         let result = work(&mut interpreter);
         let stopped = interpreter.lua.remove_app_data::<Budget>().and_then(|budget| budget.stopped);
-        let is_small = interpreter.lua.used_memory() < KEEP_BYTES && interpreter.digests.len() < KEEP_SCRIPTS;
-        if is_small && self.0.lock().len() < KEEP_INTERPRETERS {
+        let is_small =
+            interpreter.lua.used_memory() < KEEP_BYTES && interpreter.compiled.len() < KEEP_SCRIPTS;
+        if is_small && (result.is_ok() || stopped.is_some()) && self.0.lock().len() < KEEP_INTERPRETERS {
             self.0.lock().push(interpreter);
         }
         // Outside a script's protected call, only running out of memory or of stack can fail.
@@ -122,14 +129,15 @@ impl Interpreter {
         lua.gc_set_mode(GcMode::Incremental(
             GcIncParams::default().pause(COLLECT_AT_PERCENT).step_multiplier(0),
         ));
+        lua.set_named_registry_value("ballast", lua.create_string(vec![0; BALLAST_BYTES])?)?;
         // A handler that raises an error is called again with it, so this one never does.
         let on_error = lua.create_function(|lua, error| Ok(errors::uncaught(lua, error).ok()))?;
         Ok(Self {
-            compiled: lua.create_table()?,
+            compiled: HashMap::default(),
+            input_names: [lua.create_string("KEYS")?, lua.create_string("ARGV")?],
             bind: lua
                 .load("local call, keys, args = ... return function() return call(keys, args) end")
                 .into_function()?,
-            digests: HashSet::new(),
             lua,
             globals,
             redis,
@@ -139,8 +147,8 @@ impl Interpreter {
     }
 
     fn compile(&mut self, digest: &str, source: &[u8]) -> Result<std::result::Result<Function, Reply>> {
-        if self.digests.contains(digest) {
-            return self.compiled.raw_get(digest).map(Ok);
+        if let Some(Value::Function(function)) = self.compiled.get(digest) {
+            return Ok(Ok(function.clone()));
         }
         let code = match Flags::of(source) {
             Ok((_, code)) => code,
@@ -148,8 +156,7 @@ impl Interpreter {
         };
         match self.lua.load(code).set_name(CHUNK).set_mode(ChunkMode::Text).into_function() {
             Ok(function) => {
-                self.compiled.raw_set(digest, &function)?;
-                self.digests.insert(digest.to_owned());
+                self.compiled.insert(digest.to_owned(), Value::Function(function.clone()));
                 Ok(Ok(function))
             }
             Err(Error::SyntaxError { message, .. }) => {
@@ -159,11 +166,11 @@ impl Interpreter {
         }
     }
 
-    /// Forgets all that the last run was given.
-    fn begin(&mut self, limits: Limits, seed: u64) -> Result<()> {
+    /// Forgets all that the last run was given. `inputs` are the values of `KEYS` and `ARGV`.
+    fn begin(&self, limits: Limits, seed: u64, inputs: [Option<&Table>; 2]) -> Result<()> {
         self.lua.set_app_data(Budget::new(limits));
         self.lua.set_app_data(Settings { protocol: Protocol::Resp2, seed, json: Default::default() });
-        ["KEYS", "ARGV"].into_iter().try_for_each(|name| self.globals.raw_set(name, Value::Nil))
+        self.input_names.iter().zip(inputs).try_for_each(|(name, input)| self.globals.raw_set(name, input))
     }
 
     /// Runs a library's code, and gives the table of its callbacks.
@@ -180,7 +187,8 @@ impl Interpreter {
             code => code?,
         };
         let (callbacks, mut functions) = (lua.create_table()?, Vec::new());
-        ["call", "pcall"].into_iter().try_for_each(|name| self.redis.raw_set(name, Value::Nil))?;
+        let calls = redis::CALLS.map(|name| self.redis.raw_get::<Function>(name));
+        redis::CALLS.into_iter().try_for_each(|name| self.redis.raw_set(name, Value::Nil))?;
         let ran: Result<(bool, Option<String>)> = lua.scope(|scope| {
             let add = |lua: &Lua, args| register(lua, &callbacks, &mut functions, args);
             self.redis.raw_set("register_function", scope.create_function_mut(add)?)?;
@@ -188,6 +196,7 @@ impl Interpreter {
             Ok((succeeded, value.as_string().map(|text| text.to_string_lossy())))
         });
         self.redis.raw_set("register_function", Value::Nil)?;
+        redis::CALLS.into_iter().zip(calls).try_for_each(|(name, call)| self.redis.raw_set(name, call?))?;
         match ran? {
             (true, _) => Ok(Ok((callbacks, functions))),
             (_, error) => refused(format!("ERR Error registering functions: {}", error.unwrap_or_default())),
@@ -200,57 +209,48 @@ impl Interpreter {
         source: &[u8],
         name: &str,
     ) -> Result<std::result::Result<Function, Reply>> {
-        if !self.digests.contains(digest) {
-            match self.load_library(source)? {
-                Ok((callbacks, _)) => self.compiled.raw_set(digest, callbacks)?,
+        let callbacks = match self.compiled.get(digest) {
+            Some(Value::Table(callbacks)) => callbacks.clone(),
+            _ => match self.load_library(source)? {
+                Ok((callbacks, _)) => {
+                    self.compiled.insert(digest.to_owned(), Value::Table(callbacks.clone()));
+                    callbacks
+                }
                 Err(error) => return Ok(Err(error)),
-            }
-            self.digests.insert(digest.to_owned());
-        }
-        let callback: Option<_> =
-            self.compiled.raw_get::<Table>(digest)?.raw_get(name.to_ascii_lowercase())?;
+            },
+        };
+        let callback: Option<_> = callbacks.raw_get(name.to_ascii_lowercase())?;
         Ok(callback.ok_or_else(|| Reply::error("ERR Function not found")))
     }
 
     fn run(&mut self, invocation: Invocation<'_>, commands: &mut Commands<'_>) -> Result<Reply> {
         let Invocation { digest, source, function: name, keys, args, seed, limits } = invocation;
-        self.begin(limits, seed)?;
+        let table_of = |strings: &[Bytes]| -> Result<Table> {
+            let table = self.lua.create_table_with_capacity(strings.len(), 0)?;
+            (1..)
+                .zip(strings)
+                .try_for_each(|(place, text)| table.raw_seti(place, self.lua.create_string(text)?))?;
+            Ok(table)
+        };
+        let bytes = keys.iter().chain(args).map(|text| text.len() + ARGUMENT_OVERHEAD_BYTES).sum();
+        let (keys, args) = budget::allocate(&self.lua, bytes, || {
+            let (keys, args) = (table_of(keys)?, table_of(args)?);
+            self.begin(limits, seed, [&keys, &args].map(|input| name.is_none().then_some(input)))?;
+            Ok((keys, args))
+        })?;
         let function = match name {
             Some(name) => self.callback(digest, source, name)?,
             None => self.compile(digest, source)?,
         };
         let function = match function {
+            // Lua's `xpcall` passes no arguments on.
+            Ok(function) if name.is_some() => self.bind.call((function, keys, args))?,
             Ok(function) => function,
             Err(error) => return Ok(error),
         };
         let lua = &self.lua;
-        let table_of = |strings: &[Bytes]| -> Result<Table> {
-            let table = lua.create_table_with_capacity(strings.len(), 0)?;
-            (1..)
-                .zip(strings)
-                .try_for_each(|(place, text)| table.raw_seti(place, lua.create_string(text)?))?;
-            Ok(table)
-        };
-        let (keys, args) = (table_of(keys)?, table_of(args)?);
-        // Lua's `xpcall` passes no arguments on.
-        let function = if name.is_some() {
-            self.bind.call((function, keys, args))?
-        } else {
-            self.globals.raw_set("KEYS", keys).and(self.globals.raw_set("ARGV", args)).map(|()| function)?
-        };
-        let commands = std::cell::RefCell::new(commands);
-        let (succeeded, value): (bool, Value) = lua.scope(|scope| {
-            let commands = &commands;
-            for (name, raises) in [("call", true), ("pcall", false)] {
-                let call = move |lua: &Lua, args: MultiValue| {
-                    redis::call(lua, args, raises, &mut **commands.borrow_mut())
-                };
-                self.redis.raw_set(name, scope.create_function(call)?)?;
-            }
-            let may_call = move |lua: &Lua, args| redis::may_call(lua, args, &mut **commands.borrow_mut());
-            self.redis.raw_set("acl_check_cmd", scope.create_function(may_call)?)?;
-            self.xpcall.call((function, &self.on_error))
-        })?;
+        let (succeeded, value): (bool, Value) =
+            COMMANDS.set(commands, || self.xpcall.call((function, &self.on_error)))?;
         if succeeded {
             return convert::to_reply(lua, value);
         }

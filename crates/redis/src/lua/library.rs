@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use mlua::{FromLuaMulti, IntoLuaMulti, Lua, Result, Table};
+use scoped_tls_hkt::scoped_thread_local;
 
 use crate::resp::{Protocol, Reply};
 
@@ -9,6 +10,11 @@ pub(super) const MAX_JSON_DEPTH: usize = 1000;
 
 /// Runs one of a script's commands. `None` stops the script.
 pub(super) type Commands<'a> = dyn FnMut(Vec<Bytes>) -> Option<Reply> + 'a;
+
+scoped_thread_local! {
+    /// Those of the script that is running on this thread.
+    pub(super) static mut COMMANDS: for<'a> &'a mut (dyn FnMut(Vec<Bytes>) -> Option<Reply> + 'a)
+}
 
 /// What a script can set. Each run starts afresh.
 pub(super) struct Settings {

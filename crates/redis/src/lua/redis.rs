@@ -7,7 +7,7 @@ use super::{
     budget::{self, Stop},
     convert,
     errors::refusal,
-    library::{Commands, Settings, define},
+    library::{COMMANDS, Settings, define},
 };
 use crate::{
     limits::{MAX_COMMAND_BYTES, MAX_VALUE_BYTES},
@@ -32,9 +32,14 @@ const CONSTANTS: [(&str, i64); 10] = [
     ("REDIS_VERSION_NUM", 0x07_02_04),
 ];
 
-/// Each run adds `call`, `pcall` and `acl_check_cmd`.
+/// The functions that need a running script.
+pub(super) const CALLS: [&str; 3] = ["call", "pcall", "acl_check_cmd"];
+
 pub(super) fn library(lua: &Lua) -> Result<Table> {
     let library = lua.create_table_from(CONSTANTS)?;
+    define(lua, &library, "call", |lua, args| call(lua, args, true))?;
+    define(lua, &library, "pcall", |lua, args| call(lua, args, false))?;
+    define(lua, &library, "acl_check_cmd", may_call)?;
     library.raw_set("REDIS_VERSION", COMPATIBLE_VERSION)?;
     library.raw_set("SERVER_NAME", "shardwright")?;
     for (name, field) in [("error_reply", "err"), ("status_reply", "ok")] {
@@ -101,23 +106,29 @@ fn log(lua: &Lua, (level, words): (Value, MultiValue)) -> Result<()> {
     budget::charge(lua, STEPS_PER_COMMAND)
 }
 
+fn run(lua: &Lua, args: Vec<Bytes>) -> Result<Reply> {
+    COMMANDS.with(|commands| commands(args)).ok_or_else(|| budget::stop(lua, Stop::Interrupted))
+}
+
 /// `redis.call`, which `raises` an error reply, and `redis.pcall`, which returns it.
-pub(super) fn call(lua: &Lua, args: MultiValue, raises: bool, commands: &mut Commands<'_>) -> Result<Value> {
+fn call(lua: &Lua, args: MultiValue, raises: bool) -> Result<Value> {
     let reply = match arguments(args) {
-        Ok(args) => commands(args).ok_or_else(|| budget::stop(lua, Stop::Interrupted))?,
+        Ok(args) => run(lua, args)?,
         Err(error) => Reply::error(error),
     };
     budget::charge(lua, STEPS_PER_COMMAND)?;
     match reply {
         Reply::Error(error) if raises => Err(refusal(error)),
-        reply => convert::to_value(lua, &reply, convert::protocol(lua)),
+        reply => {
+            budget::allocate(lua, reply.size(), || convert::to_value(lua, &reply, convert::protocol(lua)))
+        }
     }
 }
 
 /// `redis.acl_check_cmd`. It is put to the caller as an ACL DRYRUN with no user.
-pub(super) fn may_call(lua: &Lua, args: MultiValue, commands: &mut Commands<'_>) -> Result<bool> {
+fn may_call(lua: &Lua, args: MultiValue) -> Result<bool> {
     let asked = ["acl", "dryrun"].map(Bytes::from).into_iter().chain(arguments(args).map_err(refusal)?);
-    match commands(asked.collect()).ok_or_else(|| budget::stop(lua, Stop::Interrupted))? {
+    match run(lua, asked.collect())? {
         Reply::Error(error) => Err(refusal(error)),
         reply => Ok(reply == Reply::OK),
     }
@@ -139,7 +150,7 @@ fn arguments(values: MultiValue) -> std::result::Result<Vec<Bytes>, &'static str
             }
             Ok(Bytes::copy_from_slice(&text))
         }
-        Value::Integer(number) => Ok(number.to_string().into()),
+        Value::Integer(number) => Ok(Bytes::copy_from_slice(itoa::Buffer::new().format(number).as_bytes())),
         Value::Number(number) => Ok(double::format(number).into()),
         _ => Err("ERR Command arguments must be strings or integers"),
     };

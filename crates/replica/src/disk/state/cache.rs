@@ -1,7 +1,9 @@
-//! Rows that were read from the tables lately.
+//! Rows that were read from the tables lately and, while there is room, those that were written to them.
 //!
 //! All views share the cache, and a flush does not empty it. Each row says since which flush it has had its value, so a
 //! view from before that passes it over.
+
+use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use parking_lot::RwLock;
@@ -38,22 +40,26 @@ impl RowCache {
         self.rows.get(key).filter(|(since, _)| *since <= flushes).map(|(_, value)| value)
     }
 
-    /// Keeps what such a view has read.
-    pub fn remember(&self, key: &[u8], value: Option<Bytes>, flushes: u64) {
+    /// Keeps a row that has this value after any of these numbers of `flushes`.
+    pub fn remember(&self, key: &[u8], value: Option<Bytes>, flushes: RangeInclusive<u64>) {
         let begun = self.flushes.read();
-        if *begun == flushes {
-            self.rows.insert(key.into(), (flushes, value));
+        if flushes.contains(&begun) {
+            self.rows.insert(key.into(), (*flushes.start(), value));
         }
     }
 
     /// Gives what the flush must call for each row that it writes or deletes.
-    pub fn begin_flush(&self) -> impl Fn(&[u8], &Option<Bytes>) {
+    pub fn begin_flush(&self) -> impl FnMut(&[u8], &Option<Bytes>) {
         let mut begun = self.flushes.write();
         *begun += 1;
         let number = *begun;
+        let mut room = self.rows.capacity().saturating_sub(self.rows.weight());
         move |key, value| {
-            if let Some((key, _)) = self.rows.remove(key) {
-                self.rows.insert(key, (number, value.clone()));
+            let was_cached = self.rows.remove(key).is_some();
+            if value.is_some() && (was_cached || room > 0) {
+                let (key, row) = (key.into(), (number, value.clone()));
+                room = room.saturating_sub(if was_cached { 0 } else { RowWeight.weight(&key, &row) });
+                self.rows.insert(key, row);
             }
         }
     }
@@ -71,12 +77,13 @@ mod tests {
     fn a_row_outlives_a_flush_and_no_view_gets_the_value_of_another() {
         let cache = RowCache::new(1 << 20);
         let [old, new] = ["old", "new"].map(|it| Some(Bytes::from(it)));
-        [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.clone(), 0));
-        let write = cache.begin_flush();
+        [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.clone(), 0..=0));
+        let mut write = cache.begin_flush();
         [b"made", b"late"].into_iter().for_each(|key| write(key, &new));
-        cache.remember(b"late", old.clone(), 0);
-        let seen = |flushes| [b"same", b"made", b"late"].map(|key| cache.get(key, flushes));
-        assert_eq!(seen(0), [Some(old.clone()), None, None]);
-        assert_eq!(seen(1), [Some(old), Some(new), None]);
+        cache.remember(b"late", old.clone(), 0..=0);
+        cache.remember(b"past", old.clone(), 0..=1);
+        let seen = |flushes| [b"same", b"made", b"late", b"past"].map(|key| cache.get(key, flushes));
+        assert_eq!(seen(0), [Some(old.clone()), None, None, Some(old.clone())]);
+        assert_eq!(seen(1), [Some(old.clone()), Some(new.clone()), Some(new), Some(old)]);
     }
 }

@@ -22,6 +22,7 @@ use shardwright_rows::{Changes, Direction::Forward, View};
 
 use super::{
     buffer::{Buffer, Layer},
+    filter::KeyFilter,
     garbage::{Garbage, TableStats},
     tables::{TableView, Tables},
     view::{Layers, StateView},
@@ -38,6 +39,9 @@ const LARGE_RANGE_BYTES: u64 = 4 << 20;
 const OVERWRITE_SAMPLE: u64 = 32;
 /// After merging all the tables, the merger rests for this many times as long as that took.
 const REST_FACTOR: u32 = 4;
+/// Where cores are short, the two threads get a third of the share that one which serves clients does.
+#[cfg(target_os = "linux")]
+const NICENESS: i32 = 5;
 const TICK: Duration = Duration::from_millis(500);
 
 pub(in crate::disk) struct Generation {
@@ -48,6 +52,7 @@ pub(in crate::disk) struct Generation {
 struct Shared {
     tables: Arc<Tables>,
     buffer_bytes: usize,
+    filter_bytes: u64,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -82,9 +87,10 @@ impl State {
 }
 
 impl Generation {
-    /// Half of the memory is for what is read from the disk, and a quarter for each of the two buffers.
+    /// A quarter of the memory is for each of the two buffers, a sixteenth for the filter, and the rest for what is read.
     pub(super) fn open(path: PathBuf, cache_bytes: u64) -> Result<Self, Fault> {
-        let tables = Tables::open(path, cache_bytes / 2)?;
+        let filter_bytes = (cache_bytes / 16).max(8);
+        let tables = Tables::open(path, cache_bytes / 16 * 7)?;
         let active = Buffer::new();
         let on_disk = tables.view(0);
         let layers = Layers { active: active.latest(), frozen: None, tables: on_disk.clone() };
@@ -104,8 +110,13 @@ impl Generation {
             is_stopped: false,
         };
         let buffer_bytes = (cache_bytes / 4).min(64 << 20) as usize;
-        let shared =
-            Arc::new(Shared { tables, buffer_bytes, state: Mutex::new(state), changed: Condvar::new() });
+        let shared = Arc::new(Shared {
+            tables,
+            buffer_bytes,
+            filter_bytes,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        });
         let mut generation = Self { shared, threads: Vec::new() };
         generation.spawn("flusher", Shared::keep_flushing)?;
         generation.spawn("merger", Shared::keep_merging)?;
@@ -115,6 +126,9 @@ impl Generation {
     fn spawn(&mut self, name: &str, work: fn(&Shared) -> io::Result<()>) -> io::Result<()> {
         let shared = self.shared.clone();
         self.threads.push(thread::Builder::new().name(name.into()).spawn(move || {
+            // Only on Linux does this apply to one thread.
+            #[cfg(target_os = "linux")]
+            rustix::process::nice(NICENESS).ok();
             shared.tables.stop_on_failure(|| work(&shared));
             shared.stop();
         })?);
@@ -216,7 +230,9 @@ impl Shared {
     }
 
     fn keep_flushing(&self) -> io::Result<()> {
+        let mut filter = KeyFilter::new(self.filter_bytes);
         loop {
+            let is_scanning = filter.renew(&self.tables)?;
             let space = self.tables.space()?;
             let mut state = self.state.lock();
             state.space = space;
@@ -226,14 +242,15 @@ impl Shared {
             match state.frozen.clone().filter(|_| state.stats.unmerged_runs < MAX_UNMERGED_RUNS) {
                 Some(frozen) => {
                     drop(state);
-                    self.flush(&frozen)?;
+                    self.flush(&frozen, &mut filter)?;
                 }
+                None if is_scanning => {}
                 None => drop(self.changed.wait_for(&mut state, TICK)),
             }
         }
     }
 
-    fn flush(&self, frozen: &Arc<Layer>) -> io::Result<()> {
+    fn flush(&self, frozen: &Arc<Layer>, filter: &mut KeyFilter) -> io::Result<()> {
         let below = self.state.lock().on_disk.clone();
         let mut tombstones = BTreeSet::new();
         let mut large_ranges = Vec::new();
@@ -264,9 +281,10 @@ impl Shared {
             }
             Ok(true)
         };
-        let update_cache = self.tables.rows.begin_flush();
+        let mut update_cache = self.tables.rows.begin_flush();
         let needed = changes.filter_map(|(key, value)| {
             update_cache(&key, &value);
+            value.as_ref().inspect(|_| filter.add(&key));
             is_needed(&key, value.is_none()).map(|is_needed| is_needed.then_some((key, value))).transpose()
         });
         let rows = self.tables.write(needed, &large_ranges)?;

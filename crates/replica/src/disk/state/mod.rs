@@ -5,8 +5,10 @@
 //! | [`buffer`] | holds the newest rows in memory |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
 //! | [`cache`] | keeps the rows that were read from those lately |
+//! | [`filter`] | tells that a key is not in those |
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
+//! | [`writeback`] | keeps those from holding up the log |
 //! | [`garbage`] | estimates what a merge would free, and decides when that is worth it |
 //!
 //! A buffer holds whole commits, and a flush is atomic. So after a crash the tables are the state as of some log
@@ -18,12 +20,14 @@
 mod buffer;
 mod cache;
 mod damage;
+mod filter;
 mod garbage;
 mod generation;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod view;
+mod writeback;
 
 use std::{
     fs, io,

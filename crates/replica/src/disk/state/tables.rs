@@ -34,7 +34,7 @@ use prost::Message;
 use shardwright_host::blocking;
 use shardwright_rows::{Direction, Ranges, Scan, decode};
 
-use super::{cache::RowCache, damage::diagnose, garbage::TableStats};
+use super::{cache::RowCache, damage::diagnose, filter::Keys, garbage::TableStats, writeback::Writeback};
 use crate::{
     disk::files::{at, sync_parent},
     error::Fault,
@@ -43,7 +43,6 @@ use crate::{
 
 /// Where the tables are, within a generation's folder.
 const TREE: &str = "keyspaces/1";
-/// Each table is synced whole, and the log's next fsync waits behind that.
 const TABLE_BYTES: u64 = 16 << 20;
 const RUNS_PER_MERGE: u8 = 8;
 /// Or an eighth of the files that the process may have open, if that is less.
@@ -70,6 +69,8 @@ struct Shared {
     retiring: BTreeSet<Bytes>,
     /// The views that may still be held, oldest first.
     views: VecDeque<(SeqNo, Weak<TableView>)>,
+    filter: Option<Keys>,
+    writeback: Writeback,
     is_closing: Arc<AtomicBool>,
 }
 
@@ -117,12 +118,14 @@ impl Tables {
             dropped: Ranges::default(),
             retiring: BTreeSet::new(),
             views: VecDeque::new(),
+            filter: None,
+            writeback: Writeback::default(),
             is_closing: Arc::default(),
         }));
         let next_version = SequenceNumberCounter::default();
         let version = SequenceNumberCounter::default();
         let tree = Config::new(&tree_path, next_version.clone(), version.clone())
-            .use_cache(Arc::new(Cache::with_capacity_bytes(cache_bytes / 4 * 3)))
+            .use_cache(Arc::new(Cache::with_capacity_bytes(cache_bytes / 7 * 4)))
             .use_descriptor_table(Some(Arc::new(DescriptorTable::new(
                 MAX_OPEN_FILES.min(shardwright_host::open_file_limit() / 8),
             ))))
@@ -145,8 +148,11 @@ impl Tables {
         let markers = markers.collect::<Result<_, _>>().map_err(|error| diagnose(&tree_path, &error))?;
         shared.lock().dropped = ranges_of(&markers)?;
         shared.lock().markers = markers;
+        if let AnyTree::Standard(tree) = &tree {
+            shared.lock().writeback = Writeback::new(tree_path.join("tables"), tree.table_id_counter.clone());
+        }
         let folder = Folder { path, keep: true.into() };
-        let rows = RowCache::new(cache_bytes / 4);
+        let rows = RowCache::new(cache_bytes / 7 * 3);
         Ok(Arc::new(Self { tree, version, shared, rows, fault: OnceLock::new(), folder }))
     }
 
@@ -185,11 +191,16 @@ impl Tables {
     pub fn view(self: &Arc<Self>, flushes: u64) -> Arc<TableView> {
         let mut shared = self.shared.lock();
         let version = self.version.get();
-        let view =
-            Arc::new(TableView { tables: self.clone(), version, dropped: shared.dropped.clone(), flushes });
+        let (dropped, filter) = (shared.dropped.clone(), shared.filter.clone());
+        let view = Arc::new(TableView { tables: self.clone(), version, dropped, filter, flushes });
         shared.views.retain(|(_, view)| view.strong_count() > 0);
         shared.views.push_back((version, Arc::downgrade(&view)));
         view
+    }
+
+    /// For later views. It must have every key that is in the tables, and get each new one first.
+    pub fn set_filter(&self, filter: Option<Keys>) {
+        self.shared.lock().filter = filter;
     }
 
     pub fn version(&self) -> SeqNo {
@@ -233,11 +244,13 @@ impl Tables {
         let markers: BTreeMap<_, _> =
             dropped.iter().map(|range| (marker_of(range), Some(Bytes::new()))).collect();
         let mut run = self.tree.ingestion().map_err(|error| self.fail(error))?;
-        let mut count = 0;
+        let (mut count, mut writeback) = (0, self.shared.lock().writeback.clone());
         for row in rows.chain(markers.clone().into_iter().map(Ok)) {
-            let written = match row? {
-                (key, Some(value)) => run.write(key, value),
-                (key, None) => run.write_tombstone(key),
+            let (key, value) = row?;
+            writeback.count(key.len() + value.as_ref().map_or(0, Bytes::len))?;
+            let written = match value {
+                Some(value) => run.write(key, value),
+                None => run.write_tombstone(key),
             };
             written.map_err(|error| self.fail(error))?;
             count += 1;
@@ -296,6 +309,7 @@ struct Filters(AssertUnwindSafe<Arc<Mutex<Shared>>>);
 struct Filter {
     dropped: Ranges,
     retiring: BTreeSet<Bytes>,
+    writeback: Writeback,
     is_closing: Arc<AtomicBool>,
 }
 
@@ -305,10 +319,11 @@ impl Factory for Filters {
     }
 
     fn make_filter(&self, _: &Context) -> Box<dyn CompactionFilter> {
-        let Shared { dropped, retiring, is_closing, .. } = &*self.0.lock();
+        let Shared { dropped, retiring, writeback, is_closing, .. } = &*self.0.lock();
         Box::new(Filter {
             dropped: dropped.clone(),
             retiring: retiring.clone(),
+            writeback: writeback.clone(),
             is_closing: is_closing.clone(),
         })
     }
@@ -325,7 +340,11 @@ impl CompactionFilter for Filter {
         } else {
             self.dropped.contains(key)
         };
-        Ok(if is_gone { Verdict::Destroy } else { Verdict::Keep })
+        if is_gone {
+            return Ok(Verdict::Destroy);
+        }
+        self.writeback.count(key.len() + item.value()?.len())?;
+        Ok(Verdict::Keep)
     }
 }
 
@@ -334,25 +353,39 @@ pub(super) struct TableView {
     tables: Arc<Tables>,
     version: SeqNo,
     dropped: Ranges,
+    filter: Option<Keys>,
     flushes: u64,
 }
 
 impl TableView {
-    pub fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        if self.dropped.contains(key) { Some(None) } else { self.tables.rows.get(key, self.flushes) }
+    fn may_have(&self, key: &[u8]) -> bool {
+        self.filter.as_ref().is_none_or(|filter| filter.contains(key))
     }
 
-    /// For a row that [`get_from_memory`](Self::get_from_memory) does not have.
-    pub fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
+    pub fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        let is_absent = !self.may_have(key) || self.dropped.contains(key);
+        if is_absent { Some(None) } else { self.tables.rows.get(key, self.flushes) }
+    }
+
+    /// For a row that [`get_from_memory`](Self::get_from_memory) does not have. With `outlasts_flush`, the row is known not
+    /// to be among those of the next flush.
+    pub fn get(&self, key: &[u8], outlasts_flush: bool) -> io::Result<Option<Bytes>> {
         let value = self.tables.tree.get(key, self.version).map_err(|error| self.tables.fail(error))?;
         // Copied, because a slice would keep its whole block in memory.
         let value = value.as_deref().map(Bytes::copy_from_slice);
-        self.tables.rows.remember(key, value.clone(), self.flushes);
+        self.tables.rows.remember(
+            key,
+            value.clone(),
+            self.flushes..=self.flushes + u64::from(outlasts_flush),
+        );
         Ok(value)
     }
 
     /// The size of the row's value, if there is such a row.
     pub fn size_of(&self, key: &[u8]) -> io::Result<Option<u32>> {
+        if !self.may_have(key) {
+            return Ok(None);
+        }
         self.tables.tree.size_of(key, self.version).map_err(|error| self.tables.fail(error))
     }
 

@@ -98,6 +98,29 @@ fn views_never_change_and_a_crash_leaves_whole_commits_since_the_last_sync() {
 }
 
 #[test]
+fn new_keys_need_no_read_after_a_restart_or_much_churn_and_no_stored_key_is_taken_for_new() {
+    let folder = TempDir::new().unwrap();
+    // The filter is full at 16,384 keys, and a scan of these takes two steps.
+    let open = || StateFiles::open(folder.path(), 256 << 10).unwrap();
+    let stored = || (0..5000).map(|number| key(1, number));
+    let check = |files: &StateFiles| {
+        let view = files.current().view();
+        let is_known = |number: &u32| view.get_from_memory(&key(9, *number)) == Some(None);
+        eventually("most new keys are known to be new", || (0..1000).filter(is_known).count() > 900);
+        assert!(stored().all(|key| view.get(&key).unwrap().is_some()));
+    };
+    write(&open(), stored().map(|key| (key, noise(1))));
+    let files = open();
+    check(&files);
+    files.current().set_idle(true);
+    for numbers in (0..40).map(|round| round * 1000..(round + 1) * 1000) {
+        write(&files, numbers.clone().map(|number| (key(2, number), noise(1))));
+        write(&files, numbers.map(|number| (key(2, number), None)));
+    }
+    check(&files);
+}
+
+#[test]
 fn a_dropped_range_leaves_the_disk_once_no_view_reads_it() {
     let folder = TempDir::new().unwrap();
     let mut files = StateFiles::open(folder.path(), 64 << 20).unwrap();

@@ -49,8 +49,8 @@ impl Rows for StateView {
             return Ok(known);
         }
         // A swap since then has only moved rows of the buffers into the tables, and this row is in no buffer.
-        let tables = self.0.read().tables.clone();
-        blocking(|| tables.get(key))
+        let Layers { tables, frozen, .. } = self.0.read().clone();
+        blocking(|| tables.get(key, frozen.is_some()))
     }
 
     fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {

@@ -32,7 +32,9 @@ pub(super) struct Batch {
     /// For each outcome, the number of the entry that it depends on.
     entries: Vec<u64>,
     reply: oneshot::Sender<Attempt>,
-    /// Its rows were fetched. One that is still missing is read in place.
+    /// How many rows were fetched for it one at a time.
+    pub single_fetches: u32,
+    /// All its rows were fetched. One that is still missing is read in place.
     pub is_fetched: bool,
     /// Present once its next job has turned out to be slow.
     pub slow: Option<Slow>,
@@ -55,6 +57,7 @@ impl From<Submission> for Work {
                 jobs,
                 reply_bytes: 0,
                 reply,
+                single_fetches: 0,
                 is_fetched: false,
                 slow: None,
             }),

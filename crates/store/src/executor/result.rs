@@ -2,6 +2,7 @@
 
 use std::io;
 
+use bytes::Bytes;
 use shardwright_redis::{lua::Stop, resp::Reply};
 use shardwright_replica::Changes;
 
@@ -14,7 +15,8 @@ use crate::{
 /// Why a job has no result yet.
 pub(crate) enum Halt {
     NotServed,
-    NeedsDisk,
+    /// This row is not in memory. It is empty for a scan.
+    NeedsDisk(Bytes),
     NeedsFullAllowance,
     /// It named no key, and has used one of this slot.
     NeedsSlot(u16),

@@ -3,7 +3,7 @@
 use std::{
     io::ErrorKind,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -75,7 +75,7 @@ impl Basis {
         };
         let tracked = match allowance {
             Allowance::Quick { may_read_disk: true, .. } => None,
-            Allowance::Quick { .. } => Some(Arc::new(Tracked::InMemory(self.rows.clone(), false.into()))),
+            Allowance::Quick { .. } => Some(Arc::new(Tracked::InMemory(self.rows.clone(), OnceLock::new()))),
             Allowance::Full(_) => Some(Arc::new(Tracked::Noting(self.rows.clone(), Mutex::default()))),
         };
         let rows = tracked.clone().map_or_else(|| self.rows.clone(), |tracked| tracked as View);
@@ -85,9 +85,11 @@ impl Basis {
         let attempt = || self.attempt(surroundings, job, &mut txn, (areas, epoch), moment, script_limits);
         let result = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or(Err(Abort::Refused(PANICKED)));
 
+        if let Some(row) = tracked.as_ref().and_then(|it| it.missed()) {
+            return Err(Halt::NeedsDisk(row));
+        }
         let is_quick = matches!(allowance, Allowance::Quick { .. });
         let refusal = match (txn.exceeded(), result) {
-            _ if tracked.as_ref().is_some_and(|it| it.has_missed()) => return Err(Halt::NeedsDisk),
             (None, Ok(mut done)) => {
                 done.outcome.took = started.elapsed();
                 done.keys.extend(&tracked.map(|it| it.take_keys()).unwrap_or_default());

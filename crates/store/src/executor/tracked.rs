@@ -1,9 +1,6 @@
 //! The rows as one job sees them.
 
-use std::{
-    io, iter,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::{io, iter, sync::OnceLock};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -12,15 +9,15 @@ use shardwright_replica::{Direction, Rows, Scan, View};
 use super::claims::Keys;
 
 pub(super) enum Tracked {
-    /// Fails instead of reading the disk, and then has its flag set.
-    InMemory(View, AtomicBool),
+    /// Fails instead of reading the disk, and notes the first row that it would have read.
+    InMemory(View, OnceLock<Bytes>),
     /// Notes the keys that are looked up.
     Noting(View, Mutex<Keys>),
 }
 
 impl Tracked {
-    pub fn has_missed(&self) -> bool {
-        matches!(self, Self::InMemory(_, missed) if missed.load(Relaxed))
+    pub fn missed(&self) -> Option<Bytes> {
+        if let Self::InMemory(_, missed) = self { missed.get().cloned() } else { None }
     }
 
     pub fn take_keys(&self) -> Keys {
@@ -28,15 +25,15 @@ impl Tracked {
     }
 }
 
-fn miss(missed: &AtomicBool) -> io::Error {
-    missed.store(true, Relaxed);
+fn miss(missed: &OnceLock<Bytes>, row: &[u8]) -> io::Error {
+    missed.get_or_init(|| Bytes::copy_from_slice(row));
     io::ErrorKind::WouldBlock.into()
 }
 
 impl Rows for Tracked {
     fn get(&self, row: &[u8]) -> io::Result<Option<Bytes>> {
         match self {
-            Self::InMemory(rows, missed) => rows.get_from_memory(row).ok_or_else(|| miss(missed)),
+            Self::InMemory(rows, missed) => rows.get_from_memory(row).ok_or_else(|| miss(missed, row)),
             Self::Noting(rows, keys) => {
                 keys.lock().add_row(row);
                 rows.get(row)
@@ -46,7 +43,7 @@ impl Rows for Tracked {
 
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
         match self {
-            Self::InMemory(_, missed) => Box::new(iter::once(Err(miss(missed)))),
+            Self::InMemory(_, missed) => Box::new(iter::once(Err(miss(missed, &[])))),
             Self::Noting(rows, _) => rows.scan_in(direction, start, end),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::{io, time::Duration};
 
+use bytes::Bytes;
 use futures::FutureExt;
 use prost::Message;
 use shardwright_host::{Bug, has_other_threads, offload_if_large};
@@ -22,6 +23,8 @@ use crate::{
 /// How many slow scripts, and how many other slow jobs, run at once.
 const SLOW_SCRIPTS: usize = 4;
 const SLOW_COMMANDS: usize = 2;
+/// A job that lacks no more rows than this is run again after each. That costs less than a whole trial.
+const SINGLE_FETCHES: u32 = 3;
 /// Where there is no other thread, a slow job takes this long, and a millisecond more for each 32 KiB of its request.
 const SIMULATED_RUN: Duration = Duration::from_millis(3);
 
@@ -38,13 +41,20 @@ impl Session<'_> {
         self.last_away
     }
 
-    /// Tries the batch on another thread, only so that the rows which it reads are in memory when it runs here.
-    pub(super) fn fetch(&mut self, mut batch: Batch) {
+    /// Brings `row` into memory on another thread, or all the rows that the batch reads. A fault of the disk shows again when
+    /// the batch runs.
+    pub(super) fn fetch(&mut self, mut batch: Batch, row: Bytes) {
+        let (node, basis) = (self.node, self.draft.basis(0));
+        if batch.rest().len() == 1 && batch.single_fetches < SINGLE_FETCHES && !row.is_empty() {
+            batch.single_fetches += 1;
+            let fetched = Event::Fetched(self.send_away(batch));
+            let get = move |rows: View, _: &[()]| rows.get(&row);
+            return self.events.push(node.replica.read(basis.rows, &[], get).map(|_| fetched).boxed());
+        }
         batch.is_fetched = true;
-        let (node, surroundings, jobs) = (self.node, self.surroundings.clone(), batch.rest().to_vec());
-        let basis = self.draft.basis(0);
-        let (rows, allowance) =
-            (basis.rows.clone(), Allowance::Quick { work: node.settings.quick_work, may_read_disk: true });
+        let (surroundings, jobs, rows) =
+            (self.surroundings.clone(), batch.rest().to_vec(), basis.rows.clone());
+        let allowance = Allowance::Quick { work: node.settings.quick_work, may_read_disk: true };
         let try_all = move |rows: View, jobs: &[Job]| {
             let basis = Basis { rows, ..basis.clone() };
             jobs.iter().try_for_each(|job| match basis.run(&surroundings, job, &allowance) {
@@ -52,12 +62,9 @@ impl Session<'_> {
                 _ => Ok(()),
             })
         };
-        let number = self.send_away(batch);
-        // A fault of the disk shows again when the batch runs.
-        self.events.push(
-            async move { node.replica.read(rows, &jobs, try_all).map(|_| Event::Fetched(number)).await }
-                .boxed(),
-        );
+        let fetched = Event::Fetched(self.send_away(batch));
+        self.events
+            .push(async move { node.replica.read(rows, &jobs, try_all).map(|_| fetched).await }.boxed());
     }
 
     pub(super) fn start_slow(&mut self, batch: Batch) -> io::Result<()> {

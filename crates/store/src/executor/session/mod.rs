@@ -233,8 +233,8 @@ impl<'a> Session<'a> {
                     }
                     _ => self.conclude(&mut batch, done)?,
                 },
-                Err(Halt::NeedsDisk) => {
-                    self.fetch(batch);
+                Err(Halt::NeedsDisk(row)) => {
+                    self.fetch(batch, row);
                     return Ok(());
                 }
                 Err(Halt::NeedsFullAllowance) => {

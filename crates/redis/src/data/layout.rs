@@ -75,7 +75,12 @@ pub fn in_area(area: u64, key: &[u8]) -> Vec<u8> {
 
 /// A row of `kind`, under a number and then any bytes.
 pub fn row(area: u64, kind: RowKind, number: u64, rest: &[u8]) -> Vec<u8> {
-    [AREAS, &area.to_be_bytes(), &[kind as u8], &number.to_be_bytes(), rest].concat()
+    // Quicker than `concat`, which cannot know the parts' lengths.
+    let mut row = Vec::with_capacity(AREA_PREFIX_BYTES + 1 + 8 + rest.len());
+    for part in [AREAS, &area.to_be_bytes(), &[kind as u8], &number.to_be_bytes(), rest] {
+        row.extend_from_slice(part);
+    }
+    row
 }
 
 /// The number and the rest of a key that [`row`] made.
@@ -90,9 +95,10 @@ pub fn parts(key: &bytes::Bytes) -> (u64, bytes::Bytes) {
 }
 
 pub fn page(area: u64, tree: &crate::pb::Tree, page: u64) -> Vec<u8> {
-    let (kind, object) = (RowKind::Objects as u8, tree.object.to_be_bytes());
-    [AREAS, &area.to_be_bytes(), &[kind], &object, &[PAGES], &tree.number.to_be_bytes(), &page.to_be_bytes()]
-        .concat()
+    let mut rest = [PAGES; 17];
+    rest[1..9].copy_from_slice(&tree.number.to_be_bytes());
+    rest[9..].copy_from_slice(&page.to_be_bytes());
+    row(area, RowKind::Objects, tree.object, &rest)
 }
 
 pub fn field_position(field: &[u8]) -> u64 {

@@ -17,38 +17,65 @@ const VALUE: u8 = 0x12;
 const PAGE: u8 = 0x18;
 const LEN: u8 = 0x20;
 
-/// An [`Item`] within a page.
+/// An [`Item`] within a page. Most are only passed over, so a field is decoded when it is asked for.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Slot<'a> {
-    pub key: &'a [u8],
-    pub value: &'a [u8],
-    pub page: u64,
-    /// How many items of leaves it stands for.
-    pub len: u64,
+    /// In the order of their tags.
+    fields: &'a [u8],
     /// The part of the page that it takes.
     pub encoded: &'a [u8],
 }
 
-impl Slot<'_> {
-    pub fn bytes(&self) -> usize {
-        self.key.len() + self.value.len()
+impl<'a> Slot<'a> {
+    pub fn key(mut self) -> &'a [u8] {
+        text(KEY, &mut self.fields)
+    }
+
+    pub fn value(mut self) -> &'a [u8] {
+        text(KEY, &mut self.fields);
+        text(VALUE, &mut self.fields)
+    }
+
+    /// In an inner page: the child's number, and how many items of leaves it stands for.
+    pub fn child(mut self) -> (u64, u64) {
+        text(KEY, &mut self.fields);
+        (number(PAGE, &mut self.fields), number(LEN, &mut self.fields))
+    }
+
+    /// How many items of leaves it stands for, in a page at `height`.
+    pub fn len(self, height: u32) -> u64 {
+        if height == 0 { 1 } else { self.child().1 }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.key().len() + self.value().len()
     }
 
     /// `page` is the one that it is in.
     pub fn to_item(self, page: &Bytes) -> Item {
-        Item::new(page.slice_ref(self.key), page.slice_ref(self.value))
+        Item::new(page.slice_ref(self.key()), page.slice_ref(self.value()))
     }
 }
 
-fn number(input: &mut &[u8]) -> u64 {
-    let length = input.iter().take_while(|&&byte| byte >= 0x80).count() + 1;
-    let (digits, rest) = input.split_at(length);
-    *input = rest;
-    digits.iter().rfold(0, |number, digit| number << 7 | u64::from(digit & 0x7f))
+/// Takes the next field if it has `tag`. One that is left out is zero.
+#[inline(always)]
+fn number(tag: u8, input: &mut &[u8]) -> u64 {
+    let Some(mut rest) = input.strip_prefix(&[tag]) else { return 0 };
+    let (mut number, mut shift) = (0, 0);
+    loop {
+        let digit = *rest.split_off_first().expect("a page ends within a number");
+        number |= u64::from(digit & 0x7f) << shift;
+        if digit < 0x80 {
+            *input = rest;
+            return number;
+        }
+        shift += 7;
+    }
 }
 
-fn text<'a>(input: &mut &'a [u8]) -> &'a [u8] {
-    let length = number(input) as usize;
+#[inline(always)]
+fn text<'a>(tag: u8, input: &mut &'a [u8]) -> &'a [u8] {
+    let length = number(tag, input) as usize;
     let (text, rest) = input.split_at(length);
     *input = rest;
     text
@@ -58,19 +85,9 @@ fn text<'a>(input: &mut &'a [u8]) -> &'a [u8] {
 pub(super) fn slots(mut page: &[u8]) -> impl Iterator<Item = Slot<'_>> + Clone {
     iter::from_fn(move || {
         let start = page;
-        assert_eq!(*page.split_off_first()?, ITEM);
-        let mut fields = text(&mut page);
-        let mut slot = Slot { len: 1, encoded: &start[..start.len() - page.len()], ..Slot::default() };
-        while let Some(&tag) = fields.split_off_first() {
-            match tag {
-                KEY => slot.key = text(&mut fields),
-                VALUE => slot.value = text(&mut fields),
-                PAGE => slot.page = number(&mut fields),
-                LEN => slot.len = number(&mut fields),
-                _ => panic!("a page has an unknown field"),
-            }
-        }
-        Some(slot)
+        assert_eq!(*page.first()?, ITEM);
+        let fields = text(ITEM, &mut page);
+        Some(Slot { fields, encoded: &start[..start.len() - page.len()] })
     })
 }
 
@@ -91,7 +108,11 @@ mod tests {
         let mut page = Vec::new();
         items.iter().for_each(|item| append(&mut page, item));
         assert_eq!(page, Page { items: items.clone() }.encode_to_vec());
-        let read = slots(&page).map(|slot| (slot.key, slot.value, slot.page, slot.len));
-        assert!(read.eq(items.iter().map(|it| (&it.key[..], &it.value[..], it.page, it.len.max(1)))));
+        assert!(
+            slots(&page)
+                .map(|slot| (slot.key(), slot.value()))
+                .eq(items.iter().map(|it| (&*it.key, &*it.value)))
+        );
+        assert_eq!(slots(&page).last().map(Slot::child), Some((1 << 40, 300)));
     }
 }

@@ -12,7 +12,7 @@ use super::{
     failure::Result,
     keyspace::Keyspace,
     layout,
-    page::{self, slots},
+    page::{self, Slot, slots},
 };
 use crate::{
     limits::ARGUMENT_OVERHEAD_BYTES,
@@ -46,20 +46,21 @@ impl Keyspace<'_> {
     /// How many items sort before `key`, and the value of the next if it has that key.
     pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<(u64, Option<Bytes>)> {
         let (mut page, mut rank) = (self.page(tree, tree.root)?, 0);
-        for _ in 0..tree.height {
+        for height in (1..=tree.height).rev() {
             let mut children = slots(&page);
             let mut child = children.next().unwrap_or_default();
-            for next in children.take_while(|next| next.key <= key) {
-                rank += std::mem::replace(&mut child, next).len;
+            for next in children.take_while(|next| next.key() <= key) {
+                rank += std::mem::replace(&mut child, next).len(height);
             }
-            let below = child.page;
+            let (below, _) = child.child();
             page = self.page(tree, below)?;
         }
         let next = slots(&page).find(|slot| {
-            rank += u64::from(slot.key < key);
-            slot.key >= key
+            let is_before = slot.key() < key;
+            rank += u64::from(is_before);
+            !is_before
         });
-        Ok((rank, next.filter(|slot| slot.key == key).map(|slot| page.slice_ref(slot.value))))
+        Ok((rank, next.filter(|slot| slot.key() == key).map(|slot| page.slice_ref(slot.value()))))
     }
 
     /// Calls `visit` with each item in `ranks` and its rank, until that returns false.
@@ -74,14 +75,17 @@ impl Keyspace<'_> {
         while let Some((number, first, height)) = stack.pop().filter(|_| !ranks.is_empty()) {
             let page = self.page(tree, number)?;
             let ranked = slots(&page)
-                .scan(first, |next, slot| Some((std::mem::replace(next, *next + slot.len), slot)));
+                .scan(first, |next, slot| Some((std::mem::replace(next, *next + slot.len(height)), slot)));
             let within = ranked.take_while(|(start, _)| *start < ranks.end);
-            let mut within: Vec<_> = within.filter(|(start, slot)| start + slot.len > ranks.start).collect();
+            let mut within: Vec<_> =
+                within.filter(|(start, slot)| start + slot.len(height) > ranks.start).collect();
             if backward {
                 within.reverse();
             }
             if height > 0 {
-                stack.extend(within.into_iter().rev().map(|(start, child)| (child.page, start, height - 1)));
+                stack.extend(
+                    within.into_iter().rev().map(|(start, child)| (child.child().0, start, height - 1)),
+                );
             } else if !within.into_iter().all(|(rank, slot)| visit(rank, slot.to_item(&page))) {
                 break;
             }
@@ -134,7 +138,9 @@ impl Keyspace<'_> {
         tree.bytes += new.iter().map(Item::bytes).sum::<usize>() as u64;
         let (mut root, mut height) = (tree.root, tree.height);
         let mut page = self.spliced(tree, root, height, ranks, new)?;
-        while let Some(only) = only_child(&page).filter(|_| height > 0) {
+        while height > 0
+            && let Some(only) = only_child(&page)
+        {
             self.delete_object_row(layout::page(self.area, tree, std::mem::replace(&mut root, only)));
             (page, height) = (self.page(tree, root)?, height - 1);
         }
@@ -160,24 +166,31 @@ impl Keyspace<'_> {
         let old = self.page(tree, number)?;
         let added = if height == 0 { new.iter().map(|item| item.bytes() + 12).sum() } else { 64 };
         let mut page = Vec::with_capacity(old.len() + added);
-        let (mut new, mut end, mut rest) = (Some(new), 0, &old[..]);
+        // The first slot that reaches past the start takes the new items. In an inner page, so does the last.
+        let (mut end, mut rest) = (0, &old[..]);
         for slot in slots(&old) {
+            let next = end + slot.len(height);
+            if ranks.start < next || (height > 0 && slot.encoded.len() == rest.len()) {
+                break;
+            }
+            (end, rest) = (next, &rest[slot.encoded.len()..]);
+        }
+        page.extend_from_slice(&old[..old.len() - rest.len()]);
+        let mut new = Some(new);
+        for slot in slots(rest) {
             let start = end;
-            end = start + slot.len;
             if new.is_none() && ranks.end <= start {
                 break;
             }
-            rest = &rest[slot.encoded.len()..];
-            // The first slot that reaches past the start takes the new items.
-            let own = new.take_if(|_| ranks.start < end || (height > 0 && rest.is_empty()));
-            if new.is_some() {
-                page.extend_from_slice(slot.encoded);
-            } else if height > 0 {
+            (end, rest) = (start + slot.len(height), &rest[slot.encoded.len()..]);
+            let own = new.take().unwrap_or_default();
+            if height > 0 {
                 let within = ranks.start.max(start) - start..ranks.end.min(end) - start;
-                let child = self.spliced(tree, slot.page, height - 1, within, own.unwrap_or_default())?;
-                self.write_pages(tree, slot.page, height - 1, child, &mut page);
+                let (number, _) = slot.child();
+                let child = self.spliced(tree, number, height - 1, within, own)?;
+                self.write_pages(tree, number, height - 1, child, &mut page);
             } else {
-                own.iter().flatten().for_each(|item| page::append(&mut page, item));
+                own.iter().for_each(|item| page::append(&mut page, item));
                 match ranks.contains(&start) {
                     true => tree.bytes -= slot.bytes() as u64,
                     false => page.extend_from_slice(slot.encoded),
@@ -199,15 +212,17 @@ impl Keyspace<'_> {
         mut page: Bytes,
         parent: &mut Vec<u8>,
     ) {
-        let (count, bytes, len) = slots(&page)
-            .fold((0, 0, 0), |(count, bytes, len), slot| (count + 1, bytes + slot.bytes(), len + slot.len));
+        let (count, len) =
+            slots(&page).fold((0, 0), |(count, len), slot| (count + 1, len + slot.len(height)));
         let fewest = if height == 0 { 1 } else { MIN_CHILDREN };
-        if count > MAX_PAGE_ITEMS || (count >= 2 * fewest && bytes > MAX_PAGE_BYTES) {
+        let is_large =
+            || page.len() > MAX_PAGE_BYTES && slots(&page).map(Slot::bytes).sum::<usize>() > MAX_PAGE_BYTES;
+        if count > MAX_PAGE_ITEMS || (count >= 2 * fewest && is_large()) {
             let first = page.split_to(slots(&page).take(count / 2).map(|slot| slot.encoded.len()).sum());
             self.write_pages(tree, number, height, first, parent);
             return self.write_pages(tree, 0, height, page, parent);
         }
-        let Some(key) = slots(&page).next().map(|first| page.slice_ref(first.key)) else {
+        let Some(key) = slots(&page).next().map(|first| page.slice_ref(first.key())) else {
             return self.delete_object_row(layout::page(self.area, tree, number));
         };
         if number == 0 {
@@ -220,7 +235,7 @@ impl Keyspace<'_> {
 }
 
 fn only_child(page: &[u8]) -> Option<u64> {
-    slots(page).next().filter(|first| first.encoded.len() == page.len()).map(|only| only.page)
+    slots(page).next().filter(|first| first.encoded.len() == page.len()).map(|only| only.child().0)
 }
 
 #[cfg(test)]

@@ -24,7 +24,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     peer::{self, Connection, Proof},
     port::{Port, Seat},
-    scheduler::ClientScheduler,
+    scheduler::{ClientScheduler, in_turn},
     security::{Security, Stream},
 };
 use crate::{platform::PeerService, vitals::REFUSED_CONNECTIONS};
@@ -104,7 +104,8 @@ impl Server {
                 connection.write_all(TOO_MANY_CONNECTIONS.as_bytes()).await?;
                 return connection.shutdown().await;
             }
-            scheduler.clone().run(serve_http(connection, self.http.clone(), scheduler, stop)).await
+            // So the replies that are ready together share a write to the socket.
+            in_turn(scheduler.clone().run(serve_http(connection, self.http.clone(), scheduler, stop))).await
         };
         seat.while_seated(serving).await.unwrap_or(Ok(()))
     }

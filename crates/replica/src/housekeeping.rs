@@ -6,7 +6,9 @@ use std::{
     time::Duration,
 };
 
-use openraft::{Instant as _, RaftMetrics, ServerState, async_runtime::WatchReceiver};
+use openraft::{
+    Instant as _, RaftMetrics, ServerState, async_runtime::WatchReceiver, metrics::RaftServerMetrics,
+};
 use shardwright_host::blocking;
 use tokio::time::{Instant, sleep};
 
@@ -53,8 +55,24 @@ pub(crate) async fn run(core: Arc<Core>) {
         // A new leader is not in touch with a quorum until its first replies come, and nothing signals those.
         let awaiting_quorum = metrics.state == ServerState::Leader && !core.status.borrow().is_leader();
         let pause = if awaiting_quorum { core.settings.heartbeat / 10 } else { core.settings.heartbeat };
+        // Each append that a follower gets is a change too, and matters only while it is catching up.
+        let is_caught_up = core.status.borrow().is_caught_up;
+        let is_news = |now: &RaftServerMetrics<Types>| {
+            !is_caught_up
+                || (now.vote, now.state, now.current_leader)
+                    != (metrics.vote, metrics.state, metrics.current_leader)
+                || now.membership_config.log_id() != metrics.membership_config.log_id()
+        };
+        let news = async {
+            loop {
+                changes.changed().await.ok()?;
+                if is_news(&changes.borrow_watched()) {
+                    return Some(());
+                }
+            }
+        };
         tokio::select! {
-            changed = changes.changed() => if changed.is_err() {
+            news = news => if news.is_none() {
                 let cause = core.raft.is_initialized().await.err().map(|fatal| fatal.to_string());
                 return core.fail_storage(&cause.unwrap_or_default());
             },
@@ -114,8 +132,13 @@ fn check_disk(core: &Core, metrics: &RaftMetrics<Types>, is_idle: bool) {
             "the disk is nearly full; only reads and deletes are taken"
         );
     }
-    let followers: Vec<_> =
-        core.followers.lock().iter().filter(|(_, it)| it.disk_nearly_full).map(|(&id, _)| id).collect();
+    let followers: Vec<_> = core
+        .followers
+        .lock()
+        .iter()
+        .filter(|(_, it)| it.answer.disk_nearly_full)
+        .map(|(&id, _)| id)
+        .collect();
     let own = usage.is_nearly_full.then_some(metrics.id);
     *core.full_members.lock() =
         followers.into_iter().filter(|&id| core.reaches(metrics, id)).chain(own).collect();

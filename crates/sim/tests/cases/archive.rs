@@ -160,7 +160,17 @@ fn no_crash_partition_or_late_request_damages_the_window_and_a_lost_site_loses_s
             let (began, lost) = (world.unix_millis(), Cell::new(0));
             let faults = async {
                 cluster.storage.set_failures(0.15);
-                for _ in 0..6 {
+                let old = cluster.storage.objects().await;
+                for round in 0.. {
+                    // The first base can expire only if a later one was taken under the faults.
+                    let objects = cluster.storage.objects().await;
+                    let new_bases = objects.iter().filter(|it| it.0.contains("/base/") && !old.contains(it));
+                    let has_one =
+                        |group| new_bases.clone().any(|it| it.0.starts_with(&format!("store-{group}.")));
+                    if round >= 6 && GROUPS.into_iter().all(has_one) {
+                        break;
+                    }
+                    assert!(round < 30, "seed {seed}: no base is taken under faults");
                     let leader = cluster.leader(world.choose(&GROUPS)).await;
                     match world.pick(0..3) {
                         0 => cluster.crash(&leader),

@@ -23,13 +23,14 @@ use crate::{
     clock::Clock,
     disk::{Disk, Usage},
     error::Fault,
+    followers::Followers,
     health::Progress,
     identity::{Identity, founding_level},
     level::{Level, Levels},
     machine::AnyMachine,
     metrics::Metrics,
     neighbours,
-    outbound::{Followers, Network},
+    outbound::Network,
     pb,
     raft::{
         Raft,
@@ -179,7 +180,7 @@ impl Core {
             status: status.subscribe(),
             vote_guard: vote_guard.clone(),
             log: log.clone(),
-            followers: Arc::default(),
+            followers: Followers::default(),
         };
         let followers = network.followers.clone();
         let raft = Raft::new(identity.node, config, network, log.clone(), state).await;

@@ -132,13 +132,7 @@ fn check_disk(core: &Core, metrics: &RaftMetrics<Types>, is_idle: bool) {
             "the disk is nearly full; only reads and deletes are taken"
         );
     }
-    let followers: Vec<_> = core
-        .followers
-        .lock()
-        .iter()
-        .filter(|(_, it)| it.answer.disk_nearly_full)
-        .map(|(&id, _)| id)
-        .collect();
+    let followers = core.followers.with_full_disks();
     let own = usage.is_nearly_full.then_some(metrics.id);
     *core.full_members.lock() =
         followers.into_iter().filter(|&id| core.reaches(metrics, id)).chain(own).collect();

@@ -22,6 +22,7 @@ mod compare;
 mod core;
 pub mod disk;
 mod error;
+mod followers;
 mod formation;
 mod health;
 mod housekeeping;

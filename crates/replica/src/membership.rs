@@ -70,7 +70,7 @@ pub(crate) fn report(core: &Core, full: &[NodeId]) -> Vec<v1::Member> {
         clock_skew_ms: core.clock.skew_of(id).filter(|_| leads),
         repaired_at_ms: match id == metrics.id {
             true => Some(core.repaired_at_ms),
-            false => core.followers.lock().get(&id).map(|it| it.answer.repaired_at_ms),
+            false => core.followers.repaired_at_ms(id),
         }
         .filter(|&at| leads && at > 0),
     };

@@ -1,6 +1,6 @@
 //! openraft's network.
 
-use std::{collections::BTreeMap, io, mem, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use futures::{
     Stream, StreamExt,
@@ -16,7 +16,6 @@ use openraft::{
         TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
-use parking_lot::Mutex;
 use shardwright_rows::View;
 use tokio::{
     sync::watch,
@@ -26,14 +25,15 @@ use tokio::{
 use crate::{
     caller::{CALL_TIMEOUT, Caller, unexpected},
     chunks::Chunks,
+    followers::{Followers, SPARE_LINGER},
     pb::{self, reply::Answer, request::Call},
     raft::{
-        log::{Log, size},
+        log::Log,
         state::{Snapshot, SnapshotRows, read_applied},
-        types::{Entry, LogId, Peer, Types, Vote},
+        types::{Peer, Types, Vote},
     },
     rollback::VoteGuard,
-    status::{Member, NodeId, Status},
+    status::{NodeId, Status},
 };
 
 /// The last chunk's reply waits for the receiver to sync and load the whole snapshot.
@@ -41,24 +41,6 @@ const INSTALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long news of a commit waits for the next entry, to travel with it.
 const COMMIT_LINGER: Duration = Duration::from_millis(1);
-
-/// How long a follower that was not needed for a commit waits for its next append. Under load it so takes several entries
-/// at a time, which spares it and the leader most of their syncs and messages. If another member stalls, a commit waits for this.
-const SPARE_LINGER: Duration = Duration::from_millis(2);
-/// After a larger append it does not wait, since it may be catching up.
-const SPARE_BYTES: usize = 128 << 10;
-
-pub(crate) type Followers = Arc<Mutex<BTreeMap<NodeId, Follower>>>;
-
-#[derive(Default)]
-pub(crate) struct Follower {
-    /// Its last answer to an append, which also says how its disk is.
-    pub answer: pb::Appended,
-    /// The last entry that it has taken from this node.
-    stored: Option<LogId>,
-    /// Enough others for a majority had taken that before it.
-    is_spare: bool,
-}
 
 #[derive(Clone)]
 pub(crate) struct Network {
@@ -93,18 +75,6 @@ impl Link {
         let status = self.network.status.borrow();
         let listed = status.members.iter().find(|member| member.id == self.node);
         Peer { address: listed.map_or(&self.peer.address, |member| &member.address).clone(), ..self.peer }
-    }
-
-    /// Notes that the follower has stored `entries`.
-    fn note_stored(&self, entries: &[Entry]) {
-        let Some(last) = entries.last().map(|entry| Some(entry.log_id)) else { return };
-        let (status, mut followers) = (self.network.status.borrow(), self.network.followers.lock());
-        let voters = status.members.iter().filter(|member| member.voter);
-        let had_it = |member: &&Member| followers.get(&member.id).is_some_and(|it| it.stored >= last);
-        let is_spare = voters.clone().filter(had_it).count() >= (voters.count() / 2).max(1)
-            && entries.iter().map(size).sum::<usize>() <= SPARE_BYTES;
-        let follower = followers.entry(self.node).or_default();
-        (follower.stored, follower.is_spare) = (last, is_spare);
     }
 
     async fn call(&self, call: Call) -> Result<Answer, Unreachable<Types>> {
@@ -179,12 +149,13 @@ impl RaftNetworkV2<Types> for Link {
         let Answer::Appended(appended) = self.call(Call::Append(append)).await? else {
             return Err(unreachable(unexpected()).into());
         };
-        self.network.followers.lock().entry(self.node).or_default().answer = appended;
+        self.network.followers.note_answer(self.node, appended);
         Ok(match (appended.higher_vote, rpc.prev_log_id.filter(|_| appended.conflict)) {
             (Some(vote), _) => Err(AppendError::HigherVote(vote.into())),
             (_, Some(log_id)) => Err(AppendError::Conflict { log_id, hint: None }),
             _ => {
-                self.note_stored(&rpc.entries);
+                let status = self.network.status.borrow();
+                self.network.followers.note_stored(self.node, &rpc.entries, &status.members);
                 Ok(rpc.entries.last().map(|entry| entry.log_id).or(rpc.prev_log_id))
             }
         })
@@ -202,7 +173,7 @@ impl RaftNetworkV2<Types> for Link {
     {
         let (followers, node) = (self.network.followers.clone(), self.node);
         let merged = stream::unfold(appends.fuse(), move |mut appends| {
-            let is_spare = followers.lock().get_mut(&node).is_some_and(|it| mem::take(&mut it.is_spare));
+            let is_spare = followers.take_is_spare(node);
             async move {
                 if is_spare {
                     sleep(SPARE_LINGER).await;

@@ -5,12 +5,11 @@
 //! Only the flusher adds keys to the tables, and it alone keeps this filter: it adds each key before that is in a table, and
 //! between flushes it scans the keys that were there before. Views get the filter once that scan has ended.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use ahash::RandomState;
 use bytes::Bytes;
 use fastbloom::AtomicBloomFilter;
-use shardwright_rows::{Direction::Forward, successor};
 
 use super::tables::Tables;
 
@@ -43,7 +42,7 @@ impl KeyFilter {
     }
 
     /// Takes a step toward a filter that is complete and not full. Tells whether there is another to take.
-    pub fn renew(&mut self, tables: &Arc<Tables>) -> io::Result<bool> {
+    pub fn renew(&mut self, tables: &Arc<Tables>) -> bool {
         if self.keys.is_none() || self.count > self.bytes {
             tables.set_filter(None);
             *self = Self::new(self.bytes);
@@ -54,17 +53,17 @@ impl KeyFilter {
                 self.unscanned = Some(Bytes::from_static(&[0]));
             }
         }
-        let Some(from) = self.unscanned.take() else { return Ok(false) };
-        let mut rows = tables.view(0).scan(Forward, from..Bytes::from_static(&[u8::MAX])).enumerate();
-        while self.unscanned.is_none() {
-            let Some((place, row)) = rows.next() else {
-                tables.set_filter(self.keys.clone());
-                return Ok(false);
-            };
-            let (key, _) = row?;
-            self.add(&key);
-            self.unscanned = (place == SCAN_STEP).then(|| successor(&key).into());
+        let Some(from) = self.unscanned.take() else { return false };
+        let Ok(keys) = tables.view(0).keys_from(from, SCAN_STEP) else {
+            // It does without. Damage stops the node only when a row is needed, so that the others can still be saved.
+            *self = Self::new(0);
+            return false;
+        };
+        keys.iter().for_each(|key| self.add(key));
+        self.unscanned = keys.get(SCAN_STEP - 1).cloned();
+        if self.unscanned.is_none() {
+            tables.set_filter(self.keys.clone());
         }
-        Ok(true)
+        self.unscanned.is_some()
     }
 }

@@ -51,7 +51,7 @@ pub(in crate::disk) struct Generation {
 
 struct Shared {
     tables: Arc<Tables>,
-    buffer_bytes: usize,
+    buffer_bytes: u64,
     filter_bytes: u64,
     state: Mutex<State>,
     changed: Condvar,
@@ -87,10 +87,11 @@ impl State {
 }
 
 impl Generation {
-    /// A quarter of the memory is for each of the two buffers, a sixteenth for the filter, and the rest for what is read.
+    /// Up to a quarter of the memory is for each of the two buffers, and a sixteenth for the filter. The rest is for caches.
     pub(super) fn open(path: PathBuf, cache_bytes: u64) -> Result<Self, Fault> {
-        let filter_bytes = (cache_bytes / 16).max(8);
-        let tables = Tables::open(path, cache_bytes / 16 * 7)?;
+        let (buffer_bytes, filter_bytes) =
+            ((cache_bytes / 4).min(64 << 20), (cache_bytes / 16).clamp(8, 16 << 20));
+        let tables = Tables::open(path, cache_bytes.saturating_sub(2 * buffer_bytes + filter_bytes))?;
         let active = Buffer::new();
         let on_disk = tables.view(0);
         let layers = Layers { active: active.latest(), frozen: None, tables: on_disk.clone() };
@@ -109,7 +110,6 @@ impl Generation {
             is_idle: false,
             is_stopped: false,
         };
-        let buffer_bytes = (cache_bytes / 4).min(64 << 20) as usize;
         let shared = Arc::new(Shared {
             tables,
             buffer_bytes,
@@ -144,7 +144,7 @@ impl Generation {
         let mut state = self.shared.state.lock();
         state.active.write(changes);
         state.latest = Arc::new(StateView(RwLock::new(state.layers())));
-        if state.active.bytes() < self.shared.buffer_bytes {
+        if (state.active.bytes() as u64) < self.shared.buffer_bytes {
             return Ok(());
         }
         blocking(|| self.shared.freeze(&mut state))
@@ -232,7 +232,7 @@ impl Shared {
     fn keep_flushing(&self) -> io::Result<()> {
         let mut filter = KeyFilter::new(self.filter_bytes);
         loop {
-            let is_scanning = filter.renew(&self.tables)?;
+            let is_scanning = filter.renew(&self.tables);
             let space = self.tables.space()?;
             let mut state = self.state.lock();
             state.space = space;

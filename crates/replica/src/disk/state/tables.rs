@@ -389,6 +389,13 @@ impl TableView {
         self.tables.tree.size_of(key, self.version).map_err(|error| self.tables.fail(error))
     }
 
+    /// The first keys in the files from `start` on. Unlike other reads, it records no fault.
+    pub fn keys_from(&self, start: Bytes, count: usize) -> lsm_tree::Result<Vec<Bytes>> {
+        // Copied, because a slice would keep its whole block in memory.
+        let rows = self.tables.tree.range(start.., self.version, None).take(count);
+        rows.map(|row| Ok(Bytes::copy_from_slice(&row.key()?))).collect()
+    }
+
     pub fn scan(self: Arc<Self>, direction: Direction, range: Range<Bytes>) -> Scan<'static> {
         let gaps = self.dropped.gaps(direction, &range.start, &range.end);
         Box::new(gaps.flat_map(move |gap| self.clone().scan_files(direction, gap)))

@@ -6,15 +6,19 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::{self, ErrorKind::NotFound},
+    io,
     path::PathBuf,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use lsm_tree::SequenceNumberCounter;
 use parking_lot::Mutex;
 
-const SYNC_BYTES: u64 = 512 << 10;
+/// The least that is written between two syncs.
+const MIN_STEP_BYTES: u64 = 512 << 10;
+/// On a disk where even the quickest sync is slow, steps are large enough for this many bytes a microsecond.
+const LEAST_RATE: u64 = 256;
 /// One flush and one merge run at a time, and either may be a few tables ahead of the other.
 const NEWEST_TABLES: u64 = 4;
 
@@ -23,38 +27,56 @@ const NEWEST_TABLES: u64 = 4;
 pub(super) struct Writeback {
     folder: PathBuf,
     next_table: SequenceNumberCounter,
-    /// The size that each of the newest tables had when it was last synced.
-    synced: Arc<Mutex<BTreeMap<u64, u64>>>,
-    /// What this clone has been told of since it last looked.
-    bytes: u64,
+    synced: Arc<Mutex<Synced>>,
+    /// How much this clone is told of before it looks at the files again.
+    bytes_left: u64,
+}
+
+#[derive(Default)]
+struct Synced {
+    /// The size that each of the newest tables had at its last sync.
+    sizes: BTreeMap<u64, u64>,
+    quickest: Option<Duration>,
+}
+
+impl Synced {
+    fn step_bytes(&self) -> u64 {
+        MIN_STEP_BYTES.max(self.quickest.unwrap_or_default().as_micros() as u64 * LEAST_RATE)
+    }
+
+    /// Tells whether a table has grown enough for a sync, which the caller then makes.
+    fn is_due(&mut self, table: u64, size: u64) -> bool {
+        let is_due = size >= self.sizes.get(&table).unwrap_or(&0) + self.step_bytes() / 2;
+        self.sizes.extend(is_due.then_some((table, size)));
+        self.sizes.retain(|other, _| other + NEWEST_TABLES > table);
+        is_due
+    }
 }
 
 impl Writeback {
     pub fn new(folder: PathBuf, next_table: SequenceNumberCounter) -> Self {
-        Self { folder, next_table, ..Self::default() }
+        Self { folder, next_table, bytes_left: MIN_STEP_BYTES, ..Self::default() }
     }
 
     /// Call it for each row that goes into a table.
     pub fn count(&mut self, bytes: usize) -> io::Result<()> {
-        self.bytes += bytes as u64;
-        if self.bytes < SYNC_BYTES {
+        self.bytes_left = self.bytes_left.saturating_sub(bytes as u64);
+        if self.bytes_left > 0 {
             return Ok(());
         }
-        self.bytes = 0;
-        let (mut synced, next) = (self.synced.lock(), self.next_table.get());
-        let newest = next.saturating_sub(NEWEST_TABLES)..next;
-        synced.retain(|table, _| newest.contains(table));
-        for table in newest {
-            let file = match File::open(self.folder.join(table.to_string())) {
-                Err(error) if error.kind() == NotFound => continue,
-                file => file?,
-            };
-            let (size, last) = (file.metadata()?.len(), synced.entry(table).or_default());
-            if size >= *last + SYNC_BYTES / 2 {
+        let next = self.next_table.get();
+        for table in next.saturating_sub(NEWEST_TABLES)..next {
+            // A merge may have removed it.
+            let Ok(file) = File::open(self.folder.join(table.to_string())) else { continue };
+            let size = file.metadata()?.len();
+            if self.synced.lock().is_due(table, size) {
+                let started = Instant::now();
                 file.sync_data()?;
-                *last = size;
+                let quickest = &mut self.synced.lock().quickest;
+                *quickest = Some(started.elapsed().min(quickest.unwrap_or(Duration::MAX)));
             }
         }
+        self.bytes_left = self.synced.lock().step_bytes();
         Ok(())
     }
 }

@@ -37,6 +37,7 @@ impl<'a> Slot<'a> {
     }
 
     /// In an inner page: the child's number, and how many items of leaves it stands for.
+    #[inline(always)]
     pub fn child(mut self) -> (u64, u64) {
         text(KEY, &mut self.fields);
         (number(PAGE, &mut self.fields), number(LEN, &mut self.fields))

@@ -13,8 +13,14 @@ const MANY_KEYS: u32 = 1_000_000;
 pub async fn run(binary: &Path) -> Result<()> {
     println!("Store SET with 256 clients, and GET with 64");
     let mut base = None;
-    for (groups, keys) in [(1, KEYS), (2, KEYS), (1, MANY_KEYS), (1, 10 * MANY_KEYS)] {
-        let cluster = ours::store(binary, groups).await;
+    for (groups, keys, flags) in [
+        (1, KEYS, ""),
+        (2, KEYS, ""),
+        (1, MANY_KEYS, ""),
+        (1, MANY_KEYS, "--cache 1GiB"),
+        (1, 10 * MANY_KEYS, ""),
+    ] {
+        let cluster = ours::store_with(binary, groups, flags).await;
         let store = ours::primaries(&cluster).await?;
         store.fill(keys).await?;
         let mut writes = Vec::new();
@@ -26,7 +32,7 @@ pub async fn run(binary: &Path) -> Result<()> {
         let both = [writes, reads].map(|runs| Measured::median_of(&runs));
         let peak =
             cluster.stores.values().flatten().map(|(node, _)| node.memory("VmHWM") >> 20).max().unwrap_or(0);
-        println!("  groups: {groups}, keys: {keys}, peak memory of a node: {peak} MiB");
+        println!("  groups: {groups}, keys: {keys}, flags: {flags:?}, peak memory of a node: {peak} MiB");
         for ((name, measured), base) in ["SET", "GET"].into_iter().zip(both).zip(*base.get_or_insert(both)) {
             println!("    {name} {measured}; {:.2}x the first", measured.per_second / base.per_second);
         }

@@ -14,10 +14,14 @@ use super::{
 
 /// A controller of three nodes, and `groups` joined store groups of three, named from `g0` up.
 pub async fn store(binary: &Path, groups: usize) -> Cluster {
+    store_with(binary, groups, "").await
+}
+
+pub async fn store_with(binary: &Path, groups: usize, flags: &str) -> Cluster {
     let mut cluster = Cluster::start(binary, 3).await;
     let names = ["g0", "g1", "g2", "g3"];
     for group in &names[..groups] {
-        cluster.add_store(group, 3, "").await;
+        cluster.add_store(group, 3, flags).await;
     }
     cluster.join_stores(&names[..groups]).await;
     cluster

@@ -1,5 +1,8 @@
 //! A Kvrocks primary with two replicas, all syncing every write.
 
+use std::time::Duration;
+
+use shardwright_host::Task;
 use shardwright_testkit::{Cluster, Process, dial_tcp, eventually, free_address};
 
 use super::{
@@ -10,6 +13,16 @@ use super::{
 pub struct Kvrocks {
     pub nodes: Vec<Process>,
     pub primary: Primaries,
+    _nudging: Task<Option<()>>,
+}
+
+/// A `WAIT` may miss its acknowledgement, and then ends only with the next write. With a time limit, replies got out of step.
+async fn nudge(address: String) -> Option<()> {
+    let mut connection = dial_tcp()(address).await.ok()?;
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        connection.call(&["SET", "ready", "1"]).await.ok()?;
+    }
 }
 
 impl Kvrocks {
@@ -35,6 +48,7 @@ impl Kvrocks {
         .await;
         Self {
             nodes,
+            _nudging: Task::new(tokio::spawn(nudge(addresses[0].clone()))),
             primary: Primaries { addresses: addresses[..1].into(), places: [0].into(), wait: Wait::Replica },
         }
     }

@@ -67,8 +67,7 @@ pub async fn durably<A: AsRef<[u8]>>(
     let waiting: Option<Vec<&[u8]>> = match wait {
         Wait::Never => None,
         Wait::AppendOnlyFile => Some(vec![b"WAITAOF", b"1", b"1", b"0"]),
-        // Kvrocks may miss the last acknowledgement of a run, and would then wait for ever.
-        Wait::Replica => Some(vec![b"WAIT", b"1", b"1000"]),
+        Wait::Replica => Some(vec![b"WAIT", b"1", b"0"]),
     };
     let commands =
         commands.iter().map(|args| args.as_ref().iter().map(AsRef::as_ref).collect()).chain(waiting);

@@ -75,7 +75,6 @@ pub fn in_area(area: u64, key: &[u8]) -> Vec<u8> {
 
 /// A row of `kind`, under a number and then any bytes.
 pub fn row(area: u64, kind: RowKind, number: u64, rest: &[u8]) -> Vec<u8> {
-    // Quicker than `concat`, which cannot know the parts' lengths.
     let mut row = Vec::with_capacity(AREA_PREFIX_BYTES + 1 + 8 + rest.len());
     for part in [AREAS, &area.to_be_bytes(), &[kind as u8], &number.to_be_bytes(), rest] {
         row.extend_from_slice(part);

@@ -31,16 +31,23 @@ impl<'a> Slot<'a> {
         text(KEY, &mut self.fields)
     }
 
-    pub fn value(mut self) -> &'a [u8] {
-        text(KEY, &mut self.fields);
-        text(VALUE, &mut self.fields)
+    pub fn value(self) -> &'a [u8] {
+        self.after_key().0
     }
 
     /// In an inner page: the child's number, and how many items of leaves it stands for.
     #[inline(always)]
-    pub fn child(mut self) -> (u64, u64) {
-        text(KEY, &mut self.fields);
-        (number(PAGE, &mut self.fields), number(LEN, &mut self.fields))
+    pub fn child(self) -> (u64, u64) {
+        self.after_key().1
+    }
+
+    #[inline(always)]
+    fn after_key(mut self) -> (&'a [u8], (u64, u64)) {
+        let fields = &mut self.fields;
+        text(KEY, fields);
+        let rest = (text(VALUE, fields), (number(PAGE, fields), number(LEN, fields)));
+        assert!(fields.is_empty(), "an item has an unknown field");
+        rest
     }
 
     /// How many items of leaves it stands for, in a page at `height`.
@@ -115,5 +122,11 @@ mod tests {
                 .eq(items.iter().map(|it| (&*it.key, &*it.value)))
         );
         assert_eq!(slots(&page).last().map(Slot::child), Some((1 << 40, 300)));
+    }
+
+    #[test]
+    #[should_panic = "unknown field"]
+    fn an_unknown_field_is_not_passed_over() {
+        slots(&[ITEM, 5, KEY, 1, b'k', 0x28, 1]).for_each(|slot| _ = slot.value());
     }
 }

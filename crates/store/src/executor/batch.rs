@@ -16,6 +16,7 @@ use crate::{
 
 /// A slow job whose keys keep changing under it gets the executor to itself after this many runs.
 const SHARED_RUNS: u32 = 3;
+const FETCHES: u32 = 4;
 
 pub(super) type CommandReply = oneshot::Sender<Result<Answer, WriteError>>;
 
@@ -32,10 +33,8 @@ pub(super) struct Batch {
     /// For each outcome, the number of the entry that it depends on.
     entries: Vec<u64>,
     reply: oneshot::Sender<Attempt>,
-    /// How many rows were fetched for it one at a time.
-    pub single_fetches: u32,
-    /// All its rows were fetched. One that is still missing is read in place.
-    pub is_fetched: bool,
+    /// How many more times it may leave to fetch rows. After that, one that is still missing is read in place.
+    pub fetches_left: u32,
     /// Present once its next job has turned out to be slow.
     pub slow: Option<Slow>,
 }
@@ -57,8 +56,7 @@ impl From<Submission> for Work {
                 jobs,
                 reply_bytes: 0,
                 reply,
-                single_fetches: 0,
-                is_fetched: false,
+                fetches_left: FETCHES,
                 slow: None,
             }),
         }

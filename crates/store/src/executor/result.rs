@@ -15,8 +15,8 @@ use crate::{
 /// Why a job has no result yet.
 pub(crate) enum Halt {
     NotServed,
-    /// This row is not in memory. It is empty for a scan.
-    NeedsDisk(Bytes),
+    /// For this row, or else for a scan.
+    NeedsDisk(Option<Bytes>),
     NeedsFullAllowance,
     /// It named no key, and has used one of this slot.
     NeedsSlot(u16),

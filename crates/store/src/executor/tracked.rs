@@ -9,14 +9,14 @@ use shardwright_replica::{Direction, Rows, Scan, View};
 use super::claims::Keys;
 
 pub(super) enum Tracked {
-    /// Fails instead of reading the disk, and notes the first row that it would have read.
-    InMemory(View, OnceLock<Bytes>),
+    /// Fails instead of reading the disk, and notes the first row that it would have read, or `None` for a scan.
+    InMemory(View, OnceLock<Option<Bytes>>),
     /// Notes the keys that are looked up.
     Noting(View, Mutex<Keys>),
 }
 
 impl Tracked {
-    pub fn missed(&self) -> Option<Bytes> {
+    pub fn missed(&self) -> Option<Option<Bytes>> {
         if let Self::InMemory(_, missed) = self { missed.get().cloned() } else { None }
     }
 
@@ -25,15 +25,15 @@ impl Tracked {
     }
 }
 
-fn miss(missed: &OnceLock<Bytes>, row: &[u8]) -> io::Error {
-    missed.get_or_init(|| Bytes::copy_from_slice(row));
+fn miss(missed: &OnceLock<Option<Bytes>>, row: Option<&[u8]>) -> io::Error {
+    missed.get_or_init(|| row.map(Bytes::copy_from_slice));
     io::ErrorKind::WouldBlock.into()
 }
 
 impl Rows for Tracked {
     fn get(&self, row: &[u8]) -> io::Result<Option<Bytes>> {
         match self {
-            Self::InMemory(rows, missed) => rows.get_from_memory(row).ok_or_else(|| miss(missed, row)),
+            Self::InMemory(rows, missed) => rows.get_from_memory(row).ok_or_else(|| miss(missed, Some(row))),
             Self::Noting(rows, keys) => {
                 keys.lock().add_row(row);
                 rows.get(row)
@@ -43,7 +43,7 @@ impl Rows for Tracked {
 
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
         match self {
-            Self::InMemory(_, missed) => Box::new(iter::once(Err(miss(missed, &[])))),
+            Self::InMemory(_, missed) => Box::new(iter::once(Err(miss(missed, None)))),
             Self::Noting(rows, _) => rows.scan_in(direction, start, end),
         }
     }

@@ -49,8 +49,10 @@ impl Rows for StateView {
             return Ok(known);
         }
         // A swap since then has only moved rows of the buffers into the tables, and this row is in no buffer.
-        let Layers { tables, frozen, .. } = self.0.read().clone();
-        blocking(|| tables.get(key, frozen.is_some()))
+        let layers = self.0.read();
+        let (tables, is_flushing) = (layers.tables.clone(), layers.frozen.is_some());
+        drop(layers);
+        blocking(|| tables.get(key, is_flushing))
     }
 
     fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {

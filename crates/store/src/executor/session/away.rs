@@ -23,8 +23,6 @@ use crate::{
 /// How many slow scripts, and how many other slow jobs, run at once.
 const SLOW_SCRIPTS: usize = 4;
 const SLOW_COMMANDS: usize = 2;
-/// A job that lacks no more rows than this is run again after each. That costs less than a whole trial.
-const SINGLE_FETCHES: u32 = 3;
 /// Where there is no other thread, a slow job takes this long, and a millisecond more for each 32 KiB of its request.
 const SIMULATED_RUN: Duration = Duration::from_millis(3);
 
@@ -41,17 +39,17 @@ impl Session<'_> {
         self.last_away
     }
 
-    /// Brings `row` into memory on another thread, or all the rows that the batch reads. A fault of the disk shows again when
-    /// the batch runs.
-    pub(super) fn fetch(&mut self, mut batch: Batch, row: Bytes) {
+    /// Brings rows into memory on another thread. A lone job gets just the `row` that it lacks, which costs less than a trial
+    /// run. The last fetch is such a run of the whole batch. A fault of the disk shows again when the batch runs.
+    pub(super) fn fetch(&mut self, mut batch: Batch, row: Option<Bytes>) {
         let (node, basis) = (self.node, self.draft.basis(0));
-        if batch.rest().len() == 1 && batch.single_fetches < SINGLE_FETCHES && !row.is_empty() {
-            batch.single_fetches += 1;
+        if let Some(row) = row.filter(|_| batch.rest().len() == 1 && batch.fetches_left > 1) {
+            batch.fetches_left -= 1;
             let fetched = Event::Fetched(self.send_away(batch));
             let get = move |rows: View, _: &[()]| rows.get(&row);
             return self.events.push(node.replica.read(basis.rows, &[], get).map(|_| fetched).boxed());
         }
-        batch.is_fetched = true;
+        batch.fetches_left = 0;
         let (surroundings, jobs, rows) =
             (self.surroundings.clone(), batch.rest().to_vec(), basis.rows.clone());
         let allowance = Allowance::Quick { work: node.settings.quick_work, may_read_disk: true };

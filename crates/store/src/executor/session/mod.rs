@@ -221,8 +221,10 @@ impl<'a> Session<'a> {
             if batch.slow.is_some() {
                 return self.start_slow(batch);
             }
-            let allowance =
-                Allowance::Quick { work: self.node.settings.quick_work, may_read_disk: batch.is_fetched };
+            let allowance = Allowance::Quick {
+                work: self.node.settings.quick_work,
+                may_read_disk: batch.fetches_left == 0,
+            };
             let result = self.draft.basis(self.node.seed()).run(self.surroundings, job, &allowance);
             match result {
                 Ok(done) if self.claims.is_empty() => self.conclude(&mut batch, done)?,

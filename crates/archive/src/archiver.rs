@@ -28,6 +28,7 @@ pub struct Archiver {
 impl Archiver {
     /// It deletes what no restore to the last `keep` needs.
     pub fn start(host: &Host, source: Arc<dyn Source>, bucket: Bucket, keep: Duration) -> Self {
+        source.node().tap().log_every_row();
         let stop = CancellationToken::new();
         Self { task: host.task(run(host.clone(), source, bucket, keep, stop.clone())), stop }
     }

@@ -16,7 +16,9 @@ pub mod vitals;
 pub use backoff::Backoff;
 pub use channel::{Channel, Exchange, NetError, bytes_holding};
 pub use plant::Bug;
-pub use platform::{Host, PeerService, Platform, Task, blocking, has_other_threads, offload_if_large};
+pub use platform::{
+    Host, PeerService, Platform, Task, blocking, has_other_threads, off_thread, offload_if_large,
+};
 pub use reloadable::Reloadable;
 pub use secret::{Secret, Secrets};
 pub use system::{System, open_file_limit};

@@ -45,6 +45,12 @@ pub enum Bug {
     MissStuckShard,
     /// A worker leaves its parents' gates open when the map grows.
     ServeParentAfterGrowth,
+    /// A replica goes on without the rows of an ingest that it has missed.
+    IgnoreReceipt,
+    /// A replica takes an ingest although newer rows have been logged since.
+    IngestLate,
+    /// A holder sends no change of a row that its first pass has yet to send, although a failed ingest may have had it.
+    ForgetFailedIngest,
 }
 
 thread_local! {

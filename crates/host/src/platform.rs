@@ -144,6 +144,11 @@ pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
     if has_other_threads() { tokio::task::block_in_place(work) } else { work() }
 }
 
+/// Runs `work` on another thread, if there is one. Gives `None` if it panics.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    if has_other_threads() { tokio::task::spawn_blocking(work).await.ok() } else { Some(work()) }
+}
+
 /// Whether work can be handed to another thread. In the simulator it cannot.
 pub fn has_other_threads() -> bool {
     Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)

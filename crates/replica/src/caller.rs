@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use prost::Message;
-use shardwright_host::Host;
+use shardwright_host::{Host, offload_if_large};
 use shardwright_rows::decode;
 use tokio::time::timeout;
 
@@ -61,7 +61,7 @@ impl Caller {
             pb::Request { format: format.number(), cluster, node, disk: peer.disk, call: Some(call) };
         let mut encoded = Vec::with_capacity(1 + request.encoded_len());
         encoded.push(PROTOCOL);
-        request.encode(&mut encoded)?;
+        offload_if_large(encoded.capacity(), || request.encode(&mut encoded))?;
         let time_limit = time_limit + Duration::from_micros(encoded.len() as u64 / 4);
         let asked = self.host.uptime();
         let reply = timeout(time_limit, self.host.call_peer(&peer.address, encoded.into())).await??;

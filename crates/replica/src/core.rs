@@ -64,6 +64,7 @@ pub(crate) struct Core {
     pub audits: Arc<Audits>,
     pub metrics: Metrics,
     pub applied_bytes: Arc<AtomicU64>,
+    pub is_archived: AtomicBool,
     /// An archive still needs the entries after this one.
     pub archived_index: AtomicU64,
     /// As of housekeeping's last look.
@@ -211,6 +212,7 @@ impl Core {
             audits,
             metrics,
             applied_bytes,
+            is_archived: false.into(),
             archived_index: u64::MAX.into(),
             loans: Loans::default(),
             refill_note,

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use parking_lot::Mutex;
 use prost::Message;
-use shardwright_host::{PeerService, blocking};
+use shardwright_host::{PeerService, blocking, offload_if_large};
 use shardwright_rows::decode;
 use tokio::time::{Instant, timeout};
 
@@ -23,6 +23,7 @@ use crate::{
     core::Core,
     disk::Staging,
     error::Fault,
+    ingest,
     level::{Level, RELEASE},
     pb::{self, reply::Answer, request::Call},
     raft::{
@@ -58,7 +59,7 @@ impl PeerService for Inbound {
         let mut clocks = None;
         let answered = match request.first() {
             Some(&PROTOCOL) => {
-                let request: pb::Request = decode(request.slice(1..))?;
+                let request: pb::Request = offload_if_large(request.len(), || decode(request.slice(1..)))?;
                 let level = Level::new(request.format);
                 let answered = self.core.host.enter(self.dispatch(request)).await;
                 clocks = (answered.is_ok() && level >= Level::TWO).then(|| self.core.clock.report());
@@ -121,6 +122,10 @@ impl Inbound {
             }
             Call::Fetch(fetch) => {
                 Ok(Answer::Chunk(self.core.loans.read(&self.core.disk, &self.core.log, fetch)?))
+            }
+            Call::Ingest(rows) => {
+                ingest::receive(&self.core, rows).await?;
+                Ok(Answer::Done(pb::Done {}))
             }
             Call::Audit(index) => match timeout(AUDIT_WAIT, self.core.audits.result(index)).await {
                 Ok(hash) => {

@@ -28,6 +28,7 @@ mod health;
 mod housekeeping;
 mod identity;
 mod inbound;
+mod ingest;
 mod level;
 mod machine;
 mod membership;

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use shardwright_host::blocking;
-use shardwright_rows::{Changes, Txn, View};
+use shardwright_rows::{Changes, Ranges, Txn, View};
 
 use crate::level::Command;
 
@@ -39,6 +39,11 @@ pub trait Machine: Send + Sync + 'static {
 
     /// Corrects the times that it has stored, because an operator has set the log's time back. Level 2.
     fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset);
+
+    /// Where replicas may differ for now, because rows are being [ingested](crate::Node::ingest) there. Audits pass over these.
+    fn unsettled(&self) -> Ranges {
+        Ranges::default()
+    }
 }
 
 /// The log's time before and after a reset, in Unix milliseconds.
@@ -76,6 +81,7 @@ pub(crate) trait AnyMachine: Send + Sync {
     fn apply_all(&mut self, txn: &mut Txn, stamp: Stamp, commands: Vec<Bytes>) -> io::Result<Replies>;
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp);
     fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset);
+    fn unsettled(&self) -> Ranges;
 }
 
 impl<M: Machine> AnyMachine for M {
@@ -106,5 +112,9 @@ impl<M: Machine> AnyMachine for M {
 
     fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset) {
         Machine::reset_clock(self, txn, reset);
+    }
+
+    fn unsettled(&self) -> Ranges {
+        Machine::unsettled(self)
     }
 }

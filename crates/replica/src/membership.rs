@@ -22,7 +22,10 @@ use crate::{
     error::MemberError,
     level::Level,
     pb,
-    raft::types::{Peer, Types},
+    raft::{
+        state::read_applied,
+        types::{LogId, Peer, Types},
+    },
     status::{Member, NodeId},
 };
 
@@ -183,15 +186,18 @@ async fn add_learner(core: &Core, id: NodeId, address: String) -> Result<(), Mem
         .ok_or_else(|| MemberError::Unfinished(format!("node {id} is a learner, and still catching up")))
 }
 
-/// Restored rows came from no log entry. Once the log has lost its start, a new node gets them in a snapshot.
+/// Restored and ingested rows came from no log entry. Once the log has lost that part, a new node gets them in a snapshot.
 async fn force_snapshot(core: &Core) -> Result<(), MemberError> {
-    if core.raft_metrics().purged.is_some() {
+    let applied =
+        read_applied(&core.disk.view()).map_err(|error| MemberError::Unfinished(error.to_string()))?;
+    let reaches = |id: Option<LogId>| id.is_some_and(|id| id.index >= applied.ingest_index);
+    if reaches(core.raft_metrics().purged) {
         return Ok(());
     }
     core.raft.trigger().snapshot().await.ok();
-    until(core, STEP_TIMEOUT, |now| now.snapshot.is_some()).await;
-    core.raft.trigger().purge_log(0).await.ok();
-    let purged = until(core, STEP_TIMEOUT, |now| now.purged.is_some()).await;
+    until(core, STEP_TIMEOUT, |now| reaches(now.snapshot)).await;
+    core.raft.trigger().purge_log(applied.ingest_index).await.ok();
+    let purged = until(core, STEP_TIMEOUT, |now| reaches(now.purged)).await;
     purged.ok_or_else(|| MemberError::Unfinished("the leader is still taking a snapshot".to_owned()))
 }
 

@@ -29,6 +29,7 @@ pub(crate) struct Metrics {
     pub scrubs: Counter,
     pub commands: Counter,
     pub snapshots_installed: Counter,
+    pub ingested_bytes: Counter,
     pub commit_seconds: Histogram,
     pub fsync_seconds: Histogram,
 }
@@ -49,6 +50,7 @@ impl Default for Metrics {
             scrubs: Counter::default(),
             commands: Counter::default(),
             snapshots_installed: Counter::default(),
+            ingested_bytes: Counter::default(),
             commit_seconds: latency(),
             fsync_seconds: latency(),
         }
@@ -65,6 +67,8 @@ impl Metrics {
             "Scrubs that this node led, and in which every replica agreed",
             self.scrubs.clone(),
         );
+        let help = "Bytes of arriving shards that were written straight to tables";
+        registry.register("ingested_bytes", help, self.ingested_bytes.clone());
         let help = "1 if the replicas differed when this node last compared them, and no majority agreed";
         registry.register("replicas_differ", help, self.replicas_differ.clone());
         for (name, help, gauge) in [

@@ -2,13 +2,14 @@
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
+use futures::future::BoxFuture;
 use prometheus_client::{
     metrics::{counter::ConstCounter, gauge::ConstGauge, info::Info},
     registry::Registry,
 };
 use shardwright_host::{PeerService, Task, blocking};
 use shardwright_proto::v1;
-use shardwright_rows::View;
+use shardwright_rows::{Row, View};
 use tokio::sync::watch;
 
 use crate::{
@@ -22,6 +23,7 @@ use crate::{
     error::{DiskFull, Fault, MemberError, NotLeader, WriteError},
     formation, housekeeping,
     inbound::Inbound,
+    ingest,
     level::{Level, LevelTooLow, RELEASE},
     membership::{self, MemberChange},
     pb, proposer,
@@ -147,6 +149,18 @@ impl Node {
     /// The entries of `indexes` that the log still has, until they reach `max_bytes`. They must have been applied.
     pub fn logged(&self, indexes: Range<u64>, max_bytes: usize) -> io::Result<Vec<LoggedEntry>> {
         self.core.log.read(indexes, max_bytes)?.into_iter().map(TryInto::try_into).collect()
+    }
+
+    /// How many bytes suit one [`ingest`](Self::ingest), or `None` if rows must go through the log for now.
+    pub fn ingest_bytes(&self) -> Option<usize> {
+        ingest::is_possible(&self.core).then_some(self.core.settings.log_bytes as usize / 8)
+    }
+
+    /// Writes sorted rows straight to every replica's tables, within a range that is [unsettled](crate::Machine::unsettled).
+    /// A replica takes them only while its [`guards`](crate::disk::Ingest::guards) hold, which they must not once the rows are stale.
+    /// After a failure, some replicas may have the rows.
+    pub fn ingest(&self, rows: Vec<Row>, guards: Vec<Row>) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(ingest::send(&self.core, rows, guards))
     }
 
     pub fn hold_log(&self) -> LogHold {

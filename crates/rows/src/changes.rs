@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, io, sync::Arc};
 
 use bytes::Bytes;
 
-use crate::{Direction, Ranges, Rows, Scan, View, overlay};
+use crate::{Direction, Ranges, Row, Rows, Scan, View, overlay};
 
 #[derive(Debug, Clone, Default)]
 pub struct Changes {
@@ -49,6 +49,12 @@ impl Changes {
             let changes = self.rows.range(gap).map(|(key, value)| (key.clone(), value.clone()));
             overlay(direction, base, direction.order(changes))
         }))
+    }
+}
+
+impl FromIterator<Row> for Changes {
+    fn from_iter<I: IntoIterator<Item = Row>>(rows: I) -> Self {
+        Self { rows: rows.into_iter().map(|(key, value)| (key, Some(value))).collect(), ..Self::default() }
     }
 }
 

@@ -33,6 +33,9 @@ fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
         | Bug::TrustStoppedGroup
         | Bug::IgnoreDrain
         | Bug::ServeParentAfterGrowth
+        | Bug::IgnoreReceipt
+        | Bug::IngestLate
+        | Bug::ForgetFailedIngest
         | Bug::MissStuckShard => {
             unreachable!("a scripted case shows it")
         }

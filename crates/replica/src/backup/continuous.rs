@@ -49,16 +49,18 @@ pub struct SavedEntry {
     /// The cluster's clock when it was proposed, or 0 for an entry that has no time.
     pub unix_millis: u64,
     pub bytes: Bytes,
+    /// It stands for rows that are not in the log.
+    is_ingest: bool,
 }
 
 impl SavedEntry {
     pub fn read(bytes: Bytes) -> io::Result<Self> {
         let entry: pb::Entry = decode(bytes.clone())?;
-        let unix_millis = match entry.payload {
-            Some(Payload::Batch(batch)) => decode::<pb::Batch>(batch)?.unix_millis,
-            _ => 0,
+        let pb::Batch { unix_millis, ingest, .. } = match entry.payload {
+            Some(Payload::Batch(batch)) => decode(batch)?,
+            _ => pb::Batch::default(),
         };
-        Ok(Self { index: entry.id.unwrap_or_default().index, unix_millis, bytes })
+        Ok(Self { index: entry.id.unwrap_or_default().index, unix_millis, bytes, is_ingest: ingest != 0 })
     }
 }
 
@@ -107,9 +109,17 @@ impl Tap {
     }
 
     /// The entries of `indexes` that the log still has, until they reach `max_bytes`. They must have been applied.
+    /// They end before any that could not be replayed.
     pub fn entries(&self, indexes: Range<u64>, max_bytes: usize) -> io::Result<Vec<SavedEntry>> {
         let entries = self.core.log.read(indexes, max_bytes)?;
-        entries.iter().map(|entry| SavedEntry::read(pb::Entry::from(entry).encode_to_vec().into())).collect()
+        let saved =
+            entries.iter().map(|entry| SavedEntry::read(pb::Entry::from(entry).encode_to_vec().into()));
+        saved.take_while(|entry| !entry.as_ref().is_ok_and(|it| it.is_ingest)).collect()
+    }
+
+    /// From now on, this node proposes no change that its log would lack.
+    pub fn log_every_row(&self) {
+        self.core.is_archived.store(true, Relaxed);
     }
 
     /// Keeps the entries after `index` in the log, for as long as its size and the disk allow.

@@ -121,6 +121,7 @@ impl Restore {
         let log = Log::open(disk.clone(), Levels::new(disk.clone()), Metrics::default().fsync_seconds)?;
         let mut state =
             StateMachine::open(self.target.clone(), Levels::new(self.target.clone()), Box::new(machine))?;
+        state.receipts = disk.clone();
         log.check_reaches(state.last_applied())?;
         loop {
             let applied = state.last_applied();

@@ -3,7 +3,7 @@
 use std::{io, ops::Range};
 
 use bytes::Bytes;
-use shardwright_rows::{Changes, Level, Row, View};
+use shardwright_rows::{Changes, Level, Row, Rows, View};
 
 use crate::error::Fault;
 
@@ -20,6 +20,27 @@ pub struct LogWrite {
     pub marks: Bytes,
 }
 
+/// Rows that go straight to a table.
+pub struct Ingest {
+    pub id: u64,
+    /// In order, and outside every dropped range.
+    pub rows: Vec<Row>,
+    /// Nothing is done unless each key here has one of the values that are listed, side by side, for it. An absent row is empty.
+    pub guards: Vec<Row>,
+}
+
+impl Ingest {
+    pub(super) fn is_wanted_by(&self, state: &dyn Rows) -> io::Result<bool> {
+        for choices in self.guards.chunk_by(|a, b| a.0 == b.0) {
+            let stored = state.get(&choices[0].0)?.unwrap_or_default();
+            if choices.iter().all(|(_, value)| *value != stored) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
 /// How full a disk is, and how far behind its merges are.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct Usage {
@@ -30,6 +51,8 @@ pub struct Usage {
     pub tombstones: u64,
     /// The flushes that no merge has taken in yet.
     pub unmerged_runs: u64,
+    /// So much has been ingested that more should wait for the merges.
+    pub is_behind_ingests: bool,
     pub free_bytes: u64,
     /// What is free beyond the reserve.
     pub spare_bytes: u64,
@@ -75,6 +98,13 @@ pub trait Disk: Send + Sync + 'static {
     /// Makes every commit so far durable.
     fn sync_state(&self) -> io::Result<()>;
 
+    /// Tells whether the guards held. If so, the rows are visible and durable. Any commit that breaks a guard takes precedence
+    /// over them, and so do all after that. Earlier commits may or may not.
+    fn ingest(&self, ingest: Ingest) -> io::Result<bool>;
+
+    /// Whether the present state took that ingest. One that was installed has taken none.
+    fn has_ingested(&self, id: u64) -> bool;
+
     fn usage(&self) -> Usage;
 
     /// While few writes come, a disk may spend more on freeing space.
@@ -82,6 +112,9 @@ pub trait Disk: Send + Sync + 'static {
 
     /// The first read or write of the state that failed, including those in the background.
     fn fault(&self) -> Option<Fault>;
+
+    /// Has [`fault`](Self::fault) call the state damaged.
+    fn set_damaged(&self, reason: &str);
 
     /// Starts a second, empty set of rows. It vanishes unless installed.
     fn stage(&self) -> io::Result<Box<dyn Staging>>;

@@ -25,7 +25,7 @@ use bytes::Bytes;
 use shardwright_rows::{Changes, Level, View};
 
 use super::{
-    device::{Disk, LogWrite, Staging, Synced, Usage},
+    device::{Disk, Ingest, LogWrite, Staging, Synced, Usage},
     files::{at, read_if_present, replace, seal, sync_parent, unseal},
     log_files::LogFiles,
     state::StateFiles,
@@ -205,6 +205,14 @@ impl Disk for Directory {
         self.state.current().sync()
     }
 
+    fn ingest(&self, ingest: Ingest) -> io::Result<bool> {
+        self.state.current().ingest(ingest)
+    }
+
+    fn has_ingested(&self, id: u64) -> bool {
+        self.state.current().has_ingested(id)
+    }
+
     fn usage(&self) -> Usage {
         let reserve = |total_bytes: u64| self.reserve_bytes.unwrap_or(RESERVE_BYTES.min(total_bytes / 4));
         Usage { log_bytes: self.log.bytes(), ..self.state.current().usage(reserve) }
@@ -217,6 +225,10 @@ impl Disk for Directory {
 
     fn fault(&self) -> Option<Fault> {
         self.state.fault()
+    }
+
+    fn set_damaged(&self, reason: &str) {
+        self.state.current().set_fault(Fault::DamagedState(reason.to_owned()));
     }
 
     fn stage(&self) -> io::Result<Box<dyn Staging>> {

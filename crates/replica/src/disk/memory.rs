@@ -1,7 +1,7 @@
 //! Storage for tests and the simulator: syncs take virtual time, and a crash loses what was not synced.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     io,
     ops::Range,
     sync::Arc,
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use shardwright_host::{Bug, Host};
 use shardwright_rows::{Changes, Level, MemoryRows, Row, View};
 
-use super::device::{Disk, LogWrite, Staging, Synced, Usage};
+use super::device::{Disk, Ingest, LogWrite, Staging, Synced, Usage};
 use crate::error::Fault;
 
 /// A disk that outlives the processes that use it. Clones are the same disk.
@@ -32,9 +32,10 @@ struct Contents {
     latency: Duration,
     rows: MemoryRows,
     synced_rows: MemoryRows,
+    receipts: BTreeSet<u64>,
     snapshots_installed: u64,
     is_nearly_full: bool,
-    is_damaged: bool,
+    damage: Option<String>,
 }
 
 impl Contents {
@@ -62,11 +63,6 @@ impl MemoryDisk {
         self.0.lock().is_nearly_full = is_nearly_full;
     }
 
-    /// From now on it reports its state as damaged, until another is installed.
-    pub fn damage_state(&self) {
-        self.0.lock().is_damaged = true;
-    }
-
     /// Cuts the power, once the process that used the disk is dead. `seed` decides how much of what was never
     /// synced had reached the disk anyway.
     pub fn crash(&self, seed: u64) {
@@ -90,7 +86,7 @@ impl MemoryDisk {
 
     /// Replaces all that is stored here with what `source` has synced.
     pub fn overwrite_with(&self, source: &Self) {
-        let Contents { format, identity, log, marks, synced_rows, .. } = &*source.0.lock();
+        let Contents { format, identity, log, marks, synced_rows, receipts, .. } = &*source.0.lock();
         let mut contents = self.0.lock();
         *contents = Contents {
             format: *format,
@@ -100,7 +96,9 @@ impl MemoryDisk {
             marks: marks.clone(),
             rows: synced_rows.clone(),
             synced_rows: synced_rows.clone(),
+            receipts: receipts.clone(),
             unsynced_log: VecDeque::new(),
+            damage: None,
             ..*contents
         };
     }
@@ -112,6 +110,11 @@ impl MemoryDisk {
 
     pub fn snapshots_installed(&self) -> u64 {
         self.0.lock().snapshots_installed
+    }
+
+    /// How many the present state has taken.
+    pub fn ingests(&self) -> usize {
+        self.0.lock().receipts.len()
     }
 
     async fn sync_log(self, host: Host) {
@@ -205,6 +208,22 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn ingest(&self, ingest: Ingest) -> io::Result<bool> {
+        let mut contents = self.0.lock();
+        let is_wanted = Bug::IngestLate.passes(ingest.is_wanted_by(&contents.rows)?);
+        if is_wanted {
+            let changes = ingest.rows.into_iter().collect();
+            contents.rows.apply(&changes);
+            contents.synced_rows.apply(&changes);
+            contents.receipts.insert(ingest.id);
+        }
+        Ok(is_wanted)
+    }
+
+    fn has_ingested(&self, id: u64) -> bool {
+        self.0.lock().receipts.contains(&id)
+    }
+
     fn usage(&self) -> Usage {
         let Contents { log, is_nearly_full, .. } = &*self.0.lock();
         let log_bytes = log.values().map(|entry| entry.len() as u64).sum();
@@ -215,7 +234,11 @@ impl Disk for MemoryDisk {
     fn set_idle(&self, _: bool) {}
 
     fn fault(&self) -> Option<Fault> {
-        self.0.lock().is_damaged.then(|| Fault::DamagedState("a table is damaged".to_owned()))
+        self.0.lock().damage.clone().map(Fault::DamagedState)
+    }
+
+    fn set_damaged(&self, reason: &str) {
+        self.0.lock().damage = Some(reason.to_owned());
     }
 
     fn stage(&self) -> io::Result<Box<dyn Staging>> {
@@ -225,15 +248,15 @@ impl Disk for MemoryDisk {
 
 impl Staging for (MemoryDisk, MemoryRows) {
     fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
-        let rows = rows.into_iter().map(|(key, value)| (key, Some(value))).collect();
-        self.1.apply(&Changes { rows, ..Default::default() });
+        self.1.apply(&rows.into_iter().collect());
         Ok(())
     }
 
     fn install(self: Box<Self>) -> io::Result<()> {
         let (disk, rows) = *self;
         disk.0.lock().rows = rows;
-        disk.0.lock().is_damaged = false;
+        disk.0.lock().damage = None;
+        disk.0.lock().receipts.clear();
         disk.0.lock().snapshots_installed += 1;
         disk.sync_state()
     }

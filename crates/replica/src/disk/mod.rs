@@ -8,7 +8,7 @@ mod memory;
 mod state;
 mod zeroed_ahead;
 
-pub use device::{Disk, LogWrite, Staging, Synced, Usage};
+pub use device::{Disk, Ingest, LogWrite, Staging, Synced, Usage};
 pub use directory::Directory;
 pub use memory::MemoryDisk;
 pub use shardwright_rows::MemoryRows;

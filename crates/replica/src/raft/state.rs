@@ -17,8 +17,8 @@ use openraft::{
     storage::{ApplyResponder, EntryResponder, RaftStateMachine},
 };
 use prost::Message;
-use shardwright_host::{blocking, offload_if_large};
-use shardwright_rows::{Txn, View, decode};
+use shardwright_host::{Bug, blocking, offload_if_large};
+use shardwright_rows::{Changes, Ranges, Txn, View, decode};
 
 use super::{
     log,
@@ -28,6 +28,7 @@ use crate::{
     audit::{Audits, Pace},
     chunks::Chunks,
     disk::{Disk, Staging},
+    error::Fault,
     level::{Level, Levels},
     machine::{AnyMachine, ClockReset, Replies, Stamp},
     pb,
@@ -48,6 +49,8 @@ pub(crate) enum SnapshotRows {
 
 pub(crate) struct StateMachine {
     disk: Arc<dyn Disk>,
+    /// The disk that has the receipts for this state's ingests. It is another only in a restore.
+    pub receipts: Arc<dyn Disk>,
     machine: Box<dyn AnyMachine>,
     view: View,
     applied: pb::Applied,
@@ -79,6 +82,7 @@ impl StateMachine {
         let view = disk.view();
         let applied = pb::Applied::default();
         let mut state = Self {
+            receipts: disk.clone(),
             disk,
             levels,
             machine,
@@ -139,6 +143,10 @@ impl StateMachine {
             }
             EntryPayload::Normal(Payload::Batch(batch)) => {
                 let batch: pb::Batch = decode(batch)?;
+                if batch.ingest != 0 {
+                    self.require_ingest(batch.ingest)?;
+                    self.applied.ingest_index = id.index;
+                }
                 if batch.reset_clock {
                     let from = std::mem::replace(&mut self.applied.unix_millis, batch.unix_millis);
                     self.machine.reset_clock(txn, ClockReset { from, to: batch.unix_millis });
@@ -150,6 +158,15 @@ impl StateMachine {
             }
         }
         Ok((None, None))
+    }
+
+    fn require_ingest(&self, id: u64) -> Result<(), Fault> {
+        if Bug::IgnoreReceipt.passes(self.receipts.has_ingested(id)) {
+            return Ok(());
+        }
+        let reason = "this node lacks rows of a shard that the other nodes were sent directly";
+        self.disk.set_damaged(reason);
+        Err(Fault::DamagedState(reason.to_owned()))
     }
 
     /// Commits, shows the result to readers, and only then answers the writers.
@@ -206,7 +223,10 @@ impl RaftStateMachine<Types> for StateMachine {
             }
             self.commit(txn, &mut waiters)?;
             if let Some(pace) = audit {
-                self.audits.start(index, self.view.clone(), pace);
+                let dropped =
+                    if self.level() >= Level::THREE { self.machine.unsettled() } else { Ranges::default() };
+                let settled = Arc::new(Changes { dropped, ..Changes::default() }).over(self.view.clone());
+                self.audits.start(index, settled, pace);
             }
             tokio::task::yield_now().await;
         }

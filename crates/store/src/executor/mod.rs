@@ -45,7 +45,7 @@ use self::{batch::Work, draft::Footing, session::Session};
 pub use self::{in_memory::InMemoryStore, run::QUICK_WORK};
 pub(crate) use self::{
     result::Halt,
-    run::{Allowance, Basis, off_thread},
+    run::{Allowance, Basis},
     surroundings::Surroundings,
 };
 use crate::{

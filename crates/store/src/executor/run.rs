@@ -16,7 +16,6 @@ use shardwright_redis::{
     resp::Reply,
 };
 use shardwright_replica::{Exceeded, Level, Limits, Txn, View};
-use tokio::task::spawn_blocking;
 
 use super::{
     calls::Calls,
@@ -59,11 +58,6 @@ pub(crate) enum Allowance {
     Quick { work: u64, may_read_disk: bool },
     /// Up to the stated limits, or until SCRIPT KILL.
     Full(KillSwitch),
-}
-
-/// Runs `work` on another thread, if there is one.
-pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    if has_other_threads() { spawn_blocking(work).await.ok() } else { Some(work()) }
 }
 
 impl Basis {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use shardwright_host::off_thread;
 use shardwright_redis::{
     commands::{
         args::{SYNTAX, excerpt, unknown_subcommand, word, wrong_arity},
@@ -17,7 +18,6 @@ use tokio::time::Instant;
 
 use super::Scripts;
 use crate::{
-    executor::off_thread,
     machine::digest_of,
     pb::{Library, LibraryChange, ScriptChange, library_change::OnConflict},
 };

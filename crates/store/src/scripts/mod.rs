@@ -11,6 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use shardwright_host::off_thread;
 use shardwright_redis::{
     commands::{
         args::{unknown_subcommand, word, wrong_arity},
@@ -26,7 +27,7 @@ use tokio::{
 
 pub(crate) use self::settings::{group_settings, is_group_setting};
 use crate::{
-    executor::{Allowance, Basis, Halt, Surroundings, off_thread},
+    executor::{Allowance, Basis, Halt, Surroundings},
     job::{Job, Outcome},
     machine::{Answer, NO_SCRIPT, State, digest_for, digest_of, normal_digest},
     node::StoreNode,

@@ -64,6 +64,10 @@ impl RowCache {
         }
     }
 
+    pub fn remove(&self, key: &[u8]) {
+        self.rows.remove(key);
+    }
+
     pub fn forget(&self, ranges: &Ranges) {
         self.rows.retain(|key, _| !ranges.contains(key));
     }

@@ -24,10 +24,14 @@ use super::{
     buffer::{Buffer, Layer},
     filter::KeyFilter,
     garbage::{Garbage, TableStats},
-    tables::{TableView, Tables},
+    receipts::Receipts,
+    tables::{RUNS_PER_MERGE, TableView, Tables},
     view::{Layers, StateView},
 };
-use crate::{disk::device::Usage, error::Fault};
+use crate::{
+    disk::device::{Ingest, Usage},
+    error::Fault,
+};
 
 /// With this many runs waiting for a merge, flushes wait too, and so in the end do commits.
 const MAX_UNMERGED_RUNS: u64 = 48;
@@ -39,6 +43,10 @@ const LARGE_RANGE_BYTES: u64 = 4 << 20;
 const OVERWRITE_SAMPLE: u64 = 32;
 /// After merging all the tables, the merger rests for this many times as long as that took.
 const REST_FACTOR: u32 = 4;
+/// Ingested tables seldom overlap, so they cost reads little. Merges leave the disk to them until so much has come, or none for
+/// so long. By then the shard that they are of has usually been handed off.
+const UNMERGED_INGEST_BYTES: u64 = 1 << 30;
+const INGEST_PAUSE: Duration = Duration::from_secs(2);
 /// Where cores are short, the two threads get a third of the share that one which serves clients does.
 #[cfg(target_os = "linux")]
 const NICENESS: i32 = 5;
@@ -52,7 +60,9 @@ pub(in crate::disk) struct Generation {
 struct Shared {
     tables: Arc<Tables>,
     buffer_bytes: u64,
-    filter_bytes: u64,
+    /// Whoever adds a run to the tables holds this lock, and takes it before `state`.
+    filter: Mutex<KeyFilter>,
+    receipts: Receipts,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -71,13 +81,31 @@ struct State {
     uncounted: Vec<Range<Bytes>>,
     /// The file system's free bytes, and its size.
     space: (u64, u64),
+    /// The bytes that were ingested since the merges were last done, and when the latest were.
+    ingested: Option<(u64, Instant)>,
     is_idle: bool,
     is_stopped: bool,
 }
 
 impl State {
+    fn is_behind_ingests(&self) -> bool {
+        self.ingested.is_some_and(|(bytes, _)| bytes >= UNMERGED_INGEST_BYTES)
+    }
+
+    fn merges_can_wait(&self) -> bool {
+        self.ingested.is_some_and(|(_, at)| at.elapsed() < INGEST_PAUSE)
+            && !self.is_behind_ingests()
+            && self.stats.unmerged_runs < RUNS_PER_MERGE.into()
+    }
+
     fn layers(&self) -> Layers {
         Layers { active: self.active.latest(), frozen: self.frozen.clone(), tables: self.on_disk.clone() }
+    }
+
+    /// Call it after the set of tables has changed.
+    fn show_tables(&mut self, tables: &Arc<Tables>, stats: TableStats) {
+        (self.on_disk, self.stats) = (tables.view(self.flushes), stats);
+        self.refresh_latest_view();
     }
 
     /// Call it after rows have moved between the layers.
@@ -91,7 +119,7 @@ impl Generation {
     pub(super) fn open(path: PathBuf, cache_bytes: u64) -> Result<Self, Fault> {
         let (buffer_bytes, filter_bytes) =
             ((cache_bytes / 4).min(64 << 20), (cache_bytes / 16).clamp(8, 16 << 20));
-        let tables = Tables::open(path, cache_bytes.saturating_sub(2 * buffer_bytes + filter_bytes))?;
+        let tables = Tables::open(path.clone(), cache_bytes.saturating_sub(2 * buffer_bytes + filter_bytes))?;
         let active = Buffer::new();
         let on_disk = tables.view(0);
         let layers = Layers { active: active.latest(), frozen: None, tables: on_disk.clone() };
@@ -107,13 +135,15 @@ impl Generation {
             rows_written: stats.rows,
             uncounted: tables.dropped().iter().collect(),
             space: tables.space()?,
+            ingested: None,
             is_idle: false,
             is_stopped: false,
         };
         let shared = Arc::new(Shared {
             tables,
             buffer_bytes,
-            filter_bytes,
+            filter: Mutex::new(KeyFilter::new(filter_bytes)),
+            receipts: Receipts::open(&path)?,
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
@@ -158,13 +188,44 @@ impl Generation {
         self.shared.wait_until(&mut state, |state| state.flushes >= goal)
     }
 
+    /// No flush comes between checking the guards and adding the run. So a commit that breaks a guard is flushed after it.
+    pub fn ingest(&self, ingest: Ingest) -> io::Result<bool> {
+        let Shared { tables, filter, receipts, state, .. } = &*self.shared;
+        let mut filter = filter.lock();
+        tables.check()?;
+        if !ingest.is_wanted_by(&*self.view())? {
+            return Ok(false);
+        }
+        let mut bytes = 0;
+        let rows = ingest.rows.into_iter().map(|(key, value)| {
+            filter.add(&key);
+            tables.rows.remove(&key);
+            bytes += (key.len() + value.len()) as u64;
+            Ok((key, Some(value)))
+        });
+        let rows = tables.write(rows, &[])?;
+        receipts.add(ingest.id)?;
+
+        let stats = tables.stats();
+        let mut state = state.lock();
+        state.ingested = Some((state.ingested.map_or(0, |(earlier, _)| earlier) + bytes, Instant::now()));
+        state.rows_written += rows;
+        state.show_tables(tables, stats);
+        Ok(true)
+    }
+
+    pub fn has_ingested(&self, id: u64) -> bool {
+        self.shared.receipts.contains(id)
+    }
+
     pub fn set_idle(&self, is_idle: bool) {
         self.shared.state.lock().is_idle = is_idle;
     }
 
     /// The tables' part of it, and the file system's.
     pub fn usage(&self, reserve_bytes: impl FnOnce(u64) -> u64) -> Usage {
-        let State { stats, garbage, space: (free_bytes, total_bytes), .. } = *self.shared.state.lock();
+        let state = self.shared.state.lock();
+        let State { stats, garbage, space: (free_bytes, total_bytes), .. } = *state;
         let reserve_bytes = reserve_bytes(total_bytes);
         Usage {
             spare_bytes: free_bytes.saturating_sub(reserve_bytes),
@@ -172,6 +233,7 @@ impl Generation {
             garbage_bytes: garbage.bytes.min(stats.bytes),
             tombstones: stats.tombstones,
             unmerged_runs: stats.unmerged_runs,
+            is_behind_ingests: state.is_behind_ingests(),
             free_bytes,
             is_nearly_full: free_bytes < reserve_bytes,
             log_bytes: 0,
@@ -183,7 +245,7 @@ impl Generation {
         self.shared.tables.fault.get().cloned()
     }
 
-    pub(super) fn set_fault(&self, fault: Fault) {
+    pub fn set_fault(&self, fault: Fault) {
         self.shared.tables.fault.set(fault).ok();
     }
 
@@ -230,9 +292,8 @@ impl Shared {
     }
 
     fn keep_flushing(&self) -> io::Result<()> {
-        let mut filter = KeyFilter::new(self.filter_bytes);
         loop {
-            let is_scanning = filter.renew(&self.tables);
+            let is_scanning = self.filter.lock().renew(&self.tables);
             let space = self.tables.space()?;
             let mut state = self.state.lock();
             state.space = space;
@@ -242,7 +303,7 @@ impl Shared {
             match state.frozen.clone().filter(|_| state.stats.unmerged_runs < MAX_UNMERGED_RUNS) {
                 Some(frozen) => {
                     drop(state);
-                    self.flush(&frozen, &mut filter)?;
+                    self.flush(&frozen, &mut self.filter.lock())?;
                 }
                 None if is_scanning => {}
                 None => drop(self.changed.wait_for(&mut state, TICK)),
@@ -293,9 +354,7 @@ impl Shared {
         let mut state = self.state.lock();
         state.frozen = None;
         state.flushes += 1;
-        state.on_disk = self.tables.view(state.flushes);
-        state.refresh_latest_view();
-        state.stats = stats;
+        state.show_tables(&self.tables, stats);
         state.rows_written += rows;
         state.garbage.add(garbage.rows, garbage.bytes);
         state.uncounted.extend(large_ranges);
@@ -313,6 +372,10 @@ impl Shared {
             let mut state = self.state.lock();
             if state.is_stopped {
                 return Ok(());
+            }
+            if state.merges_can_wait() {
+                self.changed.wait_for(&mut state, TICK);
+                continue;
             }
             let State { garbage, stats, is_idle, space: (free_bytes, _), .. } = *state;
             let uncounted = std::mem::take(&mut state.uncounted);
@@ -348,12 +411,11 @@ impl Shared {
             if is_ordinary {
                 state.garbage.remove_rows(newly_removed);
             }
-            state.stats = stats;
-            state.on_disk = self.tables.view(state.flushes);
-            state.refresh_latest_view();
+            state.show_tables(&self.tables, stats);
             if has_changed {
                 self.changed.notify_all();
             } else if is_ordinary && !state.is_stopped {
+                state.ingested.iter_mut().for_each(|(bytes, _)| *bytes = 0);
                 self.changed.wait_for(&mut state, TICK);
             }
         }

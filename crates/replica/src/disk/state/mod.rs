@@ -9,10 +9,11 @@
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
 //! | [`writeback`] | keeps those from holding up the log |
+//! | [`receipts`] | records which runs were ingested, and so bypassed the buffers |
 //! | [`garbage`] | estimates what a merge would free, and decides when that is worth it |
 //!
 //! A buffer holds whole commits, and a flush is atomic. So after a crash the tables are the state as of some log
-//! index, and the log has the rest.
+//! index, with any rows that were ingested since, and the log has the rest.
 //!
 //! Each generation of tables is in a numbered folder, and the file `current` names the one in use. A snapshot from the
 //! leader becomes a new generation, and is installed by rewriting that file.
@@ -23,6 +24,7 @@ mod damage;
 mod filter;
 mod garbage;
 mod generation;
+mod receipts;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -40,7 +42,7 @@ use std::{
 
 use generation::Generation;
 use parking_lot::Mutex;
-use shardwright_rows::{Changes, Row};
+use shardwright_rows::Row;
 
 use super::{
     device::Staging,
@@ -113,8 +115,7 @@ struct Staged {
 
 impl Staging for Staged {
     fn add(&mut self, rows: Vec<Row>) -> io::Result<()> {
-        let rows = rows.into_iter().map(|(key, value)| (key, Some(value))).collect();
-        self.generation.commit(&Changes { rows, ..Changes::default() })
+        self.generation.commit(&rows.into_iter().collect())
     }
 
     fn install(self: Box<Self>) -> io::Result<()> {

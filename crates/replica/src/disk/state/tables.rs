@@ -44,7 +44,7 @@ use crate::{
 /// Where the tables are, within a generation's folder.
 const TREE: &str = "keyspaces/1";
 const TABLE_BYTES: u64 = 16 << 20;
-const RUNS_PER_MERGE: u8 = 8;
+pub(super) const RUNS_PER_MERGE: u8 = 8;
 /// Or an eighth of the files that the process may have open, if that is less.
 const MAX_OPEN_FILES: usize = 400;
 const MARKER_PREFIX: &[u8] = &[u8::MAX];

@@ -2,11 +2,11 @@ use std::{cell::RefCell, thread::sleep, time::Duration};
 
 use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use shardwright_rows::{Direction, Rows};
+use shardwright_rows::{Changes, Direction, Rows};
 use tempfile::TempDir;
 
 use super::*;
-use crate::disk::{MemoryRows, Usage};
+use crate::disk::{Ingest, MemoryRows, Usage};
 
 fn all(rows: &dyn Rows) -> Vec<Row> {
     rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()
@@ -118,6 +118,38 @@ fn new_keys_need_no_read_after_a_restart_or_much_churn_and_no_stored_key_is_take
         write(&files, numbers.map(|number| (key(2, number), None)));
     }
     check(&files);
+}
+
+#[test]
+fn an_ingest_needs_its_guards_and_outlives_a_crash_but_not_a_snapshot() {
+    let folder = TempDir::new().unwrap();
+    let open = || StateFiles::open(folder.path(), 64 << 20).unwrap();
+    let row = |prefix, number, value: &'static str| (key(prefix, number), Bytes::from(value));
+    let ingest = |files: &StateFiles, id, guard, value| {
+        let rows = (0..3).map(|number| row(2, number, value)).collect();
+        files.current().ingest(Ingest { id, rows, guards: vec![row(1, 0, guard)] }).unwrap()
+    };
+    let value_of = |files: &StateFiles, number| files.current().view().get(&key(2, number)).unwrap();
+    let files = open();
+    eventually("the filter is in use", || files.current().view().get_from_memory(&key(2, 0)).is_some());
+    assert!(ingest(&files, 1, "", "first"));
+    assert_eq!(value_of(&files, 0).unwrap(), "first");
+    assert!(ingest(&files, 2, "", "second"));
+    assert_eq!(value_of(&files, 0).unwrap(), "second");
+    files.current().commit(&[row(1, 0, "moved"), row(2, 1, "newer")].into_iter().collect()).unwrap();
+    assert!(!ingest(&files, 3, "", "late"));
+    files.current().sync().unwrap();
+    assert_eq!(value_of(&files, 1).unwrap(), "newer");
+
+    drop(files);
+    let receipts = folder.path().join("1/ingests");
+    fs::write(&receipts, [fs::read(&receipts).unwrap(), vec![7; 3]].concat()).unwrap();
+    assert!(ingest(&open(), 4, "moved", "third"));
+    let files = open();
+    assert_eq!([1, 2, 3, 4].map(|id| files.current().has_ingested(id)), [true, true, false, true]);
+    assert_eq!(value_of(&files, 2).unwrap(), "third");
+    files.clone().stage().unwrap().install().unwrap();
+    assert!(!files.current().has_ingested(4));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{io, time::Duration};
 use bytes::Bytes;
 use futures::FutureExt;
 use prost::Message;
-use shardwright_host::{Bug, has_other_threads, offload_if_large};
+use shardwright_host::{Bug, has_other_threads, off_thread, offload_if_large};
 use shardwright_replica::View;
 use tokio::time::sleep;
 
@@ -15,7 +15,7 @@ use crate::{
         batch::{Batch, Work},
         claims::Keys,
         result::{Done, Halt},
-        run::{Allowance, Basis, off_thread},
+        run::{Allowance, Basis},
     },
     job::{Access, Job},
 };

@@ -38,14 +38,14 @@ pub(crate) fn is_possible(core: &Core) -> bool {
 }
 
 /// On the leader.
-pub(crate) async fn send(core: &Core, rows: Vec<Row>, guards: Vec<Row>) -> io::Result<()> {
+pub(crate) async fn send(core: &Core, rows: Vec<Row>, guards: Vec<Row>, is_gentle: bool) -> io::Result<()> {
     let deadline = Instant::now() + MERGE_WAIT;
     while core.usage.lock().is_behind_ingests && Instant::now() < deadline {
         sleep(core.settings.heartbeat).await;
     }
     let on_wire = |rows: Vec<Row>| rows.into_iter().map(|(key, value)| pb::Row { key, value }).collect();
     let (id, index) = (core.host.random().max(1), core.log.committed().map_or(0, |last| last.index));
-    let ingest = pb::Ingest { id, index, guards: on_wire(guards), rows: on_wire(rows) };
+    let ingest = pb::Ingest { id, index, guards: on_wire(guards), rows: on_wire(rows), is_gentle };
     let members = core.membership();
     let deliveries = members.nodes().map(async |(&member, peer)| match member == core.identity.node {
         true => receive(core, ingest.clone()).await,
@@ -71,7 +71,9 @@ pub(crate) async fn receive(core: &Core, ingest: pb::Ingest) -> io::Result<()> {
         .map_err(io::Error::other)?;
     let bytes = rows.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
     let disk = core.disk.clone();
-    let written = off_thread(move || disk.ingest(Ingest { id: ingest.id, rows, guards })).await;
+    let written =
+        off_thread(move || disk.ingest(Ingest { id: ingest.id, rows, guards, is_gentle: ingest.is_gentle }))
+            .await;
     if !written.unwrap_or(Ok(false)).inspect_err(|error| core.fail_storage(error))? {
         return Err(io::Error::other("its state has moved on"));
     }

@@ -159,8 +159,8 @@ impl Node {
     /// Writes sorted rows straight to every replica's tables, within a range that is [unsettled](crate::Machine::unsettled).
     /// A replica takes them only while its [`guards`](crate::disk::Ingest::guards) hold, which they must not once the rows are stale.
     /// After a failure, some replicas may have the rows.
-    pub fn ingest(&self, rows: Vec<Row>, guards: Vec<Row>) -> BoxFuture<'_, io::Result<()>> {
-        Box::pin(ingest::send(&self.core, rows, guards))
+    pub fn ingest(&self, rows: Vec<Row>, guards: Vec<Row>, is_gentle: bool) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(ingest::send(&self.core, rows, guards, is_gentle))
     }
 
     pub fn hold_log(&self) -> LogHold {

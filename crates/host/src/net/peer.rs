@@ -13,6 +13,7 @@ use subtle::ConstantTimeEq;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
     sync::oneshot,
+    task::yield_now,
     time::timeout,
 };
 
@@ -24,6 +25,8 @@ const WELCOME: u8 = 1;
 const REFUSED: u8 = 0;
 /// Room for the largest command or row, with a message around it.
 pub const MAX_FRAME_BYTES: usize = 320 << 20;
+/// A large message lets other tasks run after each so many bytes.
+const TURN_BYTES: usize = 256 << 10;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_IDLE_PER_ADDRESS: usize = 16;
 
@@ -40,8 +43,14 @@ impl Proof {
 
 async fn write_frame(connection: &mut Connection, frame: Bytes) -> io::Result<()> {
     let length = (frame.len() as u32).to_be_bytes();
-    connection.write_all_buf(&mut Buf::chain(&length[..], frame)).await?;
-    connection.flush().await
+    let mut rest = Buf::chain(&length[..], frame);
+    loop {
+        connection.write_all_buf(&mut (&mut rest).take(TURN_BYTES)).await?;
+        if !rest.has_remaining() {
+            return connection.flush().await;
+        }
+        yield_now().await;
+    }
 }
 
 async fn read_frame(connection: &mut Connection) -> io::Result<Bytes> {
@@ -49,10 +58,12 @@ async fn read_frame(connection: &mut Connection) -> io::Result<Bytes> {
     if length > MAX_FRAME_BYTES {
         return Err(io::Error::other(format!("a node sent a message of {length} bytes")));
     }
-    let mut frame = BytesMut::with_capacity(length.min(4 << 20));
-    let mut rest = connection.take(length as u64);
+    let mut frame = BytesMut::with_capacity(length.min(16 << 20));
     while frame.len() < length {
-        if rest.read_buf(&mut frame).await? == 0 {
+        if !frame.is_empty() {
+            yield_now().await;
+        }
+        if connection.take(TURN_BYTES.min(length - frame.len()) as u64).read_buf(&mut frame).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }

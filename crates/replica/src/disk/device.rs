@@ -27,6 +27,8 @@ pub struct Ingest {
     pub rows: Vec<Row>,
     /// Nothing is done unless each key here has one of the values that are listed, side by side, for it. An absent row is empty.
     pub guards: Vec<Row>,
+    /// Clients are writing, so it takes longer and holds up the log less.
+    pub is_gentle: bool,
 }
 
 impl Ingest {

@@ -22,11 +22,12 @@ use tempfile::TempDir;
 
 const WORKLOAD_DIRECTORY: &str = "POWER_LOSS_DIRECTORY";
 
-/// The last log entry and the last commit that were said to be durable.
+/// The last log entry and the last commit that were said to be durable, and whether the ingest was.
 #[derive(Debug, Default, Clone, Copy)]
 struct Promised {
     log: u64,
     state: u64,
+    has_ingested: bool,
 }
 
 fn check(image: &Path, promised: Promised, context: &str) {
@@ -43,6 +44,11 @@ fn check(image: &Path, promised: Promised, context: &str) {
     let step = workload::step_of(&*rows);
     assert!(step >= promised.state, "{context}: the state is at {step}");
     assert!(workload::all_rows(&*rows) == workload::rows_after(step), "{context}: step {step} is not whole");
+    assert!(disk.has_ingested(1) >= promised.has_ingested, "{context}: the receipt is lost");
+    assert!(
+        rows.get(workload::INGESTED).unwrap().is_some() >= disk.has_ingested(1),
+        "{context}: the ingest is lost"
+    );
 }
 
 #[test]
@@ -80,6 +86,7 @@ fn what_was_promised_survives_a_power_loss_at_every_sync() {
         match word {
             "log" => (promised.log, may_tear) = (number, true),
             "state" => promised.state = number,
+            "ingest" => promised.has_ingested = true,
             // The log has noted a sync that never took place, which no real crash could bring about.
             "skip" => (is_skipping, may_tear) = (true, false),
             "resume" => is_skipping = false,

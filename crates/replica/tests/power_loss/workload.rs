@@ -12,13 +12,15 @@ use bytes::Bytes;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use shardwright_replica::{
     Changes, Fault, Row, Rows,
-    disk::{Directory, Disk, LogWrite, MemoryRows},
+    disk::{Directory, Disk, Ingest, LogWrite, MemoryRows},
 };
 
 const STEPS: u64 = 20;
 const ROWS_PER_STEP: u8 = 30;
 const ROW_BYTES: usize = 4000;
 const STEP_KEY: &[u8] = &[1];
+/// Ingested rows are under this prefix, after all others.
+pub const INGESTED: &[u8] = &[3];
 /// The log keeps at least so many entries.
 pub const KEPT_ENTRIES: u64 = 4;
 
@@ -55,7 +57,7 @@ fn changes(step: u64) -> Changes {
 }
 
 pub fn all_rows(rows: &dyn Rows) -> Vec<Row> {
-    rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()
+    rows.scan(&[0], INGESTED).map(Result::unwrap).collect()
 }
 
 pub fn step_of(rows: &dyn Rows) -> u64 {
@@ -92,6 +94,11 @@ pub fn run(path: &Path) {
             println!("state {step}");
         } else {
             disk.commit(&changes(step)).unwrap();
+        }
+        if step == 13 {
+            let rows = vec![(INGESTED.into(), noise(0, 9))];
+            assert!(disk.ingest(Ingest { id: 1, rows, guards: Vec::new(), is_gentle: false }).unwrap());
+            println!("ingest 1");
         }
         if step % 5 == 0 {
             disk.sync_state().unwrap();

@@ -34,7 +34,13 @@ use prost::Message;
 use shardwright_host::blocking;
 use shardwright_rows::{Direction, Ranges, Scan, decode};
 
-use super::{cache::RowCache, damage::diagnose, filter::Keys, garbage::TableStats, writeback::Writeback};
+use super::{
+    cache::RowCache,
+    damage::diagnose,
+    filter::Keys,
+    garbage::TableStats,
+    writeback::{Pacer, Step, Writeback},
+};
 use crate::{
     disk::files::{at, sync_parent},
     error::Fault,
@@ -70,8 +76,15 @@ struct Shared {
     /// The views that may still be held, oldest first.
     views: VecDeque<(SeqNo, Weak<TableView>)>,
     filter: Option<Keys>,
-    writeback: Writeback,
+    /// Absent until the tree is open.
+    writeback: Option<Arc<Writeback>>,
     is_closing: Arc<AtomicBool>,
+}
+
+impl Shared {
+    fn pacer(&self, step: Step) -> Pacer {
+        self.writeback.as_ref().expect("only an open tree is written").pacer(step)
+    }
 }
 
 struct Folder {
@@ -119,7 +132,7 @@ impl Tables {
             retiring: BTreeSet::new(),
             views: VecDeque::new(),
             filter: None,
-            writeback: Writeback::default(),
+            writeback: None,
             is_closing: Arc::default(),
         }));
         let next_version = SequenceNumberCounter::default();
@@ -149,7 +162,8 @@ impl Tables {
         shared.lock().dropped = ranges_of(&markers)?;
         shared.lock().markers = markers;
         if let AnyTree::Standard(tree) = &tree {
-            shared.lock().writeback = Writeback::new(tree_path.join("tables"), tree.table_id_counter.clone());
+            shared.lock().writeback =
+                Some(Writeback::new(tree_path.join("tables"), tree.table_id_counter.clone()).into());
         }
         let folder = Folder { path, keep: true.into() };
         let rows = RowCache::new(cache_bytes / 7 * 3);
@@ -240,14 +254,15 @@ impl Tables {
         &self,
         rows: impl Iterator<Item = io::Result<(Bytes, Option<Bytes>)>>,
         dropped: &[Range<Bytes>],
+        step: Step,
     ) -> io::Result<u64> {
         let markers: BTreeMap<_, _> =
             dropped.iter().map(|range| (marker_of(range), Some(Bytes::new()))).collect();
         let mut run = self.tree.ingestion().map_err(|error| self.fail(error))?;
-        let (mut count, mut writeback) = (0, self.shared.lock().writeback.clone());
+        let (mut count, mut pacer) = (0, self.shared.lock().pacer(step));
         for row in rows.chain(markers.clone().into_iter().map(Ok)) {
             let (key, value) = row?;
-            writeback.count(key.len() + value.as_ref().map_or(0, Bytes::len))?;
+            pacer.count(key.len() + value.as_ref().map_or(0, Bytes::len))?;
             let written = match value {
                 Some(value) => run.write(key, value),
                 None => run.write_tombstone(key),
@@ -309,7 +324,7 @@ struct Filters(AssertUnwindSafe<Arc<Mutex<Shared>>>);
 struct Filter {
     dropped: Ranges,
     retiring: BTreeSet<Bytes>,
-    writeback: Writeback,
+    pacer: Pacer,
     is_closing: Arc<AtomicBool>,
 }
 
@@ -319,12 +334,12 @@ impl Factory for Filters {
     }
 
     fn make_filter(&self, _: &Context) -> Box<dyn CompactionFilter> {
-        let Shared { dropped, retiring, writeback, is_closing, .. } = &*self.0.lock();
+        let shared = self.0.lock();
         Box::new(Filter {
-            dropped: dropped.clone(),
-            retiring: retiring.clone(),
-            writeback: writeback.clone(),
-            is_closing: is_closing.clone(),
+            dropped: shared.dropped.clone(),
+            retiring: shared.retiring.clone(),
+            pacer: shared.pacer(Step::Usual),
+            is_closing: shared.is_closing.clone(),
         })
     }
 }
@@ -343,7 +358,7 @@ impl CompactionFilter for Filter {
         if is_gone {
             return Ok(Verdict::Destroy);
         }
-        self.writeback.count(key.len() + item.value()?.len())?;
+        self.pacer.count(key.len() + item.value()?.len())?;
         Ok(Verdict::Keep)
     }
 }

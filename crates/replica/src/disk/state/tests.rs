@@ -127,7 +127,7 @@ fn an_ingest_needs_its_guards_and_outlives_a_crash_but_not_a_snapshot() {
     let row = |prefix, number, value: &'static str| (key(prefix, number), Bytes::from(value));
     let ingest = |files: &StateFiles, id, guard, value| {
         let rows = (0..3).map(|number| row(2, number, value)).collect();
-        files.current().ingest(Ingest { id, rows, guards: vec![row(1, 0, guard)] }).unwrap()
+        files.current().ingest(Ingest { id, rows, guards: vec![row(1, 0, guard)], is_gentle: true }).unwrap()
     };
     let value_of = |files: &StateFiles, number| files.current().view().get(&key(2, number)).unwrap();
     let files = open();

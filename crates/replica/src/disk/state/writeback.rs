@@ -15,68 +15,94 @@ use std::{
 use lsm_tree::SequenceNumberCounter;
 use parking_lot::Mutex;
 
-/// The least that is written between two syncs.
-const MIN_STEP_BYTES: u64 = 512 << 10;
 /// On a disk where even the quickest sync is slow, steps are large enough for this many bytes a microsecond.
 const LEAST_RATE: u64 = 256;
-/// One flush and one merge run at a time, and either may be a few tables ahead of the other.
+/// One run is added and one merge runs at a time, and either may be a few tables ahead of the other.
 const NEWEST_TABLES: u64 = 4;
 
-/// Each flush or merge has a clone.
-#[derive(Clone, Default)]
+/// The least that is written between two syncs. Clients wait for one step, and small steps make writing slower.
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    Small = 128 << 10,
+    Usual = 512 << 10,
+    Large = 8 << 20,
+}
+
 pub(super) struct Writeback {
     folder: PathBuf,
     next_table: SequenceNumberCounter,
-    synced: Arc<Mutex<Synced>>,
-    /// How much this clone is told of before it looks at the files again.
-    bytes_left: u64,
-}
-
-#[derive(Default)]
-struct Synced {
     /// The size that each of the newest tables had at its last sync.
-    sizes: BTreeMap<u64, u64>,
-    quickest: Option<Duration>,
+    sizes: Mutex<BTreeMap<u64, u64>>,
+    quickest: Mutex<Option<Duration>>,
 }
 
-impl Synced {
-    fn step_bytes(&self) -> u64 {
-        MIN_STEP_BYTES.max(self.quickest.unwrap_or_default().as_micros() as u64 * LEAST_RATE)
-    }
-
-    /// Tells whether a table has grown enough for a sync, which the caller then makes.
-    fn is_due(&mut self, table: u64, size: u64) -> bool {
-        let is_due = size >= self.sizes.get(&table).unwrap_or(&0) + self.step_bytes() / 2;
-        self.sizes.extend(is_due.then_some((table, size)));
-        self.sizes.retain(|other, _| other + NEWEST_TABLES > table);
-        is_due
-    }
+/// The writeback of one flush, ingest or merge.
+pub(super) struct Pacer {
+    writeback: Arc<Writeback>,
+    step: Step,
+    /// How much more it is told of before it looks at the files again.
+    bytes_left: u64,
 }
 
 impl Writeback {
     pub fn new(folder: PathBuf, next_table: SequenceNumberCounter) -> Self {
-        Self { folder, next_table, bytes_left: MIN_STEP_BYTES, ..Self::default() }
+        Self { folder, next_table, sizes: Mutex::default(), quickest: Mutex::default() }
     }
 
+    pub fn pacer(self: &Arc<Self>, step: Step) -> Pacer {
+        Pacer { writeback: self.clone(), step, bytes_left: step as u64 }
+    }
+
+    /// Syncs each of the newest tables that has grown by `bytes`.
+    fn sync_grown(&self, bytes: u64) -> io::Result<()> {
+        let next = self.next_table.get();
+        let newest = next.saturating_sub(NEWEST_TABLES)..next;
+        self.sizes.lock().retain(|table, _| *table >= newest.start);
+        for table in newest {
+            // A merge may have removed it.
+            let Ok(file) = File::open(self.folder.join(table.to_string())) else { continue };
+            let size = file.metadata()?.len();
+            if size >= self.sizes.lock().get(&table).unwrap_or(&0) + bytes {
+                self.sizes.lock().insert(table, size);
+                let started = Instant::now();
+                file.sync_data()?;
+                let mut quickest = self.quickest.lock();
+                *quickest = Some(started.elapsed().min(quickest.unwrap_or(Duration::MAX)));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Pacer {
     /// Call it for each row that goes into a table.
     pub fn count(&mut self, bytes: usize) -> io::Result<()> {
         self.bytes_left = self.bytes_left.saturating_sub(bytes as u64);
         if self.bytes_left > 0 {
             return Ok(());
         }
-        let next = self.next_table.get();
-        for table in next.saturating_sub(NEWEST_TABLES)..next {
-            // A merge may have removed it.
-            let Ok(file) = File::open(self.folder.join(table.to_string())) else { continue };
-            let size = file.metadata()?.len();
-            if self.synced.lock().is_due(table, size) {
-                let started = Instant::now();
-                file.sync_data()?;
-                let quickest = &mut self.synced.lock().quickest;
-                *quickest = Some(started.elapsed().min(quickest.unwrap_or(Duration::MAX)));
-            }
-        }
-        self.bytes_left = self.synced.lock().step_bytes();
-        Ok(())
+        let quickest = self.writeback.quickest.lock().unwrap_or_default();
+        self.bytes_left = (self.step as u64).max(quickest.as_micros() as u64 * LEAST_RATE);
+        self.writeback.sync_grown(self.bytes_left / 2)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_is_synced_once_for_each_step_that_it_grows() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let writeback = Arc::new(Writeback::new(folder.path().into(), SequenceNumberCounter::new(1)));
+        let (table, mut pacer) =
+            (File::create(folder.path().join("0")).unwrap(), writeback.pacer(Step::Small));
+        *writeback.quickest.lock() = Some(Duration::ZERO);
+        let synced = (1..=4).map(|halves| {
+            table.set_len(halves * Step::Small as u64 / 2).unwrap();
+            pacer.count(Step::Small as usize / 2).unwrap();
+            writeback.sizes.lock().get(&0).map_or(0, |size| size / Step::Small as u64)
+        });
+        assert_eq!(synced.collect::<Vec<_>>(), [0, 1, 1, 2]);
     }
 }

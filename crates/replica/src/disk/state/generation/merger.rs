@@ -1,0 +1,117 @@
+//! Merges tables by size, and all of them when they hold enough garbage.
+
+use std::{
+    io,
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use shardwright_rows::Direction::Forward;
+
+use super::{Shared, State, TICK};
+use crate::disk::state::{garbage::Garbage, tables::RUNS_PER_MERGE};
+
+/// A dropped range with more bytes than this may cover whole tables.
+const LARGE_RANGE_BYTES: u64 = 4 << 20;
+/// After merging all the tables, the merger rests for this many times as long as that took.
+const REST_FACTOR: u32 = 4;
+/// Ingested tables seldom overlap, so they cost reads little. Merges leave the disk to them until so much has come, or none for
+/// so long. By then the shard that they are of has usually been handed off.
+const UNMERGED_INGEST_BYTES: u64 = 1 << 30;
+const INGEST_PAUSE: Duration = Duration::from_secs(2);
+
+impl State {
+    pub(super) fn is_behind_ingests(&self) -> bool {
+        self.ingested.is_some_and(|(bytes, _)| bytes >= UNMERGED_INGEST_BYTES)
+    }
+
+    fn merges_can_wait(&self) -> bool {
+        self.ingested.is_some_and(|(_, at)| at.elapsed() < INGEST_PAUSE)
+            && !self.is_behind_ingests()
+            && self.stats.unmerged_runs < RUNS_PER_MERGE.into()
+    }
+}
+
+impl Shared {
+    pub(super) fn keep_merging(&self) -> io::Result<()> {
+        let mut rest_until = Instant::now();
+        let mut rows_removed = 0;
+        // Files that were replaced by this version are still on the disk.
+        let mut replaced_at = None;
+        loop {
+            let version = self.tables.version();
+            let mut state = self.state.lock();
+            if state.is_stopped {
+                return Ok(());
+            }
+            if state.merges_can_wait() {
+                self.changed.wait_for(&mut state, TICK);
+                continue;
+            }
+            let State { garbage, stats, is_idle, space: (free_bytes, _), .. } = *state;
+            let uncounted = std::mem::take(&mut state.uncounted);
+            drop(state);
+
+            let mut is_ordinary = false;
+            if !uncounted.is_empty() {
+                uncounted.into_iter().try_for_each(|range| self.count_dropped(range))?;
+            } else if Instant::now() >= rest_until
+                && garbage.is_worth_a_full_merge(stats, is_idle, free_bytes)
+            {
+                let started = Instant::now();
+                self.tables.merge_all()?;
+                self.state.lock().garbage.subtract(garbage);
+                rest_until = Instant::now() + (started.elapsed() * REST_FACTOR).max(TICK * 4);
+            } else {
+                self.tables.merge_by_size()?;
+                is_ordinary = true;
+            }
+
+            let has_changed = self.tables.version() != version;
+            if has_changed {
+                replaced_at = Some(self.tables.version());
+            } else if replaced_at.take_if(|version| *version <= self.tables.oldest_version_in_use()).is_some()
+            {
+                self.tables.delete_old_files()?;
+            }
+            let rows_written = self.state.lock().rows_written;
+            let stats = self.tables.stats();
+            let mut state = self.state.lock();
+            let newly_removed = rows_written.saturating_sub(stats.rows).saturating_sub(rows_removed);
+            rows_removed += newly_removed;
+            if is_ordinary {
+                state.garbage.remove_rows(newly_removed);
+            }
+            state.show_tables(&self.tables, stats);
+            if has_changed {
+                self.changed.notify_all();
+            } else if is_ordinary && !state.is_stopped {
+                state.ingested.iter_mut().for_each(|(bytes, _)| *bytes = 0);
+                self.changed.wait_for(&mut state, TICK);
+            }
+        }
+    }
+
+    /// Removes the tables that a dropped range covers, and counts the rest of its rows as garbage.
+    fn count_dropped(&self, range: Range<Bytes>) -> io::Result<()> {
+        let measure = |limit: u64| -> io::Result<Garbage> {
+            let mut found = Garbage::default();
+            for row in self.tables.view(0).scan_files(Forward, range.clone()) {
+                let (key, value) = row?;
+                found.add(1, (key.len() + value.len()) as u64);
+                if found.bytes >= limit {
+                    break;
+                }
+            }
+            Ok(found)
+        };
+        let mut found = measure(LARGE_RANGE_BYTES)?;
+        if found.bytes >= LARGE_RANGE_BYTES {
+            self.tables.remove_tables_in(range.clone())?;
+            found = measure(u64::MAX)?;
+        }
+        self.state.lock().garbage.add(found.rows, found.bytes);
+        Ok(())
+    }
+}

@@ -69,14 +69,12 @@ pub(crate) async fn receive(core: &Core, ingest: pb::Ingest) -> io::Result<()> {
     timeout(CALL_TIMEOUT, core.raft.wait(None).applied_index_at_least(Some(ingest.index), "an ingest"))
         .await?
         .map_err(io::Error::other)?;
-    let bytes = rows.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
-    let disk = core.disk.clone();
-    let written =
-        off_thread(move || disk.ingest(Ingest { id: ingest.id, rows, guards, is_gentle: ingest.is_gentle }))
-            .await;
+    let ingest = Ingest { id: ingest.id, rows, guards, is_gentle: ingest.is_gentle };
+    let (disk, bytes) = (core.disk.clone(), ingest.bytes());
+    let written = off_thread(move || disk.ingest(ingest)).await;
     if !written.unwrap_or(Ok(false)).inspect_err(|error| core.fail_storage(error))? {
-        return Err(io::Error::other("its state has moved on"));
+        return Err(io::Error::other("its state has moved on, or its disk has too little room"));
     }
-    core.metrics.ingested_bytes.inc_by(bytes as u64);
+    core.metrics.ingested_bytes.inc_by(bytes);
     Ok(())
 }

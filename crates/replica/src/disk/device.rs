@@ -32,6 +32,10 @@ pub struct Ingest {
 }
 
 impl Ingest {
+    pub fn bytes(&self) -> u64 {
+        self.rows.iter().map(|(key, value)| (key.len() + value.len()) as u64).sum()
+    }
+
     pub(super) fn is_wanted_by(&self, state: &dyn Rows) -> io::Result<bool> {
         for choices in self.guards.chunk_by(|a, b| a.0 == b.0) {
             let stored = state.get(&choices[0].0)?.unwrap_or_default();
@@ -56,7 +60,7 @@ pub struct Usage {
     /// So much has been ingested that more should wait for the merges.
     pub is_behind_ingests: bool,
     pub free_bytes: u64,
-    /// What is free beyond the reserve.
+    /// What is free beyond the reserve, and beyond what merging the latest ingests will take.
     pub spare_bytes: u64,
     /// Less than the reserve is free.
     pub is_nearly_full: bool,
@@ -100,7 +104,7 @@ pub trait Disk: Send + Sync + 'static {
     /// Makes every commit so far durable.
     fn sync_state(&self) -> io::Result<()>;
 
-    /// Tells whether the guards held. If so, the rows are visible and durable. Any commit that breaks a guard takes precedence
+    /// Tells whether the guards held, and there was room. If so, the rows are visible and durable. Any commit that breaks a guard takes precedence
     /// over them, and so do all after that. Earlier commits may or may not.
     fn ingest(&self, ingest: Ingest) -> io::Result<bool>;
 

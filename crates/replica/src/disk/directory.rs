@@ -206,7 +206,8 @@ impl Disk for Directory {
     }
 
     fn ingest(&self, ingest: Ingest) -> io::Result<bool> {
-        self.state.current().ingest(ingest)
+        // Once for its table, and once for the merge.
+        Ok(self.usage().spare_bytes >= 2 * ingest.bytes() && self.state.current().ingest(ingest)?)
     }
 
     fn has_ingested(&self, id: u64) -> bool {

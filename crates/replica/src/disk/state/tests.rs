@@ -6,7 +6,7 @@ use shardwright_rows::{Changes, Direction, Rows};
 use tempfile::TempDir;
 
 use super::*;
-use crate::disk::{Ingest, MemoryRows, Usage};
+use crate::disk::{Directory, Disk, Ingest, MemoryRows, Usage};
 
 fn all(rows: &dyn Rows) -> Vec<Row> {
     rows.scan(&[0], &[u8::MAX]).map(Result::unwrap).collect()
@@ -150,6 +150,17 @@ fn an_ingest_needs_its_guards_and_outlives_a_crash_but_not_a_snapshot() {
     assert_eq!(value_of(&files, 2).unwrap(), "third");
     files.clone().stage().unwrap().install().unwrap();
     assert!(!files.current().has_ingested(4));
+}
+
+#[test]
+fn an_ingest_takes_none_of_the_reserve() {
+    for (reserve, has_room) in [(0, true), (1 << 60, false)] {
+        let folder = TempDir::new().unwrap();
+        let disk = Directory::open(folder.path(), 1 << 20, 8 << 20).unwrap().with_reserve(Some(reserve));
+        let ingest =
+            Ingest { id: 1, rows: vec![(key(1, 0), "x".into())], guards: Vec::new(), is_gentle: false };
+        assert_eq!((disk.ingest(ingest).unwrap(), disk.has_ingested(1)), (has_room, has_room));
+    }
 }
 
 #[test]

@@ -99,18 +99,18 @@ impl Shared {
         if !ingest.is_wanted_by(&*latest)? {
             return Ok(false);
         }
-        let mut bytes = 0;
+        let bytes = ingest.bytes();
         let rows = ingest.rows.into_iter().map(|(key, value)| {
             filter.add(&key);
             self.tables.rows.remove(&key);
-            bytes += (key.len() + value.len()) as u64;
             Ok((key, Some(value)))
         });
         let rows = self.tables.write(rows, &[], if ingest.is_gentle { Step::Small } else { Step::Large })?;
         self.receipts.add(ingest.id)?;
 
-        let stats = self.tables.stats();
+        let (stats, space) = (self.tables.stats(), self.tables.space()?);
         let mut state = self.state.lock();
+        state.space = space;
         state.ingested = Some((state.ingested.map_or(0, |(earlier, _)| earlier) + bytes, Instant::now()));
         state.rows_written += rows;
         state.show_tables(&self.tables, stats);

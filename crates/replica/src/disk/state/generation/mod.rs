@@ -193,7 +193,8 @@ impl Generation {
         let State { stats, garbage, space: (free_bytes, total_bytes), .. } = *state;
         let reserve_bytes = reserve_bytes(total_bytes);
         Usage {
-            spare_bytes: free_bytes.saturating_sub(reserve_bytes),
+            spare_bytes: free_bytes
+                .saturating_sub(reserve_bytes + state.ingested.map_or(0, |(bytes, _)| bytes)),
             state_bytes: stats.bytes,
             garbage_bytes: garbage.bytes.min(stats.bytes),
             tombstones: stats.tombstones,

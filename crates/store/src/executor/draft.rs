@@ -51,6 +51,8 @@ pub(super) struct Draft {
     /// For the next entry.
     open: Arc<Changes>,
     requests: Vec<pb::Request>,
+    /// It fills a staged copy. Replicas may have other rows there than this node, so no row can be logged as an edit.
+    fills_a_copy: bool,
     /// Roughly the size of the next entry.
     pub bytes: usize,
 }
@@ -82,6 +84,7 @@ impl Draft {
             below: snapshot.rows.clone(),
             open: Arc::default(),
             requests: Vec::new(),
+            fills_a_copy: false,
             bytes: 0,
         }
     }
@@ -156,10 +159,9 @@ impl Draft {
     /// is copied with the shard, and every job after it finds that the shard is not served.
     pub fn obey(&mut self, kind: Kind) -> io::Result<(Step, Answer)> {
         let (mut txn, mut state) = (self.txn(), self.state.clone());
-        let freezes = matches!(
-            kind,
-            Kind::Transition(pb::Transition { step: Some(pb::transition::Step::Freeze(_)), .. })
-        );
+        let step = if let Kind::Transition(transition) = &kind { transition.step.as_ref() } else { None };
+        let freezes = matches!(step, Some(pb::transition::Step::Freeze(_)));
+        self.fills_a_copy |= matches!(step, Some(pb::transition::Step::Fill(_)));
         let answer = state.obey(&mut txn, self.now, kind)?;
         Bug::WriteAfterFreeze.skips_if(freezes, || self.state = state);
         Ok((txn.into(), answer))
@@ -180,7 +182,8 @@ impl Draft {
         if self.footing.logs_commands() {
             return Kind::Requests(pb::Requests { requests: mem::take(&mut self.requests) });
         }
-        let rows = offload_if_many(open.rows.len(), || rows_of_entry(&open, &*self.below));
+        let before = (!mem::take(&mut self.fills_a_copy)).then_some(&*self.below);
+        let rows = offload_if_many(open.rows.len(), || rows_of_entry(&open, before));
         let builds_on = self.footing.head;
         self.footing.head += 1;
         self.below = open.clone().over(self.below.clone());

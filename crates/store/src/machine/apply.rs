@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
-use shardwright_replica::{Changes, ClockReset, Command, Level, Machine, Stamp, Txn, View, decode};
+use shardwright_replica::{Changes, ClockReset, Command, Level, Machine, Ranges, Stamp, Txn, View, decode};
 
 use super::{
     obey::{Answer, too_new},
@@ -80,6 +80,13 @@ impl Machine for StoreMachine {
                 self.state.put_shard(txn, number, shard);
             }
         }
+    }
+
+    fn unsettled(&self) -> Ranges {
+        let mut ranges = Ranges::default();
+        ranges
+            .extend(self.state.shards.iter().filter_map(|shard| shard.staged).flat_map(|it| it.unsettled()));
+        ranges
     }
 
     fn publish(&mut self, view: &View, changes: &Changes, stamp: Stamp) {

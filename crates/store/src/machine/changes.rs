@@ -18,13 +18,13 @@ use crate::pb::{
 /// A row is logged as an edit if that saves this much.
 const SAVING_BYTES: usize = 128;
 
-/// An entry with `changes`, which were made on `before`.
-pub(crate) fn rows_of_entry(changes: &Changes, before: &dyn Rows) -> RowChanges {
+/// An entry with `changes`, which has edits if every replica is known to have the rows `before`.
+pub(crate) fn rows_of_entry(changes: &Changes, before: Option<&dyn Rows>) -> RowChanges {
     let row = |(key, value): (&Bytes, &Option<Bytes>)| {
         let edited = value
             .as_ref()
             .filter(|new| new.len() > SAVING_BYTES)
-            .and_then(|new| edit(&before.get_from_memory(key)??, new));
+            .and_then(|new| edit(&before?.get_from_memory(key)??, new));
         let (middle, edit) = edited.unzip();
         Row { key: key.clone(), value: middle.or_else(|| value.clone()), edit }
     };

@@ -27,7 +27,8 @@ pub(crate) fn prepare_restored(txn: &mut Txn, leftovers: Leftovers) -> io::Resul
         (0..).zip(state.shards.clone().iter()).filter(|(_, shard)| **shard != pb::Shard::default())
     {
         let pb::Shard { mut live, staged, .. } = *shard;
-        let mut unwanted = staged.and_then(|staged| staged.areas);
+        state.discard_staged(txn, number, staged.filter(|it| !it.sealed))?;
+        let mut unwanted = staged.filter(|it| it.sealed).and_then(|it| it.areas);
         let mut restored = shard.serving.max(shard.restored);
         if leftovers == Leftovers::Claim {
             // Just below the hand-off's epoch, so it beats any earlier holder, and yields to a target that has served.

@@ -3,8 +3,9 @@
 //! Each names its epoch. One that is older than the last that was obeyed is refused, and a repeat changes nothing.
 //! A staged copy is invisible until it is installed, and installing replaces; it never merges.
 
-use std::io;
+use std::{io, ops::Range};
 
+use bytes::Bytes;
 use prost::Message;
 use shardwright_host::Bug;
 use shardwright_redis::data::{Keyspace, layout};
@@ -50,7 +51,7 @@ impl State {
                 if txn.level() >= Level::TWO && staged.is_some_and(|it| it.transfer == transfer) => {}
             Step::Stage(transfer) => {
                 let fresh = Staged { epoch, transfer, areas: Some(self.new_areas()), sealed: false };
-                self.discard(txn, number, shard.staged.replace(fresh).and_then(|old| old.areas))?;
+                self.discard_staged(txn, number, shard.staged.replace(fresh))?;
             }
             Step::Fill(chunk) => match check_chunk(staged, &chunk) {
                 Ok(staged) => shard.staged = Some(fill(txn, number, staged, chunk)?),
@@ -79,7 +80,7 @@ impl State {
                 shard.restored = 0;
             }
             Step::Drop(_) => {
-                self.discard(txn, number, shard.staged.take().and_then(|staged| staged.areas))?;
+                self.discard_staged(txn, number, shard.staged.take())?;
                 let was_released_now = shard.released == epoch;
                 self.discard(txn, number, shard.live.take_if(|_| was_released_now))?;
             }
@@ -126,9 +127,40 @@ impl State {
         Areas { keys: self.new_area(), retries: self.new_area(), ..Areas::default() }
     }
 
+    /// Replicas may differ in an unsealed copy, so its rows go in the same entry, and not with a later sweep.
+    pub(super) fn discard_staged(
+        &mut self,
+        txn: &mut Txn,
+        shard: u32,
+        staged: Option<Staged>,
+    ) -> io::Result<()> {
+        match staged {
+            Some(staged) if !staged.sealed && txn.level() >= Level::THREE => {
+                staged.unsettled().for_each(|rows| txn.drop_range(rows.start, rows.end));
+                Ok(())
+            }
+            _ => self.discard(txn, shard, staged.and_then(|it| it.areas)),
+        }
+    }
+
     pub(super) fn discard(&mut self, txn: &mut Txn, shard: u32, areas: Option<Areas>) -> io::Result<()> {
         let mut both = areas.into_iter().flat_map(|areas| [(areas.keys, true), (areas.retries, false)]);
         both.try_for_each(|(area, has_keys)| self.leave_area(txn, shard, area, has_keys))
+    }
+}
+
+impl Staged {
+    /// The rows of a copy that is not complete. An ingest may have reached only some replicas.
+    pub(super) fn unsettled(self) -> impl Iterator<Item = Range<Bytes>> {
+        let areas = self.areas.filter(|_| !self.sealed).into_iter().flat_map(|it| [it.keys, it.retries]);
+        areas.map(|area| layout::in_area(area, &[]).into()..layout::in_area(area + 1, &[]).into())
+    }
+}
+
+impl Areas {
+    /// The key that a row of a chunk has in this copy.
+    pub(crate) fn place(self, retries: bool, key: &[u8]) -> Vec<u8> {
+        layout::in_area(if retries { self.retries } else { self.keys }, key)
     }
 }
 
@@ -146,9 +178,8 @@ fn check_chunk(staged: Option<Staged>, chunk: &Chunk) -> Result<Staged, &'static
 fn fill(txn: &mut Txn, shard: u32, staged: Staged, chunk: Chunk) -> io::Result<Staged> {
     let areas = staged.areas.unwrap_or_default();
     let sealed = chunk.phase() == Phase::Last;
-    let place = |retries, key: &[u8]| layout::in_area(if retries { areas.retries } else { areas.keys }, key);
     for range in chunk.dropped {
-        txn.drop_range(place(range.retries, &range.start), place(range.retries, &range.end));
+        txn.drop_range(areas.place(range.retries, &range.start), areas.place(range.retries, &range.end));
     }
     if chunk.next > 0 {
         txn.put(layout::next_chunk(shard), chunk.next.encode_to_vec());
@@ -161,7 +192,7 @@ fn fill(txn: &mut Txn, shard: u32, staged: Staged, chunk: Chunk) -> io::Result<S
     adopted.into_iter().try_for_each(|row| space.adopt(&row.key, row.value))?;
     space.finish();
     for row in plain {
-        let key = place(row.retries, &row.key);
+        let key = areas.place(row.retries, &row.key);
         match row.value {
             Some(value) => Bug::LeaveRetriesBehind.skips_if(row.retries, || txn.put(key, value)),
             None => txn.delete(key),

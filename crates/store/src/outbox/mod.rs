@@ -237,7 +237,7 @@ impl Cursor {
     ) -> io::Result<()> {
         while room > 0 && !self.has_passed_all() {
             let retries = self.pass == 1;
-            let place = |key: &[u8]| layout::in_area(if retries { areas.retries } else { areas.keys }, key);
+            let place = |key: &[u8]| areas.place(retries, key);
             let area = place(&[]);
             let (start, end, then) = match part.filter(|_| !retries).map(|part| part.next_run(&self.from)) {
                 None => (place(&self.from), prefix_end(&area), None),

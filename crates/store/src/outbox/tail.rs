@@ -82,7 +82,9 @@ fn next_chunk(source: &Source<'_>, parts: &Parts, pull: &Pull) -> Pulled {
     cursor.is_behind = cursor.index < snapshot.index;
     if !cursor.is_behind && !cursor.has_passed_all() {
         let room = pull.max_bytes.clamp(MIN_PASS_BYTES, MAX_PASS_BYTES);
+        let changed_rows = chunk.rows.len();
         cursor.read_on(snapshot, areas, part, room as usize, &mut chunk)?;
+        chunk.first_pass_rows = (chunk.rows.len() - changed_rows) as u32;
     }
     chunk.set_phase(match frozen_at {
         _ if !cursor.has_passed_all() => Phase::Copying,
@@ -149,8 +151,9 @@ impl Tail<'_> {
                 return Ok(false);
             }
             self.cursor.rows_done += 1;
+            let wants_all = !Bug::ForgetFailedIngest.passes(!self.cursor.wants_all_changes);
             let was_sent = locate(self.areas, &row.key)
-                .is_some_and(|(retries, key)| self.cursor.has_passed(retries, &key));
+                .is_some_and(|(retries, key)| wants_all || self.cursor.has_passed(retries, &key));
             if was_sent && self.sent.insert(row.key.clone()) {
                 let row = changed_row(self.snapshot, self.areas, &row.key)?;
                 self.bytes += row.size();

@@ -1,28 +1,23 @@
-//! The target's side of copying a shard: it pulls chunks from the holder, and logs them into a staged copy.
+//! The target's side of copying a shard: it pulls chunks from the holder, and stores them in a staged copy.
 //!
-//! During the first pass over the shard, pulling runs ahead of logging by a window of chunks, and the chunks that are
-//! waiting share one log entry. After that, each chunk is logged before the next is pulled. So when the holder is asked
+//! After the [`first_pass`] over the shard, each chunk is logged before the next is pulled. So when the holder is asked
 //! for the chunk after the last, it knows that the whole copy is committed.
 //!
 //! Each entry also records where the copy has got to. After an election in either group it goes on from there.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
-};
+mod first_pass;
 
-use futures::future::try_join;
+use std::{sync::Arc, time::Duration};
+
 use prost::Message;
 use shardwright_redis::data::layout;
 use shardwright_replica::{Level, decode};
 use tokio::{
-    sync::{Mutex, Semaphore, mpsc, oneshot},
-    time::{Instant, sleep, sleep_until, timeout},
+    sync::{oneshot, watch},
+    time::{Instant, sleep, timeout},
 };
 
+use self::first_pass::Turns;
 use super::topology::TopologyTracker;
 use crate::{
     node::StoreNode,
@@ -33,10 +28,6 @@ use crate::{
     scripts,
 };
 
-/// How much of the first pass may wait to be logged, and so how much can share an entry.
-const WINDOW_BYTES: usize = 1 << 20;
-/// An entry takes no more chunks beyond this size while clients are writing, because their writes queue behind it.
-const BUSY_ENTRY_BYTES: usize = 256 << 10;
 /// Chunks with no rows are not logged, but the holder needs its log, or the chunks, until a later one is.
 const MAX_UNLOGGED_CHUNKS: u64 = 16;
 /// How long a holder may be out of reach before the copy fails, so that its order shows why.
@@ -52,9 +43,7 @@ const CONFIRM_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) struct Copier {
     pub node: Arc<StoreNode>,
     pub tracker: Arc<TopologyTracker>,
-    /// First passes take turns, an entry at a time, so that clients' writes queue behind one at most. It holds
-    /// the time before which the rate limit allows no more.
-    next_entry_at: Mutex<Instant>,
+    turns: Turns,
 }
 
 /// One copy that is under way. It is on the group's report for as long as this exists.
@@ -67,7 +56,7 @@ struct ShardCopy<'a> {
     epoch: u64,
     transfer: u64,
     /// The number of the first chunk that is not committed.
-    committed: AtomicU64,
+    committed: watch::Sender<u64>,
 }
 
 /// Which chunk comes next.
@@ -86,7 +75,7 @@ enum Failure {
 
 impl Copier {
     pub fn new(node: Arc<StoreNode>, tracker: Arc<TopologyTracker>) -> Self {
-        Self { node, tracker, next_entry_at: Mutex::new(Instant::now()) }
+        Self { node, tracker, turns: Turns::new() }
     }
 
     /// Copies until the holder has frozen the shard and knows that its last changes are here. Signals `caught_up` on
@@ -103,8 +92,15 @@ impl Copier {
         let mut earlier = staged.filter(|it| it.epoch == epoch);
         loop {
             let transfer = earlier.map_or_else(|| self.node.host.random(), |it| it.transfer);
-            let copy =
-                ShardCopy { copier: self, source, shard, shards, epoch, transfer, committed: 0.into() };
+            let copy = ShardCopy {
+                copier: self,
+                source,
+                shard,
+                shards,
+                epoch,
+                transfer,
+                committed: watch::Sender::new(0),
+            };
             let ended = match earlier {
                 Some(staged) if staged.sealed => {
                     return copy.confirm(copy.stored_position(), caught_up).await;
@@ -126,21 +122,6 @@ impl Copier {
             async { scripts::copy_from(&self.node, source, &self.tracker.leader_of(source).await).await };
         timeout(limit, copying).await.ok();
     }
-
-    /// Under a rate limit, an entry holds no more than a tenth of a second's worth, so that the copy flows evenly.
-    fn entry_bytes(&self) -> usize {
-        let most = if self.node.has_busy_clients() { BUSY_ENTRY_BYTES } else { WINDOW_BYTES };
-        self.node.settings.migration_rate.map_or(most, |rate| most.min(rate as usize / 10))
-    }
-
-    async fn throttle(&self, bytes: u64) -> impl Sized {
-        let mut next_entry_at = self.next_entry_at.lock().await;
-        if let Some(rate) = self.node.settings.migration_rate {
-            sleep_until(*next_entry_at).await;
-            *next_entry_at = Instant::now() + Duration::from_secs_f64(bytes as f64 / rate as f64);
-        }
-        next_entry_at
-    }
 }
 
 impl ShardCopy<'_> {
@@ -156,13 +137,13 @@ impl ShardCopy<'_> {
             .step(self.shards, self.shard, self.epoch, Step::Stage(self.transfer))
             .await
             .map_err(Failure::Other)?;
-        let mut next = self.stored_position();
-        if is_resumed && next.number == 0 {
+        let start = self.stored_position();
+        if is_resumed && start.number == 0 {
             // Asking for chunk 0 would start the holder afresh, on top of any rows that were logged at level 1.
             return Err(Failure::Refused("no progress was recorded".to_owned()));
         }
 
-        let mut phase = self.first_pass(&mut next).await?;
+        let (mut next, mut phase) = self.first_pass(start).await?;
         while phase != Phase::Last {
             caught_up.take_if(|_| phase == Phase::CaughtUp).map(|signal| signal.send(()));
             let chunk = self.pull(&mut next).await?;
@@ -185,7 +166,7 @@ impl ShardCopy<'_> {
             })
         };
         let position = node.or_fail(read()).unwrap_or_default();
-        self.committed.store(position.number, Ordering::Relaxed);
+        self.committed.send_replace(position.number);
         position
     }
 
@@ -199,50 +180,19 @@ impl ShardCopy<'_> {
     }
 
     fn committed(&self) -> u64 {
-        self.committed.load(Ordering::Relaxed)
-    }
-
-    /// Commits chunks up to the first of a later phase, and gives that phase.
-    async fn first_pass(&self, next: &mut Position) -> Result<Phase, Failure> {
-        let window = &Semaphore::new(WINDOW_BYTES);
-        let (queue, mut pulled) = mpsc::unbounded_channel();
-        let pull_ahead = async move {
-            loop {
-                let chunk = self.pull(next).await?;
-                let phase = chunk.phase();
-                let room = window.acquire_many(chunk.encoded_len().min(WINDOW_BYTES) as u32).await;
-                if queue.send((chunk, room)).is_err() || phase != Phase::Copying {
-                    return Ok(phase);
-                }
-            }
-        };
-        let log = async {
-            while let Some((mut joined, _)) = pulled.recv().await {
-                self.copier.node.replica.require_room().map_err(|full| Failure::Other(full.to_string()))?;
-                let mut bytes = joined.encoded_len();
-                while bytes < self.copier.entry_bytes()
-                    && let Ok((chunk, _)) = pulled.try_recv()
-                {
-                    bytes += chunk.encoded_len();
-                    joined = join(joined, chunk);
-                }
-                let _throttled = self.copier.throttle(bytes as u64).await;
-                self.log(joined).await?;
-            }
-            Ok(())
-        };
-        Ok(try_join(pull_ahead, log).await?.0)
+        *self.committed.borrow()
     }
 
     async fn log(&self, chunk: Chunk) -> Result<(), Failure> {
         let Self { copier, shard, epoch, .. } = *self;
         let (bytes, total, next) = (chunk.encoded_len() as u64, chunk.total_bytes, chunk.next);
+        let copied = chunk.cursor.as_ref().map(|cursor| cursor.copied_bytes);
         copier.node.step(self.shards, shard, epoch, Step::Fill(chunk)).await.map_err(Failure::Other)?;
-        self.committed.store(next, Ordering::Relaxed);
+        self.committed.send_replace(next);
 
         let mut copies = copier.tracker.copies.lock();
         let progress = copies.entry(shard).or_insert(Progress { shard, epoch, ..Progress::default() });
-        progress.copied += bytes;
+        progress.copied = copied.unwrap_or(progress.copied + bytes);
         progress.total = progress.total.max(total);
         Ok(())
     }
@@ -259,7 +209,7 @@ impl ShardCopy<'_> {
             level: level.to_field(),
             uncommitted: next.number - self.committed(),
             cursor: next.cursor.clone(),
-            max_bytes: if level >= Level::THREE { copier.entry_bytes() as u64 } else { 0 },
+            max_bytes: if level >= Level::THREE { copier.chunk_bytes() as u64 } else { 0 },
             unix_millis: if level >= Level::THREE { copier.node.replica.now() } else { 0 },
         });
         let (mut limit, deadline) = (FIRST_PULL_TIMEOUT, Instant::now() + SOURCE_SILENCE);
@@ -268,7 +218,13 @@ impl ShardCopy<'_> {
             let address = found
                 .map_err(|_| Failure::Other(format!("group {source} has not said where its nodes are")))?;
             let obstacle = match call_peer(&copier.node, source, &address, call.clone(), limit).await {
-                Ok(Ok(Answer::Chunk(chunk))) => {
+                Ok(Ok(Answer::Chunk(mut chunk))) => {
+                    let may_ingest = !chunk.is_part && copier.ingest_bytes().is_some();
+                    let bytes = chunk.encoded_len() as u64;
+                    if let Some(cursor) = &mut chunk.cursor {
+                        cursor.wants_all_changes |= may_ingest;
+                        cursor.copied_bytes += bytes;
+                    }
                     *next = Position { number: next.number + 1, cursor: chunk.cursor.clone() };
                     return Ok(Chunk { next: next.number, ..chunk });
                 }
@@ -300,11 +256,4 @@ impl Drop for ShardCopy<'_> {
             .lock()
             .retain(|_, copy| (copy.shard, copy.epoch) != (self.shard, self.epoch));
     }
-}
-
-/// One chunk that does what the two do in turn.
-fn join(mut earlier: Chunk, mut later: Chunk) -> Chunk {
-    earlier.rows.append(&mut later.rows);
-    earlier.dropped.append(&mut later.dropped);
-    Chunk { rows: earlier.rows, dropped: earlier.dropped, ..later }
 }

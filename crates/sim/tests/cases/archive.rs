@@ -186,7 +186,8 @@ fn no_crash_partition_or_late_request_damages_the_window_and_a_lost_site_loses_s
                     sleep_ms(world.pick(500..2000)).await;
                 }
                 cluster.storage.set_failures(0.0);
-                sleep_ms(12_000 + world.pick(0..1000)).await;
+                // The first base is needed until a later one is 12 s old, and goes at the next survey, within 3 s.
+                sleep_ms(15_000 + world.pick(500..1500)).await;
                 cluster.storage.set_away(true);
                 lost.set(world.unix_millis());
             };

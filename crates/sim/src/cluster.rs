@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use shardwright_archive::{Archiver, Bucket, Choice, Source};
 use shardwright_client::{Client, Group, Health, Mode, NewMap, Status};
@@ -113,6 +114,10 @@ impl Machine {
 
     pub fn is_running(&self) -> bool {
         self.server.is_some()
+    }
+
+    pub fn needs_refill(&self) -> bool {
+        self.is_running() && matches!(self.node().failed().now_or_never(), Some(Fault::NeedsRefill(_)))
     }
 
     /// What a controller node has applied of a map's pending orders.

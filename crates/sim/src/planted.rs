@@ -15,10 +15,10 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::AckBeforeFsync => (Fault::Outage, 3, &["linearizable", "ONCE", "one content"]),
+        Bug::AckBeforeFsync => (Fault::Outage, 4, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
         Bug::MissLateChanges => (Fault::ClockStep, 1, &["linearizable", "ONCE"]),
-        Bug::IgnoreEpoch => (Fault::Ambush, 56, &["linearizable", "ONCE"]),
+        Bug::IgnoreEpoch => (Fault::Ambush, 61, &["linearizable", "ONCE"]),
         Bug::RenewOnDeposedLeader => (Fault::Split, 1, &["one owner"]),
         Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
         Bug::KeepOldFormat => (Fault::ClockStep, 3, &["feature level"]),

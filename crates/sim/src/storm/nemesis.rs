@@ -51,6 +51,13 @@ impl Scene<'_> {
         eventually("the others go on without it", async || self.cluster.audit(&group).await).await;
         self.cluster.roll_back(node, copy);
         self.cluster.restart(node).await;
+        // The older disk may lack rows that were ingested. The binary then restarts by itself.
+        while self.cluster.audit(&group).await != Some(true) {
+            sleep(Duration::from_millis(100)).await;
+            if self.cluster.machine(node).needs_refill() {
+                self.cluster.restart(node).await;
+            }
+        }
         self.reach(Rare::RolledBack, 1);
     }
 

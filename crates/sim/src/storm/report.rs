@@ -29,10 +29,12 @@ pub enum Rare {
     WentAway,
     GraceEnded,
     MovedByLoad,
+    /// A shard's rows went straight to the tables of its target.
+    Ingested,
 }
 
 impl Rare {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 19] = [
         Self::CrashDuring(Step::Prepare),
         Self::CrashDuring(Step::Release),
         Self::CrashDuring(Step::Acquire),
@@ -51,6 +53,7 @@ impl Rare {
         Self::WentAway,
         Self::GraceEnded,
         Self::MovedByLoad,
+        Self::Ingested,
     ];
 }
 

@@ -160,6 +160,10 @@ impl Scene<'_> {
         }
         let went_away = history.events.iter().filter(|it| it.delta.updated.values().any(|group| group.away));
         self.reach(Rare::WentAway, went_away.count() as u64);
+        self.reach(
+            Rare::Ingested,
+            self.cluster.machine(&self.cluster.names(GROUPS[0])[0]).disk.ingests() as u64,
+        );
         self.reach(Rare::UnknownOutcome, unknown as u64);
         self.note(format_args!("checked {calls} calls and {versions} versions"));
         let report = &mut *self.report.borrow_mut();

@@ -9,6 +9,7 @@ mod fan_outs;
 mod growth;
 mod handoff;
 mod health;
+mod ingests;
 mod limits;
 mod liveness;
 mod loads;

@@ -2,7 +2,9 @@
 
 use std::{
     cell::Cell,
+    io::Write,
     path::Path,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -15,11 +17,14 @@ use tokio::time::sleep;
 use super::latencies::{Latencies, compare, compare_memory};
 
 const SHARDS: u32 = 4;
+const LARGE_BYTES: usize = 1_000_000_000;
 const VALUE_BYTES: usize = 4000;
 const VALUES_PER_MSET: usize = 50;
 /// A write that ends this close to the change of holder counts as held by the hand-off.
 const AROUND_HAND_OFF: Duration = Duration::from_millis(20);
 const MOVES: usize = 3;
+/// Longer than a node waits before it merges what it has ingested.
+const QUIET: Duration = Duration::from_secs(3);
 
 /// The group `a` holds the shards 0 and 1, and `b` the other two. Shard 0 has `bytes` of random data.
 async fn start(binary: &Path, bytes: usize) -> Result<Cluster> {
@@ -95,9 +100,39 @@ struct Moves {
     pauses: Latencies,
 }
 
-async fn move_under_writes(cluster: &Cluster, count: usize) -> Result<Moves> {
+/// Waits for the merges that follow a fill or a move, so that the next move has the disk to itself.
+async fn until_quiet(cluster: &Cluster) {
+    let busy = || cluster.stores.values().flatten().map(|(node, _)| node.cpu()).sum::<Duration>();
+    loop {
+        let before = busy();
+        sleep(QUIET).await;
+        if busy() - before < QUIET / 20 {
+            return;
+        }
+    }
+}
+
+/// How long the disk takes for three files of `bytes`, which are written side by side and synced every 8 MB.
+fn disk_alone(bytes: usize) -> Result<Duration> {
+    let (mut piece, started) = (vec![0; 8_000_000], Instant::now());
+    rand::fill(&mut piece[..]);
+    let write = || {
+        let mut file = tempfile::tempfile()?;
+        (0..bytes / piece.len()).try_for_each(|_| file.write_all(&piece).and_then(|()| file.sync_data()))?;
+        anyhow::Ok((file, started.elapsed()))
+    };
+    let written = thread::scope(|scope| {
+        [(); 3].map(|()| scope.spawn(write)).map(|it| it.join().expect("it panics nowhere"))
+    });
+    written.into_iter().try_fold(Duration::ZERO, |longest, one| Ok(longest.max(one?.1)))
+}
+
+async fn move_under_writes(cluster: &Cluster, count: usize, is_large: bool) -> Result<Moves> {
     let mut moves = Moves::default();
     for _ in 0..count {
+        if is_large {
+            until_quiet(cluster).await;
+        }
         let (writes, (changed, took)) = writing(cluster, &[0], hand_off(cluster)).await?;
         let held = writes.iter().filter(|&&(ended, took)| {
             ended + AROUND_HAND_OFF >= changed && ended - took <= changed + AROUND_HAND_OFF
@@ -112,9 +147,9 @@ async fn move_under_writes(cluster: &Cluster, count: usize) -> Result<Moves> {
 pub async fn by_size(binary: &Path) -> Result<()> {
     println!("Moving a shard under writes {MOVES} times, with the default cache of 64 MiB: 10 MB and 1 GB");
     let mut results = Vec::new();
-    for bytes in [10_000_000, 1_000_000_000] {
+    for bytes in [10_000_000, LARGE_BYTES] {
         let cluster = start(binary, bytes).await?;
-        let moves = move_under_writes(&cluster, MOVES).await?;
+        let moves = move_under_writes(&cluster, MOVES, true).await?;
         results.push((
             moves,
             cluster.stores.values().flatten().map(|(node, _)| node.memory("VmHWM")).max().unwrap_or(0),
@@ -124,6 +159,7 @@ pub async fn by_size(binary: &Path) -> Result<()> {
         unreachable!("there are two sizes")
     };
     compare("the move, median", small.took.quantile(0.5), large.took.quantile(0.5));
+    compare("the disk alone, and the large move", disk_alone(LARGE_BYTES)?, large.took.quantile(0.5));
     compare("a write meanwhile, median", small.writes.quantile(0.5), large.writes.quantile(0.5));
     compare("the pause at the hand-off, median", small.pauses.quantile(0.5), large.pauses.quantile(0.5));
     compare("the pause at the hand-off, longest", small.pauses.quantile(1.0), large.pauses.quantile(1.0));
@@ -134,7 +170,7 @@ pub async fn by_size(binary: &Path) -> Result<()> {
 
 pub async fn disturbance(binary: &Path) -> Result<()> {
     println!("A write's median, and the pause of a 1 MB shard in 20 hand-offs");
-    let moves = move_under_writes(&start(binary, 1_000_000).await?, 20).await?;
+    let moves = move_under_writes(&start(binary, 1_000_000).await?, 20, false).await?;
     compare("median pause", moves.writes.quantile(0.5), moves.pauses.quantile(0.5));
     compare("longest pause", moves.writes.quantile(0.5), moves.pauses.quantile(1.0));
 
@@ -144,7 +180,7 @@ pub async fn disturbance(binary: &Path) -> Result<()> {
     let mut during = Latencies::default();
     let mut took = Latencies::default();
     for _ in 0..MOVES {
-        sleep(Duration::from_secs(5)).await;
+        until_quiet(&cluster).await;
         let (writes, ()) = writing(&cluster, &[1, 2], sleep(Duration::from_secs(3)).map(Ok)).await?;
         writes.iter().for_each(|(_, latency)| rest.push(*latency));
         let (writes, (_, one)) = writing(&cluster, &[1, 2], hand_off(&cluster)).await?;

@@ -36,9 +36,6 @@ pub(crate) async fn run(core: Arc<Core>) {
         // First, so that a new leader has the right time before it is known to lead.
         set_clock(&core, &metrics);
         publish(&core, &metrics);
-        if let Err(error) = note_other_members(&core, &metrics) {
-            return core.fail(error.into());
-        }
         if let Err(stopped) = &metrics.running_state {
             return core.fail_storage(stopped);
         }
@@ -50,6 +47,9 @@ pub(crate) async fn run(core: Arc<Core>) {
             check_disk(&core, &metrics, compactor.is_idle());
             core.log.save_notes();
             core.loans.end_forgotten();
+            if let Err(error) = note_other_members(&core) {
+                return core.fail(error.into());
+            }
         }
         compactor.step(&core, &metrics).await;
         // A new leader is not in touch with a quorum until its first replies come, and nothing signals those.
@@ -83,8 +83,8 @@ pub(crate) async fn run(core: Arc<Core>) {
 }
 
 /// The members are part of the state, so a node whose state is damaged needs another record of them.
-fn note_other_members(core: &Core, metrics: &RaftMetrics<Types>) -> io::Result<()> {
-    let mut sources = pb::Membership::from(metrics.membership_config.membership()).members;
+fn note_other_members(core: &Core) -> io::Result<()> {
+    let mut sources = pb::Membership::from(&core.membership()).members;
     sources.retain(|member| member.id != core.identity.node);
     let mut note = core.refill_note.lock();
     if core.levels.applied() < Level::THREE || note.sources == sources || core.fault.borrow().is_some() {

@@ -52,7 +52,7 @@ pub(crate) async fn send(core: &Core, rows: Vec<Row>, guards: Vec<Row>, is_gentl
         false => core.caller.call(member, peer, Call::Ingest(ingest.clone()), CALL_TIMEOUT).await.map(drop),
     });
     try_join_all(deliveries).await?;
-    // A member that is added after the entry starts from a snapshot.
+    // A member that is added after the entry is sent a snapshot, or else refills.
     let lock = timeout(CALL_TIMEOUT, core.changing_members.lock()).await;
     let lock = lock.ok().filter(|_| core.membership() == members);
     let _lock = lock.ok_or_else(|| io::Error::other("the members are changing"))?;
@@ -69,10 +69,13 @@ pub(crate) async fn receive(core: &Core, ingest: pb::Ingest) -> io::Result<()> {
     timeout(CALL_TIMEOUT, core.raft.wait(None).applied_index_at_least(Some(ingest.index), "an ingest"))
         .await?
         .map_err(io::Error::other)?;
+    // Otherwise a crash could leave rows in a range that neither this node's state nor its log has heard of.
+    core.log.sync().await?;
     let ingest = Ingest { id: ingest.id, rows, guards, is_gentle: ingest.is_gentle };
     let (disk, bytes) = (core.disk.clone(), ingest.bytes());
     let written = off_thread(move || disk.ingest(ingest)).await;
-    if !written.unwrap_or(Ok(false)).inspect_err(|error| core.fail_storage(error))? {
+    let written = written.unwrap_or_else(|| Err(io::Error::other("an ingest panicked")));
+    if !written.inspect_err(|error| core.fail_storage(error))? {
         return Err(io::Error::other("its state has moved on, or its disk has too little room"));
     }
     core.metrics.ingested_bytes.inc_by(bytes);

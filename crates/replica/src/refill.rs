@@ -66,7 +66,8 @@ impl Refill<'_> {
         tracing::warn!("{}; copying the state from another node", note.reason);
         let deadline = Instant::now() + SEARCH_TIME;
         let mut obstacle = "its cluster has no other node".to_owned();
-        for (tries, source) in (1..).zip(note.sources.iter().cycle()) {
+        // Each refill starts with another source, because the last may have been too far behind to have an ingest.
+        for (tries, source) in (1..).zip(note.sources.iter().cycle().skip(note.count as usize)) {
             let (id, peer) = peers(vec![source.clone()]).pop_first().unwrap_or_default();
             match self.copy_from(id, &peer).await? {
                 Ok(()) => {

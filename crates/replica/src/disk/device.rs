@@ -119,8 +119,8 @@ pub trait Disk: Send + Sync + 'static {
     /// The first read or write of the state that failed, including those in the background.
     fn fault(&self) -> Option<Fault>;
 
-    /// Has [`fault`](Self::fault) call the state damaged.
-    fn set_damaged(&self, reason: &str);
+    /// Records a [`fault`](Self::fault) of the state that its reader has found.
+    fn set_fault(&self, fault: Fault);
 
     /// Starts a second, empty set of rows. It vanishes unless installed.
     fn stage(&self) -> io::Result<Box<dyn Staging>>;

@@ -228,8 +228,8 @@ impl Disk for Directory {
         self.state.fault()
     }
 
-    fn set_damaged(&self, reason: &str) {
-        self.state.current().set_fault(Fault::DamagedState(reason.to_owned()));
+    fn set_fault(&self, fault: Fault) {
+        self.state.current().set_fault(fault);
     }
 
     fn stage(&self) -> io::Result<Box<dyn Staging>> {

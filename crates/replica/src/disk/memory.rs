@@ -35,7 +35,7 @@ struct Contents {
     receipts: BTreeSet<u64>,
     snapshots_installed: u64,
     is_nearly_full: bool,
-    damage: Option<String>,
+    fault: Option<Fault>,
 }
 
 impl Contents {
@@ -71,6 +71,8 @@ impl MemoryDisk {
             contents.sync_one();
         }
         contents.unsynced_log.clear();
+        // Only damage is still there for the next process to find.
+        contents.fault.take_if(|fault| !matches!(fault, Fault::DamagedState(_)));
         match seed % 2 {
             0 => contents.rows = contents.synced_rows.clone(),
             _ => contents.synced_rows = contents.rows.clone(),
@@ -98,7 +100,7 @@ impl MemoryDisk {
             synced_rows: synced_rows.clone(),
             receipts: receipts.clone(),
             unsynced_log: VecDeque::new(),
-            damage: None,
+            fault: None,
             ..*contents
         };
     }
@@ -234,11 +236,11 @@ impl Disk for MemoryDisk {
     fn set_idle(&self, _: bool) {}
 
     fn fault(&self) -> Option<Fault> {
-        self.0.lock().damage.clone().map(Fault::DamagedState)
+        self.0.lock().fault.clone()
     }
 
-    fn set_damaged(&self, reason: &str) {
-        self.0.lock().damage = Some(reason.to_owned());
+    fn set_fault(&self, fault: Fault) {
+        self.0.lock().fault = Some(fault);
     }
 
     fn stage(&self) -> io::Result<Box<dyn Staging>> {
@@ -255,7 +257,7 @@ impl Staging for (MemoryDisk, MemoryRows) {
     fn install(self: Box<Self>) -> io::Result<()> {
         let (disk, rows) = *self;
         disk.0.lock().rows = rows;
-        disk.0.lock().damage = None;
+        disk.0.lock().fault = None;
         disk.0.lock().receipts.clear();
         disk.0.lock().snapshots_installed += 1;
         disk.sync_state()

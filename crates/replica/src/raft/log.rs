@@ -286,6 +286,11 @@ impl Log {
         self.disk.write_log(write, Box::new(synced));
     }
 
+    /// Waits until every entry so far is durable.
+    pub async fn sync(&self) -> io::Result<()> {
+        self.mark(|_| ()).await
+    }
+
     /// Changes the marks, and waits until that is durable.
     async fn mark(&self, change: impl FnOnce(&mut Memory)) -> io::Result<()> {
         let (synced, done) = oneshot::channel();

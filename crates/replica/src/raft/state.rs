@@ -31,7 +31,7 @@ use crate::{
     error::Fault,
     level::{Level, Levels},
     machine::{AnyMachine, ClockReset, Replies, Stamp},
-    pb,
+    pb, refill,
 };
 
 pub(crate) const APPLIED_KEY: &[u8] = &[0];
@@ -164,9 +164,16 @@ impl StateMachine {
         if Bug::IgnoreReceipt.passes(self.receipts.has_ingested(id)) {
             return Ok(());
         }
-        let reason = "this node lacks rows of a shard that the other nodes were sent directly";
-        self.disk.set_damaged(reason);
-        Err(Fault::DamagedState(reason.to_owned()))
+        let mut note = refill::read_note(&*self.disk)?;
+        // A new member may get this far before it has noted the others.
+        if note.sources.is_empty() {
+            note.sources = self.members().collect();
+        }
+        let lack = Fault::DamagedState(
+            "this node lacks rows of a shard that the other nodes were sent directly".into(),
+        );
+        self.disk.set_fault(refill::ask_if_damaged(&*self.disk, &note, lack.clone()));
+        Err(lack)
     }
 
     /// Commits, shows the result to readers, and only then answers the writers.

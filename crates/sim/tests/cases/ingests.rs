@@ -10,7 +10,7 @@ use std::{
 use shardwright_client::{Batch, Group};
 use shardwright_host::Bug;
 use shardwright_replica::{
-    MemberChange, Origin,
+    MemberChange, MemberError, Origin,
     backup::{Restore, Source},
     disk::{Disk, MemoryDisk},
 };
@@ -173,6 +173,31 @@ fn a_new_member_and_a_restore_get_the_rows_that_the_log_lacks() {
         })
         .unwrap();
         assert_eq!(keys_on(&target), KEYS);
+    });
+}
+
+#[test]
+fn a_new_member_that_a_later_leader_sends_the_whole_log_copies_the_rows_that_it_lacks() {
+    simulate(5, async |world| {
+        let cluster = filled(&world, Hardware::default()).await;
+        move_to_b(&cluster).await;
+        let first = cluster.leader("b").await;
+        cluster.install("b", 4, Origin::Learner).await;
+        let leader = cluster.machine(&first);
+        let cut_off = async {
+            sleep_ms(8).await;
+            world.separate("b4", "*");
+        };
+        let adding = leader.node().change_members(MemberChange::Add(4, "b4:7400".to_owned()));
+        assert!(matches!(futures::join!(adding, cut_off).0, Err(MemberError::Unfinished(_))));
+        cluster.crash(&first);
+        world.heal();
+        eventually("it has met the ingest", async || cluster.machine("b4").needs_refill().then_some(()))
+            .await;
+        cluster.restart("b4").await;
+        cluster.restart(&first).await;
+        cluster.assert_replicas_agree("b").await;
+        assert_eq!(keys_on(&cluster.machine("b4").disk), KEYS);
     });
 }
 

@@ -95,7 +95,7 @@ fn a_node_whose_state_is_damaged_copies_anothers_or_says_why_it_cannot() {
             let leader = cluster.leader("a").await;
             let name = cluster.names("a").into_iter().find(|name| (*name == leader) == is_leader).unwrap();
             let machine = cluster.machine(&name);
-            machine.disk.set_damaged("a table is damaged");
+            machine.disk.set_fault(Fault::DamagedState("a table is damaged".to_owned()));
             assert!(matches!(machine.node().failed().await, Fault::NeedsRefill(_)));
 
             let others: Vec<_> = cluster.names("a").into_iter().filter(|other| *other != name).collect();

@@ -1,7 +1,9 @@
 //! Makes a copy's chunks from the latest snapshot and the tail of the log.
 //!
-//! A [`Cursor`] says how far the first pass has got, and which entries have been covered for the rows before that. A chunk
-//! has those of the rows that later entries name, with the values that they have now, and then the next rows of the pass.
+//! A [`Cursor`] says how far the first pass has got, and which entries have been covered. A chunk has the rows that later
+//! entries name, with the values that they have now: those that the pass has sent, or all if the target asks for all. Then it
+//! has the next rows of the pass.
+//!
 //! The target stores the cursor with each chunk. So this node remembers nothing, its memory does not grow with the shard or
 //! its writes, and the next leader of either group goes on from the same place.
 

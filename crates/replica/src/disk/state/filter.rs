@@ -2,8 +2,8 @@
 //!
 //! lsm-tree has a filter for each table, but cannot be asked in a way that is sure not to wait for the disk.
 //!
-//! Only the flusher adds keys to the tables, and it alone keeps this filter: it adds each key before that is in a table, and
-//! between flushes it scans the keys that were there before. Views get the filter once that scan has ended.
+//! A flush or an ingest adds each key to this filter before that is in a table. Between those, the flusher scans
+//! the keys that were there before. Views get the filter once that scan has ended.
 
 use std::sync::Arc;
 

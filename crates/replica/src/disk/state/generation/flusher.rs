@@ -106,14 +106,18 @@ impl Shared {
             Ok((key, Some(value)))
         });
         let rows = self.tables.write(rows, &[], if ingest.is_gentle { Step::Small } else { Step::Large })?;
-        self.receipts.add(ingest.id)?;
 
-        let (stats, space) = (self.tables.stats(), self.tables.space()?);
+        // Nothing may fail before this. A flush that did not see these rows would leave out their tombstones.
+        let stats = self.tables.stats();
         let mut state = self.state.lock();
-        state.space = space;
         state.ingested = Some((state.ingested.map_or(0, |(earlier, _)| earlier) + bytes, Instant::now()));
         state.rows_written += rows;
         state.show_tables(&self.tables, stats);
+        drop(state);
+
+        self.receipts.add(ingest.id)?;
+        let space = self.tables.space()?;
+        self.state.lock().space = space;
         Ok(true)
     }
 }

@@ -6,6 +6,12 @@ use shardwright_rows::{Row, View, successor};
 
 use crate::pb;
 
+impl From<Row> for pb::Row {
+    fn from((key, value): Row) -> Self {
+        Self { key, value }
+    }
+}
+
 /// Rows from outside this node. The storage engine would panic on a key of the wrong length.
 pub(crate) fn checked_rows(rows: Vec<pb::Row>) -> io::Result<Vec<Row>> {
     let check = |pb::Row { key, value }| match key.first().is_some_and(|&first| first < u8::MAX)

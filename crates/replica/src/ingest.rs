@@ -43,7 +43,7 @@ pub(crate) async fn send(core: &Core, rows: Vec<Row>, guards: Vec<Row>, is_gentl
     while core.usage.lock().is_behind_ingests && Instant::now() < deadline {
         sleep(core.settings.heartbeat).await;
     }
-    let on_wire = |rows: Vec<Row>| rows.into_iter().map(|(key, value)| pb::Row { key, value }).collect();
+    let on_wire = |rows: Vec<Row>| rows.into_iter().map(pb::Row::from).collect();
     let (id, index) = (core.host.random().max(1), core.log.committed().map_or(0, |last| last.index));
     let ingest = pb::Ingest { id, index, guards: on_wire(guards), rows: on_wire(rows), is_gentle };
     let members = core.membership();

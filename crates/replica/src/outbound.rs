@@ -123,7 +123,7 @@ impl Link {
                 _ => return Err(unexpected()),
             }
             number += 1;
-            rows = chunks.read()?.into_iter().map(|(key, value)| pb::Row { key, value }).collect();
+            rows = chunks.read()?.into_iter().map(pb::Row::from).collect();
             end = rows.is_empty().then(|| applied.clone());
         }
     }

@@ -136,7 +136,7 @@ impl Loans {
         if !rows.is_empty() {
             self.0.lock().insert(fetch.transfer, Loan { last_read: Instant::now(), ..loan });
         }
-        let rows = rows.into_iter().map(|(key, value)| pb::Row { key, value }).collect();
+        let rows = rows.into_iter().map(pb::Row::from).collect();
         Ok(pb::SnapshotChunk { rows, end: Some(applied), ..Default::default() })
     }
 

@@ -41,9 +41,9 @@ impl Iterator for Export {
             Some(identity) => Ok(Kind::Begin(identity)),
             None => self.chunks.as_mut()?.read().map(|rows| match rows.is_empty() {
                 true => Kind::End(true),
-                false => Kind::Rows(pb::backup_part::Rows {
-                    rows: rows.into_iter().map(|(key, value)| pb::Row { key, value }).collect(),
-                }),
+                false => {
+                    Kind::Rows(pb::backup_part::Rows { rows: rows.into_iter().map(pb::Row::from).collect() })
+                }
             }),
         };
         self.chunks.take_if(|_| matches!(kind, Ok(Kind::End(_)) | Err(_)));

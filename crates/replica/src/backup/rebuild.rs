@@ -34,7 +34,7 @@ impl Rebuild {
     }
 
     pub fn add(&mut self, rows: impl Iterator<Item = (Bytes, Bytes)>) -> io::Result<()> {
-        self.staging.add(checked_rows(rows.map(|(key, value)| pb::Row { key, value }).collect())?)
+        self.staging.add(checked_rows(rows.map(pb::Row::from).collect())?)
     }
 
     /// Replaces the disk's state with the rows.

@@ -33,6 +33,7 @@ use raft_engine::{Command, Config, LogBatch, MessageExt, ReadableSize};
 use super::{
     device::{LogWrite, Synced},
     files::{at, read_if_present, replace, seal, sync_parent, unseal},
+    threads::on_new_thread,
     zeroed_ahead::ZeroedAhead,
 };
 use crate::error::Fault;
@@ -41,6 +42,8 @@ use crate::error::Fault;
 const LOG: u64 = 1;
 const MARKS: &[u8] = b"marks";
 const WRITES: &[u8] = b"writes";
+/// Each read has a new thread of this name, which has never read another log.
+const READER: &str = "log reader";
 const MAX_GROUP_BYTES: usize = 8 << 20;
 
 /// An entry is stored as its index, in 8 bytes, and then its own encoding.
@@ -68,14 +71,6 @@ struct Gauges {
     is_idle: AtomicBool,
 }
 
-/// Runs a read on a thread that has never read another log.
-fn on_new_thread<T: Send>(read: impl FnOnce() -> T + Send) -> io::Result<T> {
-    thread::scope(|scope| {
-        let reader = thread::Builder::new().name("log reader".into()).spawn_scoped(scope, read)?;
-        reader.join().map_err(|_| io::Error::other("reading the log panicked"))
-    })
-}
-
 pub(super) struct LogFiles {
     path: PathBuf,
     engine: Arc<Engine>,
@@ -93,7 +88,7 @@ impl LogFiles {
         sync_parent(&side_path).map_err(at(path))?;
         let side = read_if_present(&side_path)?;
         let synced_writes = side.as_deref().and_then(unseal).map_or(0, number);
-        let engine = Arc::new(on_new_thread(|| recover(path, log_bytes, synced_writes))??);
+        let engine = Arc::new(on_new_thread(READER, || recover(path, log_bytes, synced_writes))??);
 
         let writes = engine.get(LOG, WRITES).map_or(0, |bytes| number(&bytes));
         replace(&side_path, &seal(&synced_writes.to_be_bytes()))?;
@@ -137,7 +132,7 @@ impl LogFiles {
         }
         let fetch =
             || self.engine.fetch_entries_to::<Indexed>(LOG, start, range.end, Some(max_bytes), &mut entries);
-        on_new_thread(fetch)?.map_err(|error| match error {
+        on_new_thread(READER, fetch)?.map_err(|error| match error {
             raft_engine::Error::Corruption(_) => Fault::Damaged(at(&self.path)(error).to_string()).into(),
             error => at(&self.path)(error),
         })?;

@@ -6,6 +6,7 @@ mod files;
 mod log_files;
 mod memory;
 mod state;
+mod threads;
 mod zeroed_ahead;
 
 pub use device::{Disk, Ingest, LogWrite, Staging, Synced, Usage};

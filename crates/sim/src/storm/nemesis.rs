@@ -52,12 +52,13 @@ impl Scene<'_> {
         self.cluster.roll_back(node, copy);
         self.cluster.restart(node).await;
         // The older disk may lack rows that were ingested. The binary then restarts by itself.
-        while self.cluster.audit(&group).await != Some(true) {
-            sleep(Duration::from_millis(100)).await;
+        eventually("the node has caught up", async || {
             if self.cluster.machine(node).needs_refill() {
                 self.cluster.restart(node).await;
             }
-        }
+            self.cluster.audit(&group).await.filter(|&all| all)
+        })
+        .await;
         self.reach(Rare::RolledBack, 1);
     }
 

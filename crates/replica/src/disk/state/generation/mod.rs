@@ -10,7 +10,6 @@ mod merger;
 use std::{
     io,
     ops::Range,
-    panic::resume_unwind,
     path::PathBuf,
     sync::Arc,
     thread::{self, JoinHandle},
@@ -31,7 +30,10 @@ use super::{
     view::{Layers, StateView},
 };
 use crate::{
-    disk::device::{Ingest, Usage},
+    disk::{
+        device::{Ingest, Usage},
+        threads::on_new_thread,
+    },
     error::Fault,
 };
 
@@ -169,14 +171,10 @@ impl Generation {
     }
 
     pub fn ingest(&self, ingest: Ingest) -> io::Result<bool> {
-        let work = || {
+        on_new_thread("ingester", || {
             lower_priority();
             self.shared.ingest(ingest)
-        };
-        let thread = thread::Builder::new().name("ingester".into());
-        thread::scope(|scope| {
-            thread.spawn_scoped(scope, work)?.join().unwrap_or_else(|panic| resume_unwind(panic))
-        })
+        })?
     }
 
     pub fn has_ingested(&self, id: u64) -> bool {

@@ -50,6 +50,7 @@ impl Scene<'_> {
         let group = self.cluster.machine(node).group;
         eventually("the others go on without it", async || self.cluster.audit(&group).await).await;
         self.cluster.roll_back(node, copy);
+        self.rolled_back.replace(Some(node.to_owned()));
         self.cluster.restart(node).await;
         // The older disk may lack rows that were ingested. The binary then restarts by itself.
         eventually("the node has caught up", async || {
@@ -59,6 +60,7 @@ impl Scene<'_> {
             self.cluster.audit(&group).await.filter(|&all| all)
         })
         .await;
+        self.rolled_back.take();
         self.reach(Rare::RolledBack, 1);
     }
 

@@ -221,7 +221,8 @@ impl Scene<'_> {
             let machines: Vec<_> =
                 self.cluster.names("").iter().map(|name| self.cluster.machine(name)).collect();
             for machine in machines.iter().filter(|it| it.is_running()) {
-                let may_stop = self.mix.rolls_back && machine.needs_refill();
+                let is_rolled_back = self.rolled_back.borrow().as_ref() == Some(&machine.process.name);
+                let may_stop = is_rolled_back && machine.needs_refill();
                 let fault = machine.node().failed().now_or_never().filter(|_| !may_stop);
                 guarantee!("no node stops", fault.is_none(), "{} met {fault:?}", machine.process.name);
                 let time = machine.node().now() + machine.node().time_ahead_ms();

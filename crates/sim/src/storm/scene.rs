@@ -32,6 +32,8 @@ pub(super) struct Scene<'a> {
     pub worker_processes: RefCell<BTreeMap<&'static str, (Arc<Process>, Worker)>>,
     /// The processes whose clocks have jumped, and by how many milliseconds.
     pub clock_jumps: RefCell<Vec<(Arc<Process>, i64)>>,
+    /// The node that is catching up from an older disk.
+    pub rolled_back: RefCell<Option<String>>,
     pub keys: KeyHistory,
     pub queues: QueueHistory,
     pub leases: LeaseHistory,
@@ -81,6 +83,7 @@ impl<'a> Scene<'a> {
             workers,
             worker_processes: worker_processes.into(),
             clock_jumps: RefCell::default(),
+            rolled_back: RefCell::default(),
             keys,
             configs,
             is_calm: false.into(),

@@ -8,14 +8,10 @@
 //! - From the stored cursor on, the holder sends every row that changes, whether the pass has come to it or not.
 //! - So a row that has changed since such a piece was read is logged after it. Any other is the same in every piece.
 
-use std::{
-    iter,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{iter, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures::{TryStreamExt, stream};
+use futures::{FutureExt, TryStreamExt, stream};
 use prost::Message;
 use shardwright_host::offload_if_large;
 use shardwright_redis::data::layout;
@@ -82,8 +78,8 @@ impl Copier {
         self.node.replica.ingest_bytes().filter(|_| is_due && self.node.settings.migration_rate.is_none())
     }
 
-    pub(super) fn chunk_bytes(&self) -> usize {
-        self.ingest_bytes().map_or_else(|| self.entry_bytes(), |bytes| bytes.min(ENTRY_BYTES))
+    pub(super) fn chunk_bytes(&self, ingest_bytes: Option<usize>) -> usize {
+        ingest_bytes.map_or_else(|| self.entry_bytes(), |bytes| bytes.min(ENTRY_BYTES))
     }
 
     async fn throttle(&self, bytes: usize) -> impl Sized {
@@ -99,21 +95,19 @@ impl Copier {
 impl ShardCopy<'_> {
     /// Commits chunks up to the first of a later phase. Gives the position after that one, and its phase.
     pub(super) async fn first_pass(&self, start: Position) -> Result<(Position, Phase), Failure> {
-        let end = OnceLock::new();
-        let pieces = stream::try_unfold((vec![start.cursor.clone()], start), async |(cursors, mut next)| {
-            if end.get().is_some() {
+        let start = (vec![start.cursor.clone()], start, Phase::Copying);
+        let stores = stream::try_unfold(start, async |(cursors, mut next, phase)| {
+            if phase != Phase::Copying {
                 return Ok(None);
             }
             let first = next.cursor.clone();
             let (piece, phase) = self.pull_piece(&mut next, cursors).await?;
-            if phase != Phase::Copying {
-                end.get_or_init(|| (next.clone(), phase));
-            }
             let cursors = iter::once(first).chain(piece.chunks.iter().map(|it| it.cursor.clone())).collect();
-            Ok(Some((piece, (cursors, next))))
+            let end = (next.clone(), phase);
+            let stored = async move { self.store(piece).await.and(Ok(end)) };
+            Ok(Some((stored.boxed(), (cursors, next, phase))))
         });
-        pieces.try_for_each_concurrent(2, |piece| self.store(piece)).await?;
-        Ok(end.into_inner().expect("the pieces end with a later phase"))
+        stores.try_buffered(2).try_fold(Default::default(), async |_, end| Ok(end)).boxed().await
     }
 
     async fn pull_piece(

@@ -200,7 +200,7 @@ impl ShardCopy<'_> {
     /// Gets the next chunk from whichever node leads the holder, and moves `next` past it.
     async fn pull(&self, next: &mut Position) -> Result<Chunk, Failure> {
         let Self { copier, source, shard, epoch, transfer, .. } = *self;
-        let level = copier.node.replica.level();
+        let (level, ingest_bytes) = (copier.node.replica.level(), copier.ingest_bytes());
         let call = Call::Pull(Pull {
             shard,
             epoch,
@@ -209,7 +209,7 @@ impl ShardCopy<'_> {
             level: level.to_field(),
             uncommitted: next.number - self.committed(),
             cursor: next.cursor.clone(),
-            max_bytes: if level >= Level::THREE { copier.chunk_bytes() as u64 } else { 0 },
+            max_bytes: if level >= Level::THREE { copier.chunk_bytes(ingest_bytes) as u64 } else { 0 },
             unix_millis: if level >= Level::THREE { copier.node.replica.now() } else { 0 },
         });
         let (mut limit, deadline) = (FIRST_PULL_TIMEOUT, Instant::now() + SOURCE_SILENCE);
@@ -219,7 +219,7 @@ impl ShardCopy<'_> {
                 .map_err(|_| Failure::Other(format!("group {source} has not said where its nodes are")))?;
             let obstacle = match call_peer(&copier.node, source, &address, call.clone(), limit).await {
                 Ok(Ok(Answer::Chunk(mut chunk))) => {
-                    let may_ingest = !chunk.is_part && copier.ingest_bytes().is_some();
+                    let may_ingest = !chunk.is_part && ingest_bytes.is_some();
                     let bytes = chunk.encoded_len() as u64;
                     if let Some(cursor) = &mut chunk.cursor {
                         cursor.wants_all_changes |= may_ingest;

@@ -238,3 +238,22 @@ fn the_log_that_an_archive_could_take_ends_before_an_ingest() {
         assert!(!saved.is_empty() && saved.len() + ingests(&cluster)[0] < logged.len());
     });
 }
+
+#[test]
+fn a_member_takes_no_rows_until_its_log_has_the_start_of_their_copy() {
+    simulate(6, async |world| {
+        let cluster = filled(&world, Hardware::default()).await;
+        let leader = cluster.leader("b").await;
+        let disk = cluster.machine(&cluster.names("b").into_iter().find(|it| *it != leader).unwrap()).disk;
+        let before = disk.log_len();
+        disk.set_latency(Duration::from_millis(600));
+        let watch = async {
+            while disk.ingests() == 0 {
+                sleep_ms(1).await;
+            }
+            disk.set_latency(Duration::from_millis(1));
+            assert!(disk.log_len() > before);
+        };
+        futures::join!(move_to_b(&cluster), watch);
+    });
+}

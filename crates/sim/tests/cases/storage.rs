@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
+use bytes::Bytes;
 use shardwright_client::{Code, Group};
 use shardwright_replica::{Changes, Fault, disk::Disk};
 use shardwright_sim::{Cluster, Hardware, World, simulate};
@@ -115,6 +116,28 @@ fn a_node_whose_state_is_damaged_copies_anothers_or_says_why_it_cannot() {
             assert_eq!(redis.run("INCR later").await, ":2");
         });
     }
+}
+
+#[test]
+fn a_second_refill_copies_from_another_member_than_the_first() {
+    simulate(5, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("a", 3)], 1).await;
+        sleep_ms(500).await;
+        let mark = [0xfe];
+        for name in ["a2", "a3"] {
+            let row = (Bytes::copy_from_slice(&mark), Bytes::from(name));
+            cluster.machine(name).disk.commit(&[row].into_iter().collect()).unwrap();
+        }
+        let mut sources = Vec::new();
+        for _ in 0..2 {
+            let machine = cluster.machine("a1");
+            machine.disk.set_fault(Fault::DamagedState("a table is damaged".to_owned()));
+            machine.node().failed().await;
+            cluster.restart("a1").await;
+            sources.push(machine.disk.view().get(&mark).unwrap().unwrap());
+        }
+        assert_eq!(sources, ["a2", "a3"]);
+    });
 }
 
 #[test]

@@ -153,6 +153,17 @@ fn an_ingest_needs_its_guards_and_outlives_a_crash_but_not_a_snapshot() {
 }
 
 #[test]
+fn the_rows_of_an_ingest_whose_receipt_failed_can_be_deleted() {
+    let folder = TempDir::new().unwrap();
+    let files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    fs::create_dir(folder.path().join("1/ingests")).unwrap();
+    let ingest = Ingest { id: 1, rows: vec![(key(1, 0), "x".into())], guards: Vec::new(), is_gentle: false };
+    assert!(files.current().ingest(ingest).is_err() && !files.current().has_ingested(1));
+    write(&files, [(key(1, 0), None)].into_iter());
+    assert_eq!(all(&*files.current().view()), []);
+}
+
+#[test]
 fn an_ingest_takes_none_of_the_reserve() {
     for (reserve, has_room) in [(0, true), (1 << 60, false)] {
         let folder = TempDir::new().unwrap();

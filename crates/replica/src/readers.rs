@@ -28,9 +28,12 @@ use tokio::{
 const QUEUED_READ_ROWS: usize = 1024;
 /// The most rows that any read but a long one may take, from memory or from the disk.
 const SHORT_READ_ROWS: usize = 4096;
-const MAX_QUEUE_THREADS: usize = 16;
-/// A read that takes longer than this has waited for the disk, so another thread would have got on with the queue.
-const SLOW_READ: Duration = Duration::from_micros(500);
+const MAX_QUEUE_THREADS: u32 = 16;
+/// A read from the kernel's cache takes less than this, and one from an SSD several times as long. The queue gets a thread for
+/// each such span in a usual read, so that their waits for the disk overlap.
+const TIME_PER_THREAD: Duration = Duration::from_micros(40);
+/// The usual time of a read is a moving average of about this many.
+const AVERAGED_READS: u32 = 16;
 /// How many scans and other long reads run at once.
 const MAX_LONG_READS: usize = 64;
 
@@ -42,7 +45,22 @@ pub(crate) struct Readers {
 #[derive(Default)]
 struct Queue {
     reads: VecDeque<Box<dyn FnOnce() + Send>>,
-    threads: usize,
+    threads: u32,
+    usual_time: Duration,
+}
+
+impl Queue {
+    fn needs_thread(&self) -> bool {
+        !self.reads.is_empty()
+            && self.threads < MAX_QUEUE_THREADS
+            && TIME_PER_THREAD * self.threads <= self.usual_time
+    }
+
+    /// One read that was held up for long counts for little.
+    fn note_time(&mut self, took: Duration) {
+        let took = took.min(TIME_PER_THREAD * MAX_QUEUE_THREADS);
+        self.usual_time = (self.usual_time * (AVERAGED_READS - 1) + took) / AVERAGED_READS;
+    }
 }
 
 impl Default for Readers {
@@ -95,9 +113,7 @@ impl Readers {
     fn enqueue(&self, read: Box<dyn FnOnce() + Send>) {
         let mut queue = self.queue.lock();
         queue.reads.push_back(read);
-        if queue.threads == 0 {
-            add_thread(&self.queue, &mut queue);
-        }
+        add_thread_if_needed(&self.queue, &mut queue);
     }
 }
 
@@ -105,25 +121,24 @@ fn is_done<T>(result: &io::Result<T>) -> bool {
     !result.as_ref().is_err_and(|it| it.kind() == WouldBlock)
 }
 
-fn add_thread(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) {
+fn add_thread_if_needed(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) {
+    if !queue.needs_thread() {
+        return;
+    }
     queue.threads += 1;
     let shared = shared.clone();
     spawn_blocking(move || {
-        let mut was_slow = false;
-        loop {
-            let mut queue = shared.lock();
-            let Some(read) = queue.reads.pop_front() else {
-                queue.threads -= 1;
-                return;
-            };
-            if was_slow && !queue.reads.is_empty() && queue.threads < MAX_QUEUE_THREADS {
-                add_thread(&shared, &mut queue);
-            }
+        let mut queue = shared.lock();
+        while let Some(read) = queue.reads.pop_front() {
+            add_thread_if_needed(&shared, &mut queue);
             drop(queue);
             let started = Instant::now();
             read();
-            was_slow = started.elapsed() > SLOW_READ;
+            let took = started.elapsed();
+            queue = shared.lock();
+            queue.note_time(took);
         }
+        queue.threads -= 1;
     });
 }
 
@@ -167,6 +182,25 @@ mod tests {
     use std::{sync::Barrier, thread};
 
     use super::*;
+
+    #[test]
+    fn the_queue_gets_more_threads_only_while_reads_usually_wait_for_the_disk() {
+        let mut queue = Queue::default();
+        queue.reads.push_back(Box::new(|| ()));
+        let mut threads_after = |reads, micros| {
+            (0..reads).for_each(|_| queue.note_time(Duration::from_micros(micros)));
+            queue.threads = 0;
+            while queue.needs_thread() {
+                queue.threads += 1;
+            }
+            queue.threads
+        };
+        assert_eq!(threads_after(200, 10), 1);
+        assert_eq!(threads_after(1, 1_000_000), 2);
+        assert_eq!(threads_after(200, 150), 4);
+        assert_eq!(threads_after(200, 5000), MAX_QUEUE_THREADS);
+        assert_eq!(threads_after(200, 10), 1);
+    }
 
     /// Has nothing in memory. A row's value is the id of the thread that read it, and a scan waits for the test.
     struct SlowDisk(Barrier);

@@ -20,18 +20,29 @@ const LEAST_RATE: u64 = 256;
 /// One run is added and one merge runs at a time, and either may be a few tables ahead of the other.
 const NEWEST_TABLES: u64 = 4;
 
-/// The least that is written between two syncs. Clients wait for one step, and small steps make writing slower.
-#[derive(Clone, Copy)]
+/// How much is sent to the disk at a time. Clients wait for one step, and small steps make writing slower.
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Step {
-    Small = 128 << 10,
-    Usual = 512 << 10,
-    Large = 8 << 20,
+    Small,
+    Usual,
+    /// The writer goes on while the disk takes a step, so many may be queued. For when no client is writing.
+    Unawaited,
+}
+
+impl Step {
+    fn bytes(self) -> u64 {
+        match self {
+            Self::Small => 128 << 10,
+            Self::Usual => 512 << 10,
+            Self::Unawaited => 2 << 20,
+        }
+    }
 }
 
 pub(super) struct Writeback {
     folder: PathBuf,
     next_table: SequenceNumberCounter,
-    /// The size that each of the newest tables had at its last sync.
+    /// The size that each of the newest tables had at its last step.
     sizes: Mutex<BTreeMap<u64, u64>>,
     quickest: Mutex<Option<Duration>>,
 }
@@ -50,11 +61,11 @@ impl Writeback {
     }
 
     pub fn pacer(self: &Arc<Self>, step: Step) -> Pacer {
-        Pacer { writeback: self.clone(), step, bytes_left: step as u64 }
+        Pacer { writeback: self.clone(), step, bytes_left: step.bytes() }
     }
 
-    /// Syncs each of the newest tables that has grown by `bytes`.
-    fn sync_grown(&self, bytes: u64) -> io::Result<()> {
+    /// Takes a step for each of the newest tables that has grown by `bytes`.
+    fn send_grown(&self, bytes: u64, step: Step) -> io::Result<()> {
         let next = self.next_table.get();
         let newest = next.saturating_sub(NEWEST_TABLES)..next;
         self.sizes.lock().retain(|table, _| *table >= newest.start);
@@ -62,8 +73,16 @@ impl Writeback {
             // A merge may have removed it.
             let Ok(file) = File::open(self.folder.join(table.to_string())) else { continue };
             let size = file.metadata()?.len();
-            if size >= self.sizes.lock().get(&table).unwrap_or(&0) + bytes {
-                self.sizes.lock().insert(table, size);
+            let sent = self.sizes.lock().get(&table).copied().unwrap_or(0);
+            if size < sent + bytes {
+                continue;
+            }
+            self.sizes.lock().insert(table, size);
+            if step == Step::Unawaited {
+                // Linux starts to write the dirty pages, and keeps them in its cache.
+                #[cfg(target_os = "linux")]
+                rustix::fs::fadvise(&file, sent, None, rustix::fs::Advice::DontNeed).ok();
+            } else {
                 let started = Instant::now();
                 file.sync_data()?;
                 let mut quickest = self.quickest.lock();
@@ -82,8 +101,8 @@ impl Pacer {
             return Ok(());
         }
         let quickest = self.writeback.quickest.lock().unwrap_or_default();
-        self.bytes_left = (self.step as u64).max(quickest.as_micros() as u64 * LEAST_RATE);
-        self.writeback.sync_grown(self.bytes_left / 2)
+        self.bytes_left = self.step.bytes().max(quickest.as_micros() as u64 * LEAST_RATE);
+        self.writeback.send_grown(self.bytes_left / 2, self.step)
     }
 }
 
@@ -99,9 +118,9 @@ mod tests {
             (File::create(folder.path().join("0")).unwrap(), writeback.pacer(Step::Small));
         *writeback.quickest.lock() = Some(Duration::ZERO);
         let synced = (1..=4).map(|halves| {
-            table.set_len(halves * Step::Small as u64 / 2).unwrap();
-            pacer.count(Step::Small as usize / 2).unwrap();
-            writeback.sizes.lock().get(&0).map_or(0, |size| size / Step::Small as u64)
+            table.set_len(halves * Step::Small.bytes() / 2).unwrap();
+            pacer.count(Step::Small.bytes() as usize / 2).unwrap();
+            writeback.sizes.lock().get(&0).map_or(0, |size| size / Step::Small.bytes())
         });
         assert_eq!(synced.collect::<Vec<_>>(), [0, 1, 1, 2]);
     }

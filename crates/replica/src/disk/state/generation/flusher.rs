@@ -105,7 +105,8 @@ impl Shared {
             self.tables.rows.remove(&key);
             Ok((key, Some(value)))
         });
-        let rows = self.tables.write(rows, &[], if ingest.is_gentle { Step::Small } else { Step::Large })?;
+        let rows =
+            self.tables.write(rows, &[], if ingest.is_gentle { Step::Small } else { Step::Unawaited })?;
 
         // Nothing may fail before this. A flush that did not see these rows would leave out their tombstones.
         let stats = self.tables.stats();

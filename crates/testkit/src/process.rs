@@ -137,9 +137,17 @@ impl Process {
 
     /// The same, for a process that may just have ended.
     pub fn try_memory(&self, field: &str) -> Option<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).ok()?;
-        let line = status.lines().find(|line| line.starts_with(field))?;
-        Some(line.split_whitespace().nth(1)?.parse::<u64>().ok()? << 10)
+        Some(self.figure("status", field)? << 10)
+    }
+
+    /// The bytes that it has read from the disk itself, and not from the kernel's cache.
+    pub fn disk_read_bytes(&self) -> u64 {
+        self.figure("io", "read_bytes").expect("the process runs")
+    }
+
+    fn figure(&self, file: &str, field: &str) -> Option<u64> {
+        let lines = fs::read_to_string(format!("/proc/{}/{file}", self.child.id())).ok()?;
+        lines.lines().find(|line| line.starts_with(field))?.split_whitespace().nth(1)?.parse().ok()
     }
 
     /// The processor time that it has used, from `/proc`.

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use shardwright_testkit::Process;
 
 use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
 use crate::systems::{Work, ours};
@@ -25,17 +26,21 @@ pub async fn run(binary: &Path) -> Result<()> {
         store.fill(keys).await?;
         let mut writes = Vec::new();
         let mut reads = Vec::new();
+        let nodes = || cluster.stores.values().flatten().map(|(node, _)| node);
+        let mut from_disk = 0;
         for _ in 0..ROUNDS {
             writes.push(drive(async |_| store.connect(Work::Write).await, 256, keys, RUN).await?);
+            let before: u64 = nodes().map(Process::disk_read_bytes).sum();
             reads.push(drive(async |_| store.connect(Work::Read).await, 64, keys, RUN).await?);
+            from_disk += nodes().map(Process::disk_read_bytes).sum::<u64>() - before;
         }
         let both = [writes, reads].map(|runs| Measured::median_of(&runs));
-        let peak =
-            cluster.stores.values().flatten().map(|(node, _)| node.memory("VmHWM") >> 20).max().unwrap_or(0);
+        let peak = nodes().map(|node| node.memory("VmHWM") >> 20).max().unwrap_or(0);
         println!("  groups: {groups}, keys: {keys}, flags: {flags:?}, peak memory of a node: {peak} MiB");
         for ((name, measured), base) in ["SET", "GET"].into_iter().zip(both).zip(*base.get_or_insert(both)) {
             println!("    {name} {measured}; {:.2}x the first", measured.per_second / base.per_second);
         }
+        println!("    read from the disk during the GETs, by all nodes: {} MB", from_disk / 1_000_000);
     }
     Ok(())
 }

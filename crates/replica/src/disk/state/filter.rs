@@ -30,11 +30,13 @@ pub(super) struct KeyFilter {
     count: u64,
     /// The key from which the scan goes on.
     unscanned: Option<Bytes>,
+    /// A scan has met damage, so it does without a filter for good.
+    has_failed: bool,
 }
 
 impl KeyFilter {
     pub fn new(bytes: u64) -> Self {
-        Self { bytes, keys: None, count: 0, unscanned: None }
+        Self { bytes, keys: None, count: 0, unscanned: None, has_failed: false }
     }
 
     pub fn add(&mut self, key: &[u8]) {
@@ -43,7 +45,7 @@ impl KeyFilter {
 
     /// Takes a step toward a filter that is complete and not full. Tells whether there is another to take.
     pub fn renew(&mut self, tables: &Arc<Tables>) -> bool {
-        if self.keys.is_none() || self.count > self.bytes {
+        if !self.has_failed && (self.keys.is_none() || self.count > self.bytes) {
             tables.set_filter(None);
             *self = Self::new(self.bytes);
             let stats = tables.stats();
@@ -55,8 +57,8 @@ impl KeyFilter {
         }
         let Some(from) = self.unscanned.take() else { return false };
         let Ok(keys) = tables.view(0).keys_from(from, SCAN_STEP) else {
-            // It does without. Damage stops the node only when a row is needed, so that the others can still be saved.
-            *self = Self::new(0);
+            // Damage stops the node only when a row is needed, so that the others can still be saved.
+            (self.keys, self.has_failed) = (None, true);
             return false;
         };
         keys.iter().for_each(|key| self.add(key));

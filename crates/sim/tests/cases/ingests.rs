@@ -248,9 +248,7 @@ fn a_member_takes_no_rows_until_its_log_has_the_start_of_their_copy() {
         let before = disk.log_len();
         disk.set_latency(Duration::from_millis(600));
         let watch = async {
-            while disk.ingests() == 0 {
-                sleep_ms(1).await;
-            }
+            eventually("it has taken a piece", async || (disk.ingests() > 0).then_some(())).await;
             disk.set_latency(Duration::from_millis(1));
             assert!(disk.log_len() > before);
         };

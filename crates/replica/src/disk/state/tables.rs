@@ -258,8 +258,10 @@ impl Tables {
     ) -> io::Result<u64> {
         let markers: BTreeMap<_, _> =
             dropped.iter().map(|range| (marker_of(range), Some(Bytes::new()))).collect();
-        let mut run = self.tree.ingestion().map_err(|error| self.fail(error))?;
         let (mut count, mut pacer) = (0, self.shared.lock().pacer(step));
+        let mut run = self.tree.ingestion().map_err(|error| self.fail(error))?;
+        // lsm-tree begins a run's second table only after 64 MiB.
+        pacer.ignore_later_tables();
         for row in rows.chain(markers.clone().into_iter().map(Ok)) {
             let (key, value) = row?;
             pacer.count(key.len() + value.as_ref().map_or(0, Bytes::len))?;

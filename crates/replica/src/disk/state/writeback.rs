@@ -7,6 +7,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io,
+    ops::Range,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -17,7 +18,7 @@ use parking_lot::Mutex;
 
 /// On a disk where even the quickest sync is slow, steps are large enough for this many bytes a microsecond.
 const LEAST_RATE: u64 = 256;
-/// One run is added and one merge runs at a time, and either may be a few tables ahead of the other.
+/// A merge's table is among this many, unless several runs were added since it began that.
 const NEWEST_TABLES: u64 = 4;
 
 /// How much is sent to the disk at a time. Clients wait for one step, and small steps make writing slower.
@@ -42,8 +43,6 @@ impl Step {
 pub(super) struct Writeback {
     folder: PathBuf,
     next_table: SequenceNumberCounter,
-    /// The size that each of the newest tables had at its last step.
-    sizes: Mutex<BTreeMap<u64, u64>>,
     quickest: Mutex<Option<Duration>>,
 }
 
@@ -51,49 +50,32 @@ pub(super) struct Writeback {
 pub(super) struct Pacer {
     writeback: Arc<Writeback>,
     step: Step,
+    /// The numbers that its tables may have.
+    tables: Range<u64>,
+    /// The size that each of the newest had at its last step.
+    sizes: BTreeMap<u64, u64>,
     /// How much more it is told of before it looks at the files again.
     bytes_left: u64,
 }
 
 impl Writeback {
     pub fn new(folder: PathBuf, next_table: SequenceNumberCounter) -> Self {
-        Self { folder, next_table, sizes: Mutex::default(), quickest: Mutex::default() }
+        Self { folder, next_table, quickest: Mutex::default() }
     }
 
+    /// Call it before the writer begins its first table.
     pub fn pacer(self: &Arc<Self>, step: Step) -> Pacer {
-        Pacer { writeback: self.clone(), step, bytes_left: step.bytes() }
-    }
-
-    /// Takes a step for each of the newest tables that has grown by `bytes`.
-    fn send_grown(&self, bytes: u64, step: Step) -> io::Result<()> {
-        let next = self.next_table.get();
-        let newest = next.saturating_sub(NEWEST_TABLES)..next;
-        self.sizes.lock().retain(|table, _| *table >= newest.start);
-        for table in newest {
-            // A merge may have removed it.
-            let Ok(file) = File::open(self.folder.join(table.to_string())) else { continue };
-            let size = file.metadata()?.len();
-            let sent = self.sizes.lock().get(&table).copied().unwrap_or(0);
-            if size < sent + bytes {
-                continue;
-            }
-            self.sizes.lock().insert(table, size);
-            if step == Step::Unawaited {
-                // Linux starts to write the dirty pages, and keeps them in its cache.
-                #[cfg(target_os = "linux")]
-                rustix::fs::fadvise(&file, sent, None, rustix::fs::Advice::DontNeed).ok();
-            } else {
-                let started = Instant::now();
-                file.sync_data()?;
-                let mut quickest = self.quickest.lock();
-                *quickest = Some(started.elapsed().min(quickest.unwrap_or(Duration::MAX)));
-            }
-        }
-        Ok(())
+        let tables = self.next_table.get()..u64::MAX;
+        Pacer { writeback: self.clone(), step, tables, sizes: BTreeMap::new(), bytes_left: step.bytes() }
     }
 }
 
 impl Pacer {
+    /// Leaves the tables that are begun from now on to other writers.
+    pub fn ignore_later_tables(&mut self) {
+        self.tables.end = self.writeback.next_table.get();
+    }
+
     /// Call it for each row that goes into a table.
     pub fn count(&mut self, bytes: usize) -> io::Result<()> {
         self.bytes_left = self.bytes_left.saturating_sub(bytes as u64);
@@ -102,7 +84,35 @@ impl Pacer {
         }
         let quickest = self.writeback.quickest.lock().unwrap_or_default();
         self.bytes_left = self.step.bytes().max(quickest.as_micros() as u64 * LEAST_RATE);
-        self.writeback.send_grown(self.bytes_left / 2, self.step)
+        self.send_grown(self.bytes_left / 2)
+    }
+
+    /// Takes a step for each of the newest tables that has grown by `bytes`.
+    fn send_grown(&mut self, bytes: u64) -> io::Result<()> {
+        let Writeback { folder, next_table, quickest } = &*self.writeback;
+        let end = next_table.get().min(self.tables.end);
+        let newest = end.saturating_sub(NEWEST_TABLES).max(self.tables.start)..end;
+        self.sizes.retain(|table, _| newest.contains(table));
+        for table in newest {
+            // A merge may have removed it.
+            let Ok(file) = File::open(folder.join(table.to_string())) else { continue };
+            let (size, sent) = (file.metadata()?.len(), self.sizes.get(&table).copied().unwrap_or(0));
+            if size < sent + bytes {
+                continue;
+            }
+            self.sizes.insert(table, size);
+            if self.step == Step::Unawaited {
+                // Linux starts to write the dirty pages, and keeps them in its cache.
+                #[cfg(target_os = "linux")]
+                rustix::fs::fadvise(&file, sent, None, rustix::fs::Advice::DontNeed).ok();
+            } else {
+                let started = Instant::now();
+                file.sync_data()?;
+                let mut quickest = quickest.lock();
+                *quickest = Some(started.elapsed().min(quickest.unwrap_or(Duration::MAX)));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -110,18 +120,30 @@ impl Pacer {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_table_is_synced_once_for_each_step_that_it_grows() {
+    /// Two writers begin a table each, and then both tables grow by half of the first one's step at a time.
+    fn steps_sent(step: Step) -> Vec<[Option<u64>; 2]> {
         let folder = tempfile::TempDir::new().unwrap();
-        let writeback = Arc::new(Writeback::new(folder.path().into(), SequenceNumberCounter::new(1)));
-        let (table, mut pacer) =
-            (File::create(folder.path().join("0")).unwrap(), writeback.pacer(Step::Small));
+        let writeback = Arc::new(Writeback::new(folder.path().into(), SequenceNumberCounter::new(0)));
         *writeback.quickest.lock() = Some(Duration::ZERO);
-        let synced = (1..=4).map(|halves| {
-            table.set_len(halves * Step::Small.bytes() / 2).unwrap();
-            pacer.count(Step::Small.bytes() as usize / 2).unwrap();
-            writeback.sizes.lock().get(&0).map_or(0, |size| size / Step::Small.bytes())
-        });
-        assert_eq!(synced.collect::<Vec<_>>(), [0, 1, 1, 2]);
+        let begin = || {
+            let mut pacer = writeback.pacer(step);
+            let table = File::create(folder.path().join(writeback.next_table.next().to_string())).unwrap();
+            pacer.ignore_later_tables();
+            (pacer, table)
+        };
+        let ((mut pacer, own), (_, other)) = (begin(), begin());
+        let grow = |halves| {
+            [&own, &other].iter().for_each(|table| table.set_len(halves * step.bytes() / 2).unwrap());
+            pacer.count(step.bytes() as usize / 2).unwrap();
+            [0, 1].map(|table| pacer.sizes.get(&table).map(|size| size / step.bytes()))
+        };
+        (1..=4).map(grow).collect()
+    }
+
+    #[test]
+    fn a_writer_sends_its_own_table_once_for_each_step_that_it_grows() {
+        for step in [Step::Small, Step::Unawaited] {
+            assert_eq!(steps_sent(step), [[None, None], [Some(1), None], [Some(1), None], [Some(2), None]]);
+        }
     }
 }

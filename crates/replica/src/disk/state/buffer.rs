@@ -92,13 +92,13 @@ impl Buffer {
         self.bytes
     }
 
+    /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.
     pub fn write(&mut self, changes: &Changes) {
         while self.layers.pop_front_if(|(_, layer)| layer.strong_count() == 0).is_some() {}
         let oldest = self.layers.front().map_or(0, |(commit, _)| *commit);
         let commit = self.latest.commit + 1;
         let (mut table, mut new_keys) = (self.latest.table.versions.write(), Vec::new());
         for (key, value) in &changes.rows {
-            // Copied, because a slice would keep the whole message that it came in alive.
             let version = (commit, value.as_deref().map(Bytes::copy_from_slice));
             self.bytes += size(&version);
             if let Some(versions) = table.get_mut(key) {
@@ -119,7 +119,10 @@ impl Buffer {
         drop(table);
         self.latest.table.unordered.lock().extend(new_keys);
         let mut dropped = self.latest.dropped.clone();
-        dropped.extend(changes.dropped.iter().inspect(|_| self.bytes += RANGE_BYTES));
+        for Range { start, end } in changes.dropped.iter() {
+            self.bytes += RANGE_BYTES;
+            dropped.insert(Bytes::copy_from_slice(&start)..Bytes::copy_from_slice(&end));
+        }
         self.latest = Arc::new(Layer { table: self.latest.table.clone(), commit, dropped });
         self.layers.push_back((commit, Arc::downgrade(&self.latest)));
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`buffer`] | holds the newest rows in memory |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
+//! | [`markers`] | records the ranges that were dropped from those |
 //! | [`cache`] | keeps the rows that were read from those lately |
 //! | [`filter`] | tells that a key is not in those |
 //! | [`view`] | reads the two as one |
@@ -24,6 +25,7 @@ mod damage;
 mod filter;
 mod garbage;
 mod generation;
+mod markers;
 mod receipts;
 mod tables;
 #[cfg(test)]

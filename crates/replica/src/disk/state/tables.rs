@@ -2,13 +2,9 @@
 //!
 //! Rows come in sorted runs, each of which becomes files in one atomic, durable step. lsm-tree's own memtable is not
 //! used.
-//!
-//! lsm-tree cannot delete a range of keys. So a dropped range is recorded in a *marker* row, under a prefix that no
-//! machine may use and no view shows. Views skip the range, merges discard its rows, and a merge of all the tables
-//! discards the marker too. That is safe because a dropped range is never written again.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::VecDeque,
     fs, io,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -30,21 +26,20 @@ use lsm_tree::{
     config::{CompressionPolicy, PartitioningPolicy},
 };
 use parking_lot::Mutex;
-use prost::Message;
 use shardwright_host::blocking;
-use shardwright_rows::{Direction, Ranges, Scan, decode};
+use shardwright_rows::{Direction, Ranges, Scan};
 
 use super::{
     cache::RowCache,
     damage::diagnose,
     filter::Keys,
     garbage::TableStats,
+    markers::{self, Markers},
     writeback::{Pacer, Step, Writeback},
 };
 use crate::{
     disk::files::{at, sync_parent},
     error::Fault,
-    pb,
 };
 
 /// Where the tables are, within a generation's folder.
@@ -53,7 +48,6 @@ const TABLE_BYTES: u64 = 16 << 20;
 pub(super) const RUNS_PER_MERGE: u8 = 8;
 /// Or an eighth of the files that the process may have open, if that is less.
 const MAX_OPEN_FILES: usize = 400;
-const MARKER_PREFIX: &[u8] = &[u8::MAX];
 
 pub(super) struct Tables {
     tree: AnyTree,
@@ -68,11 +62,7 @@ pub(super) struct Tables {
 
 /// What views and merges need to know beyond the files.
 struct Shared {
-    markers: BTreeSet<Bytes>,
-    /// The ranges that the markers name.
-    dropped: Ranges,
-    /// The markers that the merge under way is to discard.
-    retiring: BTreeSet<Bytes>,
+    markers: Markers,
     /// The views that may still be held, oldest first.
     views: VecDeque<(SeqNo, Weak<TableView>)>,
     filter: Option<Keys>,
@@ -101,21 +91,6 @@ impl Drop for Folder {
     }
 }
 
-fn marker_of(range: &Range<Bytes>) -> Bytes {
-    [MARKER_PREFIX, &pb::Row { key: range.start.clone(), value: range.end.clone() }.encode_to_vec()]
-        .concat()
-        .into()
-}
-
-fn ranges_of(markers: &BTreeSet<Bytes>) -> io::Result<Ranges> {
-    let mut ranges = Ranges::default();
-    for marker in markers {
-        let pb::Row { key, value } = decode(marker.slice(MARKER_PREFIX.len()..))?;
-        ranges.insert(key..value);
-    }
-    Ok(ranges)
-}
-
 impl Tables {
     /// Opens the tables in `path`, or makes the folder. `cache_bytes` is for what has been read from the files.
     pub fn open(path: PathBuf, cache_bytes: u64) -> Result<Arc<Self>, Fault> {
@@ -127,9 +102,7 @@ impl Tables {
             return Err(Fault::DamagedState(format!("{} is missing", tree_path.join("current").display())));
         }
         let shared = Arc::new(Mutex::new(Shared {
-            markers: BTreeSet::new(),
-            dropped: Ranges::default(),
-            retiring: BTreeSet::new(),
+            markers: Markers::default(),
             views: VecDeque::new(),
             filter: None,
             writeback: None,
@@ -156,11 +129,10 @@ impl Tables {
         for counter in [&next_version, &version] {
             counter.set(tree.get_highest_persisted_seqno().map_or(1, |highest| highest + 1));
         }
-        let markers =
-            tree.prefix(MARKER_PREFIX, version.get(), None).map(|row| Ok(row.key()?.to_vec().into()));
-        let markers = markers.collect::<Result<_, _>>().map_err(|error| diagnose(&tree_path, &error))?;
-        shared.lock().dropped = ranges_of(&markers)?;
-        shared.lock().markers = markers;
+        for row in tree.prefix(markers::PREFIX, version.get(), None) {
+            let marker = row.key().map_err(|error| diagnose(&tree_path, &error))?;
+            shared.lock().markers.add(&marker)?;
+        }
         if let AnyTree::Standard(tree) = &tree {
             shared.lock().writeback =
                 Some(Writeback::new(tree_path.join("tables"), tree.table_id_counter.clone()).into());
@@ -205,7 +177,7 @@ impl Tables {
     pub fn view(self: &Arc<Self>, flushes: u64) -> Arc<TableView> {
         let mut shared = self.shared.lock();
         let version = self.version.get();
-        let (dropped, filter) = (shared.dropped.clone(), shared.filter.clone());
+        let (dropped, filter) = (shared.markers.dropped(), shared.filter.clone());
         let view = Arc::new(TableView { tables: self.clone(), version, dropped, filter, flushes });
         shared.views.retain(|(_, view)| view.strong_count() > 0);
         shared.views.push_back((version, Arc::downgrade(&view)));
@@ -229,7 +201,7 @@ impl Tables {
     }
 
     pub fn dropped(&self) -> Ranges {
-        self.shared.lock().dropped.clone()
+        self.shared.lock().markers.dropped()
     }
 
     pub fn stats(&self) -> TableStats {
@@ -256,8 +228,7 @@ impl Tables {
         dropped: &[Range<Bytes>],
         step: Step,
     ) -> io::Result<u64> {
-        let markers: BTreeMap<_, _> =
-            dropped.iter().map(|range| (marker_of(range), Some(Bytes::new()))).collect();
+        let markers = self.shared.lock().markers.take_changes(dropped);
         let (mut count, mut pacer) = (0, self.shared.lock().pacer(step));
         let mut run = self.tree.ingestion().map_err(|error| self.fail(error))?;
         // lsm-tree begins a run's second table only after 64 MiB.
@@ -274,8 +245,9 @@ impl Tables {
         }
         run.finish().map_err(|error| self.fail(error))?;
         let mut shared = self.shared.lock();
-        shared.markers.extend(markers.into_keys());
-        shared.dropped.extend(dropped.iter().cloned());
+        for (marker, _) in markers.iter().filter(|(_, value)| value.is_some()) {
+            shared.markers.add(marker)?;
+        }
         Ok(count)
     }
 
@@ -288,20 +260,31 @@ impl Tables {
 
     /// Rewrites every table, without its garbage.
     pub fn merge_all(&self) -> io::Result<()> {
-        let mut shared = self.shared.lock();
-        shared.retiring = shared.markers.clone();
-        drop(shared);
-        self.tree
-            .major_compact(TABLE_BYTES, self.oldest_version_in_use())
-            .map_err(|error| self.fail(error))?;
-        let mut shared = self.shared.lock();
-        let retired = std::mem::take(&mut shared.retiring);
+        self.tree.major_compact(TABLE_BYTES, self.oldest_version_in_use()).map_err(|error| self.fail(error))
+    }
+
+    pub fn marker_count(&self) -> usize {
+        self.shared.lock().markers.count()
+    }
+
+    /// Retires the markers whose ranges have no row left in the files. No merge may be running.
+    pub fn retire_markers(self: &Arc<Self>) -> io::Result<()> {
+        let (live, is_closing) = {
+            let shared = self.shared.lock();
+            (shared.markers.live(), shared.is_closing.clone())
+        };
+        let (view, mut retired, mut emptied) = (self.view(0), Vec::new(), Ranges::default());
+        for (marker, range) in live.into_iter().take_while(|_| !is_closing.load(Ordering::Relaxed)) {
+            if view.clone().scan_files(Direction::Forward, range.clone()).next().transpose()?.is_none() {
+                retired.push(marker);
+                emptied.insert(range);
+            }
+        }
         if !retired.is_empty() {
             // Only their markers hid the dropped rows that it has.
-            self.rows.forget(&ranges_of(&retired)?);
+            self.rows.forget(&emptied);
+            self.shared.lock().markers.retire(retired);
         }
-        shared.markers.retain(|marker| !retired.contains(marker));
-        shared.dropped = ranges_of(&shared.markers)?;
         Ok(())
     }
 
@@ -325,7 +308,6 @@ struct Filters(AssertUnwindSafe<Arc<Mutex<Shared>>>);
 /// Discards dropped rows during a merge.
 struct Filter {
     dropped: Ranges,
-    retiring: BTreeSet<Bytes>,
     pacer: Pacer,
     is_closing: Arc<AtomicBool>,
 }
@@ -338,8 +320,7 @@ impl Factory for Filters {
     fn make_filter(&self, _: &Context) -> Box<dyn CompactionFilter> {
         let shared = self.0.lock();
         Box::new(Filter {
-            dropped: shared.dropped.clone(),
-            retiring: shared.retiring.clone(),
+            dropped: shared.markers.dropped(),
             pacer: shared.pacer(Step::Usual),
             is_closing: shared.is_closing.clone(),
         })
@@ -352,12 +333,7 @@ impl CompactionFilter for Filter {
             return Err(io::Error::other("the node is stopping").into());
         }
         let key = &item.key()[..];
-        let is_gone = if key.starts_with(MARKER_PREFIX) {
-            self.retiring.contains(key)
-        } else {
-            self.dropped.contains(key)
-        };
-        if is_gone {
+        if self.dropped.contains(key) {
             return Ok(Verdict::Destroy);
         }
         self.pacer.count(key.len() + item.value()?.len())?;

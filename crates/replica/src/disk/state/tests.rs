@@ -198,6 +198,47 @@ fn a_dropped_range_leaves_the_disk_once_no_view_reads_it() {
 }
 
 #[test]
+fn a_commit_keeps_no_part_of_its_message() {
+    let folder = TempDir::new().unwrap();
+    let files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    write(&files, (0..100).map(|number| (key(2, number), noise(1))));
+    let message = Bytes::from(vec![1, 2, 3]);
+    let mut changes: Changes = [(message.slice(..1), message.clone())].into_iter().collect();
+    changes.dropped.insert(message.slice(1..2)..message.slice(2..));
+    files.current().commit(&changes).unwrap();
+    drop(changes);
+    assert!(message.is_unique());
+    files.current().sync().unwrap();
+    assert!(message.is_unique());
+}
+
+#[test]
+fn a_busy_node_forgets_the_dropped_ranges_whose_rows_are_gone_and_no_others() {
+    const ROUNDS: u32 = 80;
+    let folder = TempDir::new().unwrap();
+    let open = || StateFiles::open(folder.path(), 64 << 20).unwrap();
+    let mut files = open();
+    // Twenty ranges of a hundred rows, with one live row after each.
+    let ranges = |round| (20 * round..20 * (round + 1)).map(|it| 101 * it..101 * it + 100);
+    for round in 0..ROUNDS {
+        let numbers = ranges(round).flat_map(|range| range.start..=range.end);
+        write(&files, numbers.map(|number| (key(1, number), noise(1))));
+        let mut changes = Changes::default();
+        changes.dropped.extend(ranges(round).map(|range| key(1, range.start)..key(1, range.end)));
+        files.current().commit(&changes).unwrap();
+        files.current().sync().unwrap();
+    }
+    let live: Vec<_> = (0..ROUNDS).flat_map(ranges).map(|range| key(1, range.end)).collect();
+    for _ in 0..2 {
+        eventually("most markers are retired", || files.current().marker_count() < live.len() / 2);
+        assert!(all(&*files.current().view()).into_iter().map(|(key, _)| key).eq(live.clone()));
+        assert_eq!(files.current().view().get(&key(1, 0)).unwrap(), None);
+        drop(files);
+        files = open();
+    }
+}
+
+#[test]
 fn an_idle_node_merges_away_tombstones_and_overwritten_rows() {
     let folder = TempDir::new().unwrap();
     let files = StateFiles::open(folder.path(), 64 << 20).unwrap();

@@ -20,6 +20,8 @@ const REST_FACTOR: u32 = 4;
 /// so long. By then the shard that they are of has usually been handed off.
 const UNMERGED_INGEST_BYTES: u64 = 1 << 30;
 const INGEST_PAUSE: Duration = Duration::from_secs(2);
+/// The markers are looked through once they have doubled, and grown by this many more.
+const SPARE_MARKERS: usize = 64;
 
 impl State {
     pub(super) fn is_behind_ingests(&self) -> bool {
@@ -36,7 +38,7 @@ impl State {
 impl Shared {
     pub(super) fn keep_merging(&self) -> io::Result<()> {
         let mut rest_until = Instant::now();
-        let mut rows_removed = 0;
+        let (mut rows_removed, mut most_markers) = (0, SPARE_MARKERS);
         // Files that were replaced by this version are still on the disk.
         let mut replaced_at = None;
         loop {
@@ -61,11 +63,17 @@ impl Shared {
             {
                 let started = Instant::now();
                 self.tables.merge_all()?;
+                most_markers = 0;
                 self.state.lock().garbage.subtract(garbage);
                 rest_until = Instant::now() + (started.elapsed() * REST_FACTOR).max(TICK * 4);
             } else {
                 self.tables.merge_by_size()?;
                 is_ordinary = true;
+            }
+
+            if self.tables.marker_count() >= most_markers {
+                self.tables.retire_markers()?;
+                most_markers = 2 * self.tables.marker_count() + SPARE_MARKERS;
             }
 
             let has_changed = self.tables.version() != version;

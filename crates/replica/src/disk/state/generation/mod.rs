@@ -181,6 +181,11 @@ impl Generation {
         self.shared.receipts.contains(id)
     }
 
+    #[cfg(test)]
+    pub fn marker_count(&self) -> usize {
+        self.shared.tables.marker_count()
+    }
+
     pub fn set_idle(&self, is_idle: bool) {
         self.shared.state.lock().is_idle = is_idle;
     }

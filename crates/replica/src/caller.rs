@@ -26,7 +26,7 @@ pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub(crate) struct Caller {
     pub host: Host,
-    identity: Arc<Identity>,
+    pub identity: Arc<Identity>,
     levels: Arc<Levels>,
     clock: Arc<Clock>,
     /// Tells this run of the node from its others.

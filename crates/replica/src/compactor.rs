@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::{core::Core, raft::types::Types};
 
-/// While the log is held, it may grow to this many times its usual size.
+/// While the log is held, it is purged only when it has grown by this many times its usual size.
 const HELD_ALLOWANCE: u64 = 32;
 /// A node is idle once it takes longer than this for its log to grow by a small share of its usual size.
 const IDLE_AFTER: Duration = Duration::from_secs(8);
@@ -47,6 +47,9 @@ impl Compactor {
             self.busy_at = Instant::now();
             self.busy_at_bytes = bytes;
         }
+        if metrics.state.is_leader() && metrics.purged.is_none() && core.identity.is_restored() {
+            purge_first_entry(core, metrics).await;
+        }
         self.compact_if_long(core, metrics, bytes).await;
         if self.is_idle() && Instant::now() >= self.next_idle_sync {
             self.next_idle_sync = Instant::now() + IDLE_AFTER;
@@ -74,6 +77,15 @@ impl Compactor {
             core.raft.trigger().purge_log(index).await.ok();
         }
         self.horizon = metrics.last_applied.map(|id| id.index);
+        core.raft.trigger().snapshot().await.ok();
+    }
+}
+
+/// Restored rows came from no entry. Once the log has lost its start, a new member gets them in a snapshot.
+async fn purge_first_entry(core: &Core, metrics: &RaftMetrics<Types>) {
+    if metrics.snapshot.is_some() {
+        core.raft.trigger().purge_log(0).await.ok();
+    } else if metrics.last_applied.is_some() {
         core.raft.trigger().snapshot().await.ok();
     }
 }

@@ -48,6 +48,16 @@ impl Identity {
         self.stored.lock().cluster
     }
 
+    /// Whether this node's first state came from a restore, and so from no entry of its log.
+    pub fn is_restored(&self) -> bool {
+        self.stored.lock().seed != 0
+    }
+
+    /// Whether the node with this disk began from the same state as this one, and so can apply the log from its start.
+    pub fn began_like(&self, disk: u64) -> bool {
+        !self.is_restored() || self.stored.lock().founders.iter().any(|founder| founder.disk == disk)
+    }
+
     /// Binds the node to a cluster for good. Does nothing if it already has one.
     pub fn bind(&self, cluster: u64, founders: Vec<pb::Member>, lineage: u64) -> Result<(), Fault> {
         let mut stored = self.stored.lock();

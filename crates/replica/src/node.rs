@@ -202,7 +202,7 @@ impl Node {
 
     /// Whether this node's first state came from a restore.
     pub fn is_restored(&self) -> bool {
-        self.core.identity.get().seed != 0
+        self.core.identity.is_restored()
     }
 
     /// The feature level that this node has applied. The cluster's is the same, or has only just become higher.

@@ -137,6 +137,11 @@ impl RaftNetworkV2<Types> for Link {
         rpc: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        let starts_log = rpc.entries.first().is_some_and(|first| first.log_id.index == 0);
+        if starts_log && !self.network.caller.identity.began_like(self.peer.disk) {
+            // The compactor is about to purge that entry, and this member then gets a snapshot.
+            return Err(unreachable(io::Error::other("the log lacks the restored rows")).into());
+        }
         // A read on the leader has to see whatever a follower may have shown already.
         self.network.vote_guard.learn(rpc.leader_commit);
         let append = pb::Append {

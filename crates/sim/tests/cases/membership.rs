@@ -1,14 +1,18 @@
 //! Node identity, and changes of members.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use shardwright_client::{Error, Group};
 use shardwright_proto::v1::{
     Cluster as Members, MembersRequest,
     members_request::{Change, Node, Replace},
 };
-use shardwright_replica::{Fault, Origin, disk::Disk};
-use shardwright_sim::{Cluster, simulate};
+use shardwright_replica::{
+    Fault, MemberChange, MemberError, Origin,
+    backup::{Restore, Source},
+    disk::{Disk, MemoryDisk},
+};
+use shardwright_sim::{Cluster, Process, simulate};
 
 use crate::sleep_ms;
 
@@ -114,5 +118,40 @@ fn a_cluster_grows_from_one_node_and_refuses_to_lose_its_quorum() {
         transfer_to(&cluster, "c2").await;
         change(&cluster, Change::Remove(2)).await.unwrap();
         assert_eq!(voters(&cluster).await, [1, 3]);
+    });
+}
+
+#[test]
+fn a_new_member_of_a_restored_cluster_gets_the_restored_rows_from_whichever_node_leads() {
+    simulate(1, async |world| {
+        let cluster = Cluster::start(&world, 3).await;
+        cluster.client.map("default").join([("a", Group::default())]).await.unwrap();
+        let survivor = cluster.machine(&cluster.leader("c").await).disk.copy();
+        let Origin::Founders(founders) = cluster.machine("c1").settings.origin else { unreachable!() };
+        for id in 1..=3 {
+            let (host, disk) = (Process::new(&world, "restore").host(), MemoryDisk::default());
+            let (source, target) = (Source::Node(Arc::new(survivor.copy())), Arc::new(disk.clone()));
+            let founders = founders.clone();
+            shardwright_controller::restore(Restore { host, source, target, id, founders }).unwrap();
+            cluster.roll_back(&format!("c{id}"), &disk);
+        }
+        for name in cluster.names("c") {
+            cluster.restart(&name).await;
+        }
+
+        let first = cluster.leader("c").await;
+        cluster.install("c", 4, Origin::Learner).await;
+        let leader = cluster.machine(&first);
+        let adding = leader.node().change_members(MemberChange::Add(4, "c4:7400".to_owned()));
+        let cut_off = async {
+            sleep_ms(8).await;
+            world.separate("c4", "*");
+        };
+        assert!(matches!(futures::join!(adding, cut_off).0, Err(MemberError::Unfinished(_))));
+        cluster.crash(&first);
+        world.heal();
+        change(&cluster, Change::Add(node(4))).await.unwrap();
+        cluster.restart(&first).await;
+        cluster.assert_replicas_agree("c").await;
     });
 }

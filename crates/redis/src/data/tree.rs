@@ -34,6 +34,21 @@ impl Item {
     }
 }
 
+/// A change to a tree, or the part of it that is under one page.
+struct Splice<'a> {
+    ranks: Range<u64>,
+    new: Vec<Item>,
+    /// The pages that a search has just read, by number, so that they are not read again.
+    path: &'a [(u64, Bytes)],
+}
+
+impl Splice<'_> {
+    /// How many items there are afterwards, if there were `len`.
+    fn len_after(&self, len: u64) -> u64 {
+        len + self.new.len() as u64 - (self.ranks.end - self.ranks.start)
+    }
+}
+
 impl Keyspace<'_> {
     fn page(&self, tree: &Tree, page: u64) -> Result<Bytes> {
         if page == 0 {
@@ -45,22 +60,35 @@ impl Keyspace<'_> {
 
     /// How many items sort before `key`, and the value of the next if it has that key.
     pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<(u64, Option<Bytes>)> {
-        let (mut page, mut rank) = (self.page(tree, tree.root)?, 0);
+        self.search(tree, key, |_| ())
+    }
+
+    /// The same, and gives each page on the way to `passed`, with its number.
+    fn search(
+        &self,
+        tree: &Tree,
+        key: &[u8],
+        mut passed: impl FnMut((u64, Bytes)),
+    ) -> Result<(u64, Option<Bytes>)> {
+        let (mut number, mut rank) = (tree.root, 0);
         for height in (1..=tree.height).rev() {
+            let page = self.page(tree, number)?;
             let mut children = slots(&page);
             let mut child = children.next().unwrap_or_default();
             for next in children.take_while(|next| next.key() <= key) {
                 rank += std::mem::replace(&mut child, next).len(height);
             }
-            let (below, _) = child.child();
-            page = self.page(tree, below)?;
+            passed((std::mem::replace(&mut number, child.child().0), page));
         }
+        let page = self.page(tree, number)?;
         let next = slots(&page).find(|slot| {
             let is_before = slot.key() < key;
             rank += u64::from(is_before);
             !is_before
         });
-        Ok((rank, next.filter(|slot| slot.key() == key).map(|slot| page.slice_ref(slot.value()))))
+        let value = next.filter(|slot| slot.key() == key).map(|slot| page.slice_ref(slot.value()));
+        passed((number, page));
+        Ok((rank, value))
     }
 
     /// Calls `visit` with each item in `ranks` and its rank, until that returns false.
@@ -113,31 +141,39 @@ impl Keyspace<'_> {
 
     /// Sets the value under `key`, in a tree that is in order. Tells whether the key is new.
     pub fn put(&mut self, tree: &mut Tree, item: Item) -> Result<bool> {
-        let (rank, old) = self.find(tree, &item.key)?;
-        self.splice(tree, rank..rank + u64::from(old.is_some()), vec![item])?;
-        Ok(old.is_none())
+        Ok(self.replace_item(tree, &item.key.clone(), vec![item])?.is_none())
     }
 
     /// Removes `key` from a tree that is in order, and gives its value.
     pub fn delete(&mut self, tree: &mut Tree, key: &[u8]) -> Result<Option<Bytes>> {
-        let (rank, old) = self.find(tree, key)?;
-        self.splice(tree, rank..rank + u64::from(old.is_some()), Vec::new())?;
+        self.replace_item(tree, key, Vec::new())
+    }
+
+    fn replace_item(&mut self, tree: &mut Tree, key: &[u8], new: Vec<Item>) -> Result<Option<Bytes>> {
+        let mut path = Vec::new();
+        let (rank, old) = self.search(tree, key, |page| path.push(page))?;
+        self.apply(tree, Splice { ranks: rank..rank + u64::from(old.is_some()), new, path: &path })?;
         Ok(old)
     }
 
     /// Replaces the items in `ranks`, which must lie within the tree, with `new`.
     pub fn splice(&mut self, tree: &mut Tree, ranks: Range<u64>, new: Vec<Item>) -> Result<()> {
-        if ranks.is_empty() && new.is_empty() {
+        self.apply(tree, Splice { ranks, new, path: &[] })
+    }
+
+    fn apply(&mut self, tree: &mut Tree, splice: Splice<'_>) -> Result<()> {
+        let new = &splice.new;
+        if splice.ranks.is_empty() && new.is_empty() {
             return Ok(());
         }
         if tree.object == 0 {
             tree.object = self.new_object()?;
         }
-        tree.len = tree.len + new.len() as u64 - (ranks.end - ranks.start);
+        tree.len = splice.len_after(tree.len);
         tree.inserted += new.len() as u64;
         tree.bytes += new.iter().map(Item::bytes).sum::<usize>() as u64;
-        let (mut root, mut height) = (tree.root, tree.height);
-        let mut page = self.spliced(tree, root, height, ranks, new)?;
+        let (mut root, mut height, len) = (tree.root, tree.height, tree.len);
+        let mut page = self.spliced(tree, root, height, splice)?;
         while height > 0
             && let Some(only) = only_child(&page)
         {
@@ -145,25 +181,20 @@ impl Keyspace<'_> {
             (page, height) = (self.page(tree, root)?, height - 1);
         }
         let mut tops = Vec::new();
-        self.write_pages(tree, root, height, page, &mut tops);
+        self.write_pages(tree, root, height, page, len, &mut tops);
         while slots(&tops).nth(1).is_some() {
             height += 1;
-            self.write_pages(tree, 0, height, std::mem::take(&mut tops).into(), &mut tops);
+            self.write_pages(tree, 0, height, std::mem::take(&mut tops).into(), len, &mut tops);
         }
         (tree.root, tree.height) = only_child(&tops).map_or((0, 0), |top| (top, height));
         Ok(())
     }
 
     /// What a page has after the splice. The pages under it are written, and it is not.
-    fn spliced(
-        &mut self,
-        tree: &mut Tree,
-        number: u64,
-        height: u32,
-        ranks: Range<u64>,
-        new: Vec<Item>,
-    ) -> Result<Bytes> {
-        let old = self.page(tree, number)?;
+    fn spliced(&mut self, tree: &mut Tree, number: u64, height: u32, splice: Splice<'_>) -> Result<Bytes> {
+        let Splice { ranks, new, path } = splice;
+        let known = path.iter().find(|(passed, _)| *passed == number);
+        let old = known.map_or_else(|| self.page(tree, number), |(_, page)| Ok(page.clone()))?;
         let added = if height == 0 { new.iter().map(|item| item.bytes() + 12).sum() } else { 64 };
         let mut page = Vec::with_capacity(old.len() + added);
         // The first slot that reaches past the start takes the new items. In an inner page, so does the last.
@@ -186,9 +217,10 @@ impl Keyspace<'_> {
             let own = new.take().unwrap_or_default();
             if height > 0 {
                 let within = ranks.start.max(start) - start..ranks.end.min(end) - start;
-                let (number, _) = slot.child();
-                let child = self.spliced(tree, number, height - 1, within, own)?;
-                self.write_pages(tree, number, height - 1, child, &mut page);
+                let (part, (number, len)) = (Splice { ranks: within, new: own, path }, slot.child());
+                let len = part.len_after(len);
+                let child = self.spliced(tree, number, height - 1, part)?;
+                self.write_pages(tree, number, height - 1, child, len, &mut page);
             } else {
                 own.iter().for_each(|item| page::append(&mut page, item));
                 match ranks.contains(&start) {
@@ -203,24 +235,25 @@ impl Keyspace<'_> {
     }
 
     /// Writes `page` under `number`, and under new numbers if it is too much for one. Number 0 is a new one. Adds an item
-    /// for each page to `parent`.
+    /// for each page to `parent`. `len` is how many items of leaves the page stands for.
     fn write_pages(
         &mut self,
         tree: &mut Tree,
         mut number: u64,
         height: u32,
         mut page: Bytes,
+        len: u64,
         parent: &mut Vec<u8>,
     ) {
-        let (count, len) =
-            slots(&page).fold((0, 0), |(count, len), slot| (count + 1, len + slot.len(height)));
+        let count = slots(&page).count();
         let fewest = if height == 0 { 1 } else { MIN_CHILDREN };
         let is_large =
             || page.len() > MAX_PAGE_BYTES && slots(&page).map(Slot::bytes).sum::<usize>() > MAX_PAGE_BYTES;
         if count > MAX_PAGE_ITEMS || (count >= 2 * fewest && is_large()) {
             let first = page.split_to(slots(&page).take(count / 2).map(|slot| slot.encoded.len()).sum());
-            self.write_pages(tree, number, height, first, parent);
-            return self.write_pages(tree, 0, height, page, parent);
+            let first_len = slots(&first).map(|slot| slot.len(height)).sum();
+            self.write_pages(tree, number, height, first, first_len, parent);
+            return self.write_pages(tree, 0, height, page, len - first_len, parent);
         }
         let Some(key) = slots(&page).next().map(|first| page.slice_ref(first.key())) else {
             return self.delete_object_row(layout::page(self.area, tree, number));

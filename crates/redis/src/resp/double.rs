@@ -9,7 +9,7 @@ pub fn format(number: f64) -> String {
         return number.to_string().to_lowercase();
     }
     if number.fract() == 0.0 && number.abs() <= LARGEST_INTEGER {
-        return format!("{number:.0}");
+        return if number == 0.0 { number.to_string() } else { (number as i64).to_string() };
     }
     let scientific = format!("{number:e}");
     let (mantissa, exponent) = scientific.split_once('e').unwrap_or_default();
@@ -46,9 +46,21 @@ pub fn parse(text: &[u8]) -> Option<f64> {
 mod tests {
     #[test]
     fn doubles_print_as_redis_prints_them() {
-        for text in
-            ["1", "-0.5", "0.1", "1e+30", "1.5e-10", "0.000001", "1e-7", "4503599627370496", "inf", "-inf"]
-        {
+        for text in [
+            "1",
+            "0",
+            "-0",
+            "-4611686018427387904",
+            "-0.5",
+            "0.1",
+            "1e+30",
+            "1.5e-10",
+            "0.000001",
+            "1e-7",
+            "4503599627370496",
+            "inf",
+            "-inf",
+        ] {
             assert_eq!(super::parse(text.as_bytes()).map(super::format).as_deref(), Some(text));
         }
         assert!(

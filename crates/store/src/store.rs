@@ -109,6 +109,7 @@ impl Store {
             executor,
             commands_run: (0..shardwright_placement::keys::SLOTS).map(|_| Default::default()).collect(),
             counters: Default::default(),
+            left_to_sweep: 0.into(),
             seeds: host.random().into(),
             host: host.clone(),
             replica,

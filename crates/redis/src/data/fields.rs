@@ -147,6 +147,7 @@ impl Keyspace<'_> {
                 let mut deadlines = hash.deadlines();
                 self.put(&mut deadlines, Item::new(by_deadline(deadline, field), ""))?;
                 hash.deadlines = Some(deadlines);
+                self.tally.left_to_sweep += 1;
             }
             hash.fields += 1;
             hash.bytes += (field.len() + value.len()) as u64;

@@ -273,6 +273,7 @@ impl<'a> Keyspace<'a> {
             let value = if own == due { Vec::new() } else { own.to_be_bytes().to_vec() };
             self.txn.put(layout::row(self.area, RowKind::Expiries, due, &entry.key), value);
             self.stats()?.note_deadline(due);
+            self.tally.left_to_sweep += u64::from(old_deadline.0 == 0);
         }
         let unlinked = old_object.filter(|_| old_object != object && !keep_object).zip(entry.stored.as_ref());
         match (
@@ -286,6 +287,7 @@ impl<'a> Keyspace<'a> {
             (Some(unlinked), _) => {
                 self.txn.put(layout::row(self.area, RowKind::Unlinked, unlinked, &[]), Bytes::new());
                 self.stats()?.unlinked += 1;
+                self.tally.left_to_sweep += 1;
             }
         }
         entry.is_live = new.is_some();

@@ -30,6 +30,8 @@ pub struct Tally {
     pub misses: u64,
     pub expired_keys: u64,
     pub expired_fields: u64,
+    /// The keys and fields that got a deadline, and the objects that were unlinked.
+    pub left_to_sweep: u64,
 }
 
 pub(super) fn summary(record: &Record) -> Option<Summary> {

@@ -125,3 +125,24 @@ fn fields_expire_and_functions_and_settings_follow_a_shard_to_its_new_group() {
         eventually("the fields are swept", async || (stored().await == Some(kept)).then_some(())).await;
     });
 }
+
+#[test]
+fn keys_are_swept_as_fast_as_a_busy_client_adds_them() {
+    simulate(1, async |world| {
+        let hardware =
+            Hardware { sync_latency: Duration::from_millis(100), log_bytes: 1 << 20, ..Hardware::default() };
+        let cluster = Cluster::start_on(&world, 1, hardware).await;
+        cluster.add_store(1, &[("a", 1)], 1).await;
+        let mut client = cluster.connect("a1").unwrap();
+        for round in 0..30 {
+            let set = |number| ["SET", &format!("{round}.{number}"), "v", "PX", "10"].map(str::to_owned);
+            client.send(&(0..500).map(set).collect::<Vec<_>>()).await.unwrap();
+            for _ in 0..500 {
+                assert_eq!(client.receive().await.unwrap(), "+OK");
+            }
+        }
+        let unswept = client.run("DBSIZE").await.integer().unwrap();
+        // A sweeper that has caught up rests for up to half a second, which is five of these rounds.
+        assert!(unswept <= 3500, "{unswept} of 15,000");
+    });
+}

@@ -1,7 +1,11 @@
 //! Proposes the deletion of expired keys and of rows that nothing refers to any more.
+//!
+//! Sweeps go one at a time, with rests, so that clients hardly notice when many keys expire at once. But clients may leave
+//! work faster than that. So while any is due, what they add is matched with further sweeps.
 
-use std::{convert::Infallible, io, time::Duration};
+use std::{convert::Infallible, io, sync::atomic::Ordering::Relaxed, time::Duration};
 
+use futures::future::join_all;
 use shardwright_host::blocking;
 use shardwright_redis::data::read_stats;
 use tokio::time::{Instant, sleep};
@@ -15,9 +19,12 @@ use crate::{
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 /// The shards that one round looks at, so that a round costs the same in a map of any size.
 const SHARDS_PER_ROUND: usize = 1024;
+/// One more sweep is run for each so many keys that clients leave. It deletes about twice as many, so a backlog shrinks.
+const KEYS_PER_SWEEP: u64 = 64;
 
 pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     let mut next = 0;
+    node.left_to_sweep.store(0, Relaxed);
     loop {
         let mut shards: Vec<_> = node.published.latest().state.served().map(|(shard, _)| shard).collect();
         shards.retain(|&shard| shard >= next);
@@ -32,12 +39,21 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
             if shards.is_empty() && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;
+                node.left_to_sweep.store(0, Relaxed);
                 break;
             }
-            let started = Instant::now();
-            node.command(Kind::Sweep(Sweep { shards: shards.clone() })).await.ok();
-            // Clients get at least half of the log's time.
-            sleep(started.elapsed().max(Duration::from_millis(1))).await;
+            let (started, further) = (Instant::now(), node.left_to_sweep.swap(0, Relaxed) / KEYS_PER_SWEEP);
+            let sweeps = (0..=further).map(|_| {
+                // The first shard may take all of a sweep, so they take turns.
+                let turn = shards.len().min(1);
+                shards.rotate_left(turn);
+                node.command(Kind::Sweep(Sweep { shards: shards.clone() }))
+            });
+            join_all(sweeps).await;
+            if further == 0 {
+                // Clients get at least half of the log's time.
+                sleep(started.elapsed().max(Duration::from_millis(1))).await;
+            }
         }
     }
 }

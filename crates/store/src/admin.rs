@@ -188,7 +188,7 @@ async fn metrics(
     node.replica.register_metrics(&mut registry);
     let store = registry.sub_registry_with_prefix("store");
     let snapshot = node.published.latest();
-    let (keys, bytes) = node.or_fail(snapshot.totals()).unwrap_or_default();
+    let (keys, bytes) = node.or_fail(snapshot.stored_totals()).unwrap_or_default();
     for (name, help, value) in [
         ("keys", "Keys in the shards that this group serves", keys),
         ("data_bytes", "Their size, with their values", bytes),

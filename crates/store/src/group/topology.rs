@@ -116,7 +116,7 @@ impl TopologyTracker {
                 Node { id: member.id, address: member.address.clone(), ..listed.unwrap_or_default() }
             });
             let nodes = join_all(nodes).await;
-            let (keys, bytes) = node.or_fail(node.published.latest().totals()).unwrap_or_default();
+            let (keys, bytes) = node.or_fail(node.published.latest().stored_totals()).unwrap_or_default();
             let copies = self.copies.lock().values().take(MAX_COPIES_REPORTED).copied().collect();
             let report = Report {
                 store_group: group.to_owned(),

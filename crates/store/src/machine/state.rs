@@ -1,12 +1,12 @@
 //! The part of the state that is kept in memory: which shards are here, where the others are, and the scripts.
 
-use std::{io, sync::Arc};
+use std::{collections::BTreeSet, io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
 use shardwright_host::{Bug, blocking};
 use shardwright_placement::{Shard, keys::shard_of_slot};
-use shardwright_redis::data::layout;
+use shardwright_redis::data::{layout, read_stats};
 use shardwright_replica::{Rows, Txn, View, decode, disk::MemoryRows, prefix_end};
 
 use crate::pb::{self, Areas};
@@ -43,6 +43,14 @@ impl Snapshot {
     /// [`State::totals`], for callers that share their thread with others.
     pub fn totals(&self) -> io::Result<(u64, u64)> {
         blocking(|| self.state.totals(&*self.rows))
+    }
+
+    /// The same with no scan, so it counts the keys that siblings have left in a shared area until those are swept.
+    pub fn stored_totals(&self) -> io::Result<(u64, u64)> {
+        let areas: BTreeSet<_> = self.state.served().map(|(_, areas)| areas.keys).collect();
+        let add =
+            |(keys, bytes), area| read_stats(&*self.rows, area).map(|it| (keys + it.keys, bytes + it.bytes));
+        blocking(|| areas.into_iter().try_fold((0, 0), add))
     }
 }
 

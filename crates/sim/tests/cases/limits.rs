@@ -1,4 +1,4 @@
-//! Large members and strings, which feature level 3 allows.
+//! Large members, strings and replies.
 
 use shardwright_replica::Level;
 use shardwright_sim::{Cluster, Hardware, simulate};
@@ -53,6 +53,20 @@ fn below_level_3_the_old_limits_hold() {
         cluster.add_store(1, &[("g1", 1)], 1).await;
         for command in [format!("SADD s {}", "x".repeat(17_000)), "SETBIT bits 150000000 1".into()] {
             assert!(cluster.redis().run(&command).await.error().is_some());
+        }
+    });
+}
+
+#[test]
+fn idle_connections_that_have_read_large_replies_leave_the_memory_to_others() {
+    simulate(1, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("a", 1)], 1).await;
+        let value = "x".repeat(15 << 20);
+        assert_eq!(cluster.redis().run(&format!("SET k {value}")).await, "+OK");
+        // Together they read more than the 512 MiB that a node has for its clients.
+        let mut pool: Vec<_> = (0..40).map(|_| cluster.connect("a1").unwrap()).collect();
+        for connection in &mut pool {
+            assert!(connection.run("GET k").await.bytes() == Some(value.as_bytes()));
         }
     });
 }

@@ -3,7 +3,13 @@
 //! Many clients send a whole pipeline before they read any reply, so the server has to go on reading while replies
 //! wait. It does so up to a limit. Beyond that it only writes, and gives up on a client that takes nothing.
 
-use std::{future::poll_fn, io, pin::Pin, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    io,
+    pin::Pin,
+    task::{Poll, ready},
+    time::Duration,
+};
 
 use bytes::{Buf, BytesMut};
 use shardwright_host::net::Stream;
@@ -35,6 +41,8 @@ impl Socket {
     }
 
     /// Sends replies while it waits for more input. Gives false when the client has closed its side.
+    ///
+    /// It also returns when it has let go of a large buffer of replies, so that its caller stops counting that memory.
     pub async fn read(&mut self) -> io::Result<bool> {
         self.most_output = self.most_output.max(self.output.len());
         if self.input.is_empty() && self.input.capacity() > KEEP_BYTES {
@@ -47,7 +55,7 @@ impl Socket {
         if self.input.capacity() - self.input.len() < READ_BYTES / 4 {
             self.input.reserve(if self.is_busy { BUSY_READ_BYTES } else { READ_BYTES });
         }
-        let read = poll_fn(|cx| {
+        poll_fn(|cx| {
             while !self.output.is_empty() {
                 match Pin::new(&mut self.stream).poll_write(cx, &self.output)? {
                     Poll::Ready(0) => return Poll::Ready(Err(io::Error::from(io::ErrorKind::WriteZero))),
@@ -56,15 +64,16 @@ impl Socket {
                     Poll::Pending => break,
                 }
             }
+            let _ = Pin::new(&mut self.stream).poll_flush(cx)?;
             if self.output.is_empty() && std::mem::take(&mut self.most_output) > KEEP_BYTES {
                 self.output = BytesMut::new();
+                return Poll::Ready(Ok(true));
             }
-            let _ = Pin::new(&mut self.stream).poll_flush(cx)?;
-            poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input)
-        });
-        let count = read.await?;
-        self.is_busy = self.input.len() == self.input.capacity();
-        Ok(count > 0)
+            let count = ready!(poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input))?;
+            self.is_busy = self.input.len() == self.input.capacity();
+            Poll::Ready(Ok(count > 0))
+        })
+        .await
     }
 
     /// Waits until the replies that the client has not taken are within their limit, or with `all`, are gone.

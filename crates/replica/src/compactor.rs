@@ -60,7 +60,7 @@ impl Compactor {
     /// Each time the log has grown by its allowance, syncs the state and purges what the sync before covered.
     async fn compact_if_long(&mut self, core: &Core, metrics: &RaftMetrics<Types>, bytes: u64) {
         let allowance = core.settings.log_bytes;
-        let may_wait = bytes - self.purged_at_bytes < allowance * HELD_ALLOWANCE;
+        let may_wait = bytes - self.purged_at_bytes < allowance * HELD_ALLOWANCE && has_room(core);
         if core.log.is_held() && may_wait {
             self.synced_at_bytes = bytes;
         }
@@ -90,10 +90,15 @@ async fn purge_first_entry(core: &Core, metrics: &RaftMetrics<Types>) {
     }
 }
 
+/// Whether the disk has room to keep entries for someone who needs them.
+fn has_room(core: &Core) -> bool {
+    let usage = *core.usage.lock();
+    usage.log_bytes < usage.spare_bytes
+}
+
 /// Whether a purge through `index` would take entries that an archive lacks, and the disk has room to keep them.
 fn waits_for_archive(core: &Core, index: u64) -> bool {
-    let usage = *core.usage.lock();
-    core.archived_index.load(Ordering::Relaxed) < index && usage.log_bytes < usage.spare_bytes
+    core.archived_index.load(Ordering::Relaxed) < index && has_room(core)
 }
 
 /// Syncs the state, so that the latest deletes reach the tables and can be merged. Purges a large log as far as the

@@ -99,12 +99,11 @@ impl Link {
     }
 
     async fn send_snapshot(&self, vote: Vote, view: View) -> io::Result<Vote> {
-        // Without the entries that follow the snapshot, its receiver would only need another.
-        let _hold = self.network.log.hold();
+        let mut hold = None;
         let transfer = self.network.caller.host.random();
         let applied = read_applied(&view)?;
         let mut chunks = Chunks::new(view);
-        // Chunk 0 is empty, so that a follower that is down costs no reading.
+        // Chunk 0 is empty, so that a follower that is down costs no reading, and does not hold the log.
         let mut number = 0;
         let mut rows = Vec::new();
         let mut end = None;
@@ -122,6 +121,8 @@ impl Link {
                 Answer::Done(_) if chunk.end.is_none() => {}
                 _ => return Err(unexpected()),
             }
+            // Without the entries that follow the snapshot, its receiver would only need another.
+            hold.get_or_insert_with(|| self.network.log.hold());
             number += 1;
             rows = chunks.read()?.into_iter().map(pb::Row::from).collect();
             end = rows.is_empty().then(|| applied.clone());

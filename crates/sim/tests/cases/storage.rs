@@ -214,6 +214,25 @@ fn an_idle_cluster_purges_its_log_but_keeps_what_a_stopped_follower_lacks() {
 }
 
 #[test]
+fn a_follower_that_is_out_of_reach_does_not_make_the_log_grow() {
+    simulate(3, async |world| {
+        let cluster = Cluster::start(&world, 1).await;
+        cluster.add_store(1, &[("a", 3)], 1).await;
+        let leader = cluster.leader("a").await;
+        world.separate(&cluster.names("a").into_iter().find(|name| *name != leader).unwrap(), "*");
+        let (mut client, disk) = (cluster.connect(&leader).unwrap(), cluster.machine(&leader).disk);
+        // The log's usual size is 4 writes, and it may be held for 128.
+        for number in 0..120 {
+            assert_eq!(client.run(&format!("SET k{number} {}", "x".repeat(4000))).await, "+OK");
+            sleep_ms(300).await;
+        }
+        assert!(disk.log_len() < 40, "{}", disk.log_len());
+        world.heal();
+        cluster.assert_replicas_agree("a").await;
+    });
+}
+
+#[test]
 fn a_member_can_be_removed_while_the_replicas_are_compared() {
     simulate(1, async |world| {
         let cluster = Cluster::start(&world, 5).await;

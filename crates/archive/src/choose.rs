@@ -67,16 +67,39 @@ pub fn choose<'a>(
 /// The newest moment at which each shard of a store is in some group's archive. `groups` has the newest timeline of
 /// each. It gives `None` if each may go to its own end, because no shard has moved since the first of them ended.
 pub fn common_moment(groups: &[&Timeline]) -> Result<Option<u64>> {
-    let heads = || groups.iter().filter_map(|it| it.newest_head());
-    let last_handoff = heads().map(|head| head.handoff_time).max().unwrap_or(0);
-    // A group that had no shard, and stopped long before, was retired. One that stopped just before may have got some.
-    let matters = |head: &&Head| head.handoff_mark != 0 || head.until + MAX_SPREAD_MS >= last_handoff;
-    let first_end = heads().filter(matters).map(|head| head.until).min();
-    match first_end.filter(|&end| end < last_handoff && groups.len() > 1) {
-        Some(end) if last_handoff - end > MAX_SPREAD_MS => Err(Error::Refused(format!(
+    let heads: Vec<_> = groups.iter().filter_map(|it| it.newest_head()).collect();
+    match last_common_end(&heads).filter(|_| groups.len() > 1) {
+        Some(end) if end + MAX_SPREAD_MS < newest_time(&heads) => Err(Error::Refused(format!(
             "shards moved after the archive of one of the store's groups had ended, so choose a moment with --at. {}",
             windows(groups)
         ))),
         moment => Ok(moment),
+    }
+}
+
+fn newest_time(heads: &[&Head]) -> u64 {
+    heads.iter().map(|head| head.until.max(head.handoff_time)).max().unwrap_or(0)
+}
+
+/// The first end of an archive, if a shard has moved since.
+fn last_common_end(heads: &[&Head]) -> Option<u64> {
+    // A group that had no shard, and stopped long before another, was retired. One that stopped just before may have got some.
+    let newest = newest_time(heads);
+    let in_use = heads.iter().filter(|head| head.handoff_mark != 0 || head.until + MAX_SPREAD_MS >= newest);
+    in_use.map(|head| head.until).min().filter(|&end| heads.iter().any(|head| end < head.handoff_time))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_that_was_drained_and_stopped_takes_the_others_back_only_if_they_stopped_with_it() {
+        let drained = Head { until: 100_000, handoff_time: 99_000, ..Default::default() };
+        let end_if_other_ran = |until| {
+            let other = Head { until, handoff_mark: 1, handoff_time: 101_000, ..Default::default() };
+            last_common_end(&[&drained, &other])
+        };
+        assert_eq!([102_000, 500_000_000].map(end_if_other_ran), [Some(100_000), None]);
     }
 }

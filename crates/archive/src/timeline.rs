@@ -1,6 +1,7 @@
 //! What an archive has of one cluster.
 
 use futures::{StreamExt, stream};
+use shardwright_host::blocking;
 use shardwright_proto::v1::Span;
 use shardwright_replica::backup::Provenance;
 
@@ -54,7 +55,8 @@ impl Timeline {
             }
         }
         let listing = folder.list("").await?;
-        let graph = Graph::new(listing.keys().copied(), heads.iter().map(|(_, head)| (head.at, head.until)));
+        let ends = heads.iter().map(|(_, head)| (head.at, head.until));
+        let graph = blocking(|| Graph::new(listing.keys().copied(), ends));
         heads.sort_by_key(|(_, head)| graph.rank((head.until, head.at.index)));
         let owner = match (heads.last(), graph.bases.last()) {
             (Some((_, head)), _) => Some(head.owner.clone()),

@@ -206,31 +206,13 @@ impl<'a> Upkeep<'a> {
         if term.node().barrier().await.is_err() {
             return Ok(());
         }
-        let expired = expired(&timeline, &kept, &used, cutoff);
+        // A week has some 600,000 segments, which takes too long for a thread that serves clients.
+        let expired = blocking(move || {
+            note_survey(term, &timeline, &kept, before);
+            expired(&timeline, &kept, &used, cutoff)
+        });
         let (bases, rest): (Vec<_>, Vec<_>) =
             expired.into_iter().partition(|name| matches!(name, Name::Base(_)));
-
-        let leads_here =
-            |base: &Base| before.at.is_some_and(|at| timeline.graph.reachable(&[*base]).contains(&at));
-        let base = kept.iter().copied().take(READS_AT_ONCE).find(leads_here);
-        {
-            let mut shipped = term.shipped.lock();
-            if shipped.starts == before.starts {
-                if shipped.base.is_none()
-                    && let Some(base) = base
-                {
-                    let path = timeline.graph.path(base, u64::MAX);
-                    shipped.bytes_since_base =
-                        path.iter().map(|&it| timeline.listing[&Name::Segment(it)]).sum();
-                }
-                shipped.base = base;
-            }
-        }
-        let mut window = timeline.window();
-        let oldest = kept.last().map_or(0, |base| base.time);
-        window.retain(|span| span.to_ms >= oldest);
-        window.iter_mut().for_each(|span| span.from_ms = span.from_ms.max(oldest));
-        term.report(|progress| progress.window = window);
 
         // Bases first, so that none is ever left without its chunks.
         let deleted = async {
@@ -241,6 +223,30 @@ impl<'a> Upkeep<'a> {
         self.delete_error = deleted.err().map(|error| format!("what has expired was not deleted: {error}"));
         Ok(())
     }
+}
+
+/// Tells the shipper which of the `kept` bases its log follows, and reports the window.
+fn note_survey(term: &Term, timeline: &Timeline, kept: &[Base], before: &Shipped) {
+    let leads_here =
+        |base: &Base| before.at.is_some_and(|at| timeline.graph.reachable(&[*base]).contains(&at));
+    let base = kept.iter().copied().take(READS_AT_ONCE).find(leads_here);
+    {
+        let mut shipped = term.shipped.lock();
+        if shipped.starts == before.starts {
+            if shipped.base.is_none()
+                && let Some(base) = base
+            {
+                let path = timeline.graph.path(base, u64::MAX);
+                shipped.bytes_since_base = path.iter().map(|&it| timeline.listing[&Name::Segment(it)]).sum();
+            }
+            shipped.base = base;
+        }
+    }
+    let mut window = timeline.window();
+    let oldest = kept.last().map_or(0, |base| base.time);
+    window.retain(|span| span.to_ms >= oldest);
+    window.iter_mut().for_each(|span| span.from_ms = span.from_ms.max(oldest));
+    term.report(|progress| progress.window = window);
 }
 
 /// What no restore to `cutoff` or later needs. `kept` has the bases that one may, newest first, and `used` their chunks.

@@ -61,7 +61,10 @@ impl Handle for v1::RenewRequest {
         let term = service.node().confirm_leadership().await?;
         let snapshot = service.state.local();
         let snapshot = if snapshot.state.is_ready() { snapshot } else { service.state.read().await? };
-        renew(service, self, &snapshot.state, term)
+        let standing = renew(service, self, &snapshot.state, term)?;
+        // `Leases` forgets an expiry once that is applied, which may have been since the snapshot was taken.
+        service.state.local().state.map(&self.map)?.attached(&self.group, self.incarnation)?;
+        Ok(standing)
     }
 }
 

@@ -16,12 +16,15 @@ use std::{collections::BTreeMap, io, sync::Arc};
 use parking_lot::Mutex;
 use shardwright_host::blocking;
 use shardwright_placement::Name;
-use shardwright_proto::stored::{
-    self,
-    decision::{Answer, Row},
-    operation::Kind,
+use shardwright_proto::{
+    Code, Error,
+    stored::{
+        self,
+        decision::{Answer, Row},
+        operation::Kind,
+    },
 };
-use shardwright_replica::{Stamp, Txn, decode};
+use shardwright_replica::{DiskFull, Stamp, Txn, decode};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::command::{Command, Request, encode, is_final};
@@ -56,7 +59,20 @@ pub(crate) fn position(map: Option<&Arc<Map>>) -> (u64, u64) {
     map.map_or((0, 0), |map| (map.info.generation, map.info.revision))
 }
 
-pub(crate) fn decide(trial: &Trial<'_>, name: &Name, requests: &[Request], id: u64) -> io::Result<Decided> {
+/// While a disk is `full`, the reply to an operation that would add to a map's history.
+pub(crate) fn refusal_for_room(full: Option<DiskFull>, operation: &Kind) -> Option<stored::Reply> {
+    let full = full.filter(|_| matches!(operation, Kind::Batch(_) | Kind::CreateMap(_)))?;
+    let error = Error::new(Code::Conflict, format!("{full}; nothing was changed"));
+    Some(retries::refusal(error.with_help("`shardwright compact` deletes old history")))
+}
+
+pub(crate) fn decide(
+    trial: &Trial<'_>,
+    name: &Name,
+    requests: &[Request],
+    id: u64,
+    full: Option<DiskFull>,
+) -> io::Result<Decided> {
     let Trial { snapshot, level, term, heard } = *trial;
     let mut state = snapshot.state.clone();
     let [mut txn, mut records] = [(); 2].map(|()| Txn::at_level(snapshot.rows.clone(), level));
@@ -68,9 +84,10 @@ pub(crate) fn decide(trial: &Trial<'_>, name: &Name, requests: &[Request], id: u
             break;
         }
         let fingerprint = id.as_ref().map_or(0, |_| xxh3_64(&encode(operation.clone())));
-        if let Some(id) = id
-            && let Some(reply) = retries::look_up(&records, &state.meta, id, fingerprint)?
-        {
+        // A retry gets its first reply even from a full disk, whose refusal would say that nothing was changed.
+        let earlier =
+            id.as_ref().map_or(Ok(None), |id| retries::look_up(&records, &state.meta, id, fingerprint))?;
+        if let Some(reply) = earlier.or_else(|| refusal_for_room(full, operation)) {
             replies.push(reply);
             continue;
         }
@@ -173,6 +190,7 @@ pub(super) fn apply(
     }
     for answer in decision.answers {
         retries::record(txn, &mut state.meta, answer, stamp.unix_millis)?;
+        retries::expire(txn, &mut state.meta, stamp.unix_millis)?;
     }
     Ok(Verdict::Recorded)
 }

@@ -13,4 +13,4 @@ mod tests;
 
 pub(crate) use apply::{Applied, ControllerMachine, mark_restored};
 pub(crate) use command::{Command, Request};
-pub(crate) use decision::{Decided, Expected, Verdict, decide, position};
+pub(crate) use decision::{Decided, Expected, Verdict, decide, position, refusal_for_room};

@@ -63,6 +63,7 @@ impl Fixture {
             &name,
             &[request(operation)],
             1,
+            None,
         )
         .unwrap()
     }

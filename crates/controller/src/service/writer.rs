@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use super::replicated::{ReplicatedState, decode_reply};
 use crate::{
     failure::{Failure, Result},
-    machine::{Applied, Command, Decided, Request, Verdict, decide, position},
+    machine::{Applied, Command, Decided, Request, Verdict, decide, position, refusal_for_room},
     policy::{is_heavy, map_of},
 };
 
@@ -53,15 +53,14 @@ impl Writer {
     ) -> Result<T> {
         let name = Name::new(map_of(&operation))
             .map_err(|error| Error::invalid(format!("{error}; nothing was changed")))?;
-        if matches!(operation, Kind::Batch(_) | Kind::CreateMap(_)) {
-            self.state.replica.require_room().map_err(|full| {
-                Error::new(Code::Conflict, format!("{full}; nothing was changed"))
-                    .with_help("`shardwright compact` deletes old history")
-            })?;
-        }
         let request =
             Request { operation, id, actor: actor.to_owned(), nonce: self.state.host.random(), load_moves };
         if self.state.replica.level() < Level::THREE {
+            if let Some(refusal) =
+                refusal_for_room(self.state.replica.require_room().err(), &request.operation)
+            {
+                return decode_reply(refusal);
+            }
             return match self.state.log(Command::operation(request)).await? {
                 Applied::Operation(reply) => decode_reply(reply),
                 Applied::Decision(_) => unreachable!("an operation was logged"),
@@ -121,7 +120,7 @@ impl Writer {
             state.read().await?;
         }
         let Decided { command, base, map, replies } = state.with_trial(name, |trial| {
-            let work = || decide(trial, name, requests, id);
+            let work = || decide(trial, name, requests, id, state.replica.require_room().err());
             if requests.iter().any(|it| is_heavy(&trial.snapshot.state, &it.operation)) {
                 blocking(work)
             } else {

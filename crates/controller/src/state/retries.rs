@@ -18,8 +18,8 @@ use super::keys;
 
 const KEEP_MS: u64 = 3_600_000;
 const MAX_RECORDS: u64 = 2_000_000;
-/// More than a command can add, so that expiry keeps up.
-const EXPIRIES_PER_COMMAND: usize = 8;
+/// So many may expire for each one that is recorded, so that expiry keeps up.
+const EXPIRIES_AT_A_TIME: usize = 8;
 
 pub(crate) fn refusal(error: Error) -> stored::Reply {
     stored::Reply { result: Some(stored::reply::Result::Refused(error.into())) }
@@ -75,7 +75,7 @@ fn admit(txn: &mut Txn, meta: &mut stored::Meta, id: &RequestId, now: u64) {
 
 /// Deletes a few expired records. If a client has written since its expiry was scheduled, the expiry is put off.
 pub(crate) fn expire(txn: &mut Txn, meta: &mut stored::Meta, now: u64) -> io::Result<()> {
-    for _ in 0..EXPIRIES_PER_COMMAND {
+    for _ in 0..EXPIRIES_AT_A_TIME {
         if meta.retry_records == 0 || meta.next_retry_expiry > now {
             break;
         }

@@ -152,6 +152,36 @@ fn old_and_reused_request_numbers_are_not_run_until_their_record_expires() {
 }
 
 #[test]
+fn a_retry_gets_its_first_reply_although_the_disk_has_filled_since() {
+    simulate(3, async |world| {
+        let cluster = Cluster::start(&world, 1).await;
+        let first = numbered_join(&cluster, 1, "a").await.unwrap();
+        cluster.machine("c1").disk.set_nearly_full(true);
+        sleep_ms(1000).await;
+        assert_eq!(numbered_join(&cluster, 1, "a").await, Ok(first));
+        assert!(numbered_join(&cluster, 2, "b").await.unwrap_err().message.contains("nearly full"));
+    });
+}
+
+#[test]
+fn the_records_of_retries_expire_as_fast_as_bursts_of_writes_add_them() {
+    simulate(3, async |world| {
+        let cluster = Cluster::start(&world, 1).await;
+        two_groups(&cluster).await;
+        let mut rows = Vec::new();
+        for _ in 0..3 {
+            // Each of a new client's concurrent calls has a new id. These change nothing else.
+            let map = cluster.client_in(&Process::new(&world, "job")).map("default");
+            join_all((0..200).map(async |_| map.join([("a", Group::default())]).await.unwrap())).await;
+            rows.push(cluster.machine("c1").disk.view().scan(&[0], &[u8::MAX]).count());
+            cluster.step_clock("c1", 3_700_000);
+            cluster.restart("c1").await;
+        }
+        assert!(rows[0] > 400 && rows[2] <= rows[0], "{rows:?}");
+    });
+}
+
+#[test]
 fn a_deposed_leader_never_answers_with_an_old_version() {
     for seed in 0..6 {
         simulate(seed, async |world| {

@@ -4,7 +4,7 @@ use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use futures::join;
 use shardwright_client::Batch;
-use shardwright_sim::{Cluster, Hardware, World, simulate};
+use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
 use shardwright_testkit::{Connection, Value, eventually};
 use tokio::time::timeout;
 
@@ -103,8 +103,9 @@ fn fields_expire_and_functions_and_settings_follow_a_shard_to_its_new_group() {
         let cluster = Cluster::with_store(&world, 1, &[("a", 3), ("b", 3)], 1).await;
         let (map, mut redis) = (cluster.client.map("kv"), cluster.redis());
         let library = "#!lua name=l\nredis.register_function('size', function(keys) return redis.call('hlen', keys[1]) end)";
-        assert_eq!(redis.call_on(b"h", &["FUNCTION", "LOAD", library]).await, "$l");
-        assert_eq!(redis.call_on(b"h", &["CONFIG", "SET", "notify-keyspace-events", "Kh"]).await, "+OK");
+        let mut holder = cluster.connect(&cluster.leader("a").await).unwrap();
+        assert_eq!(holder.call(&["FUNCTION", "LOAD", library]).await.unwrap(), "$l");
+        assert_eq!(holder.run("CONFIG SET notify-keyspace-events Kh").await, "+OK");
         for field in 0..900 {
             redis
                 .run(&format!(
@@ -145,4 +146,27 @@ fn keys_are_swept_as_fast_as_a_busy_client_adds_them() {
         // A sweeper that has caught up rests for up to half a second, which is five of these rounds.
         assert!(unswept <= 3500, "{unswept} of 15,000");
     });
+}
+
+#[test]
+fn functions_follow_a_shard_although_its_holder_is_out_of_reach_for_a_moment_and_then_slow() {
+    for millis in (0..400).step_by(40) {
+        simulate(1, async |world| {
+            let cluster = Cluster::start(&world, 1).await;
+            cluster.add_store(1, &[("a", 1), ("b", 1)], 1).await;
+            let (map, mut redis) = (cluster.client.map("kv"), cluster.connect("a1").unwrap());
+            let library = "#!lua name=l\nredis.register_function('one', function() return 1 end)";
+            assert_eq!(redis.call(&["FUNCTION", "LOAD", library]).await.unwrap(), "$l");
+            assert_eq!(redis.run("SET k v").await, "+OK");
+            cluster.machine("b1").disk.set_latency(Duration::from_millis(100));
+            map.apply(Batch::new().join("b", Default::default()).leave("a")).await.unwrap();
+            sleep_ms(millis).await;
+            world.separate("a1", "b1");
+            world.set_faults(Faults { delay: Duration::from_millis(200), ..Faults::default() });
+            sleep_ms(300).await;
+            world.heal();
+            map.settled().await.unwrap();
+            assert_eq!(cluster.connect("b1").unwrap().run("FCALL one 1 k").await, ":1", "after {millis} ms");
+        });
+    }
 }

@@ -256,8 +256,9 @@ pub(crate) fn missing_from(node: &StoreNode, query: &ScriptQuery) -> ScriptChang
     change
 }
 
-/// Adds another group's scripts to this one's. It gives up at the first failure.
-pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) {
+/// Adds another group's scripts to this one's. It gives up at the first failure, and gives false if the libraries and settings
+/// may then be missing. They come with the first scripts.
+pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) -> bool {
     let mut known: Vec<_> = node.published.latest().state.scripts.keys().cloned().collect();
     let mut wants_libraries = node.replica.level() >= Level::THREE;
     loop {
@@ -265,7 +266,7 @@ pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) {
         let Ok(Ok(peer_reply::Answer::Scripts(mut change))) =
             call_peer(node, group, address, query, CALL_TIMEOUT).await
         else {
-            return;
+            return !wants_libraries;
         };
         known.extend(change.scripts.iter().map(|script| digest_of(&script.source)));
         let (state, is_last) = (node.published.latest().state.clone(), change.scripts.is_empty());
@@ -274,8 +275,13 @@ pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) {
             .take_if(|it| state.libraries_after(it).ok().is_none_or(|after| after == state.libraries));
         change.events.take_if(|it| *it == state.meta.events);
         change.is_importing.take_if(|it| *it == state.meta.is_importing);
-        if change == ScriptChange::default() || change_here(node, change).await != Ok(true) || is_last {
-            return;
+        if change == ScriptChange::default() {
+            return true;
+        }
+        match change_here(node, change).await {
+            Ok(false) => return !wants_libraries,
+            Ok(true) if !is_last => {}
+            _ => return true,
         }
         wants_libraries = false;
     }

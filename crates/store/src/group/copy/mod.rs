@@ -115,12 +115,16 @@ impl Copier {
         }
     }
 
-    /// Loads the scripts that a shard's last holder has, because its clients will call them here. A client that gets
-    /// NOSCRIPT loads its script again, so a failure costs no hand-off.
-    pub async fn copy_scripts(&self, source: &str, limit: Duration) {
-        let copying =
-            async { scripts::copy_from(&self.node, source, &self.tracker.leader_of(source).await).await };
-        timeout(limit, copying).await.ok();
+    /// Loads the scripts, libraries and settings that a shard's last holder has, because its clients will rely on them here.
+    /// Tells whether that ended within `limit`.
+    pub async fn copy_scripts(&self, source: &str, limit: Duration) -> bool {
+        let copying = async {
+            while !scripts::copy_from(&self.node, source, &self.tracker.leader_of(source).await).await {
+                sleep(RETRY_PAUSE).await;
+                self.tracker.ask(source).await;
+            }
+        };
+        timeout(limit, copying).await.is_ok()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Connections to the upstream and to other workers.
 
-use std::{collections::HashMap, fmt, io, str::FromStr, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, io, mem, str::FromStr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
@@ -21,6 +21,8 @@ use crate::replay::{Body, SHORT_BYTES};
 
 /// A server closes an idle connection after as little as 2 s. A request that crossed that could not be sent again.
 const MAX_IDLE: Duration = Duration::from_secs(1);
+/// How many requests share an HTTP/2 connection. Servers should allow at least so many, and one past their limit would wait.
+const MAX_STREAMS: usize = 100;
 const MAX_ERROR_BYTES: usize = 2000;
 
 /// The server that a worker stands in front of.
@@ -69,7 +71,8 @@ impl fmt::Display for CallError {
 struct Open {
     /// The one that was used last is last.
     idle: Vec<(http1::SendRequest<Body>, Instant)>,
-    shared: Option<http2::SendRequest<Body>>,
+    /// Each request that uses one holds a reference to it.
+    shared: Vec<Arc<http2::SendRequest<Body>>>,
 }
 
 pub(crate) struct Pool {
@@ -79,7 +82,7 @@ pub(crate) struct Pool {
 
 enum Sender {
     One(http1::SendRequest<Body>),
-    Two(http2::SendRequest<Body>),
+    Two(Arc<http2::SendRequest<Body>>),
 }
 
 /// A connection that is in use. Dropping it gives it back.
@@ -106,7 +109,9 @@ impl Pool {
         let mut all = self.open.lock();
         let open = all.get_mut(address)?;
         if is_http2 {
-            return open.shared.clone().filter(|it| !it.is_closed()).map(Sender::Two);
+            let has_room =
+                |it: &&Arc<http2::SendRequest<_>>| !it.is_closed() && Arc::strong_count(it) <= MAX_STREAMS;
+            return open.shared.iter().find(has_room).cloned().map(Sender::Two);
         }
         let place = open.idle.iter().rposition(|(sender, _)| sender.is_ready())?;
         let (sender, since) = open.idle.remove(place);
@@ -123,7 +128,8 @@ impl Pool {
                 .initial_connection_window_size(1 << 30);
             let (sender, driver) = builder.handshake(stream).await.map_err(io::Error::other)?;
             tokio::spawn(driver);
-            self.open.lock().entry(address.clone()).or_default().shared = Some(sender.clone());
+            let sender = Arc::new(sender);
+            self.open.lock().entry(address.clone()).or_default().shared.push(sender.clone());
             return Ok(Sender::Two(sender));
         }
         let stream = TokioIo::new(self.security.connect(address).await?);
@@ -139,7 +145,10 @@ impl Pool {
             sleep(MAX_IDLE).await;
             self.open.lock().retain(|_, open| {
                 open.idle.retain(|(_, since)| since.elapsed() < MAX_IDLE);
-                !open.idle.is_empty() || open.shared.as_ref().is_some_and(|it| !it.is_closed())
+                let mut is_first = true;
+                open.shared
+                    .retain(|it| !it.is_closed() && (mem::take(&mut is_first) || Arc::strong_count(it) > 1));
+                !open.idle.is_empty() || !open.shared.is_empty()
             });
         }
     }
@@ -163,7 +172,9 @@ impl Connection {
         for is_last in [false, true] {
             let sent = match &mut self.sender {
                 Some(Sender::One(sender)) => sender.try_send_request(request).await,
-                Some(Sender::Two(sender)) => sender.try_send_request(request).await,
+                Some(Sender::Two(sender)) => {
+                    http2::SendRequest::clone(sender).try_send_request(request).await
+                }
                 None => break,
             };
             let mut failure = match sent {
@@ -231,5 +242,42 @@ impl Caller {
             text.extend(frame.map_err(CallError::Broken)?.into_data().unwrap_or_default());
         }
         Ok((head.status, String::from_utf8_lossy(&text).trim().to_owned()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use futures::stream;
+    use http_body_util::StreamBody;
+    use hyper::{body::Frame, server::conn::http2::Builder, service::service_fn};
+    use tokio::{net::TcpListener, time::timeout};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_call_is_answered_however_many_streams_are_open_to_its_server() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address: Arc<str> = listener.local_addr().unwrap().to_string().into();
+        tokio::spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let endless = service_fn(async |_| {
+                    let body = StreamBody::new(stream::pending::<Result<Frame<Bytes>, Infallible>>());
+                    Ok::<_, Infallible>(Response::new(body))
+                });
+                let mut builder = Builder::new(TokioExecutor::new());
+                tokio::spawn(
+                    builder.max_concurrent_streams(100).serve_connection(TokioIo::new(socket), endless),
+                );
+            }
+        });
+        let (pool, mut streams) = (Pool::new(Security::client(None)), Vec::new());
+        for _ in 0..250 {
+            let mut connection = pool.connect(&address, true).await.unwrap();
+            let response = timeout(Duration::from_secs(30), connection.send(Request::default())).await;
+            streams.push((response.expect("it waits for a stream").unwrap(), connection));
+        }
+        assert_eq!(pool.open.lock()[&address].shared.len(), 3);
     }
 }

@@ -62,12 +62,14 @@ impl Proxy {
         let (settings, room) = (Arc::new(settings), Arc::new(Semaphore::new(HELD_BYTES)));
         let (stopping, (running, ended), listener) =
             (CancellationToken::new(), mpsc::channel(1), listener.into_std()?);
+        let seats = Arc::new(Semaphore::new(max_connections));
         for _ in 0..threads {
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
             let listener = {
                 let _within = runtime.enter();
                 TcpListener::from_std(listener.try_clone()?)?
             };
+            let port = Port::with_seats(listener, seats.clone());
             let dispatcher = Dispatcher::new(settings.clone(), room.clone());
             let (thread, running) = (
                 Arc::new(Thread {
@@ -78,7 +80,7 @@ impl Proxy {
                 running.clone(),
             );
             thread::Builder::new().name("proxy".to_owned()).spawn(move || {
-                runtime.block_on(thread.run(Port::new(listener, max_connections.div_ceil(threads))));
+                runtime.block_on(thread.run(port));
                 drop(running);
             })?;
         }

@@ -42,10 +42,15 @@ pub struct Seat {
 
 impl Port {
     pub fn new(listener: TcpListener, max_connections: usize) -> Self {
+        Self::with_seats(listener, Arc::new(Semaphore::new(max_connections)))
+    }
+
+    /// For threads that accept on one listener, and share its limit.
+    pub fn with_seats(listener: TcpListener, seats: Arc<Semaphore>) -> Self {
         Self {
             listener,
-            seats: Arc::new(Semaphore::new(max_connections)),
-            spare_seats: Arc::new(Semaphore::new((max_connections / 2).clamp(8, 64))),
+            spare_seats: Arc::new(Semaphore::new((seats.available_permits() / 2).clamp(8, 64))),
+            seats,
             in_spare_seats: VecDeque::new(),
         }
     }

@@ -11,11 +11,11 @@ use std::{
 };
 
 use axum::http::StatusCode;
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use shardwright_client::{BoxError, Follow, Growth, Order, Step, Worker};
-use shardwright_proxy::{CallError, Caller, PrivatePath};
+use shardwright_proxy::{CallError, Caller, PrivatePath, Unacquired};
 use tokio::{
     net::TcpStream,
     sync::{RwLock, watch},
@@ -36,6 +36,7 @@ pub struct Upstream {
     /// Why it is down, if it is. The proxy reads the flag.
     outage: watch::Sender<Option<String>>,
     pub is_up: Arc<AtomicBool>,
+    pub unacquired: Unacquired,
     told: Mutex<Told>,
     /// No hook that gives or takes a shard runs while an upstream that is back is told what it has missed.
     catching_up: RwLock<()>,
@@ -54,8 +55,8 @@ struct Told {
 impl Upstream {
     pub fn new(caller: Caller, hooks: Option<PrivatePath>, health: Option<String>, is_leased: bool) -> Self {
         let outage = watch::Sender::new(Some("the upstream has not started".to_owned()));
-        let (is_up, told, catching_up) = Default::default();
-        Self { caller, hooks, health, is_leased, outage, is_up, told, catching_up }
+        let (is_up, unacquired, told, catching_up) = Default::default();
+        Self { caller, hooks, health, is_leased, outage, is_up, unacquired, told, catching_up }
     }
 
     pub fn outage(&self) -> Option<String> {
@@ -114,6 +115,7 @@ impl Upstream {
         let _lock = self.catching_up.read().await;
         self.post_while_up(&json).await??;
         self.told.lock().shards.insert(order.shard, json);
+        self.unacquired.write().remove(&order.shard);
         Ok(())
     }
 
@@ -206,38 +208,66 @@ impl Upstream {
     /// Tells an upstream that is back of the shards that it has lost and, if it has restarted, of those that it has.
     async fn catch_up(&self) -> Result<(), String> {
         let _lock = self.catching_up.write().await;
-        let orders: Vec<_> = {
-            let told = self.told.lock();
-            let acquired = told.shards.values().filter(|it| told.has_restarted && it["step"] == "acquire");
-            told.missed.iter().chain(acquired).cloned().collect()
-        };
-        for order in &orders {
-            timeout(CATCH_UP_TIMEOUT, self.post(order)).await.map_err(|_| "a hook took too long")??;
+        let missed = self.told.lock().missed.clone();
+        for order in &missed {
+            self.post_in_time(order).await?;
         }
-        let mut told = self.told.lock();
-        (told.missed, told.has_restarted) = (Vec::new(), false);
+        {
+            let mut told = self.told.lock();
+            told.missed.clear();
+            if std::mem::take(&mut told.has_restarted) {
+                *self.unacquired.write() = told.shards.keys().map(|&shard| (shard, String::new())).collect();
+            }
+        }
+        self.acquire_again().await;
+        if self.told.lock().has_restarted {
+            return Err(self.outage().unwrap_or_default());
+        }
         self.set_outage(None);
         Ok(())
     }
 
-    /// Makes the worker's shards fail for as long as the upstream is down.
+    /// Call it with the lock for catching up. A shard whose hook fails keeps no other from being served.
+    async fn acquire_again(&self) {
+        let shards: Vec<_> = self.unacquired.read().keys().copied().collect();
+        for shard in shards {
+            let order = self.told.lock().shards.get(&shard).filter(|it| it["step"] == "acquire").cloned();
+            match OptionFuture::from(order.as_ref().map(|order| self.post_in_time(order))).await {
+                Some(Err(error)) => self.unacquired.write().insert(shard, error),
+                _ => self.unacquired.write().remove(&shard),
+            };
+        }
+    }
+
+    async fn post_in_time(&self, order: &Value) -> Result<(), String> {
+        timeout(CATCH_UP_TIMEOUT, self.post(order)).await.map_err(|_| "a hook took too long")?
+    }
+
+    /// Makes the worker's shards fail for as long as the upstream is down, or has not acquired them again.
     pub async fn watch(&self, worker: &Worker) -> Infallible {
         let mut has_just_failed = false;
         loop {
-            let was_down = self.outage().is_some();
+            let (was_down, were_unacquired) = (self.outage().is_some(), self.unacquired.read().clone());
             let probed = match self.probe().await {
                 Ok(()) if was_down => self.catch_up().await,
                 probed => probed,
             };
+            if probed.is_ok()
+                && !was_down
+                && let Ok(_lock) = self.catching_up.try_write()
+            {
+                self.acquire_again().await;
+            }
             // One slow answer is no reason to stop serving.
             if let Some(outage) = probed.as_ref().err().filter(|_| has_just_failed || was_down) {
                 self.set_outage(Some(outage.clone()));
             }
             has_just_failed = probed.is_err();
             let outage = self.outage();
-            for (&shard, order) in self.told.lock().shards.iter().filter(|_| was_down || outage.is_some()) {
-                match &outage {
-                    Some(outage) => worker.report_failure(shard, outage),
+            let is_affected = |shard| was_down || outage.is_some() || were_unacquired.contains_key(&shard);
+            for (&shard, order) in self.told.lock().shards.iter().filter(|it| is_affected(*it.0)) {
+                match outage.as_ref().or(self.unacquired.read().get(&shard)) {
+                    Some(failure) => worker.report_failure(shard, failure),
                     // A standby goes on failing until it has followed again.
                     None if order["step"] == "acquire" => worker.clear_failure(shard),
                     None => {}

@@ -183,6 +183,7 @@ async fn attach(
             group,
             worker,
             is_up,
+            unacquired: upstream.unacquired.clone(),
             upstream: upstream.caller.upstream.clone(),
             hooks: upstream.hooks.clone(),
         };

@@ -11,7 +11,7 @@ use futures::{StreamExt, future::join_all};
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use shardwright_client::{GroupStatus, Place, Status};
+use shardwright_client::{GroupStatus, Place, Status, shard_of_key};
 use shardwright_testkit::{Authority, Cluster, Process, eventually, free_address};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
@@ -243,6 +243,28 @@ async fn an_upstream_that_dies_shows_and_is_told_its_shards_again_and_a_failed_h
     assert!(journal.lock().iter().map(|it| &it.path).eq(["/hooks/acquire"; 2]));
     let _broken = worker(&cluster, "broken", &journal, "--hooks /hooks").await;
     until(&cluster, "its hook fails", |it| it.verdict.contains("could not prepare: no room")).await;
+}
+
+#[tokio::test]
+async fn a_shard_that_a_restarted_upstream_cannot_acquire_fails_alone_until_it_can() {
+    let (cluster, journal) = (cluster(1).await, Journal::default());
+    cluster.run("map create m --shards 2 --mode leased").await;
+    let mut a = worker(&cluster, "a", &journal, "--hooks /hooks --hold 100ms").await;
+    cluster.until_shared_by("m", 1).await;
+    a.server = None;
+    until(&cluster, "its shards fail", |it| it.failing.len() == 2).await;
+    a.server = Some(serve("torn", &a.upstream, &journal).await);
+    until(&cluster, "one shard fails", |it| it.failing.len() == 1 && it.verdict.contains("torn file")).await;
+
+    let user_of = |shard| {
+        (0..).map(|it: u32| it.to_string()).find(|it| shard_of_key(it.as_bytes(), 2) == shard).unwrap()
+    };
+    let status_of =
+        async |shard, path| post(&a.port, path, &[("x-user", &user_of(shard))], "").await.unwrap().0;
+    assert_eq!(status_of(0, "/").await, 503);
+    assert_eq!(status_of(1, "/mend").await, 200);
+    until(&cluster, "it is healthy", |it| it.healthy).await;
+    assert_eq!(status_of(0, "/").await, 200);
 }
 
 #[tokio::test]

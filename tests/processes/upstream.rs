@@ -107,6 +107,9 @@ async fn answer(
             });
             match &*path {
                 "/hooks/prepare" if upstream == "broken" => response.status(500).body("no room".into()),
+                "/hooks/acquire" if upstream == "torn" && is_torn(&journal, &body) => {
+                    response.status(500).body("torn file".into())
+                }
                 "/hooks/release" if upstream == "fenced" => response.status(500).body("too late".into()),
                 "/hooks/drop" => response.status(404).body(Body::empty()),
                 "/elsewhere" => response.status(421).body(Body::empty()),
@@ -145,4 +148,10 @@ pub async fn post(
         head.headers,
         String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap(),
     ))
+}
+
+/// Whether the order is for shard 0, which fails until `/mend` has been called.
+fn is_torn(journal: &Journal, order: &[u8]) -> bool {
+    serde_json::from_slice::<serde_json::Value>(order).unwrap()["shard"] == 0
+        && journal.lock().iter().all(|it| it.path != "/mend")
 }

@@ -1,6 +1,7 @@
 //! Takes one request to the process that holds its shard: this worker's upstream, or another group's server.
 
 use std::{
+    collections::BTreeMap,
     pin::pin,
     sync::{
         Arc,
@@ -15,6 +16,7 @@ use hyper::{
     body::{Body as _, Incoming},
     upgrade::OnUpgrade,
 };
+use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use shardwright_client::{Guard, Name, Route, Router, Worker};
 use shardwright_host::net::Security;
@@ -61,6 +63,9 @@ pub struct Settings {
     pub local: Option<Local>,
 }
 
+/// The shards that a restarted upstream has failed to acquire again, each with the reason. Nothing is sent to it for these.
+pub type Unacquired = Arc<RwLock<BTreeMap<u32, String>>>;
+
 /// The worker that a proxy is part of.
 pub struct Local {
     pub group: Name,
@@ -68,6 +73,7 @@ pub struct Local {
     pub upstream: Upstream,
     /// While this is false, nothing is sent to the upstream.
     pub is_up: Arc<AtomicBool>,
+    pub unacquired: Unacquired,
     pub hooks: Option<PrivatePath>,
 }
 
@@ -156,13 +162,14 @@ impl Dispatcher {
 
     /// A guard, and a connection to the upstream. It waits for a shard that is arriving.
     async fn admit(&self, call: &Call, wait: Duration) -> Option<(Guard, Connection)> {
-        let Local { worker, upstream, is_up, .. } = self.settings.local.as_ref()?;
+        let Local { worker, upstream, is_up, unacquired, .. } = self.settings.local.as_ref()?;
         let guard = if wait.is_zero() {
             worker.guard_key(&call.key)
         } else {
             Box::pin(worker.wait_guard(&call.key, wait)).await
         };
-        let guard = guard.ok().filter(|_| is_up.load(Relaxed))?;
+        let guard =
+            guard.ok().filter(|it| is_up.load(Relaxed) && !unacquired.read().contains_key(&it.shard()))?;
         let is_http2 = (upstream.is_http2 || call.hop.is_grpc) && !call.hop.is_websocket;
         let connection = self.upstream.connect(&upstream.address, is_http2).await.ok()?;
         guard.is_valid().then_some((guard, connection))

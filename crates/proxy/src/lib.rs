@@ -26,7 +26,7 @@ mod relay;
 mod replay;
 mod server;
 
-pub use dispatch::{Local, Settings};
+pub use dispatch::{Local, Settings, Unacquired};
 pub use key::Key;
 pub use outcome::Metrics;
 pub use pool::{CallError, Caller, Upstream};

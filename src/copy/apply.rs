@@ -1,7 +1,7 @@
 //! Applies batches of changes to the target, each exactly once.
 //!
 //! On a single server a batch is one transaction, which also writes the batch's number into the marker. After a broken
-//! connection, the marker tells whether it was applied. In a cluster each slot's changes are one transaction, and a
+//! connection, the marker tells whether it was applied, and an older one that the target has lost data. In a cluster each slot's changes are one transaction, and a
 //! broken connection leaves the copy [`InDoubt`].
 
 use std::{collections::BTreeMap, time::Duration};
@@ -35,6 +35,8 @@ pub struct Applier<'a> {
     /// What the marker holds, before the number of the last batch.
     marker: String,
     batches: u64,
+    /// What the marker held after the last write that is known to be applied.
+    confirmed: String,
     /// The target must leave expiry to the source.
     imports: bool,
     lanes: Option<Lanes>,
@@ -68,7 +70,7 @@ fn error_of(reply: &Value) -> Option<&ServerError> {
 
 impl<'a> Applier<'a> {
     pub fn new(target: &'a Server, report: &'a Report, marker: String, imports: bool) -> Self {
-        Self { target, report, marker, batches: 0, imports, lanes: None }
+        Self { target, report, confirmed: marker.clone(), marker, batches: 0, imports, lanes: None }
     }
 
     pub async fn lanes(&mut self) -> Result<&Lanes> {
@@ -103,13 +105,32 @@ impl<'a> Applier<'a> {
     /// Empties the target's one database, or with `all` every one.
     pub async fn flush(&mut self, all: bool) -> Result<()> {
         self.tell_all(&cmd(if all { "FLUSHALL" } else { "FLUSHDB" })).await?;
+        self.confirmed.clone_from(&self.marker);
         retrying(async || Ok(self.target.query(cmd("SET").arg(MARKER).arg(&self.marker)).await?)).await
     }
 
     /// Leaves the target as any other server.
     pub async fn finish(mut self) -> Result<()> {
         self.stop_importing().await?;
+        let found = retrying(async || Ok(self.target.query(cmd("GET").arg(MARKER)).await?)).await?;
+        self.is_last_batch_applied(&found)?;
         retrying(async || Ok(self.target.query(cmd("DEL").arg(MARKER)).await?)).await
+    }
+
+    fn numbered_marker(&self) -> String {
+        format!("{} {}", self.marker, self.batches)
+    }
+
+    /// `found` is the target's marker. Fails unless the target still has all the batches before the last.
+    fn is_last_batch_applied(&self, found: &Value) -> Result<bool> {
+        match found {
+            Value::BulkString(it) if *it == self.numbered_marker().as_bytes() => Ok(true),
+            Value::BulkString(it) if *it == self.confirmed.as_bytes() => Ok(false),
+            Value::BulkString(it) if !it.starts_with(self.marker.as_bytes()) => {
+                bail!("another copy has begun to write to the target; stop it, and run this again")
+            }
+            _ => bail!(InDoubt("keys that were copied have been lost or flushed".to_owned())),
+        }
     }
 
     pub async fn stop_importing(&mut self) -> Result<()> {
@@ -170,6 +191,7 @@ impl<'a> Applier<'a> {
         self.batches += 1;
         let (mut left, deadline) =
             (transactions.into_values().collect::<Vec<_>>(), Instant::now() + PATIENCE);
+        let writes_marker = !left.is_empty() && !self.target.is_cluster();
         while !left.is_empty() {
             let (mut fates, mut cause) =
                 (self.attempt(&left, batch.position.is_none()).await?.into_iter(), String::new());
@@ -192,6 +214,9 @@ impl<'a> Applier<'a> {
                 sleep(RETRY_PAUSE).await;
             }
         }
+        if writes_marker {
+            self.confirmed = self.numbered_marker();
+        }
         Ok(())
     }
 
@@ -199,29 +224,20 @@ impl<'a> Applier<'a> {
         let all = |fate: fn(String) -> Fate, why: String| {
             Ok(transactions.iter().map(|_| fate(why.clone())).collect())
         };
-        let (target, report, marker) =
-            (self.target, self.report, format!("{} {}", self.marker, self.batches));
-        let own = self.marker.clone();
-        let is_foreign =
-            |found: &Value| matches!(found, Value::BulkString(it) if !it.starts_with(own.as_bytes()));
-        let lanes = match self.lanes().await {
-            Ok(lanes) => lanes,
-            Err(error) => return all(Fate::NotApplied, format!("{error:#}")),
-        };
+        let (target, report, marker) = (self.target, self.report, self.numbered_marker());
+        if let Err(error) = self.lanes().await {
+            return all(Fate::NotApplied, format!("{error:#}"));
+        }
         if !target.is_cluster() {
             // An earlier attempt may still be on its way. The watch lets only one of the two be applied.
-            match lanes
-                .ask([(&[][..], vec![cmd("WATCH").arg(MARKER).take(), cmd("GET").arg(MARKER).take()])])
-                .await
-            {
-                Ok(replies) if replies[0][1] == Value::BulkString(marker.clone().into()) => {
-                    self.lanes = None;
-                    return Ok(vec![Fate::Applied]);
+            let asking = vec![cmd("WATCH").arg(MARKER).take(), cmd("GET").arg(MARKER).take()];
+            match self.lanes().await?.ask([(&[][..], asking)]).await {
+                Ok(replies) if replies[0].iter().all(|it| error_of(it).is_none()) => {
+                    if self.is_last_batch_applied(&replies[0][1]).inspect_err(|_| self.lanes = None)? {
+                        self.lanes = None;
+                        return Ok(vec![Fate::Applied]);
+                    }
                 }
-                Ok(replies) if is_foreign(&replies[0][1]) => {
-                    bail!("another copy has begun to write to the target; stop it, and run this again")
-                }
-                Ok(replies) if replies[0].iter().all(|it| error_of(it).is_none()) => {}
                 other => return all(Fate::NotApplied, format!("{other:?}")),
             }
         }
@@ -231,7 +247,7 @@ impl<'a> Applier<'a> {
         let keys = transactions
             .iter()
             .map(|it| it.iter().find_map(|change| change.keys().next()).unwrap_or_default());
-        match lanes.ask(keys.zip(commands)).await {
+        match self.lanes().await?.ask(keys.zip(commands)).await {
             Ok(replies) => changes
                 .iter()
                 .zip(replies)

@@ -67,7 +67,10 @@ impl Follower<'_> {
         if ended.is_ok() {
             return self.applier.finish().await;
         }
-        tokio::time::timeout(Duration::from_secs(2), self.applier.stop_importing()).await.ok();
+        let stopping = tokio::time::timeout(Duration::from_secs(2), self.applier.stop_importing());
+        if !stopping.await.is_ok_and(|stopped| stopped.is_ok()) {
+            self.report.warn("the target keeps its expired keys until another copy ends, or you send `CONFIG SET import-mode no`");
+        }
         ended.context("the copy is unfinished; the same command starts it over")
     }
 

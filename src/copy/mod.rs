@@ -31,7 +31,7 @@ mod sinks;
 mod streams;
 mod transfer;
 
-use std::path::PathBuf;
+use std::{os::unix::fs::MetadataExt, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use redis::cmd;
@@ -44,7 +44,7 @@ use self::{
     lanes::Lanes,
     primaries::Primaries,
     report::{Report, Work},
-    server::{Server, is_forbidden},
+    server::{Server, is_forbidden, is_passing},
     transfer::{Extras, Transfer},
 };
 use crate::{
@@ -98,9 +98,25 @@ async fn copy(global: &Global, args: &CopyArgs, report: &Report) -> Result<Work>
     }
 }
 
+async fn marker_in(target: &Server) -> Result<String> {
+    Ok(target.query::<Option<_>>(cmd("GET").arg(MARKER)).await?.unwrap_or_default())
+}
+
+/// A copy that followed its source and did not finish may have left the target keeping its expired keys.
+async fn undo_following(target: &Server) -> Result<()> {
+    if marker_in(target).await?.split(' ').any(|word| word.starts_with("following:")) {
+        match Lanes::open(target).await?.tell_all(cmd("CONFIG").arg(("SET", "import-mode", "no"))).await {
+            // One that refuses the setting cannot have been given it.
+            Err(error) if is_passing(&error) => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
 /// Whether the target's marker says that a copy from the source of this name was begun, and has the word `note` if one is given.
 async fn is_resumed(target: &Server, source: &str, note: Option<&str>) -> Result<bool> {
-    let marker: String = target.query::<Option<_>>(cmd("GET").arg(MARKER)).await?.unwrap_or_default();
+    let marker = marker_in(target).await?;
     Ok(marker.split(' ').next() == Some(source)
         && note.is_none_or(|note| marker.split(' ').any(|word| word == note)))
 }
@@ -155,13 +171,17 @@ async fn load(
         snapshot.count_keys().context("nothing was copied")?,
         existing_keys(&primaries, snapshot.databases).await?,
     );
+    // Another file of the same name may lack keys that are in the target by now.
+    let file = snapshot.path.metadata()?;
+    let note = format!("loading:{}:{}:{}", file.len(), file.mtime(), file.mtime_nsec());
     ensure!(
-        existing == 0 || args.mirror || args.overwrite || is_resumed(&target, &name, None).await?,
+        existing == 0 || args.mirror || args.overwrite || is_resumed(&target, &name, Some(&note)).await?,
         "the target already has {}, and nothing was copied. Add --mirror to delete them first, or --overwrite to replace \
          only the keys that the file has too",
         count(existing, "key")
     );
-    let marker = format!("{name} {:x}", rand::random::<u64>());
+    undo_following(&target).await?;
+    let marker = format!("{name} {note} {:x}", rand::random::<u64>());
     target.query::<()>(cmd("SET").arg(MARKER).arg(&marker)).await.context("the target takes no writes")?;
     let mut applier = Applier::new(&target, report, marker, false);
     if args.mirror {
@@ -199,6 +219,7 @@ async fn copy_and_compare(
         count(existing as usize, "key")
     );
     if copies {
+        undo_following(&target).await?;
         mark_unfinished(&source, &target, "scanning").await?;
         for transfer in &transfers {
             transfer.copy().await.context("the copy is unfinished; run the same command again")?;

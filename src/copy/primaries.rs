@@ -9,7 +9,7 @@ use shardwright_placement::keys::{SLOTS, slot_of_key};
 use tokio::sync::Mutex;
 
 use super::{
-    server::{Facts, Server, facts, retrying},
+    server::{Facts, Server, facts, is_forbidden, retrying},
     sinks::Blob,
 };
 
@@ -119,10 +119,16 @@ impl Primaries {
                 let keys = counts.strip_prefix("keys=")?.split(',').next()?;
                 Some((name.strip_prefix("db")?.parse().ok()?, keys.parse().ok()?))
             };
-            let mut counts: BTreeMap<i64, u64> =
-                facts(&mut node).await?.into_iter().filter_map(listed).collect();
+            let (Server { role, name, chosen_database, .. }, facts) = (&self.server, facts(&mut node).await?);
+            let needs_select = *role == "source" && chosen_database.is_none() && run_of(&facts).is_none();
+            let mut counts: BTreeMap<i64, u64> = facts.into_iter().filter_map(listed).collect();
+            counts.insert(self.server.database(), cmd("DBSIZE").query_async(&mut node).await?);
             for database in 0..PROBED_DATABASES {
                 match cmd("SELECT").arg(database).exec_async(&mut node).await {
+                    Err(error) if is_forbidden(&error) && needs_select => bail!(
+                        "the user of the source, {name}, may run neither INFO nor SELECT, so its other databases cannot be \
+                         found. Allow it one of those, or end its URL with /0 to copy only that database"
+                    ),
                     Err(error) if error.code().is_some() => break,
                     selected => selected?,
                 }

@@ -58,6 +58,9 @@ async fn copy(
 pub async fn run(cluster: &Cluster) -> Result<()> {
     replica(cluster).await?;
     half_moved_slot(cluster).await?;
+    hidden_databases(cluster).await?;
+    target_that_loses_keys(cluster).await?;
+    unfinished_load(cluster).await?;
     changes_meanwhile(cluster).await?;
     unfinished(cluster).await?;
     there_and_back(cluster).await
@@ -157,6 +160,66 @@ async fn unfinished(cluster: &Cluster) -> Result<()> {
     cluster.run(&format!("copy third.rdb redis://{}/1", target.address)).await;
     target.run(&["SELECT 1"]).await?;
     ensure!(target.connection.run("GET third").await == "$3");
+    Ok(())
+}
+
+/// The source's user may run neither INFO nor SELECT.
+async fn hidden_databases(cluster: &Cluster) -> Result<()> {
+    let mut source = Server::start(cluster, "").await;
+    source.run(&["ACL SETUSER reader on >secret ~* +@read", "SET a 1", "SELECT 1", "SET b 2"]).await?;
+    let words = |database| format!("copy redis://reader:secret@{}{database} hidden.rdb", source.address);
+    let refusal = String::from_utf8(cluster.try_run(&words("")).await.stderr)?;
+    ensure!(refusal.contains("end its URL with /0") && !cluster.path("hidden.rdb").exists(), "{refusal}");
+    let said = cluster.run(&words("/0")).await;
+    ensure!(said.contains("Copied 1 key"), "{said}");
+    Ok(())
+}
+
+/// The next change makes the copy start over. With no change, the copy fails at its end.
+async fn target_that_loses_keys(cluster: &Cluster) -> Result<()> {
+    let mut source = Server::start(cluster, "--repl-diskless-sync-delay 0").await;
+    let mut target = Server::start(cluster, "").await;
+    source.run(&["SET early 1"]).await?;
+    let words = format!("copy redis://{} redis://{} --follow", source.address, target.address);
+    let mut following = cluster.spawn("losing", cluster.command(&words));
+    eventually("it catches up", async || following.log().find("caught up")).await;
+    target.run(&["FLUSHALL"]).await?;
+    source.run(&["SET late 2"]).await?;
+    eventually("it starts over", async || (following.log().matches("caught up").count() == 2).then_some(()))
+        .await;
+    ensure!(target.connection.run("EXISTS early late").await == ":2");
+    target.run(&["FLUSHALL"]).await?;
+    ensure!(
+        !following.terminate().await.success() && following.log().matches("lost or flushed").count() == 2,
+        "{}",
+        following.log()
+    );
+
+    // What a killed one leaves is undone by the next copy.
+    let marker = format!("{}/0 following:None:None 1", source.address);
+    target.connection.call(&["SET", "shardwright:unfinished-copy", &marker]).await?;
+    target.run(&["CONFIG SET import-mode yes"]).await?;
+    copy(cluster, &source.address, &target.address, "", 0, "they are equal").await?;
+    ensure!(target.connection.run("CONFIG GET import-mode").await.items()[1] == "$no");
+    Ok(())
+}
+
+/// It goes on with the same file, and not with another of the same name, which may lack keys that it has loaded.
+async fn unfinished_load(cluster: &Cluster) -> Result<()> {
+    let (mut source, mut target) =
+        (Server::start(cluster, "").await, Server::start(cluster, "--databases 1").await);
+    let save = format!("copy redis://{} changing.rdb --overwrite", source.address);
+    let load = format!("copy changing.rdb redis://{}", target.address);
+    let refusal = async || anyhow::Ok(String::from_utf8(cluster.try_run(&load).await.stderr)?);
+    source.run(&["SET gone 1", "SELECT 1", "SET misfit 2"]).await?;
+    cluster.run(&save).await;
+    for _ in 0..2 {
+        ensure!(refusal().await?.contains("the copy is unfinished"));
+        target.run(&["SET gone 1"]).await?;
+    }
+    source.run(&["FLUSHALL", "SELECT 0", "SET kept 3"]).await?;
+    cluster.run(&save).await;
+    ensure!(refusal().await?.contains("Add --mirror"));
     Ok(())
 }
 

@@ -129,7 +129,10 @@ impl<'a> Applier<'a> {
             Value::BulkString(it) if !it.starts_with(self.marker.as_bytes()) => {
                 bail!("another copy has begun to write to the target; stop it, and run this again")
             }
-            _ => bail!(InDoubt("keys that were copied have been lost or flushed".to_owned())),
+            // Starting over would empty the target, which by now may have keys that are not this copy's.
+            _ => bail!(
+                "the target has lost keys, or its key {MARKER} was deleted. To replace all that it has, add --mirror"
+            ),
         }
     }
 

@@ -175,25 +175,25 @@ async fn hidden_databases(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// The next change makes the copy start over. With no change, the copy fails at its end.
+/// The copy fails at the next change, or else at its end. It deletes nothing that the target has got since.
 async fn target_that_loses_keys(cluster: &Cluster) -> Result<()> {
     let mut source = Server::start(cluster, "--repl-diskless-sync-delay 0").await;
     let mut target = Server::start(cluster, "").await;
     source.run(&["SET early 1"]).await?;
     let words = format!("copy redis://{} redis://{} --follow", source.address, target.address);
-    let mut following = cluster.spawn("losing", cluster.command(&words));
-    eventually("it catches up", async || following.log().find("caught up")).await;
-    target.run(&["FLUSHALL"]).await?;
-    source.run(&["SET late 2"]).await?;
-    eventually("it starts over", async || (following.log().matches("caught up").count() == 2).then_some(()))
-        .await;
-    ensure!(target.connection.run("EXISTS early late").await == ":2");
-    target.run(&["FLUSHALL"]).await?;
-    ensure!(
-        !following.terminate().await.success() && following.log().matches("lost or flushed").count() == 2,
-        "{}",
-        following.log()
-    );
+    for has_change in [true, false] {
+        let mut following = cluster.spawn(&format!("losing-{has_change}"), cluster.command(&words));
+        eventually("it catches up", async || following.log().find("caught up")).await;
+        target.run(&["FLUSHALL", "SET own 1"]).await?;
+        let status = if has_change {
+            source.run(&["SET late 2"]).await?;
+            following.exited().await
+        } else {
+            following.terminate().await
+        };
+        ensure!(!status.success() && following.log().contains("has lost keys"), "{}", following.log());
+        ensure!(target.connection.run("DEL own").await == ":1");
+    }
 
     // What a killed one leaves is undone by the next copy.
     let marker = format!("{}/0 following:None:None 1", source.address);

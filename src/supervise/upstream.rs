@@ -40,6 +40,8 @@ pub struct Upstream {
     told: Mutex<Told>,
     /// No hook that gives or takes a shard runs while an upstream that is back is told what it has missed.
     catching_up: RwLock<()>,
+    /// Held while an unacquired shard is tried again, or has an order. It is taken before `catching_up`.
+    retrying: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -55,8 +57,8 @@ struct Told {
 impl Upstream {
     pub fn new(caller: Caller, hooks: Option<PrivatePath>, health: Option<String>, is_leased: bool) -> Self {
         let outage = watch::Sender::new(Some("the upstream has not started".to_owned()));
-        let (is_up, unacquired, told, catching_up) = Default::default();
-        Self { caller, hooks, health, is_leased, outage, is_up, unacquired, told, catching_up }
+        let (is_up, unacquired, told, catching_up, retrying) = Default::default();
+        Self { caller, hooks, health, is_leased, outage, is_up, unacquired, told, catching_up, retrying }
     }
 
     pub fn outage(&self) -> Option<String> {
@@ -107,6 +109,8 @@ impl Upstream {
         if order.step == Step::Prepare {
             return Ok(self.post_while_up(&json).await??);
         }
+        let is_unacquired = self.unacquired.read().contains_key(&order.shard);
+        let _turn = OptionFuture::from(is_unacquired.then(|| self.retrying.lock())).await;
         if order.step != Step::Acquire {
             // Even if the hook fails: after a lost lease the shard goes anyway, and otherwise it is granted again.
             self.told.lock().shards.remove(&order.shard);
@@ -134,6 +138,7 @@ impl Upstream {
 
     /// Releases every parent first, so an upstream that ignores growth still never has a parent beside a child.
     pub async fn grow(&self, Growth { from, to }: Growth) -> Result<(), BoxError> {
+        let _turn = self.retrying.lock().await;
         let parents = self.told.lock().shards.clone();
         let releases = parents.into_iter().map(|(shard, acquire)| {
             let (group, epoch) = (&acquire["group"], &acquire["epoch"]);
@@ -219,7 +224,9 @@ impl Upstream {
                 *self.unacquired.write() = told.shards.keys().map(|&shard| (shard, String::new())).collect();
             }
         }
-        self.acquire_again().await;
+        for shard in self.unacquired_shards() {
+            self.acquire_again(shard).await;
+        }
         if self.told.lock().has_restarted {
             return Err(self.outage().unwrap_or_default());
         }
@@ -227,15 +234,36 @@ impl Upstream {
         Ok(())
     }
 
-    /// Call it with the lock for catching up. A shard whose hook fails keeps no other from being served.
-    async fn acquire_again(&self) {
-        let shards: Vec<_> = self.unacquired.read().keys().copied().collect();
-        for shard in shards {
-            let order = self.told.lock().shards.get(&shard).filter(|it| it["step"] == "acquire").cloned();
-            match OptionFuture::from(order.as_ref().map(|order| self.post_in_time(order))).await {
-                Some(Err(error)) => self.unacquired.write().insert(shard, error),
-                _ => self.unacquired.write().remove(&shard),
-            };
+    fn unacquired_shards(&self) -> Vec<u32> {
+        self.unacquired.read().keys().copied().collect()
+    }
+
+    /// A shard whose hook fails keeps no other from being served.
+    async fn acquire_again(&self, shard: u32) {
+        let is_due =
+            |order: &&Value| order["step"] == "acquire" && self.unacquired.read().contains_key(&shard);
+        let order = self.told.lock().shards.get(&shard).filter(is_due).cloned();
+        match OptionFuture::from(order.as_ref().map(|order| self.post_in_time(order))).await {
+            Some(Err(error)) => self.unacquired.write().insert(shard, error),
+            _ => self.unacquired.write().remove(&shard),
+        };
+    }
+
+    async fn keep_acquiring(&self, worker: &Worker) -> Infallible {
+        let mut outage = self.outage.subscribe();
+        loop {
+            sleep(PROBE_INTERVAL).await;
+            for shard in self.unacquired_shards() {
+                let _locks = (self.retrying.lock().await, self.catching_up.read().await);
+                tokio::select! {
+                    biased;
+                    _ = outage.wait_for(Option::is_some) => break,
+                    () = self.acquire_again(shard) => match self.unacquired.read().get(&shard) {
+                        Some(failure) => worker.report_failure(shard, failure),
+                        None => worker.clear_failure(shard),
+                    },
+                }
+            }
         }
     }
 
@@ -245,27 +273,27 @@ impl Upstream {
 
     /// Makes the worker's shards fail for as long as the upstream is down, or has not acquired them again.
     pub async fn watch(&self, worker: &Worker) -> Infallible {
+        tokio::select! {
+            never = self.keep_probing(worker) => never,
+            never = self.keep_acquiring(worker) => never,
+        }
+    }
+
+    async fn keep_probing(&self, worker: &Worker) -> Infallible {
         let mut has_just_failed = false;
         loop {
-            let (was_down, were_unacquired) = (self.outage().is_some(), self.unacquired.read().clone());
+            let was_down = self.outage().is_some();
             let probed = match self.probe().await {
                 Ok(()) if was_down => self.catch_up().await,
                 probed => probed,
             };
-            if probed.is_ok()
-                && !was_down
-                && let Ok(_lock) = self.catching_up.try_write()
-            {
-                self.acquire_again().await;
-            }
             // One slow answer is no reason to stop serving.
             if let Some(outage) = probed.as_ref().err().filter(|_| has_just_failed || was_down) {
                 self.set_outage(Some(outage.clone()));
             }
             has_just_failed = probed.is_err();
             let outage = self.outage();
-            let is_affected = |shard| was_down || outage.is_some() || were_unacquired.contains_key(&shard);
-            for (&shard, order) in self.told.lock().shards.iter().filter(|it| is_affected(*it.0)) {
+            for (&shard, order) in self.told.lock().shards.iter().filter(|_| was_down || outage.is_some()) {
                 match outage.as_ref().or(self.unacquired.read().get(&shard)) {
                     Some(failure) => worker.report_failure(shard, failure),
                     // A standby goes on failing until it has followed again.

@@ -86,7 +86,7 @@ pub(crate) struct StoreNode {
     pub counters: Counters,
     /// How many commands this node has run, by slot.
     pub commands_run: Box<[AtomicU64]>,
-    /// What clients have left to sweep since the sweeper last looked.
+    /// What clients have left to sweep, and the sweeper has not yet matched with sweeps.
     pub left_to_sweep: AtomicU64,
     /// How many seeds it has given out.
     pub seeds: AtomicU64,

@@ -21,6 +21,8 @@ const IDLE_PAUSE: Duration = Duration::from_millis(500);
 const SHARDS_PER_ROUND: usize = 1024;
 /// One more sweep is run for each so many keys that clients leave. It deletes about twice as many, so a backlog shrinks.
 const KEYS_PER_SWEEP: u64 = 64;
+/// Writes wait behind the sweeps that are sent together.
+const MAX_FURTHER_SWEEPS: u64 = 256;
 
 pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     let mut next = 0;
@@ -42,7 +44,9 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
                 node.left_to_sweep.store(0, Relaxed);
                 break;
             }
-            let (started, further) = (Instant::now(), node.left_to_sweep.swap(0, Relaxed) / KEYS_PER_SWEEP);
+            let started = Instant::now();
+            let further = MAX_FURTHER_SWEEPS.min(node.left_to_sweep.load(Relaxed) / KEYS_PER_SWEEP);
+            node.left_to_sweep.fetch_sub(further * KEYS_PER_SWEEP, Relaxed);
             let sweeps = (0..=further).map(|_| {
                 // The first shard may take all of a sweep, so they take turns.
                 let turn = shards.len().min(1);

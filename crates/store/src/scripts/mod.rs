@@ -19,7 +19,6 @@ use shardwright_redis::{
     },
     resp::{self, Reply},
 };
-use shardwright_replica::Level;
 use tokio::{
     sync::Semaphore,
     time::{Instant, sleep},
@@ -256,17 +255,16 @@ pub(crate) fn missing_from(node: &StoreNode, query: &ScriptQuery) -> ScriptChang
     change
 }
 
-/// Adds another group's scripts to this one's. It gives up at the first failure, and gives false if the libraries and settings
-/// may then be missing. They come with the first scripts.
-pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) -> bool {
+/// Adds another group's scripts to this one's. It gives up at the first failure. The libraries and settings come with the
+/// first scripts, which clears `wants_libraries`.
+pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str, wants_libraries: &mut bool) {
     let mut known: Vec<_> = node.published.latest().state.scripts.keys().cloned().collect();
-    let mut wants_libraries = node.replica.level() >= Level::THREE;
     loop {
-        let query = Call::Scripts(ScriptQuery { known: known.clone(), wants_libraries });
+        let query = Call::Scripts(ScriptQuery { known: known.clone(), wants_libraries: *wants_libraries });
         let Ok(Ok(peer_reply::Answer::Scripts(mut change))) =
             call_peer(node, group, address, query, CALL_TIMEOUT).await
         else {
-            return !wants_libraries;
+            return;
         };
         known.extend(change.scripts.iter().map(|script| digest_of(&script.source)));
         let (state, is_last) = (node.published.latest().state.clone(), change.scripts.is_empty());
@@ -275,14 +273,12 @@ pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str) -> b
             .take_if(|it| state.libraries_after(it).ok().is_none_or(|after| after == state.libraries));
         change.events.take_if(|it| *it == state.meta.events);
         change.is_importing.take_if(|it| *it == state.meta.is_importing);
-        if change == ScriptChange::default() {
-            return true;
+        let is_empty = change == ScriptChange::default();
+        let changed = if is_empty { Ok(true) } else { change_here(node, change).await };
+        // A refusal would only be repeated.
+        *wants_libraries &= changed == Ok(false);
+        if is_empty || is_last || changed != Ok(true) {
+            return;
         }
-        match change_here(node, change).await {
-            Ok(false) => return !wants_libraries,
-            Ok(true) if !is_last => {}
-            _ => return true,
-        }
-        wants_libraries = false;
     }
 }

@@ -116,15 +116,22 @@ impl Copier {
     }
 
     /// Loads the scripts, libraries and settings that a shard's last holder has, because its clients will rely on them here.
-    /// Tells whether that ended within `limit`.
+    /// Tells whether the libraries and settings came within `limit`. A client that gets NOSCRIPT loads its script again.
     pub async fn copy_scripts(&self, source: &str, limit: Duration) -> bool {
+        let mut wants_libraries = self.node.replica.level() >= Level::THREE;
         let copying = async {
-            while !scripts::copy_from(&self.node, source, &self.tracker.leader_of(source).await).await {
+            loop {
+                let address = self.tracker.leader_of(source).await;
+                scripts::copy_from(&self.node, source, &address, &mut wants_libraries).await;
+                if !wants_libraries {
+                    return;
+                }
                 sleep(RETRY_PAUSE).await;
                 self.tracker.ask(source).await;
             }
         };
-        timeout(limit, copying).await.is_ok()
+        timeout(limit, copying).await.ok();
+        !wants_libraries
     }
 }
 

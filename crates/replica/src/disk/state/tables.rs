@@ -267,17 +267,21 @@ impl Tables {
         self.shared.lock().markers.count()
     }
 
-    /// Retires the markers whose ranges have no row left in the files. No merge may be running.
-    pub fn retire_markers(self: &Arc<Self>) -> io::Result<()> {
+    /// Retires the markers whose ranges have no row left in the files, and gives the number that it looked at and kept.
+    /// No merge may be running.
+    pub fn retire_markers(self: &Arc<Self>) -> io::Result<usize> {
         let (live, is_closing) = {
             let shared = self.shared.lock();
             (shared.markers.live(), shared.is_closing.clone())
         };
         let (view, mut retired, mut emptied) = (self.view(0), Vec::new(), Ranges::default());
+        let mut kept = 0;
         for (marker, range) in live.into_iter().take_while(|_| !is_closing.load(Ordering::Relaxed)) {
             if view.clone().scan_files(Direction::Forward, range.clone()).next().transpose()?.is_none() {
                 retired.push(marker);
                 emptied.insert(range);
+            } else {
+                kept += 1;
             }
         }
         if !retired.is_empty() {
@@ -285,7 +289,7 @@ impl Tables {
             self.rows.forget(&emptied);
             self.shared.lock().markers.retire(retired);
         }
-        Ok(())
+        Ok(kept)
     }
 
     /// Removes the tables that lie wholly within a dropped range, without reading them.

@@ -222,7 +222,9 @@ fn a_busy_node_forgets_the_dropped_ranges_whose_rows_are_gone_and_no_others() {
     let ranges = |round| (20 * round..20 * (round + 1)).map(|it| 101 * it..101 * it + 100);
     for round in 0..ROUNDS {
         let numbers = ranges(round).flat_map(|range| range.start..=range.end);
-        write(&files, numbers.map(|number| (key(1, number), noise(1))));
+        // Each run has the first live row too. A merge moves runs that do not overlap as they are, with their dropped rows.
+        write(&files, numbers.chain([100]).map(|number| (key(1, number), noise(1))));
+        eventually("merges keep up", || usage(&files).unmerged_runs < tables::RUNS_PER_MERGE.into());
         let mut changes = Changes::default();
         changes.dropped.extend(ranges(round).map(|range| key(1, range.start)..key(1, range.end)));
         files.current().commit(&changes).unwrap();

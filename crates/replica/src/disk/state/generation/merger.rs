@@ -72,8 +72,7 @@ impl Shared {
             }
 
             if self.tables.marker_count() >= most_markers {
-                self.tables.retire_markers()?;
-                most_markers = 2 * self.tables.marker_count() + SPARE_MARKERS;
+                most_markers = 2 * self.tables.retire_markers()? + SPARE_MARKERS;
             }
 
             let has_changed = self.tables.version() != version;

@@ -85,7 +85,9 @@ impl LocalRunner {
             for (job, outcome) in batch.iter().zip(outcomes).filter(|(job, _)| job.access != Access::DryRun) {
                 self.node.commands_run[usize::from(job.slot())].fetch_add(1, Relaxed);
                 self.node.counters.add(outcome.tally);
-                self.node.left_to_sweep.fetch_add(outcome.tally.left_to_sweep, Relaxed);
+                if outcome.tally.left_to_sweep > 0 {
+                    self.node.left_to_sweep.fetch_add(outcome.tally.left_to_sweep, Relaxed);
+                }
             }
         }
         attempt

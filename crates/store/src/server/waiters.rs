@@ -33,7 +33,7 @@ use super::{
     routing::{LONG_WAIT, RouteWait, Router, Routing},
 };
 use crate::{
-    job::Job,
+    job::{Job, Outcome},
     machine::{self, Moment, Snapshot},
     node::StoreNode,
 };
@@ -104,8 +104,12 @@ impl Waiters {
         if !self.node.or_fail(self.may_skip_the_queue(spec, job))? {
             return None;
         }
-        let outcome = self.retrier.run(&mut [job.clone()], &mut RouteWait::long()).await.pop()?;
-        Some(outcome.reply).filter(|reply| !reply.is_null())
+        Some(self.run_with_ticket(job).await?.reply).filter(|reply| !reply.is_null())
+    }
+
+    /// Runs a command outside the queues, so that an election cannot lose what it takes. Gives `None` if it was not run.
+    pub async fn run_with_ticket(&self, job: &Job) -> Option<Outcome> {
+        self.retrier.run(&mut [job.clone()], &mut RouteWait::long()).await.pop()
     }
 
     fn may_skip_the_queue(&self, spec: &Spec, job: &Job) -> io::Result<bool> {

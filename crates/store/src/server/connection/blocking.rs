@@ -7,10 +7,7 @@ use shardwright_redis::{commands::table::Spec, resp::Reply};
 use tokio::{sync::oneshot, time::sleep};
 
 use super::Connection;
-use crate::{
-    job::{Access, Job},
-    server::routing::RouteWait,
-};
+use crate::job::{Access, Job};
 
 impl Connection<'_> {
     /// `millis` is its timeout, or zero for none.
@@ -86,9 +83,7 @@ impl Connection<'_> {
     async fn last_try(&mut self, job: Job) -> Reply {
         let mut reply = self.run_alone(Job { access: Access::DryRun, ..job.clone() }).await;
         if !reply.is_null() && !matches!(reply, Reply::Error(_)) {
-            // With a ticket, so that an election cannot lose what it takes.
-            let (mut jobs, mut wait) = ([job.clone()], RouteWait::long());
-            reply = match self.server.dispatcher.retrier.run(&mut jobs, &mut wait).await.pop() {
+            reply = match self.server.waiters.run_with_ticket(&job).await {
                 Some(outcome) => self.conclude(outcome),
                 None => self.run_alone(job).await,
             };

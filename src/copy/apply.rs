@@ -1,8 +1,8 @@
 //! Applies batches of changes to the target, each exactly once.
 //!
 //! On a single server a batch is one transaction, which also writes the batch's number into the marker. After a broken
-//! connection, the marker tells whether it was applied, and an older one that the target has lost data. In a cluster each slot's changes are one transaction, and a
-//! broken connection leaves the copy [`InDoubt`].
+//! connection, the marker tells whether it was applied, and an older one that the target has lost data. In a cluster
+//! each slot's changes are one transaction, and a broken connection leaves the copy [`InDoubt`].
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -236,7 +236,7 @@ impl<'a> Applier<'a> {
             let asking = vec![cmd("WATCH").arg(MARKER).take(), cmd("GET").arg(MARKER).take()];
             match self.lanes().await?.ask([(&[][..], asking)]).await {
                 Ok(replies) if replies[0].iter().all(|it| error_of(it).is_none()) => {
-                    if self.is_last_batch_applied(&replies[0][1]).inspect_err(|_| self.lanes = None)? {
+                    if self.is_last_batch_applied(&replies[0][1])? {
                         self.lanes = None;
                         return Ok(vec![Fate::Applied]);
                     }

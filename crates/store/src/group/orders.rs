@@ -157,8 +157,8 @@ impl Shards for Orders {
         self.stop_copying(order.shard);
         let Some(source) = &order.peer else { return Ok(()) };
         self.start_copying((order.shard, self.shards_of(order)), order.epoch, source.to_string()).await?;
-        let has_scripts = self.copier.copy_scripts(source, SCRIPTS_TIMEOUT).await;
-        Ok(has_scripts.then_some(()).ok_or("the holder's functions and settings did not arrive")?)
+        let has_libraries = self.copier.copy_scripts(source, SCRIPTS_TIMEOUT).await;
+        Ok(has_libraries.then_some(()).ok_or("the holder's functions and settings did not arrive")?)
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {

@@ -4,13 +4,13 @@
 //! |---|---|
 //! | [`buffer`] | holds the newest rows in memory |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
-//! | [`markers`] | records the ranges that were dropped from those |
 //! | [`cache`] | keeps the rows that were read from those lately |
 //! | [`filter`] | tells that a key is not in those |
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
 //! | [`writeback`] | keeps those from holding up the log |
 //! | [`receipts`] | records which runs were ingested, and so bypassed the buffers |
+//! | [`markers`] | records the ranges that were dropped, until their rows have left the tables |
 //! | [`garbage`] | estimates what a merge would free, and decides when that is worth it |
 //!
 //! A buffer holds whole commits, and a flush is atomic. So after a crash the tables are the state as of some log

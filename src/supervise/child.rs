@@ -87,7 +87,7 @@ pub fn become_child(args: &ChildArgs) -> Result<()> {
     #[cfg(target_os = "linux")]
     {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        super::descendants::mark_this_process()?;
     }
     if let Some(limit) = args.open_files {
         setrlimit(Resource::Nofile, Rlimit { current: Some(limit), ..getrlimit(Resource::Nofile) })?;
@@ -148,7 +148,8 @@ impl Run {
                 kill_process_group(self.id(), signal).ok();
             }
             let has_exited = !matches!(self.leader.try_wait(), Ok(None));
-            let roots = |tree: &Tree| if has_exited { tree.orphans() } else { vec![self.id()] };
+            let leader = (!has_exited).then_some(self.id());
+            let roots = |tree: &Tree| tree.orphans_of(self.id()).into_iter().chain(leader).collect();
             let remaining = Tree::read(|tree| tree.with_descendants(roots(tree))).await;
             if has_exited && remaining.is_empty() && test_kill_process_group(self.id()).is_err() {
                 return;

@@ -1,26 +1,32 @@
 //! Finds processes in `/proc`, so that one which has left its process group is stopped too. Elsewhere than on Linux it
 //! finds none.
 //!
-//! Each child is a *subreaper*: its orphaned descendants become its own children, so they stay in its tree. When the child
-//! itself exits, they become the watchdog's. So any child of the watchdog that it did not start is left over from a
-//! command that has ended.
+//! The watchdog is a *subreaper*: a descendant whose parent exits becomes its child, an *orphan*, and it waits for that.
+//! To tell whose an orphan is, every process of a command carries a *mark*: the id of the command's first process. The mark is
+//! kept in the limit on file locks, which Linux does not enforce, and which outlasts a new session, user or environment.
 
 use std::{
     cell::RefCell,
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     fs,
     rc::Rc,
     time::Duration,
 };
 
+use itertools::Itertools;
 use rustix::{
     param::clock_ticks_per_second,
-    process::{Pid, Signal, getpid, kill_process},
+    process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid},
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    signal::unix,
+    time::{Instant, sleep},
+};
 
 /// However many children are stopping, `/proc` is read at most this often.
 const SCAN_INTERVAL: Duration = Duration::from_millis(5);
+/// The longest that an orphan stays a zombie.
+const REAP_INTERVAL: Duration = Duration::from_millis(500);
 
 fn all_processes() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
@@ -54,13 +60,47 @@ fn parent_of(process: Pid) -> Option<Pid> {
     Pid::from_raw((*stat(process)?.first()?).try_into().ok()?)
 }
 
-/// The CPU time that each of `children` has used, with all its descendants, those that have exited too.
+/// Gives this process's id as a mark to it, and to all that it starts.
+#[cfg(target_os = "linux")]
+pub fn mark_this_process() -> rustix::io::Result<()> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Locks);
+    let mark = u64::from(std::process::id());
+    // Under a hard limit that is too low, its orphans have no mark, and so end with the next command that does.
+    let mark = limit.maximum.map_or(mark, |maximum| if mark <= maximum { mark } else { 0 });
+    setrlimit(Resource::Locks, Rlimit { current: Some(mark), ..limit })
+}
+
+fn mark_of(process: Pid) -> Option<Pid> {
+    let limits = fs::read_to_string(format!("/proc/{process}/limits")).ok()?;
+    let (_, values) = limits.split_once("Max file locks")?;
+    Pid::from_raw(values.split_whitespace().next()?.parse().ok()?)
+}
+
+/// Waits for this process's orphans as they exit. `exits` must be the stream of SIGCHLD.
+pub async fn reap_orphans(mut exits: unix::Signal) {
+    while exits.recv().await.is_some() {
+        for orphan in Tree::read(Tree::orphans).await {
+            waitpid(Some(orphan), WaitOptions::NOHANG).ok();
+        }
+        sleep(REAP_INTERVAL).await;
+    }
+}
+
+/// The CPU time that each of the watchdog's `children` has used, with its descendants. That of an orphan counts until it exits.
 pub fn cpu_millis(children: &BTreeMap<u32, Pid>) -> BTreeMap<u32, u64> {
     let tree = Tree::scan();
+    let watchdog = children.values().find_map(|&child| parent_of(child));
+    let started: HashSet<_> = children.values().collect();
+    let orphans = watchdog.into_iter().flat_map(|it| tree.children_of(it)).filter(|it| !started.contains(it));
+    let mut orphans = orphans.into_group_map_by(|&orphan| mark_of(orphan));
     // User and system time, its own and then that of the children that it has waited for.
     let ticks = |process| Some(stat(process)?.get(10..14)?.iter().sum::<i64>().unsigned_abs());
-    let total = |&child: &Pid| tree.with_descendants(vec![child]).into_iter().filter_map(ticks).sum::<u64>();
-    children.iter().map(|(&shard, child)| (shard, total(child) * 1000 / clock_ticks_per_second())).collect()
+    let mut total = |child: Pid| {
+        let roots = orphans.remove(&Some(child)).into_iter().flatten().chain([child]).collect();
+        tree.with_descendants(roots).into_iter().filter_map(ticks).sum::<u64>()
+    };
+    children.iter().map(|(&shard, &child)| (shard, total(child) * 1000 / clock_ticks_per_second())).collect()
 }
 
 /// Kills the processes that were started with `variable` in their environment. Tells whether there were any.
@@ -90,6 +130,10 @@ impl Started {
     }
 }
 
+fn is_started(child: Pid) -> bool {
+    STARTED.with_borrow(|started| started.contains(&child.as_raw_pid()))
+}
+
 impl Drop for Started {
     fn drop(&mut self) {
         STARTED.with_borrow_mut(|started| started.remove(&self.0.as_raw_pid()));
@@ -116,18 +160,26 @@ impl Tree {
         Self(children)
     }
 
+    fn children_of(&self, process: Pid) -> impl Iterator<Item = Pid> {
+        self.0.get(&process).into_iter().flatten().copied()
+    }
+
     /// The children of this process that it did not start.
-    pub fn orphans(&self) -> Vec<Pid> {
-        let children = self.0.get(&getpid()).into_iter().flatten().copied();
-        STARTED
-            .with_borrow(|started| children.filter(|child| !started.contains(&child.as_raw_pid())).collect())
+    fn orphans(&self) -> Vec<Pid> {
+        self.children_of(getpid()).filter(|&child| !is_started(child)).collect()
+    }
+
+    /// The orphans that may have come from `command`: all but those with the mark of another that still runs.
+    pub fn orphans_of(&self, command: Pid) -> Vec<Pid> {
+        let is_anothers = |orphan| mark_of(orphan).is_some_and(|mark| mark != command && is_started(mark));
+        self.orphans().into_iter().filter(|&orphan| !is_anothers(orphan)).collect()
     }
 
     /// `processes`, and all their descendants.
     pub fn with_descendants(&self, mut processes: Vec<Pid>) -> Vec<Pid> {
         let mut next = 0;
-        while let Some(process) = processes.get(next) {
-            processes.extend(self.0.get(process).into_iter().flatten());
+        while let Some(&process) = processes.get(next) {
+            processes.extend(self.children_of(process));
             next += 1;
         }
         processes

@@ -8,6 +8,7 @@ use shardwright_proto::v1;
 
 use shardwright_host::{Backoff, Host, System, Task};
 use tokio::{
+    signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
     time::{Instant, sleep, timeout},
 };
@@ -15,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     child::{Run, Subject, own_command},
+    descendants::reap_orphans,
     messages::{self, ToWatchdog, ToWorker},
 };
 use crate::{
@@ -52,6 +54,7 @@ pub async fn watchdog(args: ChildArgs) -> Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (worker, mut inbox) = messages::open(io::stdin().as_fd().try_clone_to_owned()?.into())?;
     let host = System::host(Default::default());
+    let _reaper = host.task(reap_orphans(signal(SignalKind::child())?));
     let shared = Arc::new(Watchdog { host: host.clone(), args, deadlines: watch::Sender::default(), worker });
     let all = CancellationToken::new();
     let mut shards = BTreeMap::<u32, (CancellationToken, Task)>::new();

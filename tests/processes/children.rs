@@ -116,6 +116,36 @@ async fn every_descendant_is_gone_before_the_release_and_a_child_has_the_first_l
     assert!(pids.iter().all(|pid| !fs::exists(format!("/proc/{pid}")).unwrap()));
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn orphans_leave_no_zombies_and_end_with_their_own_shard_alone() {
+    let cluster = cluster(1).await;
+    cluster.run("map create jobs --shards 2 --mode leased").await;
+    // `sleep` waits for no child.
+    let script = r#"
+        for orphan in 1 2 3; do (sh -c 'echo $$ >> brief; exec sleep 0.2' &); done
+        (setsid env -i sh -c 'echo $$ > "$0"; exec sleep 300' "daemon$SHARDWRIGHT_SHARD" &)
+        exec sleep 300
+    "#;
+    let mut a = worker(&cluster, "a", &[], script);
+    let exists = |id: &String| fs::exists(format!("/proc/{id}")).unwrap();
+    let brief = lines(&cluster, "brief", 6).await;
+    eventually("the brief ones are reaped", async || (!brief.iter().any(exists)).then_some(())).await;
+
+    let daemons =
+        [lines(&cluster, "daemon0", 1).await.remove(0), lines(&cluster, "daemon1", 1).await.remove(0)];
+    let _b = worker(&cluster, "b", &[], "exec sleep 300");
+    let is_shared = |it: &Status| it.settled && it.holders[0] != it.holders[1];
+    let stays = until(&cluster, "one has moved", is_shared)
+        .await
+        .holders
+        .into_iter()
+        .map(|it| it.as_deref() == Some("a"));
+    assert_eq!(daemons.iter().map(exists).collect::<Vec<_>>(), stays.collect::<Vec<_>>());
+    assert!(a.terminate().await.success());
+    assert!(!daemons.iter().any(exists));
+}
+
 #[tokio::test]
 async fn a_hand_off_waits_for_prepare_and_for_ready() {
     let cluster = cluster(1).await;

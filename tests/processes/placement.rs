@@ -3,6 +3,7 @@
 use std::{fs, time::Duration};
 
 use futures::future::join_all;
+use itertools::Itertools;
 use serde_json::json;
 use shardwright_client::Status;
 use shardwright_placement::keys::shard_of_key;
@@ -153,12 +154,19 @@ async fn commands_and_children_know_shards_by_name() {
 #[tokio::test]
 async fn a_worker_reports_the_cpu_time_of_its_children() {
     let cluster = cluster(1).await;
-    cluster.run("map create jobs --shards 2 --mode leased --load-window 2400ms").await;
+    cluster.run("map create jobs --shards 3 --mode leased --load-window 2400ms").await;
     let mut command = cluster.command("worker --map jobs --group a --stop-timeout 100ms --");
-    command.args(["sh", "-c", r#"[ "$SHARDWRIGHT_SHARD" = 1 ] || exec sleep 300; (while :; do :; done)"#]);
+    let script = r#"
+        spin() { while :; do :; done; }
+        case $SHARDWRIGHT_SHARD in 1) (spin);; 2) (spin &);; esac
+        exec sleep 300
+    "#;
+    command.args(["sh", "-c", script]);
     let _worker = cluster.spawn("a", command);
-    until(&cluster, "jobs", "only the busy one has load", |it| it.busiest.iter().map(|it| it.shard).eq([1]))
-        .await;
+    until(&cluster, "jobs", "only those with a busy child or orphan have load", |it| {
+        it.busiest.iter().map(|it| it.shard).sorted().eq([1, 2])
+    })
+    .await;
 }
 
 #[tokio::test]

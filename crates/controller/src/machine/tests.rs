@@ -13,7 +13,7 @@ use shardwright_replica::{Level, Machine, Stamp, Txn, View, disk::MemoryRows};
 
 use super::{Applied, Command, ControllerMachine, Request, Verdict, decide};
 use crate::{
-    policy::{Trial, map_of},
+    policy::{Trial, former_groups, map_of},
     state::{Published, State},
     view::Heard,
 };
@@ -210,6 +210,52 @@ fn an_expiry_is_void_in_another_term_or_for_another_session() {
     assert_eq!(session(&fixture), Some(attached));
     fixture.apply(3, expiry(3, attached));
     assert_eq!(session(&fixture), None);
+}
+
+#[test]
+fn a_group_that_is_long_gone_is_forgotten_unless_an_operator_decided_something_about_it() {
+    let mut fixture = Fixture::new();
+    fixture.level = Level::THREE;
+    fixture.apply(1, create("a"));
+    let map = |fixture: &Fixture| fixture.published.latest().state.map("a").unwrap().clone();
+    let come_and_die =
+        |fixture: &mut Fixture, group: &str, weight: Option<u32>| {
+            let attach = v1::AttachRequest { map: "a".into(), group: group.into(), ..Default::default() };
+            assert!(fixture.apply(1, Kind::Attach(attach)));
+            if weight.is_some() {
+                let update = v1::change::Update { group: group.into(), weight, ..Default::default() };
+                let changes = vec![v1::Change { kind: Some(v1::change::Kind::Update(update)) }];
+                assert!(fixture.apply(
+                    1,
+                    Kind::Batch(v1::BatchRequest { map: "a".into(), changes, ..Default::default() })
+                ));
+            }
+            let event = lease_events::LeaseEvent {
+                group: group.into(),
+                session: map(fixture).ledger.group(group).unwrap().record.session,
+                liveness: lease_events::Liveness::Expired.into(),
+            };
+            assert!(fixture.apply(
+                1,
+                Kind::LeaseEvents(stored::LeaseEvents { map: "a".into(), term: 1, events: vec![event] })
+            ));
+        };
+    let remembered = |fixture: &Fixture| -> Vec<_> {
+        former_groups(&fixture.rows, &map(fixture)).map(|it| it.unwrap().0.to_string()).collect()
+    };
+    fixture.apply(
+        1,
+        Kind::Attach(v1::AttachRequest { map: "a".into(), group: "stays".into(), ..Default::default() }),
+    );
+    for (group, weight) in [("drained", Some(0)), ("heavy", Some(5)), ("old", None)] {
+        come_and_die(&mut fixture, group, weight);
+    }
+    fixture.unix_millis += 23 * 3_600_000;
+    come_and_die(&mut fixture, "recent", None);
+    assert_eq!(remembered(&fixture), ["drained", "heavy", "old", "recent"]);
+    fixture.unix_millis += 2 * 3_600_000;
+    come_and_die(&mut fixture, "today", None);
+    assert_eq!(remembered(&fixture), ["drained", "heavy", "recent", "today"]);
 }
 
 fn random_operation(rng: &mut SmallRng) -> Kind {

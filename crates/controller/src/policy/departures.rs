@@ -30,6 +30,9 @@ impl Executor<'_> {
         reason: &str,
     ) -> Result<()> {
         if self.txn.level() >= Level::TWO && edit.map.mode == Mode::Leased && !groups.is_empty() {
+            if edit.is_decided {
+                self.forget_old_groups(edit)?;
+            }
             // One that is away was remembered when it went.
             let present =
                 groups.iter().filter(|&group| !edit.map.config.group(group).is_some_and(|it| it.away));

@@ -51,7 +51,7 @@ pub(super) struct Edit {
     actor: String,
     pub load_moves: Option<Arc<stored::LoadMoves>>,
     events: Vec<v1::Event>,
-    former: BTreeMap<Name, stored::FormerGroup>,
+    former: BTreeMap<Name, Option<stored::FormerGroup>>,
 }
 
 impl<'a> Executor<'a> {
@@ -120,11 +120,11 @@ impl<'a> Executor<'a> {
             write(keys::row(map.number, RowKind::Groups, group.as_bytes()), old, new);
         }
         for (group, former) in former {
-            write(
-                keys::row(map.number, RowKind::FormerGroup, group.as_bytes()),
-                None,
-                Some(former.encode_to_vec()),
-            );
+            let key = keys::row(map.number, RowKind::FormerGroup, group.as_bytes());
+            match former {
+                Some(former) => self.txn.put(key, former.encode_to_vec()),
+                None => self.txn.delete(key),
+            }
         }
         self.txn.put(keys::map(&map.name), map.record().encode_to_vec());
         let map = Arc::new(map);
@@ -276,7 +276,7 @@ impl Edit {
     /// What is remembered of a group, if it was ever in the map and left.
     pub fn former(&self, rows: &dyn Rows, group: &Name) -> io::Result<Option<stored::FormerGroup>> {
         match self.former.get(group) {
-            Some(former) => Ok(Some(former.clone())),
+            Some(former) => Ok(former.clone()),
             None => rows
                 .get(&keys::row(self.map.number, RowKind::FormerGroup, group.as_bytes()))?
                 .map(decode)
@@ -292,8 +292,12 @@ impl Edit {
     ) -> io::Result<()> {
         let mut former = self.former(rows, group)?.unwrap_or_default();
         note(&mut former);
-        self.former.insert(group.clone(), former);
+        self.former.insert(group.clone(), Some(former));
         Ok(())
+    }
+
+    pub fn forget(&mut self, group: Name) {
+        self.former.insert(group, None);
     }
 }
 

@@ -23,4 +23,6 @@ pub(crate) use edit::Executor;
 pub(crate) use execute::{Trial, is_heavy, map_of, needs_level_three, to_reply};
 pub(crate) use failing::{remedies_due, unwilling_groups};
 pub(crate) use returns::drained_groups;
+#[cfg(test)]
+pub(crate) use returns::former_groups;
 pub(crate) use workers::MAX_ERROR_CHARS;

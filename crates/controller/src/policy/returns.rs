@@ -8,6 +8,7 @@ use std::{
     io,
 };
 
+use itertools::Itertools;
 use shardwright_placement::{Change, Name, Shard};
 use shardwright_proto::stored::FormerGroup;
 use shardwright_replica::{Rows, decode};
@@ -25,9 +26,12 @@ use crate::{
 const LONG_LIFE_MS: u64 = 300_000;
 const FIRST_WAIT_MS: u64 = 4000;
 const LONGEST_WAIT_MS: u64 = 300_000;
-const MAX_FORMER_GROUPS_READ: usize = 10_000;
+/// How long a group is remembered if no operator has decided anything about it. Workers may get a new name at each start.
+const MEMORY_MS: u64 = 24 * 3_600_000;
+/// Keeps a decision small.
+const MAX_FORGOTTEN_AT_ONCE: usize = 1000;
 
-pub(super) fn former_groups<'a>(
+pub(crate) fn former_groups<'a>(
     rows: &'a dyn Rows,
     map: &Map,
 ) -> impl Iterator<Item = io::Result<(Name, FormerGroup)>> + use<'a> {
@@ -43,9 +47,9 @@ pub(super) fn former_groups<'a>(
 
 /// The groups that an operator drained, and whose processes have since gone.
 pub(crate) fn drained_groups(rows: &dyn Rows, map: &Map) -> io::Result<Vec<(Name, FormerGroup)>> {
-    let mut groups = former_groups(rows, map).take(MAX_FORMER_GROUPS_READ).collect::<io::Result<Vec<_>>>()?;
-    groups.retain(|(name, former)| former.drained && map.ledger.group(name).is_none());
-    Ok(groups)
+    former_groups(rows, map)
+        .filter_ok(|(name, former)| former.drained && map.ledger.group(name).is_none())
+        .collect()
 }
 
 impl Executor<'_> {
@@ -79,6 +83,21 @@ impl Executor<'_> {
                 former.early_deaths = if is_early { former.early_deaths + 1 } else { 0 };
             })?;
         }
+        Ok(())
+    }
+
+    /// Forgets groups that went long ago, but for those with a decision of an operator that still holds.
+    pub(super) fn forget_old_groups(&self, edit: &mut Edit) -> Result<()> {
+        let is_stale = |(name, former): &(Name, FormerGroup)| {
+            let has_own_weight = former.weight.is_some() && former.weight != former.asked_weight;
+            former.last_heard_at + MEMORY_MS < edit.clock.now
+                && !(former.drained || former.dismissed || has_own_weight)
+                && former.pins.is_empty()
+                && former.banned.is_empty()
+                && edit.map.ledger.group(name).is_none()
+        };
+        let stale = former_groups(self.txn, &edit.map).filter_ok(is_stale).take(MAX_FORGOTTEN_AT_ONCE);
+        stale.collect::<io::Result<Vec<_>>>()?.into_iter().for_each(|(name, _)| edit.forget(name));
         Ok(())
     }
 

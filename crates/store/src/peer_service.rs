@@ -80,7 +80,12 @@ impl Peers {
                 hub.receive(publications);
                 Ok(Answer::Done(true))
             }
-            Call::Scripts(query) => Ok(Answer::Scripts(scripts::missing_from(node, &query))),
+            Call::Scripts(query) => {
+                if query.wants_libraries && node.settings.standalone {
+                    node.replica.barrier().await.or(Err(NOT_LEADER))?;
+                }
+                Ok(Answer::Scripts(scripts::missing_from(node, &query)))
+            }
             Call::ChangeScripts(change) => scripts::change_here(node, change).await.map(Answer::Done),
             Call::RunOnScripts(call) => {
                 Ok(Answer::Reply((&dispatcher.scripts().run(&call.args).await).into()))

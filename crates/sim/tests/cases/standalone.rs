@@ -242,3 +242,42 @@ fn whatever_a_client_asks_about_other_clients_it_sees_one_server() {
         counts(":2").await;
     });
 }
+
+#[test]
+fn no_function_is_lost_that_is_loaded_during_a_move_whenever_the_old_group_goes_out_of_reach() {
+    for millis in (0..900).step_by(60) {
+        simulate(millis, async |world| {
+            let cluster = standalone(&world).await;
+            cluster.found("b", 1).await;
+            let (map, is_over, mut loaded) = (cluster.client.map("kv"), Cell::new(false), Vec::new());
+            let loading = async {
+                let mut redis = cluster.connect("a1").unwrap();
+                for name in (0..).map(|number| format!("f{number}")).take_while(|_| !is_over.get()) {
+                    let library = format!(
+                        "#!lua name={name}\nredis.register_function('{name}', function() return 1 end)"
+                    );
+                    let reply = redis.call(&["FUNCTION", "LOAD", &library]).await.unwrap();
+                    loaded.extend(reply.error().is_none().then_some(name));
+                    sleep_ms(20).await;
+                }
+            };
+            let moving = async {
+                // Each step of the hand-off then takes long enough to be hit.
+                cluster.machine("c1").disk.set_latency(Duration::from_millis(100));
+                map.apply(Batch::new().join("b", Group::default()).leave("a")).await.unwrap();
+                sleep_ms(millis).await;
+                cluster.names("a").iter().for_each(|name| world.separate(name, "b1"));
+                is_over.set(true);
+                sleep_ms(5000).await;
+                world.heal();
+                map.settled().await.unwrap();
+            };
+            join!(loading, moving);
+            let mut redis = cluster.connect("b1").unwrap();
+            assert!(!loaded.is_empty());
+            for name in loaded {
+                assert_eq!(redis.run(&format!("FCALL {name} 1 k")).await, ":1", "{name}, after {millis} ms");
+            }
+        });
+    }
+}

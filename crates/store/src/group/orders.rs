@@ -31,9 +31,6 @@ const TARGET_SILENCE: Duration = Duration::from_secs(1);
 /// its tries, no shard is released for this long.
 const BACKUP_HOLD: Duration = Duration::from_secs(1);
 const MAX_CLOCK_WAIT: Duration = Duration::from_secs(10);
-const SCRIPTS_TIMEOUT: Duration = Duration::from_secs(2);
-/// For those that were loaded since the prepare, while the shard's clients wait. In a cluster, users load them on every group.
-const LAST_SCRIPTS_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct Orders {
     controller: Client,
@@ -157,8 +154,8 @@ impl Shards for Orders {
         self.stop_copying(order.shard);
         let Some(source) = &order.peer else { return Ok(()) };
         self.start_copying((order.shard, self.shards_of(order)), order.epoch, source.to_string()).await?;
-        let has_libraries = self.copier.copy_scripts(source, SCRIPTS_TIMEOUT).await;
-        Ok(has_libraries.then_some(()).ok_or("the holder's functions and settings did not arrive")?)
+        // Now, so that few are left to copy while the shard's clients wait.
+        Ok(self.copier.copy_scripts(source).await?)
     }
 
     async fn release(&self, order: &Order) -> Result<(), BoxError> {
@@ -174,13 +171,6 @@ impl Shards for Orders {
     async fn acquire(&self, order: &Order) -> Result<(), BoxError> {
         self.check_standing()?;
         self.stop_copying(order.shard);
-        // The shard is served whatever comes of this, because its last holder may be gone for good.
-        let limit = if self.copier.node.settings.standalone { SCRIPTS_TIMEOUT } else { LAST_SCRIPTS_TIMEOUT };
-        if let Some(source) = &order.peer
-            && !self.copier.copy_scripts(source, limit).await
-        {
-            tracing::warn!(%source, "functions or settings that were changed during a hand-off may be missing here");
-        }
         Ok(self.step(order, Logged::Acquire(order.peer.is_some())).await?)
     }
 

@@ -27,5 +27,5 @@ pub use inventory::{Inventory, inventory};
 pub(crate) use obey::Answer;
 pub(crate) use requests::{BATCH_REPLY_BYTES, Executed, Moment, are_unchanged, run, stream_ids, watch};
 pub(crate) use restore::{Leftovers, prepare_restored};
-pub(crate) use scripts::{NO_SCRIPT, digest_for, digest_of, normal_digest};
+pub(crate) use scripts::{NO_SCRIPT, NOT_HELD, digest_for, digest_of, normal_digest};
 pub(crate) use state::{Snapshot, State};

@@ -11,6 +11,7 @@ use super::state::State;
 use crate::pb::{Script, ScriptChange};
 
 pub(crate) const NO_SCRIPT: &str = "NOSCRIPT No matching script.";
+pub(crate) const NOT_HELD: &str = "the store is moving to another group, and nothing was changed; try again";
 /// Of the scripts that came only with EVAL, the oldest are forgotten beyond these.
 const KEPT_EVALS: Quota = Quota { scripts: 500, bytes: 16 << 20 };
 /// SCRIPT LOAD is refused beyond these.
@@ -50,6 +51,12 @@ fn row(digest: &str) -> Vec<u8> {
 
 impl State {
     pub(super) fn change_scripts(&mut self, txn: &mut Txn, change: ScriptChange) -> Result<(), &'static str> {
+        // The target copies these once the store is frozen, so a later change here would be lost.
+        let must_last =
+            change.libraries.is_some() || change.events.is_some() || change.is_importing.is_some();
+        if must_last && !change.is_from_holder && self.is_standalone() && self.served_copy(0).is_none() {
+            return Err(NOT_HELD);
+        }
         change.libraries.iter().try_for_each(|libraries| self.change_libraries(txn, libraries))?;
         self.meta.events = change.events.unwrap_or(self.meta.events);
         self.meta.is_importing = change.is_importing.unwrap_or(self.meta.is_importing);

@@ -274,6 +274,7 @@ pub(crate) async fn copy_from(node: &StoreNode, group: &str, address: &str, want
         change.events.take_if(|it| *it == state.meta.events);
         change.is_importing.take_if(|it| *it == state.meta.is_importing);
         let is_empty = change == ScriptChange::default();
+        change.is_from_holder = *wants_libraries;
         let changed = if is_empty { Ok(true) } else { change_here(node, change).await };
         // A refusal would only be repeated.
         *wants_libraries &= changed == Ok(false);

@@ -12,12 +12,24 @@ use super::{
     shared::RedisServer,
 };
 use crate::{
+    machine::NOT_HELD,
     pb::{self, peer_reply::Answer, peer_request::Call},
     peers::{call_peer, current_snapshot},
 };
 
 pub(super) async fn run(server: &RedisServer, args: &[Bytes]) -> Reply {
-    let (node, mut wait) = (&*server.node, RouteWait::long());
+    let mut wait = RouteWait::long();
+    loop {
+        let reply = run_at_holder(server, args, &mut wait).await;
+        let came_late = matches!(&reply, Reply::Error(error) if error.ends_with(NOT_HELD));
+        if !came_late || !wait.until_change(&server.node).await {
+            return reply;
+        }
+    }
+}
+
+async fn run_at_holder(server: &RedisServer, args: &[Bytes], wait: &mut RouteWait) -> Reply {
+    let node = &*server.node;
     while node.settings.standalone && node.replica.level() >= Level::THREE && word(&args[1]) != "kill" {
         let routing = Router::default().route(node, &node.published.latest().state, 0);
         match routing {

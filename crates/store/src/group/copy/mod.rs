@@ -116,8 +116,8 @@ impl Copier {
     }
 
     /// Loads the scripts, libraries and settings that a shard's last holder has, because its clients will rely on them here.
-    /// Tells whether the libraries and settings came within `limit`. A client that gets NOSCRIPT loads its script again.
-    pub async fn copy_scripts(&self, source: &str, limit: Duration) -> bool {
+    /// Fails unless the libraries and settings come. A client that gets NOSCRIPT loads its script again.
+    pub async fn copy_scripts(&self, source: &str) -> Result<(), String> {
         let mut wants_libraries = self.node.replica.level() >= Level::THREE;
         let copying = async {
             loop {
@@ -130,8 +130,12 @@ impl Copier {
                 self.tracker.ask(source).await;
             }
         };
-        timeout(limit, copying).await.ok();
-        !wants_libraries
+        timeout(SOURCE_SILENCE, copying).await.ok();
+        if wants_libraries {
+            Err(format!("the functions and settings of {source} did not arrive"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -181,9 +185,12 @@ impl ShardCopy<'_> {
         position
     }
 
-    /// Asking for one more chunk is what tells the holder. It may already have heard, and dropped the shard.
+    /// Copies the scripts as they were at the freeze, and then tells the holder that all is here.
+    ///
+    /// Asking for one more chunk is what tells it. It may already have heard, and dropped the shard.
     async fn confirm(&self, end: Position, caught_up: Option<oneshot::Sender<()>>) -> Result<(), String> {
         caught_up.map(|signal| signal.send(()));
+        self.copier.copy_scripts(self.source).await?;
         while self.pull(&mut end.clone()).await.is_ok() && end.cursor.is_some() {
             sleep(CONFIRM_INTERVAL).await;
         }

@@ -18,7 +18,7 @@ use openraft::{
 };
 use prost::Message;
 use shardwright_host::{Bug, blocking, offload_if_large};
-use shardwright_rows::{Changes, Ranges, Txn, View, decode};
+use shardwright_rows::{Changes, Txn, View, decode};
 
 use super::{
     log,
@@ -195,6 +195,18 @@ impl StateMachine {
         Ok(())
     }
 
+    /// The rows, without what may rightly differ between replicas.
+    pub(super) fn rows_to_compare(&self) -> View {
+        if self.level() < Level::THREE {
+            return self.view.clone();
+        }
+        // Each founder writes the first entry from its own --bootstrap, and may spell an address in its own way.
+        let mut applied = self.applied.clone();
+        applied.membership.iter_mut().flat_map(|it| &mut it.members).for_each(|it| it.address.clear());
+        let rows = [(APPLIED_KEY.into(), Some(applied.encode_to_vec().into()))].into();
+        Arc::new(Changes { rows, dropped: self.machine.unsettled() }).over(self.view.clone())
+    }
+
     /// Applies entries that are already at hand, in one commit.
     pub fn replay(&mut self, entries: Vec<Entry>) -> io::Result<()> {
         let mut txn = Txn::new(self.view.clone());
@@ -230,10 +242,7 @@ impl RaftStateMachine<Types> for StateMachine {
             }
             self.commit(txn, &mut waiters)?;
             if let Some(pace) = audit {
-                let dropped =
-                    if self.level() >= Level::THREE { self.machine.unsettled() } else { Ranges::default() };
-                let settled = Arc::new(Changes { dropped, ..Changes::default() }).over(self.view.clone());
-                self.audits.start(index, settled, pace);
+                self.audits.start(index, self.rows_to_compare(), pace);
             }
             tokio::task::yield_now().await;
         }

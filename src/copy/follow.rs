@@ -71,7 +71,7 @@ impl Follower<'_> {
         if !stopping.await.is_ok_and(|stopped| stopped.is_ok()) {
             self.report.warn("the target keeps its expired keys until another copy ends, or you send `CONFIG SET import-mode no`");
         }
-        ended.context("the copy is unfinished; the same command starts it over")
+        ended.context("the copy is unfinished, and another will start it over")
     }
 
     async fn keep_following(&mut self, mut must_flush: bool, stop: &watch::Sender<bool>) -> Result<()> {

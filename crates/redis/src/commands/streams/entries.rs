@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use prost::Message;
+use shardwright_rows::Level;
 
 use super::ids::{self, entries_reply};
 use crate::{
@@ -93,9 +94,11 @@ impl Options {
             Some(Keep::From(id)) => space.find(&stream.entries, &id.key())?.0,
         };
         if self.is_approximate {
-            count = count
-                .min(self.limit.map_or(100 * TRIM_STEP, |limit| if limit == 0 { u64::MAX } else { limit }));
-            count -= if count == len { 0 } else { count % TRIM_STEP };
+            let limit = self.limit.map_or(100 * TRIM_STEP, |limit| if limit == 0 { u64::MAX } else { limit });
+            // Under a lower limit no whole step would ever fit.
+            let step = if space.level() >= Level::THREE { TRIM_STEP.min(limit) } else { TRIM_STEP };
+            count = count.min(limit);
+            count -= if count == len { 0 } else { count % step };
         }
         space.splice(&mut stream.entries, 0..count, Vec::new())?;
         Ok(count)

@@ -2,7 +2,7 @@
 //! long one.
 //!
 //! A read is first tried in place, on the rows that are in memory. If it needs a few rows from the disk, it joins a
-//! queue that other threads work through. If it needs many, or a scan, it gets a thread of its own.
+//! queue that other threads work through. If it needs many, a scan or a long computation, it gets a thread of its own.
 
 use std::{
     collections::VecDeque,
@@ -158,10 +158,7 @@ impl Limited {
 
 impl Rows for Limited {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        if self.reads.fetch_add(1, Relaxed) >= SHORT_READ_ROWS {
-            self.is_long.store(true, Relaxed);
-            return Err(WouldBlock.into());
-        }
+        self.admit_work(1)?;
         if let Some(known) = self.view.get_from_memory(key) {
             return Ok(known);
         }
@@ -169,6 +166,15 @@ impl Rows for Limited {
             .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
             .or(Err(WouldBlock))?;
         self.view.get(key)
+    }
+
+    fn admit_work(&self, rows: u64) -> io::Result<()> {
+        let rows = rows.min(SHORT_READ_ROWS as u64 + 1) as usize;
+        if self.reads.fetch_add(rows, Relaxed) + rows > SHORT_READ_ROWS {
+            self.is_long.store(true, Relaxed);
+            return Err(WouldBlock.into());
+        }
+        Ok(())
     }
 
     fn scan_in(&self, _: Direction, _: &[u8], _: &[u8]) -> Scan<'_> {
@@ -180,6 +186,8 @@ impl Rows for Limited {
 #[cfg(test)]
 mod tests {
     use std::{sync::Barrier, thread};
+
+    use shardwright_rows::{MemoryRows, Txn};
 
     use super::*;
 
@@ -214,6 +222,16 @@ mod tests {
             self.0.wait();
             self.0.wait();
             Box::new(iter::empty())
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+    async fn only_a_long_computation_leaves_the_callers_thread() {
+        for (work, stays) in [(100, true), (u64::MAX, false)] {
+            let compute =
+                move |rows: View, _: &[()]| Txn::new(rows).admit_work(work).map(|()| thread::current().id());
+            let thread = Readers::default().run(Arc::new(MemoryRows::default()), &[], compute).await.unwrap();
+            assert_eq!(thread == thread::current().id(), stays);
         }
     }
 

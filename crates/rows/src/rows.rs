@@ -22,6 +22,11 @@ pub trait Rows: Send + Sync {
         None
     }
 
+    /// A reader calls this before it computes for as long as reading so many rows takes. It fails on a thread that cannot be spared.
+    fn admit_work(&self, _rows: u64) -> io::Result<()> {
+        Ok(())
+    }
+
     /// The rows from `start` up to, and not including, `end`.
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_>;
 

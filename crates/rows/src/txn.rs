@@ -106,6 +106,10 @@ impl Rows for Txn {
         Ok(value)
     }
 
+    fn admit_work(&self, rows: u64) -> io::Result<()> {
+        self.spend(rows).and_then(|()| self.base.admit_work(rows))
+    }
+
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
         Box::new(self.changes.scan_over(&*self.base, direction, start, end).map(|row| {
             let (key, value) = row?;

@@ -44,7 +44,7 @@ impl Picks {
 
     pub fn ranks(&self, space: &mut Keyspace<'_>, len: u64) -> Result<Vec<u64>> {
         if !self.may_repeat || len == 0 {
-            return Ok(distinct_ranks(space, len, self.count).into_iter().collect());
+            return Ok(distinct_ranks(space, len, self.count)?.into_iter().collect());
         }
         space.count_reply_bytes(self.count.saturating_mul(2 * ARGUMENT_OVERHEAD_BYTES as u64))?;
         Ok((0..self.count).map(|_| space.random(len)).collect())
@@ -61,12 +61,13 @@ impl Picks {
 }
 
 /// Up to `count` of `len` ranks, each set of them as likely as any other (Floyd's sampling).
-pub fn distinct_ranks(space: &mut Keyspace<'_>, len: u64, count: u64) -> BTreeSet<u64> {
+pub fn distinct_ranks(space: &mut Keyspace<'_>, len: u64, count: u64) -> Result<BTreeSet<u64>> {
+    space.spend(count.min(len))?;
     let mut ranks = BTreeSet::new();
     for highest in len.saturating_sub(count)..len {
         if !ranks.insert(space.random(highest + 1)) {
             ranks.insert(highest);
         }
     }
-    ranks
+    Ok(ranks)
 }

@@ -123,7 +123,7 @@ pub fn spop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     };
     let mut entry = space.entry(&args[1])?;
     let mut set = entry.set()?;
-    let ranks = distinct_ranks(space, set.len, count.unwrap_or(1));
+    let ranks = distinct_ranks(space, set.len, count.unwrap_or(1))?;
     let mut popped = in_order(items_at(space, &set, ranks.iter().copied())?);
     ranks.into_iter().rev().try_for_each(|rank| space.splice(&mut set, rank..rank + 1, Vec::new()))?;
     space.save(&mut entry, Value::Set, set)?;
@@ -159,6 +159,12 @@ pub fn sscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     Ok(scan::page(next, found.map(Reply::from).collect()))
 }
 
+/// Whether to go through `other` and remove its members from the result, instead of asking it about each member of `first`.
+/// A difference then costs no more than the sum of its inputs' sizes.
+pub fn is_subtracted(operation: u8, first: &Tree, other: &Tree) -> bool {
+    operation == DIFFERENCE && other.len <= first.len
+}
+
 /// Up to `limit` members of the result. An intersection reads only the smallest set whole.
 fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) -> Result<Vec<Item>> {
     const STEP: u64 = 1024;
@@ -167,11 +173,13 @@ fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) 
         sets.sort_by_key(|set| set.len);
     }
     let (sources, others) = sets.split_at(if operation == UNION { sets.len() } else { 1 });
+    let (subtracted, others): (Vec<&Tree>, Vec<_>) =
+        others.iter().partition(|other| is_subtracted(operation, &sources[0], other));
     let mut result = BTreeMap::new();
     for (order, set) in (0..).zip(sources) {
         for start in (0..set.len).step_by(STEP as usize) {
             'items: for item in space.items(set, start..start + STEP, false)? {
-                for other in others {
+                for other in &others {
                     if space.find(other, &item.key)?.1.is_some() != (operation == INTERSECTION) {
                         continue 'items;
                     }
@@ -184,6 +192,12 @@ fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) 
                 }
             }
         }
+    }
+    for set in subtracted {
+        space.walk(set, 0..set.len, false, |_, item| {
+            result.remove(&item.key);
+            !result.is_empty()
+        })?;
     }
     Ok(result.into_iter().map(|(key, order)| Item::new(key, order)).collect())
 }

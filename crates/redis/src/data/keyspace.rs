@@ -154,7 +154,7 @@ impl<'a> Keyspace<'a> {
 
     /// Counts work that reads no rows toward the transaction's limits.
     pub fn spend(&self, work: u64) -> io::Result<()> {
-        self.txn.spend(work)
+        self.txn.admit_work(work)
     }
 
     /// What is due at this time or before has expired.

@@ -103,6 +103,13 @@ impl InMemoryStore {
         Some(Job::new(0, args.to_vec(), access_of(spec, true)?))
     }
 
+    /// Gives `None` if it would count as slow. It keeps no change.
+    #[cfg(test)]
+    pub(super) fn run_quickly(&self, args: &[Bytes]) -> Option<Reply> {
+        let quick = Allowance::Quick { work: QUICK_WORK, may_read_disk: true };
+        Some(self.draft.basis(0).run(&self.surroundings, &Self::job(args)?, &quick).ok()?.outcome.reply)
+    }
+
     pub(super) fn try_on(&self, basis: &Basis, job: &Job) -> Done {
         let quick =
             basis.run(&self.surroundings, job, &Allowance::Quick { work: QUICK_WORK, may_read_disk: false });

@@ -184,3 +184,36 @@ fn a_scan_notes_when_the_first_of_its_keys_expires() {
     let done = store.try_on(&store.draft.basis(0), &InMemoryStore::job(&words("KEYS *")).unwrap());
     assert_eq!(done.earliest_deadline, 5000);
 }
+
+#[test]
+fn an_approximate_trim_keeps_a_stream_short_under_any_limit() {
+    for (limit, longest) in [(1, 20), (50, 69), (150, 119)] {
+        let mut store = InMemoryStore::default();
+        let lengths = (0..400).map(|_| {
+            run(&mut store, &format!("XADD s MAXLEN ~ 20 LIMIT {limit} * f v"));
+            let Reply::Integer(length) = run(&mut store, "XLEN s") else { panic!("it has no length") };
+            length
+        });
+        assert_eq!(lengths.max(), Some(longest), "LIMIT {limit}");
+    }
+}
+
+#[test]
+fn a_difference_with_many_small_sets_is_little_work() {
+    for (add, score, subtract) in [("SADD", "", "SDIFF"), ("ZADD", " 1", "ZDIFF 202")] {
+        let mut store = InMemoryStore::default();
+        let members =
+            |numbers: std::ops::Range<u32>| numbers.map(|it| format!("{score} {it}")).collect::<String>();
+        run(&mut store, &format!("{add} first{}", members(0..300)));
+        run(&mut store, &format!("{add} larger{}", members(201..600)));
+        for number in 0..200 {
+            run(&mut store, &format!("{add} small{number}{}", members(number..number + 1)));
+        }
+        let small: String = (0..200).map(|number| format!(" small{number}")).collect();
+        let reply = store.run_quickly(&words(&format!("{subtract} first{small} larger"))).unwrap();
+        assert!(
+            matches!(&reply, Reply::Set(it) | Reply::Array(it) if *it == [Reply::from(Bytes::from("200"))]),
+            "{reply:?}"
+        );
+    }
+}

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     commands::{
         args::{SYNTAX, at_least, integer, word},
-        sets::{DIFFERENCE, INTERSECTION, UNION, contains},
+        sets::{DIFFERENCE, INTERSECTION, UNION, contains, is_subtracted},
     },
     data::{Keyspace, Result, Scored, layout::field_position, refuse},
     pb::Tree,
@@ -94,6 +94,8 @@ impl Query {
         // With a limit, the first few members may be enough.
         let step = if self.limit == 0 { u32::MAX.into() } else { 1024 };
         let (sources, others) = self.inputs.split_at(if operation == UNION { self.inputs.len() } else { 1 });
+        let (subtracted, others): (Vec<_>, Vec<_>) =
+            others.iter().partition(|other| is_subtracted(operation, &sources[0].tree, &other.tree));
         let mut result = HashMap::default();
         'sources: for source in sources {
             for start in (0..source.tree.len).step_by(step as usize) {
@@ -104,7 +106,7 @@ impl Query {
                 }
                 'members: for (member, score) in members {
                     let mut score = or_zero(source.weight * if source.is_sorted { score } else { 1.0 });
-                    for other in others {
+                    for other in &others {
                         let theirs = match other.is_sorted {
                             true => space.score(&other.tree, &member)?,
                             false => contains(space, &other.tree, &member)?.then_some(1.0),
@@ -124,6 +126,12 @@ impl Query {
                     }
                 }
             }
+        }
+        for Input { tree, .. } in subtracted {
+            space.walk(tree, 0..tree.len, false, |_, item| {
+                result.remove(&item.member());
+                !result.is_empty()
+            })?;
         }
         Ok(result.into_iter().collect())
     }

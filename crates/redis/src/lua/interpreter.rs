@@ -95,7 +95,17 @@ impl Interpreters {
         invocation: Invocation<'_>,
         commands: &mut Commands<'_>,
     ) -> std::result::Result<Reply, Stop> {
-        self.with(|interpreter| interpreter.run(invocation, commands))
+        let library = invocation.function.map(|_| invocation.digest);
+        self.with(|interpreter| {
+            let reply = interpreter.run(invocation, commands);
+            // A function that was cut off may have left its library's variables half changed.
+            let is_stopped =
+                || interpreter.lua.app_data_ref::<Budget>().is_some_and(|it| it.stopped.is_some());
+            if let Some(library) = library.filter(|_| is_stopped()) {
+                interpreter.compiled.remove(library);
+            }
+            reply
+        })
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Interpreter) -> Result<T>) -> std::result::Result<T, Stop> {

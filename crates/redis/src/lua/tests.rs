@@ -22,6 +22,26 @@ fn run(source: &str) -> Result<Reply, Stop> {
 }
 
 #[test]
+fn a_function_that_is_cut_off_leaves_no_half_made_variable_behind() {
+    let source = b"#!lua name=l
+        local cache
+        redis.register_function('f', function()
+            if not cache then cache = {} for i = 1, 3 do cache[i] = redis.call('get', i) end end
+            return #cache
+        end)";
+    let interpreters = Interpreters::default();
+    let call = |mut answers: u32| {
+        let limits = Limits { steps: 300_000, deadline: None, killed: Default::default() };
+        let invocation =
+            Invocation { digest: "l", source, function: Some("f"), keys: &[], args: &[], seed: 1, limits };
+        let mut answer = |_| answers.checked_sub(1).map(|left| answers = left).map(|()| Reply::OK);
+        interpreters.run(invocation, &mut answer).ok()
+    };
+    // The last call needs no command, because a whole run's variables are kept.
+    assert_eq!([1, 3, 0].map(call), [None, Some(Reply::Integer(3)), Some(Reply::Integer(3))]);
+}
+
+#[test]
 fn no_script_outlasts_its_budget() {
     for source in [
         "while true do end",

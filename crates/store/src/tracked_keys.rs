@@ -25,8 +25,10 @@ pub(crate) struct TrackedKeys(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// By id: where its invalidations go and, in broadcast mode, its prefixes.
-    clients: BTreeMap<u64, (Arc<Mailbox>, Vec<Bytes>)>,
+    /// By id: where its invalidations go.
+    clients: BTreeMap<u64, Arc<Mailbox>>,
+    /// Of the clients in broadcast mode. Only these cost anything when a key that nobody has read changes.
+    prefixes: BTreeMap<u64, Vec<Bytes>>,
     readers: BTreeMap<Bytes, BTreeSet<u64>>,
     bytes: usize,
     /// This node may be missing changes.
@@ -37,26 +39,33 @@ fn message(keys: Reply) -> Reply {
     Reply::Push(vec![INVALIDATE.into(), keys])
 }
 
+fn has_any(key: &[u8], prefixes: &[Bytes]) -> bool {
+    prefixes.iter().any(|it| key.starts_with(it))
+}
+
 impl Table {
     fn tell(&self, client: u64, keys: Vec<Bytes>) {
-        if let Some((mailbox, _)) = self.clients.get(&client).filter(|_| !keys.is_empty()) {
+        if let Some(mailbox) = self.clients.get(&client).filter(|_| !keys.is_empty()) {
             mailbox.put(&message(Reply::array(keys)));
         }
     }
 
     fn flush(&mut self) {
         (self.readers, self.bytes) = Default::default();
-        self.clients.values().for_each(|(mailbox, _)| mailbox.put(&message(Reply::Null)));
+        self.clients.values().for_each(|mailbox| mailbox.put(&message(Reply::Null)));
     }
 }
 
 impl TrackedKeys {
     pub fn start(&self, client: u64, mailbox: Arc<Mailbox>, prefixes: Vec<Bytes>) {
-        self.0.lock().clients.insert(client, (mailbox, prefixes));
+        let table = &mut *self.0.lock();
+        table.clients.insert(client, mailbox);
+        table.prefixes.extend((!prefixes.is_empty()).then_some((client, prefixes)));
     }
 
     pub fn stop(&self, client: u64) {
         let table = &mut *self.0.lock();
+        table.prefixes.remove(&client);
         if table.clients.remove(&client).is_some() && table.clients.is_empty() {
             table.flush();
         }
@@ -76,7 +85,7 @@ impl TrackedKeys {
             if table.bytes > 0 {
                 table.flush();
             }
-        } else if table.clients.get(&client).is_some_and(|(_, prefixes)| prefixes.is_empty()) {
+        } else if table.clients.contains_key(&client) && !table.prefixes.contains_key(&client) {
             let cost = key.len() + ENTRY_BYTES;
             table.bytes += if table.readers.entry(key).or_default().insert(client) { cost } else { 0 };
         }
@@ -85,9 +94,8 @@ impl TrackedKeys {
     /// A follower hears of a write only after its client has, and the client must not read its old value meanwhile.
     pub fn note_own_write(&self, client: u64, key: &[u8]) {
         let table = self.0.lock();
-        let has_prefix = |(_, prefixes): &(_, Vec<Bytes>)| prefixes.iter().any(|it| key.starts_with(it));
         if table.readers.get(key).is_some_and(|it| it.contains(&client))
-            || table.clients.get(&client).is_some_and(has_prefix)
+            || table.prefixes.get(&client).is_some_and(|it| has_any(key, it))
         {
             table.tell(client, vec![Bytes::copy_from_slice(key)]);
         }
@@ -102,10 +110,7 @@ impl TrackedKeys {
         for key in keys {
             let readers = table.readers.remove(key).unwrap_or_default();
             table.bytes -= readers.len() * (key.len() + ENTRY_BYTES);
-            let listeners = table
-                .clients
-                .iter()
-                .filter(|(_, (_, prefixes))| prefixes.iter().any(|it| key.starts_with(it)));
+            let listeners = table.prefixes.iter().filter(|(_, it)| has_any(key, it));
             for client in readers.into_iter().chain(listeners.map(|(client, _)| *client)) {
                 changed.entry(client).or_default().push(Bytes::copy_from_slice(key));
             }

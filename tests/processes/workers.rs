@@ -1,7 +1,8 @@
 //! Workers under kill -9 and SIGSTOP, or dropped.
 
-use std::fs;
+use std::{fs, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use shardwright_client::{BoxError, Order, Shards, Worker};
 use shardwright_testkit::{Cluster, Process, eventually};
 
@@ -122,4 +123,29 @@ async fn a_worker_that_is_dropped_never_takes_its_group_out_of_the_map() {
         drop(worker);
         assert!(map.query().await.unwrap().groups.contains_key("a"), "it left in round {round}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_restart_releases_a_shard_only_after_a_blocking_acquire_has_returned() {
+    struct Blocking(Arc<Mutex<Vec<&'static str>>>);
+    impl Shards for Blocking {
+        async fn acquire(&self, _: &Order) -> Result<(), BoxError> {
+            self.0.lock().push("acquiring");
+            tokio::task::block_in_place(|| std::thread::sleep(Duration::from_secs(1)));
+            self.0.lock().push("acquired");
+            Ok(())
+        }
+
+        async fn release(&self, _: &Order) -> Result<(), BoxError> {
+            self.0.lock().push("released");
+            Ok(())
+        }
+    }
+    let (cluster, calls) = (cluster(1).await, Arc::new(Mutex::new(Vec::new())));
+    cluster.run("map create jobs --shards 1 --mode leased").await;
+    let worker =
+        Worker::builder(cluster.client.map("jobs"), "a").start(Blocking(calls.clone())).await.unwrap();
+    eventually("it is acquiring", async || calls.lock().first().copied()).await;
+    worker.restart().await.unwrap();
+    assert_eq!(*calls.lock(), ["acquiring", "acquired", "released"]);
 }

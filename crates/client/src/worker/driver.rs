@@ -61,6 +61,8 @@ pub(super) struct ShardDriver<S> {
     meter: Mutex<Meter>,
     /// Held while the service divides its shards.
     growing: tokio::sync::Mutex<()>,
+    /// Shared by the orders that are under way. An aborted task runs on until it next yields, which may take long.
+    performing: tokio::sync::RwLock<()>,
 }
 
 /// Runs one of the service's callbacks, and turns an error, a panic or a timeout into a message.
@@ -93,6 +95,7 @@ impl<S: Shards> ShardDriver<S> {
             followed,
             meter: Mutex::default(),
             growing: Default::default(),
+            performing: Default::default(),
         }
     }
 
@@ -188,6 +191,7 @@ impl<S: Shards> ShardDriver<S> {
     pub async fn release_all(&self) -> bool {
         let held = self.held.lock().take().unwrap_or_default();
         held.values().for_each(|order| self.gates.close(order));
+        let _alone = self.performing.write().await;
         let releases = held.into_values().map(|mut order| async move {
             order.step = Step::Release;
             order.held_epoch = Some(order.epoch);
@@ -213,6 +217,7 @@ impl<S: Shards> ShardDriver<S> {
 
     /// Carries out one order. An error is shown in the map's status.
     pub async fn perform(&self, order: Order) -> Result<(), String> {
+        let _performing = self.performing.read().await;
         self.keep_up_with(order.shards).await?;
         self.unfollow(order.shard).await?;
         if order.step != Step::Follow {

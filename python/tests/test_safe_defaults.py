@@ -7,7 +7,7 @@ import socket
 import threading
 
 import pytest
-from support import BINARY, eventually, free_address
+from support import BINARY, PATIENCE, LossyProxy, cli, eventually, free_address
 
 from shardwright import Client, Error, NotServing, Worker, aio
 
@@ -113,3 +113,76 @@ def test_a_forked_process_gets_no_guard(jobs):
                 os._exit(0)
             os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_has_its_own_connections_and_routes(shardwright_controller):
+    client = shardwright_controller.client
+    table, node = client.map("default"), client._transport._nodes[0]
+
+    def next_port():
+        connection = node.connect(PATIENCE)
+        node.keep(connection)
+        return connection.sock.getsockname()[1]
+
+    with table.router() as router:
+        table.info()
+        parents_port = next_port()
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                assert next_port() != parents_port
+                eventually(lambda: router.route_shard(0).holder == "a")
+                status = 0
+            finally:
+                os._exit(status)
+        cli([shardwright_controller.endpoint], "join", "a")
+        assert os.waitpid(child, 0)[1] == 0
+        eventually(lambda: router.route_shard(0).holder == "a")
+        assert next_port() == parents_port
+
+
+def test_an_acquire_that_outlasts_its_lease_is_released_when_it_returns(
+    shardwright_controller, caplog
+):
+    client, may_return, calls = shardwright_controller.client, threading.Event(), []
+    client.create_map("jobs", 1, "leased", lease_ms=1000)
+    proxy, jobs = LossyProxy(shardwright_controller.endpoint), client.map("jobs")
+
+    class Slow:
+        def acquire(self, order):
+            calls.append("acquire")
+            may_return.wait()
+
+        def release(self, order):
+            calls.append("release")
+
+    far = Client([proxy.address]).map("jobs")
+    with Worker(far, "a", Slow(), step_timeout=0.2, on_exit="restart"):
+        eventually(lambda: calls)
+        proxy.close()
+        proxy.lose = lambda: True
+        eventually(lambda: "was not released" in caplog.text)
+        eventually(lambda: jobs.status().holders == [None])
+        may_return.set()
+        eventually(lambda: calls == ["acquire", "release"])
+
+
+def test_cancelling_an_asyncio_worker_leaves_nothing_behind(jobs):
+    async def main():
+        map = aio.Client([it.endpoint for it in jobs._transport._nodes]).map("jobs")
+        worker = aio.Worker(map, "a", Idle())
+        starting = asyncio.create_task(worker.start())
+        await asyncio.sleep(0)
+        starting.cancel()
+        await asyncio.to_thread(eventually, lambda: worker._running)
+        await worker.stopped(PATIENCE)
+
+        async with aio.Worker(map, "b", Idle()) as worker:
+            before = threading.active_count()
+            for _ in range(100):
+                with pytest.raises(asyncio.TimeoutError):
+                    await asyncio.wait_for(worker.stopped(), 0.001)
+            assert threading.active_count() < before + 50
+
+    asyncio.run(main())

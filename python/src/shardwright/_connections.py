@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ._errors import Error
+from ._forks import after_fork
 
 _CONNECT_SECONDS = 2.0
 # The controller closes a connection that is idle for 30 s.
@@ -50,8 +51,15 @@ class Node:
         self.endpoint = endpoint
         self._address = (host, port)
         self._tls = tls
-        self._lock = threading.Lock()
         self._idle: list[tuple[float, HTTPConnection]] = []
+        self._start_afresh()
+        _nodes.add(self)
+
+    def _start_afresh(self) -> None:
+        """Processes that shared a connection would read each other's replies."""
+        while self._idle:
+            self._idle.pop()[1].close()
+        self._lock = threading.Lock()
         self._busy: set[socket.socket] = set()
         self._is_pinged = False
 
@@ -121,6 +129,9 @@ class Node:
                 _interrupt(sock)
             while self._idle:
                 self._idle.pop()[1].close()
+
+
+_nodes = after_fork(Node._start_afresh)
 
 
 def _interrupt(sock: socket.socket) -> None:

@@ -18,6 +18,7 @@ _log = logging.getLogger("shardwright")
 _DRAIN_POLL_SECONDS = 0.002
 # Prepares and follows may take hours, so they have as many again of their own.
 _MAX_CALLS = 64
+_STILL_RUNNING = "an earlier call has still not returned"
 
 
 class StepFailed(Exception):
@@ -60,6 +61,7 @@ class Driver:
         self._running: dict[int | str, asyncio.Future[Any]] = {}
         self._turns = {key: asyncio.Semaphore(_MAX_CALLS) for key in (True, False)}
         self._growing = asyncio.Lock()
+        self._late: set[asyncio.Task[None]] = set()
 
     async def perform(self, order: Order) -> None:
         """Raises `StepFailed`."""
@@ -158,14 +160,14 @@ class Driver:
 
         async def unfollow(order: Order) -> bool:
             with suppress(StepFailed):
-                await self.call("unfollow", order)
+                await self._undo("unfollow", order)
             return True
 
         async def release(order: Order) -> bool:
             last = Order(order.group, order.shard, order.epoch, "release")
             last = replace(last, held_epoch=order.epoch, name=order.name)
             has_succeeded = True
-            for step in (self._drain(order.shard), self.call("release", last)):
+            for step in (self._drain(order.shard), self._undo("release", last)):
                 try:
                     await step
                 except StepFailed as error:
@@ -176,6 +178,24 @@ class Driver:
         steps = (*map(release, held.values()), *map(unfollow, followed.values()))
         return all(await asyncio.gather(*steps))
 
+    async def _undo(self, name: str, order: Order) -> None:
+        """A shard's last call. If an earlier one hangs, it is made once that returns."""
+        earlier = self._running.get(order.shard)
+        if earlier is None or await _ends(earlier, self._step_timeout):
+            await self.call(name, order)
+            return
+
+        async def later() -> None:
+            await asyncio.wait([earlier])
+            # By then a durable group may have resumed the shard.
+            if order.shard not in self.gates:
+                with suppress(StepFailed):
+                    await self.call(name, order)
+
+        self._late.add(task := asyncio.create_task(later()))
+        task.add_done_callback(self._late.discard)
+        raise StepFailed(_STILL_RUNNING)
+
     async def call(self, name: str, order: Order | Growth | None = None) -> Any:
         """Runs a callback, if the service has it. Calls for one shard never overlap."""
         if not self._callbacks.has(name):
@@ -184,8 +204,9 @@ class Driver:
         is_prepare = name in ("prepare", "follow")
         limit = self._prepare_timeout if is_prepare else self._step_timeout
         # One that has timed out, or was cancelled, may not have ended yet.
-        if (earlier := self._running.get(key)) and not await _ends(earlier, limit):
-            raise StepFailed("an earlier call has still not returned")
+        while (earlier := self._running.get(key)) and not earlier.done():
+            if not await _ends(earlier, limit):
+                raise StepFailed(_STILL_RUNNING)
         async with self._turns[is_prepare]:
             try:
                 result, cancel = self._callbacks.start(name, *filter(None, [order]))

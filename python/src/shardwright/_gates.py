@@ -4,13 +4,12 @@ A shard has a gate for as long as the worker holds it at one epoch. The gate cou
 guards that it has given out, so that a release can wait for them.
 """
 
-import os
 import sys
 import time
 from functools import partial
-from weakref import WeakSet
 
 from ._errors import NotServing
+from ._forks import after_fork
 
 # A clock that keeps counting while the machine is suspended.
 if sys.platform == "linux":
@@ -31,17 +30,12 @@ class Lease:
         _leases.add(self)
 
 
-_leases: WeakSet[Lease] = WeakSet()
-
-
-def _end_leases() -> None:
+def _end(lease: Lease) -> None:
     """A forked process has no thread to close its gates when a shard is handed off."""
-    for lease in _leases:
-        lease.valid_until = 0.0
+    lease.valid_until = 0.0
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_end_leases)
+_leases = after_fork(_end)
 
 
 class Gate:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ._connections import Stream
 from ._errors import Error, NotServing
+from ._forks import after_fork
 from ._keys import as_name, not_a_number, shard_of_key
 from ._model import Route, Standby
 from ._transport import Transport
@@ -45,11 +46,12 @@ class Router:
         self._numbers: dict[str, int] | None = None
         self._zones: dict[str, str] = {}
         self._servers: dict[str | None, tuple[str, ...]] = {}
-        self._stream = self._open()
-        if (first := self._stream.next()) is None:
+        stream = self._open()
+        if (first := stream.next()) is None:
             raise Error("unavailable", "the controller did not send the routes")
         self._apply(first)
-        threading.Thread(target=self._follow, name="shardwright", daemon=True).start()
+        self._start_following(stream)
+        _routers.add(self)
 
     @property
     def shard_count(self) -> int:
@@ -115,7 +117,8 @@ class Router:
     def close(self) -> None:
         """Stops following the controller."""
         self._closed.set()
-        self._stream.interrupt()
+        if stream := self._stream:
+            stream.interrupt()
 
     def __enter__(self) -> "Router":
         return self
@@ -186,17 +189,33 @@ class Router:
             }
             self.version = event["version"]
 
+    def _start_following(self, stream: Stream | None) -> None:
+        self._stream = stream
+        threading.Thread(target=self._follow, name="shardwright", daemon=True).start()
+
+    def _follow_in_child(self) -> None:
+        """The stream that a forked process inherits is still its parent's."""
+        self._lock, self._stream = threading.Lock(), None
+        if not self._closed.is_set():
+            self._closed = threading.Event()
+            self._start_following(None)
+
     def _follow(self) -> None:
         while not self._closed.is_set():
             try:
-                while (event := self._stream.next()) is not None:
-                    self._apply(event)
-                if self._closed.wait(0.05):
-                    return
-                self._transport.avoid(self._stream.node)
+                if stream := self._stream:
+                    while (event := stream.next()) is not None:
+                        self._apply(event)
+                    if self._closed.wait(0.05):
+                        return
+                    self._transport.avoid(stream.node)
                 self._stream = self._open()
             except Error as error:
                 _log.warning("routing from the last known view: %s", error)
                 self._closed.wait(1)
-        self._stream.interrupt()
-        self._stream.next()
+        if stream := self._stream:
+            stream.interrupt()
+            stream.next()
+
+
+_routers = after_fork(Router._follow_in_child)

@@ -173,10 +173,22 @@ class Worker(BaseWorker):
         if not isinstance(map, Map):
             raise TypeError("the map must come from a shardwright.aio.Client")
         super().__init__(map._blocking, group, service, **options)
+        self._ended: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
         """Raises if the controller refuses it. While it must wait, it tries again."""
-        await _run(self._start, asyncio.get_running_loop())
+        starting = in_thread(self._start, asyncio.get_running_loop())
+
+        def abandon(_: object) -> None:
+            if not starting.exception():
+                in_thread(self._exit)
+
+        try:
+            await asyncio.wrap_future(starting)
+        except asyncio.CancelledError:
+            # The thread goes on, and nobody else would stop its worker.
+            starting.add_done_callback(abandon)
+            raise
 
     async def wait_guard(self, key: str | bytes, timeout: float = 5.0) -> Guard:
         """`guard_key`, but it waits for a shard that is about to arrive here."""
@@ -198,7 +210,12 @@ class Worker(BaseWorker):
 
     async def stopped(self, timeout: float | None = None) -> None:
         """Waits until the worker stops. Raises its error, or `TimeoutError`."""
-        await _run(self._wait, timeout)
+        if self._ended is None:
+            self._ended = asyncio.wrap_future(self._started()[1])
+        await asyncio.wait([self._ended], timeout=timeout)
+        if self._ended.done():
+            return self._ended.result()
+        self._wait(0)
 
     async def __aenter__(self) -> "Worker":
         await self.start()

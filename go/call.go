@@ -3,6 +3,7 @@ package shardwright
 import (
 	"context"
 	"errors"
+	"net"
 	"time"
 )
 
@@ -38,4 +39,10 @@ func (r *Router) Call(ctx context.Context, key string, attempt func(Route) error
 			return errorf(ErrUnavailable, "nobody took the request for shard %d, so it did not run: %w", route.Shard, err)
 		}
 	}
+}
+
+// isUnsent reports whether a request failed for want of a connection.
+func isUnsent(err error) bool {
+	var op *net.OpError
+	return errors.As(err, &op) && op.Op == "dial"
 }

@@ -35,6 +35,7 @@ type ClientConfig struct {
 // It is safe for concurrent use, as is everything that it returns.
 type Client struct {
 	nodes     []string
+	pingers   map[string]*pinger // By HOST:PORT.
 	current   atomic.Uint32
 	token     atomic.Pointer[string]
 	tokenFile string
@@ -46,6 +47,7 @@ type Client struct {
 // NewClient sends no request.
 func NewClient(config ClientConfig) (*Client, error) {
 	c := &Client{
+		pingers:   map[string]*pinger{},
 		tokenFile: config.TokenFile,
 		timeout:   cmp.Or(config.Timeout, 10*time.Second),
 		http:      newTransport(config.TLS),
@@ -77,6 +79,7 @@ func NewClient(config ClientConfig) (*Client, error) {
 		if c.nodes[i] = "http://" + address; schemes["https"] {
 			c.nodes[i] = "https://" + address
 		}
+		c.pingers[address] = &pinger{url: c.nodes[i] + "/healthz", http: c.http, waiting: map[context.Context]context.CancelCauseFunc{}}
 	}
 	if c.tokenFile != "" {
 		return c, c.readToken()

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"shardwright"
 	"shardwright/shardwrighttest"
@@ -122,6 +123,52 @@ func TestAChangeWhoseAnswerIsLostRunsOnceOrIsInDoubt(t *testing.T) {
 	if _, err := m.Apply(ctx, shardwright.Leave("a")); !errors.Is(err, shardwright.ErrUnknown) || !errors.Is(err, context.Canceled) {
 		t.Fatal(err)
 	}
+}
+
+func TestAChangeIsInDoubtIfItsNodeDiesAfterTakingItOnAnOldConnection(t *testing.T) {
+	t.Parallel()
+	var node *httptest.Server
+	node = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method != http.MethodGet {
+			_ = node.Listener.Close()
+			panic(http.ErrAbortHandler)
+		}
+		must(w.Write([]byte("{}")))
+	}))
+	defer node.Close()
+	client := must(shardwright.NewClient(shardwright.ClientConfig{Endpoints: []string{node.URL}, Timeout: 2 * time.Second}))
+	eventually(t, "a connection is open", func() bool { _, err := client.Maps(t.Context()); return err == nil })
+	if _, err := client.CreateMap(t.Context(), shardwright.MapSpec{Name: "m"}); !errors.Is(err, shardwright.ErrUnknown) {
+		t.Fatal(err)
+	}
+}
+
+func TestAStreamLeavesANodeThatGoesSilent(t *testing.T) {
+	t.Parallel()
+	controller := shardwrighttest.Start(t)
+	// It keeps its stream from timing out, so only a ping can end that.
+	silent := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		for r.Context().Err() == nil {
+			if r.URL.Path != "/healthz" {
+				_, _ = w.Write([]byte(":\n"))
+				w.(http.Flusher).Flush()
+			}
+			time.Sleep(10 * time.Millisecond)
+		}
+	}))
+	defer silent.Close()
+	before := must(controller.Client.Map("default").Query(t.Context()))
+	must(controller.Client.Map("default").Apply(t.Context(), shardwright.Join("a", shardwright.Group{})))
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
+	defer cancel()
+	client := must(shardwright.NewClient(shardwright.ClientConfig{Endpoints: []string{silent.URL, controller.Endpoint}}))
+	for event, err := range client.Map("default").Watch(ctx, before) {
+		if err != nil || event.Version != 1 {
+			t.Fatal(event, err)
+		}
+		return
+	}
+	t.Fatal("the watch gave nothing")
 }
 
 func TestTheEnvironmentGivesTLSAndAToken(t *testing.T) {

@@ -9,11 +9,12 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
-	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/url"
 	"os"
 	"strings"
+	"sync/atomic"
 	"time"
 )
 
@@ -108,7 +109,15 @@ func (c *Client) retry(ctx context.Context, r request, attempt func(context.Cont
 
 // send returns only a response that has the status 200.
 func (c *Client) send(out *http.Request) (*http.Response, error) {
-	response, err := c.http.RoundTrip(out)
+	// The last error does not tell, because net/http may itself send a request again on a new connection.
+	var maybeSent atomic.Bool
+	trace := &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { maybeSent.Store(true) }}
+	response, err := c.http.RoundTrip(out.WithContext(httptrace.WithClientTrace(c.pingers[out.URL.Host].watch(out.Context()), trace)))
+	if err != nil && !maybeSent.Load() {
+		unreachable := errorf(ErrUnavailable, "cannot reach %s: %w", out.URL.Host, err)
+		unreachable.Help = "start a controller, or check the endpoints"
+		return nil, unreachable
+	}
 	if err != nil {
 		return nil, unanswered(out, err)
 	}
@@ -124,22 +133,11 @@ func (c *Client) send(out *http.Request) (*http.Response, error) {
 }
 
 func unanswered(out *http.Request, cause error) error {
-	if isUnsent(cause) {
-		err := errorf(ErrUnavailable, "cannot reach %s: %w", out.URL.Host, cause)
-		err.Help = "start a controller, or check the endpoints"
-		return err
-	}
 	code := ErrUnknown
 	if out.Method == http.MethodGet {
 		code = ErrUnavailable
 	}
 	return errorf(code, "no answer from %s: %w", out.URL.Host, cause)
-}
-
-// isUnsent reports whether a request failed for want of a connection.
-func isUnsent(err error) bool {
-	var op *net.OpError
-	return errors.As(err, &op) && op.Op == "dial"
 }
 
 // mayPass reports whether something that runs for ever should try again after err.

@@ -7,7 +7,7 @@ use shardwright_host::Bug;
 use shardwright_replica::{Level, MemberChange};
 use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
 
-use crate::sleep_ms;
+use crate::{sleep_ms, waiting};
 
 async fn standalone(world: &World, hardware: Hardware) -> Cluster {
     let cluster = Cluster::start_on(world, 1, Hardware { standalone: true, ..hardware }).await;
@@ -78,6 +78,29 @@ fn slow_writes_to_one_key_all_get_their_turn_and_add_up() {
             cluster.assert_replicas_agree("a").await;
         });
     }
+}
+
+#[test]
+fn a_slow_script_delays_only_the_blocked_commands_of_its_own_keys() {
+    simulate(7, async |world| {
+        let cluster = standalone(&world, Hardware::default()).await;
+        let leader = cluster.leader("a").await;
+        let [mut slow, mut writer] = [(); 2].map(|()| cluster.connect(&leader).unwrap());
+        let mut held = waiting(&cluster, &leader, "BLMOVE from claimed LEFT LEFT 0").await;
+        let mut behind = waiting(&cluster, &leader, "BLPOP from 0").await;
+        let mut other = waiting(&cluster, &leader, "BLPOP other 0").await;
+        let script = "return redis.call('rpush', KEYS[1], 'script')";
+        slow.call(&["SCRIPT", "LOAD", script]).await.unwrap();
+        slow.send(&[["EVAL", script, "1", "claimed", &"x".repeat(16 << 20)]]).await.unwrap();
+        sleep_ms(50).await;
+        assert_eq!(writer.run("RPUSH from first second").await, ":2");
+        assert_eq!(writer.run("RPUSH other x").await, ":1");
+        assert_eq!(other.receive().await.unwrap(), "*[$other, $x]");
+        assert_eq!(writer.run("EXISTS claimed").await, ":0", "the script has ended already");
+        assert_eq!(slow.receive().await.unwrap(), ":1");
+        assert_eq!(held.receive().await.unwrap(), "$first");
+        assert_eq!(behind.receive().await.unwrap(), "*[$from, $second]");
+    });
 }
 
 #[test]

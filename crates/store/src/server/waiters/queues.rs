@@ -1,26 +1,22 @@
-//! The commands that are blocked on this node.
+//! The task that keeps the waiters in their queues, and runs those that can be answered.
 //!
-//! A waiter is only a place in a queue, and nothing about it is logged. When one of its keys changes, one task runs the
-//! waiters on a scratch copy of the latest state, oldest first, to see which would get something. Those are then run for
-//! real, as one batch. One that gets nothing after all keeps its place. A command that finds something in its first key, and
-//! nobody ahead of it, is tried once before it joins a queue.
+//! Waiters that share a key are run as one batch, and that key has no other until this one is answered. Batches of other
+//! keys go on meanwhile, so a slow script delays only the waiters of the keys that it has claimed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     sync::{
         Arc,
-        atomic::{
-            AtomicU64,
-            Ordering::{Acquire, Relaxed, Release},
-        },
+        atomic::{AtomicU64, Ordering::Release},
     },
     time::Duration,
 };
 
 use bytes::Bytes;
-use shardwright_host::Task;
-use shardwright_redis::{commands::table::Spec, data::layout, resp::Reply};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use itertools::Itertools;
+use shardwright_redis::resp::Reply;
 use shardwright_replica::Txn;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -28,14 +24,14 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{
-    retrier::Retrier,
-    routing::{LONG_WAIT, RouteWait, Router, Routing},
-};
 use crate::{
-    job::{Job, Outcome},
+    job::Job,
     machine::{self, Moment, Snapshot},
     node::StoreNode,
+    server::{
+        retrier::Retrier,
+        routing::{LONG_WAIT, RouteWait, Router, Routing},
+    },
 };
 
 /// How often waiters are looked at while there is no leader, or while their keys are in another group.
@@ -43,22 +39,12 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const MAX_BATCH: usize = 1024;
 
-pub(super) struct Waiters {
-    node: Arc<StoreNode>,
-    retrier: Arc<Retrier>,
-    messages: mpsc::UnboundedSender<Message>,
-    last_id: AtomicU64,
-    /// How many of those have reached their queues.
-    queued: Arc<AtomicU64>,
-    _task: Task,
-}
-
-enum Message {
+pub(super) enum Message {
     Join(u64, Box<Waiter>),
     Leave(u64),
 }
 
-struct Waiter {
+pub(super) struct Waiter {
     job: Job,
     /// As they are stored.
     keys: BTreeSet<Bytes>,
@@ -69,124 +55,66 @@ struct Waiter {
     reply: oneshot::Sender<Reply>,
 }
 
-/// A connection's blocked command. Dropping it takes the command out of the queue.
-pub(super) struct Waiting<'a> {
-    waiters: &'a Waiters,
-    id: u64,
-    pub reply: oneshot::Receiver<Reply>,
-}
-
-impl Waiters {
-    pub fn new(node: Arc<StoreNode>, retrier: Arc<Retrier>) -> Self {
-        let (messages, received) = mpsc::unbounded_channel();
-        let queued = Arc::<AtomicU64>::default();
-        let queues = Queues {
-            node: node.clone(),
-            retrier: retrier.clone(),
-            queued: queued.clone(),
-            waiters: BTreeMap::new(),
-            by_key: BTreeMap::new(),
-            due: BTreeSet::new(),
-            unrouted_since: None,
-        };
-        Self {
-            _task: node.host.task(queues.run(received)),
-            node,
-            retrier,
-            messages,
-            last_id: 0.into(),
-            queued,
-        }
-    }
-
-    /// Gives the reply of a command that does not have to wait.
-    pub async fn run_at_once(&self, spec: &Spec, job: &Job) -> Option<Reply> {
-        if !self.node.or_fail(self.may_skip_the_queue(spec, job))? {
-            return None;
-        }
-        Some(self.run_with_ticket(job).await?.reply).filter(|reply| !reply.is_null())
-    }
-
-    /// Runs a command outside the queues, so that an election cannot lose what it takes. Gives `None` if it was not run.
-    pub async fn run_with_ticket(&self, job: &Job) -> Option<Outcome> {
-        self.retrier.run(&mut [job.clone()], &mut RouteWait::long()).await.pop()
-    }
-
-    fn may_skip_the_queue(&self, spec: &Spec, job: &Job) -> io::Result<bool> {
-        let (node, snapshot) = (&self.node, self.node.published.latest());
-        let is_routed = match Router::default().route(node, &snapshot.state, job.slot()) {
-            Routing::Elsewhere(_) => node.settings.standalone,
-            routing => matches!(routing, Routing::Here),
-        };
-        let are_all_queued = self.last_id.load(Relaxed) == self.queued.load(Acquire);
-        let Some((areas, _)) =
-            snapshot.state.served_copy(job.request.slot).filter(|_| is_routed && are_all_queued)
-        else {
-            return Ok(false);
-        };
-        let mut txn = Txn::new(snapshot.rows.clone());
-        let mut space =
-            snapshot.state.keyspace(&mut txn, areas, job.request.slot, Moment::at(snapshot.unix_millis, 0));
-        let keys: Vec<_> =
-            spec.keys.of(&job.request.args).map(|key| layout::stored_key(space.database, key)).collect();
-        // A later key may be where the element is to go.
-        match keys.first().filter(|_| !keys.iter().any(|key| node.published.awaited.contains(key))) {
-            Some(first) => Ok(space
-                .stored_entry(first.clone())?
-                .value()
-                .is_some_and(|it| it.type_name() == spec.awaited_type())),
-            None => Ok(false),
-        }
-    }
-
-    pub fn join(&self, spec: &Spec, job: Job, database: Option<u8>) -> Waiting<'_> {
-        let keys = spec.keys.of(&job.request.args).map(|key| layout::stored_key(database, key)).collect();
-        let (id, (reply, replied)) = (self.last_id.fetch_add(1, Relaxed) + 1, oneshot::channel());
-        self.messages
-            .send(Message::Join(
-                id,
-                Box::new(Waiter { job, keys, awaited: spec.awaited_type(), is_new: true, reply }),
-            ))
-            .ok();
-        Waiting { waiters: self, id, reply: replied }
+impl Waiter {
+    pub fn new(
+        job: Job,
+        keys: BTreeSet<Bytes>,
+        awaited: &'static str,
+        reply: oneshot::Sender<Reply>,
+    ) -> Self {
+        Self { job, keys, awaited, is_new: true, reply }
     }
 }
 
-impl Waiting<'_> {
-    /// Gives the reply if the command was being run just then.
-    pub async fn leave(mut self) -> Option<Reply> {
-        self.waiters.messages.send(Message::Leave(self.id)).ok();
-        (&mut self.reply).await.ok()
-    }
-}
+/// A waiter to look at, with the key whose queue is to be gone through from there, if there is one.
+type Due = (u64, Option<Bytes>);
+/// The waiters of a batch, and the replies of as many as were run.
+type Served = (Vec<u64>, Vec<Reply>);
 
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.waiters.messages.send(Message::Leave(self.id)).ok();
-    }
-}
-
-struct Queues {
+pub(super) struct Queues {
     node: Arc<StoreNode>,
     retrier: Arc<Retrier>,
     queued: Arc<AtomicU64>,
     /// Ids rise in order of arrival.
     waiters: BTreeMap<u64, Waiter>,
     by_key: BTreeMap<Bytes, BTreeSet<u64>>,
-    /// The waiters to look at next, each with the key whose queue is to be gone through from there, if there is one.
-    due: BTreeSet<(u64, Option<Bytes>)>,
+    due: BTreeSet<Due>,
+    /// Due, but behind a batch that is running.
+    postponed: BTreeSet<Due>,
+    batches: FuturesUnordered<BoxFuture<'static, Served>>,
+    /// The waiters in those, each with whether its client has stopped waiting.
+    running: BTreeMap<u64, bool>,
+    running_keys: BTreeSet<Bytes>,
     /// Since when some waiter has had no leader, or no local copy of its keys.
     unrouted_since: Option<Instant>,
 }
 
 impl Queues {
-    async fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
+    /// It adds to `queued` for each waiter that has reached its queues.
+    pub fn new(node: Arc<StoreNode>, retrier: Arc<Retrier>, queued: Arc<AtomicU64>) -> Self {
+        Self {
+            node,
+            retrier,
+            queued,
+            waiters: BTreeMap::new(),
+            by_key: BTreeMap::new(),
+            due: BTreeSet::new(),
+            postponed: BTreeSet::new(),
+            batches: FuturesUnordered::new(),
+            running: BTreeMap::new(),
+            running_keys: BTreeSet::new(),
+            unrouted_since: None,
+        }
+    }
+
+    pub async fn run(mut self, mut messages: mpsc::UnboundedReceiver<Message>) {
         let node = self.node.clone();
         let (mut routing, mut status) = (node.published.routing.subscribe(), node.replica.watch_status());
         let mut next_poll = Instant::now();
         loop {
             tokio::select! {
                 biased;
+                Some(served) = self.batches.next() => self.finish(served),
                 () = sleep_until(next_poll), if self.unrouted_since.is_some() => {
                     next_poll = Instant::now() + POLL_INTERVAL;
                     self.reroute();
@@ -197,18 +125,25 @@ impl Queues {
                 () = std::future::ready(()), if !self.due.is_empty() => {}
                 () = node.published.awaited.signal.notified() => {}
             }
+            while let Some(Some(served)) = self.batches.next().now_or_never() {
+                self.finish(served);
+            }
             // Clients that were answered in the last round may be back by now.
             yield_now().await;
             std::iter::from_fn(|| messages.try_recv().ok()).for_each(|message| self.take(message));
             node.published.awaited.take_changed().iter().for_each(|key| self.mark(key));
             let ready = self.find_ready(&node.published.latest());
-            self.serve(node.or_fail(ready).into_iter().flatten().collect()).await;
+            let ready = node.or_fail(ready).into_iter().flatten().map(|id| (id, &self.waiters[&id].keys));
+            sharing_keys(ready).into_iter().for_each(|batch| self.start(batch));
         }
     }
 
     fn take(&mut self, message: Message) {
         match message {
-            Message::Leave(id) => drop(self.remove(id)),
+            Message::Leave(id) => match self.running.get_mut(&id) {
+                Some(has_left) => *has_left = true,
+                None => drop(self.remove(id)),
+            },
             Message::Join(id, waiter) => {
                 for key in &waiter.keys {
                     self.node.published.awaited.add(key.clone());
@@ -258,7 +193,18 @@ impl Queues {
         let moment = Moment::at(now, 0);
         // A waiter can come up more than once, and none that is in here is looked at again.
         let mut ready = BTreeSet::new();
+        // Of the waiters that are postponed, which later ones must not pass.
+        let mut held_keys = BTreeSet::new();
+        self.due.append(&mut self.postponed);
         while let Some((id, key)) = self.due.pop_first() {
+            if let Some(Waiter { keys, .. }) = self.waiters.get(&id)
+                && !ready.contains(&id)
+                && !(keys.is_disjoint(&self.running_keys) && keys.is_disjoint(&held_keys))
+            {
+                held_keys.extend(keys.iter().cloned());
+                self.postponed.insert((id, key));
+                continue;
+            }
             let goes_on =
                 ready.contains(&id) || self.examine(id, snapshot, &mut scratch, moment, &mut ready)?;
             let next = key.as_ref().and_then(|key| self.by_key.get(key)?.range(id + 1..).next());
@@ -338,21 +284,71 @@ impl Queues {
         }
     }
 
-    async fn serve(&mut self, ids: Vec<u64>) {
+    fn start(&mut self, ids: Vec<u64>) {
         let mut jobs: Vec<_> = ids.iter().map(|id| self.waiters[id].job.clone()).collect();
-        let (mut done, mut wait) = (0, RouteWait::long());
-        while done < ids.len() {
-            let outcomes = self.retrier.run(&mut jobs[done..], &mut wait).await;
-            if outcomes.is_empty() {
-                self.due.extend(ids[done..].iter().map(|&id| (id, None)));
-                return sleep(RETRY_PAUSE).await;
-            }
-            for outcome in outcomes {
-                if !outcome.reply.is_null() {
-                    self.answer(ids[done], outcome.reply);
+        self.running.extend(ids.iter().map(|&id| (id, false)));
+        self.running_keys.extend(ids.iter().flat_map(|id| self.waiters[id].keys.iter().cloned()));
+        let retrier = self.retrier.clone();
+        self.batches.push(Box::pin(async move {
+            let (mut replies, mut wait) = (Vec::new(), RouteWait::long());
+            while replies.len() < ids.len() {
+                let outcomes = retrier.run(&mut jobs[replies.len()..], &mut wait).await;
+                if outcomes.is_empty() {
+                    sleep(RETRY_PAUSE).await;
+                    break;
                 }
-                done += 1;
+                replies.extend(outcomes.into_iter().map(|outcome| outcome.reply));
+            }
+            (ids, replies)
+        }));
+    }
+
+    fn finish(&mut self, (ids, replies): Served) {
+        let mut replies = replies.into_iter();
+        for id in ids {
+            self.waiters[&id].keys.iter().for_each(|key| _ = self.running_keys.remove(key));
+            let has_left = self.running.remove(&id) == Some(true);
+            match replies.next() {
+                Some(reply) if !reply.is_null() => self.answer(id, reply),
+                Some(_) => {}
+                None => drop(self.due.insert((id, None))),
+            }
+            if has_left {
+                self.remove(id);
             }
         }
+    }
+}
+
+/// Divides waiters into the most batches that share no key. Each batch is in order of arrival.
+fn sharing_keys<'a>(waiters: impl Iterator<Item = (u64, &'a BTreeSet<Bytes>)>) -> Vec<Vec<u64>> {
+    let mut keys_of: BTreeMap<_, _> = waiters.collect();
+    let mut by_key =
+        keys_of.iter().flat_map(|(&id, &keys)| keys.iter().map(move |key| (key, id))).into_group_map();
+    let mut batches = Vec::new();
+    while let Some((first, keys)) = keys_of.pop_first() {
+        let (mut batch, mut unseen) = (vec![first], Vec::from_iter(keys));
+        while let Some(key) = unseen.pop() {
+            for id in by_key.remove(key).into_iter().flatten() {
+                if let Some(keys) = keys_of.remove(&id) {
+                    batch.push(id);
+                    unseen.extend(keys);
+                }
+            }
+        }
+        batch.sort_unstable();
+        batches.push(batch);
+    }
+    batches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waiters_are_in_one_batch_if_any_chain_of_keys_joins_them() {
+        let keys = ["a", "b", "c", "d b", "a d", "c"].map(|it| it.split(' ').map(Bytes::from).collect());
+        assert_eq!(sharing_keys((1..).zip(&keys)), [vec![1, 2, 4, 5], vec![3, 6]]);
     }
 }

@@ -39,9 +39,21 @@ fn items(mut bytes: Bytes, header: usize, item: fn(&mut Bytes) -> Option<Bytes>)
     iter::from_fn(move || (bytes != [END][..]).then(|| item(&mut bytes).ok_or_else(malformed)))
 }
 
-/// Each item of a listpack is followed by its size, in this many bytes.
-fn back_length_bytes(size: usize) -> usize {
-    1 + [128, 16_383, 2_097_151, 268_435_455].iter().filter(|&&limit| size >= limit).count()
+/// Each item of a listpack is followed by its size, in digits of 7 bits. All but the first have their top bit set.
+fn back_length(size: usize, digits: u32) -> impl Iterator<Item = u8> {
+    (0..digits)
+        .rev()
+        .map(move |place| (size >> (7 * place)) as u8 & 0x7f | if place + 1 < digits { 0x80 } else { 0 })
+}
+
+fn digits_of(size: usize) -> u32 {
+    size.ilog2() / 7 + 1
+}
+
+/// Servers before Valkey 9.1 put a zero before a size whose digits are all full.
+fn skip_back_length(bytes: &mut Bytes, size: usize) -> Option<()> {
+    let digits = digits_of(size) + u32::from(*bytes.first()? == 0);
+    take(bytes, digits as usize)?.into_iter().eq(back_length(size, digits)).then_some(())
 }
 
 pub(super) fn listpack(bytes: Bytes) -> impl Items {
@@ -62,7 +74,7 @@ pub(super) fn listpack(bytes: Bytes) -> impl Items {
             0xf1..=0xf4 => integer(bytes, [2, 3, 4, 8][usize::from(first - 0xf1)])?,
             _ => return None,
         };
-        take(bytes, back_length_bytes(before - bytes.len())).map(|_| item)
+        skip_back_length(bytes, before - bytes.len()).map(|()| item)
     })
 }
 
@@ -118,15 +130,36 @@ impl NewListpack {
 
     fn push(&mut self, header: &[u8], body: &[u8]) {
         let size = header.len() + body.len();
-        let digits = back_length_bytes(size);
-        let digit = |place| (size >> (7 * place)) as u8 & 0x7f | if place + 1 < digits { 0x80 } else { 0 };
         [header, body].into_iter().for_each(|part| self.items.put_slice(part));
-        self.items.extend((0..digits).rev().map(digit));
+        self.items.extend(back_length(size, digits_of(size)));
         self.count += 1;
     }
 
     pub fn finish(self) -> Vec<u8> {
         let (size, count) = (self.items.len() as u32 + 7, self.count.min(u16::MAX.into()) as u16);
         [&size.to_le_bytes()[..], &count.to_le_bytes(), &self.items, &[END]].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_with_all_its_digits_full_is_read_in_both_forms_and_written_in_the_shorter() {
+        let text = vec![b'a'; 16_378];
+        let pack = |size: &[u8]| {
+            let items = [&[0xf0, 0xfa, 0x3f, 0, 0], &text[..], size, &[0x81, b'b', 2, END]].concat();
+            [&(items.len() as u32 + 6).to_le_bytes()[..], &[2, 0], &items].concat()
+        };
+        let read = |size| listpack(pack(size).into()).collect::<io::Result<Vec<_>>>().ok();
+        let both = Some(vec![text.clone().into(), "b".into()]);
+        assert!(
+            read(&[0x7f, 0xff]) == both && read(&[0, 0xff, 0xff]) == both && read(&[0x7f, 0xfe]).is_none()
+        );
+
+        let mut written = NewListpack::default();
+        [&text[..], b"b"].into_iter().for_each(|it| written.text(it));
+        assert!(written.finish() == pack(&[0x7f, 0xff]));
     }
 }

@@ -105,7 +105,10 @@ impl Keyspace<'_> {
                 }
             }
         }
+        // These keys live on in another group, so subscribers must not hear that they were deleted.
+        let replaced = self.replaced.take();
         self.sweep_departed(budget, 4 * ROW_COST)?;
+        self.replaced = replaced;
         let mut object = 0;
         while *budget > 0 && self.stats()?.unlinked > 0 {
             let Some((marker, from)) = self.first_row(RowKind::Unlinked, object)? else { break };

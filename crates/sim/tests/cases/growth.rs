@@ -8,7 +8,7 @@ use shardwright_host::Bug;
 use shardwright_sim::{Cluster, Faults, Hardware, Workers, World, catch, simulate};
 use shardwright_testkit::eventually;
 
-use crate::sleep_ms;
+use crate::{hand_off, sleep_ms, waiting};
 
 const ROUGH: Faults = Faults { loss: 0.02, duplication: 0.02, delay: Duration::from_millis(15) };
 
@@ -241,4 +241,37 @@ fn a_store_that_grows_under_load_and_is_then_spread_loses_and_repeats_no_write()
             assert_eq!(expiring, WRITERS);
         });
     }
+}
+
+#[test]
+fn a_growth_breaks_no_scan_and_the_keys_of_a_child_that_leaves_are_not_announced_as_deleted() {
+    simulate(1, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("a", 1), ("b", 1)], 1).await;
+        let (map, mut redis) = (cluster.client.map("kv"), cluster.connect("a1").unwrap());
+        for group in ["b", "a"] {
+            map.apply(Batch::new().join("b", Group::default())).await.unwrap();
+            hand_off(&cluster, group).await;
+        }
+        sleep_ms(30_000).await;
+        for number in 0..40 {
+            assert_eq!(redis.run(&format!("SET k{number} v")).await, "+OK");
+        }
+        let page = redis.run("SCAN 0 COUNT 5").await;
+        let cursor = str::from_utf8(page.items()[0].bytes().unwrap()).unwrap();
+        map.leave(["b"]).await.unwrap();
+        grow(&map, 2).await;
+        map.settled().await.unwrap();
+        sleep_ms(1000).await;
+        assert_eq!(redis.run(&format!("SCAN {cursor}")).await.error(), None);
+
+        redis.run("CONFIG SET notify-keyspace-events EA").await;
+        let mut listener = waiting(&cluster, "a1", "PSUBSCRIBE __keyevent@0__:*").await;
+        listener.receive().await.unwrap();
+        map.join([("b", Group::default())]).await.unwrap();
+        map.settled().await.unwrap();
+        sleep_ms(10_000).await;
+        assert!(redis.run("DBSIZE").await.integer() < Some(40));
+        redis.run("PUBLISH __keyevent@0__:end end").await;
+        assert_eq!(listener.receive().await.unwrap().items()[3], "$end");
+    });
 }

@@ -123,7 +123,11 @@ impl FanOuts {
 }
 
 fn stamp(state: &State) -> u64 {
-    let releases = state.shards.iter().fold(0u64, |sum, shard| sum.wrapping_add(shard.released));
+    // By slots, so that a growth does not change it.
+    let weighted = |(number, shard): (_, &crate::pb::Shard)| {
+        shard.released.wrapping_mul(state.slots_of(number).len() as u64)
+    };
+    let releases = (0..).zip(state.shards.iter()).map(weighted).fold(0, u64::wrapping_add);
     xxh3_64(&releases.to_be_bytes()) >> (64 - STAMP_BITS) | 1
 }
 

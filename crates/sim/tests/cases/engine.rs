@@ -104,6 +104,51 @@ fn a_slow_script_delays_only_the_blocked_commands_of_its_own_keys() {
 }
 
 #[test]
+fn through_a_follower_a_slow_script_holds_up_no_command_that_was_passed_on_with_it() {
+    simulate(7, async |world| {
+        let cluster = standalone(&world, Hardware::default()).await;
+        let leader = cluster.leader("a").await;
+        let follower = cluster.names("a").into_iter().find(|name| *name != leader).unwrap();
+        let mut slow = cluster.connect(&leader).unwrap();
+        let [mut held, mut other] = [(); 2].map(|()| cluster.connect(&follower).unwrap());
+        let script = "return redis.call('incr', KEYS[1])";
+        slow.call(&["SCRIPT", "LOAD", script]).await.unwrap();
+        slow.send(&[["EVAL", script, "1", "claimed", &"x".repeat(16 << 20)]]).await.unwrap();
+        sleep_ms(50).await;
+        held.send(&[["INCR", "claimed"]]).await.unwrap();
+        assert_eq!(other.run("INCR other").await, ":1");
+        assert_eq!(other.run("EXISTS claimed").await, ":0", "the script has ended already");
+        assert_eq!(held.receive().await.unwrap(), ":2");
+        assert_eq!(other.run("GET claimed").await, "$2");
+    });
+}
+
+#[test]
+fn on_every_node_a_blocking_pop_refuses_a_new_string_and_a_transaction_publishes_in_order() {
+    simulate(7, async |world| {
+        let cluster = standalone(&world, Hardware::default()).await;
+        let mut listener = waiting(&cluster, "a1", "SUBSCRIBE c").await;
+        listener.receive().await.unwrap();
+        for node in cluster.names("a") {
+            let mut redis = cluster.connect(&node).unwrap();
+            redis.run(&format!("SET {node} v")).await;
+            let reply = redis.run(&format!("BLPOP {node} 1")).await;
+            assert!(reply.error().is_some_and(|it| it.starts_with("WRONGTYPE")), "{node} gave {reply:?}");
+
+            for command in
+                ["MULTI", "PUBLISH c 1", "EVAL redis.call('publish','c',2) 0", "PUBLISH c 3", "PING"]
+            {
+                redis.run(command).await;
+            }
+            assert_eq!(redis.run("EXEC").await.items()[3], "+PONG");
+            for message in ["$1", "$2", "$3"] {
+                assert_eq!(listener.receive().await.unwrap().items()[2], message, "from {node}");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_slow_job_is_answered_while_other_writes_never_pause() {
     simulate(7, async |world| {
         let cluster = standalone(&world, Hardware { max_level: Level::TWO, ..Hardware::default() }).await;

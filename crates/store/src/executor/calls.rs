@@ -104,6 +104,7 @@ impl<'a> Calls<'a> {
         let counted = self.space.reply_bytes;
         let reply = match table::resolve(args) {
             Ok(Spec { action: Action::Eval(eval), .. }) => self.eval(*eval, args)?,
+            Ok(Spec { action: Action::Local(Local::Publish(_)), .. }) => self.script_call(args, true)?,
             Ok(spec) => return self.on_keys(spec, args),
             Err(error) => Reply::Error(error),
         };

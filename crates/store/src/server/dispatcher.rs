@@ -5,16 +5,21 @@
 
 use std::{
     collections::VecDeque,
+    iter,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
-use futures::future::join_all;
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use shardwright_redis::resp::Reply;
 use shardwright_replica::Level;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, timeout},
+};
 
 use super::{
     local::LocalRunner,
@@ -32,6 +37,8 @@ use crate::{
 
 /// The answer to a call from another node takes no further reply once it is this large.
 const CALL_REPLY_BYTES: usize = 48 << 20;
+/// The least that a call waits for its other batches, once one has ended.
+const STRAGGLER_TIME: Duration = Duration::from_millis(20);
 
 pub(crate) struct Dispatcher {
     node: Arc<StoreNode>,
@@ -138,8 +145,23 @@ impl Dispatcher {
             let room = outcomes.iter_mut().find_map(|outcome| outcome.room.take());
             (Attempt::Ran(outcomes).into(), room)
         };
+        let ended = without_stragglers(forwarded.batches.into_iter().map(run)).await;
         let (attempts, rooms): (_, Vec<_>) =
-            join_all(forwarded.batches.into_iter().map(run)).await.into_iter().unzip();
+            ended.into_iter().map(|it| it.unwrap_or_else(|| (Attempt::Unknown.into(), None))).unzip();
         (pb::ForwardedOutcomes { attempts }, rooms.into_iter().flatten().collect())
     }
+}
+
+/// Gives up on the batches of a call that take far longer than its first, so that a slow command holds up no other
+/// client's reply. The sender asks for each again, in a call of its own.
+async fn without_stragglers<T>(batches: impl Iterator<Item = impl Future<Output = T>>) -> Vec<Option<T>> {
+    let mut running: FuturesUnordered<_> =
+        batches.enumerate().map(|(place, batch)| batch.map(move |it| (place, it))).collect();
+    let mut ended: Vec<_> = iter::repeat_with(|| None).take(running.len()).collect();
+    let mut keep = |(place, result): (usize, T)| ended[place] = Some(result);
+    let started = Instant::now();
+    running.next().await.map(&mut keep);
+    let patience = STRAGGLER_TIME.max(4 * started.elapsed());
+    timeout(patience, running.map(keep).count()).await.ok();
+    ended
 }

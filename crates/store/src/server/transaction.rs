@@ -11,6 +11,7 @@ use shardwright_redis::{
     limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES},
     resp::Reply,
 };
+use shardwright_replica::Level;
 
 use crate::{
     job::{Access, Job, access_of, common_slot},
@@ -117,7 +118,7 @@ impl Transaction {
     }
 
     /// Turns the queued commands into one job, unless the connection runs them all itself.
-    pub fn exec(self, database: Option<u8>) -> Result<(Option<Job>, Vec<LocalCall>), Reply> {
+    pub fn exec(self, database: Option<u8>, level: Level) -> Result<(Option<Job>, Vec<LocalCall>), Reply> {
         let queued = self.queued.unwrap_or_default();
         let keys = queued.iter().flat_map(|(spec, args)| spec.keys.of(args));
         let slot = common_slot(database, keys.chain(self.watched.keys().filter(|_| database.is_none())))?;
@@ -125,7 +126,14 @@ impl Transaction {
             return Err(Reply::error("EXECABORT Transaction discarded because of previous errors."));
         }
         let (mut calls, mut local_calls, mut access) = (Vec::new(), Vec::new(), Access::Read);
+        // Its messages keep their order only if the executor sends them all.
+        let job_publishes =
+            level >= Level::THREE && queued.iter().any(|(spec, _)| matches!(spec.action, Action::Eval(_)));
         for (place, (spec, args)) in queued.into_iter().enumerate() {
+            if job_publishes && matches!(spec.action, Action::Local(Local::Publish(_))) {
+                calls.push(Call { args });
+                continue;
+            }
             let needed = access_of(spec, database.is_some());
             if let Action::Local(command) = spec.action {
                 local_calls.push(LocalCall {

@@ -264,9 +264,11 @@ impl<'a> Session<'a> {
     }
 
     fn conclude(&mut self, batch: &mut Batch, done: Done) -> io::Result<()> {
+        let is_recalled = done.is_recalled;
         let (steps, mut outcome) = self.draft.conclude(batch.next_job(), done)?;
         steps.into_iter().for_each(|step| self.keep(step));
-        outcome.has_published = !outcome.publications.is_empty();
+        // Its first run may have, and the client's next message must not pass those.
+        outcome.has_published = is_recalled || !outcome.publications.is_empty();
         self.open.bytes += outcome.publications.iter().map(|it| it.payload.len()).sum::<usize>();
         self.open.publications.append(&mut outcome.publications);
         self.open.bytes += batch.add(outcome, self.committed + self.proposed.len() as u64);

@@ -24,6 +24,13 @@ impl Connection<'_> {
             }
         } else if let Some(reply) = self.server.waiters.run_at_once(spec, &job).await {
             return Ok(self.answered(&job, reply));
+        } else if self.server.node.settings.standalone && !self.server.node.replica.status().is_leader() {
+            // A key of the wrong type is an error only if it was there first, and this node may not have it yet.
+            if let error @ Reply::Error(_) =
+                self.run_alone(Job { access: Access::DryRun, ..job.clone() }).await
+            {
+                return Ok(error);
+            }
         }
 
         let (server, client) = (self.server, self.session.client.clone());

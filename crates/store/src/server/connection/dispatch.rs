@@ -84,10 +84,12 @@ impl Connection<'_> {
             (Action::Control(Control::Discard), _) => {
                 transaction.discard().map(|()| Plan::Reply(Reply::OK))?
             }
-            (Action::Control(Control::Exec), _) => match transaction.take()?.exec(database)? {
-                (Some(job), local_calls) if local_calls.is_empty() => Plan::Queue(job),
-                (job, local_calls) => Plan::Now(Now::Job(job, local_calls), args),
-            },
+            (Action::Control(Control::Exec), _) => {
+                match transaction.take()?.exec(database, self.server.node.replica.level())? {
+                    (Some(job), local_calls) if local_calls.is_empty() => Plan::Queue(job),
+                    (job, local_calls) => Plan::Now(Now::Job(job, local_calls), args),
+                }
+            }
             (_, access) => match (common_slot(database, spec.keys.of(&args))?, access.unwrap_or_default()) {
                 (None, Access::Script) => {
                     Plan::Queue(Job { is_keyless: true, ..Job::new(0, args, Access::Script) })

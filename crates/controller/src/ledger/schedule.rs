@@ -59,9 +59,17 @@ impl Ledger {
                 continue;
             }
             let (from, to) = pair.clone();
-            let must_wait =
-                from.is_none() && to.as_ref().is_some_and(|to| self.delay_suspect(shard, to, clock));
-            if from.is_some() {
+            let must_wait = match (&from, &to) {
+                (None, Some(to)) => self.delay_suspect(shard, to, clock),
+                // After a restore, a shard with data may have no target. Its holder keeps it until it has one.
+                (Some(_), None) => {
+                    clock.is_decided
+                        && self.rules.durable
+                        && self.entry(shard).is_some_and(|it| it.removed.is_none())
+                }
+                _ => false,
+            };
+            if from.is_some() && !must_wait {
                 for (group, other) in [(&from, &to), (&to, &from)] {
                     let Some(group) = group.as_ref().filter(|group| self.counts(group, other)) else {
                         continue;
@@ -82,7 +90,8 @@ impl Ledger {
                 self.set_release_deadline(shard, clock);
             }
             let waiting = pair.0.as_ref().or(pair.1.as_ref()).and_then(|group| self.group(group));
-            let next = waiting.and_then(|group_state| group_state.waiting.get_next(&(pair.clone(), shard)));
+            let next =
+                waiting.and_then(|group_state| group_state.waiting.get_next(&(pair.clone(), shard + 1)));
             heads.extend(next.filter(|(next, _)| *next == pair).map(|(_, shard)| (*shard, pair.clone())));
         }
         self.rest();

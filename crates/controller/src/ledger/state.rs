@@ -30,6 +30,8 @@ pub(crate) struct Rules {
 pub(crate) struct Clock {
     pub now: u64,
     pub counter: u64,
+    /// The leader alone runs this change, as it does from level 3.
+    pub is_decided: bool,
 }
 
 impl Clock {

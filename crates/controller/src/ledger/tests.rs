@@ -44,7 +44,7 @@ impl Model {
         Self {
             config,
             ledger,
-            clock: Clock { now: 1, counter: 0 },
+            clock: Clock { now: 1, counter: 0, is_decided: true },
             groups: BTreeMap::new(),
             truth: BTreeMap::new(),
         }

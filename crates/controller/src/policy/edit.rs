@@ -71,7 +71,11 @@ impl<'a> Executor<'a> {
     pub(super) fn edit_from(&self, before: Arc<Map>) -> Edit {
         Edit {
             map: Map::clone(&before),
-            clock: Clock { now: self.stamp.unix_millis, counter: self.state.meta.counter },
+            clock: Clock {
+                now: self.stamp.unix_millis,
+                counter: self.state.meta.counter,
+                is_decided: self.heard.is_some(),
+            },
             before,
             cause: "",
             is_decided: self.heard.is_some(),

@@ -2,7 +2,7 @@
 
 use shardwright_placement::{Name, Shard};
 use shardwright_proto::{
-    model::{Health, Step},
+    model::{Health, Mode, Step},
     v1,
 };
 
@@ -55,6 +55,9 @@ pub(crate) fn handoff(map: &Map, shard: Shard, entry: &Entry, now: u64) -> v1::H
             Some(group) => (Some(group.clone()), format!("{group} to say what it holds, after the restore")),
             None => (None, "a group to claim it, after the restore".to_owned()),
         },
+        _ if map.mode == Mode::Durable && entry.target.is_none() && entry.removed.is_none() => {
+            (None, "a group that can take it to join".to_owned())
+        }
         _ if entry.is_served() && map.info.paused && queued.is_some() => {
             (None, "`shardwright resume`".to_owned())
         }

@@ -19,6 +19,8 @@ type lifecycle struct {
 	// refusal says why the group could not leave.
 	refusal  error
 	holdings map[int]uint64
+	// names are those of the shards that the last incarnation held.
+	names map[holding]string
 	// ended serves nothing, though the controller may still count it as alive.
 	ended *session
 }
@@ -123,7 +125,9 @@ func (l *lifecycle) tryAttach(ctx context.Context) (*session, error) {
 		Holdings []holding `json:"holdings,omitempty"`
 	}{Group: Group{config.Servers, config.Weight, config.Zone, config.Labels}, Resume: l.isResumed, Identity: config.Identity, MapID: config.MapID}
 	for shard, epoch := range l.holdings {
-		body.Holdings = append(body.Holdings, holding{Shard: shard, Epoch: epoch})
+		claim := holding{Shard: shard, Epoch: epoch}
+		claim.Name = l.names[claim]
+		body.Holdings = append(body.Holdings, claim)
 	}
 	if config.Follow != nil {
 		body.Features = append(body.Features, "follow")
@@ -196,9 +200,10 @@ func (l *lifecycle) serve(s *session) (end, unreleased error) {
 	s.takeOrders(taking, first)
 	end = context.Cause(taking)
 
-	l.holdings = map[int]uint64{}
+	l.holdings, l.names = map[int]uint64{}, map[holding]string{}
 	for _, g := range l.shards.heldGates() {
 		l.holdings[g.order.Shard] = g.order.Epoch
+		l.names[holding{Shard: g.order.Shard, Epoch: g.order.Epoch}] = g.order.Name
 	}
 	unreleased = l.shards.releaseAll()
 	s.lease.end(ErrReleased)

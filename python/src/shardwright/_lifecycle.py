@@ -48,6 +48,8 @@ class Lifecycle:
         self._driver = driver
         self._callbacks = callbacks
         self._session: Session | None = None
+        # By the number and the epoch of each shard that the last incarnation held.
+        self._names: dict[tuple[int, int], str] = {}
         # One that serves nothing, and that the controller may still count as alive.
         self._ended: Session | None = None
         self._must_stop = asyncio.Event()
@@ -98,8 +100,9 @@ class Lifecycle:
             try:
                 end = await self._serve(session, self._resume(reply, holdings))
             finally:
-                held = {shard: it.epoch for shard, it in self._driver.held.items()}
-                self._request["holdings"] = _listed(held)
+                held = self._driver.held.values()
+                self._names = {(it.shard, it.epoch): it.name for it in held if it.name}
+                self._claim({it.shard: it.epoch for it in held})
                 is_released = await self._driver.release_all()
             if end == "left":
                 # The incarnation has usually ended with the last detach already.
@@ -116,6 +119,14 @@ class Lifecycle:
             await first_of(
                 self._end_last_session(), asyncio.sleep(_LAST_DETACH_SECONDS)
             )
+
+    def _claim(self, holdings: dict[int, int]) -> None:
+        self._request["holdings"] = [
+            {"shard": shard, "epoch": epoch, "name": self._names[shard, epoch]}
+            if (shard, epoch) in self._names
+            else {"shard": shard, "epoch": epoch}
+            for shard, epoch in holdings.items()
+        ]
 
     def _check_size(self, map: dict[str, Any]) -> None:
         ours, theirs = self._driver.shards, None if map.get("named") else map["shards"]
@@ -202,7 +213,7 @@ class Lifecycle:
                 await self._callbacks.until_responsive()
                 holdings = await self._driver.call("holdings")
                 if holdings is not None:
-                    self._request["holdings"] = _listed(holdings)
+                    self._claim(holdings)
                 if self._callbacks.has("grow"):
                     self._request["shards"] = self._driver.shards or 0
                 sent = uptime()
@@ -226,7 +237,3 @@ class Lifecycle:
     def _note_asked(self) -> None:
         if not self.has_asked.done():
             self.has_asked.set_result(None)
-
-
-def _listed(holdings: dict[int, int]) -> list[dict[str, int]]:
-    return [{"shard": shard, "epoch": epoch} for shard, epoch in holdings.items()]

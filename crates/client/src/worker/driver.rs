@@ -182,7 +182,11 @@ impl<S: Shards> ShardDriver<S> {
         let held = self.held.lock();
         held.iter()
             .flatten()
-            .map(|(&shard, order)| v1::Holding { shard, epoch: order.epoch, name: String::new() })
+            .map(|(&shard, order)| v1::Holding {
+                shard,
+                epoch: order.epoch,
+                name: order.name.as_ref().map(ToString::to_string).unwrap_or_default(),
+            })
             .collect()
     }
 

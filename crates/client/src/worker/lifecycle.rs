@@ -168,10 +168,14 @@ impl<S: Shards> Lifecycle<S> {
         let mut request = self.request.clone();
         request.shards = self.gates.shards().filter(|_| self.service.grows()).unwrap_or(0);
         if let Some(holdings) = &holdings {
-            request.holdings = holdings
-                .iter()
-                .map(|(&shard, &epoch)| v1::Holding { shard, epoch, name: String::new() })
-                .collect();
+            let mut names: BTreeMap<_, _> =
+                request.holdings.into_iter().map(|it| ((it.shard, it.epoch), it.name)).collect();
+            let named = |(&shard, &epoch)| v1::Holding {
+                shard,
+                epoch,
+                name: names.remove(&(shard, epoch)).unwrap_or_default(),
+            };
+            request.holdings = holdings.iter().map(named).collect();
         }
         Ok((Session::attach(&self.client, request).await?, holdings))
     }

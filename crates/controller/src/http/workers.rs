@@ -54,7 +54,11 @@ pub(super) async fn attach(
     }
     let holdings = holdings
         .iter()
-        .map(|it| v1::Holding { shard: it.shard, epoch: it.epoch, name: String::new() })
+        .map(|it| v1::Holding {
+            shard: it.shard,
+            epoch: it.epoch,
+            name: it.name.as_ref().map(ToString::to_string).unwrap_or_default(),
+        })
         .collect();
     api.call(v1::AttachRequest {
         map,

@@ -9,6 +9,8 @@ mod decision;
 mod golden;
 mod replay;
 #[cfg(test)]
+mod restore_tests;
+#[cfg(test)]
 mod tests;
 
 pub(crate) use apply::{Applied, ControllerMachine, mark_restored};

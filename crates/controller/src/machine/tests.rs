@@ -38,6 +38,16 @@ impl Fixture {
         }
     }
 
+    /// As if the controller had just been restored from a backup of its rows.
+    pub fn restore(&mut self) {
+        let mut txn = Txn::new(Arc::new(self.rows.clone()));
+        super::mark_restored(&mut txn, false).unwrap();
+        self.rows.apply(&txn.into_changes());
+        let view: View = Arc::new(self.rows.clone());
+        self.machine.load(&view).unwrap();
+        self.machine.publish(&view, &Default::default(), Stamp::default());
+    }
+
     fn log(&mut self, term: u64, command: Command) -> Applied {
         let mut txn = Txn::at_level(Arc::new(self.rows.clone()), self.level);
         let stamp = Stamp { index: 1, term, unix_millis: self.unix_millis };
@@ -376,10 +386,7 @@ fn a_restored_leased_map_cannot_be_deleted_while_old_leases_may_run() {
         1,
         Kind::CreateMap(v1::CreateMapRequest { map: map.clone(), shards: 2, mode, ..Default::default() })
     ));
-    let mut txn = Txn::new(Arc::new(fixture.rows.clone()));
-    super::mark_restored(&mut txn, false).unwrap();
-    fixture.rows.apply(&txn.into_changes());
-    fixture.machine.load(&(Arc::new(fixture.rows.clone()) as View)).unwrap();
+    fixture.restore();
 
     fixture.level = Level::TWO;
     let delete = Kind::DeleteMap(v1::DeleteMapRequest { map, ..Default::default() });

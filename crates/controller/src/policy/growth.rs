@@ -1,5 +1,6 @@
 //! When a map may grow, and what is remembered by shard number outside its ledger.
 
+use itertools::Itertools;
 use shardwright_placement::{Change, Growth, Name, Plan, some_of};
 use shardwright_proto::{
     Code,
@@ -56,9 +57,16 @@ impl Executor<'_> {
             None => Growth { from: 1, to: 1 },
         };
         let known = request.holdings.iter().filter(|it| growth.factor() == 1 || it.shard < growth.from);
-        Ok(known
-            .flat_map(|it| growth.children(it.shard.min(u32::MAX - 1)).map(|child| (child, it.epoch)))
-            .collect())
+        // A number that was freed after the backup may since have gone to another name.
+        let is_the_same = |it: &&v1::Holding| {
+            !edit.is_decided
+                || it.name.is_empty()
+                || edit.map.shard_name(it.shard).is_some_and(|name| **name == it.name)
+        };
+        let latest = known.filter(is_the_same).map(|it| (it.shard, it.epoch)).into_grouping_map().max();
+        let children =
+            |(shard, epoch): (u32, u64)| growth.children(shard.min(u32::MAX - 1)).map(move |it| (it, epoch));
+        Ok(latest.into_iter().sorted().flat_map(children).collect())
     }
 }
 

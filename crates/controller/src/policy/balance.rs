@@ -37,9 +37,10 @@ fn is_rebalance(change: &v1::Change) -> bool {
 }
 
 fn may_rebalance(operation: &Kind) -> bool {
-    use change::Kind::{Grow, Move, Shards, Unpin, UnpinName};
-    let is_exact =
-        |it: &v1::Change| matches!(it.kind, Some(Move(_) | Unpin(_) | UnpinName(_) | Shards(_) | Grow(_)));
+    use change::Kind::{Grow, Move, Revert, Shards, Unpin, UnpinName};
+    let is_exact = |it: &v1::Change| {
+        matches!(it.kind, Some(Move(_) | Unpin(_) | UnpinName(_) | Shards(_) | Grow(_) | Revert(_)))
+    };
     match operation {
         Kind::Batch(batch) => !batch.changes.iter().all(is_exact),
         Kind::Attach(_) | Kind::Detach(_) | Kind::Abandon(_) | Kind::UpdateMap(_) | Kind::LeaseEvents(_) => {

@@ -53,6 +53,9 @@ fn a_new_leader_waits_for_a_whole_window_and_joins_and_leaves_go_by_load() {
         assert_eq!(loads(&map).await, [600; 2]);
         sleep_ms(3 * WINDOW_MS).await;
         assert_eq!(map.info().await.unwrap().version, version);
+        report().await;
+        map.apply(Batch::new().revert(1)).await.unwrap();
+        assert_eq!(loads(&map).await, [1000, 200]);
     });
 }
 

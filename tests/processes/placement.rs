@@ -152,6 +152,15 @@ async fn commands_and_children_know_shards_by_name() {
 }
 
 #[tokio::test]
+async fn an_adopted_rule_may_name_only_shards_that_exist() {
+    let cluster = cluster(1).await;
+    let assignment =
+        json!({ "shards": ["a", "a"], "rules": { "r": { "shards": ["1-999999"], "apart": true } } });
+    fs::write(cluster.path("m.json"), assignment.to_string()).unwrap();
+    refused(&cluster, "map create m --from m.json", 1, "there is no shard 999999").await;
+}
+
+#[tokio::test]
 async fn a_worker_reports_the_cpu_time_of_its_children() {
     let cluster = cluster(1).await;
     cluster.run("map create jobs --shards 3 --mode leased --load-window 2400ms").await;

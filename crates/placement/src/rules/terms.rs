@@ -103,9 +103,8 @@ impl Config {
 
     /// Refuses a rule that is new, if it asks nothing or names a shard that does not exist.
     pub(crate) fn check_new_rule(&self, name: &Name) -> Result<(), Refusal> {
-        let Bound { rule, ranges, names, .. } = &self.rules[name];
-        let past_the_end = ranges.last().map(|range| range.end - 1).filter(|&last| !self.has_shard(last));
-        let problem = match (past_the_end, names.iter().find(|name| self.shard_named(name).is_none())) {
+        let Bound { rule, names, .. } = &self.rules[name];
+        let problem = match names.iter().find(|name| self.shard_named(name).is_none()) {
             _ if rule.shards.is_empty() => "it names no shard".to_owned(),
             _ if rule.shards.len() > MAX_RULE_ITEMS => {
                 format!("it lists more than {MAX_RULE_ITEMS} shards; use ranges or prefixes")
@@ -113,10 +112,16 @@ impl Config {
             _ if rule.require.is_empty() && !rule.apart => {
                 "it must require a label, or keep shards apart".to_owned()
             }
-            (Some(last), _) => format!("there is no shard {last} (they are 0 to {})", self.shard_count() - 1),
-            (_, Some(shard)) => format!("there is no shard {shard}"),
-            _ => return Ok(()),
+            Some(shard) => format!("there is no shard {shard}"),
+            None => return self.check_ranges(name),
         };
+        Err(Refusal::InvalidRule { rule: name.clone(), problem })
+    }
+
+    fn check_ranges(&self, name: &Name) -> Result<(), Refusal> {
+        let last = self.rules[name].ranges.last().map(|range| range.end - 1);
+        let Some(last) = last.filter(|&last| !self.has_shard(last)) else { return Ok(()) };
+        let problem = format!("there is no shard {last} (they are 0 to {})", self.shard_count() - 1);
         Err(Refusal::InvalidRule { rule: name.clone(), problem })
     }
 
@@ -148,6 +153,7 @@ impl Config {
     #[doc(hidden)]
     pub fn check_obeys_rules(&self) -> Result<(), Refusal> {
         self.check_rule_limits()?;
+        self.rules.keys().try_for_each(|name| self.check_ranges(name))?;
         for (name, bound) in self.rules.iter().filter(|(_, bound)| !bound.rule.prefer) {
             if let Some(&shard) = self.unlawful_members(bound).first() {
                 let problem = format!("the assignment of shard {} breaks it", self.label(shard));

@@ -2,7 +2,11 @@
 //!
 //! A map has one decision in flight at a time. The requests that arrive meanwhile share the next.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use prost::Message;
@@ -21,6 +25,7 @@ use crate::{
     failure::{Failure, Result},
     machine::{Applied, Command, Decided, Request, Verdict, decide, position, refusal_for_room},
     policy::{is_heavy, map_of},
+    state::retries::refusal,
 };
 
 type Waiter = oneshot::Sender<Result<stored::Reply>>;
@@ -119,14 +124,19 @@ impl Writer {
         if !state.local().state.is_ready() {
             state.read().await?;
         }
-        let Decided { command, base, map, replies } = state.with_trial(name, |trial| {
-            let work = || decide(trial, name, requests, id, state.replica.require_room().err());
-            if requests.iter().any(|it| is_heavy(&trial.snapshot.state, &it.operation)) {
-                blocking(work)
-            } else {
-                work()
-            }
-        })?;
+        let try_deciding = |requests: &[Request]| {
+            state.with_trial(name, |trial| {
+                let work = || decide(trial, name, requests, id, state.replica.require_room().err());
+                let is_heavy = requests.iter().any(|it| is_heavy(&trial.snapshot.state, &it.operation));
+                catch_unwind(AssertUnwindSafe(|| if is_heavy { blocking(work) } else { work() })).ok()
+            })
+        };
+        // Deciding changes only a copy, so a request that meets a bug can fail alone.
+        let Some(decided) = try_deciding(requests).or_else(|| try_deciding(&requests[..1])) else {
+            let error = Error::new(Code::Conflict, "the request met a bug; nothing was changed");
+            return Ok(vec![refusal(error.with_help("please report it, with the leader's log"))]);
+        };
+        let Decided { command, base, map, replies } = decided?;
         let Some(command) = command else {
             return Ok(if position(state.read().await?.state.maps.get(name)) == base {
                 replies

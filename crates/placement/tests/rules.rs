@@ -241,6 +241,18 @@ fn growth_moves_no_key_and_children_have_all_that_their_parent_had() {
 }
 
 #[test]
+fn children_give_up_a_copy_before_their_rivals_go_without_any() {
+    let mut config = map_of(2, &["p", "q", "r", "s"]);
+    step(&mut config, &[Change::Standbys(1), add("x", Rule::on(["0", "1"]).apart())]);
+    step(&mut config, &[Change::Grow(4)]);
+    for group in copies(&config, 2).into_iter().map(name).collect::<Vec<_>>() {
+        step(&mut config, &[Change::Leave(group)]);
+    }
+    let [a, b, c, d] = [0, 1, 2, 3].map(|shard| copies(&config, shard));
+    assert!(a.len() == 1 && a == b && c.len() == 1 && c == d && a != c, "{config:?}");
+}
+
+#[test]
 fn a_count_that_does_not_work_is_refused_with_the_nearest_that_do() {
     for (from, to, reason) in [
         (10, 25, "not a multiple of 10. The nearest counts that work are 20, 30"),

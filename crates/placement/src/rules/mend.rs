@@ -1,5 +1,7 @@
 //! Gives single shards the copies that they should have, within their rules. No other shard moves.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use super::terms::Terms;
 use crate::{
     config::Config,
@@ -19,6 +21,50 @@ pub(crate) fn mend(config: &mut Config, shards: impl IntoIterator<Item = Shard>,
         chosen.sort_by_key(|&slot| config.name_in(slot));
         config.set_standbys(shard, chosen);
     }
+}
+
+/// Finds a group for a shard that has none, at the cost of rivals that were one shard and are spread over several groups.
+pub(super) fn make_room(config: &mut Config, shard: Shard, standbys: u32) {
+    mend(config, [shard], standbys);
+    if config.target(shard).is_some() {
+        return;
+    }
+    let Some((group, rivals)) = spare_group(config, shard) else { return };
+    for &rival in &rivals {
+        let mut others: Vec<_> = config.copies_of(rival).filter(|&slot| slot != group).collect();
+        if config.seats.get(rival).map(ShardEntry::slot) == Some(group) {
+            config.seats.set(rival, ShardEntry::new(NOBODY, false));
+        } else {
+            others.remove(0);
+        }
+        config.set_standbys(rival, others);
+    }
+    mend(config, [shard].into_iter().chain(rivals), standbys);
+}
+
+/// A group that would suit `shard` but for one family of rivals, which has another group too. Also gives those rivals.
+fn spare_group(config: &Config, shard: Shard) -> Option<(GroupIndex, Vec<Shard>)> {
+    let binding = || config.rules.values().filter(|it| !it.rule.prefer && it.covers(config, shard));
+    let apart = binding().find(|it| it.rule.apart)?;
+    let (mut on_group, mut groups_of) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    for rival in apart.members(config).filter(|&it| apart.rule.family(it) != apart.rule.family(shard)) {
+        for slot in config.copies_of(rival) {
+            on_group.entry(slot).or_default().push(rival);
+            groups_of.entry(apart.rule.family(rival)).or_default().insert(slot);
+        }
+    }
+    let primaries = |slot, rivals: &[Shard]| -> Vec<_> {
+        rivals.iter().copied().filter(|&it| config.copies_of(it).next() == Some(slot)).collect()
+    };
+    let suitable =
+        config.slots().filter(|(_, _, it)| it.weight > 0 && binding().all(|bound| bound.rule.suits(it)));
+    suitable
+        .filter_map(|(_, slot, _)| on_group.remove_entry(&slot))
+        .filter(|(slot, rivals)| {
+            groups_of[&apart.rule.family(rivals[0])].len() > 1
+                && !primaries(*slot, rivals).into_iter().any(|it| config.is_pinned(it))
+        })
+        .min_by_key(|(slot, rivals)| primaries(*slot, rivals).len())
 }
 
 /// The primary comes first.

@@ -1,6 +1,10 @@
 //! The planner for maps with rules. [`quotas`] says how many copies of each class each group gets, and this moves them.
 
-use super::{classes::Classes, mend::mend, quotas};
+use super::{
+    classes::Classes,
+    mend::{make_room, mend},
+    quotas,
+};
 use crate::{
     config::Config,
     copies::{
@@ -18,7 +22,12 @@ pub(crate) fn rebalance(config: &mut Config, standbys: u32, scope: Scope, keep_p
     if scope == Scope::Copies {
         let with_siblings = config.rules.values().filter(|it| it.rule.apart && it.rule.siblings > Some(1));
         let siblings: Vec<_> = with_siblings.flat_map(|it| it.members(config)).collect();
-        mend(config, siblings, standbys);
+        mend(config, siblings.iter().copied(), standbys);
+        for shard in siblings {
+            if config.target(shard).is_none() {
+                make_room(config, shard, standbys);
+            }
+        }
 
         let mut table = Table::read(config, &zones, keep_primaries);
         let mut classes = Classes::of(config, &zones);

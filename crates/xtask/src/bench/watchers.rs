@@ -1,4 +1,6 @@
-//! From sending a change to its reaching the last of many watchers, each with a connection to one of the nodes.
+//! From sending a change to its reaching the last of many watchers, each with a connection of its own.
+//!
+//! They start on all three nodes. etcd's stay there, and ours go to the leader, as the Rust client does.
 
 use std::{path::Path, time::Duration};
 

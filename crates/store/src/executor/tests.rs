@@ -187,14 +187,14 @@ fn a_scan_notes_when_the_first_of_its_keys_expires() {
 
 #[test]
 fn an_approximate_trim_keeps_a_stream_short_under_any_limit() {
-    for (limit, longest) in [(1, 20), (50, 69), (150, 119)] {
+    for limit in [1, 50, 150] {
         let mut store = InMemoryStore::default();
         let lengths = (0..400).map(|_| {
             run(&mut store, &format!("XADD s MAXLEN ~ 20 LIMIT {limit} * f v"));
             let Reply::Integer(length) = run(&mut store, "XLEN s") else { panic!("it has no length") };
             length
         });
-        assert_eq!(lengths.max(), Some(longest), "LIMIT {limit}");
+        assert_eq!(lengths.max(), Some(119), "LIMIT {limit}");
     }
 }
 

@@ -186,7 +186,7 @@ async fn compare(
             let shown: Vec<_> =
                 args.iter().map(|arg| Value::Blob(b' ', arg[..arg.len().min(120)].to_vec())).collect();
             let difference = format!(
-                "{shown:?} {queued:?}, standalone: {is_standalone}\n  ours   {ours:?}\n  Valkey {theirs:?}"
+                "{differing} in {shown:?} {queued:?}, standalone: {is_standalone}\n  ours   {ours:?}\n  Valkey {theirs:?}"
             );
             differences.entry(format!("{differing} {:.12}", format!("{theirs:?}"))).or_insert(difference);
             is_in_step = false;

@@ -95,10 +95,12 @@ impl Options {
         };
         if self.is_approximate {
             let limit = self.limit.map_or(100 * TRIM_STEP, |limit| if limit == 0 { u64::MAX } else { limit });
-            // Under a lower limit no whole step would ever fit.
-            let step = if space.level() >= Level::THREE { TRIM_STEP.min(limit) } else { TRIM_STEP };
-            count = count.min(limit);
-            count -= if count == len { 0 } else { count % step };
+            count = match count.min(limit) {
+                // A step is due, and would never fit under this limit.
+                most if most < TRIM_STEP && count >= TRIM_STEP && space.level() >= Level::THREE => most,
+                most if most == len => most,
+                most => most - most % TRIM_STEP,
+            };
         }
         space.splice(&mut stream.entries, 0..count, Vec::new())?;
         Ok(count)

@@ -75,6 +75,30 @@ mod tests {
     }
 
     #[test]
+    fn a_sorted_set_is_one_row_until_it_outgrows_a_page_and_keeps_its_scores_either_way() {
+        for (digits, most_in_a_page) in [(20, 24), (200, 9), (3000, 0)] {
+            let mut txn = Txn::at_level(Arc::new(MemoryRows::default()), Level::THREE);
+            let member = |number: usize| format!("{number:0digits$}");
+            let mut send = |words: String| {
+                let reply =
+                    run(&mut txn, &words.split(' ').map(|it| it.to_owned().into()).collect::<Vec<_>>());
+                (reply, object_rows(&txn))
+            };
+            for count in 1..=30 {
+                let (_, rows) = send(format!("ZADD z {count} {}", member(count)));
+                assert!(if count <= most_in_a_page { rows <= 1 } else { rows > count });
+                send("ZRANGESTORE copy z 0 -1".into());
+                for (key, number) in (1..=count + 1).flat_map(|it| [("z", it), ("copy", it)]) {
+                    let score = if number <= count { Reply::Double(number as f64) } else { Reply::Null };
+                    assert_eq!(send(format!("ZSCORE {key} {}", member(number))).0, score);
+                }
+                send("DEL copy".into());
+            }
+            assert_eq!(send("ZPOPMIN z 30".into()).1, 0);
+        }
+    }
+
+    #[test]
     fn packed_collections_answer_as_those_with_real_rows_do_and_leave_none_behind() {
         let commands: Vec<_> = COMMANDS.split(',').collect();
         let mut saved_rows = 0;

@@ -1,11 +1,14 @@
-//! Sorted sets. Each member has a row with its score, laid out as a hash's field is, and an item in a tree whose keys are
-//! the score and then the member.
+//! Sorted sets. Each member has an item in a tree whose keys are the score and then the member.
+//!
+//! An *index* finds a member's score. It has a row for each, laid out as a hash's field is. From feature level 3, a set
+//! gets one only when it outgrows a page.
 
 use std::ops::Range;
 
 use bytes::Bytes;
+use shardwright_rows::Level;
 
-use super::{failure::Result, fields::FieldRow, keyspace::Keyspace, layout::field_position};
+use super::{failure::Result, fields::FieldRow, keyspace::Keyspace, layout::field_position, page::slots};
 use crate::pb::{Item, Object, Tree};
 
 /// A member and its score.
@@ -48,7 +51,13 @@ impl Item {
 
 impl Keyspace<'_> {
     pub fn score(&self, set: &Tree, member: &[u8]) -> Result<Option<f64>> {
-        Ok(self.field_row(&as_hash(set), member)?.1.map(|row| score_in(&row.value)))
+        if !set.is_unindexed {
+            return Ok(self.field_row(&as_hash(set), member)?.1.map(|row| score_in(&row.value)));
+        }
+        self.check_member(member)?;
+        let page = self.page(set, set.root)?;
+        let mut keys = slots(&page).filter_map(|slot| slot.key().split_first_chunk());
+        Ok(keys.find(|(_, own)| *own == member).map(|(score, _)| score_of(u64::from_be_bytes(*score))))
     }
 
     pub fn rank(&self, set: &Tree, member: &[u8], score: f64) -> Result<u64> {
@@ -69,17 +78,48 @@ impl Keyspace<'_> {
         if let Some(old) = old {
             self.delete(set, &key(old, member))?;
         }
+        if set.object == 0 {
+            self.leave_unindexed(set)?;
+        }
         self.put(set, Item::new(key(score, member), ""))?;
-        self.put_object_row(self.field_key(set.object, member), row(member, score));
+        if !set.is_unindexed {
+            self.put_object_row(self.field_key(set.object, member), row(member, score));
+        } else if !set.is_small() {
+            let mut members = Vec::new();
+            self.walk(set, 0..set.len, false, |_, item| {
+                members.push(item.scored());
+                true
+            })?;
+            self.index(set, &members);
+        }
         Ok(self.note_member(member)?)
+    }
+
+    /// For a new set, if the level allows it.
+    fn leave_unindexed(&mut self, set: &mut Tree) -> Result<()> {
+        set.is_unindexed = self.level() >= Level::THREE;
+        Ok(self.note_level(Level::THREE)?)
+    }
+
+    /// `members` are all that it has.
+    fn index(&mut self, set: &mut Tree, members: &[Scored]) {
+        // Rows that come in their own order are many times quicker to add.
+        let mut members: Vec<_> = members.iter().collect();
+        members.sort_by_cached_key(|(member, _)| field_position(member));
+        for (member, score) in members {
+            self.put_object_row(self.field_key(set.object, member), row(member, *score));
+        }
+        set.is_unindexed = false;
     }
 
     pub fn remove_ranks(&mut self, set: &mut Tree, ranks: Range<u64>) -> Result<()> {
         let mut rows = Vec::new();
-        self.walk(set, ranks.clone(), false, |_, item| {
-            rows.push(self.field_key(set.object, &item.member()));
-            true
-        })?;
+        if !set.is_unindexed {
+            self.walk(set, ranks.clone(), false, |_, item| {
+                rows.push(self.field_key(set.object, &item.member()));
+                true
+            })?;
+        }
         rows.sort_unstable();
         rows.into_iter().for_each(|row| self.delete_object_row(row));
         self.splice(set, ranks, Vec::new())
@@ -93,16 +133,16 @@ impl Keyspace<'_> {
             0..0,
             members.iter().map(|(member, score)| Item::new(key(*score, member), "")).collect(),
         )?;
-        // Rows that come in their own order are many times quicker to add.
-        let mut members: Vec<_> = members.iter().collect();
-        members.sort_by_cached_key(|(member, _)| field_position(member));
-        for (member, score) in members {
-            self.put_object_row(self.field_key(set.object, member), row(member, *score));
+        if set.len > 0 && set.is_small() {
+            self.leave_unindexed(&mut set)?;
+        }
+        if !set.is_unindexed {
+            self.index(&mut set, members);
         }
         Ok(set)
     }
 
-    /// About `count` members from position `from` on, and the position to go on from if there are more.
+    /// Of a set with an index: about `count` members from position `from` on, and the position to go on from if there are more.
     pub fn scan_members(
         &mut self,
         set: &Tree,

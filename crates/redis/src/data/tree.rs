@@ -34,6 +34,13 @@ impl Item {
     }
 }
 
+impl Tree {
+    /// Whether it is one page, of a usual size.
+    pub(super) fn is_small(&self) -> bool {
+        self.height == 0 && self.bytes <= MAX_PAGE_BYTES as u64
+    }
+}
+
 /// A change to a tree, or the part of it that is under one page.
 struct Splice<'a> {
     ranks: Range<u64>,
@@ -50,7 +57,7 @@ impl Splice<'_> {
 }
 
 impl Keyspace<'_> {
-    fn page(&self, tree: &Tree, page: u64) -> Result<Bytes> {
+    pub(super) fn page(&self, tree: &Tree, page: u64) -> Result<Bytes> {
         if page == 0 {
             return Ok(Bytes::new());
         }

@@ -207,7 +207,14 @@ impl<'a> Keyspace<'a> {
     pub fn store(&mut self, entry: &mut Entry, value: Value, expires_at: u64) -> io::Result<()> {
         let packed = self.packed.pack(self.txn, self.area, &value);
         let packed = packed.map_or(Ok(Bytes::new()), |rows| self.note_level(Level::THREE).map(|()| rows))?;
-        let record = Record { version: self.version(entry)? + 1, expires_at, value: Some(value), packed };
+        let mut record = Record {
+            version: self.version(entry)? + 1,
+            expires_at,
+            value: Some(value),
+            packed,
+            indexed_at: 0,
+        };
+        entry.stored.iter().try_for_each(|old| self.keep_index_row(old, &mut record))?;
         self.txn.put(entry.row.clone(), record.encode_to_vec());
         self.replace(entry, Some(record), false)
     }
@@ -247,15 +254,10 @@ impl<'a> Keyspace<'a> {
         let facts = |record: &Option<Record>| {
             let value = record.as_ref().and_then(|record| record.value.as_ref());
             let bytes = value.map_or(0, |value| entry.key.len() as u64 + value.bytes());
-            (
-                u64::from(record.is_some()),
-                bytes,
-                record.as_ref().map_or((0, 0), |it| (it.due(), it.expires_at)),
-                value.and_then(Value::object),
-            )
+            (u64::from(record.is_some()), bytes, value.and_then(Value::object))
         };
-        let (old_keys, old_bytes, old_deadline, old_object) = facts(&entry.stored);
-        let (keys, bytes, deadline, object) = facts(&new);
+        let (old_keys, old_bytes, old_object) = facts(&entry.stored);
+        let (keys, bytes, object) = facts(&new);
         if (keys, bytes) != (old_keys, old_bytes) {
             let stats = self.stats()?;
             stats.keys = stats.keys + keys - old_keys;
@@ -264,17 +266,7 @@ impl<'a> Keyspace<'a> {
         if keys != old_keys && self.database.is_some() {
             self.count_key(entry.key[0], keys > old_keys)?;
         }
-        if old_deadline != deadline && old_deadline.0 != 0 {
-            self.txn.delete(layout::row(self.area, RowKind::Expiries, old_deadline.0, &entry.key));
-        }
-        if let (due @ 1.., own) = deadline
-            && old_deadline != deadline
-        {
-            let value = if own == due { Vec::new() } else { own.to_be_bytes().to_vec() };
-            self.txn.put(layout::row(self.area, RowKind::Expiries, due, &entry.key), value);
-            self.stats()?.note_deadline(due);
-            self.tally.left_to_sweep += u64::from(old_deadline.0 == 0);
-        }
+        self.update_index(entry, new.as_ref())?;
         let unlinked = old_object.filter(|_| old_object != object && !keep_object).zip(entry.stored.as_ref());
         match (
             unlinked.and_then(|(id, record)| self.packed.release(id, record).then_some(id)),

@@ -10,6 +10,7 @@
 
 mod collections;
 mod databases;
+mod deadlines;
 mod entry;
 mod failure;
 mod fields;

@@ -80,7 +80,7 @@ impl Keyspace<'_> {
                 .map(|row| Ok(layout::parts(&row?.0)));
             let rows = rows.collect::<std::io::Result<Vec<_>>>()?;
             self.stats()?.next_expiry = 0;
-            // A hash that keeps some fields is due again, perhaps before the next of these rows.
+            // A key that lives on is due again, perhaps before the next of these rows.
             let mut due_again = u64::MAX;
             for (deadline, key) in rows {
                 self.stats()?.next_expiry = deadline.min(due_again);
@@ -88,8 +88,13 @@ impl Keyspace<'_> {
                     break;
                 }
                 let mut due = self.stored_entry(key)?;
-                let Some(record) = due.record() else {
-                    self.remove(&mut due)?;
+                let Some(record) = due.record().filter(|it| it.due() == deadline) else {
+                    self.correct_index(&due, deadline)?;
+                    match due.record().map(Record::due) {
+                        None => drop(self.remove(&mut due)?),
+                        Some(0) => {}
+                        Some(later) => due_again = due_again.min(later),
+                    }
                     *budget = budget.saturating_sub(4 * ROW_COST);
                     continue;
                 };

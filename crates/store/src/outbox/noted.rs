@@ -210,7 +210,8 @@ impl Transfer {
         // Checked after the rows were read, so that it covers every one of them.
         let snapshot = notes.snapshot.clone();
         drop(notes);
-        if Level::new(read_stats(&*snapshot.rows, self.areas.keys)?.level) > Level::new(pull.level) {
+        let level_of = |area| read_stats(&*snapshot.rows, area).map(|stats| Level::new(stats.level));
+        if level_of(self.areas.keys)?.max(level_of(self.areas.retries)?) > Level::new(pull.level) {
             sender.is_refused = true;
             return Ok(Err(TARGET_TOO_OLD));
         }

@@ -72,6 +72,10 @@ impl Rows for Changed {
         self.changes.get(key).or_else(|| self.base.get_from_memory(key))
     }
 
+    fn get_if_recent(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        self.changes.get(key).or_else(|| self.base.get_if_recent(key))
+    }
+
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
         self.changes.scan_over(&*self.base, direction, start, end)
     }

@@ -22,6 +22,11 @@ pub trait Rows: Send + Sync {
         None
     }
 
+    /// The same, but only for a row that was written lately, which other replicas are likely to have in memory too.
+    fn get_if_recent(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        self.get_from_memory(key)
+    }
+
     /// A reader calls this before it computes for as long as reading so many rows takes. It fails on a thread that cannot be spared.
     fn admit_work(&self, _rows: u64) -> io::Result<()> {
         Ok(())

@@ -18,13 +18,14 @@ use crate::pb::{
 /// A row is logged as an edit if that saves this much.
 const SAVING_BYTES: usize = 128;
 
-/// An entry with `changes`, which has edits if every replica is known to have the rows `before`.
+/// An entry with `changes`, which has edits if every replica is known to have the rows `before`. A follower
+/// that has to read a row from the disk to edit it loses far more than the edit saves.
 pub(crate) fn rows_of_entry(changes: &Changes, before: Option<&dyn Rows>) -> RowChanges {
     let row = |(key, value): (&Bytes, &Option<Bytes>)| {
         let edited = value
             .as_ref()
             .filter(|new| new.len() > SAVING_BYTES)
-            .and_then(|new| edit(&before?.get_from_memory(key)??, new));
+            .and_then(|new| edit(&before?.get_if_recent(key)??, new));
         let (middle, edit) = edited.unzip();
         Row { key: key.clone(), value: middle.or_else(|| value.clone()), edit }
     };

@@ -121,6 +121,23 @@ fn new_keys_need_no_read_after_a_restart_or_much_churn_and_no_stored_key_is_take
 }
 
 #[test]
+fn a_row_is_recent_only_until_it_is_flushed_even_if_it_is_cached() {
+    let folder = TempDir::new().unwrap();
+    let (files, value) = (StateFiles::open(folder.path(), 8 << 20).unwrap(), noise(9));
+    let seen = || {
+        let view = Arc::new(Changes::default()).over(files.current().view());
+        (view.get_from_memory(&key(1, 1)).flatten(), view.get_if_recent(&key(1, 1)).flatten())
+    };
+    files
+        .current()
+        .commit(&Changes { rows: [(key(1, 1), value.clone())].into(), ..Changes::default() })
+        .unwrap();
+    assert_eq!(seen(), (value.clone(), value.clone()));
+    files.current().sync().unwrap();
+    assert_eq!(seen(), (value, None));
+}
+
+#[test]
 fn an_ingest_needs_its_guards_and_outlives_a_crash_but_not_a_snapshot() {
     let folder = TempDir::new().unwrap();
     let open = || StateFiles::open(folder.path(), 64 << 20).unwrap();

@@ -60,6 +60,10 @@ impl Rows for StateView {
         layers.get_from_buffers(key).or_else(|| layers.tables.get_from_memory(key))
     }
 
+    fn get_if_recent(&self, key: &[u8]) -> Option<Option<Bytes>> {
+        self.0.read().get_from_buffers(key)
+    }
+
     fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
         let Layers { active, frozen, tables } = self.0.read().clone();
         let below = move |range| {

@@ -24,6 +24,8 @@ const VALUE_OVERHEAD_BYTES: usize = 40;
 const RANGE_BYTES: usize = 4096;
 /// New keys are copied side by side into blocks of this size.
 const KEY_BLOCK_BYTES: usize = 16 << 10;
+/// A value this large is freed soon after it is overwritten. A smaller one waits for its row's next write.
+const LARGE_VALUE_BYTES: usize = 512;
 /// The most keys that a scan takes at a time.
 const MAX_SCAN_STEP: usize = 256;
 
@@ -55,6 +57,8 @@ pub(super) struct Buffer {
     latest: Arc<Layer>,
     /// The layers that were given out and may still be held, oldest first.
     layers: VecDeque<(u64, Weak<Layer>)>,
+    /// The rows whose large values were overwritten, each with the commit that did that.
+    overwritten: VecDeque<(u64, Box<[u8]>)>,
     key_block: BytesMut,
     bytes: usize,
 }
@@ -77,10 +81,21 @@ fn written_by(versions: &[Version], commit: u64) -> usize {
     versions.partition_point(|(number, _)| *number <= commit)
 }
 
+/// Frees the versions that no layer from commit `oldest` on can see, and gives their size.
+fn free_hidden(versions: &mut SmallVec<[Version; 2]>, oldest: u64) -> usize {
+    versions.drain(..written_by(versions, oldest).saturating_sub(1)).map(|version| size(&version)).sum()
+}
+
 impl Buffer {
     pub fn new() -> Self {
         let latest = Arc::<Layer>::default();
-        Self { layers: [(0, Arc::downgrade(&latest))].into(), latest, key_block: BytesMut::new(), bytes: 0 }
+        Self {
+            layers: [(0, Arc::downgrade(&latest))].into(),
+            latest,
+            overwritten: VecDeque::new(),
+            key_block: BytesMut::new(),
+            bytes: 0,
+        }
     }
 
     pub fn latest(&self) -> Arc<Layer> {
@@ -98,12 +113,19 @@ impl Buffer {
         let oldest = self.layers.front().map_or(0, |(commit, _)| *commit);
         let commit = self.latest.commit + 1;
         let (mut table, mut new_keys) = (self.latest.table.versions.write(), Vec::new());
+        while let Some((_, key)) = self.overwritten.pop_front_if(|(by, _)| *by <= oldest) {
+            self.bytes -=
+                key.len() + table.get_mut(&*key).map_or(0, |versions| free_hidden(versions, oldest));
+        }
         for (key, value) in &changes.rows {
             let version = (commit, value.as_deref().map(Bytes::copy_from_slice));
             self.bytes += size(&version);
             if let Some(versions) = table.get_mut(key) {
-                let hidden = versions.drain(..written_by(versions, oldest).saturating_sub(1));
-                self.bytes -= hidden.map(|version| size(&version)).sum::<usize>();
+                self.bytes -= free_hidden(versions, oldest);
+                if versions.last().is_some_and(|last| size(last) >= LARGE_VALUE_BYTES) {
+                    self.bytes += key.len();
+                    self.overwritten.push_back((commit, key[..].into()));
+                }
                 versions.push(version);
             } else {
                 if self.key_block.capacity() < key.len() {
@@ -161,5 +183,30 @@ impl Layer {
         iter::from_fn(next_keys)
             .flatten()
             .filter_map(move |key| self.change_of(&key).map(|value| (key, value)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_value_that_was_overwritten_is_freed_once_no_layer_sees_it() {
+        const BYTES: usize = 10_000;
+        let mut buffer = Buffer::new();
+        let write = |buffer: &mut Buffer, key: &'static str, byte: u8, len: usize| {
+            buffer.write(&[(key.into(), vec![byte; len].into())].into_iter().collect());
+        };
+        write(&mut buffer, "large", 1, BYTES);
+        let held = buffer.latest();
+        write(&mut buffer, "large", 2, BYTES);
+        write(&mut buffer, "other", 0, 1);
+        assert_eq!((held.get(b"large"), buffer.bytes() / BYTES), (Some(Some(vec![1; BYTES].into())), 2));
+        drop(held);
+        write(&mut buffer, "other", 0, 1);
+        assert_eq!(
+            (buffer.latest().get(b"large"), buffer.bytes() / BYTES),
+            (Some(Some(vec![2; BYTES].into())), 1)
+        );
     }
 }

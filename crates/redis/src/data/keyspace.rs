@@ -268,19 +268,10 @@ impl<'a> Keyspace<'a> {
         }
         self.update_index(entry, new.as_ref())?;
         let unlinked = old_object.filter(|_| old_object != object && !keep_object).zip(entry.stored.as_ref());
-        match (
-            unlinked.and_then(|(id, record)| self.packed.release(id, record).then_some(id)),
-            entry.stored.as_ref().and_then(|it| it.value.as_ref()),
-        ) {
-            (None, _) => {}
-            (_, Some(Value::List(tree) | Value::Set(tree))) if tree.height == 0 => {
-                self.txn.delete(layout::page(self.area, tree, tree.root));
-            }
-            (Some(unlinked), _) => {
-                self.txn.put(layout::row(self.area, RowKind::Unlinked, unlinked, &[]), Bytes::new());
-                self.stats()?.unlinked += 1;
-                self.tally.left_to_sweep += 1;
-            }
+        if let Some((id, record)) = unlinked
+            && self.packed.release(id, record)
+        {
+            self.delete_object(id, record.value.as_ref())?;
         }
         entry.is_live = new.is_some();
         entry.stored = new;

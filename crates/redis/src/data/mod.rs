@@ -4,7 +4,7 @@
 //! So a shard moves by copying rows, appears by naming an area, and is deleted by forgetting one.
 //!
 //! A hash has a row for each field, and a long string a row for each piece, under an object id. Lists, sets, sorted
-//! sets and streams keep their elements in the pages of a [`tree`], under such an id too. Deleting any of them only
+//! sets and streams keep their elements in the pages of a [`tree`], under such an id too. Deleting a large one only
 //! unlinks the id. So no command reads or writes more than it names. A small collection has those rows inside
 //! its key's own row instead: see [`packed`].
 

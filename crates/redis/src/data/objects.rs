@@ -5,7 +5,15 @@ use std::io;
 use bytes::Bytes;
 use shardwright_rows::{Level, Scan};
 
-use super::keyspace::Keyspace;
+use super::{
+    keyspace::Keyspace,
+    layout::{self, RowKind},
+    text::PIECE_BYTES,
+};
+use crate::pb::record::Value;
+
+/// A string of up to so many pieces is deleted at once.
+const FEW_PIECES: u64 = 16;
 
 impl Keyspace<'_> {
     /// Call this between commands.
@@ -21,6 +29,31 @@ impl Keyspace<'_> {
             self.packed.create(id);
         }
         Ok(id)
+    }
+
+    /// Deletes an object's real rows if they are few, and known without a read. Otherwise it leaves them to the sweeper.
+    pub(super) fn delete_object(&mut self, id: u64, value: Option<&Value>) -> io::Result<()> {
+        match value {
+            Some(Value::List(tree) | Value::Set(tree)) if tree.height == 0 => {
+                self.txn.delete(layout::page(self.area, tree, tree.root));
+            }
+            Some(Value::SortedSet(tree)) if tree.is_unindexed => {
+                self.txn.delete(layout::page(self.area, tree, tree.root));
+            }
+            Some(Value::LongText(text))
+                if text.bytes <= FEW_PIECES * PIECE_BYTES as u64 && self.level() >= Level::THREE =>
+            {
+                for piece in 0..text.bytes.div_ceil(PIECE_BYTES as u64) {
+                    self.txn.delete(self.piece_key(text, piece as u32));
+                }
+            }
+            _ => {
+                self.txn.put(layout::row(self.area, RowKind::Unlinked, id, &[]), Bytes::new());
+                self.stats()?.unlinked += 1;
+                self.tally.left_to_sweep += 1;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn object_row(&self, row: &[u8]) -> io::Result<Option<Bytes>> {
@@ -49,11 +82,7 @@ mod tests {
     use shardwright_rows::{MemoryRows, Rows, Txn};
 
     use super::*;
-    use crate::{
-        commands::call,
-        data::layout::{self, RowKind},
-        resp::Reply,
-    };
+    use crate::{commands::call, resp::Reply};
 
     /// `K` is a key, `M` an element of any length, and `N` a small number.
     const COMMANDS: &str = "HSET K M M M M,HDEL K M M,HGETALL K,HSCAN K 0 COUNT 2,HRANDFIELD K N,RPUSH K M M M,LPOP K N,\
@@ -95,6 +124,19 @@ mod tests {
                 send("DEL copy".into());
             }
             assert_eq!(send("ZPOPMIN z 30".into()).1, 0);
+        }
+    }
+
+    #[test]
+    fn only_a_very_long_string_is_left_to_the_sweeper() {
+        for (bytes, unlinked) in [(5000, 0), (2 * PIECE_BYTES, 0), (256 << 10, 0), ((256 << 10) + 1, 1)] {
+            let mut txn = Txn::at_level(Arc::new(MemoryRows::default()), Level::THREE);
+            let mut space = Keyspace::new(&mut txn, 1, 1);
+            for value in [vec![7; bytes], vec![7]] {
+                call(&mut space, &["SET".into(), "k".into(), value.into()]).unwrap();
+            }
+            assert_eq!(space.stats().unwrap().unlinked, unlinked);
+            assert_eq!(object_rows(&txn) == 0, unlinked == 0);
         }
     }
 

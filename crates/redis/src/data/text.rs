@@ -18,7 +18,7 @@ use crate::{
 };
 
 const MAX_SHORT_BYTES: usize = 4 << 10;
-const PIECE_BYTES: usize = 16 << 10;
+pub(super) const PIECE_BYTES: usize = 16 << 10;
 
 impl Entry {
     /// The length of its string, or `None` if the key does not exist.
@@ -50,7 +50,7 @@ fn overwrite(old: &[u8], offset: usize, data: &[u8]) -> Bytes {
 }
 
 impl Keyspace<'_> {
-    fn piece_key(&self, object: &Object, piece: u32) -> Vec<u8> {
+    pub(super) fn piece_key(&self, object: &Object, piece: u32) -> Vec<u8> {
         layout::row(self.area, RowKind::Objects, object.id, &piece.to_be_bytes())
     }
 

@@ -1,5 +1,7 @@
 //! Proposes the deletion of expired keys and of rows that nothing refers to any more.
 //!
+//! Each sweep starts with a scan, so a round takes what was due when it began, and lets the rest add up for the next.
+//!
 //! Sweeps go one at a time, with rests, so that clients hardly notice when many keys expire at once. But clients may leave
 //! work faster than that. So while any is due, what they add is matched with further sweeps.
 
@@ -21,6 +23,8 @@ const IDLE_PAUSE: Duration = Duration::from_millis(500);
 const SHARDS_PER_ROUND: usize = 1024;
 /// One more sweep is run for each so many keys that clients leave. It deletes about twice as many, so a backlog shrinks.
 const KEYS_PER_SWEEP: u64 = 64;
+/// After its first sweep, a round leaves so many unlinked objects to the next.
+const FEW_OBJECTS: u64 = 256;
 /// Writes wait behind the sweeps that are sent together.
 const MAX_FURTHER_SWEEPS: u64 = 256;
 
@@ -34,10 +38,12 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
         shards.truncate(SHARDS_PER_ROUND);
         // Only shards that were due stay on the list, and the list is made anew after a while.
         let round_ends = Instant::now() + IDLE_PAUSE;
+        let (now, mut ignored) = (node.replica.now().max(node.published.latest().unix_millis), 0);
         while Instant::now() < round_ends {
             let snapshot = node.published.latest();
-            let now = node.replica.now().max(snapshot.unix_millis);
-            blocking(|| shards.retain(|&shard| node.or_fail(is_due(&snapshot, shard, now)).unwrap_or(false)));
+            let is_due = |&shard: &u32| node.or_fail(is_due(&snapshot, shard, now, ignored)).unwrap_or(false);
+            blocking(|| shards.retain(is_due));
+            ignored = FEW_OBJECTS;
             if shards.is_empty() && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;
@@ -62,9 +68,14 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     }
 }
 
-fn is_due(snapshot: &Snapshot, shard: u32, now: u64) -> io::Result<bool> {
+/// Up to `ignored` unlinked objects do not count.
+fn is_due(snapshot: &Snapshot, shard: u32, now: u64, ignored: u64) -> io::Result<bool> {
     let Some(areas) = snapshot.state.shards[shard as usize].served() else { return Ok(false) };
-    let needs_sweep = |area, now| read_stats(&*snapshot.rows, area).map(|stats| stats.needs_sweep(now));
+    let needs_sweep = |area, now| {
+        let mut stats = read_stats(&*snapshot.rows, area)?;
+        stats.unlinked = stats.unlinked.saturating_sub(ignored);
+        io::Result::Ok(stats.needs_sweep(now))
+    };
     Ok(needs_sweep(areas.keys, if snapshot.state.meta.is_importing { 0 } else { now })?
         || needs_sweep(areas.retries, now)?)
 }

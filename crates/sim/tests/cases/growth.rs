@@ -182,6 +182,50 @@ async fn write_until(cluster: &Cluster, writer: u32, is_done: &Cell<bool>) -> u3
 }
 
 #[test]
+fn keys_whose_deadlines_were_put_off_are_counted_once_and_swept_on_time_wherever_they_move() {
+    for seed in 0..3 {
+        simulate(seed, async |world| {
+            let cluster = Cluster::with_store(&world, 1, &[("a", 3), ("b", 3)], 1).await;
+            let (map, mut redis) = (cluster.client.map("kv"), cluster.redis());
+            let mut refresh = async |seconds: u32| {
+                for key in (0..30).map(|number| format!("session{number}")) {
+                    assert_eq!(redis.run(&format!("SET {key} v EX {seconds}")).await, "+OK");
+                }
+            };
+            let assert_stored = async |expected: usize| {
+                let mut counts = [0; 2];
+                for group in ["a", "b"] {
+                    let info =
+                        cluster.connect(&cluster.leader(group).await).unwrap().run("INFO keyspace").await;
+                    let numbers = str::from_utf8(info.bytes().unwrap()).unwrap().split(['=', ',']);
+                    counts
+                        .iter_mut()
+                        .zip(numbers.flat_map(str::parse::<usize>))
+                        .for_each(|(sum, it)| *sum += it);
+                }
+                assert_eq!(counts, [expected; 2], "seed {seed}: the keys, and those that expire");
+            };
+            refresh(100).await;
+            refresh(101).await;
+            grow(&map, 2).await;
+            eventually("b joins", async || map.join([("b", Group::default())]).await.ok()).await;
+            sleep_ms(world.pick(0..200)).await;
+            restart_leader(&cluster, world.choose(&["a", "b"])).await;
+            refresh(102).await;
+            map.settled().await.unwrap();
+            refresh(106).await;
+            sleep_ms(101_000).await;
+            map.apply(Batch::new().leave("a")).await.unwrap();
+            map.settled().await.unwrap();
+            assert_stored(30).await;
+            sleep_ms(6000).await;
+            assert_stored(0).await;
+            cluster.assert_replicas_agree("b").await;
+        });
+    }
+}
+
+#[test]
 fn a_store_that_grows_under_load_and_is_then_spread_loses_and_repeats_no_write() {
     const WRITERS: u32 = 12;
     for seed in 0..6 {

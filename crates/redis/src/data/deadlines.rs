@@ -34,6 +34,7 @@ impl Keyspace<'_> {
         if is_put_off && due - time <= (due - self.now) / PARTS && self.level() >= Level::THREE {
             new.indexed_at = time;
             if old.indexed_at == 0 {
+                self.tally.left_to_sweep += 1;
                 self.note_level(Level::THREE)?;
             }
         }
@@ -43,7 +44,9 @@ impl Keyspace<'_> {
     pub(super) fn update_index(&mut self, entry: &Entry, new: Option<&Record>) -> io::Result<()> {
         let old = entry.stored.as_ref();
         let [before, after] = [old, new].map(|record| record.map_or((0, None), Record::index_row));
-        if before == after {
+        // A deadline that comes back to an early row's time needs that row, which the sweeper may have moved.
+        let [was_early, is_early] = [old, new].map(|record| record.is_some_and(|it| it.indexed_at != 0));
+        if before == after && (is_early || !was_early) {
             return Ok(());
         }
         for time in old.into_iter().flat_map(|old| [old.indexed_at, old.due()]).filter(|&time| time != 0) {
@@ -85,7 +88,7 @@ mod tests {
     }
 
     fn sweep(space: &mut Keyspace<'_>, budget: usize) {
-        while { space.stats().copied().unwrap() }.needs_sweep(space.now) {
+        while { space.stats().copied().unwrap() }.has_keys_to_sweep(space.now) {
             space.forget_objects();
             space.sweep(&mut { budget }).unwrap();
         }
@@ -114,6 +117,9 @@ mod tests {
             space.now = 1201;
             sweep(&mut space, 1);
             assert_eq!((times(&space), version(&mut space)), (vec![1250], before));
+            space.now = 1;
+            run(&mut space, "PEXPIREAT k 1200");
+            assert_eq!(times(&space), [1200]);
         }
     }
 

@@ -46,7 +46,7 @@ impl Keyspace<'_> {
 
     pub(super) fn sweep_departed(&mut self, budget: &mut usize, key_cost: usize) -> Result<()> {
         while *budget > 0 && self.stats()?.departed > 0 {
-            let Some((marker, from)) = self.first_row(RowKind::Departed, 0)? else { break };
+            let Some((marker, from)) = self.first_rows(RowKind::Departed, 0, 1)?.pop() else { break };
             let positions = decode(from)?..layout::parts(&marker).0;
             let keys = records(self.txn, self.area, positions).take(*budget / key_cost + 1);
             let keys = keys

@@ -1,7 +1,7 @@
 //! Deletes an area's expired keys and unlinked objects, a little at a time.
 
 use bytes::Bytes;
-use shardwright_rows::{Level, Rows, Txn, prefix_end, successor};
+use shardwright_rows::{Level, Row, Rows, Txn, prefix_end, successor};
 
 use super::{
     failure::Result,
@@ -18,8 +18,8 @@ impl Stats {
         self.next_expiry = if self.next_expiry == 0 { deadline } else { deadline.min(self.next_expiry) };
     }
 
-    pub fn needs_sweep(&self, now: u64) -> bool {
-        self.unlinked > 0 || self.departed > 0 || (1..now).contains(&self.next_expiry)
+    pub fn has_keys_to_sweep(&self, now: u64) -> bool {
+        self.departed > 0 || (1..now).contains(&self.next_expiry)
     }
 }
 
@@ -61,28 +61,20 @@ pub fn clear(
 }
 
 impl Keyspace<'_> {
-    pub(super) fn first_row(&self, kind: RowKind, from: u64) -> std::io::Result<Option<(Bytes, Bytes)>> {
-        self.txn
-            .scan(&layout::row(self.area, kind, from, &[]), &layout::row(self.area, kind, u64::MAX, &[]))
-            .next()
-            .transpose()
+    /// Up to `count` rows of a kind, from the number `from` on.
+    pub(super) fn first_rows(&self, kind: RowKind, from: u64, count: usize) -> std::io::Result<Vec<Row>> {
+        let [start, end] = [from, u64::MAX].map(|number| layout::row(self.area, kind, number, &[]));
+        self.txn.scan(&start, &end).take(count).collect()
     }
 
     pub fn sweep(&mut self, budget: &mut usize) -> Result<()> {
         while *budget > 0 && (1..self.expiry_time()).contains(&self.stats()?.next_expiry) {
             let from = self.stats()?.next_expiry;
-            let (start, end) =
-                [from, u64::MAX].map(|time| layout::row(self.area, RowKind::Expiries, time, &[])).into();
-            let rows = self
-                .txn
-                .scan(&start, &end)
-                .take(*budget / (4 * ROW_COST) + 1)
-                .map(|row| Ok(layout::parts(&row?.0)));
-            let rows = rows.collect::<std::io::Result<Vec<_>>>()?;
+            let rows = self.first_rows(RowKind::Expiries, from, *budget / (4 * ROW_COST) + 1)?;
             self.stats()?.next_expiry = 0;
             // A key that lives on is due again, perhaps before the next of these rows.
             let mut due_again = u64::MAX;
-            for (deadline, key) in rows {
+            for (deadline, key) in rows.iter().map(|(row, _)| layout::parts(row)) {
                 self.stats()?.next_expiry = deadline.min(due_again);
                 if deadline >= self.now {
                     break;
@@ -114,10 +106,12 @@ impl Keyspace<'_> {
         let replaced = self.replaced.take();
         self.sweep_departed(budget, 4 * ROW_COST)?;
         self.replaced = replaced;
-        let mut object = 0;
-        while *budget > 0 && self.stats()?.unlinked > 0 {
-            let Some((marker, from)) = self.first_row(RowKind::Unlinked, object)? else { break };
-            object = layout::parts(&marker).0;
+        let count = (self.stats()?.unlinked as usize).min(budget.div_ceil(ROW_COST));
+        for (marker, from) in self.first_rows(RowKind::Unlinked, 0, count)? {
+            if *budget == 0 {
+                break;
+            }
+            let object = layout::parts(&marker).0;
             if clear(self.txn, marker, &from, &layout::row(self.area, RowKind::Objects, object, &[]), budget)?
             {
                 self.stats()?.unlinked -= 1;
@@ -157,7 +151,7 @@ mod tests {
             }
             for now in (10..1100).step_by(37) {
                 space.now = now;
-                while space.stats().unwrap().needs_sweep(now) {
+                while space.stats().is_ok_and(|it| it.unlinked > 0 || it.has_keys_to_sweep(now)) {
                     space.forget_objects();
                     space.sweep(&mut rng.random_range(1..40 * ROW_COST)).unwrap();
                 }

@@ -4,6 +4,7 @@ use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use futures::join;
 use shardwright_client::Batch;
+use shardwright_replica::disk::Disk;
 use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
 use shardwright_testkit::{Connection, Value, eventually};
 use tokio::time::timeout;
@@ -145,6 +146,36 @@ fn keys_are_swept_as_fast_as_a_busy_client_adds_them() {
         let unswept = client.run("DBSIZE").await.integer().unwrap();
         // A sweeper that has caught up rests for up to half a second, which is five of these rounds.
         assert!(unswept <= 3500, "{unswept} of 15,000");
+    });
+}
+
+#[test]
+fn a_deleted_collection_is_swept_while_another_shard_keeps_the_sweeper_busy() {
+    simulate(1, async |world| {
+        let cluster = Cluster::with_store(&world, 2, &[("a", 1)], 1).await;
+        let mut client = cluster.connect("a1").unwrap();
+        let fields: String = (0..500).map(|number| format!(" field{number} v")).collect();
+        assert_eq!(client.run(&format!("HSET {{b}}{fields}")).await, ":500");
+        let has_rows = || {
+            cluster
+                .machine("a1")
+                .disk
+                .view()
+                .scan(&[0], &[u8::MAX])
+                .any(|row| row.unwrap().0.ends_with(b"field7"))
+        };
+        for round in 0..20 {
+            let set = |number| ["SET", &format!("{{a}}{round}.{number}"), "v", "PX", "10"].map(str::to_owned);
+            client.send(&(0..100).map(set).collect::<Vec<_>>()).await.unwrap();
+            for _ in 0..100 {
+                assert_eq!(client.receive().await.unwrap(), "+OK");
+            }
+            if round == 8 {
+                assert!(has_rows() && client.run("DEL {b}").await == ":1");
+            }
+            sleep_ms(150).await;
+        }
+        assert!(!has_rows());
     });
 }
 

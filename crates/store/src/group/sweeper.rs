@@ -23,7 +23,7 @@ const IDLE_PAUSE: Duration = Duration::from_millis(500);
 const SHARDS_PER_ROUND: usize = 1024;
 /// One more sweep is run for each so many keys that clients leave. It deletes about twice as many, so a backlog shrinks.
 const KEYS_PER_SWEEP: u64 = 64;
-/// After its first sweep, a round leaves so many unlinked objects to the next.
+/// One sweep has room for more unlinked objects than this.
 const FEW_OBJECTS: u64 = 256;
 /// Writes wait behind the sweeps that are sent together.
 const MAX_FURTHER_SWEEPS: u64 = 256;
@@ -38,18 +38,23 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
         shards.truncate(SHARDS_PER_ROUND);
         // Only shards that were due stay on the list, and the list is made anew after a while.
         let round_ends = Instant::now() + IDLE_PAUSE;
-        let (now, mut ignored) = (node.replica.now().max(node.published.latest().unix_millis), 0);
+        let (now, mut was_last) = (node.replica.now().max(node.published.latest().unix_millis), false);
         while Instant::now() < round_ends {
-            let snapshot = node.published.latest();
-            let is_due = |&shard: &u32| node.or_fail(is_due(&snapshot, shard, now, ignored)).unwrap_or(false);
-            blocking(|| shards.retain(is_due));
-            ignored = FEW_OBJECTS;
-            if shards.is_empty() && snapshot.state.meta.dropped_areas == 0 {
+            let (snapshot, mut work) = (node.published.latest(), 0_u64);
+            blocking(|| {
+                shards.retain(|&shard| {
+                    let own = node.or_fail(work_of(&snapshot, shard, now)).unwrap_or(0);
+                    work = work.saturating_add(own);
+                    own > 0
+                });
+            });
+            if (work == 0 || was_last && work <= FEW_OBJECTS) && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;
                 node.left_to_sweep.store(0, Relaxed);
                 break;
             }
+            was_last = work <= FEW_OBJECTS;
             let started = Instant::now();
             let further = MAX_FURTHER_SWEEPS.min(node.left_to_sweep.load(Relaxed) / KEYS_PER_SWEEP);
             node.left_to_sweep.fetch_sub(further * KEYS_PER_SWEEP, Relaxed);
@@ -68,14 +73,13 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     }
 }
 
-/// Up to `ignored` unlinked objects do not count.
-fn is_due(snapshot: &Snapshot, shard: u32, now: u64, ignored: u64) -> io::Result<bool> {
-    let Some(areas) = snapshot.state.shards[shard as usize].served() else { return Ok(false) };
-    let needs_sweep = |area, now| {
-        let mut stats = read_stats(&*snapshot.rows, area)?;
-        stats.unlinked = stats.unlinked.saturating_sub(ignored);
-        io::Result::Ok(stats.needs_sweep(now))
+/// The number of a shard's unlinked objects, or the highest number if any of its keys are due.
+fn work_of(snapshot: &Snapshot, shard: u32, now: u64) -> io::Result<u64> {
+    let Some(areas) = snapshot.state.shards[shard as usize].served() else { return Ok(0) };
+    let work = |area, now| {
+        read_stats(&*snapshot.rows, area)
+            .map(|it| if it.has_keys_to_sweep(now) { u64::MAX } else { it.unlinked })
     };
-    Ok(needs_sweep(areas.keys, if snapshot.state.meta.is_importing { 0 } else { now })?
-        || needs_sweep(areas.retries, now)?)
+    let keys = work(areas.keys, if snapshot.state.meta.is_importing { 0 } else { now })?;
+    Ok(keys.saturating_add(work(areas.retries, now)?))
 }

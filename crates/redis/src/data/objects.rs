@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn a_sorted_set_is_one_row_until_it_outgrows_a_page_and_keeps_its_scores_either_way() {
-        for (digits, most_in_a_page) in [(20, 24), (200, 9), (3000, 0)] {
+        for (digits, most_in_a_page) in [(50, 24), (200, 9), (3000, 0)] {
             let mut txn = Txn::at_level(Arc::new(MemoryRows::default()), Level::THREE);
             let member = |number: usize| format!("{number:0digits$}");
             let mut send = |words: String| {
@@ -125,6 +125,16 @@ mod tests {
             }
             assert_eq!(send("ZPOPMIN z 30".into()).1, 0);
         }
+    }
+
+    #[test]
+    fn a_hash_is_packed_up_to_four_kilobytes() {
+        let mut txn = Txn::at_level(Arc::new(MemoryRows::default()), Level::THREE);
+        let rows = ["a", "b", "c", "d", "e"].map(|field| {
+            run(&mut txn, &["HSET".into(), "h".into(), field.into(), vec![7; 1000].into()]);
+            object_rows(&txn)
+        });
+        assert_eq!(rows, [0, 0, 0, 0, 5]);
     }
 
     #[test]
@@ -152,7 +162,9 @@ mod tests {
                 let command = commands[rng.random_range(0..commands.len())];
                 let word = |word| match (word, rng.random_range(0..12usize)) {
                     ("K", number) => format!("k{}", number % 4),
-                    ("M", number) => number.to_string().repeat(1 + number.pow(3) / 8),
+                    ("M", number) => {
+                        number.to_string().repeat(1 + number.pow(3) / if seed % 2 == 0 { 8 } else { 2 })
+                    }
                     ("N", number) => (number % 4).to_string(),
                     _ => word.to_owned(),
                 };

@@ -20,7 +20,10 @@ use crate::{
     pb::{Record, record::Value},
 };
 
-const MAX_PACKED_BYTES: usize = 1 << 10;
+/// An object gets real rows when writing a page of a tree takes it past this size.
+const MAX_BYTES_WITH_PAGES: usize = 1 << 10;
+/// The same for a field. It is more, because reading or deleting all of a hash's real rows needs a scan.
+const MAX_BYTES_WITH_FIELDS: usize = 4 << 10;
 
 /// The packed objects that the current command has looked up or made.
 #[derive(Default)]
@@ -121,7 +124,13 @@ impl Packed {
             let place = place_of(&old, key).0;
             let bytes =
                 old.len() - place.len() + value.as_ref().map_or(0, |value| 4 + key.len() + value.len());
-            if bytes <= MAX_PACKED_BYTES {
+            if bytes
+                <= if key.starts_with(&[layout::PAGES]) {
+                    MAX_BYTES_WITH_PAGES
+                } else {
+                    MAX_BYTES_WITH_FIELDS
+                }
+            {
                 let mut new = Vec::with_capacity(bytes);
                 new.put_slice(&old[..place.start]);
                 if let Some(value) = value {

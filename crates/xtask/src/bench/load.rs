@@ -11,6 +11,7 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use shardwright_testkit::Process;
+use tokio::time::timeout;
 
 use super::latencies::Latencies;
 use crate::systems::{Driver, VALUE_BYTES};
@@ -18,6 +19,8 @@ use crate::systems::{Driver, VALUE_BYTES};
 pub const KEYS: u32 = 10_000;
 const WARM_UP: Duration = Duration::from_millis(250);
 pub const RUN: Duration = Duration::from_millis(1500);
+/// How long a client waits after a run. Kvrocks sometimes holds the last WAIT until another write comes.
+const LAST_REPLY: Duration = Duration::from_secs(10);
 /// Each figure is the median of this many runs, and the systems take turns.
 pub const ROUNDS: usize = 5;
 
@@ -116,15 +119,22 @@ pub async fn drive<D: Driver>(
             let mut rng = SmallRng::seed_from_u64(seed);
             let mut latencies = Latencies::default();
             let mut value = [0; VALUE_BYTES];
-            let mut began = Instant::now();
-            while began < starts + length {
-                rng.fill(&mut value);
-                driver.request(rng.random_range(0..keys), &value).await?;
-                let ended = Instant::now();
-                if began >= starts {
-                    latencies.push(ended - began);
+            let requests = async {
+                let mut began = Instant::now();
+                while began < starts + length {
+                    rng.fill(&mut value);
+                    driver.request(rng.random_range(0..keys), &value).await?;
+                    let ended = Instant::now();
+                    if began >= starts {
+                        latencies.push(ended - began);
+                    }
+                    began = ended;
                 }
-                began = ended;
+                anyhow::Ok(())
+            };
+            match timeout(WARM_UP + length + LAST_REPLY, requests).await {
+                Ok(result) => result?,
+                Err(_) => println!("  a request had no reply {LAST_REPLY:?} after its run"),
             }
             anyhow::Ok(latencies)
         })

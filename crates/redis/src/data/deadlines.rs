@@ -77,7 +77,7 @@ mod tests {
     use std::{collections::BTreeMap, sync::Arc};
 
     use rand::{RngExt, SeedableRng, rngs::SmallRng};
-    use shardwright_rows::{MemoryRows, Rows, Txn};
+    use shardwright_rows::{MemoryRows, Txn};
 
     use super::*;
     use crate::{commands::call, resp::Reply};
@@ -95,8 +95,8 @@ mod tests {
     }
 
     fn times(space: &Keyspace<'_>) -> Vec<u64> {
-        let [start, end] = [0, u64::MAX].map(|time| layout::row(1, RowKind::Expiries, time, &[]));
-        space.txn.scan(&start, &end).map(|row| layout::split(&row.unwrap().0).0).collect()
+        let rows = space.first_rows(RowKind::Expiries, 0, usize::MAX).unwrap();
+        rows.iter().map(|(row, _)| layout::split(row).0).collect()
     }
 
     #[test]

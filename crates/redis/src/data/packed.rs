@@ -124,13 +124,9 @@ impl Packed {
             let place = place_of(&old, key).0;
             let bytes =
                 old.len() - place.len() + value.as_ref().map_or(0, |value| 4 + key.len() + value.len());
-            if bytes
-                <= if key.starts_with(&[layout::PAGES]) {
-                    MAX_BYTES_WITH_PAGES
-                } else {
-                    MAX_BYTES_WITH_FIELDS
-                }
-            {
+            let is_page = key.starts_with(&[layout::PAGES]);
+            let limit = if is_page { MAX_BYTES_WITH_PAGES } else { MAX_BYTES_WITH_FIELDS };
+            if bytes <= limit {
                 let mut new = Vec::with_capacity(bytes);
                 new.put_slice(&old[..place.start]);
                 if let Some(value) = value {

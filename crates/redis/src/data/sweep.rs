@@ -151,7 +151,7 @@ mod tests {
             }
             for now in (10..1100).step_by(37) {
                 space.now = now;
-                while space.stats().is_ok_and(|it| it.unlinked > 0 || it.has_keys_to_sweep(now)) {
+                while space.stats().map(|it| it.unlinked > 0 || it.has_keys_to_sweep(now)).unwrap() {
                     space.forget_objects();
                     space.sweep(&mut rng.random_range(1..40 * ROW_COST)).unwrap();
                 }

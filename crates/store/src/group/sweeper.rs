@@ -38,7 +38,7 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
         shards.truncate(SHARDS_PER_ROUND);
         // Only shards that were due stay on the list, and the list is made anew after a while.
         let round_ends = Instant::now() + IDLE_PAUSE;
-        let (now, mut was_last) = (node.replica.now().max(node.published.latest().unix_millis), false);
+        let (now, mut had_few) = (node.replica.now().max(node.published.latest().unix_millis), false);
         while Instant::now() < round_ends {
             let (snapshot, mut work) = (node.published.latest(), 0_u64);
             blocking(|| {
@@ -48,13 +48,13 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
                     own > 0
                 });
             });
-            if (work == 0 || was_last && work <= FEW_OBJECTS) && snapshot.state.meta.dropped_areas == 0 {
+            if (work == 0 || had_few && work <= FEW_OBJECTS) && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;
                 node.left_to_sweep.store(0, Relaxed);
                 break;
             }
-            was_last = work <= FEW_OBJECTS;
+            had_few = work <= FEW_OBJECTS;
             let started = Instant::now();
             let further = MAX_FURTHER_SWEEPS.min(node.left_to_sweep.load(Relaxed) / KEYS_PER_SWEEP);
             node.left_to_sweep.fetch_sub(further * KEYS_PER_SWEEP, Relaxed);

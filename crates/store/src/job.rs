@@ -51,6 +51,24 @@ pub(crate) enum Attempt {
     Ran(Vec<Outcome>),
     /// They may or may not have taken effect.
     Unknown,
+    /// The same, but the group's leader can tell.
+    InDoubt(Box<Doubt>),
+}
+
+/// Jobs that were run here, and whose log entries are not known to have been applied.
+pub(crate) struct Doubt {
+    pub chain: pb::Chain,
+    pub outcomes: Vec<Outcome>,
+    /// For each outcome, the id of the entry that it depends on.
+    pub entries: Vec<u64>,
+}
+
+impl Doubt {
+    /// The outcomes that count if the chain ended at the entry `end`. The other jobs had no effect.
+    pub fn outcomes_through(mut self, end: u64) -> Vec<Outcome> {
+        self.outcomes.truncate(self.entries.partition_point(|&entry| entry <= end));
+        self.outcomes
+    }
 }
 
 impl Attempt {

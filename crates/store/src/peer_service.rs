@@ -103,6 +103,7 @@ impl Peers {
                 node.replica.barrier().await.or(Err(NOT_LEADER))?;
                 Ok(Answer::Count(node.published.latest().index))
             }
+            Call::ChainEnd(chain) => node.end_of(chain).await.map(Answer::Count).ok_or(NOT_LEADER),
             Call::FanOuts(query) => Ok(Answer::Count(group_commands.fan_outs.count(query))),
             Call::Subscriptions(news) => Ok(Answer::Done(hub.receive_subscriptions(news))),
             Call::Clients(query) => {

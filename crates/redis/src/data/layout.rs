@@ -23,6 +23,8 @@ pub const SCRIPTS: &[u8] = &[7];
 pub const HEAD: &[u8] = &[8];
 /// Level 3. Then a library's name: `Library`.
 pub const LIBRARIES: &[u8] = &[9];
+/// Level 3. `ChainEnds`.
+pub const CHAIN_ENDS: &[u8] = &[10];
 pub const AREA_PREFIX_BYTES: usize = 9;
 
 /// The kinds of row in an area.

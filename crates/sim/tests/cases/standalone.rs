@@ -91,6 +91,46 @@ fn each_write_is_applied_once_and_no_error_is_seen_across_ten_changes_of_leader(
 }
 
 #[test]
+fn a_deposed_leader_finds_out_whether_its_last_write_was_applied_though_its_log_is_replaced() {
+    for has_left in [false, true] {
+        simulate(3, async |world| {
+            let cluster = standalone(&world).await;
+            let leader = cluster.leader("a").await;
+            let mut followers = cluster.names("a");
+            followers.retain(|name| *name != leader);
+            let mut client = cluster.connect(&leader).unwrap();
+            assert_eq!(client.run("SET n 0").await, "+OK");
+            sleep_ms(2000).await;
+            let delay_syncs = |millis| {
+                followers
+                    .iter()
+                    .for_each(|it| cluster.machine(it).disk.set_latency(Duration::from_millis(millis)));
+            };
+            delay_syncs(50);
+            if !has_left {
+                world.separate(&leader, "*");
+            }
+            client.send(&[["INCR", "n"], ["INCR", "n"]]).await.unwrap();
+            sleep_ms(20).await;
+            world.separate(&leader, "*");
+            delay_syncs(1);
+            let mut other = cluster.connect(&followers[0]).unwrap();
+            for _ in 0..200 {
+                other.call(&["SET", "filler", &"x".repeat(100)]).await.unwrap();
+            }
+            assert_eq!(other.run("INCRBY n 10").await, if has_left { ":12" } else { ":10" });
+            sleep_ms(3000).await;
+            world.heal();
+            for expected in if has_left { [":1", ":2"] } else { [":11", ":12"] } {
+                assert_eq!(client.receive().await.unwrap(), expected);
+            }
+            assert_eq!(client.run("GET n").await, "$12");
+            cluster.assert_replicas_agree("a").await;
+        });
+    }
+}
+
+#[test]
 fn blocked_commands_and_subscriptions_carry_on_through_elections_and_a_move_to_other_hosts() {
     simulate(5, async |world| {
         let cluster = standalone(&world).await;

@@ -1,16 +1,14 @@
 //! Work on its way through the executor.
 
-use std::ops::Range;
-
 use shardwright_redis::{commands::table, data::layout, lua::KillSwitch};
 use shardwright_replica::WriteError;
 use tokio::sync::oneshot;
 
 use super::claims::Keys;
 use crate::{
-    job::{Attempt, Job, Outcome},
+    job::{Attempt, Doubt, Job, Outcome},
     machine::{Answer, BATCH_REPLY_BYTES},
-    pb::command::Kind,
+    pb::{Chain, command::Kind},
     submission::Submission,
 };
 
@@ -30,7 +28,7 @@ pub(super) struct Batch {
     jobs: Vec<Job>,
     outcomes: Vec<Outcome>,
     reply_bytes: usize,
-    /// For each outcome, the number of the entry that it depends on.
+    /// For each outcome, the id of the entry that it depends on.
     entries: Vec<u64>,
     reply: oneshot::Sender<Attempt>,
     /// How many more times it may leave to fetch rows. After that, one that is still missing is read in place.
@@ -64,10 +62,10 @@ impl From<Submission> for Work {
 }
 
 impl Work {
-    /// Answers work that will not be committed. `in_doubt` is as for [`Batch::fail`].
-    pub fn fail(self, in_doubt: &Range<u64>) {
+    /// Answers work that will not be committed. `chain` is as for [`Batch::fail`].
+    pub fn fail(self, chain: Chain) {
         match self {
-            Self::Jobs(batch) => batch.fail(in_doubt),
+            Self::Jobs(batch) => batch.fail(chain),
             Self::Command(_, reply) => drop(reply.send(Err(WriteError::NotLeader))),
         }
     }
@@ -130,12 +128,14 @@ impl Batch {
         self.reply.send(Attempt::Ran(self.outcomes)).ok();
     }
 
-    /// The entries before `in_doubt` are committed, and those after it never will be.
-    pub fn fail(mut self, in_doubt: &Range<u64>) {
-        if self.entries.iter().any(|entry| in_doubt.contains(entry)) {
-            return drop(self.reply.send(Attempt::Unknown));
-        }
-        self.outcomes.truncate(self.entries.partition_point(|&entry| entry < in_doubt.start));
-        self.answer();
+    /// The entries before `chain` are committed, and those after it never will be.
+    pub fn fail(self, chain: Chain) {
+        let is_in_doubt = self.entries.iter().any(|&entry| chain.applied < entry && entry <= chain.last);
+        let doubt = Doubt { chain, outcomes: self.outcomes, entries: self.entries };
+        let attempt = match is_in_doubt {
+            true => Attempt::InDoubt(doubt.into()),
+            false => Attempt::Ran(doubt.outcomes_through(chain.applied)),
+        };
+        self.reply.send(attempt).ok();
     }
 }

@@ -83,7 +83,7 @@ pub(crate) async fn execute(
         } else {
             ready.extend(iter::from_fn(|| submissions.try_recv().ok()).map(Work::from));
         }
-        ready.drain(..).for_each(|work| work.fail(&(0..0)));
+        ready.drain(..).for_each(|work| work.fail(pb::Chain::default()));
     }
 }
 

@@ -135,7 +135,8 @@ impl Basis {
         let space = self.state.keyspace(txn, areas, request.slot, moment);
         let mut calls = Calls::new(surroundings, &self.state, space, job, limits);
         let reply = calls.request(request, (epoch, areas.keys))?;
-        if request.once.is_some() && reply.size() > MAX_STORED_REPLY_BYTES {
+        // A standalone follower would have sent it with a ticket, and every node is to answer alike.
+        if (request.once.is_some() || self.state.is_standalone()) && reply.size() > MAX_STORED_REPLY_BYTES {
             return Err(Abort::Refused(REPLY_NOT_STORED));
         }
         let mut done = Done::without_changes(areas, reply);

@@ -62,7 +62,7 @@ impl Machine for StoreMachine {
         match decode::<pb::Command>(command)?.kind.ok_or_else(too_new)? {
             Kind::Changes(entry) => self.state.apply_changes(txn, stamp, entry),
             command => {
-                self.state.forget_head(txn);
+                self.state.end_chain(txn);
                 self.replay.apply(&mut self.state, txn, stamp, command)
             }
         }
@@ -70,7 +70,7 @@ impl Machine for StoreMachine {
 
     /// A key's deadline stays as it is, because a client may have given it as an absolute time.
     fn reset_clock(&mut self, txn: &mut Txn, reset: ClockReset) {
-        self.state.forget_head(txn);
+        self.state.end_chain(txn);
         let lower = |areas: pb::Areas| pb::Areas { clock_floor: areas.clock_floor.min(reset.to), ..areas };
         for (number, &before) in (0..).zip(self.state.shards.clone().iter()) {
             let staged =

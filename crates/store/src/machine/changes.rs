@@ -1,6 +1,6 @@
 //! The log's entries of row changes: how the leader writes them down, and how every replica applies them.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use prost::Message;
@@ -17,6 +17,8 @@ use crate::pb::{
 
 /// A row is logged as an edit if that saves this much.
 const SAVING_BYTES: usize = 128;
+/// Each change of leader ends a chain, and a deposed leader asks about its own within half a minute.
+const CHAIN_ENDS_KEPT: usize = 256;
 
 /// An entry with `changes`, which has edits if every replica is known to have the rows `before`. A follower
 /// that has to read a row from the disk to edit it loses far more than the edit saves.
@@ -80,6 +82,9 @@ impl State {
         if !entry.follows(last.id) {
             return Ok(Answer::Refused("it was computed on other rows"));
         }
+        if is_first {
+            self.end_chain(txn);
+        }
         for Row { key, mut value, edit } in entry.rows {
             if let Some(edit) = edit {
                 value = Some(edited(&txn.get(&key)?.unwrap_or_default(), &value.unwrap_or_default(), edit)?);
@@ -99,10 +104,13 @@ impl State {
     }
 
     /// Call this when rows change in any other way, so that the entries which are in flight are skipped.
-    pub(super) fn forget_head(&mut self, txn: &mut Txn) {
-        if self.head.take().is_some() {
-            txn.delete(layout::HEAD);
-        }
+    pub(super) fn end_chain(&mut self, txn: &mut Txn) {
+        let Some(head) = self.head.take() else { return };
+        txn.delete(layout::HEAD);
+        let ids = &mut Arc::make_mut(&mut self.chain_ends).ids;
+        ids.push(head.id);
+        ids.drain(..ids.len().saturating_sub(CHAIN_ENDS_KEPT));
+        txn.put(layout::CHAIN_ENDS, self.chain_ends.encode_to_vec());
     }
 }
 

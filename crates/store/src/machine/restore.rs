@@ -43,7 +43,7 @@ pub(crate) fn prepare_restored(txn: &mut Txn, leftovers: Leftovers) -> io::Resul
         state.discard(txn, number, live.take_if(|_| leftovers == Leftovers::Drop && restored == 0))?;
         state.put_shard(txn, number, pb::Shard { serving: 0, restored, staged: None, live, ..*shard });
     }
-    state.forget_head(txn);
+    state.end_chain(txn);
     txn.delete(layout::TOPOLOGY);
     txn.put(layout::META, state.meta.encode_to_vec());
     Ok(())

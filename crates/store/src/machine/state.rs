@@ -15,6 +15,7 @@ use crate::pb::{self, Areas};
 pub(crate) struct State {
     pub meta: pb::Meta,
     pub head: Option<pb::Head>,
+    pub chain_ends: Arc<pb::ChainEnds>,
     /// Empty until the group is bound to a map.
     pub shards: Arc<Vec<pb::Shard>>,
     pub topology: Arc<pb::Topology>,
@@ -77,7 +78,7 @@ impl State {
         let mut state = Self::default();
         for row in rows
             .scan(layout::META, layout::DROPPED)
-            .chain(rows.scan(layout::SCRIPTS, &prefix_end(layout::LIBRARIES)))
+            .chain(rows.scan(layout::SCRIPTS, &prefix_end(layout::CHAIN_ENDS)))
         {
             let (key, value) = row?;
             state.note_row(&key, Some(value))?;
@@ -119,6 +120,7 @@ impl State {
                 };
             }
             (layout::HEAD, _) => self.head = Some(decode(copy())?),
+            (layout::CHAIN_ENDS, _) => self.chain_ends = Arc::new(decode(copy())?),
             _ => {}
         }
         Ok(())

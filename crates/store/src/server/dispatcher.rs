@@ -85,7 +85,7 @@ impl Dispatcher {
                 Routing::Elsewhere(peer) => break peer.redirect(jobs[0].slot()),
                 Routing::Wait(error) => error,
                 Routing::Here => match self.local.run(&jobs[..count], true).await {
-                    Attempt::Unknown => {
+                    Attempt::Unknown | Attempt::InDoubt(_) => {
                         return (0..batch_len(&jobs[..count])).map(|_| unknown_outcome(&self.node)).collect();
                     }
                     Attempt::Ran(outcomes) if outcomes.is_empty() => NO_LEADER,

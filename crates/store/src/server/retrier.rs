@@ -1,10 +1,15 @@
 //! Runs jobs wherever the leader is, and exactly once.
 //!
-//! Each job that is logged carries a *ticket*: a `ONCE` id that this node makes up. So when an attempt's outcome is not
-//! known, the job is sent again, and whoever leads by then runs it or recalls its reply. A standalone store does this for
-//! every job. A cluster does it for blocked commands, which would otherwise lose the element that they had taken.
+//! A job that is sent to another node carries a *ticket*: a `ONCE` id that this node makes up. So when an attempt's outcome
+//! is not known, the job is sent again, and whoever leads by then runs it or recalls its reply.
+//!
+//! A job that runs here needs none, which saves a row for each write. This node has its reply already, and only has to ask
+//! the next leader whether its entry was applied. That takes entries with ids, which there are from feature level 3.
+//!
+//! A standalone store does this for every job. A cluster does it for blocked commands, which would otherwise lose the
+//! element that they had taken.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -19,13 +24,15 @@ use super::{
 use crate::{
     job::{Attempt, Job, Outcome, batch_len},
     node::StoreNode,
-    pb::Once,
+    pb::{Chain, Once, peer_reply::Answer, peer_request::Call},
+    peers::call_peer,
 };
 
 /// A batch takes no further job once it is this large.
 const BATCH_BYTES: usize = 16 << 20;
 /// The time spent on this many unanswered attempts does not count as time without a leader.
 const LOST_CALLS: u32 = 3;
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Retrier {
     node: Arc<StoreNode>,
@@ -48,16 +55,12 @@ impl Retrier {
         let fitting = sizes_so_far.take_while(|&before| before < BATCH_BYTES).count();
         let len = batch_len(&jobs[..fitting]);
         let batch = &mut jobs[..len];
-        let is_logged = batch[len - 1].may_write();
-        if is_logged {
-            // A read between writes needs one too, or a second attempt would show it the writes that follow it.
-            batch.iter_mut().for_each(|job| _ = job.request.once.get_or_insert_with(|| self.ticket()));
+        let outcomes = self.deliver(batch, wait).await;
+        for used in
+            batch[..outcomes.len()].iter_mut().filter_map(|job| job.request.once.take_if(|it| it.internal))
+        {
+            self.spare_tickets.lock().push(used);
         }
-        let outcomes = self.deliver(batch, is_logged, wait).await;
-        let used = batch[..outcomes.len()]
-            .iter_mut()
-            .filter_map(|job| job.request.once.take_if(|once| once.internal));
-        self.spare_tickets.lock().extend(used);
         outcomes
     }
 
@@ -70,25 +73,43 @@ impl Retrier {
         Once { number: spare.number + 1, ..spare }
     }
 
-    async fn deliver(&self, batch: &mut [Job], is_logged: bool, wait: &mut RouteWait) -> Vec<Outcome> {
-        let mut failures = 0;
+    async fn deliver(&self, batch: &mut [Job], wait: &mut RouteWait) -> Vec<Outcome> {
+        let (is_logged, mut failures) = (batch[batch.len() - 1].may_write(), 0);
         let error = loop {
             let may_leave = self.node.settings.standalone || batch[0].is_in_doubt;
-            let routing =
-                Router::default().route(&self.node, &self.node.published.latest().state, batch[0].slot());
-            let attempt = match &routing {
+            let (routing, entries_have_ids) = {
+                let state = &self.node.published.latest().state;
+                (Router::default().route(&self.node, state, batch[0].slot()), state.head.is_some())
+            };
+            let needs_tickets = match routing {
+                Routing::Here => !entries_have_ids,
+                Routing::Elsewhere(_) => may_leave,
+                Routing::Refuse(_) | Routing::Wait(_) => false,
+            };
+            if is_logged && needs_tickets {
+                // A read between writes needs one too, or a second attempt would show it the writes that follow it.
+                batch.iter_mut().for_each(|job| _ = job.request.once.get_or_insert_with(|| self.ticket()));
+            }
+            let may_repeat = !is_logged || batch.iter().all(|job| job.request.once.is_some());
+            let mut attempt = match &routing {
                 Routing::Here => self.local.run(batch, true).await,
                 Routing::Elsewhere(peer) if may_leave => self.forwarder.send(peer, batch, failures).await,
                 Routing::Refuse(error) if may_leave => break error.clone(),
                 _ => Attempt::NOT_RUN,
             };
+            if !may_repeat && let Attempt::InDoubt(doubt) = attempt {
+                let end = Box::pin(self.end_of(doubt.chain)).await;
+                attempt = end.map_or(Attempt::Unknown, |end| Attempt::Ran(doubt.outcomes_through(end)));
+                *wait = RouteWait::long();
+            }
             match attempt {
                 Attempt::Ran(outcomes) if !outcomes.is_empty() || !may_leave => {
                     *wait = RouteWait::long();
                     return outcomes;
                 }
                 Attempt::Ran(_) => {}
-                Attempt::Unknown => {
+                _ if !may_repeat => return batch.iter().map(|_| unknown_outcome(&self.node)).collect(),
+                _ => {
                     failures += 1;
                     batch.iter_mut().for_each(|job| job.is_in_doubt = is_logged);
                     if failures <= LOST_CALLS {
@@ -104,5 +125,35 @@ impl Retrier {
             .iter()
             .map(|job| if job.is_in_doubt { unknown_outcome(&self.node) } else { error.clone().into() })
             .collect()
+    }
+
+    /// Asks whoever leads this node's group for [`StoreNode::end_of`].
+    async fn end_of(&self, chain: Chain) -> Option<u64> {
+        let (node, mut wait) = (&*self.node, RouteWait::long());
+        while wait.until_change(node).await {
+            let status = node.replica.status().clone();
+            let end = match status.leader_address() {
+                None => None,
+                Some(_) if status.is_leader() => node.end_of(chain).await,
+                Some(leader) => {
+                    match call_peer(
+                        node,
+                        &node.settings.group,
+                        leader,
+                        Call::ChainEnd(chain),
+                        QUESTION_TIMEOUT,
+                    )
+                    .await
+                    {
+                        Ok(Ok(Answer::Count(end))) => Some(end),
+                        _ => None,
+                    }
+                }
+            };
+            if let Some(end) = end {
+                return (end != 0).then_some(end);
+            }
+        }
+        None
     }
 }

@@ -36,7 +36,7 @@ use crate::{
     job::Access,
     machine::{Answer, Snapshot},
     node::StoreNode,
-    pb::{command::Kind, publications::Publication},
+    pb::{Chain, command::Kind, publications::Publication},
     pubsub::Hub,
     submission::Submissions,
 };
@@ -78,7 +78,7 @@ pub(super) struct Session<'a> {
     open: Held,
     proposed: VecDeque<Held>,
     commits: FuturesOrdered<BoxFuture<'a, Result<Answer, WriteError>>>,
-    /// How many entries have committed.
+    /// The id of the last entry that has committed.
     committed: u64,
 }
 
@@ -105,7 +105,7 @@ impl<'a> Session<'a> {
             open: Held::default(),
             proposed: VecDeque::new(),
             commits: FuturesOrdered::new(),
-            committed: 0,
+            committed: footing.head,
         }
     }
 
@@ -121,13 +121,13 @@ impl<'a> Session<'a> {
         };
         // Entries that build on one that was never applied are all skipped.
         let sent = if error == WriteError::Unknown { self.proposed.len() as u64 } else { 0 };
-        let in_doubt = self.committed..self.committed + sent;
+        let chain = Chain { applied: self.committed, last: self.committed + sent };
         for held in self.proposed.into_iter().chain([self.open]) {
-            held.batches.into_iter().for_each(|batch| batch.fail(&in_doubt));
+            held.batches.into_iter().for_each(|batch| batch.fail(chain));
             held.commands.into_iter().for_each(|(reply, _)| drop(reply.send(Err(error))));
         }
-        self.away.into_values().for_each(|batch| batch.fail(&in_doubt));
-        self.parked.into_iter().chain(self.ready.drain(..)).for_each(|work| work.fail(&in_doubt));
+        self.away.into_values().for_each(|batch| batch.fail(chain));
+        self.parked.into_iter().chain(self.ready.drain(..)).for_each(|work| work.fail(chain));
         None
     }
 
@@ -271,7 +271,7 @@ impl<'a> Session<'a> {
         outcome.has_published = is_recalled || !outcome.publications.is_empty();
         self.open.bytes += outcome.publications.iter().map(|it| it.payload.len()).sum::<usize>();
         self.open.publications.append(&mut outcome.publications);
-        self.open.bytes += batch.add(outcome, self.committed + self.proposed.len() as u64);
+        self.open.bytes += batch.add(outcome, self.committed + self.proposed.len() as u64 + 1);
         self.open.jobs += 1;
         Ok(())
     }

@@ -90,7 +90,7 @@ impl Connection<'_> {
     async fn last_try(&mut self, job: Job) -> Reply {
         let mut reply = self.run_alone(Job { access: Access::DryRun, ..job.clone() }).await;
         if !reply.is_null() && !matches!(reply, Reply::Error(_)) {
-            reply = match self.server.waiters.run_with_ticket(&job).await {
+            reply = match self.server.waiters.run_exactly_once(&job).await {
                 Some(outcome) => self.conclude(outcome),
                 None => self.run_alone(job).await,
             };

@@ -71,11 +71,11 @@ impl Waiters {
         if !self.node.or_fail(self.may_skip_the_queue(spec, job))? {
             return None;
         }
-        Some(self.run_with_ticket(job).await?.reply).filter(|reply| !reply.is_null())
+        Some(self.run_exactly_once(job).await?.reply).filter(|reply| !reply.is_null())
     }
 
     /// Runs a command outside the queues, so that an election cannot lose what it takes. Gives `None` if it was not run.
-    pub async fn run_with_ticket(&self, job: &Job) -> Option<Outcome> {
+    pub async fn run_exactly_once(&self, job: &Job) -> Option<Outcome> {
         self.retrier.run(&mut [job.clone()], &mut RouteWait::long()).await.pop()
     }
 

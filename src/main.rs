@@ -52,7 +52,7 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
         Command::Dev(_) | Command::Controller(_) | Command::Store(_) => Builder::new_multi_thread(),
         _ => Builder::new_current_thread(),
     };
-    if matches!(command, Command::Store(_)) {
+    if matches!(command, Command::Store(_) | Command::Controller(_)) {
         // One core is left to write the log and merge tables.
         builder.worker_threads(thread::available_parallelism()?.get().max(2) - 1);
     }

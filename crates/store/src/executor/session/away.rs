@@ -42,16 +42,17 @@ impl Session<'_> {
     /// Brings rows into memory on another thread. A lone job gets just the `row` that it lacks, which costs less than a trial
     /// run. The last fetch is such a run of the whole batch. A fault of the disk shows again when the batch runs.
     pub(super) fn fetch(&mut self, mut batch: Batch, row: Option<Bytes>) {
-        let (node, basis) = (self.node, self.draft.basis(0));
+        // Not on the draft's rows: while those are shared, its next change would copy all the others.
+        let (node, rows) = (self.node, self.node.published.latest().rows.clone());
         if let Some(row) = row.filter(|_| batch.rest().len() == 1 && batch.fetches_left > 1) {
             batch.fetches_left -= 1;
             let fetched = Event::Fetched(self.send_away(batch));
             let get = move |rows: View, _: &[()]| rows.get(&row);
-            return self.events.push(node.replica.read(basis.rows, &[], get).map(|_| fetched).boxed());
+            return self.events.push(node.replica.read(rows, &[], get).map(|_| fetched).boxed());
         }
         batch.fetches_left = 0;
-        let (surroundings, jobs, rows) =
-            (self.surroundings.clone(), batch.rest().to_vec(), basis.rows.clone());
+        let (surroundings, jobs) = (self.surroundings.clone(), batch.rest().to_vec());
+        let basis = Basis { rows: rows.clone(), ..self.draft.basis(0) };
         let allowance = Allowance::Quick { work: node.settings.quick_work, may_read_disk: true };
         let try_all = move |rows: View, jobs: &[Job]| {
             let basis = Basis { rows, ..basis.clone() };

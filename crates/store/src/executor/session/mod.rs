@@ -19,7 +19,7 @@ use futures::{
     future::BoxFuture,
     stream::{FuturesOrdered, FuturesUnordered},
 };
-use shardwright_host::Bug;
+use shardwright_host::{Bug, blocking};
 use shardwright_replica::WriteError;
 use tokio::{task::yield_now, time::Instant};
 
@@ -184,7 +184,7 @@ impl<'a> Session<'a> {
             };
             match work {
                 work if self.claims.has_all() => self.parked.push_back(work),
-                Work::Jobs(batch) => self.run_batch(batch, ends)?,
+                Work::Jobs(batch) => self.run_batch(batch, ends, false)?,
                 Work::Command(kind, reply) => self.run_command(kind, reply)?,
             }
             if self.draft.bytes >= ENTRY_BYTES && !self.draft.footing.logs_commands() {
@@ -216,15 +216,12 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn run_batch(&mut self, mut batch: Batch, turn_ends: Instant) -> io::Result<()> {
+    fn run_batch(&mut self, mut batch: Batch, turn_ends: Instant, may_read_disk: bool) -> io::Result<()> {
         while let Some(job) = batch.rest().first() {
             if batch.slow.is_some() {
                 return self.start_slow(batch);
             }
-            let allowance = Allowance::Quick {
-                work: self.node.settings.quick_work,
-                may_read_disk: batch.fetches_left == 0,
-            };
+            let allowance = Allowance::Quick { work: self.node.settings.quick_work, may_read_disk };
             let result = self.draft.basis(self.node.seed()).run(self.surroundings, job, &allowance);
             match result {
                 Ok(done) if self.claims.is_empty() => self.conclude(&mut batch, done)?,
@@ -235,6 +232,10 @@ impl<'a> Session<'a> {
                     }
                     _ => self.conclude(&mut batch, done)?,
                 },
+                // Once for the rest of its turn, because each such call hands the runtime's work to another thread.
+                Err(Halt::NeedsDisk(_)) if batch.fetches_left == 0 => {
+                    return blocking(|| self.run_batch(batch, turn_ends, true));
+                }
                 Err(Halt::NeedsDisk(row)) => {
                     self.fetch(batch, row);
                     return Ok(());

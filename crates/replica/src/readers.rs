@@ -12,6 +12,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
+    thread::available_parallelism,
     time::{Duration, Instant},
 };
 
@@ -29,11 +30,10 @@ const QUEUED_READ_ROWS: usize = 1024;
 /// The most rows that any read but a long one may take, from memory or from the disk.
 const SHORT_READ_ROWS: usize = 4096;
 const MAX_QUEUE_THREADS: u32 = 16;
-/// A read from the kernel's cache takes less than this, and one from an SSD several times as long. The queue gets a thread for
-/// each such span in a usual read, so that their waits for the disk overlap.
+/// A row from the kernel's cache takes less than this, and one from an SSD several times as long.
 const TIME_PER_THREAD: Duration = Duration::from_micros(40);
-/// The usual time of a read is a moving average of about this many.
-const AVERAGED_READS: u32 = 16;
+/// The number of threads follows a moving average of about this many reads.
+const AVERAGED_READS: f64 = 16.0;
 /// How many scans and other long reads run at once.
 const MAX_LONG_READS: usize = 64;
 
@@ -42,30 +42,37 @@ pub(crate) struct Readers {
     long_reads: Arc<Semaphore>,
 }
 
+/// Gives the number of rows that it took from the disk.
+type QueuedRead = Box<dyn FnOnce() -> usize + Send>;
+
 #[derive(Default)]
 struct Queue {
-    reads: VecDeque<Box<dyn FnOnce() + Send>>,
+    reads: VecDeque<QueuedRead>,
     threads: u32,
-    usual_time: Duration,
+    /// How many threads the latest reads called for, beside the first.
+    wanted_helpers: f64,
+    cores: usize,
 }
 
 impl Queue {
     fn needs_thread(&self) -> bool {
-        !self.reads.is_empty()
-            && self.threads < MAX_QUEUE_THREADS
-            && TIME_PER_THREAD * self.threads <= self.usual_time
+        !self.reads.is_empty() && f64::from(self.threads) <= self.wanted_helpers.round()
     }
 
-    /// One read that was held up for long counts for little.
-    fn note_time(&mut self, took: Duration) {
-        let took = took.min(TIME_PER_THREAD * MAX_QUEUE_THREADS);
-        self.usual_time = (self.usual_time * (AVERAGED_READS - 1) + took) / AVERAGED_READS;
+    /// Slow rows call for many threads, so that their waits for the disk overlap. A read that is long only because it has
+    /// many rows calls for one on each core. One that was held up for long counts for little.
+    fn note_read(&mut self, took: Duration, rows: usize) {
+        let spans = took.div_duration_f64(TIME_PER_THREAD);
+        let helpers = (spans / rows.max(1) as f64).max(spans.min(self.cores as f64 - 1.0));
+        let helpers = helpers.floor().min(f64::from(MAX_QUEUE_THREADS - 1));
+        self.wanted_helpers += (helpers - self.wanted_helpers) / AVERAGED_READS;
     }
 }
 
 impl Default for Readers {
     fn default() -> Self {
-        Self { queue: Arc::default(), long_reads: Arc::new(Semaphore::new(MAX_LONG_READS)) }
+        let queue = Queue { cores: available_parallelism().map_or(1, usize::from), ..Queue::default() };
+        Self { queue: Arc::new(queue.into()), long_reads: Arc::new(Semaphore::new(MAX_LONG_READS)) }
     }
 }
 
@@ -99,7 +106,10 @@ impl Readers {
         if !in_memory.is_long.load(Relaxed) {
             let limited = Limited::new(view.clone(), QUEUED_READ_ROWS);
             let (reply, replied) = oneshot::channel();
-            self.enqueue(Box::new(move || drop(reply.send((read(limited), read)))));
+            self.enqueue(Box::new(move || {
+                reply.send((read(limited.clone()), read)).ok();
+                QUEUED_READ_ROWS - limited.disk_reads_left.load(Relaxed)
+            }));
             let (result, same_read) = replied.await.map_err(io::Error::other)?;
             if is_done(&result) {
                 return result;
@@ -110,7 +120,7 @@ impl Readers {
         spawn_blocking(move || (read(view), permit)).await?.0
     }
 
-    fn enqueue(&self, read: Box<dyn FnOnce() + Send>) {
+    fn enqueue(&self, read: QueuedRead) {
         let mut queue = self.queue.lock();
         queue.reads.push_back(read);
         add_thread_if_needed(&self.queue, &mut queue);
@@ -133,10 +143,10 @@ fn add_thread_if_needed(shared: &Arc<Mutex<Queue>>, queue: &mut Queue) {
             add_thread_if_needed(&shared, &mut queue);
             drop(queue);
             let started = Instant::now();
-            read();
+            let rows = read();
             let took = started.elapsed();
             queue = shared.lock();
-            queue.note_time(took);
+            queue.note_read(took, rows);
         }
         queue.threads -= 1;
     });
@@ -192,22 +202,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_queue_gets_more_threads_only_while_reads_usually_wait_for_the_disk() {
-        let mut queue = Queue::default();
-        queue.reads.push_back(Box::new(|| ()));
-        let mut threads_after = |reads, micros| {
-            (0..reads).for_each(|_| queue.note_time(Duration::from_micros(micros)));
+    fn the_queue_gets_more_threads_than_cores_only_while_reads_usually_wait_for_the_disk() {
+        let mut queue = Queue { cores: 3, ..Queue::default() };
+        queue.reads.push_back(Box::new(|| 1));
+        let mut threads_after = |reads, micros, rows| {
+            (0..reads).for_each(|_| queue.note_read(Duration::from_micros(micros), rows));
             queue.threads = 0;
             while queue.needs_thread() {
                 queue.threads += 1;
             }
             queue.threads
         };
-        assert_eq!(threads_after(200, 10), 1);
-        assert_eq!(threads_after(1, 1_000_000), 2);
-        assert_eq!(threads_after(200, 150), 4);
-        assert_eq!(threads_after(200, 5000), MAX_QUEUE_THREADS);
-        assert_eq!(threads_after(200, 10), 1);
+        assert_eq!(threads_after(200, 10, 1), 1);
+        assert_eq!(threads_after(1, 1_000_000, 1), 2);
+        assert_eq!(threads_after(200, 150, 1), 4);
+        assert_eq!(threads_after(200, 5000, 1), MAX_QUEUE_THREADS);
+        assert_eq!(threads_after(200, 5000, 500), 3);
+        assert_eq!(threads_after(200, 10, 1), 1);
     }
 
     /// Has nothing in memory. A row's value is the id of the thread that read it, and a scan waits for the test.

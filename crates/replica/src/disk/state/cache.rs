@@ -5,18 +5,21 @@
 
 use std::ops::RangeInclusive;
 
+use ahash::RandomState;
 use bytes::Bytes;
 use parking_lot::RwLock;
-use quick_cache::{Weighter, sync::Cache};
+use quick_cache::{OptionsBuilder, Weighter, sync::Cache};
 use shardwright_rows::Ranges;
 
 const ROW_OVERHEAD_BYTES: usize = 160;
+/// The share for rows that were read more than once. The rest keeps a row that was fetched for a write until that has run.
+const HOT_SHARE: f64 = 0.75;
 
 /// The number of a flush, and the row as it is from then on.
 type Cached = (u64, Option<Bytes>);
 
 pub(super) struct RowCache {
-    rows: Cache<Box<[u8]>, Cached, RowWeight>,
+    rows: Cache<Box<[u8]>, Cached, RowWeight, RandomState>,
     /// The flushes that have begun. A view from before the last may read a row that is about to change.
     flushes: RwLock<u64>,
 }
@@ -32,7 +35,11 @@ impl Weighter<Box<[u8]>, Cached> for RowWeight {
 
 impl RowCache {
     pub fn new(bytes: u64) -> Self {
-        Self { rows: Cache::with_weighter(4096, bytes, RowWeight), flushes: RwLock::new(0) }
+        let mut options = OptionsBuilder::new();
+        options.estimated_items_capacity(4096).weight_capacity(bytes).hot_allocation(HOT_SHARE);
+        let options = options.build().expect("the options are constants");
+        let rows = Cache::with_options(options, RowWeight, RandomState::new(), Default::default());
+        Self { rows, flushes: RwLock::new(0) }
     }
 
     /// For a view of the tables after so many `flushes`.

@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use shardwright_rows::Level;
 
 use super::{
     failure::Result,
@@ -47,6 +48,16 @@ struct Splice<'a> {
     new: Vec<Item>,
     /// The pages that a search has just read, by number, so that they are not read again.
     path: &'a [(u64, Bytes)],
+    cut: Cut,
+}
+
+/// Where a page that has become too large is split.
+#[derive(Clone, Copy, PartialEq)]
+enum Cut {
+    Middle,
+    /// A queue or a log grows at one end. Its pages then stay full, and the one that it goes on writing starts small.
+    AfterFirst,
+    BeforeLast,
 }
 
 impl Splice<'_> {
@@ -159,20 +170,33 @@ impl Keyspace<'_> {
     fn replace_item(&mut self, tree: &mut Tree, key: &[u8], new: Vec<Item>) -> Result<Option<Bytes>> {
         let mut path = Vec::new();
         let (rank, old) = self.search(tree, key, |page| path.push(page))?;
-        self.apply(tree, Splice { ranks: rank..rank + u64::from(old.is_some()), new, path: &path })?;
+        self.apply(tree, rank..rank + u64::from(old.is_some()), new, &path)?;
         Ok(old)
     }
 
     /// Replaces the items in `ranks`, which must lie within the tree, with `new`.
     pub fn splice(&mut self, tree: &mut Tree, ranks: Range<u64>, new: Vec<Item>) -> Result<()> {
-        self.apply(tree, Splice { ranks, new, path: &[] })
+        self.apply(tree, ranks, new, &[])
     }
 
-    fn apply(&mut self, tree: &mut Tree, splice: Splice<'_>) -> Result<()> {
-        let new = &splice.new;
-        if splice.ranks.is_empty() && new.is_empty() {
+    fn apply(
+        &mut self,
+        tree: &mut Tree,
+        ranks: Range<u64>,
+        new: Vec<Item>,
+        path: &[(u64, Bytes)],
+    ) -> Result<()> {
+        if ranks.is_empty() && new.is_empty() {
             return Ok(());
         }
+        let cut = match ranks {
+            _ if new.len() != 1 || self.level() < Level::THREE => Cut::Middle,
+            Range { end: 0, .. } => Cut::AfterFirst,
+            Range { start, .. } if start == tree.len => Cut::BeforeLast,
+            _ => Cut::Middle,
+        };
+        let splice = Splice { ranks, new, path, cut };
+        let new = &splice.new;
         if tree.object == 0 {
             tree.object = self.new_object()?;
         }
@@ -188,10 +212,10 @@ impl Keyspace<'_> {
             (page, height) = (self.page(tree, root)?, height - 1);
         }
         let mut tops = Vec::new();
-        self.write_pages(tree, root, height, page, len, &mut tops);
+        self.write_pages(tree, root, height, (page, len), cut, &mut tops);
         while slots(&tops).nth(1).is_some() {
             height += 1;
-            self.write_pages(tree, 0, height, std::mem::take(&mut tops).into(), len, &mut tops);
+            self.write_pages(tree, 0, height, (std::mem::take(&mut tops).into(), len), cut, &mut tops);
         }
         (tree.root, tree.height) = only_child(&tops).map_or((0, 0), |top| (top, height));
         Ok(())
@@ -199,7 +223,7 @@ impl Keyspace<'_> {
 
     /// What a page has after the splice. The pages under it are written, and it is not.
     fn spliced(&mut self, tree: &mut Tree, number: u64, height: u32, splice: Splice<'_>) -> Result<Bytes> {
-        let Splice { ranks, new, path } = splice;
+        let Splice { ranks, new, path, cut } = splice;
         let known = path.iter().find(|(passed, _)| *passed == number);
         let old = known.map_or_else(|| self.page(tree, number), |(_, page)| Ok(page.clone()))?;
         let added = if height == 0 { new.iter().map(|item| item.bytes() + 12).sum() } else { 64 };
@@ -224,10 +248,10 @@ impl Keyspace<'_> {
             let own = new.take().unwrap_or_default();
             if height > 0 {
                 let within = ranks.start.max(start) - start..ranks.end.min(end) - start;
-                let (part, (number, len)) = (Splice { ranks: within, new: own, path }, slot.child());
+                let (part, (number, len)) = (Splice { ranks: within, new: own, path, cut }, slot.child());
                 let len = part.len_after(len);
                 let child = self.spliced(tree, number, height - 1, part)?;
-                self.write_pages(tree, number, height - 1, child, len, &mut page);
+                self.write_pages(tree, number, height - 1, (child, len), cut, &mut page);
             } else {
                 own.iter().for_each(|item| page::append(&mut page, item));
                 match ranks.contains(&start) {
@@ -248,8 +272,8 @@ impl Keyspace<'_> {
         tree: &mut Tree,
         mut number: u64,
         height: u32,
-        mut page: Bytes,
-        len: u64,
+        (mut page, len): (Bytes, u64),
+        cut: Cut,
         parent: &mut Vec<u8>,
     ) {
         let count = slots(&page).count();
@@ -257,10 +281,15 @@ impl Keyspace<'_> {
         let is_large =
             || page.len() > MAX_PAGE_BYTES && slots(&page).map(Slot::bytes).sum::<usize>() > MAX_PAGE_BYTES;
         if count > MAX_PAGE_ITEMS || (count >= 2 * fewest && is_large()) {
-            let first = page.split_to(slots(&page).take(count / 2).map(|slot| slot.encoded.len()).sum());
+            let first_count = match cut {
+                Cut::Middle => count / 2,
+                Cut::AfterFirst => 1,
+                Cut::BeforeLast => count - 1,
+            };
+            let first = page.split_to(slots(&page).take(first_count).map(|slot| slot.encoded.len()).sum());
             let first_len = slots(&first).map(|slot| slot.len(height)).sum();
-            self.write_pages(tree, number, height, first, first_len, parent);
-            return self.write_pages(tree, 0, height, page, len - first_len, parent);
+            self.write_pages(tree, number, height, (first, first_len), Cut::Middle, parent);
+            return self.write_pages(tree, 0, height, (page, len - first_len), Cut::Middle, parent);
         }
         let Some(key) = slots(&page).next().map(|first| page.slice_ref(first.key())) else {
             return self.delete_object_row(layout::page(self.area, tree, number));
@@ -318,6 +347,28 @@ mod tests {
             let len = tree.len;
             space.splice(&mut tree, 0..len, Vec::new()).unwrap();
             assert!(txn.into_changes().rows.values().all(Option::is_none), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_tree_that_grows_at_its_ends_has_full_pages_from_level_three() {
+        for (level, pages) in [(Level::TWO, 200..230), (Level::THREE, 100..110)] {
+            let mut txn = Txn::at_level(Arc::new(MemoryRows::default()), level);
+            let mut space = Keyspace::new(&mut txn, 1, 0);
+            let (mut tree, mut model) = (Tree::default(), Vec::new());
+            for number in 0..2400_u16 {
+                let (item, end) = (Item::new("", number.to_be_bytes().to_vec()), tree.len);
+                let rank = if number % 3 == 0 { 0 } else { end };
+                space.splice(&mut tree, rank..rank, vec![item.clone()]).unwrap();
+                model.insert(rank as usize, item);
+            }
+            assert_eq!(space.items(&tree, 0..tree.len, false).unwrap(), model);
+            assert!(pages.contains(&tree.last_page), "{}", tree.last_page);
+            while let Some(rank) = tree.len.checked_sub(1).map(|last| last * (last % 2)) {
+                assert_eq!(space.item(&tree, rank).unwrap(), Some(model.remove(rank as usize)));
+                space.splice(&mut tree, rank..rank + 1, Vec::new()).unwrap();
+            }
+            assert!(txn.into_changes().rows.values().all(Option::is_none));
         }
     }
 

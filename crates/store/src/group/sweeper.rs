@@ -38,23 +38,23 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
         shards.truncate(SHARDS_PER_ROUND);
         // Only shards that were due stay on the list, and the list is made anew after a while.
         let round_ends = Instant::now() + IDLE_PAUSE;
-        let (now, mut had_few) = (node.replica.now().max(node.published.latest().unix_millis), false);
+        let (now, mut had_little) = (node.replica.now().max(node.published.latest().unix_millis), false);
         while Instant::now() < round_ends {
-            let (snapshot, mut work) = (node.published.latest(), 0_u64);
+            let (snapshot, mut work) = (node.published.latest(), Work::default());
             blocking(|| {
                 shards.retain(|&shard| {
-                    let own = node.or_fail(work_of(&snapshot, shard, now)).unwrap_or(0);
-                    work = work.saturating_add(own);
-                    own > 0
+                    let own = node.or_fail(work_of(&snapshot, shard, now)).unwrap_or_default();
+                    work = work.and(own);
+                    !own.is_none()
                 });
             });
-            if (work == 0 || had_few && work <= FEW_OBJECTS) && snapshot.state.meta.dropped_areas == 0 {
+            if (work.is_none() || had_little && work.is_little()) && snapshot.state.meta.dropped_areas == 0 {
                 drop(snapshot);
                 tokio::time::sleep_until(round_ends).await;
                 node.left_to_sweep.store(0, Relaxed);
                 break;
             }
-            had_few = work <= FEW_OBJECTS;
+            had_little = work.is_little();
             let started = Instant::now();
             let further = MAX_FURTHER_SWEEPS.min(node.left_to_sweep.load(Relaxed) / KEYS_PER_SWEEP);
             node.left_to_sweep.fetch_sub(further * KEYS_PER_SWEEP, Relaxed);
@@ -73,13 +73,35 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     }
 }
 
-/// The number of a shard's unlinked objects, or the highest number if any of its keys are due.
-fn work_of(snapshot: &Snapshot, shard: u32, now: u64) -> io::Result<u64> {
-    let Some(areas) = snapshot.state.shards[shard as usize].served() else { return Ok(0) };
+#[derive(Clone, Copy, Default)]
+struct Work {
+    has_due_keys: bool,
+    unlinked_objects: u64,
+}
+
+impl Work {
+    fn and(self, other: Self) -> Self {
+        Self {
+            has_due_keys: self.has_due_keys || other.has_due_keys,
+            unlinked_objects: self.unlinked_objects + other.unlinked_objects,
+        }
+    }
+
+    fn is_none(self) -> bool {
+        !self.has_due_keys && self.unlinked_objects == 0
+    }
+
+    fn is_little(self) -> bool {
+        !self.has_due_keys && self.unlinked_objects <= FEW_OBJECTS
+    }
+}
+
+fn work_of(snapshot: &Snapshot, shard: u32, now: u64) -> io::Result<Work> {
+    let Some(areas) = snapshot.state.shards[shard as usize].served() else { return Ok(Work::default()) };
     let work = |area, now| {
         read_stats(&*snapshot.rows, area)
-            .map(|it| if it.has_keys_to_sweep(now) { u64::MAX } else { it.unlinked })
+            .map(|it| Work { has_due_keys: it.has_keys_to_sweep(now), unlinked_objects: it.unlinked })
     };
     let keys = work(areas.keys, if snapshot.state.meta.is_importing { 0 } else { now })?;
-    Ok(keys.saturating_add(work(areas.retries, now)?))
+    Ok(keys.and(work(areas.retries, now)?))
 }

@@ -38,6 +38,10 @@ struct Commands {
 }
 
 impl Driver for Commands {
+    fn may_lack_last_reply(&self) -> bool {
+        self.wait == Wait::Replica
+    }
+
     async fn request(&mut self, number: u32, value: &[u8]) -> Result<()> {
         let number = number.to_string();
         for command in &self.commands {

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use shardwright_testkit::Process;
@@ -19,7 +19,7 @@ use crate::systems::{Driver, VALUE_BYTES};
 pub const KEYS: u32 = 10_000;
 const WARM_UP: Duration = Duration::from_millis(250);
 pub const RUN: Duration = Duration::from_millis(1500);
-/// How long a client waits after a run. Kvrocks sometimes holds the last WAIT until another write comes.
+/// How long a client waits after a run.
 const LAST_REPLY: Duration = Duration::from_secs(10);
 /// Each figure is the median of this many runs, and the systems take turns.
 pub const ROUNDS: usize = 5;
@@ -119,6 +119,7 @@ pub async fn drive<D: Driver>(
             let mut rng = SmallRng::seed_from_u64(seed);
             let mut latencies = Latencies::default();
             let mut value = [0; VALUE_BYTES];
+            let may_go_unanswered = driver.may_lack_last_reply();
             let requests = async {
                 let mut began = Instant::now();
                 while began < starts + length {
@@ -134,7 +135,7 @@ pub async fn drive<D: Driver>(
             };
             match timeout(WARM_UP + length + LAST_REPLY, requests).await {
                 Ok(result) => result?,
-                Err(_) => println!("  a request had no reply {LAST_REPLY:?} after its run"),
+                Err(_) => ensure!(may_go_unanswered, "a request had no reply {LAST_REPLY:?} after its run"),
             }
             anyhow::Ok(latencies)
         })

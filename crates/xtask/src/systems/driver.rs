@@ -19,4 +19,9 @@ pub fn key(number: u32) -> String {
 pub trait Driver: Send + 'static {
     /// One request about key `number`. A wrong reply is an error.
     fn request(&mut self, number: u32, value: &[u8]) -> impl Future<Output = Result<()>> + Send;
+
+    /// Kvrocks sometimes holds a WAIT until another write comes.
+    fn may_lack_last_reply(&self) -> bool {
+        false
+    }
 }

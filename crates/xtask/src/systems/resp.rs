@@ -85,6 +85,10 @@ pub async fn durably<A: AsRef<[u8]>>(
 }
 
 impl Driver for RespDriver {
+    fn may_lack_last_reply(&self) -> bool {
+        self.primaries.wait == Wait::Replica
+    }
+
     /// A pipeline is about the keys from `number` down, so it needs a store of one group.
     async fn request(&mut self, number: u32, value: &[u8]) -> Result<()> {
         let keys: Vec<_> = (0..self.pipeline).map(|back| key(number.abs_diff(back))).collect();

@@ -23,12 +23,18 @@ pub fn contains(space: &Keyspace<'_>, set: &Tree, member: &[u8]) -> Result<bool>
     Ok(space.find(set, &Item::set_key(member))?.1.is_some())
 }
 
-fn insert(space: &mut Keyspace<'_>, set: &mut Tree, member: &[u8]) -> Result<bool> {
-    let (rank, old) = space.find(set, &Item::set_key(member))?;
-    if old.is_none() {
-        space.splice(set, rank..rank, vec![Item::of_set(member, set.inserted)])?;
+fn insert(space: &mut Keyspace<'_>, set: &mut Tree, members: &[Bytes]) -> Result<()> {
+    for members in members.chunks(space.batch_size()) {
+        let mut new = BTreeMap::new();
+        for member in members {
+            let Item { key, value, .. } = Item::of_set(member, set.inserted + new.len() as u64);
+            if space.find(set, &key)?.1.is_none() {
+                new.entry(key).or_insert(Some(value));
+            }
+        }
+        space.edit(set, new.into_iter().collect())?;
     }
-    Ok(old.is_none())
+    Ok(())
 }
 
 /// As in Redis, a small set lists its members as numbers if they all are, and otherwise as they were added.
@@ -56,17 +62,17 @@ pub fn sadd(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut set = entry.set()?;
     args[2..].iter().try_for_each(|member| space.check_member(member))?;
     args[2..].iter().try_for_each(|member| space.note_member(member))?;
-    let added =
-        args[2..].iter().map(|member| insert(space, &mut set, member).map(u64::from)).sum::<Result<u64>>()?;
+    let before = set.len;
+    insert(space, &mut set, &args[2..])?;
     space.save(&mut entry, Value::Set, set)?;
-    Ok(added.into())
+    Ok((set.len - before).into())
 }
 
 pub fn srem(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
     let mut set = entry.set()?;
     let before = set.len;
-    args[2..].iter().try_for_each(|member| space.delete(&mut set, &Item::set_key(member)).map(drop))?;
+    space.edit(&mut set, args[2..].iter().map(|member| (Item::set_key(member).into(), None)).collect())?;
     space.save(&mut entry, Value::Set, set)?;
     Ok((before - set.len).into())
 }
@@ -79,9 +85,9 @@ pub fn smove(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let (mut from, mut to) = (source.set()?, target.set()?);
     let has_it = contains(space, &from, &args[3])?;
     if has_it && args[1] != args[2] {
-        space.delete(&mut from, &Item::set_key(&args[3]))?;
+        space.delete(&mut from, Item::set_key(&args[3]))?;
         space.save(&mut source, Value::Set, from)?;
-        insert(space, &mut to, &args[3])?;
+        insert(space, &mut to, &args[3..])?;
         space.save(&mut target, Value::Set, to)?;
     }
     Ok(has_it.into())
@@ -124,8 +130,9 @@ pub fn spop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
     let mut set = entry.set()?;
     let ranks = distinct_ranks(space, set.len, count.unwrap_or(1))?;
-    let mut popped = in_order(items_at(space, &set, ranks.iter().copied())?);
-    ranks.into_iter().rev().try_for_each(|rank| space.splice(&mut set, rank..rank + 1, Vec::new()))?;
+    let items = items_at(space, &set, ranks)?;
+    space.edit(&mut set, items.iter().rev().map(|item| (item.key.clone(), None)).collect())?;
+    let mut popped = in_order(items);
     space.save(&mut entry, Value::Set, set)?;
     Ok(if count.is_some() { set_reply(popped) } else { popped.pop().into() })
 }

@@ -195,7 +195,7 @@ impl Keyspace<'_> {
         hash.bytes -= (old.field.len() + old.value.len()) as u64;
         if old.deadline != 0 {
             let mut deadlines = hash.deadlines();
-            self.delete(&mut deadlines, &by_deadline(old.deadline, &old.field))?;
+            self.delete(&mut deadlines, by_deadline(old.deadline, &old.field))?;
             hash.deadlines = Some(deadlines).filter(|it| it.len > 0);
         }
         Ok(())

@@ -154,7 +154,7 @@ impl Keyspace<'_> {
             self.save_consumer(&mut group, &consumer)?;
             for Pending { id, delivered_at, deliveries } in pending {
                 let pending = pb::stream::Pending { consumer: name.clone(), delivered_at, deliveries };
-                self.set_pending(stream, &mut group, id, Some(pending))?;
+                self.set_pending(stream, &mut group, &[(id, Some(pending))])?;
             }
         }
         self.save_group(stream, &group)

@@ -3,7 +3,7 @@
 //! An *index* finds a member's score. It has a row for each, laid out as a hash's field is. From feature level 3, a set
 //! gets one only when it outgrows a page.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use bytes::Bytes;
 use shardwright_rows::Level;
@@ -13,6 +13,9 @@ use crate::pb::{Item, Object, Tree};
 
 /// A member and its score.
 pub type Scored = (Bytes, f64);
+
+/// By member: the score that it has, and the one that it gets. `None` is for not being in the set.
+pub type ScoreChanges<'a> = BTreeMap<&'a [u8], (Option<f64>, Option<f64>)>;
 
 const SIGN: u64 = 1 << 63;
 
@@ -73,17 +76,25 @@ impl Keyspace<'_> {
         Ok(self.items(set, ranks, backward)?.iter().map(Item::scored).collect())
     }
 
-    /// `old` is the score that the member has.
-    pub fn set_score(&mut self, set: &mut Tree, member: &[u8], old: Option<f64>, score: f64) -> Result<()> {
-        if let Some(old) = old {
-            self.delete(set, &key(old, member))?;
+    pub fn change_scores(&mut self, set: &mut Tree, changes: ScoreChanges<'_>) -> Result<()> {
+        let mut edits = Vec::with_capacity(2 * changes.len());
+        for (member, (old, new)) in &changes {
+            edits.extend(old.map(|old| (key(old, member).into(), None)));
+            edits.extend(new.map(|new| (key(new, member).into(), Some(Bytes::new()))));
+            new.map(|_| self.note_member(member)).transpose()?;
         }
-        if set.object == 0 {
+        if set.object == 0 && !edits.is_empty() {
             self.leave_unindexed(set)?;
         }
-        self.put(set, Item::new(key(score, member), ""))?;
+        self.edit(set, edits)?;
         if !set.is_unindexed {
-            self.put_object_row(self.field_key(set.object, member), row(member, score));
+            for (member, (_, new)) in changes {
+                let key = self.field_key(set.object, member);
+                match new {
+                    Some(score) => self.put_object_row(key, row(member, score)),
+                    None => self.delete_object_row(key),
+                }
+            }
         } else if !set.is_small() {
             let mut members = Vec::new();
             self.walk(set, 0..set.len, false, |_, item| {
@@ -92,7 +103,7 @@ impl Keyspace<'_> {
             })?;
             self.index(set, &members);
         }
-        Ok(self.note_member(member)?)
+        Ok(())
     }
 
     /// For a new set, if the level allows it.

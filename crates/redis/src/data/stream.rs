@@ -1,6 +1,6 @@
 //! Streams. The entries, the groups, and each group's pending entries and consumers are trees of the stream's one object.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use bytes::Bytes;
 use prost::Message;
@@ -10,6 +10,7 @@ use super::{
     entry::Entry,
     failure::{Result, wrong_type},
     keyspace::Keyspace,
+    ordered::Edit,
 };
 use crate::pb::{self, Item, Tree, record::Value, stream::Pending};
 pub use crate::stream_id::Id;
@@ -145,7 +146,7 @@ impl Keyspace<'_> {
             pending: stored(group.pending),
             consumers: stored(group.consumers),
         };
-        self.put(&mut stream.groups, Item::new(group.name.clone(), value.encode_to_vec())).map(drop)
+        self.put(&mut stream.groups, Item::new(group.name.clone(), value.encode_to_vec()))
     }
 
     pub fn consumer(&self, stream: &Stream, group: &Group, name: &Bytes) -> Result<Option<Consumer>> {
@@ -156,43 +157,44 @@ impl Keyspace<'_> {
     pub fn save_consumer(&mut self, group: &mut Group, consumer: &Consumer) -> Result<()> {
         let Consumer { seen_at, active_at, pending, .. } = *consumer;
         let value = pb::stream::Consumer { seen_at, active_at, pending: stored(pending) };
-        self.put(&mut group.consumers, Item::new(consumer.name.clone(), value.encode_to_vec())).map(drop)
+        self.put(&mut group.consumers, Item::new(consumer.name.clone(), value.encode_to_vec()))
     }
 
     pub fn pending(&self, group: &Group, id: Id) -> Result<Option<Pending>> {
         Ok(self.find(&group.pending, &id.key())?.1.map(decode).transpose()?)
     }
 
-    /// Makes `id` pending for the consumer that `pending` names, which must exist, or with `None` for nobody. Gives what
-    /// it was before.
+    /// Makes each id pending for the consumer that is named, which must exist, or with `None` for nobody.
     pub fn set_pending(
         &mut self,
         stream: &Stream,
         group: &mut Group,
-        id: Id,
-        pending: Option<Pending>,
-    ) -> Result<Option<Pending>> {
-        let old = self.pending(group, id)?;
-        let [from, to] = [&old, &pending].map(|it| it.as_ref().map(|it| &it.consumer));
-        for (name, gets_it) in [(from, false), (to, true)].into_iter().filter(|_| from != to) {
-            let Some(mut consumer) =
-                name.map(|name| self.consumer(stream, group, name)).transpose()?.flatten()
-            else {
-                continue;
-            };
-            match gets_it {
-                true => _ = self.put(&mut consumer.pending, Item::new(id.key(), ""))?,
-                false => _ = self.delete(&mut consumer.pending, &id.key())?,
+        changes: &[(Id, Option<Pending>)],
+    ) -> Result<()> {
+        for changes in changes.chunks(self.batch_size()) {
+            let edits =
+                changes.iter().map(|(id, it)| (id.key(), it.as_ref().map(|it| it.encode_to_vec().into())));
+            let mut owners: BTreeMap<_, _> =
+                changes.iter().map(|(id, it)| (id.key(), it.as_ref().map(|it| &it.consumer))).collect();
+            let [mut losses, mut gains] = [(); 2].map(|()| BTreeMap::<Bytes, Vec<Edit>>::new());
+            for Item { key, value, .. } in self.edit(&mut group.pending, edits.collect())? {
+                let old_owner = decode::<Pending>(value)?.consumer;
+                match owners[&key] == Some(&old_owner) {
+                    true => _ = owners.remove(&key),
+                    false => losses.entry(old_owner).or_default().push((key, None)),
+                }
             }
-            self.save_consumer(group, &consumer)?;
-        }
-        match pending {
-            Some(pending) => {
-                _ = self.put(&mut group.pending, Item::new(id.key(), pending.encode_to_vec()))?
+            for (key, owner) in owners.into_iter().filter_map(|(key, owner)| Some((key, owner?))) {
+                gains.entry(owner.clone()).or_default().push((key, Some(Bytes::new())));
             }
-            None => _ = self.delete(&mut group.pending, &id.key())?,
+            for (name, edits) in losses.into_iter().chain(gains) {
+                if let Some(mut consumer) = self.consumer(stream, group, &name)? {
+                    self.edit(&mut consumer.pending, edits)?;
+                    self.save_consumer(group, &consumer)?;
+                }
+            }
         }
-        Ok(old)
+        Ok(())
     }
 
     /// Deletes a tree's pages.

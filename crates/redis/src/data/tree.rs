@@ -1,4 +1,4 @@
-//! A sequence of items that is found by rank or, if it is kept in order, by key. It is a B+tree whose pages are rows.
+//! A sequence of items that is found by rank or, if it is [kept in order](super::ordered), by key. It is a B+tree whose pages are rows.
 //!
 //! An inner page counts the items under each of its children, so any rank is a few rows away. No operation scans rows, so
 //! none steps over the deleted ones that a queue leaves behind. A page goes with its last item, and pages are never merged.
@@ -30,7 +30,7 @@ impl Item {
         Self { key: key.into(), value: value.into(), page: 0, len: 0 }
     }
 
-    fn bytes(&self) -> usize {
+    pub(super) fn bytes(&self) -> usize {
         self.key.len() + self.value.len()
     }
 }
@@ -43,24 +43,22 @@ impl Tree {
 }
 
 /// A change to a tree, or the part of it that is under one page.
-struct Splice<'a> {
+struct Splice {
     ranks: Range<u64>,
     new: Vec<Item>,
-    /// The pages that a search has just read, by number, so that they are not read again.
-    path: &'a [(u64, Bytes)],
     cut: Cut,
 }
 
 /// Where a page that has become too large is split.
 #[derive(Clone, Copy, PartialEq)]
-enum Cut {
+pub(super) enum Cut {
     Middle,
     /// A queue or a log grows at one end. Its pages then stay full, and the one that it goes on writing starts small.
     AfterFirst,
     BeforeLast,
 }
 
-impl Splice<'_> {
+impl Splice {
     /// How many items there are afterwards, if there were `len`.
     fn len_after(&self, len: u64) -> u64 {
         len + self.new.len() as u64 - (self.ranks.end - self.ranks.start)
@@ -74,39 +72,6 @@ impl Keyspace<'_> {
         }
         let row = self.object_row(&layout::page(self.area, tree, page))?;
         Ok(row.ok_or_else(|| std::io::Error::other("a page of a collection is missing"))?)
-    }
-
-    /// How many items sort before `key`, and the value of the next if it has that key.
-    pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<(u64, Option<Bytes>)> {
-        self.search(tree, key, |_| ())
-    }
-
-    /// The same, and gives each page on the way to `passed`, with its number.
-    fn search(
-        &self,
-        tree: &Tree,
-        key: &[u8],
-        mut passed: impl FnMut((u64, Bytes)),
-    ) -> Result<(u64, Option<Bytes>)> {
-        let (mut number, mut rank) = (tree.root, 0);
-        for height in (1..=tree.height).rev() {
-            let page = self.page(tree, number)?;
-            let mut children = slots(&page);
-            let mut child = children.next().unwrap_or_default();
-            for next in children.take_while(|next| next.key() <= key) {
-                rank += std::mem::replace(&mut child, next).len(height);
-            }
-            passed((std::mem::replace(&mut number, child.child().0), page));
-        }
-        let page = self.page(tree, number)?;
-        let next = slots(&page).find(|slot| {
-            let is_before = slot.key() < key;
-            rank += u64::from(is_before);
-            !is_before
-        });
-        let value = next.filter(|slot| slot.key() == key).map(|slot| page.slice_ref(slot.value()));
-        passed((number, page));
-        Ok((rank, value))
     }
 
     /// Calls `visit` with each item in `ranks` and its rank, until that returns false.
@@ -157,35 +122,8 @@ impl Keyspace<'_> {
         Ok(found)
     }
 
-    /// Sets the value under `key`, in a tree that is in order. Tells whether the key is new.
-    pub fn put(&mut self, tree: &mut Tree, item: Item) -> Result<bool> {
-        Ok(self.replace_item(tree, &item.key.clone(), vec![item])?.is_none())
-    }
-
-    /// Removes `key` from a tree that is in order, and gives its value.
-    pub fn delete(&mut self, tree: &mut Tree, key: &[u8]) -> Result<Option<Bytes>> {
-        self.replace_item(tree, key, Vec::new())
-    }
-
-    fn replace_item(&mut self, tree: &mut Tree, key: &[u8], new: Vec<Item>) -> Result<Option<Bytes>> {
-        let mut path = Vec::new();
-        let (rank, old) = self.search(tree, key, |page| path.push(page))?;
-        self.apply(tree, rank..rank + u64::from(old.is_some()), new, &path)?;
-        Ok(old)
-    }
-
     /// Replaces the items in `ranks`, which must lie within the tree, with `new`.
     pub fn splice(&mut self, tree: &mut Tree, ranks: Range<u64>, new: Vec<Item>) -> Result<()> {
-        self.apply(tree, ranks, new, &[])
-    }
-
-    fn apply(
-        &mut self,
-        tree: &mut Tree,
-        ranks: Range<u64>,
-        new: Vec<Item>,
-        path: &[(u64, Bytes)],
-    ) -> Result<()> {
         if ranks.is_empty() && new.is_empty() {
             return Ok(());
         }
@@ -195,7 +133,7 @@ impl Keyspace<'_> {
             Range { start, .. } if start == tree.len => Cut::BeforeLast,
             _ => Cut::Middle,
         };
-        let splice = Splice { ranks, new, path, cut };
+        let splice = Splice { ranks, new, cut };
         let new = &splice.new;
         if tree.object == 0 {
             tree.object = self.new_object()?;
@@ -203,8 +141,13 @@ impl Keyspace<'_> {
         tree.len = splice.len_after(tree.len);
         tree.inserted += new.len() as u64;
         tree.bytes += new.iter().map(Item::bytes).sum::<usize>() as u64;
+        let page = self.spliced(tree, tree.root, tree.height, splice)?;
+        self.write_root(tree, page, cut)
+    }
+
+    /// Makes the tree as high as its root's new content needs.
+    pub(super) fn write_root(&mut self, tree: &mut Tree, mut page: Bytes, cut: Cut) -> Result<()> {
         let (mut root, mut height, len) = (tree.root, tree.height, tree.len);
-        let mut page = self.spliced(tree, root, height, splice)?;
         while height > 0
             && let Some(only) = only_child(&page)
         {
@@ -222,10 +165,9 @@ impl Keyspace<'_> {
     }
 
     /// What a page has after the splice. The pages under it are written, and it is not.
-    fn spliced(&mut self, tree: &mut Tree, number: u64, height: u32, splice: Splice<'_>) -> Result<Bytes> {
-        let Splice { ranks, new, path, cut } = splice;
-        let known = path.iter().find(|(passed, _)| *passed == number);
-        let old = known.map_or_else(|| self.page(tree, number), |(_, page)| Ok(page.clone()))?;
+    fn spliced(&mut self, tree: &mut Tree, number: u64, height: u32, splice: Splice) -> Result<Bytes> {
+        let Splice { ranks, new, cut } = splice;
+        let old = self.page(tree, number)?;
         let added = if height == 0 { new.iter().map(|item| item.bytes() + 12).sum() } else { 64 };
         let mut page = Vec::with_capacity(old.len() + added);
         // The first slot that reaches past the start takes the new items. In an inner page, so does the last.
@@ -248,7 +190,7 @@ impl Keyspace<'_> {
             let own = new.take().unwrap_or_default();
             if height > 0 {
                 let within = ranks.start.max(start) - start..ranks.end.min(end) - start;
-                let (part, (number, len)) = (Splice { ranks: within, new: own, path, cut }, slot.child());
+                let (part, (number, len)) = (Splice { ranks: within, new: own, cut }, slot.child());
                 let len = part.len_after(len);
                 let child = self.spliced(tree, number, height - 1, part)?;
                 self.write_pages(tree, number, height - 1, (child, len), cut, &mut page);
@@ -267,7 +209,7 @@ impl Keyspace<'_> {
 
     /// Writes `page` under `number`, and under new numbers if it is too much for one. Number 0 is a new one. Adds an item
     /// for each page to `parent`. `len` is how many items of leaves the page stands for.
-    fn write_pages(
+    pub(super) fn write_pages(
         &mut self,
         tree: &mut Tree,
         mut number: u64,
@@ -370,25 +312,5 @@ mod tests {
             }
             assert!(txn.into_changes().rows.values().all(Option::is_none));
         }
-    }
-
-    #[test]
-    fn keys_are_found_at_their_ranks() {
-        let mut rng = SmallRng::seed_from_u64(1);
-        let mut txn = Txn::new(Arc::new(MemoryRows::default()));
-        let mut space = Keyspace::new(&mut txn, 1, 0);
-        let (mut tree, mut model) = (Tree::default(), std::collections::BTreeSet::new());
-        for _ in 0..6000 {
-            let key = rng.random_range(0..2000u16).to_be_bytes();
-            let (rank, found) = space.find(&tree, &key).unwrap();
-            assert_eq!((rank as usize, found.is_some()), (model.range(..key).count(), model.contains(&key)));
-            match rng.random_ratio(2, 3) {
-                true => {
-                    assert_eq!(space.put(&mut tree, Item::new(key.to_vec(), "")).unwrap(), model.insert(key))
-                }
-                false => assert_eq!(space.delete(&mut tree, &key).unwrap().is_some(), model.remove(&key)),
-            }
-        }
-        assert!(tree.height >= 2);
     }
 }

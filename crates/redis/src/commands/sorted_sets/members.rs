@@ -10,7 +10,7 @@ use crate::{
         scan::{self, ScanOptions},
         sets::items_at,
     },
-    data::{Keyspace, Result, Scored, refuse},
+    data::{Keyspace, Result, ScoreChanges, Scored, refuse},
     pb::record::Value,
     resp::{Reply, double},
 };
@@ -46,8 +46,9 @@ pub fn zadd<const INCREMENTS: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) ->
     let mut entry = space.entry(&args[1])?;
     let mut set = entry.sorted_set()?;
     let (mut counted, mut last) = (0_u64, Reply::Null);
+    let mut changes = ScoreChanges::new();
     for ([_, member], score) in pairs.iter().zip(scores) {
-        let old = space.score(&set, member)?;
+        let old = changes.get(&member[..]).map_or_else(|| space.score(&set, member), |&(_, new)| Ok(new))?;
         if if old.is_some() { if_new } else { if_present } {
             continue;
         }
@@ -60,10 +61,14 @@ pub fn zadd<const INCREMENTS: bool>(space: &mut Keyspace<'_>, args: &[Bytes]) ->
         }
         last = score.into();
         if old != Some(score) {
-            space.set_score(&mut set, member, old, score)?;
+            changes.entry(member).or_insert((old, None)).1 = Some(score);
             counted += u64::from(old.is_none() || counts_changes);
         }
+        if changes.len() == space.batch_size() {
+            space.change_scores(&mut set, std::mem::take(&mut changes))?;
+        }
     }
+    space.change_scores(&mut set, changes)?;
     space.save(&mut entry, Value::SortedSet, set)?;
     Ok(if increments { last } else { counted.into() })
 }
@@ -73,11 +78,12 @@ pub fn zrem(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut set = entry.sorted_set()?;
     args[2..].iter().try_for_each(|member| space.check_member(member))?;
     let before = set.len;
-    for member in &args[2..] {
-        if let Some(score) = space.score(&set, member)? {
-            let rank = space.rank(&set, member, score)?;
-            space.remove_ranks(&mut set, rank..rank + 1)?;
+    for members in args[2..].chunks(space.batch_size()) {
+        let mut changes = ScoreChanges::new();
+        for member in members {
+            changes.extend(space.score(&set, member)?.map(|score| (&member[..], (Some(score), None))));
         }
+        space.change_scores(&mut set, changes)?;
     }
     space.save(&mut entry, Value::SortedSet, set)?;
     Ok((before - set.len).into())

@@ -164,7 +164,7 @@ pub fn xdel(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let Some(mut stream) = entry.stream()? else { return Ok(Reply::Integer(0)) };
     let before = stream.entries.len;
     for id in args[2..].iter().map(|id| ids::exact(id)).collect::<Result<Vec<_>>>()? {
-        if space.delete(&mut stream.entries, &id.key())?.is_some() {
+        if space.delete(&mut stream.entries, id.key())? {
             stream.max_deleted_id = stream.max_deleted_id.max(id);
         }
     }

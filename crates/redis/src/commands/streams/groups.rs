@@ -133,7 +133,7 @@ pub fn xgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
                 space.clear_tree(stream.consumer_in(item)?.pending)?;
             }
             [group.pending, group.consumers].into_iter().try_for_each(|tree| space.clear_tree(tree))?;
-            space.delete(&mut stream.groups, name)?;
+            space.delete(&mut stream.groups, name.clone())?;
             return space.save_stream(&mut entry, &stream).map(|()| true.into());
         }
         "setid" => {
@@ -148,10 +148,10 @@ pub fn xgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
                 .into(),
             (Some(consumer), false) => {
                 for item in space.items(&consumer.pending, 0..consumer.pending.len, false)? {
-                    space.delete(&mut group.pending, &item.key)?;
+                    space.delete(&mut group.pending, item.key)?;
                 }
                 space.clear_tree(consumer.pending)?;
-                space.delete(&mut group.consumers, &consumer.name)?;
+                space.delete(&mut group.consumers, consumer.name.clone())?;
                 consumer.pending.len.into()
             }
             _ => return Ok(Reply::Integer(0)),

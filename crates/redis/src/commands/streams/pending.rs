@@ -36,9 +36,8 @@ pub fn xack(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let Some(mut stream) = entry.stream()? else { return Ok(Reply::Integer(0)) };
     let Some(mut group) = space.group(&stream, &args[2])? else { return Ok(Reply::Integer(0)) };
     let before = group.pending.len;
-    for id in args[3..].iter().map(|id| ids::exact(id)).collect::<Result<Vec<_>>>()? {
-        space.set_pending(&stream, &mut group, id, None)?;
-    }
+    let changes = args[3..].iter().map(|id| Ok((ids::exact(id)?, None))).collect::<Result<Vec<_>>>()?;
+    space.set_pending(&stream, &mut group, &changes)?;
     if group.pending.len < before {
         space.save_group(&mut stream, &group)?;
         space.save_stream(&mut entry, &stream)?;
@@ -175,19 +174,17 @@ impl<'a> Claim<'a> {
         let is_active = verdicts.iter().any(|it| matches!(it, Verdict::Claimed(..)));
         touch_consumer(space, &mut stream, &mut group, self.consumer, is_active)?;
         let (mut claimed, mut deleted) = (Vec::new(), Vec::new());
-        for verdict in verdicts {
-            let (id, pending) = match verdict {
-                Verdict::Claimed(id, pending, reply) => {
-                    claimed.push(reply);
-                    (id, Some(pending))
-                }
-                Verdict::Deleted(id) => {
-                    deleted.push(id.into());
-                    (id, None)
-                }
-            };
-            space.set_pending(&stream, &mut group, id, pending)?;
-        }
+        let change = |verdict| match verdict {
+            Verdict::Claimed(id, pending, reply) => {
+                claimed.push(reply);
+                (id, Some(pending))
+            }
+            Verdict::Deleted(id) => {
+                deleted.push(id.into());
+                (id, None)
+            }
+        };
+        space.set_pending(&stream, &mut group, &verdicts.into_iter().map(change).collect::<Vec<_>>())?;
         space.save_group(&mut stream, &group)?;
         space.save_stream(&mut entry, &stream)?;
         Ok([claimed, deleted].map(Reply::Array))

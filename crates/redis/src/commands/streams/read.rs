@@ -168,15 +168,16 @@ pub fn xreadgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
             None => deliver_new(space, &read, &mut stream, &mut group, consumer)?,
             Some(start) => {
                 touch_consumer(space, &mut stream, &mut group, consumer, false)?;
-                let mut entries = Vec::new();
+                let (mut entries, mut changes) = (Vec::new(), Vec::new());
                 for (id, fields) in history(space, &read, &stream, &group, start)? {
                     if let Some(old) = space.pending(&group, id)?.filter(|_| fields.is_some()) {
                         let again =
                             Pending { delivered_at: space.now, deliveries: old.deliveries + 1, ..old };
-                        space.set_pending(&stream, &mut group, id, Some(again))?;
+                        changes.push((id, Some(again)));
                     }
                     entries.push(entry_reply(id, fields)?);
                 }
+                space.set_pending(&stream, &mut group, &changes)?;
                 Some(Reply::Array(entries))
             }
         };
@@ -221,12 +222,11 @@ fn deliver_new(
     )?;
     touch_consumer(space, stream, group, consumer, read.needs_ack && !items.is_empty())?;
     let progress = Progress::of(space, stream)?;
-    for id in items.iter().map(|item| Id::of(&item.key)) {
-        progress.advance(group, id);
-        if read.needs_ack {
-            let pending = Pending { consumer: consumer.clone(), delivered_at: space.now, deliveries: 1 };
-            space.set_pending(stream, group, id, Some(pending))?;
-        }
+    let ids = items.iter().map(|item| Id::of(&item.key));
+    ids.clone().for_each(|id| progress.advance(group, id));
+    if read.needs_ack {
+        let pending = Pending { consumer: consumer.clone(), delivered_at: space.now, deliveries: 1 };
+        space.set_pending(stream, group, &ids.map(|id| (id, Some(pending.clone()))).collect::<Vec<_>>())?;
     }
     (!items.is_empty()).then(|| entries_reply(items)).transpose()
 }

@@ -91,6 +91,7 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
         // With INCR each call changes a score. Valkey logs and syncs nothing for one that does not.
         ("ZADD", &["ZADD board INCR 1 member#"]),
         ("XADD", &["XADD events MAXLEN ~ 10000 * field @"]),
+        ("LPUSH to one of many lists", &["LPUSH feed# @"]),
         ("SET that puts off a TTL", &["SET session# @ EX 600"]),
         ("a rate limit's script", &[&format!("EVALSHA {digest} 1 limit# @")]),
     ] {

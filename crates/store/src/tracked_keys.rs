@@ -19,6 +19,7 @@ const MAX_TABLE_BYTES: usize = 64 << 20;
 /// What each client's interest in a key counts for, beside the key.
 const ENTRY_BYTES: usize = 128;
 pub(crate) const INVALIDATE: &str = "invalidate";
+pub(crate) const REDIRECT_BROKEN: &str = "tracking-redir-broken";
 
 #[derive(Default)]
 pub(crate) struct TrackedKeys(Mutex<Table>);
@@ -27,6 +28,8 @@ pub(crate) struct TrackedKeys(Mutex<Table>);
 struct Table {
     /// By id: where its invalidations go.
     clients: BTreeMap<u64, Arc<Mailbox>>,
+    /// By the id of a client whose invalidations go to another: that one's id, and its own mailbox.
+    redirects: BTreeMap<u64, (u64, Arc<Mailbox>)>,
     /// Of the clients in broadcast mode. Only these cost anything when a key that nobody has read changes.
     prefixes: BTreeMap<u64, Vec<Bytes>>,
     readers: BTreeMap<Bytes, BTreeSet<u64>>,
@@ -57,17 +60,34 @@ impl Table {
 }
 
 impl TrackedKeys {
-    pub fn start(&self, client: u64, mailbox: Arc<Mailbox>, prefixes: Vec<Bytes>) {
+    /// `redirect` is the id and the mailbox of another client that gets its invalidations.
+    pub fn start(
+        &self,
+        client: u64,
+        own: Arc<Mailbox>,
+        redirect: Option<(u64, Arc<Mailbox>)>,
+        prefixes: Vec<Bytes>,
+    ) {
         let table = &mut *self.0.lock();
-        table.clients.insert(client, mailbox);
+        table.redirects.remove(&client);
+        table.redirects.extend(redirect.as_ref().map(|(id, _)| (client, (*id, own.clone()))));
+        table.clients.insert(client, redirect.map_or(own, |(_, mailbox)| mailbox));
         table.prefixes.extend((!prefixes.is_empty()).then_some((client, prefixes)));
     }
 
     pub fn stop(&self, client: u64) {
         let table = &mut *self.0.lock();
         table.prefixes.remove(&client);
+        table.redirects.remove(&client);
         if table.clients.remove(&client).is_some() && table.clients.is_empty() {
             table.flush();
+        }
+    }
+
+    /// Warns those whose invalidations went to a client that has disconnected.
+    pub fn note_gone(&self, client: u64) {
+        for (_, (_, mailbox)) in self.0.lock().redirects.extract_if(.., |_, (target, _)| *target == client) {
+            mailbox.put(&Reply::Push(vec![REDIRECT_BROKEN.into(), Reply::Integer(client as i64)]));
         }
     }
 

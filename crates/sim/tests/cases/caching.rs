@@ -201,3 +201,24 @@ fn functions_follow_a_shard_although_its_holder_is_out_of_reach_for_a_moment_and
         });
     }
 }
+
+#[test]
+fn a_client_hears_when_the_connection_for_its_invalidations_closes() {
+    simulate(1, async |world| {
+        let cluster =
+            Cluster::start_on(&world, 1, Hardware { standalone: true, ..Hardware::default() }).await;
+        cluster.add_store(1, &[("a", 1)], 1).await;
+        let [mut listener, mut resp2, mut resp3] = [(); 3].map(|()| cluster.connect("a1").unwrap());
+        let id = listener.run("CLIENT ID").await.integer().unwrap();
+        resp3.run("HELLO 3").await;
+        for client in [&mut resp2, &mut resp3] {
+            assert_eq!(client.run(&format!("CLIENT TRACKING ON REDIRECT {id}")).await, "+OK");
+        }
+        assert_eq!(listener.run("QUIT").await, "+OK");
+        let warning = resp3.receive().await.unwrap();
+        assert!(warning.items()[0] == "$tracking-redir-broken" && warning.items()[1].integer() == Some(id));
+        assert_eq!(resp2.run("CLIENT TRACKINGINFO").await.items()[1], "*[$on, $broken_redirect]");
+        resp2.run("SUBSCRIBE news").await;
+        assert_eq!(resp2.run("PING").await.items()[0], "$pong");
+    });
+}

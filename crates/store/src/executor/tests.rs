@@ -66,7 +66,9 @@ fn a_page_of_a_collection_reads_only_what_it_gives() {
 fn a_change_to_a_large_sorted_set_is_logged_as_edits() {
     let mut store = InMemoryStore::default();
     // Not in order, which would fill every page, so that the change would split some.
-    (0..3000).map(|it| it * 1237 % 3000).for_each(|number| _ = keep(&mut store, &format!("ZADD z {number} member-{number}")));
+    (0..3000)
+        .map(|it| it * 1237 % 3000)
+        .for_each(|number| _ = keep(&mut store, &format!("ZADD z {number} member-{number}")));
     run(&mut store, "ZCARD z");
     keep(&mut store, "ZADD z 7.5 member-1500");
     let (whole, logged) = (store.draft.bytes, store.draft.seal().encode().len());

@@ -102,6 +102,10 @@ impl<'a> Tracking<'a> {
                     (it.opts_out, "optout"),
                     (self.is_exception, if it.opts_in { "caching-yes" } else { "caching-no" }),
                     (it.no_loop, "noloop"),
+                    (
+                        it.redirect.is_some_and(|id| server.clients.get(id as u64).is_none()),
+                        "broken_redirect",
+                    ),
                 ];
                 let flags = Reply::Set(flags.into_iter().filter(|it| it.0).map(|it| it.1.into()).collect());
                 Ok(Reply::map([
@@ -115,16 +119,9 @@ impl<'a> Tracking<'a> {
     }
 
     fn start(&mut self, server: &RedisServer, me: &Client, mut options: Options) -> Result<Reply, String> {
-        let mailbox = match options.redirect {
-            None => me.mailbox.clone(),
-            Some(id) => {
-                let target = server
-                    .clients
-                    .get(id as u64)
-                    .ok_or("ERR The client ID you want redirect to does not exist")?;
-                target.mailbox.clone()
-            }
-        };
+        let find =
+            |id| server.clients.get(id as u64).ok_or("ERR The client ID you want redirect to does not exist");
+        let redirect = options.redirect.map(find).transpose()?.map(|it| (it.id, it.mailbox.clone()));
         if let Some(old) = &self.options {
             if (old.is_broadcast, old.opts_in, old.opts_out)
                 != (options.is_broadcast, options.opts_in, options.opts_out)
@@ -144,7 +141,10 @@ impl<'a> Tracking<'a> {
         if user.is_some_and(|user| !options.prefixes.iter().all(|prefix| user.may_read_all_under(prefix))) {
             return Err("NOPERM No permissions to access every key under a prefix".to_owned());
         }
-        self.node.published.tracked.start(self.client, mailbox, options.prefixes.clone());
+        let tracked = &self.node.published.tracked;
+        tracked.start(self.client, me.mailbox.clone(), redirect, options.prefixes.clone());
+        // It may have left since it was found.
+        options.redirect.filter(|&id| find(id).is_err()).inspect(|&id| tracked.note_gone(id as u64));
         self.options = Some(options);
         Ok(Reply::OK)
     }

@@ -82,6 +82,9 @@ pub(crate) async fn serve(
         closing_error.into_iter().for_each(|error| connection.send(&Reply::Error(error)));
         connection.socket.close().await.ok();
     }
+    let client = connection.session.client.id;
+    drop(connection);
+    server.node.published.tracked.note_gone(client);
 }
 
 impl Connection<'_> {

@@ -13,7 +13,7 @@ use super::Connection;
 use crate::{
     job::common_slot,
     server::routing::{RouteWait, Routing},
-    tracked_keys::INVALIDATE,
+    tracked_keys::{INVALIDATE, REDIRECT_BROKEN},
 };
 
 impl Connection<'_> {
@@ -93,11 +93,14 @@ impl Connection<'_> {
     pub(super) fn send_messages(&mut self) -> io::Result<()> {
         let mut messages = self.session.client.mailbox.take(self.socket.output.len());
         for message in messages.iter_mut().flatten() {
-            // In RESP2 an invalidation looks like a message on a channel.
-            if let (Protocol::Resp2, Reply::Push(parts)) = (self.session.protocol, &mut *message)
-                && parts[0] == INVALIDATE.into()
-            {
-                parts.splice(..1, ["message".into(), "__redis__:invalidate".into()]);
+            // In RESP2 an invalidation looks like a message on a channel, and a broken redirect has no form.
+            if let (Protocol::Resp2, Reply::Push(parts)) = (self.session.protocol, &mut *message) {
+                if parts[0] == REDIRECT_BROKEN.into() {
+                    continue;
+                }
+                if parts[0] == INVALIDATE.into() {
+                    parts.splice(..1, ["message".into(), "__redis__:invalidate".into()]);
+                }
             }
             self.send(message);
         }

@@ -11,6 +11,9 @@ use super::{
 };
 use crate::pb::{Item, Tree};
 
+/// A batch is in memory before any limit has counted it, and each element may repeat a long name.
+const BATCH: usize = 256;
+
 /// A key and its new value. `None` removes it.
 pub type Edit = (Bytes, Option<Bytes>);
 
@@ -47,7 +50,7 @@ impl Keyspace<'_> {
 
     /// How many of a command's elements may be changed together. At level 2 the rows must be those that one at a time gives.
     pub fn batch_size(&self) -> usize {
-        if self.level() < Level::THREE { 1 } else { usize::MAX }
+        if self.level() < Level::THREE { 1 } else { BATCH }
     }
 
     /// Gives the items that were replaced or removed. Of two edits of one key, the later counts.

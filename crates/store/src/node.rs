@@ -151,13 +151,15 @@ impl StoreNode {
         self.or_fail(look(self.published.latest(), 0).await)?
     }
 
-    /// The id of the last entry of `chain` that will ever be applied, or 0 if that is forgotten. Gives `None` unless this
-    /// node leads.
+    /// The id of the last entry of `chain` that will ever be applied, or 0 if that is forgotten. Gives `None` if only the
+    /// leader can tell.
     pub async fn end_of(&self, chain: pb::Chain) -> Option<u64> {
-        // An executor that has failed goes on with a new chain, as a new leader's does. So this entry ends the old one.
-        self.executor.command(Kind::Requests(pb::Requests::default())).await.ok()?;
-        let ends = self.published.latest().state.chain_ends.clone();
-        Some(ends.ids.iter().copied().find(|id| (chain.applied..=chain.last).contains(id)).unwrap_or(0))
+        let recorded = || self.published.latest().state.end_of(chain);
+        if recorded().is_none() {
+            // An executor that has failed goes on with a new chain, as a new leader's does. So this entry ends the old one.
+            self.executor.command(Kind::Requests(pb::Requests::default())).await.ok()?;
+        }
+        Some(recorded().unwrap_or(0))
     }
 
     /// For random picks. The next 2^24 numbers are the caller's too.

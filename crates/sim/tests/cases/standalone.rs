@@ -92,7 +92,7 @@ fn each_write_is_applied_once_and_no_error_is_seen_across_ten_changes_of_leader(
 
 #[test]
 fn a_deposed_leader_finds_out_whether_its_last_write_was_applied_though_its_log_is_replaced() {
-    for has_left in [false, true] {
+    for (has_left, sync_millis) in [(false, 1), (true, 1), (false, 2500)] {
         simulate(3, async |world| {
             let cluster = standalone(&world).await;
             let leader = cluster.leader("a").await;
@@ -120,10 +120,12 @@ fn a_deposed_leader_finds_out_whether_its_last_write_was_applied_though_its_log_
             }
             assert_eq!(other.run("INCRBY n 10").await, if has_left { ":12" } else { ":10" });
             sleep_ms(3000).await;
+            delay_syncs(sync_millis);
             world.heal();
             for expected in if has_left { [":1", ":2"] } else { [":11", ":12"] } {
                 assert_eq!(client.receive().await.unwrap(), expected);
             }
+            delay_syncs(1);
             assert_eq!(client.run("GET n").await, "$12");
             cluster.assert_replicas_agree("a").await;
         });

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{obey::Answer, state::State};
 use crate::pb::{
-    Head, RowChanges,
+    Chain, Head, RowChanges,
     row_changes::{Edit, Range, Row},
 };
 
@@ -101,6 +101,11 @@ impl State {
         let unix_millis = last.unix_millis.max(if is_first { stamp.unix_millis } else { entry.unix_millis });
         txn.put(layout::HEAD, self.head.insert(Head { id: entry.id, unix_millis }).encode_to_vec());
         Ok(Answer::Done)
+    }
+
+    /// The id of the last entry of `chain` that was applied, if it has ended and that is not forgotten.
+    pub fn end_of(&self, chain: Chain) -> Option<u64> {
+        self.chain_ends.ids.iter().copied().find(|id| (chain.applied..=chain.last).contains(id))
     }
 
     /// Call this when rows change in any other way, so that the entries which are in flight are skipped.

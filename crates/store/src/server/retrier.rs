@@ -32,6 +32,7 @@ use crate::{
 const BATCH_BYTES: usize = 16 << 20;
 /// The time spent on this many unanswered attempts does not count as time without a leader.
 const LOST_CALLS: u32 = 3;
+/// A question that goes unanswered still ends the chain, so a later one does not wait for a commit.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Retrier {
@@ -129,25 +130,16 @@ impl Retrier {
 
     /// Asks whoever leads this node's group for [`StoreNode::end_of`].
     async fn end_of(&self, chain: Chain) -> Option<u64> {
-        let (node, mut wait) = (&*self.node, RouteWait::long());
+        let (node, group, mut wait) = (&*self.node, &self.node.settings.group, RouteWait::long());
         while wait.until_change(node).await {
             let status = node.replica.status().clone();
-            let end = match status.leader_address() {
-                None => None,
+            let recorded = node.published.latest().state.end_of(chain);
+            let end = match status.leader_address().filter(|_| recorded.is_none()) {
+                None => recorded,
                 Some(_) if status.is_leader() => node.end_of(chain).await,
                 Some(leader) => {
-                    match call_peer(
-                        node,
-                        &node.settings.group,
-                        leader,
-                        Call::ChainEnd(chain),
-                        QUESTION_TIMEOUT,
-                    )
-                    .await
-                    {
-                        Ok(Ok(Answer::Count(end))) => Some(end),
-                        _ => None,
-                    }
+                    let asked = call_peer(node, group, leader, Call::ChainEnd(chain), QUESTION_TIMEOUT).await;
+                    if let Ok(Ok(Answer::Count(end))) = asked { Some(end) } else { None }
                 }
             };
             if let Some(end) = end {

@@ -92,7 +92,7 @@ fn each_write_is_applied_once_and_no_error_is_seen_across_ten_changes_of_leader(
 
 #[test]
 fn a_deposed_leader_finds_out_whether_its_last_write_was_applied_though_its_log_is_replaced() {
-    for (has_left, sync_millis) in [(false, 1), (true, 1), (false, 2500)] {
+    for (has_left, sync_millis) in [(false, 1), (true, 1), (false, 4000)] {
         simulate(3, async |world| {
             let cluster = standalone(&world).await;
             let leader = cluster.leader("a").await;
@@ -102,9 +102,9 @@ fn a_deposed_leader_finds_out_whether_its_last_write_was_applied_though_its_log_
             assert_eq!(client.run("SET n 0").await, "+OK");
             sleep_ms(2000).await;
             let delay_syncs = |millis| {
-                followers
-                    .iter()
-                    .for_each(|it| cluster.machine(it).disk.set_latency(Duration::from_millis(millis)));
+                for name in cluster.names("a") {
+                    cluster.machine(&name).disk.set_latency(Duration::from_millis(millis));
+                }
             };
             delay_syncs(50);
             if !has_left {

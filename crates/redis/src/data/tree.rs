@@ -133,14 +133,13 @@ impl Keyspace<'_> {
             Range { start, .. } if start == tree.len => Cut::BeforeLast,
             _ => Cut::Middle,
         };
-        let splice = Splice { ranks, new, cut };
-        let new = &splice.new;
         if tree.object == 0 {
             tree.object = self.new_object()?;
         }
-        tree.len = splice.len_after(tree.len);
         tree.inserted += new.len() as u64;
         tree.bytes += new.iter().map(Item::bytes).sum::<usize>() as u64;
+        let splice = Splice { ranks, new, cut };
+        tree.len = splice.len_after(tree.len);
         let page = self.spliced(tree, tree.root, tree.height, splice)?;
         self.write_root(tree, page, cut)
     }

@@ -57,11 +57,10 @@ impl Retrier {
         let len = batch_len(&jobs[..fitting]);
         let batch = &mut jobs[..len];
         let outcomes = self.deliver(batch, wait).await;
-        for used in
-            batch[..outcomes.len()].iter_mut().filter_map(|job| job.request.once.take_if(|it| it.internal))
-        {
-            self.spare_tickets.lock().push(used);
-        }
+        let used = batch[..outcomes.len()]
+            .iter_mut()
+            .filter_map(|job| job.request.once.take_if(|once| once.internal));
+        self.spare_tickets.lock().extend(used);
         outcomes
     }
 

@@ -144,7 +144,9 @@ impl<'a> Tracking<'a> {
         let tracked = &self.node.published.tracked;
         tracked.start(self.client, me.mailbox.clone(), redirect, options.prefixes.clone());
         // It may have left since it was found.
-        options.redirect.filter(|&id| find(id).is_err()).inspect(|&id| tracked.note_gone(id as u64));
+        if let Some(id) = options.redirect.filter(|&id| find(id).is_err()) {
+            tracked.note_gone(id as u64);
+        }
         self.options = Some(options);
         Ok(Reply::OK)
     }

@@ -147,9 +147,8 @@ pub fn xgroup(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
                 .map(|()| true)?
                 .into(),
             (Some(consumer), false) => {
-                for item in space.items(&consumer.pending, 0..consumer.pending.len, false)? {
-                    space.delete(&mut group.pending, item.key)?;
-                }
+                let own = space.items(&consumer.pending, 0..consumer.pending.len, false)?;
+                space.edit(&mut group.pending, own.into_iter().map(|item| (item.key, None)).collect())?;
                 space.clear_tree(consumer.pending)?;
                 space.delete(&mut group.consumers, consumer.name.clone())?;
                 consumer.pending.len.into()

@@ -148,7 +148,7 @@ pub(crate) struct DiskMetrics {
 /// A name, its help, and how to read it.
 type DiskGauge = (&'static str, &'static str, fn(Usage) -> u64);
 
-const DISK_GAUGES: [DiskGauge; 7] = [
+const DISK_GAUGES: [DiskGauge; 9] = [
     ("state_bytes", "The size of the tables", |it| it.state_bytes),
     ("log_bytes", "The size of the log", |it| it.log_bytes),
     ("garbage_bytes", "An estimate of the deleted and overwritten rows in the tables", |it| it.garbage_bytes),
@@ -156,6 +156,8 @@ const DISK_GAUGES: [DiskGauge; 7] = [
     ("unmerged_runs", "Merge debt: flushes that no merge has taken in yet", |it| it.unmerged_runs),
     ("free_bytes", "What is free on the data directory's file system", |it| it.free_bytes),
     ("nearly_full", "1 while less than the reserve is free", |it| it.is_nearly_full.into()),
+    ("cached_bytes", "The rows of the tables that are also in memory", |it| it.cached_bytes),
+    ("cache_limit_bytes", "The part of --cache that is for those rows", |it| it.cache_limit_bytes),
 ];
 
 impl DiskMetrics {

@@ -64,6 +64,9 @@ pub struct Usage {
     pub spare_bytes: u64,
     /// Less than the reserve is free.
     pub is_nearly_full: bool,
+    /// The rows of the tables that are also in memory.
+    pub cached_bytes: u64,
+    pub cache_limit_bytes: u64,
 }
 
 /// A node's storage: an identity, a log and the state's rows.

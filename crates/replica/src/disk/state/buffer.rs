@@ -1,8 +1,7 @@
 //! The newest rows, in memory.
 //!
 //! A row that is written again replaces its old value as soon as no view can see that. So a hot key costs one hash
-//! lookup, and reaches the disk once however often it changed. Keys are put in order only when a scan needs them, which
-//! on a follower is once, by the flusher.
+//! lookup, and reaches the disk once however often it changed. Keys are put in order only when a scan or the flusher needs them.
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -61,6 +60,7 @@ pub(super) struct Buffer {
     overwritten: VecDeque<(u64, Box<[u8]>)>,
     key_block: BytesMut,
     bytes: usize,
+    keys: usize,
 }
 
 /// A buffer as of one commit.
@@ -95,6 +95,7 @@ impl Buffer {
             overwritten: VecDeque::new(),
             key_block: BytesMut::new(),
             bytes: 0,
+            keys: 0,
         }
     }
 
@@ -105,6 +106,11 @@ impl Buffer {
     /// Roughly the memory that it takes.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Roughly what it will take in a table.
+    pub fn row_bytes(&self) -> usize {
+        self.bytes - self.keys * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES)
     }
 
     /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.
@@ -138,6 +144,7 @@ impl Buffer {
                 table.insert(key, smallvec![version]);
             }
         }
+        self.keys = table.len();
         drop(table);
         self.latest.table.unordered.lock().extend(new_keys);
         let mut dropped = self.latest.dropped.clone();
@@ -157,9 +164,25 @@ impl Layer {
     }
 
     fn change_of(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        let table = self.table.versions.read();
-        let versions = table.get(key)?;
+        self.value_in(self.table.versions.read().get(key)?)
+    }
+
+    fn value_in(&self, versions: &[Version]) -> Option<Option<Bytes>> {
         Some(versions[..written_by(versions, self.commit)].last()?.1.clone())
+    }
+
+    /// All the rows that it writes or deletes outside its dropped ranges, in order. Commits to its buffer wait for this.
+    pub fn all_changes(&self) -> Vec<(Bytes, Option<Bytes>)> {
+        let table = self.table.versions.read();
+        let mut changes = Vec::with_capacity(table.len());
+        changes.extend(
+            table
+                .iter()
+                .filter(|(key, _)| !self.dropped.contains(key))
+                .filter_map(|(key, versions)| Some((key.clone(), self.value_in(versions)?))),
+        );
+        changes.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        changes
     }
 
     /// The rows that it writes or deletes in `range`, which must not be empty. No lock is held between two of them.

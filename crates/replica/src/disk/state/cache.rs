@@ -1,9 +1,12 @@
-//! Rows that were read from the tables lately and, while there is room, those that were written to them.
+//! Rows that were read from the tables lately and, while there is room, small ones that were written to them.
 //!
 //! All views share the cache, and a flush does not empty it. Each row says since which flush it has had its value, so a
 //! view from before that passes it over.
+//!
+//! A miss costs about the same whatever the row's size, so a large row must earn its memory: it is kept once it has been
+//! needed twice. Filling a store with large values, or reading them all once, therefore takes little.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use ahash::RandomState;
 use bytes::Bytes;
@@ -11,73 +14,148 @@ use parking_lot::RwLock;
 use quick_cache::{OptionsBuilder, Weighter, sync::Cache};
 use shardwright_rows::Ranges;
 
-const ROW_OVERHEAD_BYTES: usize = 160;
+const SMALL_VALUE_BYTES: usize = 512;
+const ROW_OVERHEAD_BYTES: usize = 136;
 /// The share for rows that were read more than once. The rest keeps a row that was fetched for a write until that has run.
 const HOT_SHARE: f64 = 0.75;
+/// A part of a cache is locked while its table grows, so none holds more than this.
+const PART_BYTES: u64 = 8 << 20;
+/// The most that is set aside for large rows that were needed once.
+const MAX_PASSING_BYTES: u64 = 8 << 20;
 
-/// The number of a flush, and the row as it is from then on.
-type Cached = (u64, Option<Bytes>);
+/// By the hash of their keys. Of two keys with the same hash, only one is cached.
+type Rows = Cache<u64, Option<Cached>, RowWeight, RandomState>;
 
 pub(super) struct RowCache {
-    rows: Cache<Box<[u8]>, Cached, RowWeight, RandomState>,
+    /// `None` stands for a large row that has been needed once.
+    kept: Rows,
+    /// Those large rows, for a while.
+    passing: Rows,
+    hasher: RandomState,
     /// The flushes that have begun. A view from before the last may read a row that is about to change.
     flushes: RwLock<u64>,
 }
 
 #[derive(Clone)]
+struct Cached {
+    /// The row is so from this flush on.
+    since: u64,
+    key_len: u32,
+    exists: bool,
+    key_and_value: Arc<[u8]>,
+}
+
+impl Cached {
+    fn new(since: u64, key: &[u8], value: Option<&[u8]>) -> Self {
+        let key_and_value = [key, value.unwrap_or_default()].concat().into();
+        Self { since, key_len: key.len() as u32, exists: value.is_some(), key_and_value }
+    }
+
+    fn key(&self) -> &[u8] {
+        &self.key_and_value[..self.key_len as usize]
+    }
+
+    fn into_value(self) -> Option<Bytes> {
+        self.exists.then(|| Bytes::from_owner(self.key_and_value).split_off(self.key_len as usize))
+    }
+}
+
+#[derive(Clone)]
 struct RowWeight;
 
-impl Weighter<Box<[u8]>, Cached> for RowWeight {
-    fn weight(&self, key: &Box<[u8]>, (_, value): &Cached) -> u64 {
-        (ROW_OVERHEAD_BYTES + key.len() + value.as_ref().map_or(0, Bytes::len)) as u64
+impl Weighter<u64, Option<Cached>> for RowWeight {
+    fn weight(&self, _: &u64, row: &Option<Cached>) -> u64 {
+        (ROW_OVERHEAD_BYTES + row.as_ref().map_or(0, |row| row.key_and_value.len())) as u64
     }
+}
+
+fn rows(bytes: u64) -> Rows {
+    let parts = bytes.div_ceil(PART_BYTES).max(4) as usize;
+    let mut options = OptionsBuilder::new();
+    options
+        .shards(parts)
+        .estimated_items_capacity(512 * parts)
+        .weight_capacity(bytes)
+        .hot_allocation(HOT_SHARE);
+    let options = options.build().expect("the options are in range");
+    Cache::with_options(options, RowWeight, RandomState::new(), Default::default())
 }
 
 impl RowCache {
     pub fn new(bytes: u64) -> Self {
-        let mut options = OptionsBuilder::new();
-        options.estimated_items_capacity(4096).weight_capacity(bytes).hot_allocation(HOT_SHARE);
-        let options = options.build().expect("the options are constants");
-        let rows = Cache::with_options(options, RowWeight, RandomState::new(), Default::default());
-        Self { rows, flushes: RwLock::new(0) }
+        let passing_bytes = MAX_PASSING_BYTES.min(bytes / 4);
+        let (kept, passing) = (rows(bytes - passing_bytes), rows(passing_bytes));
+        Self { kept, passing, hasher: RandomState::new(), flushes: RwLock::new(0) }
     }
 
     /// For a view of the tables after so many `flushes`.
     pub fn get(&self, key: &[u8], flushes: u64) -> Option<Option<Bytes>> {
-        self.rows.get(key).filter(|(since, _)| *since <= flushes).map(|(_, value)| value)
+        let hash = self.hasher.hash_one(key);
+        let row = self.kept.get(&hash).flatten().or_else(|| self.passing.get(&hash)?)?;
+        (row.since <= flushes && row.key() == key).then(|| row.into_value())
     }
 
     /// Keeps a row that has this value after any of these numbers of `flushes`.
-    pub fn remember(&self, key: &[u8], value: Option<Bytes>, flushes: RangeInclusive<u64>) {
+    pub fn remember(&self, key: &[u8], value: Option<&[u8]>, flushes: RangeInclusive<u64>) {
+        let (hash, row) = (self.hasher.hash_one(key), Some(Cached::new(*flushes.start(), key, value)));
         let begun = self.flushes.read();
-        if flushes.contains(&begun) {
-            self.rows.insert(key.into(), (*flushes.start(), value));
+        if !flushes.contains(&begun) {
+            return;
+        }
+        if value.is_none_or(is_small) || self.kept.contains_key(&hash) {
+            self.kept.insert(hash, row);
+        } else {
+            self.kept.insert(hash, None);
+            self.passing.insert(hash, row);
         }
     }
 
     /// Gives what the flush must call for each row that it writes or deletes.
-    pub fn begin_flush(&self) -> impl FnMut(&[u8], &Option<Bytes>) {
+    pub fn begin_flush(&self) -> impl FnMut(&[u8], Option<&[u8]>) {
         let mut begun = self.flushes.write();
         *begun += 1;
         let number = *begun;
-        let mut room = self.rows.capacity().saturating_sub(self.rows.weight());
+        let mut room = self.limit_bytes().saturating_sub(self.bytes());
         move |key, value| {
-            let was_cached = self.rows.remove(key).is_some();
-            if value.is_some() && (was_cached || room > 0) {
-                let (key, row) = (key.into(), (number, value.clone()));
-                room = room.saturating_sub(if was_cached { 0 } else { RowWeight.weight(&key, &row) });
-                self.rows.insert(key, row);
+            let hash = self.hasher.hash_one(key);
+            self.passing.remove(&hash);
+            if value.is_some_and(|value| room > 0 && is_small(value) || self.kept.contains_key(&hash)) {
+                let row = Some(Cached::new(number, key, value));
+                room = room.saturating_sub(RowWeight.weight(&hash, &row));
+                self.kept.insert(hash, row);
+            } else {
+                self.kept.remove(&hash);
             }
         }
     }
 
     pub fn remove(&self, key: &[u8]) {
-        self.rows.remove(key);
+        let hash = self.hasher.hash_one(key);
+        self.kept.remove(&hash);
+        self.passing.remove(&hash);
+    }
+
+    pub fn clear(&self) {
+        self.kept.clear();
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.kept.weight()
+    }
+
+    pub fn limit_bytes(&self) -> u64 {
+        self.kept.capacity()
     }
 
     pub fn forget(&self, ranges: &Ranges) {
-        self.rows.retain(|key, _| !ranges.contains(key));
+        for rows in [&self.kept, &self.passing] {
+            rows.retain(|_, row| row.as_ref().is_none_or(|row| !ranges.contains(row.key())));
+        }
     }
+}
+
+fn is_small(value: &[u8]) -> bool {
+    value.len() <= SMALL_VALUE_BYTES
 }
 
 #[cfg(test)]
@@ -86,15 +164,50 @@ mod tests {
 
     #[test]
     fn a_row_outlives_a_flush_and_no_view_gets_the_value_of_another() {
-        let cache = RowCache::new(1 << 20);
-        let [old, new] = ["old", "new"].map(|it| Some(Bytes::from(it)));
-        [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.clone(), 0..=0));
+        for bytes in [1, 2 * SMALL_VALUE_BYTES] {
+            let cache = RowCache::new(1 << 20);
+            let [old, new] = [1, 2].map(|byte| Some(Bytes::from(vec![byte; bytes])));
+            [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.as_deref(), 0..=0));
+            let mut write = cache.begin_flush();
+            [b"made", b"late"].into_iter().for_each(|key| write(key, new.as_deref()));
+            cache.remember(b"late", old.as_deref(), 0..=0);
+            cache.remember(b"past", old.as_deref(), 0..=1);
+            let seen = |flushes| [b"same", b"made", b"late", b"past"].map(|key| cache.get(key, flushes));
+            let unread = (bytes == 1).then(|| new.clone());
+            assert_eq!(seen(0), [Some(old.clone()), None, None, Some(old.clone())]);
+            assert_eq!(seen(1), [Some(old.clone()), Some(new), unread, Some(old)]);
+        }
+    }
+
+    #[test]
+    fn large_rows_take_memory_only_once_they_are_needed_twice() {
+        let (cache, value) = (RowCache::new(1 << 30), [0; 4000]);
+        let keys = || (0..10_000u32).map(u32::to_be_bytes);
+        let cached = || keys().filter(|key| cache.get(key, 1).is_some()).count();
         let mut write = cache.begin_flush();
-        [b"made", b"late"].into_iter().for_each(|key| write(key, &new));
-        cache.remember(b"late", old.clone(), 0..=0);
-        cache.remember(b"past", old.clone(), 0..=1);
-        let seen = |flushes| [b"same", b"made", b"late", b"past"].map(|key| cache.get(key, flushes));
-        assert_eq!(seen(0), [Some(old.clone()), None, None, Some(old.clone())]);
-        assert_eq!(seen(1), [Some(old.clone()), Some(new.clone()), Some(new), Some(old)]);
+        keys().for_each(|key| write(&key, Some(&value)));
+        assert_eq!(cached(), 0);
+        keys().for_each(|key| cache.remember(&key, Some(&value), 1..=1));
+        assert!((1..=MAX_PASSING_BYTES as usize / value.len()).contains(&cached()));
+        keys().for_each(|key| cache.remember(&key, Some(&value), 1..=1));
+        assert_eq!(cached(), keys().count());
+    }
+
+    #[test]
+    fn a_value_too_large_to_keep_takes_the_old_one_with_it() {
+        let cache = RowCache::new(1 << 20);
+        cache.remember(b"key", Some(b"old"), 0..=0);
+        assert_eq!(cache.get(b"key", 0), Some(Some("old".into())));
+        cache.begin_flush()(b"key", Some(&vec![0; 1 << 20]));
+        assert_eq!(cache.get(b"key", 1), None);
+    }
+
+    #[test]
+    fn a_key_never_gets_the_row_of_another_with_its_hash() {
+        let cache = RowCache::new(1 << 20);
+        cache.kept.insert(cache.hasher.hash_one(&b"asked"[..]), Some(Cached::new(0, b"asked", None)));
+        assert_eq!(cache.get(b"asked", 0), Some(None));
+        cache.kept.insert(cache.hasher.hash_one(&b"asked"[..]), Some(Cached::new(0, b"other", None)));
+        assert_eq!(cache.get(b"asked", 0), None);
     }
 }

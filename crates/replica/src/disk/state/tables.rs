@@ -46,6 +46,8 @@ use crate::{
 const TREE: &str = "keyspaces/1";
 const TABLE_BYTES: u64 = 16 << 20;
 pub(super) const RUNS_PER_MERGE: u8 = 8;
+/// Scans fill this cache, and the kernel keeps the same blocks, so memory beyond it is better spent on rows.
+const MAX_BLOCK_CACHE_BYTES: u64 = 24 << 20;
 /// Or an eighth of the files that the process may have open, if that is less.
 const MAX_OPEN_FILES: usize = 400;
 
@@ -110,8 +112,9 @@ impl Tables {
         }));
         let next_version = SequenceNumberCounter::default();
         let version = SequenceNumberCounter::default();
+        let block_bytes = MAX_BLOCK_CACHE_BYTES.min(cache_bytes / 2);
         let tree = Config::new(&tree_path, next_version.clone(), version.clone())
-            .use_cache(Arc::new(Cache::with_capacity_bytes(cache_bytes / 7 * 4)))
+            .use_cache(Arc::new(Cache::with_capacity_bytes(block_bytes)))
             .use_descriptor_table(Some(Arc::new(DescriptorTable::new(
                 MAX_OPEN_FILES.min(shardwright_host::open_file_limit() / 8),
             ))))
@@ -138,7 +141,7 @@ impl Tables {
                 Some(Writeback::new(tree_path.join("tables"), tree.table_id_counter.clone()).into());
         }
         let folder = Folder { path, keep: true.into() };
-        let rows = RowCache::new(cache_bytes / 7 * 3);
+        let rows = RowCache::new(cache_bytes - block_bytes);
         Ok(Arc::new(Self { tree, version, shared, rows, fault: OnceLock::new(), folder }))
     }
 
@@ -368,14 +371,10 @@ impl TableView {
     /// to be among those of the next flush.
     pub fn get(&self, key: &[u8], outlasts_flush: bool) -> io::Result<Option<Bytes>> {
         let value = self.tables.tree.get(key, self.version).map_err(|error| self.tables.fail(error))?;
+        let flushes = self.flushes..=self.flushes + u64::from(outlasts_flush);
+        self.tables.rows.remember(key, value.as_deref(), flushes);
         // Copied, because a slice would keep its whole block in memory.
-        let value = value.as_deref().map(Bytes::copy_from_slice);
-        self.tables.rows.remember(
-            key,
-            value.clone(),
-            self.flushes..=self.flushes + u64::from(outlasts_flush),
-        );
-        Ok(value)
+        Ok(value.as_deref().map(Bytes::copy_from_slice))
     }
 
     /// The size of the row's value, if there is such a row.

@@ -51,8 +51,7 @@ impl Shared {
                 _ => large_ranges.push(range),
             }
         }
-        let kept = frozen.dropped.gaps(Forward, &[0], &[u8::MAX]);
-        let changes = kept.flat_map(|gap| frozen.clone().changes(Forward, gap));
+        let changes = frozen.all_changes().into_iter();
         let changes = changes.merge_by(tombstones.into_iter().map(|key| (key, None)), |a, b| a.0 < b.0);
 
         let mut garbage = Garbage::default();
@@ -73,7 +72,7 @@ impl Shared {
         };
         let mut update_cache = self.tables.rows.begin_flush();
         let needed = changes.filter_map(|(key, value)| {
-            update_cache(&key, &value);
+            update_cache(&key, value.as_deref());
             value.as_ref().inspect(|_| filter.add(&key));
             is_needed(&key, value.is_none()).map(|is_needed| is_needed.then_some((key, value))).transpose()
         });

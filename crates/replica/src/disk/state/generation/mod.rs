@@ -37,6 +37,8 @@ use crate::{
     error::Fault,
 };
 
+/// A buffer is flushed at this size even if it may have more memory. Only small rows need more, to make runs worth a merge.
+const RUN_BYTES: usize = 16 << 20;
 const TICK: Duration = Duration::from_millis(500);
 
 pub(in crate::disk) struct Generation {
@@ -156,7 +158,7 @@ impl Generation {
         let mut state = self.shared.state.lock();
         state.active.write(changes);
         state.latest = Arc::new(StateView(RwLock::new(state.layers())));
-        if (state.active.bytes() as u64) < self.shared.buffer_bytes {
+        if (state.active.bytes() as u64) < self.shared.buffer_bytes && state.active.row_bytes() < RUN_BYTES {
             return Ok(());
         }
         blocking(|| self.shared.freeze(&mut state))
@@ -186,6 +188,10 @@ impl Generation {
         self.shared.tables.marker_count()
     }
 
+    pub(super) fn empty_cache(&self) {
+        self.shared.tables.rows.clear();
+    }
+
     pub fn set_idle(&self, is_idle: bool) {
         self.shared.state.lock().is_idle = is_idle;
     }
@@ -206,6 +212,8 @@ impl Generation {
             free_bytes,
             is_nearly_full: free_bytes < reserve_bytes,
             log_bytes: 0,
+            cached_bytes: self.shared.tables.rows.bytes(),
+            cache_limit_bytes: self.shared.tables.rows.limit_bytes(),
         }
     }
 

@@ -141,9 +141,9 @@ pub struct StoreArgs {
     /// Where Redis clients reach it [default: --redis]
     #[arg(long, env = "SHARDWRIGHT_ADVERTISE_REDIS", value_name = "HOST:PORT")]
     pub advertise_redis: Option<Address>,
-    /// The memory for cached and newly written data
-    #[arg(long, env = "SHARDWRIGHT_CACHE", default_value = "64MiB", value_name = "SIZE")]
-    pub cache: ByteSize,
+    /// The memory for cached and newly written data [default: an eighth of what the node may use, from 64MiB to 4GiB]
+    #[arg(long, env = "SHARDWRIGHT_CACHE", value_name = "SIZE")]
+    pub cache: Option<ByteSize>,
     /// The most that this group copies in a second when shards move to it [default: no limit]
     #[arg(long, env = "SHARDWRIGHT_MIGRATION_RATE", value_name = "SIZE")]
     pub migration_rate: Option<ByteSize>,

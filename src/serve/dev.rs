@@ -137,7 +137,7 @@ async fn start_group(
             standalone: group == STANDALONE,
             redis: loopback(redis_port),
             advertise_redis: None,
-            cache: ByteSize::mib(16),
+            cache: Some(ByteSize::mib(16)),
             migration_rate: None,
             accept_rollback: false,
             password: setup.password.clone(),

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use futures::future::{join_all, select_all};
 use shardwright_archive::{Archiver, Source};
 use shardwright_controller::{CACHE_BYTES, Controller, LOG_BYTES, Origins, PURPOSE};
@@ -125,6 +126,11 @@ pub async fn start_controller(global: &Global, args: &ControllerArgs) -> Result<
     })
 }
 
+/// It leaves most of the memory to clients, to the kernel's cache of the tables, and to other nodes on the host.
+fn default_cache() -> ByteSize {
+    ByteSize::b(shardwright_host::memory_limit().unwrap_or(0) / 8).clamp(ByteSize::mib(64), ByteSize::gib(4))
+}
+
 pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     let is_lone = args.group.is_none();
     ensure!(
@@ -133,13 +139,14 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     );
     let group = args.group.clone().map_or_else(|| "standalone".parse(), Ok)?;
     let map = global.map_or("kv").parse()?;
+    let cache = args.cache.unwrap_or_else(default_cache);
     let role = Role {
         purpose: if is_lone { LONE_PURPOSE.to_owned() } else { shardwright_store::purpose(&map, &group) },
         short_name: if is_lone { group.to_string() } else { format!("{map}-{group}") },
         // Client commands look there by default.
         default_port: if is_lone { 7400 } else { 7401 },
         log_bytes: shardwright_store::LOG_BYTES,
-        cache_bytes: args.cache.as_u64(),
+        cache_bytes: cache.as_u64(),
     };
     ensure!(role.cache_bytes >= 8 << 20, "--cache must be at least 8MiB");
     let credentials = Credentials::load(global, &args.node, Some(args.password(global)))?;
@@ -186,7 +193,7 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         quick_work: shardwright_store::QUICK_WORK,
     };
     let store = Arc::new(Store::start(&host, settings, disk, own, controller).await?);
-    tracing::info!(%group, node = store.node().status().id, %address, %redis, "the store is listening");
+    tracing::info!(%group, node = store.node().status().id, %address, %redis, %cache, "the store is listening");
 
     let server = Server {
         http: store.router(),

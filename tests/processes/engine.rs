@@ -3,7 +3,7 @@
 use futures::future::{join, join_all};
 use shardwright_testkit::{Cluster, Connection, Process, Value, dial_tcp, eventually, free_address};
 
-use crate::support::{cluster, under_shell};
+use crate::support::{cluster, metric, under_shell};
 
 const LARGEST: usize = 16 << 20;
 
@@ -49,6 +49,20 @@ async fn until_slow(redis: &mut Connection, count: usize) {
         String::from_utf8_lossy(info.bytes()?).contains(&line).then_some(())
     };
     eventually("a slow job runs", has_begun).await;
+}
+
+#[tokio::test]
+async fn the_default_cache_follows_the_limit_on_memory() {
+    let (cluster, mut limits) = (cluster(1).await, Vec::new());
+    for gib in [1, 2] {
+        let (listen, redis) = (free_address(), free_address());
+        let store = format!("store --standalone --data-dir {gib} --listen {listen} --redis {redis}");
+        let _node = under_shell(&cluster, &format!("ulimit -d {}; exec $0 {store}", gib << 20));
+        until_serving(&redis).await;
+        let limit = async || metric(&listen, &[], "disk_cache_limit_bytes").filter(|bytes| *bytes > 0.0);
+        limits.push(eventually("the cache is measured", limit).await as u64 >> 20);
+    }
+    assert!(limits[0] < limits[1] && limits[1] < 2048 / 8, "{limits:?} MiB");
 }
 
 #[tokio::test]

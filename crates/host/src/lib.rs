@@ -21,4 +21,4 @@ pub use platform::{
 };
 pub use reloadable::Reloadable;
 pub use secret::{Secret, Secrets};
-pub use system::{System, open_file_limit};
+pub use system::{System, memory_limit, open_file_limit};

@@ -12,6 +12,7 @@ use rustix::{
     process::{Resource, getrlimit},
     time::{ClockId, clock_gettime},
 };
+use sysinfo::ProcessesToUpdate;
 
 use crate::{
     channel::Channel,
@@ -27,6 +28,16 @@ const COUNTS_SUSPEND: ClockId = ClockId::Monotonic;
 /// How many files and sockets this process may have open.
 pub fn open_file_limit() -> usize {
     getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// The memory that this process may use: the machine's, or less under a control group or a resource limit.
+pub fn memory_limit() -> Option<u64> {
+    let (mut system, own) = (sysinfo::System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    system.refresh_memory();
+    system.refresh_processes(ProcessesToUpdate::Some(&[own]), false);
+    let group = system.process(own)?.cgroup_limits().map(|limits| limits.total_memory);
+    let limits = [group, getrlimit(Resource::As).current, getrlimit(Resource::Data).current];
+    Some(limits.into_iter().flatten().fold(system.total_memory(), u64::min))
 }
 
 /// The operating system's clocks and TCP.

@@ -49,7 +49,8 @@ store:
   storageClass: ""
   resources:
     requests: { cpu: 500m, memory: 1Gi }
-  env: {}
+  # Without a limit on memory, the default cache would follow the host's size and not the request. Raise the two together.
+  env: { SHARDWRIGHT_CACHE: 128MiB }
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []

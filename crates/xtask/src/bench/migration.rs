@@ -145,7 +145,7 @@ async fn move_under_writes(cluster: &Cluster, count: usize, is_large: bool) -> R
 }
 
 pub async fn by_size(binary: &Path) -> Result<()> {
-    println!("Moving a shard under writes {MOVES} times, with the default cache of 64 MiB: 10 MB and 1 GB");
+    println!("Moving a shard under writes {MOVES} times: 10 MB and 1 GB");
     let mut results = Vec::new();
     for bytes in [10_000_000, LARGE_BYTES] {
         let cluster = start(binary, bytes).await?;

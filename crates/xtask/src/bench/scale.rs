@@ -8,7 +8,7 @@ use shardwright_testkit::Process;
 use super::load::{KEYS, Measured, ROUNDS, RUN, drive};
 use crate::systems::{Work, ours};
 
-/// At 116 bytes each, about twice the default cache of 64 MiB.
+/// At 116 bytes each, about twice a cache of 64 MiB.
 const MANY_KEYS: u32 = 1_000_000;
 
 pub async fn run(binary: &Path) -> Result<()> {
@@ -18,8 +18,8 @@ pub async fn run(binary: &Path) -> Result<()> {
         (1, KEYS, ""),
         (2, KEYS, ""),
         (1, MANY_KEYS, ""),
-        (1, MANY_KEYS, "--cache 1GiB"),
         (1, 10 * MANY_KEYS, ""),
+        (1, MANY_KEYS, "--cache 64MiB"),
     ] {
         let cluster = ours::store_with(binary, groups, flags).await;
         let store = ours::primaries(&cluster).await?;

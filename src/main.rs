@@ -53,6 +53,9 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
         _ => Builder::new_current_thread(),
     };
     if matches!(command, Command::Store(_) | Command::Controller(_)) {
+        // A huge page is cleared all at once when it is first used, which holds up every client for milliseconds.
+        #[cfg(target_os = "linux")]
+        rustix::thread::disable_transparent_huge_pages(true).ok();
         // One core is left to write the log and merge tables.
         builder.worker_threads(thread::available_parallelism()?.get().max(2) - 1);
     }

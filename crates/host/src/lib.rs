@@ -4,6 +4,7 @@
 //! So the simulator can run that same code on one thread, in virtual time, and crash or pause it at will.
 
 mod backoff;
+mod bulk;
 mod channel;
 pub mod net;
 mod plant;
@@ -14,6 +15,7 @@ mod system;
 pub mod vitals;
 
 pub use backoff::Backoff;
+pub use bulk::Bulk;
 pub use channel::{Channel, Exchange, NetError, bytes_holding};
 pub use plant::Bug;
 pub use platform::{

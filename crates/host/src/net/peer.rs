@@ -13,20 +13,17 @@ use subtle::ConstantTimeEq;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, BufReader},
     sync::oneshot,
-    task::yield_now,
     time::timeout,
 };
 
 use super::security::{Security, Stream};
-use crate::{platform::PeerService, secret::Secret};
+use crate::{bulk::Bulk, platform::PeerService, secret::Secret};
 
 pub(super) const FIRST_BYTE: u8 = 0;
 const WELCOME: u8 = 1;
 const REFUSED: u8 = 0;
 /// Room for the largest command or row, with a message around it.
 pub const MAX_FRAME_BYTES: usize = 320 << 20;
-/// A large message lets other tasks run after each so many bytes.
-const TURN_BYTES: usize = 256 << 10;
 const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_IDLE_PER_ADDRESS: usize = 16;
 
@@ -43,13 +40,13 @@ impl Proof {
 
 async fn write_frame(connection: &mut Connection, frame: Bytes) -> io::Result<()> {
     let length = (frame.len() as u32).to_be_bytes();
-    let mut rest = Buf::chain(&length[..], frame);
+    let (mut rest, mut bulk) = (Buf::chain(&length[..], frame), Bulk::default());
     loop {
-        connection.write_all_buf(&mut (&mut rest).take(TURN_BYTES)).await?;
+        connection.write_all_buf(&mut (&mut rest).take(Bulk::TURN_BYTES)).await?;
         if !rest.has_remaining() {
             return connection.flush().await;
         }
-        yield_now().await;
+        bulk.give_way_to_tasks().await;
     }
 }
 
@@ -58,12 +55,13 @@ async fn read_frame(connection: &mut Connection) -> io::Result<Bytes> {
     if length > MAX_FRAME_BYTES {
         return Err(io::Error::other(format!("a node sent a message of {length} bytes")));
     }
-    let mut frame = BytesMut::with_capacity(length.min(16 << 20));
+    let (mut frame, mut bulk) = (BytesMut::with_capacity(length.min(16 << 20)), Bulk::default());
     while frame.len() < length {
         if !frame.is_empty() {
-            yield_now().await;
+            bulk.give_way_to_tasks().await;
         }
-        if connection.take(TURN_BYTES.min(length - frame.len()) as u64).read_buf(&mut frame).await? == 0 {
+        let turn = Bulk::TURN_BYTES.min(length - frame.len());
+        if connection.take(turn as u64).read_buf(&mut frame).await? == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
     }

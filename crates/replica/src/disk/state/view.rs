@@ -4,7 +4,7 @@ use std::{io, iter, ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::RwLock;
-use shardwright_host::blocking;
+use shardwright_host::{Bulk, blocking};
 use shardwright_rows::{Direction, Rows, Scan, overlay};
 
 use super::{buffer::Layer, tables::TableView};
@@ -75,7 +75,8 @@ impl Rows for StateView {
             }
         };
         let range = Bytes::copy_from_slice(start)..Bytes::copy_from_slice(end.min(&[u8::MAX]));
-        let mut rows = scan_over(active, direction, range, below);
+        let mut bulk = Bulk::default();
+        let mut rows = scan_over(active, direction, range, below).inspect(move |_| bulk.give_way());
         Box::new(iter::from_fn(move || blocking(|| rows.next())))
     }
 }

@@ -15,6 +15,7 @@ use std::{
 
 use lsm_tree::SequenceNumberCounter;
 use parking_lot::Mutex;
+use shardwright_host::Bulk;
 
 /// On a disk where even the quickest sync is slow, steps are large enough for this many bytes a microsecond.
 const LEAST_RATE: u64 = 256;
@@ -56,6 +57,7 @@ pub(super) struct Pacer {
     sizes: BTreeMap<u64, u64>,
     /// How much more it is told of before it looks at the files again.
     bytes_left: u64,
+    bulk: Bulk,
 }
 
 impl Writeback {
@@ -65,8 +67,15 @@ impl Writeback {
 
     /// Call it before the writer begins its first table.
     pub fn pacer(self: &Arc<Self>, step: Step) -> Pacer {
-        let tables = self.next_table.get()..u64::MAX;
-        Pacer { writeback: self.clone(), step, tables, sizes: BTreeMap::new(), bytes_left: step.bytes() }
+        let (tables, bulk) = (self.next_table.get()..u64::MAX, Bulk::default());
+        Pacer {
+            writeback: self.clone(),
+            step,
+            tables,
+            sizes: BTreeMap::new(),
+            bytes_left: step.bytes(),
+            bulk,
+        }
     }
 }
 
@@ -78,6 +87,7 @@ impl Pacer {
 
     /// Call it for each row that goes into a table.
     pub fn count(&mut self, bytes: usize) -> io::Result<()> {
+        self.bulk.give_way();
         self.bytes_left = self.bytes_left.saturating_sub(bytes as u64);
         if self.bytes_left > 0 {
             return Ok(());

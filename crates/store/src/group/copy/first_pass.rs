@@ -79,7 +79,7 @@ impl Copier {
     }
 
     pub(super) fn chunk_bytes(&self, ingest_bytes: Option<usize>) -> usize {
-        ingest_bytes.map_or_else(|| self.entry_bytes(), |bytes| bytes.min(ENTRY_BYTES))
+        self.entry_bytes().min(ingest_bytes.unwrap_or(usize::MAX))
     }
 
     async fn throttle(&self, bytes: usize) -> impl Sized {

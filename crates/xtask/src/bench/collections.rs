@@ -86,6 +86,13 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
         let loaded = dial_tcp()(address.clone()).await?.call(&["SCRIPT", "LOAD", RATE_LIMIT]).await?;
         digest = String::from_utf8(loaded.bytes().context("the script was refused")?.into())?;
     }
+    for address in &addresses {
+        let fields: String = (0..100).map(|field| format!(" field{field} {:0100}", 0)).collect();
+        ensure!(
+            dial_tcp()(address.clone()).await?.run(&format!("HSET hash{fields}")).await.integer()
+                == Some(100)
+        );
+    }
     for (title, commands) in [
         ("LPUSH and BRPOP", &["LPUSH queue @", "BRPOP queue 10"][..]),
         // With INCR each call changes a score. Valkey logs and syncs nothing for one that does not.
@@ -94,7 +101,9 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
         ("LPUSH to one of many lists", &["LPUSH feed# @"]),
         ("SET that puts off a TTL", &["SET session# @ EX 600"]),
         ("a rate limit's script", &[&format!("EVALSHA {digest} 1 limit# @")]),
+        ("HGETALL of 100 fields", &["HGETALL hash"]),
     ] {
+        let waits = if title.starts_with("HGETALL") { [Wait::Never; 3] } else { waits };
         // Kvrocks refuses `MAXLEN ~`.
         let peers = if title == "XADD" { &[0][..] } else { &[0, 1] };
         let mut runs = [(); 3].map(|()| Vec::new());

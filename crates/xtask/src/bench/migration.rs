@@ -95,6 +95,8 @@ async fn hand_off(cluster: &Cluster) -> Result<(Instant, Duration)> {
 #[derive(Default)]
 struct Moves {
     took: Latencies,
+    /// With no client.
+    took_alone: Latencies,
     writes: Latencies,
     /// The longest write at each hand-off.
     pauses: Latencies,
@@ -149,7 +151,11 @@ pub async fn by_size(binary: &Path) -> Result<()> {
     let mut results = Vec::new();
     for bytes in [10_000_000, LARGE_BYTES] {
         let cluster = start(binary, bytes).await?;
-        let moves = move_under_writes(&cluster, MOVES, true).await?;
+        let mut moves = move_under_writes(&cluster, MOVES, true).await?;
+        for _ in 0..MOVES {
+            until_quiet(&cluster).await;
+            moves.took_alone.push(hand_off(&cluster).await?.1);
+        }
         results.push((
             moves,
             cluster.stores.values().flatten().map(|(node, _)| node.memory("VmHWM")).max().unwrap_or(0),
@@ -159,7 +165,9 @@ pub async fn by_size(binary: &Path) -> Result<()> {
         unreachable!("there are two sizes")
     };
     compare("the move, median", small.took.quantile(0.5), large.took.quantile(0.5));
-    compare("the disk alone, and the large move", disk_alone(LARGE_BYTES)?, large.took.quantile(0.5));
+    let alone = large.took_alone.quantile(0.5);
+    compare("the move with no client, median", small.took_alone.quantile(0.5), alone);
+    compare("the disk alone, and that large move", disk_alone(LARGE_BYTES)?, alone);
     compare("a write meanwhile, median", small.writes.quantile(0.5), large.writes.quantile(0.5));
     compare("the pause at the hand-off, median", small.pauses.quantile(0.5), large.pauses.quantile(0.5));
     compare("the pause at the hand-off, longest", small.pauses.quantile(1.0), large.pauses.quantile(1.0));

@@ -80,6 +80,9 @@ impl Queue {
     ) -> io::Result<T> {
         let (reply, replied) = oneshot::channel();
         let read = Box::new(move || {
+            if reply.is_closed() {
+                return 0;
+            }
             let (result, blocks) = read();
             reply.send(result).ok();
             blocks

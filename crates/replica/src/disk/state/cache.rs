@@ -6,16 +6,23 @@
 //! A miss costs about the same whatever the row's size, so a large row must earn its memory: it is kept once it has been
 //! needed twice. Filling a store with large values, or reading them all once, therefore takes little.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{
+    ops::RangeInclusive,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use ahash::RandomState;
 use bytes::Bytes;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use quick_cache::{OptionsBuilder, Weighter, sync::Cache};
+use shardwright_host::blocking;
 use shardwright_rows::Ranges;
 
 const SMALL_VALUE_BYTES: usize = 512;
-const ROW_OVERHEAD_BYTES: usize = 136;
+const ROW_OVERHEAD_BYTES: usize = 104;
 /// The share for rows that were read more than once. The rest keeps a row that was fetched for a write until that has run.
 const HOT_SHARE: f64 = 0.75;
 /// A part of a cache is locked while its table grows, so none holds more than this.
@@ -32,6 +39,10 @@ pub(super) struct RowCache {
     /// Those large rows, for a while.
     passing: Rows,
     hasher: RandomState,
+    pub limit_bytes: u64,
+    measured_bytes: AtomicU64,
+    /// Held for a pass over all the parts. A second pass would trail the first, and a large cache takes seconds to forget a range.
+    pass: Mutex<()>,
     /// The flushes that have begun. A view from before the last may read a row that is about to change.
     flushes: RwLock<u64>,
 }
@@ -65,7 +76,9 @@ struct RowWeight;
 
 impl Weighter<u64, Option<Cached>> for RowWeight {
     fn weight(&self, _: &u64, row: &Option<Cached>) -> u64 {
-        (ROW_OVERHEAD_BYTES + row.as_ref().map_or(0, |row| row.key_and_value.len())) as u64
+        let bytes = 2 * size_of::<usize>() + row.as_ref().map_or(0, |row| row.key_and_value.len());
+        // The allocator has four sizes between one power of two and the next.
+        (ROW_OVERHEAD_BYTES + bytes.next_multiple_of(bytes.next_power_of_two() / 8)) as u64
     }
 }
 
@@ -84,8 +97,16 @@ fn rows(bytes: u64) -> Rows {
 impl RowCache {
     pub fn new(bytes: u64) -> Self {
         let passing_bytes = MAX_PASSING_BYTES.min(bytes / 4);
-        let (kept, passing) = (rows(bytes - passing_bytes), rows(passing_bytes));
-        Self { kept, passing, hasher: RandomState::new(), flushes: RwLock::new(0) }
+        let limit_bytes = bytes - passing_bytes;
+        Self {
+            kept: rows(limit_bytes),
+            passing: rows(passing_bytes),
+            hasher: RandomState::new(),
+            limit_bytes,
+            measured_bytes: 0.into(),
+            pass: Mutex::default(),
+            flushes: RwLock::new(0),
+        }
     }
 
     /// For a view of the tables after so many `flushes`.
@@ -110,12 +131,12 @@ impl RowCache {
         }
     }
 
-    /// Gives what the flush must call for each row that it writes or deletes.
-    pub fn begin_flush(&self) -> impl FnMut(&[u8], Option<&[u8]>) {
+    /// Gives what the flush must call for each row that it writes or deletes. Only with `may_fill` are unread rows kept.
+    pub fn begin_flush(&self, may_fill: bool) -> impl FnMut(&[u8], Option<&[u8]>) {
+        let mut room = if may_fill { self.limit_bytes.saturating_sub(self.bytes()) } else { 0 };
         let mut begun = self.flushes.write();
         *begun += 1;
         let number = *begun;
-        let mut room = self.limit_bytes().saturating_sub(self.bytes());
         move |key, value| {
             let hash = self.hasher.hash_one(key);
             self.passing.remove(&hash);
@@ -135,22 +156,25 @@ impl RowCache {
         self.passing.remove(&hash);
     }
 
-    pub fn clear(&self) {
-        self.kept.clear();
-    }
-
+    /// While a range is being forgotten, this is what it was before.
     pub fn bytes(&self) -> u64 {
-        self.kept.weight()
-    }
-
-    pub fn limit_bytes(&self) -> u64 {
-        self.kept.capacity()
+        if let Some(_pass) = self.pass.try_lock() {
+            self.measured_bytes.store(self.kept.weight(), Relaxed);
+        }
+        self.measured_bytes.load(Relaxed)
     }
 
     pub fn forget(&self, ranges: &Ranges) {
+        let _pass = self.pass.lock();
         for rows in [&self.kept, &self.passing] {
             rows.retain(|_, row| row.as_ref().is_none_or(|row| !ranges.contains(row.key())));
         }
+    }
+}
+
+impl Drop for RowCache {
+    fn drop(&mut self) {
+        blocking(|| self.kept.clear());
     }
 }
 
@@ -168,7 +192,7 @@ mod tests {
             let cache = RowCache::new(1 << 20);
             let [old, new] = [1, 2].map(|byte| Some(Bytes::from(vec![byte; bytes])));
             [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.as_deref(), 0..=0));
-            let mut write = cache.begin_flush();
+            let mut write = cache.begin_flush(true);
             [b"made", b"late"].into_iter().for_each(|key| write(key, new.as_deref()));
             cache.remember(b"late", old.as_deref(), 0..=0);
             cache.remember(b"past", old.as_deref(), 0..=1);
@@ -184,7 +208,7 @@ mod tests {
         let (cache, value) = (RowCache::new(1 << 30), [0; 4000]);
         let keys = || (0..10_000u32).map(u32::to_be_bytes);
         let cached = || keys().filter(|key| cache.get(key, 1).is_some()).count();
-        let mut write = cache.begin_flush();
+        let mut write = cache.begin_flush(true);
         keys().for_each(|key| write(&key, Some(&value)));
         assert_eq!(cached(), 0);
         keys().for_each(|key| cache.remember(&key, Some(&value), 1..=1));
@@ -198,7 +222,7 @@ mod tests {
         let cache = RowCache::new(1 << 20);
         cache.remember(b"key", Some(b"old"), 0..=0);
         assert_eq!(cache.get(b"key", 0), Some(Some("old".into())));
-        cache.begin_flush()(b"key", Some(&vec![0; 1 << 20]));
+        cache.begin_flush(true)(b"key", Some(&vec![0; 1 << 20]));
         assert_eq!(cache.get(b"key", 1), None);
     }
 

@@ -102,8 +102,6 @@ impl StateFiles {
     }
 
     pub fn stage(self: Arc<Self>) -> io::Result<Box<dyn Staging>> {
-        // The new generation has a cache of its own, and the two must not both be full.
-        self.current().empty_cache();
         let number = self.last_number.fetch_add(1, Ordering::Relaxed) + 1;
         let generation = Generation::open(self.path.join(number.to_string()), self.cache_bytes)?;
         generation.keep_files(false);

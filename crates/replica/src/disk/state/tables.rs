@@ -171,6 +171,10 @@ impl Tables {
         self.folder.keep.store(keep, Ordering::Relaxed);
     }
 
+    pub fn is_kept(&self) -> bool {
+        self.folder.keep.load(Ordering::Relaxed)
+    }
+
     /// Makes a merge that is under way give up. The files that it leaves are removed at the next start.
     pub fn close(&self) {
         self.shared.lock().is_closing.store(true, Ordering::Relaxed);

@@ -318,3 +318,16 @@ fn any_file_that_is_cut_short_or_missing_is_called_damage() {
         }
     }
 }
+
+#[test]
+fn written_rows_fill_the_cache_of_the_tables_in_use_and_not_that_of_a_snapshot() {
+    let folder = TempDir::new().unwrap();
+    let files = StateFiles::open(folder.path(), 64 << 20).unwrap();
+    let rows = || (0..100).map(|number| (key(1, number), Bytes::from("value")));
+    let mut staged = files.clone().stage().unwrap();
+    staged.add(rows().collect()).unwrap();
+    staged.install().unwrap();
+    assert_eq!(usage(&files).cached_bytes, 0);
+    write(&files, rows().map(|(key, value)| (key, Some(value))));
+    assert!(usage(&files).cached_bytes > 0);
+}

@@ -70,7 +70,8 @@ impl Shared {
             }
             Ok(true)
         };
-        let mut update_cache = self.tables.rows.begin_flush();
+        // A snapshot that is still arriving must not fill a second cache.
+        let mut update_cache = self.tables.rows.begin_flush(self.tables.is_kept());
         let needed = changes.filter_map(|(key, value)| {
             update_cache(&key, value.as_deref());
             value.as_ref().inspect(|_| filter.add(&key));

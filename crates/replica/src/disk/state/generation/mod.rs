@@ -188,16 +188,13 @@ impl Generation {
         self.shared.tables.marker_count()
     }
 
-    pub(super) fn empty_cache(&self) {
-        self.shared.tables.rows.clear();
-    }
-
     pub fn set_idle(&self, is_idle: bool) {
         self.shared.state.lock().is_idle = is_idle;
     }
 
     /// The tables' part of it, and the file system's.
     pub fn usage(&self, reserve_bytes: impl FnOnce(u64) -> u64) -> Usage {
+        let cached_bytes = self.shared.tables.rows.bytes();
         let state = self.shared.state.lock();
         let State { stats, garbage, space: (free_bytes, total_bytes), .. } = *state;
         let reserve_bytes = reserve_bytes(total_bytes);
@@ -212,8 +209,8 @@ impl Generation {
             free_bytes,
             is_nearly_full: free_bytes < reserve_bytes,
             log_bytes: 0,
-            cached_bytes: self.shared.tables.rows.bytes(),
-            cache_limit_bytes: self.shared.tables.rows.limit_bytes(),
+            cached_bytes,
+            cache_limit_bytes: self.shared.tables.rows.limit_bytes,
         }
     }
 

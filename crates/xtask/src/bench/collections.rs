@@ -82,16 +82,12 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
     let servers = [&valkey.primary, &kvrocks.primary, &ours::primaries(&cluster).await?];
     let (addresses, waits) = (servers.map(|it| it.addresses[0].clone()), servers.map(|it| it.wait));
     let mut digest = String::new();
+    let fields: String = (0..100).map(|field| format!(" field{field} {:0100}", 0)).collect();
     for address in &addresses {
-        let loaded = dial_tcp()(address.clone()).await?.call(&["SCRIPT", "LOAD", RATE_LIMIT]).await?;
+        let mut connection = dial_tcp()(address.clone()).await?;
+        let loaded = connection.call(&["SCRIPT", "LOAD", RATE_LIMIT]).await?;
         digest = String::from_utf8(loaded.bytes().context("the script was refused")?.into())?;
-    }
-    for address in &addresses {
-        let fields: String = (0..100).map(|field| format!(" field{field} {:0100}", 0)).collect();
-        ensure!(
-            dial_tcp()(address.clone()).await?.run(&format!("HSET hash{fields}")).await.integer()
-                == Some(100)
-        );
+        ensure!(connection.run(&format!("HSET hash{fields}")).await.integer() == Some(100));
     }
     for (title, commands) in [
         ("LPUSH and BRPOP", &["LPUSH queue @", "BRPOP queue 10"][..]),

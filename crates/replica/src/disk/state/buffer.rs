@@ -60,7 +60,6 @@ pub(super) struct Buffer {
     overwritten: VecDeque<(u64, Box<[u8]>)>,
     key_block: BytesMut,
     bytes: usize,
-    keys: usize,
 }
 
 /// A buffer as of one commit.
@@ -95,7 +94,6 @@ impl Buffer {
             overwritten: VecDeque::new(),
             key_block: BytesMut::new(),
             bytes: 0,
-            keys: 0,
         }
     }
 
@@ -110,7 +108,8 @@ impl Buffer {
 
     /// Roughly what it will take in a table.
     pub fn row_bytes(&self) -> usize {
-        self.bytes - self.keys * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES)
+        let keys = self.latest.table.versions.read().len();
+        self.bytes - keys * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES)
     }
 
     /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.
@@ -144,7 +143,6 @@ impl Buffer {
                 table.insert(key, smallvec![version]);
             }
         }
-        self.keys = table.len();
         drop(table);
         self.latest.table.unordered.lock().extend(new_keys);
         let mut dropped = self.latest.dropped.clone();

@@ -9,11 +9,15 @@ use std::{
 };
 
 const SHORTEST_TURN: Duration = Duration::from_micros(50);
+/// Handling a row takes about as long as handling this many more of its bytes.
+const ROW_BYTES: usize = 512;
 
 /// One piece of bulk work.
 #[derive(Default)]
 pub struct Bulk {
     turn_ends: Option<Instant>,
+    /// What it has done since it last read the clock.
+    bytes: usize,
 }
 
 impl Bulk {
@@ -28,6 +32,15 @@ impl Bulk {
             let waited = now.elapsed();
             // So it keeps a fifth of the time, even beside threads that never give way.
             self.turn_ends = Some(now + waited + SHORTEST_TURN.max(waited / 4));
+        }
+    }
+
+    /// The same for work on rows, which may each take less time than reading the clock does.
+    pub fn after_row(&mut self, bytes: usize) {
+        self.bytes += ROW_BYTES + bytes;
+        if self.bytes >= Self::TURN_BYTES / 8 {
+            self.bytes = 0;
+            self.give_way();
         }
     }
 

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use ahash::HashMap;
+use ahash::{HashMap, HashMapExt};
 use bytes::{Bytes, BytesMut};
 use parking_lot::{Mutex, RwLock};
 use shardwright_rows::{Changes, Direction, Ranges};
@@ -19,6 +19,8 @@ use smallvec::{SmallVec, smallvec};
 /// What a key and a value take in memory, beside their bytes.
 const KEY_OVERHEAD_BYTES: usize = 240;
 const VALUE_OVERHEAD_BYTES: usize = 40;
+/// Large rows fill a buffer once they take this much, whatever memory it may have.
+const LARGE_ROWS_BYTES: usize = 16 << 20;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
 /// New keys are copied side by side into blocks of this size.
@@ -87,7 +89,17 @@ fn free_hidden(versions: &mut SmallVec<[Version; 2]>, oldest: u64) -> usize {
 
 impl Buffer {
     pub fn new() -> Self {
-        let latest = Arc::<Layer>::default();
+        Self::with_room_for(0)
+    }
+
+    /// An empty buffer with room for as many keys, because commits wait while a hash table grows.
+    pub fn successor(&self) -> Self {
+        Self::with_room_for(self.key_count())
+    }
+
+    fn with_room_for(keys: usize) -> Self {
+        let table = Memtable { versions: HashMap::with_capacity(keys).into(), ..Memtable::default() };
+        let latest = Arc::new(Layer { table: table.into(), ..Layer::default() });
         Self {
             layers: [(0, Arc::downgrade(&latest))].into(),
             latest,
@@ -106,10 +118,15 @@ impl Buffer {
         self.bytes
     }
 
-    /// Roughly what it will take in a table.
-    pub fn row_bytes(&self) -> usize {
-        let keys = self.latest.table.versions.read().len();
-        self.bytes - keys * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES)
+    fn key_count(&self) -> usize {
+        self.latest.table.versions.read().len()
+    }
+
+    /// Merges cost about the same for each small row as for a large one, so small rows get all of `limit`: longer runs
+    /// are merged fewer times.
+    pub fn is_full(&self, limit: usize) -> bool {
+        let overhead = self.key_count() * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES);
+        self.bytes >= limit || self.bytes - overhead >= overhead.max(LARGE_ROWS_BYTES)
     }
 
     /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.

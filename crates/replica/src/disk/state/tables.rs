@@ -258,10 +258,11 @@ impl Tables {
         Ok(count)
     }
 
-    /// Takes one step of merging by size, if there is one to take.
-    pub fn merge_by_size(&self) -> io::Result<()> {
-        let strategy =
-            Leveled::default().with_table_target_size(TABLE_BYTES).with_l0_threshold(RUNS_PER_MERGE);
+    /// Takes one step of merging by size, if there is one to take. The first level is as large as the runs of one merge.
+    pub fn merge_by_size(&self, run_bytes: u64) -> io::Result<()> {
+        let strategy = Leveled::default()
+            .with_table_target_size(TABLE_BYTES.max(run_bytes))
+            .with_l0_threshold(RUNS_PER_MERGE);
         self.tree.compact(Arc::new(strategy), self.oldest_version_in_use()).map_err(|error| self.fail(error))
     }
 
@@ -362,13 +363,12 @@ pub(super) struct TableView {
 }
 
 impl TableView {
-    fn may_have(&self, key: &[u8]) -> bool {
-        self.filter.as_ref().is_none_or(|filter| filter.contains(key))
-    }
-
     pub fn get_from_memory(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        let is_absent = !self.may_have(key) || self.dropped.contains(key);
-        if is_absent { Some(None) } else { self.tables.rows.get(key, self.flushes) }
+        if self.dropped.contains(key) {
+            return Some(None);
+        }
+        let is_new = || self.filter.as_ref().is_some_and(|filter| !filter.contains(key));
+        self.tables.rows.get(key, self.flushes).or_else(|| is_new().then_some(None))
     }
 
     /// For a row that [`get_from_memory`](Self::get_from_memory) does not have. With `outlasts_flush`, the row is known not
@@ -383,8 +383,8 @@ impl TableView {
 
     /// The size of the row's value, if there is such a row.
     pub fn size_of(&self, key: &[u8]) -> io::Result<Option<u32>> {
-        if !self.may_have(key) {
-            return Ok(None);
+        if let Some(value) = self.get_from_memory(key) {
+            return Ok(value.map(|value| value.len() as u32));
         }
         self.tables.tree.size_of(key, self.version).map_err(|error| self.tables.fail(error))
     }

@@ -76,7 +76,8 @@ impl Rows for StateView {
         };
         let range = Bytes::copy_from_slice(start)..Bytes::copy_from_slice(end.min(&[u8::MAX]));
         let mut bulk = Bulk::default();
-        let mut rows = scan_over(active, direction, range, below).inspect(move |_| bulk.give_way());
+        let mut rows = scan_over(active, direction, range, below)
+            .inspect(move |row| bulk.after_row(row.as_ref().map_or(0, |(_, value)| value.len())));
         Box::new(iter::from_fn(move || blocking(|| rows.next())))
     }
 }

@@ -87,7 +87,7 @@ impl Pacer {
 
     /// Call it for each row that goes into a table.
     pub fn count(&mut self, bytes: usize) -> io::Result<()> {
-        self.bulk.give_way();
+        self.bulk.after_row(bytes);
         self.bytes_left = self.bytes_left.saturating_sub(bytes as u64);
         if self.bytes_left > 0 {
             return Ok(());

@@ -73,9 +73,11 @@ impl Shared {
         // A snapshot that is still arriving must not fill a second cache.
         let mut update_cache = self.tables.rows.begin_flush(self.tables.is_kept());
         let needed = changes.filter_map(|(key, value)| {
+            // First, while the cache may still have the old row.
+            let is_needed = is_needed(&key, value.is_none());
             update_cache(&key, value.as_deref());
             value.as_ref().inspect(|_| filter.add(&key));
-            is_needed(&key, value.is_none()).map(|is_needed| is_needed.then_some((key, value))).transpose()
+            is_needed.map(|is_needed| is_needed.then_some((key, value))).transpose()
         });
         let rows = self.tables.write(needed, &large_ranges, Step::Usual)?;
 

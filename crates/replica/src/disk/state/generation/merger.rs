@@ -67,7 +67,8 @@ impl Shared {
                 self.state.lock().garbage.subtract(garbage);
                 rest_until = Instant::now() + (started.elapsed() * REST_FACTOR).max(TICK * 4);
             } else {
-                self.tables.merge_by_size()?;
+                // Small rows take about a quarter as much in a table as in a buffer.
+                self.tables.merge_by_size(self.buffer_bytes / 4)?;
                 is_ordinary = true;
             }
 

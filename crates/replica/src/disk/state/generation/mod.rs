@@ -37,8 +37,6 @@ use crate::{
     error::Fault,
 };
 
-/// A buffer is flushed at this size even if it may have more memory. Only small rows need more, to make runs worth a merge.
-const RUN_BYTES: usize = 16 << 20;
 const TICK: Duration = Duration::from_millis(500);
 
 pub(in crate::disk) struct Generation {
@@ -101,10 +99,11 @@ fn lower_priority() {
 }
 
 impl Generation {
-    /// Up to a quarter of the memory is for each of the two buffers, and a sixteenth for the filter. The rest is for caches.
+    /// Each of the two buffers gets a quarter of a small memory and a sixteenth of a large one, and the filter up to a
+    /// sixteenth. The rest is for caches.
     pub(super) fn open(path: PathBuf, cache_bytes: u64) -> Result<Self, Fault> {
-        let (buffer_bytes, filter_bytes) =
-            ((cache_bytes / 4).min(64 << 20), (cache_bytes / 16).clamp(8, 16 << 20));
+        let buffer_bytes = (cache_bytes / 4).min((cache_bytes / 16).clamp(64 << 20, 192 << 20));
+        let filter_bytes = (cache_bytes / 16).clamp(8, 16 << 20);
         let tables = Tables::open(path.clone(), cache_bytes.saturating_sub(2 * buffer_bytes + filter_bytes))?;
         let active = Buffer::new();
         let on_disk = tables.view(0);
@@ -158,7 +157,7 @@ impl Generation {
         let mut state = self.shared.state.lock();
         state.active.write(changes);
         state.latest = Arc::new(StateView(RwLock::new(state.layers())));
-        if (state.active.bytes() as u64) < self.shared.buffer_bytes && state.active.row_bytes() < RUN_BYTES {
+        if !state.active.is_full(self.shared.buffer_bytes as usize) {
             return Ok(());
         }
         blocking(|| self.shared.freeze(&mut state))
@@ -258,7 +257,8 @@ impl Shared {
     fn freeze(&self, state: &mut MutexGuard<'_, State>) -> io::Result<()> {
         self.wait_until(state, |state| state.frozen.is_none())?;
         if state.active.bytes() > 0 {
-            state.frozen = Some(std::mem::replace(&mut state.active, Buffer::new()).latest());
+            state.frozen = Some(state.active.latest());
+            state.active = state.active.successor();
             state.refresh_latest_view();
             self.changed.notify_all();
         }

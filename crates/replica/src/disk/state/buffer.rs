@@ -229,6 +229,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_small_rows_fill_all_of_a_large_buffer() {
+        const LIMIT: usize = 4 * LARGE_ROWS_BYTES;
+        for (value_bytes, full_at) in [(200, LIMIT), (4000, LARGE_ROWS_BYTES)] {
+            let (mut buffer, value) = (Buffer::new(), Bytes::from(vec![0; value_bytes]));
+            let mut rows = (0u32..).map(|number| (Bytes::from(number.to_string()), value.clone()));
+            while !buffer.is_full(LIMIT) {
+                buffer.write(&rows.by_ref().take(100).collect());
+            }
+            assert!((full_at..full_at + full_at / 8).contains(&buffer.bytes()), "{value_bytes}");
+        }
+    }
+
+    #[test]
     fn a_large_value_that_was_overwritten_is_freed_once_no_layer_sees_it() {
         const BYTES: usize = 10_000;
         let mut buffer = Buffer::new();

@@ -230,6 +230,26 @@ fn a_commit_keeps_no_part_of_its_message() {
 }
 
 #[test]
+fn dropped_rows_count_as_garbage_whether_they_are_few_or_most() {
+    const ROWS: u32 = 5000;
+    for dropped in [ROWS / 10, ROWS / 2, ROWS - 50] {
+        let folder = TempDir::new().unwrap();
+        let files = StateFiles::open(folder.path(), 256 << 20).unwrap();
+        // Each run has the first row, so no table lies wholly within the range.
+        for part in [0..ROWS / 2, ROWS / 2..ROWS] {
+            write(&files, part.map(|number| (key(2, number), noise(4000))).chain([(key(1, 0), noise(1))]));
+        }
+        let mut changes = Changes::default();
+        changes.dropped.insert(key(2, 0)..key(2, dropped));
+        files.current().commit(&changes).unwrap();
+        files.current().sync().unwrap();
+        eventually("they are counted", || usage(&files).garbage_bytes > 0);
+        let share = usage(&files).garbage_bytes as f64 / f64::from(dropped * 4000);
+        assert!((1.0..1.05).contains(&share), "{dropped}: {share}");
+    }
+}
+
+#[test]
 fn a_busy_node_forgets_the_dropped_ranges_whose_rows_are_gone_and_no_others() {
     const ROUNDS: u32 = 80;
     let folder = TempDir::new().unwrap();

@@ -7,13 +7,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use shardwright_rows::Direction::Forward;
+use shardwright_rows::{Direction::Forward, Row};
 
 use super::{Shared, State, TICK};
-use crate::disk::state::{garbage::Garbage, tables::RUNS_PER_MERGE};
+use crate::disk::state::{garbage::Garbage, markers, tables::RUNS_PER_MERGE};
 
 /// A dropped range with more bytes than this may cover whole tables.
 const LARGE_RANGE_BYTES: u64 = 4 << 20;
+/// The count of live rows stays this many times behind that of dropped ones, so it adds little when it is of no use.
+const LIVE_COUNT_LAG: u64 = 4;
 /// After merging all the tables, the merger rests for this many times as long as that took.
 const REST_FACTOR: u32 = 4;
 /// Ingested tables seldom overlap, so they cost reads little. Merges leave the disk to them until so much has come, or none for
@@ -57,7 +59,7 @@ impl Shared {
 
             let mut is_ordinary = false;
             if !uncounted.is_empty() {
-                uncounted.into_iter().try_for_each(|range| self.count_dropped(range))?;
+                self.count_dropped(uncounted)?;
             } else if Instant::now() >= rest_until
                 && garbage.is_worth_a_full_merge(stats, is_idle, free_bytes)
             {
@@ -101,25 +103,40 @@ impl Shared {
         }
     }
 
-    /// Removes the tables that a dropped range covers, and counts the rest of its rows as garbage.
-    fn count_dropped(&self, range: Range<Bytes>) -> io::Result<()> {
-        let measure = |limit: u64| -> io::Result<Garbage> {
-            let mut found = Garbage::default();
-            for row in self.tables.view(0).scan_files(Forward, range.clone()) {
-                let (key, value) = row?;
-                found.add(1, (key.len() + value.len()) as u64);
-                if found.bytes >= limit {
-                    break;
-                }
+    /// Removes the tables that these dropped ranges cover, and counts the rest of their rows as garbage.
+    ///
+    /// After a FLUSHALL it is far quicker to count the rows that are left. So it counts both, and goes by the count that ends first.
+    fn count_dropped(&self, ranges: Vec<Range<Bytes>>) -> io::Result<()> {
+        for range in &ranges {
+            let (mut rows, mut found) =
+                (self.tables.view(0).scan_files(Forward, range.clone()), Garbage::default());
+            while found.bytes < LARGE_RANGE_BYTES && count_next(&mut rows, &mut found)? {}
+            if found.bytes >= LARGE_RANGE_BYTES {
+                self.tables.remove_tables_in(range.clone())?;
             }
-            Ok(found)
-        };
-        let mut found = measure(LARGE_RANGE_BYTES)?;
-        if found.bytes >= LARGE_RANGE_BYTES {
-            self.tables.remove_tables_in(range.clone())?;
-            found = measure(u64::MAX)?;
         }
-        self.state.lock().garbage.add(found.rows, found.bytes);
+        let (all, view) = (self.tables.stats(), self.tables.view(0));
+        let mut live_rows =
+            view.clone().scan(Forward, Bytes::from_static(&[0])..Bytes::from_static(markers::PREFIX));
+        let mut dropped_rows = ranges.into_iter().flat_map(|range| view.clone().scan_files(Forward, range));
+        let (mut dropped, mut live) = (Garbage::default(), Garbage::default());
+        while count_next(&mut dropped_rows, &mut dropped)? {
+            if dropped.bytes > LARGE_RANGE_BYTES + LIVE_COUNT_LAG * live.bytes
+                && !count_next(&mut live_rows, &mut live)?
+            {
+                // `all.bytes` is after compression, so the count so far may be the better one.
+                let bytes = all.bytes.saturating_sub(live.bytes).max(dropped.bytes);
+                self.state.lock().garbage = Garbage { rows: all.rows.saturating_sub(live.rows), bytes };
+                return Ok(());
+            }
+        }
+        self.state.lock().garbage.add(dropped.rows, dropped.bytes);
         Ok(())
     }
+}
+
+/// Tells whether there was another row.
+fn count_next(rows: &mut impl Iterator<Item = io::Result<Row>>, count: &mut Garbage) -> io::Result<bool> {
+    let row = rows.next().transpose()?;
+    Ok(row.map(|(key, value)| count.add(1, (key.len() + value.len()) as u64)).is_some())
 }

@@ -1,6 +1,9 @@
 //! The store with more keys, with more data than its cache, and with more groups.
 
-use std::path::Path;
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use shardwright_testkit::Process;
@@ -10,10 +13,13 @@ use crate::systems::{Work, ours};
 
 /// At 116 bytes each, about twice a cache of 64 MiB.
 const MANY_KEYS: u32 = 1_000_000;
+/// Short runs may all fall between two merges. A long one lasts at least this long, and a second for every so many keys.
+const LONG_RUN: Duration = Duration::from_secs(20);
+const KEYS_A_SECOND: u32 = 80_000;
 
 pub async fn run(binary: &Path) -> Result<()> {
     println!("Store SET with 256 clients, and GET with 64");
-    let mut base = None;
+    let (mut base, mut long_base) = (None, None);
     for (groups, keys, flags) in [
         (1, KEYS, ""),
         (2, KEYS, ""),
@@ -23,7 +29,9 @@ pub async fn run(binary: &Path) -> Result<()> {
     ] {
         let cluster = ours::store_with(binary, groups, flags).await;
         let store = ours::primaries(&cluster).await?;
+        let started = Instant::now();
         store.fill(keys).await?;
+        let filled = f64::from(keys) / started.elapsed().as_secs_f64() / 1000.0;
         let mut writes = Vec::new();
         let mut reads = Vec::new();
         let nodes = || cluster.stores.values().flatten().map(|(node, _)| node);
@@ -41,6 +49,14 @@ pub async fn run(binary: &Path) -> Result<()> {
             println!("    {name} {measured}; {:.2}x the first", measured.per_second / base.per_second);
         }
         println!("    read from the disk during the GETs, by all nodes: {} MB", from_disk / 1_000_000);
+        if groups == 1 && flags.is_empty() {
+            let length = LONG_RUN.max(Duration::from_secs((keys / KEYS_A_SECOND).into()));
+            let long = drive(async |_| store.connect(Work::Write).await, 256, keys, length).await?;
+            let ratio = long.per_second / long_base.get_or_insert(long).per_second;
+            println!(
+                "    SET for {length:?}: {long}; {ratio:.2}x the first. Filling it: {filled:.0}k keys a second"
+            );
+        }
     }
     Ok(())
 }

@@ -19,8 +19,10 @@ use smallvec::{SmallVec, smallvec};
 /// What a key and a value take in memory, beside their bytes.
 const KEY_OVERHEAD_BYTES: usize = 240;
 const VALUE_OVERHEAD_BYTES: usize = 40;
-/// Large rows fill a buffer once they take this much, whatever memory it may have.
-const LARGE_ROWS_BYTES: usize = 16 << 20;
+/// Rows that gain little from a buffer fill it once they take this much.
+const EARLY_FLUSH_BYTES: usize = 16 << 20;
+/// Each byte that is overwritten in a buffer is worth keeping this many there.
+const OVERWRITE_WORTH: usize = 8;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
 /// New keys are copied side by side into blocks of this size.
@@ -62,6 +64,8 @@ pub(super) struct Buffer {
     overwritten: VecDeque<(u64, Box<[u8]>)>,
     key_block: BytesMut,
     bytes: usize,
+    /// The sizes of all the values that it has had and that were overwritten.
+    overwritten_bytes: usize,
 }
 
 /// A buffer as of one commit.
@@ -106,6 +110,7 @@ impl Buffer {
             overwritten: VecDeque::new(),
             key_block: BytesMut::new(),
             bytes: 0,
+            overwritten_bytes: 0,
         }
     }
 
@@ -122,11 +127,12 @@ impl Buffer {
         self.latest.table.versions.read().len()
     }
 
-    /// Merges cost about the same for each small row as for a large one, so small rows get all of `limit`: longer runs
-    /// are merged fewer times.
+    /// A buffer takes all of `limit` only where that saves work: small rows make longer runs, which are merged fewer times,
+    /// and rows that are overwritten reach the disk once. A stream of new, large values gains little, so it is flushed early.
     pub fn is_full(&self, limit: usize) -> bool {
         let overhead = self.key_count() * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES);
-        self.bytes >= limit || self.bytes - overhead >= overhead.max(LARGE_ROWS_BYTES)
+        let worth_keeping = EARLY_FLUSH_BYTES.max(overhead).max(OVERWRITE_WORTH * self.overwritten_bytes);
+        self.bytes >= limit || self.bytes - overhead >= worth_keeping
     }
 
     /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.
@@ -144,7 +150,9 @@ impl Buffer {
             self.bytes += size(&version);
             if let Some(versions) = table.get_mut(key) {
                 self.bytes -= free_hidden(versions, oldest);
-                if versions.last().is_some_and(|last| size(last) >= LARGE_VALUE_BYTES) {
+                let old_bytes = versions.last().map_or(0, |last| size(last) - VALUE_OVERHEAD_BYTES);
+                self.overwritten_bytes += old_bytes;
+                if old_bytes >= LARGE_VALUE_BYTES {
                     self.bytes += key.len();
                     self.overwritten.push_back((commit, key[..].into()));
                 }
@@ -229,15 +237,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_small_rows_fill_all_of_a_large_buffer() {
-        const LIMIT: usize = 4 * LARGE_ROWS_BYTES;
-        for (value_bytes, full_at) in [(200, LIMIT), (4000, LARGE_ROWS_BYTES)] {
+    fn only_new_large_values_fill_a_buffer_early() {
+        const LIMIT: usize = 4 * EARLY_FLUSH_BYTES;
+        for (value_bytes, writes_of_each, full_at) in
+            [(200, 1, LIMIT), (4000, 2, LIMIT), (4000, 1, EARLY_FLUSH_BYTES)]
+        {
             let (mut buffer, value) = (Buffer::new(), Bytes::from(vec![0; value_bytes]));
             let mut rows = (0u32..).map(|number| (Bytes::from(number.to_string()), value.clone()));
             while !buffer.is_full(LIMIT) {
-                buffer.write(&rows.by_ref().take(100).collect());
+                let changes = rows.by_ref().take(100).collect();
+                (0..writes_of_each).for_each(|_| buffer.write(&changes));
             }
-            assert!((full_at..full_at + full_at / 8).contains(&buffer.bytes()), "{value_bytes}");
+            assert!(
+                (full_at..full_at + full_at / 8).contains(&buffer.bytes()),
+                "{value_bytes}, {writes_of_each}"
+            );
         }
     }
 

@@ -22,12 +22,7 @@ fn read(space: &mut Keyspace<'_>, entry: &Entry) -> Result<HyperLogLog> {
 }
 
 fn write(space: &mut Keyspace<'_>, entry: &mut Entry, sketch: &HyperLogLog) -> Result<()> {
-    let text = sketch.encode();
-    // In place, so that only the bytes that changed are logged.
-    if entry.text_len()? == Some(text.len()) {
-        return space.write_text(entry, 0, &text).map(drop);
-    }
-    space.set_text(entry, text.into(), entry.expires_at())
+    space.set_text(entry, sketch.encode().into(), entry.expires_at())
 }
 
 fn union(space: &mut Keyspace<'_>, keys: &[Bytes]) -> Result<HyperLogLog> {

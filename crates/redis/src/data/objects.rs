@@ -8,12 +8,8 @@ use shardwright_rows::{Level, Scan};
 use super::{
     keyspace::Keyspace,
     layout::{self, RowKind},
-    text::PIECE_BYTES,
 };
 use crate::pb::record::Value;
-
-/// A string of up to so many pieces is deleted at once.
-const FEW_PIECES: u64 = 16;
 
 impl Keyspace<'_> {
     /// Call this between commands.
@@ -40,13 +36,7 @@ impl Keyspace<'_> {
             Some(Value::SortedSet(tree)) if tree.is_unindexed => {
                 self.txn.delete(layout::page(self.area, tree, tree.root));
             }
-            Some(Value::LongText(text))
-                if text.bytes <= FEW_PIECES * PIECE_BYTES as u64 && self.level() >= Level::THREE =>
-            {
-                for piece in 0..text.bytes.div_ceil(PIECE_BYTES as u64) {
-                    self.txn.delete(self.piece_key(text, piece as u32));
-                }
-            }
+            Some(Value::LongText(text)) if self.delete_few_pieces(text, 0) => {}
             _ => {
                 self.txn.put(layout::row(self.area, RowKind::Unlinked, id, &[]), Bytes::new());
                 self.stats()?.unlinked += 1;
@@ -82,7 +72,11 @@ mod tests {
     use shardwright_rows::{MemoryRows, Rows, Txn};
 
     use super::*;
-    use crate::{commands::call, resp::Reply};
+    use crate::{
+        commands::call,
+        data::{read_stats, text::PIECE_BYTES},
+        resp::Reply,
+    };
 
     /// `K` is a key, `M` an element of any length, and `N` a small number.
     const COMMANDS: &str = "HSET K M M M M,HDEL K M M,HGETALL K,HSCAN K 0 COUNT 2,HRANDFIELD K N,RPUSH K M M M,LPOP K N,\
@@ -147,6 +141,28 @@ mod tests {
             }
             assert_eq!(space.stats().unwrap().unlinked, unlinked);
             assert_eq!(object_rows(&txn) == 0, unlinked == 0);
+        }
+    }
+
+    #[test]
+    fn a_long_string_takes_over_the_rows_of_the_one_before_and_shows_none_of_its_bytes() {
+        const GROWN: usize = 50 * PIECE_BYTES;
+        for (level, objects) in [(Level::TWO, 5), (Level::THREE, 2)] {
+            let mut rows = MemoryRows::default();
+            // Only the last is shorter than the one before by more than a few pieces.
+            for (byte, pieces) in (1..).zip([3, 1, 40, 30, 2]) {
+                let mut value = vec![byte; pieces * PIECE_BYTES - 100 * usize::from(byte)];
+                let mut txn = Txn::at_level(Arc::new(rows.clone()), level);
+                run(&mut txn, &["SET".into(), "k".into(), value.clone().into()]);
+                rows.apply(&txn.into_changes());
+
+                let mut txn = Txn::at_level(Arc::new(rows.clone()), level);
+                assert_eq!(object_rows(&txn), pieces);
+                run(&mut txn, &["SETRANGE".into(), "k".into(), (GROWN - 1).to_string().into(), "\0".into()]);
+                value.resize(GROWN, 0);
+                assert!(run(&mut txn, &["GET".into(), "k".into()]) == Reply::Bulk(value.into()));
+            }
+            assert_eq!(read_stats(&rows, 1).unwrap().last_object, objects);
         }
     }
 

@@ -19,6 +19,8 @@ use crate::{
 
 const MAX_SHORT_BYTES: usize = 4 << 10;
 pub(super) const PIECE_BYTES: usize = 16 << 10;
+/// A command deletes up to so many pieces itself, and leaves more to the sweeper.
+const FEW_PIECES: usize = 16;
 
 impl Entry {
     /// The length of its string, or `None` if the key does not exist.
@@ -77,10 +79,13 @@ impl Keyspace<'_> {
 
     /// Replaces whatever the key holds.
     pub fn set_text(&mut self, entry: &mut Entry, text: Bytes, expires_at: u64) -> Result<()> {
-        let value = if text.len() <= MAX_SHORT_BYTES {
-            Value::Text(text)
-        } else {
-            Value::LongText(self.new_long_text(&text)?)
+        let value = match entry.value() {
+            _ if text.len() <= MAX_SHORT_BYTES => Value::Text(text),
+            // Pieces that are overwritten leave no tombstones, and nothing to sweep.
+            Some(Value::LongText(old)) if self.delete_few_pieces(old, text.len()) => {
+                Value::LongText(self.write_pieces(Object { bytes: 0, ..*old }, 0, &text)?)
+            }
+            _ => Value::LongText(self.new_long_text(&text)?),
         };
         Ok(self.store(entry, value, expires_at)?)
     }
@@ -102,6 +107,16 @@ impl Keyspace<'_> {
         };
         self.store(entry, value, entry.expires_at())?;
         Ok(length)
+    }
+
+    /// Deletes the pieces that a string of `kept_bytes` would not have, unless they are many. Tells whether it did.
+    pub(super) fn delete_few_pieces(&mut self, text: &Object, kept_bytes: usize) -> bool {
+        let pieces = kept_bytes.div_ceil(PIECE_BYTES)..(text.bytes as usize).div_ceil(PIECE_BYTES);
+        let are_few = pieces.len() <= FEW_PIECES && self.level() >= Level::THREE;
+        if are_few {
+            pieces.for_each(|piece| self.txn.delete(self.piece_key(text, piece as u32)));
+        }
+        are_few
     }
 
     fn new_long_text(&mut self, text: &[u8]) -> Result<Object> {

@@ -21,7 +21,10 @@ mod api;
 
 const LIBRARY: &str =
     "#!lua name=kept\nredis.register_function('size', function(keys) return redis.call('hlen', keys[1]) end)";
-const READS: [&str; 9] = [
+const READS: [&str; 12] = [
+    "ZRANGE {k}small 0 -1 WITHSCORES",
+    "ZSCORE {k}small b",
+    "PEXPIRETIME {k}put-off",
     "HGETALL {k}fields",
     "HPEXPIRETIME {k}fields FIELDS 2 a b",
     "LRANGE {k}packed 0 -1",
@@ -103,7 +106,9 @@ async fn write(folder: &Path) {
     nodes.run(&format!("SADD {{k}}long {}", "m".repeat(20_000))).await;
     nodes.run(&format!("SET {{k}}edited {}", "v".repeat(300))).await;
     nodes.run("CONFIG SET notify-keyspace-events Kg").await;
-    nodes.run("HSET {k}fields a 1 b 2").await;
+    for words in ["HSET {k}fields a 1 b 2", "ZADD {k}small 2 a 1 b", "SET {k}put-off v PXAT 99999999990000"] {
+        nodes.run(words).await;
+    }
     // That part goes into table files, and the rest stays in the log.
     for process in &mut nodes.processes {
         assert!(process.terminate().await.success());
@@ -116,6 +121,8 @@ async fn write(folder: &Path) {
         "GEOADD {k}places 13.4 52.5 home",
         "PFADD {k}visitors a b c",
         "SETRANGE {k}edited 100 changed",
+        "ZADD {k}small 3 c",
+        "PEXPIREAT {k}put-off 99999999999999",
     ] {
         nodes.run(words).await;
     }

@@ -89,17 +89,16 @@ pub async fn versus_valkey(binary: &Path) -> Result<()> {
         digest = String::from_utf8(loaded.bytes().context("the script was refused")?.into())?;
         ensure!(connection.run(&format!("HSET hash{fields}")).await.integer() == Some(100));
     }
-    for (title, commands) in [
-        ("LPUSH and BRPOP", &["LPUSH queue @", "BRPOP queue 10"][..]),
+    for (title, waits, commands) in [
+        ("LPUSH and BRPOP", waits, &["LPUSH queue @", "BRPOP queue 10"][..]),
         // With INCR each call changes a score. Valkey logs and syncs nothing for one that does not.
-        ("ZADD", &["ZADD board INCR 1 member#"]),
-        ("XADD", &["XADD events MAXLEN ~ 10000 * field @"]),
-        ("LPUSH to one of many lists", &["LPUSH feed# @"]),
-        ("SET that puts off a TTL", &["SET session# @ EX 600"]),
-        ("a rate limit's script", &[&format!("EVALSHA {digest} 1 limit# @")]),
-        ("HGETALL of 100 fields", &["HGETALL hash"]),
+        ("ZADD", waits, &["ZADD board INCR 1 member#"]),
+        ("XADD", waits, &["XADD events MAXLEN ~ 10000 * field @"]),
+        ("LPUSH to one of many lists", waits, &["LPUSH feed# @"]),
+        ("SET that puts off a TTL", waits, &["SET session# @ EX 600"]),
+        ("a rate limit's script", waits, &[&format!("EVALSHA {digest} 1 limit# @")]),
+        ("HGETALL of 100 fields", [Wait::Never; 3], &["HGETALL hash"]),
     ] {
-        let waits = if title.starts_with("HGETALL") { [Wait::Never; 3] } else { waits };
         // Kvrocks refuses `MAXLEN ~`.
         let peers = if title == "XADD" { &[0][..] } else { &[0, 1] };
         let mut runs = [(); 3].map(|()| Vec::new());

@@ -42,7 +42,7 @@ impl Readers {
         T: Send + 'static,
         F: Fn(View, &[I]) -> io::Result<T> + Send + 'static,
     {
-        let in_memory = Limited::new(view, 0);
+        let in_memory = Metered::new(view, Some(0));
         let result = read(in_memory.clone(), input);
         if is_done(&result) {
             return result;
@@ -51,7 +51,7 @@ impl Readers {
         Box::pin(self.run_elsewhere(&in_memory, move |view| read(view, &input))).await
     }
 
-    async fn run_elsewhere<T, F>(&self, in_memory: &Limited, mut read: F) -> io::Result<T>
+    async fn run_elsewhere<T, F>(&self, in_memory: &Metered, mut read: F) -> io::Result<T>
     where
         T: Send + 'static,
         F: Fn(View) -> io::Result<T> + Send + 'static,
@@ -61,19 +61,16 @@ impl Readers {
             return read(view);
         }
         if !in_memory.is_long.load(Relaxed) {
-            let limited = Limited::new(view.clone(), SHORT_READ_DISK_ROWS);
-            let attempt = move || {
-                let result = read(limited.clone());
-                ((result, read), SHORT_READ_DISK_ROWS - limited.disk_reads_left.load(Relaxed))
-            };
+            let short = Metered::new(view.clone(), Some(SHORT_READ_DISK_ROWS));
+            let attempt = move || ((read(short.clone()), read), short.blocks());
             let (result, same_read) = self.short.run(attempt).await?;
             if is_done(&result) {
                 return result;
             }
             read = same_read;
         }
-        let counted = Arc::new(Counted { view, bytes: 0.into() });
-        self.long.run(move || (read(counted.clone()), counted.bytes.load(Relaxed) / BLOCK_BYTES)).await?
+        let long = Metered::new(view, None);
+        self.long.run(move || (read(long.clone()), long.blocks())).await?
     }
 }
 
@@ -81,63 +78,56 @@ fn is_done<T>(result: &io::Result<T>) -> bool {
     !result.as_ref().is_err_and(|it| it.kind() == WouldBlock)
 }
 
-/// A view that counts roughly the bytes that it takes from the disk.
-struct Counted {
+/// A view that counts what a read takes. A short read fails with `WouldBlock` instead of scanning, or of taking too much.
+struct Metered {
     view: View,
-    bytes: AtomicUsize,
-}
-
-impl Rows for Counted {
-    fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        self.bytes.fetch_add(BLOCK_BYTES, Relaxed);
-        self.view.get(key)
-    }
-
-    fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
-        self.bytes.fetch_add(BLOCK_BYTES, Relaxed);
-        let count = |(key, value): &Row| _ = self.bytes.fetch_add(key.len() + value.len(), Relaxed);
-        Box::new(self.view.scan_in(direction, start, end).map(move |row| row.inspect(count)))
-    }
-}
-
-/// A view that fails with `WouldBlock` instead of scanning, or of reading more than so many rows.
-struct Limited {
-    view: View,
-    reads: AtomicUsize,
-    disk_reads_left: AtomicUsize,
+    /// The most rows that it may take from the disk, if it is a short read.
+    disk_limit: Option<usize>,
+    rows: AtomicUsize,
+    disk_bytes: AtomicUsize,
     is_long: AtomicBool,
 }
 
-impl Limited {
-    fn new(view: View, disk_reads: usize) -> Arc<Self> {
-        Arc::new(Self { view, reads: 0.into(), disk_reads_left: disk_reads.into(), is_long: false.into() })
+impl Metered {
+    fn new(view: View, disk_limit: Option<usize>) -> Arc<Self> {
+        Arc::new(Self { view, disk_limit, rows: 0.into(), disk_bytes: 0.into(), is_long: false.into() })
+    }
+
+    /// Roughly how many it has taken from the disk.
+    fn blocks(&self) -> usize {
+        self.disk_bytes.load(Relaxed) / BLOCK_BYTES
     }
 }
 
-impl Rows for Limited {
+impl Rows for Metered {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
         self.admit_work(1)?;
         if let Some(known) = self.view.get_from_memory(key) {
             return Ok(known);
         }
-        self.disk_reads_left
-            .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
-            .or(Err(WouldBlock))?;
+        if self.disk_limit.is_some_and(|limit| self.blocks() >= limit) {
+            return Err(WouldBlock.into());
+        }
+        self.disk_bytes.fetch_add(BLOCK_BYTES, Relaxed);
         self.view.get(key)
     }
 
     fn admit_work(&self, rows: u64) -> io::Result<()> {
         let rows = rows.min(SHORT_READ_ROWS as u64 + 1) as usize;
-        if self.reads.fetch_add(rows, Relaxed) + rows > SHORT_READ_ROWS {
+        if self.disk_limit.is_some() && self.rows.fetch_add(rows, Relaxed) + rows > SHORT_READ_ROWS {
             self.is_long.store(true, Relaxed);
             return Err(WouldBlock.into());
         }
         Ok(())
     }
 
-    fn scan_in(&self, _: Direction, _: &[u8], _: &[u8]) -> Scan<'_> {
-        self.is_long.store(true, Relaxed);
-        Box::new(iter::once(Err(WouldBlock.into())))
+    fn scan_in(&self, direction: Direction, start: &[u8], end: &[u8]) -> Scan<'_> {
+        if let Err(too_long) = self.admit_work(u64::MAX) {
+            return Box::new(iter::once(Err(too_long)));
+        }
+        self.disk_bytes.fetch_add(BLOCK_BYTES, Relaxed);
+        let count = |(key, value): &Row| _ = self.disk_bytes.fetch_add(key.len() + value.len(), Relaxed);
+        Box::new(self.view.scan_in(direction, start, end).map(move |row| row.inspect(count)))
     }
 }
 

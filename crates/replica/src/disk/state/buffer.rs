@@ -10,14 +10,15 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use ahash::{HashMap, HashMapExt};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
 use shardwright_rows::{Changes, Direction, Ranges};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
+
+use super::key_map::KeyMap;
 
 /// What a key and a value take in memory, beside their bytes.
-const KEY_OVERHEAD_BYTES: usize = 240;
+const KEY_OVERHEAD_BYTES: usize = 200;
 const VALUE_OVERHEAD_BYTES: usize = 40;
 /// Rows that gain little from a buffer fill it once they take this much.
 const EARLY_FLUSH_BYTES: usize = 16 << 20;
@@ -25,8 +26,6 @@ const EARLY_FLUSH_BYTES: usize = 16 << 20;
 const OVERWRITE_WORTH: usize = 8;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
-/// New keys are copied side by side into blocks of this size.
-const KEY_BLOCK_BYTES: usize = 16 << 10;
 /// A value this large is freed soon after it is overwritten. A smaller one waits for its row's next write.
 const LARGE_VALUE_BYTES: usize = 512;
 /// The most keys that a scan takes at a time.
@@ -38,19 +37,19 @@ type Version = (u64, Option<Bytes>);
 #[derive(Default)]
 struct Memtable {
     /// Oldest first. A row that was overwritten has two: the snapshot that was published then still saw the old one.
-    versions: RwLock<HashMap<Bytes, SmallVec<[Version; 2]>>>,
+    versions: RwLock<KeyMap<SmallVec<[Version; 2]>>>,
+    /// The keys that were added first.
     ordered: Mutex<BTreeSet<Bytes>>,
-    /// The keys that are not in `ordered` yet.
-    unordered: Mutex<Vec<Bytes>>,
 }
 
 impl Memtable {
     /// Afterwards `ordered` has every key of the commits so far. Writes and lookups do not wait for it.
     fn sort(&self) {
         let mut ordered = self.ordered.lock();
-        let new = std::mem::take(&mut *self.unordered.lock());
+        let places = ordered.len()..self.versions.read().len();
+        let new = places.map(|place| self.versions.read().at(place).0.clone());
         match new.len() > ordered.len() {
-            true => ordered.append(&mut new.into_iter().collect()),
+            true => ordered.append(&mut new.collect()),
             false => ordered.extend(new),
         }
     }
@@ -60,9 +59,8 @@ pub(super) struct Buffer {
     latest: Arc<Layer>,
     /// The layers that were given out and may still be held, oldest first.
     layers: VecDeque<(u64, Weak<Layer>)>,
-    /// The rows whose large values were overwritten, each with the commit that did that.
-    overwritten: VecDeque<(u64, Box<[u8]>)>,
-    key_block: BytesMut,
+    /// The places of the rows whose large values were overwritten, each after the commit that did that.
+    overwritten: VecDeque<(u64, usize)>,
     bytes: usize,
     /// The sizes of all the values that it has had and that were overwritten.
     overwritten_bytes: usize,
@@ -93,22 +91,11 @@ fn free_hidden(versions: &mut SmallVec<[Version; 2]>, oldest: u64) -> usize {
 
 impl Buffer {
     pub fn new() -> Self {
-        Self::with_room_for(0)
-    }
-
-    /// An empty buffer with room for as many keys, because commits wait while a hash table grows.
-    pub fn successor(&self) -> Self {
-        Self::with_room_for(self.key_count())
-    }
-
-    fn with_room_for(keys: usize) -> Self {
-        let table = Memtable { versions: HashMap::with_capacity(keys).into(), ..Memtable::default() };
-        let latest = Arc::new(Layer { table: table.into(), ..Layer::default() });
+        let latest = Arc::<Layer>::default();
         Self {
             layers: [(0, Arc::downgrade(&latest))].into(),
             latest,
             overwritten: VecDeque::new(),
-            key_block: BytesMut::new(),
             bytes: 0,
             overwritten_bytes: 0,
         }
@@ -123,14 +110,10 @@ impl Buffer {
         self.bytes
     }
 
-    fn key_count(&self) -> usize {
-        self.latest.table.versions.read().len()
-    }
-
     /// A buffer takes all of `limit` only where that saves work: small rows make longer runs, which are merged fewer times,
     /// and rows that are overwritten reach the disk once. A stream of new, large values gains little, so it is flushed early.
     pub fn is_full(&self, limit: usize) -> bool {
-        let overhead = self.key_count() * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES);
+        let overhead = self.latest.table.versions.read().len() * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES);
         let worth_keeping = EARLY_FLUSH_BYTES.max(overhead).max(OVERWRITE_WORTH * self.overwritten_bytes);
         self.bytes >= limit || self.bytes - overhead >= worth_keeping
     }
@@ -140,36 +123,25 @@ impl Buffer {
         while self.layers.pop_front_if(|(_, layer)| layer.strong_count() == 0).is_some() {}
         let oldest = self.layers.front().map_or(0, |(commit, _)| *commit);
         let commit = self.latest.commit + 1;
-        let (mut table, mut new_keys) = (self.latest.table.versions.write(), Vec::new());
-        while let Some((_, key)) = self.overwritten.pop_front_if(|(by, _)| *by <= oldest) {
-            self.bytes -=
-                key.len() + table.get_mut(&*key).map_or(0, |versions| free_hidden(versions, oldest));
+        let mut table = self.latest.table.versions.write();
+        while let Some((_, place)) = self.overwritten.pop_front_if(|(by, _)| *by <= oldest) {
+            self.bytes -= free_hidden(table.value_at(place), oldest);
         }
         for (key, value) in &changes.rows {
-            let version = (commit, value.as_deref().map(Bytes::copy_from_slice));
-            self.bytes += size(&version);
-            if let Some(versions) = table.get_mut(key) {
-                self.bytes -= free_hidden(versions, oldest);
-                let old_bytes = versions.last().map_or(0, |last| size(last) - VALUE_OVERHEAD_BYTES);
-                self.overwritten_bytes += old_bytes;
-                if old_bytes >= LARGE_VALUE_BYTES {
-                    self.bytes += key.len();
-                    self.overwritten.push_back((commit, key[..].into()));
+            let (place, version) =
+                (table.place_for(key), (commit, value.as_deref().map(Bytes::copy_from_slice)));
+            let versions = table.value_at(place);
+            self.bytes = self.bytes + size(&version) - free_hidden(versions, oldest);
+            match versions.last().map(|last| size(last) - VALUE_OVERHEAD_BYTES) {
+                None => self.bytes += KEY_OVERHEAD_BYTES + key.len(),
+                Some(old_bytes) => {
+                    self.overwritten_bytes += old_bytes;
+                    self.overwritten.extend((old_bytes >= LARGE_VALUE_BYTES).then_some((commit, place)));
                 }
-                versions.push(version);
-            } else {
-                if self.key_block.capacity() < key.len() {
-                    self.key_block = BytesMut::with_capacity(KEY_BLOCK_BYTES.max(key.len()));
-                }
-                self.key_block.extend_from_slice(key);
-                let key = self.key_block.split().freeze();
-                self.bytes += KEY_OVERHEAD_BYTES + key.len();
-                new_keys.push(key.clone());
-                table.insert(key, smallvec![version]);
             }
+            versions.push(version);
         }
         drop(table);
-        self.latest.table.unordered.lock().extend(new_keys);
         let mut dropped = self.latest.dropped.clone();
         for Range { start, end } in changes.dropped.iter() {
             self.bytes += RANGE_BYTES;

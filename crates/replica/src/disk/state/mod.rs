@@ -2,7 +2,7 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | [`buffer`] | holds the newest rows in memory |
+//! | [`buffer`] | holds the newest rows in memory, in a [`key_map`] |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
 //! | [`cache`] | keeps the rows that were read from those lately |
 //! | [`filter`] | tells that a key is not in those |
@@ -25,6 +25,7 @@ mod damage;
 mod filter;
 mod garbage;
 mod generation;
+mod key_map;
 mod markers;
 mod receipts;
 mod tables;

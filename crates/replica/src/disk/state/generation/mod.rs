@@ -257,8 +257,7 @@ impl Shared {
     fn freeze(&self, state: &mut MutexGuard<'_, State>) -> io::Result<()> {
         self.wait_until(state, |state| state.frozen.is_none())?;
         if state.active.bytes() > 0 {
-            state.frozen = Some(state.active.latest());
-            state.active = state.active.successor();
+            state.frozen = Some(std::mem::replace(&mut state.active, Buffer::new()).latest());
             state.refresh_latest_view();
             self.changed.notify_all();
         }

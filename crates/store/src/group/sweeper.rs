@@ -25,8 +25,10 @@ const SHARDS_PER_ROUND: usize = 1024;
 const KEYS_PER_SWEEP: u64 = 64;
 /// One sweep has room for more unlinked objects than this.
 const FEW_OBJECTS: u64 = 256;
-/// Writes wait behind the sweeps that are sent together.
-const MAX_FURTHER_SWEEPS: u64 = 256;
+/// Writes wait behind the sweeps that are sent together, so more than this many are spread over several turns.
+const USUAL_FURTHER_SWEEPS: u64 = 256;
+/// Each turn then takes one in so many of those that are owed.
+const OWED_SHARE: u64 = 8;
 
 pub(super) async fn sweep(node: &StoreNode) -> Infallible {
     let mut next = 0;
@@ -56,7 +58,7 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
             }
             had_little = work.is_little();
             let started = Instant::now();
-            let further = MAX_FURTHER_SWEEPS.min(node.left_to_sweep.load(Relaxed) / KEYS_PER_SWEEP);
+            let further = further_sweeps(node.left_to_sweep.load(Relaxed));
             node.left_to_sweep.fetch_sub(further * KEYS_PER_SWEEP, Relaxed);
             let sweeps = (0..=further).map(|_| {
                 // The first shard may take all of a sweep, so they take turns.
@@ -71,6 +73,12 @@ pub(super) async fn sweep(node: &StoreNode) -> Infallible {
             }
         }
     }
+}
+
+/// It has no upper limit, because deep pipelines can leave any number of keys between two turns.
+fn further_sweeps(keys_left: u64) -> u64 {
+    let owed = keys_left / KEYS_PER_SWEEP;
+    owed.min(USUAL_FURTHER_SWEEPS.max(owed / OWED_SHARE))
 }
 
 #[derive(Clone, Copy, Default)]
@@ -104,4 +112,21 @@ fn work_of(snapshot: &Snapshot, shard: u32, now: u64) -> io::Result<Work> {
     };
     let keys = work(areas.keys, if snapshot.state.meta.is_importing { 0 } else { now })?;
     Ok(keys.and(work(areas.retries, now)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sweeps_keep_up_however_many_keys_clients_leave_between_two_turns() {
+        for added in [100, 64_000, 10_000_000] {
+            let mut left = 0;
+            for _ in 0..1000 {
+                left += added;
+                left -= further_sweeps(left) * KEYS_PER_SWEEP;
+                assert!(left <= OWED_SHARE * added, "{added}");
+            }
+        }
+    }
 }

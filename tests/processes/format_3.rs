@@ -1,7 +1,8 @@
 //! Every kind of state that format 3 added must open in every later release, and its Rust API must go on working.
 //!
 //! `tests/formats/3/features.tar.gz` has a controller with rules, a store group whose map has grown, a standalone store with
-//! no controller, a backup of each, and their archives. `features.json` has what they answered.
+//! no controller, a backup of each, and their archives. `features.json` has what they answered. `later-features` is the same,
+//! with a small sorted set and a TTL that was put off.
 
 use std::{collections::BTreeSet, fs, path::Path};
 
@@ -88,7 +89,7 @@ async fn answers(cluster: &Cluster, nodes: &mut Nodes) -> Value {
     answers
 }
 
-async fn write(folder: &Path) {
+async fn write(sample: &Path) {
     let mut cluster = cluster(1).await;
     let flags = flag(&cluster);
     let mut nodes = start(&mut cluster, &flags).await;
@@ -133,8 +134,8 @@ async fn write(folder: &Path) {
     // A planned stop brings its archive up to date.
     assert!(nodes.processes[2].terminate().await.success());
     drop(nodes);
-    fs::write(folder.join("features.json"), format!("{answers:#}\n")).unwrap();
-    let file = folder.join("features.tar.gz");
+    fs::write(sample.with_extension("json"), format!("{answers:#}\n")).unwrap();
+    let file = sample.with_extension("tar.gz");
     let flags = ["--owner=0", "--group=0", "--sparse", "-czf", file.to_str().unwrap()];
     tar(
         &[&flags[..], &["c", "g1", "s", "backup", "backup-s", "archive", "archive-s"]].concat(),
@@ -142,9 +143,9 @@ async fn write(folder: &Path) {
     );
 }
 
-async fn open(folder: &Path, parts: &[&str]) {
+async fn open(sample: &Path, parts: &[&str]) {
     let mut cluster = cluster(1).await;
-    tar(&[&["-xzf", folder.join("features.tar.gz").to_str().unwrap()], parts].concat(), &cluster.path(""));
+    tar(&[&["-xzf", sample.with_extension("tar.gz").to_str().unwrap()], parts].concat(), &cluster.path(""));
     if parts[0] != "c" {
         let source = if parts[0] == "archive" { flag(&cluster) } else { "backup".to_owned() };
         for words in [" --data-dir c", " --data-dir g1 --group g1", "-s --data-dir s"] {
@@ -153,19 +154,19 @@ async fn open(folder: &Path, parts: &[&str]) {
     }
     let mut nodes = start(&mut cluster, "").await;
     let now = answers(&cluster, &mut nodes).await;
-    let then = serde_json::from_slice(&fs::read(folder.join("features.json")).unwrap()).unwrap();
+    let then = serde_json::from_slice(&fs::read(sample.with_extension("json")).unwrap()).unwrap();
     assert!(includes(&now, &then), "{now:#}");
 }
 
 #[tokio::test]
 async fn every_kind_of_state_opens() {
-    let folder = Path::new(FOLDER).join("3");
-    if std::env::var_os("WRITE_FORMAT").is_some() && !folder.join("features.tar.gz").exists() {
-        fs::create_dir_all(&folder).unwrap();
-        write(&folder).await;
-    }
-    for parts in [&["c", "g1", "s"][..], &["backup", "backup-s"], &["archive", "archive-s"]] {
-        open(&folder, parts).await;
+    for sample in ["features", "later-features"].map(|name| Path::new(FOLDER).join("3").join(name)) {
+        if std::env::var_os("WRITE_FORMAT").is_some() && !sample.with_extension("tar.gz").exists() {
+            write(&sample).await;
+        }
+        for parts in [&["c", "g1", "s"][..], &["backup", "backup-s"], &["archive", "archive-s"]] {
+            open(&sample, parts).await;
+        }
     }
 }
 

@@ -93,7 +93,7 @@ impl Metered {
         Arc::new(Self { view, disk_limit, rows: 0.into(), disk_bytes: 0.into(), is_long: false.into() })
     }
 
-    /// Roughly how many it has taken from the disk.
+    /// Roughly how many it has taken from the disk. A long read counts rows in memory too, or it would seem to wait for the disk.
     fn blocks(&self) -> usize {
         self.disk_bytes.load(Relaxed) / BLOCK_BYTES
     }
@@ -101,12 +101,13 @@ impl Metered {
 
 impl Rows for Metered {
     fn get(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        self.admit_work(1)?;
-        if let Some(known) = self.view.get_from_memory(key) {
-            return Ok(known);
-        }
-        if self.disk_limit.is_some_and(|limit| self.blocks() >= limit) {
-            return Err(WouldBlock.into());
+        if let Some(limit) = self.disk_limit {
+            self.admit_work(1)?;
+            match self.view.get_from_memory(key) {
+                Some(known) => return Ok(known),
+                None if self.blocks() >= limit => return Err(WouldBlock.into()),
+                None => {}
+            }
         }
         self.disk_bytes.fetch_add(BLOCK_BYTES, Relaxed);
         self.view.get(key)

@@ -23,7 +23,7 @@ pub struct LogWrite {
 /// Rows that go straight to a table.
 pub struct Ingest {
     pub id: u64,
-    /// In order, and outside every dropped range.
+    /// In order, and outside every dropped range. Nobody may look one up meanwhile, or a cache could keep it as absent.
     pub rows: Vec<Row>,
     /// Nothing is done unless each key here has one of the values that are listed, side by side, for it. An absent row is empty.
     pub guards: Vec<Row>,

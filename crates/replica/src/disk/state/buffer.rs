@@ -5,13 +5,14 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    iter,
+    iter, mem,
     ops::{Bound, Range},
     sync::{Arc, Weak},
 };
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
+use shardwright_host::blocking;
 use shardwright_rows::{Changes, Direction, Ranges};
 use smallvec::SmallVec;
 
@@ -21,13 +22,16 @@ use super::key_map::KeyMap;
 const KEY_OVERHEAD_BYTES: usize = 200;
 const VALUE_OVERHEAD_BYTES: usize = 40;
 /// Rows that gain little from a buffer fill it once they take this much.
-const EARLY_FLUSH_BYTES: usize = 16 << 20;
+const MIN_RUN_BYTES: usize = 16 << 20;
+/// A flush of this much is one table, and the disk's reserve has room for several.
+const MAX_RUN_BYTES: usize = 56 << 20;
 /// Each byte that is overwritten in a buffer is worth keeping this many there.
 const OVERWRITE_WORTH: usize = 8;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
 /// A value this large is freed soon after it is overwritten. A smaller one waits for its row's next write.
 const LARGE_VALUE_BYTES: usize = 512;
+const QUICKLY_FREED_ROWS: usize = 10_000;
 /// The most keys that a scan takes at a time.
 const MAX_SCAN_STEP: usize = 256;
 
@@ -51,6 +55,15 @@ impl Memtable {
         match new.len() > ordered.len() {
             true => ordered.append(&mut new.collect()),
             false => ordered.extend(new),
+        }
+    }
+}
+
+impl Drop for Memtable {
+    /// The last view of a buffer may be a client's, and freeing many rows takes long.
+    fn drop(&mut self) {
+        if self.versions.get_mut().len() > QUICKLY_FREED_ROWS {
+            blocking(|| drop((mem::take(&mut self.versions), mem::take(&mut self.ordered))));
         }
     }
 }
@@ -110,12 +123,12 @@ impl Buffer {
         self.bytes
     }
 
-    /// A buffer takes all of `limit` only where that saves work: small rows make longer runs, which are merged fewer times,
+    /// A buffer grows large only where that saves work: small rows make longer runs, which are merged fewer times,
     /// and rows that are overwritten reach the disk once. A stream of new, large values gains little, so it is flushed early.
     pub fn is_full(&self, limit: usize) -> bool {
         let overhead = self.latest.table.versions.read().len() * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES);
-        let worth_keeping = EARLY_FLUSH_BYTES.max(overhead).max(OVERWRITE_WORTH * self.overwritten_bytes);
-        self.bytes >= limit || self.bytes - overhead >= worth_keeping
+        let worth_keeping = overhead.max(OVERWRITE_WORTH * self.overwritten_bytes);
+        self.bytes >= limit || self.bytes - overhead >= worth_keeping.clamp(MIN_RUN_BYTES, MAX_RUN_BYTES)
     }
 
     /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.
@@ -210,9 +223,9 @@ mod tests {
 
     #[test]
     fn only_new_large_values_fill_a_buffer_early() {
-        const LIMIT: usize = 4 * EARLY_FLUSH_BYTES;
+        const LIMIT: usize = 100 << 20;
         for (value_bytes, writes_of_each, full_at) in
-            [(200, 1, LIMIT), (4000, 2, LIMIT), (4000, 1, EARLY_FLUSH_BYTES)]
+            [(200, 1, LIMIT), (4000, 2, MAX_RUN_BYTES), (4000, 1, MIN_RUN_BYTES)]
         {
             let (mut buffer, value) = (Buffer::new(), Bytes::from(vec![0; value_bytes]));
             let mut rows = (0u32..).map(|number| (Bytes::from(number.to_string()), value.clone()));

@@ -16,8 +16,9 @@ use crate::disk::{
 const MAX_UNMERGED_RUNS: u64 = 48;
 /// A dropped range with no more rows than this becomes tombstones, so that markers stay few.
 const SMALL_RANGE_ROWS: usize = 64;
-/// A flush looks up one in so many of the rows that it writes, to see whether they overwrite others.
-const OVERWRITE_SAMPLE: u64 = 32;
+/// A flush looks up one in so many of the rows that it writes, to see whether they overwrite others. It is a prime, so that
+/// values of several rows each are not always sampled at the same row.
+const OVERWRITE_SAMPLE: u64 = 31;
 
 impl Shared {
     pub(super) fn keep_flushing(&self) -> io::Result<()> {

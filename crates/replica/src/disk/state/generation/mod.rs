@@ -37,6 +37,9 @@ use crate::{
     error::Fault,
 };
 
+const SMALL_BUFFER_BYTES: u64 = 64 << 20;
+/// About what the small rows of a store's whole log take. They are flushed by then anyway.
+const LARGE_BUFFER_BYTES: u64 = 192 << 20;
 const TICK: Duration = Duration::from_millis(500);
 
 pub(in crate::disk) struct Generation {
@@ -102,7 +105,8 @@ impl Generation {
     /// Each of the two buffers gets a quarter of a small memory and a sixteenth of a large one, and the filter up to a
     /// sixteenth. The rest is for caches.
     pub(super) fn open(path: PathBuf, cache_bytes: u64) -> Result<Self, Fault> {
-        let buffer_bytes = (cache_bytes / 4).min((cache_bytes / 16).clamp(64 << 20, 192 << 20));
+        let buffer_bytes =
+            (cache_bytes / 4).min((cache_bytes / 16).clamp(SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES));
         let filter_bytes = (cache_bytes / 16).clamp(8, 16 << 20);
         let tables = Tables::open(path.clone(), cache_bytes.saturating_sub(2 * buffer_bytes + filter_bytes))?;
         let active = Buffer::new();
@@ -157,7 +161,13 @@ impl Generation {
         let mut state = self.shared.state.lock();
         state.active.write(changes);
         state.latest = Arc::new(StateView(RwLock::new(state.layers())));
-        if !state.active.is_full(self.shared.buffer_bytes as usize) {
+        // A snapshot that is still arriving takes its memory beside that of the state in use.
+        let limit = self.shared.buffer_bytes.min(if self.shared.tables.is_kept() {
+            u64::MAX
+        } else {
+            SMALL_BUFFER_BYTES
+        });
+        if !state.active.is_full(limit as usize) {
             return Ok(());
         }
         blocking(|| self.shared.freeze(&mut state))

@@ -1,22 +1,22 @@
 //! The newest rows, in memory.
 //!
 //! A row that is written again replaces its old value as soon as no view can see that. So a hot key costs one hash
-//! lookup, and reaches the disk once however often it changed. Keys are put in order only when a scan or the flusher needs them.
+//! lookup, and reaches the disk once however often it changed.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
-    iter, mem,
-    ops::{Bound, Range},
+    collections::VecDeque,
+    mem,
+    ops::Range,
     sync::{Arc, Weak},
 };
 
 use bytes::Bytes;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use shardwright_host::blocking;
 use shardwright_rows::{Changes, Direction, Ranges};
 use smallvec::SmallVec;
 
-use super::key_map::KeyMap;
+use super::{key_map::KeyMap, key_order::KeyOrder};
 
 /// What a key and a value take in memory, beside their bytes.
 const KEY_OVERHEAD_BYTES: usize = 200;
@@ -32,8 +32,8 @@ const RANGE_BYTES: usize = 4096;
 /// A value this large is freed soon after it is overwritten. A smaller one waits for its row's next write.
 const LARGE_VALUE_BYTES: usize = 512;
 const QUICKLY_FREED_ROWS: usize = 10_000;
-/// The most keys that a scan takes at a time.
-const MAX_SCAN_STEP: usize = 256;
+/// Sorting so many keys takes a few milliseconds.
+const QUICKLY_SORTED_KEYS: usize = 30_000;
 
 /// The number of a commit, and what it wrote. `None` deletes.
 type Version = (u64, Option<Bytes>);
@@ -42,20 +42,19 @@ type Version = (u64, Option<Bytes>);
 struct Memtable {
     /// Oldest first. A row that was overwritten has two: the snapshot that was published then still saw the old one.
     versions: RwLock<KeyMap<SmallVec<[Version; 2]>>>,
-    /// The keys that were added first.
-    ordered: Mutex<BTreeSet<Bytes>>,
+    /// It may lack the newest keys.
+    order: Mutex<KeyOrder>,
 }
 
 impl Memtable {
-    /// Afterwards `ordered` has every key of the commits so far. Writes and lookups do not wait for it.
-    fn sort(&self) {
-        let mut ordered = self.ordered.lock();
-        let places = ordered.len()..self.versions.read().len();
-        let new = places.map(|place| self.versions.read().at(place).0.clone());
-        match new.len() > ordered.len() {
-            true => ordered.append(&mut new.collect()),
-            false => ordered.extend(new),
+    /// Sorts the newest keys, if there are more than `ignored`. Writes and lookups do not wait for it.
+    fn sort(&self, ignored: usize) -> MutexGuard<'_, KeyOrder> {
+        let mut order = self.order.lock();
+        let places = order.len()..self.versions.read().len();
+        if places.len() > ignored {
+            order.extend(places.map(|place| self.versions.read().at(place).0.clone()));
         }
+        order
     }
 }
 
@@ -63,7 +62,7 @@ impl Drop for Memtable {
     /// The last view of a buffer may be a client's, and freeing many rows takes long.
     fn drop(&mut self) {
         if self.versions.get_mut().len() > QUICKLY_FREED_ROWS {
-            blocking(|| drop((mem::take(&mut self.versions), mem::take(&mut self.ordered))));
+            blocking(|| drop((mem::take(&mut self.versions), mem::take(&mut self.order))));
         }
     }
 }
@@ -168,52 +167,32 @@ impl Buffer {
 impl Layer {
     /// What this layer makes of `key`, or `None` if that is up to the layers below.
     pub fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        if self.dropped.contains(key) { Some(None) } else { self.change_of(key) }
-    }
-
-    fn change_of(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        self.value_in(self.table.versions.read().get(key)?)
+        if self.dropped.contains(key) {
+            Some(None)
+        } else {
+            self.value_in(self.table.versions.read().get(key)?)
+        }
     }
 
     fn value_in(&self, versions: &[Version]) -> Option<Option<Bytes>> {
         Some(versions[..written_by(versions, self.commit)].last()?.1.clone())
     }
 
-    /// All the rows that it writes or deletes outside its dropped ranges, in order. Commits to its buffer wait for this.
-    pub fn all_changes(&self) -> Vec<(Bytes, Option<Bytes>)> {
-        let table = self.table.versions.read();
-        let mut changes = Vec::with_capacity(table.len());
-        changes.extend(
-            table
-                .iter()
-                .filter(|(key, _)| !self.dropped.contains(key))
-                .filter_map(|(key, versions)| Some((key.clone(), self.value_in(versions)?))),
-        );
-        changes.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-        changes
+    /// Does ahead of time what the next scan, or the flush, would have to.
+    pub fn sort_ahead(&self) {
+        drop(self.table.sort(QUICKLY_SORTED_KEYS));
     }
 
-    /// The rows that it writes or deletes in `range`, which must not be empty. No lock is held between two of them.
+    /// The rows that it writes or deletes in `range`. No lock is held between two of them.
     pub fn changes(
         self: Arc<Self>,
         direction: Direction,
         range: Range<Bytes>,
     ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
-        self.table.sort();
-        let (table, mut step) = (self.table.clone(), 1);
-        let mut rest = (Bound::Included(range.start), Bound::Excluded(range.end));
-        let next_keys = move || {
-            step = MAX_SCAN_STEP.min(2 * step);
-            let ordered = table.ordered.lock();
-            let keys = direction.order(ordered.range::<Bytes, _>((rest.0.as_ref(), rest.1.as_ref())));
-            let keys: Vec<_> = keys.take(step).cloned().collect();
-            let bound = if direction == Direction::Forward { &mut rest.0 } else { &mut rest.1 };
-            *bound = Bound::Excluded(keys.last()?.clone());
-            Some(keys)
-        };
-        iter::from_fn(next_keys)
-            .flatten()
-            .filter_map(move |key| self.change_of(&key).map(|value| (key, value)))
+        let keys = self.table.sort(0).scan(direction, &range);
+        keys.filter_map(move |(key, place)| {
+            Some((key, self.value_in(&self.table.versions.read().at(place as usize).1)?))
+        })
     }
 }
 

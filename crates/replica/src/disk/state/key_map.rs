@@ -45,10 +45,6 @@ impl<V: Default> KeyMap<V> {
         &mut self.blocks[place / BLOCK_ENTRIES][place % BLOCK_ENTRIES].1
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &(Bytes, V)> {
-        self.blocks.iter().flatten()
-    }
-
     fn find(&self, hash: u32, key: &[u8]) -> Option<usize> {
         let is_it = |slot: &Slot| slot.hash == hash && self.at(slot.place as usize).0 == key;
         self.index.find(widened(hash), is_it).map(|slot| slot.place as usize)
@@ -95,7 +91,7 @@ mod tests {
             *map.value_at(number) += number;
         }
         assert!(keys().all(|(number, key)| map.get(key.as_bytes()) == Some(&(2 * number))));
-        assert!(map.iter().map(|(key, _)| key.clone()).eq(keys().map(|(_, key)| key)));
+        assert!(keys().all(|(number, key)| map.at(number).0 == key));
 
         let place = map.add(7, b"one");
         assert_eq!((map.find(7, b"one"), map.find(7, b"other")), (Some(place), None));

@@ -13,6 +13,8 @@ use shardwright_rows::{Ranges, decode};
 use crate::pb;
 
 pub(super) const PREFIX: &[u8] = &[u8::MAX];
+/// The keys that a machine may use.
+pub(super) const ALL_KEYS: Range<Bytes> = Bytes::from_static(&[0])..Bytes::from_static(PREFIX);
 
 #[derive(Default)]
 pub(super) struct Markers {

@@ -2,7 +2,7 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | [`buffer`] | holds the newest rows in memory, in a [`key_map`] |
+//! | [`buffer`] | holds the newest rows in memory, in a [`key_map`] and a [`key_order`] |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
 //! | [`cache`] | keeps the rows that were read from those lately |
 //! | [`filter`] | tells that a key is not in those |
@@ -26,6 +26,7 @@ mod filter;
 mod garbage;
 mod generation;
 mod key_map;
+mod key_order;
 mod markers;
 mod receipts;
 mod tables;

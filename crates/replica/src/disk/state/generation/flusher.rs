@@ -9,7 +9,7 @@ use shardwright_rows::Direction::Forward;
 use super::{Shared, TICK};
 use crate::disk::{
     Ingest,
-    state::{buffer::Layer, filter::KeyFilter, garbage::Garbage, writeback::Step},
+    state::{buffer::Layer, filter::KeyFilter, garbage::Garbage, markers::ALL_KEYS, writeback::Step},
 };
 
 /// With this many runs waiting for a merge, flushes wait too, and so in the end do commits.
@@ -25,6 +25,9 @@ impl Shared {
         loop {
             let is_scanning = self.filter.lock().renew(&self.tables);
             let space = self.tables.space()?;
+            let active = self.state.lock().active.latest();
+            active.sort_ahead();
+            drop(active);
             let mut state = self.state.lock();
             state.space = space;
             if state.is_stopped {
@@ -52,7 +55,8 @@ impl Shared {
                 _ => large_ranges.push(range),
             }
         }
-        let changes = frozen.all_changes().into_iter();
+        let changes =
+            frozen.clone().changes(Forward, ALL_KEYS).filter(|(key, _)| !frozen.dropped.contains(key));
         let changes = changes.merge_by(tombstones.into_iter().map(|key| (key, None)), |a, b| a.0 < b.0);
 
         let mut garbage = Garbage::default();

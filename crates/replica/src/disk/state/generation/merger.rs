@@ -10,7 +10,7 @@ use bytes::Bytes;
 use shardwright_rows::{Direction::Forward, Row};
 
 use super::{Shared, State, TICK};
-use crate::disk::state::{garbage::Garbage, markers, tables::RUNS_PER_MERGE};
+use crate::disk::state::{garbage::Garbage, markers::ALL_KEYS, tables::RUNS_PER_MERGE};
 
 /// A dropped range with more bytes than this may cover whole tables.
 const LARGE_RANGE_BYTES: u64 = 4 << 20;
@@ -116,8 +116,7 @@ impl Shared {
             }
         }
         let (all, view) = (self.tables.stats(), self.tables.view(0));
-        let mut live_rows =
-            view.clone().scan(Forward, Bytes::from_static(&[0])..Bytes::from_static(markers::PREFIX));
+        let mut live_rows = view.clone().scan(Forward, ALL_KEYS);
         let mut dropped_rows = ranges.into_iter().flat_map(|range| view.clone().scan_files(Forward, range));
         let (mut dropped, mut live) = (Garbage::default(), Garbage::default());
         while count_next(&mut dropped_rows, &mut dropped)? {

@@ -3,7 +3,8 @@
 use std::{cell::Cell, collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
-use shardwright_client::{Code, Group};
+use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use shardwright_client::{Batch, Code, Group};
 use shardwright_replica::{Changes, Fault, disk::Disk};
 use shardwright_sim::{Cluster, Hardware, World, simulate};
 use shardwright_testkit::eventually;
@@ -24,7 +25,7 @@ async fn copying(world: &World) -> Cluster {
     for hash in 0..HASHES {
         redis.run(&format!("HSET h{hash} a {value} b {value} c {value} d {value} e {value}")).await;
     }
-    let batch = shardwright_client::Batch::new().leave("a").join("b", Group::default());
+    let batch = Batch::new().leave("a").join("b", Group::default());
     cluster.client.map("kv").apply(batch).await.unwrap();
     cluster
 }
@@ -81,6 +82,54 @@ fn a_shard_whose_writes_never_pause_moves_with_all_of_them() {
         futures::future::join(write, hand_off).await;
         assert_eq!(cluster.connect("b1").unwrap().run("DBSIZE").await.integer(), Some(written.get()));
     });
+}
+
+#[test]
+fn long_strings_that_are_overwritten_stay_whole_through_moves_a_growth_and_elections() {
+    const KEYS: usize = 8;
+    for seed in 0..3 {
+        simulate(seed, async |world| {
+            let cluster = Cluster::with_store(&world, 1, &[("a", 3), ("b", 3)], 1).await;
+            let is_over = Cell::new(false);
+            let write = async {
+                let (mut redis, mut rng) = (cluster.redis(), SmallRng::seed_from_u64(seed));
+                let mut values = vec![None::<Vec<u8>>; KEYS];
+                while !is_over.get() {
+                    let (place, length) = (rng.random_range(0..KEYS), rng.random_range(3000..60_000));
+                    let key = format!("k{place}").into_bytes();
+                    assert!(redis.call(&[b"GET", &key[..]]).await.bytes() == values[place].as_deref());
+                    // Often it differs from the last in little but its length, and is logged as an edit.
+                    let value = values[place].insert(vec![rng.random_range(0..2); length]);
+                    value[rng.random_range(0..length)] = rng.random();
+                    assert_eq!(redis.call(&[b"SET", &key[..], value]).await, "+OK");
+                    sleep_ms(rng.random_range(0..30)).await;
+                }
+            };
+            let disturb = async {
+                let map = cluster.client.map("kv");
+                let changes = [
+                    Batch::new().leave("a").join("b", Group::default()),
+                    Batch::new().grow(4),
+                    Batch::new().join("a", Group::default()),
+                ];
+                for (change, group) in changes.into_iter().zip(["a", "b", "b"]) {
+                    sleep_ms(500).await;
+                    eventually("the change is taken", async || map.apply(change.clone()).await.ok()).await;
+                    let leader = cluster.leader(group).await;
+                    cluster.crash(&leader);
+                    cluster.restart(&leader).await;
+                    map.settled().await.unwrap();
+                }
+                sleep_ms(1000).await;
+                is_over.set(true);
+            };
+            futures::future::join(write, disturb).await;
+            cluster.until_no_leftovers(&["a", "b"]).await;
+            for group in ["a", "b"] {
+                cluster.assert_replicas_agree(group).await;
+            }
+        });
+    }
 }
 
 #[test]
@@ -200,8 +249,8 @@ fn an_idle_cluster_purges_its_log_but_keeps_what_a_stopped_follower_lacks() {
         let follower = cluster.names("a").into_iter().find(|name| *name != leader).unwrap();
         cluster.crash(&follower);
         let mut redis = cluster.redis();
-        for _ in 0..80 {
-            redis.run(&format!("SET k {}", "x".repeat(10_000))).await;
+        for number in 0..80 {
+            redis.run(&format!("SET k{number} {}", "x".repeat(10_000))).await;
         }
         sleep_ms(40_000).await;
         assert!(cluster.machine(&leader).disk.log_len() >= 80);

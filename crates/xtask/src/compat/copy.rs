@@ -48,14 +48,13 @@ async fn fill(server: &mut Connection, keys: u32) -> Result<()> {
     Ok(())
 }
 
-/// Measures a cut-over under writes, and a copy of small keys.
+/// Measures a copy of small keys, and a cut-over under writes.
 pub async fn cut_over(binary: &Path, keys: u32) -> Result<()> {
-    let (store, address) = (ours::standalone(binary, "").await, free_address());
+    follow::small_keys(binary, keys / 4).await?;
+    let ((store, leader), address) = (follow::new_store(binary).await, free_address());
     let _valkey = valkey::server(&store, "source", &address, "");
     fill(&mut follow::connect(&address).await, keys).await?;
-    let leader = store.stores["g0"][store.store_leader("g0").await].1.clone();
-    follow::follow(&store, &address, &leader, "standalone").await?;
-    follow::small_keys(&store, &leader, keys / 4).await
+    follow::follow(&store, &address, &leader, "standalone").await
 }
 
 pub async fn copy(binary: &Path, keys: u32) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::{
     cell::Cell,
+    path::Path,
     process::Command,
     time::{Duration, Instant},
 };
@@ -9,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use shardwright_testkit::{Cluster, Connection, dial_tcp, eventually, free_address};
 
-use crate::systems::valkey;
+use crate::systems::{ours, valkey};
 
 /// Most of these would show if they were applied twice. `N` is a number that rises.
 const WRITES: [&str; 14] = [
@@ -218,13 +219,16 @@ pub async fn edges(cluster: &Cluster, standalone: &str, sharded: &str) -> Result
     expect_equal(cluster, &first, standalone).await
 }
 
-/// Copies small keys, beside the rate at which the same store takes pipelined SETs.
-pub async fn small_keys(cluster: &Cluster, store: &str, keys: u32) -> Result<()> {
-    let address = free_address();
-    let _valkey = valkey::server(cluster, "small", &address, "--enable-debug-command yes");
-    connect(&address).await.run(&format!("DEBUG POPULATE {keys} key 64")).await;
-    let mut target = connect(store).await;
-    target.run("FLUSHALL").await;
+/// A new standalone store, and the address of its leader.
+pub async fn new_store(binary: &Path) -> (Cluster, String) {
+    let cluster = ours::standalone(binary, "").await;
+    let leader = cluster.stores["g0"][cluster.store_leader("g0").await].1.clone();
+    (cluster, leader)
+}
+
+/// The seconds that a new store takes for so many pipelined SETs.
+async fn time_sets(binary: &Path, keys: u32) -> Result<f64> {
+    let (_cluster, store) = &new_store(binary).await;
     let started = Instant::now();
     let pipelines = (0..4).map(async |client| {
         let mut connection = connect(store).await;
@@ -240,8 +244,16 @@ pub async fn small_keys(cluster: &Cluster, store: &str, keys: u32) -> Result<()>
         Ok(())
     });
     futures::future::try_join_all(pipelines).await?;
-    let sets = started.elapsed().as_secs_f64();
-    target.run("FLUSHALL").await;
+    Ok(started.elapsed().as_secs_f64())
+}
+
+/// Copies small keys, beside the rate of pipelined SETs. Each gets a new store, so that neither pays for earlier writes.
+pub async fn small_keys(binary: &Path, keys: u32) -> Result<()> {
+    let sets = time_sets(binary, keys).await?;
+    let ((cluster, store), address) = (&new_store(binary).await, free_address());
+    let _valkey = valkey::server(cluster, "small", &address, "--enable-debug-command yes");
+    connect(&address).await.run(&format!("DEBUG POPULATE {keys} key 64")).await;
+    let mut target = connect(store).await;
     let started = Instant::now();
     let mut copy =
         cluster.spawn("small-copy", cluster.command(&format!("copy redis://{address} redis://{store}")));

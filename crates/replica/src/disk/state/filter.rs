@@ -11,7 +11,7 @@ use ahash::RandomState;
 use bytes::Bytes;
 use fastbloom::AtomicBloomFilter;
 
-use super::tables::Tables;
+use super::{markers::ALL_KEYS, tables::Tables};
 
 /// A filter is full when it has a key for each of its bytes. It is then wrong about 3 in 100 new keys.
 const HASHES: u32 = 3;
@@ -52,7 +52,7 @@ impl KeyFilter {
             if stats.rows < self.bytes / 2 && stats.bytes <= self.bytes * MAX_SCAN_FACTOR {
                 let bits = AtomicBloomFilter::with_num_bits(8 * self.bytes as usize);
                 self.keys = Some(bits.hasher(RandomState::new()).hashes(HASHES).into());
-                self.unscanned = Some(Bytes::from_static(&[0]));
+                self.unscanned = Some(ALL_KEYS.start);
             }
         }
         let Some(from) = self.unscanned.take() else { return false };

@@ -1,7 +1,7 @@
 //! The keys of a [buffer](super::buffer) in order, for scans and for its flush.
 //!
-//! Writes do not keep this up. Keys are sorted later, many at a time, into runs that never change. So a scan takes no lock as
-//! it goes, and never waits for more than the newest keys to be sorted.
+//! Writes do not keep this up. Keys are sorted later, many at a time, into runs that never change. So a scan keeps the runs that
+//! it began with, and never waits for more than the newest keys to be sorted.
 
 use std::{ops::Range, sync::Arc};
 
@@ -19,21 +19,19 @@ type Placed = (Bytes, u32);
 pub(super) struct KeyOrder {
     /// Oldest first. Each is over twice as long as the next, unless the two are too long to merge.
     runs: Vec<Arc<Vec<Placed>>>,
-    len: usize,
 }
 
 impl KeyOrder {
     pub fn len(&self) -> usize {
-        self.len
+        self.runs.iter().map(|run| run.len()).sum()
     }
 
     /// `keys` are new, and in the order that they were added.
     pub fn extend(&mut self, keys: impl Iterator<Item = Bytes>) {
-        let mut run: Vec<Placed> = keys.zip(self.len as u32..).collect();
+        let mut run: Vec<Placed> = keys.zip(self.len() as u32..).collect();
         if run.is_empty() {
             return;
         }
-        self.len += run.len();
         run.sort_unstable();
         while let Some(older) = self
             .runs

@@ -161,12 +161,11 @@ impl Generation {
         let mut state = self.shared.state.lock();
         state.active.write(changes);
         state.latest = Arc::new(StateView(RwLock::new(state.layers())));
-        // A snapshot that is still arriving takes its memory beside that of the state in use.
-        let limit = self.shared.buffer_bytes.min(if self.shared.tables.is_kept() {
-            u64::MAX
-        } else {
-            SMALL_BUFFER_BYTES
-        });
+        let mut limit = self.shared.buffer_bytes;
+        if !self.shared.tables.is_kept() {
+            // A snapshot that is still arriving takes its memory beside that of the state in use.
+            limit = limit.min(SMALL_BUFFER_BYTES);
+        }
         if !state.active.is_full(limit as usize) {
             return Ok(());
         }

@@ -205,15 +205,19 @@ impl<'a> Keyspace<'a> {
 
     /// Sets the key's value and deadline, unlinking any other object that it had.
     pub fn store(&mut self, entry: &mut Entry, value: Value, expires_at: u64) -> io::Result<()> {
+        self.store_as_version(entry, value, expires_at, self.version(entry)? + 1)
+    }
+
+    pub(super) fn store_as_version(
+        &mut self,
+        entry: &mut Entry,
+        value: Value,
+        expires_at: u64,
+        version: u64,
+    ) -> io::Result<()> {
         let packed = self.packed.pack(self.txn, self.area, &value);
         let packed = packed.map_or(Ok(Bytes::new()), |rows| self.note_level(Level::THREE).map(|()| rows))?;
-        let mut record = Record {
-            version: self.version(entry)? + 1,
-            expires_at,
-            value: Some(value),
-            packed,
-            indexed_at: 0,
-        };
+        let mut record = Record { version, expires_at, value: Some(value), packed, indexed_at: 0 };
         entry.stored.iter().try_for_each(|old| self.keep_index_row(old, &mut record))?;
         self.txn.put(entry.row.clone(), record.encode_to_vec());
         self.replace(entry, Some(record), false)

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use bytes::Bytes;
 use prost::Message;
-use shardwright_rows::decode;
+use shardwright_rows::{Level, decode};
 
 use super::{
     entry::Entry,
@@ -115,7 +115,11 @@ impl Keyspace<'_> {
             last_tree: stream.last_tree,
         });
         if entry.value() != Some(&value) {
-            self.store(entry, value, entry.expires_at())?;
+            // As in Redis, a WATCH is about the entries. So whoever watches can read them through a group.
+            let has_same_entries =
+                entry.stream().ok().flatten().is_some_and(|old| old.entries == stream.entries);
+            let version = self.version(entry)? + u64::from(!has_same_entries || self.level() < Level::THREE);
+            self.store_as_version(entry, value, entry.expires_at(), version)?;
         }
         Ok(())
     }

@@ -26,7 +26,7 @@ impl Keyspace<'_> {
     }
 
     /// A number that rises whenever the key is written, deleted or expires. While the key does not exist, it also
-    /// rises when another key of its bucket is deleted.
+    /// rises when another key of its bucket is deleted. From feature level 3, a stream's rises only with its entries.
     pub fn version(&self, entry: &Entry) -> io::Result<u64> {
         match entry.record() {
             Some(record) => Ok(record.version),

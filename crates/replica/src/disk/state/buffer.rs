@@ -11,37 +11,30 @@ use std::{
 };
 
 use bytes::Bytes;
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 use shardwright_host::blocking;
 use shardwright_rows::{Changes, Direction, Ranges};
-use smallvec::SmallVec;
 
-use super::{key_map::KeyMap, key_order::KeyOrder};
+use super::{key_map::KeyMap, key_order::KeyOrder, packed_row::PackedRow, versions::Versions};
 
-/// What a key and a value take in memory, beside their bytes.
-const KEY_OVERHEAD_BYTES: usize = 200;
-const VALUE_OVERHEAD_BYTES: usize = 40;
+/// What a key takes in the map and in the order, beside its bytes.
+const KEY_OVERHEAD_BYTES: usize = 100;
 /// Rows that gain little from a buffer fill it once they take this much.
 const MIN_RUN_BYTES: usize = 16 << 20;
 /// A flush of this much is one table, and the disk's reserve has room for several.
 const MAX_RUN_BYTES: usize = 56 << 20;
-/// Each byte that is overwritten in a buffer is worth keeping this many there.
+/// Each key in a buffer is worth keeping this many bytes there, and each byte that is overwritten this many.
+const KEY_WORTH_BYTES: usize = 240;
 const OVERWRITE_WORTH: usize = 8;
 /// What a dropped range may take while it is flushed.
 const RANGE_BYTES: usize = 4096;
-/// A value this large is freed soon after it is overwritten. A smaller one waits for its row's next write.
-const LARGE_VALUE_BYTES: usize = 512;
 const QUICKLY_FREED_ROWS: usize = 10_000;
 /// Sorting so many keys takes a few milliseconds.
 const QUICKLY_SORTED_KEYS: usize = 30_000;
 
-/// The number of a commit, and what it wrote. `None` deletes.
-type Version = (u64, Option<Bytes>);
-
 #[derive(Default)]
 struct Memtable {
-    /// Oldest first. A row that was overwritten has two: the snapshot that was published then still saw the old one.
-    versions: RwLock<KeyMap<SmallVec<[Version; 2]>>>,
+    keys: RwLock<KeyMap>,
     /// It may lack the newest keys.
     order: Mutex<KeyOrder>,
 }
@@ -50,9 +43,12 @@ impl Memtable {
     /// Sorts the newest keys, if there are more than `ignored`. Writes and lookups do not wait for it.
     fn sort(&self, ignored: usize) -> MutexGuard<'_, KeyOrder> {
         let mut order = self.order.lock();
-        let places = order.len()..self.versions.read().len();
+        let places = order.len()..self.keys.read().len();
         if places.len() > ignored {
-            order.extend(places.map(|place| self.versions.read().at(place).0.clone()));
+            order.extend(
+                places
+                    .map(|place| RwLockReadGuard::map(self.keys.read(), |keys| keys.at(place).newest.key())),
+            );
         }
         order
     }
@@ -61,8 +57,8 @@ impl Memtable {
 impl Drop for Memtable {
     /// The last view of a buffer may be a client's, and freeing many rows takes long.
     fn drop(&mut self) {
-        if self.versions.get_mut().len() > QUICKLY_FREED_ROWS {
-            blocking(|| drop((mem::take(&mut self.versions), mem::take(&mut self.order))));
+        if self.keys.get_mut().len() > QUICKLY_FREED_ROWS {
+            blocking(|| drop((mem::take(&mut self.keys), mem::take(&mut self.order))));
         }
     }
 }
@@ -70,10 +66,12 @@ impl Drop for Memtable {
 pub(super) struct Buffer {
     latest: Arc<Layer>,
     /// The layers that were given out and may still be held, oldest first.
-    layers: VecDeque<(u64, Weak<Layer>)>,
-    /// The places of the rows whose large values were overwritten, each after the commit that did that.
+    layers: Vec<(u64, Weak<Layer>)>,
+    /// The place of each key that has older versions, after a commit that has hidden them all.
     overwritten: VecDeque<(u64, usize)>,
     bytes: usize,
+    /// The sizes of its keys and their newest values, which are what a flush writes.
+    run_bytes: usize,
     /// The sizes of all the values that it has had and that were overwritten.
     overwritten_bytes: usize,
 }
@@ -87,28 +85,15 @@ pub(super) struct Layer {
     pub dropped: Ranges,
 }
 
-fn size((_, value): &Version) -> usize {
-    VALUE_OVERHEAD_BYTES + value.as_ref().map_or(0, Bytes::len)
-}
-
-/// How many of `versions` were written by `commit` or before.
-fn written_by(versions: &[Version], commit: u64) -> usize {
-    versions.partition_point(|(number, _)| *number <= commit)
-}
-
-/// Frees the versions that no layer from commit `oldest` on can see, and gives their size.
-fn free_hidden(versions: &mut SmallVec<[Version; 2]>, oldest: u64) -> usize {
-    versions.drain(..written_by(versions, oldest).saturating_sub(1)).map(|version| size(&version)).sum()
-}
-
 impl Buffer {
     pub fn new() -> Self {
         let latest = Arc::<Layer>::default();
         Self {
-            layers: [(0, Arc::downgrade(&latest))].into(),
+            layers: vec![(0, Arc::downgrade(&latest))],
             latest,
             overwritten: VecDeque::new(),
             bytes: 0,
+            run_bytes: 0,
             overwritten_bytes: 0,
         }
     }
@@ -125,42 +110,46 @@ impl Buffer {
     /// A buffer grows large only where that saves work: small rows make longer runs, which are merged fewer times,
     /// and rows that are overwritten reach the disk once. A stream of new, large values gains little, so it is flushed early.
     pub fn is_full(&self, limit: usize) -> bool {
-        let overhead = self.latest.table.versions.read().len() * (KEY_OVERHEAD_BYTES + VALUE_OVERHEAD_BYTES);
-        let worth_keeping = overhead.max(OVERWRITE_WORTH * self.overwritten_bytes);
-        self.bytes >= limit || self.bytes - overhead >= worth_keeping.clamp(MIN_RUN_BYTES, MAX_RUN_BYTES)
+        let keys = self.latest.table.keys.read().len();
+        let worth_keeping = (KEY_WORTH_BYTES * keys).max(OVERWRITE_WORTH * self.overwritten_bytes);
+        self.bytes >= limit || self.run_bytes >= worth_keeping.clamp(MIN_RUN_BYTES, MAX_RUN_BYTES)
     }
 
-    /// It copies all that it keeps, because a slice would keep the whole message that it came in alive.
     pub fn write(&mut self, changes: &Changes) {
-        while self.layers.pop_front_if(|(_, layer)| layer.strong_count() == 0).is_some() {}
-        let oldest = self.layers.front().map_or(0, |(commit, _)| *commit);
+        self.layers.retain(|(_, layer)| layer.strong_count() > 0);
+        let viewed: Vec<_> = self.layers.iter().map(|(commit, _)| *commit).collect();
         let commit = self.latest.commit + 1;
-        let mut table = self.latest.table.versions.write();
-        while let Some((_, place)) = self.overwritten.pop_front_if(|(by, _)| *by <= oldest) {
-            self.bytes -= free_hidden(table.value_at(place), oldest);
+        let mut keys = self.latest.table.keys.write();
+        while let Some((_, place)) = self.overwritten.pop_front_if(|(by, _)| *by <= viewed[0]) {
+            self.bytes -= keys.at_mut(place).free_unviewed(&viewed);
+            self.overwritten.extend(keys.at(place).has_older().then_some((commit, place)));
         }
         for (key, value) in &changes.rows {
-            let (place, version) =
-                (table.place_for(key), (commit, value.as_deref().map(Bytes::copy_from_slice)));
-            let versions = table.value_at(place);
-            self.bytes = self.bytes + size(&version) - free_hidden(versions, oldest);
-            match versions.last().map(|last| size(last) - VALUE_OVERHEAD_BYTES) {
-                None => self.bytes += KEY_OVERHEAD_BYTES + key.len(),
-                Some(old_bytes) => {
-                    self.overwritten_bytes += old_bytes;
-                    self.overwritten.extend((old_bytes >= LARGE_VALUE_BYTES).then_some((commit, place)));
-                }
+            let row = PackedRow::new(key, value.as_deref());
+            self.bytes += row.bytes();
+            self.run_bytes += row.value_len();
+            if let Some(place) = keys.place_of(key) {
+                let versions = keys.at_mut(place);
+                self.run_bytes -= versions.newest.value_len();
+                self.overwritten_bytes += versions.newest.value_len();
+                self.overwritten.extend((!versions.has_older()).then_some((commit, place)));
+                self.bytes -= versions.free_unviewed(&viewed);
+                versions.push(commit, row);
+            } else {
+                self.bytes += KEY_OVERHEAD_BYTES + key.len();
+                self.run_bytes += key.len();
+                keys.add(Versions::new(commit, row));
             }
-            versions.push(version);
         }
-        drop(table);
+        drop(keys);
         let mut dropped = self.latest.dropped.clone();
         for Range { start, end } in changes.dropped.iter() {
             self.bytes += RANGE_BYTES;
+            self.run_bytes += RANGE_BYTES;
             dropped.insert(Bytes::copy_from_slice(&start)..Bytes::copy_from_slice(&end));
         }
         self.latest = Arc::new(Layer { table: self.latest.table.clone(), commit, dropped });
-        self.layers.push_back((commit, Arc::downgrade(&self.latest)));
+        self.layers.push((commit, Arc::downgrade(&self.latest)));
     }
 }
 
@@ -168,14 +157,10 @@ impl Layer {
     /// What this layer makes of `key`, or `None` if that is up to the layers below.
     pub fn get(&self, key: &[u8]) -> Option<Option<Bytes>> {
         if self.dropped.contains(key) {
-            Some(None)
-        } else {
-            self.value_in(self.table.versions.read().get(key)?)
+            return Some(None);
         }
-    }
-
-    fn value_in(&self, versions: &[Version]) -> Option<Option<Bytes>> {
-        Some(versions[..written_by(versions, self.commit)].last()?.1.clone())
+        let keys = self.table.keys.read();
+        Some(keys.at(keys.place_of(key)?).as_of(self.commit)?.clone().into_value())
     }
 
     /// Does ahead of time what the next scan, or the flush, would have to.
@@ -188,23 +173,27 @@ impl Layer {
         self: Arc<Self>,
         direction: Direction,
         range: Range<Bytes>,
-    ) -> impl Iterator<Item = (Bytes, Option<Bytes>)> {
+    ) -> impl Iterator<Item = (Bytes, PackedRow)> {
         let keys = self.table.sort(0).scan(direction, &range);
         keys.filter_map(move |(key, place)| {
-            Some((key, self.value_in(&self.table.versions.read().at(place as usize).1)?))
+            Some((key, self.table.keys.read().at(place as usize).as_of(self.commit)?.clone()))
         })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
+    use rand::{RngExt, SeedableRng, rngs::SmallRng};
+
     use super::*;
 
     #[test]
     fn only_new_large_values_fill_a_buffer_early() {
         const LIMIT: usize = 100 << 20;
         for (value_bytes, writes_of_each, full_at) in
-            [(200, 1, LIMIT), (4000, 2, MAX_RUN_BYTES), (4000, 1, MIN_RUN_BYTES)]
+            [(100, 1, LIMIT), (4000, 2, MAX_RUN_BYTES), (4000, 1, MIN_RUN_BYTES)]
         {
             let (mut buffer, value) = (Buffer::new(), Bytes::from(vec![0; value_bytes]));
             let mut rows = (0u32..).map(|number| (Bytes::from(number.to_string()), value.clone()));
@@ -220,22 +209,33 @@ mod tests {
     }
 
     #[test]
-    fn a_large_value_that_was_overwritten_is_freed_once_no_layer_sees_it() {
+    fn a_held_layer_keeps_its_rows_and_no_others_are_kept() {
         const BYTES: usize = 10_000;
-        let mut buffer = Buffer::new();
-        let write = |buffer: &mut Buffer, key: &'static str, byte: u8, len: usize| {
-            buffer.write(&[(key.into(), vec![byte; len].into())].into_iter().collect());
+        let (mut rng, mut buffer) = (SmallRng::seed_from_u64(1), Buffer::new());
+        let write = |buffer: &mut Buffer, key: &[u8], value: Option<Bytes>| {
+            buffer.write(&Changes { rows: [(key.to_vec().into(), value)].into(), ..Changes::default() });
         };
-        write(&mut buffer, "large", 1, BYTES);
-        let held = buffer.latest();
-        write(&mut buffer, "large", 2, BYTES);
-        write(&mut buffer, "other", 0, 1);
-        assert_eq!((held.get(b"large"), buffer.bytes() / BYTES), (Some(Some(vec![1; BYTES].into())), 2));
-        drop(held);
-        write(&mut buffer, "other", 0, 1);
-        assert_eq!(
-            (buffer.latest().get(b"large"), buffer.bytes() / BYTES),
-            (Some(Some(vec![2; BYTES].into())), 1)
-        );
+        let (mut model, mut held) = (BTreeMap::new(), Vec::new());
+        for number in 0..2000 {
+            let (key, value) =
+                ([rng.random_range(0..3)], rng.random_bool(0.9).then(|| vec![number as u8; BYTES].into()));
+            write(&mut buffer, &key, value.clone());
+            model.insert(key, value);
+            if rng.random_ratio(1, 5) {
+                held.push((buffer.latest(), model.clone()));
+            }
+            if held.len() > 4 {
+                // The first is held throughout.
+                held.remove(rng.random_range(1..5));
+            }
+            for (layer, rows) in &held {
+                assert!((0..3).all(|key| layer.get(&[key]).as_ref() == rows.get(&[key])), "{number}");
+            }
+        }
+        assert!(buffer.bytes() / BYTES < 25, "what came between the held layers is freed");
+        held.clear();
+        (0..3).for_each(|key| write(&mut buffer, &[key], None));
+        write(&mut buffer, b"other", None);
+        assert!(buffer.bytes() < BYTES && buffer.overwritten.is_empty());
     }
 }

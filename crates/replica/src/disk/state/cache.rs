@@ -8,10 +8,7 @@
 
 use std::{
     ops::RangeInclusive,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use ahash::RandomState;
@@ -21,8 +18,10 @@ use quick_cache::{OptionsBuilder, Weighter, sync::Cache};
 use shardwright_host::blocking;
 use shardwright_rows::Ranges;
 
+use super::packed_row::PackedRow;
+
 const SMALL_VALUE_BYTES: usize = 512;
-const ROW_OVERHEAD_BYTES: usize = 104;
+const ROW_OVERHEAD_BYTES: usize = 92;
 /// The share for rows that were read more than once. The rest keeps a row that was fetched for a write until that has run.
 const HOT_SHARE: f64 = 0.75;
 /// A part of a cache is locked while its table grows, so none holds more than this.
@@ -51,34 +50,15 @@ pub(super) struct RowCache {
 struct Cached {
     /// The row is so from this flush on.
     since: u64,
-    key_len: u32,
-    exists: bool,
-    key_and_value: Arc<[u8]>,
-}
-
-impl Cached {
-    fn new(since: u64, key: &[u8], value: Option<&[u8]>) -> Self {
-        let key_and_value = [key, value.unwrap_or_default()].concat().into();
-        Self { since, key_len: key.len() as u32, exists: value.is_some(), key_and_value }
-    }
-
-    fn key(&self) -> &[u8] {
-        &self.key_and_value[..self.key_len as usize]
-    }
-
-    fn into_value(self) -> Option<Bytes> {
-        self.exists.then(|| Bytes::from_owner(self.key_and_value).split_off(self.key_len as usize))
-    }
+    row: PackedRow,
 }
 
 #[derive(Clone)]
 struct RowWeight;
 
 impl Weighter<u64, Option<Cached>> for RowWeight {
-    fn weight(&self, _: &u64, row: &Option<Cached>) -> u64 {
-        let bytes = 2 * size_of::<usize>() + row.as_ref().map_or(0, |row| row.key_and_value.len());
-        // The allocator has four sizes between one power of two and the next.
-        (ROW_OVERHEAD_BYTES + bytes.next_multiple_of(bytes.next_power_of_two() / 8)) as u64
+    fn weight(&self, _: &u64, cached: &Option<Cached>) -> u64 {
+        (ROW_OVERHEAD_BYTES + cached.as_ref().map_or(0, |it| it.row.bytes())) as u64
     }
 }
 
@@ -112,38 +92,39 @@ impl RowCache {
     /// For a view of the tables after so many `flushes`.
     pub fn get(&self, key: &[u8], flushes: u64) -> Option<Option<Bytes>> {
         let hash = self.hasher.hash_one(key);
-        let row = self.kept.get(&hash).flatten().or_else(|| self.passing.get(&hash)?)?;
-        (row.since <= flushes && row.key() == key).then(|| row.into_value())
+        let Cached { since, row } = self.kept.get(&hash).flatten().or_else(|| self.passing.get(&hash)?)?;
+        (since <= flushes && row.key() == key).then(|| row.into_value())
     }
 
     /// Keeps a row that has this value after any of these numbers of `flushes`.
     pub fn remember(&self, key: &[u8], value: Option<&[u8]>, flushes: RangeInclusive<u64>) {
-        let (hash, row) = (self.hasher.hash_one(key), Some(Cached::new(*flushes.start(), key, value)));
+        let (hash, row) = (self.hasher.hash_one(key), PackedRow::new(key, value));
+        let (is_small, cached) = (is_small(&row), Some(Cached { since: *flushes.start(), row }));
         let begun = self.flushes.read();
         if !flushes.contains(&begun) {
             return;
         }
-        if value.is_none_or(is_small) || self.kept.contains_key(&hash) {
-            self.kept.insert(hash, row);
+        if is_small || self.kept.contains_key(&hash) {
+            self.kept.insert(hash, cached);
         } else {
             self.kept.insert(hash, None);
-            self.passing.insert(hash, row);
+            self.passing.insert(hash, cached);
         }
     }
 
     /// Gives what the flush must call for each row that it writes or deletes. Only with `may_fill` are unread rows kept.
-    pub fn begin_flush(&self, may_fill: bool) -> impl FnMut(&[u8], Option<&[u8]>) {
+    pub fn begin_flush(&self, may_fill: bool) -> impl FnMut(&[u8], Option<&PackedRow>) {
         let mut room = if may_fill { self.limit_bytes.saturating_sub(self.bytes()) } else { 0 };
         let mut begun = self.flushes.write();
         *begun += 1;
         let number = *begun;
-        move |key, value| {
+        move |key, row| {
             let hash = self.hasher.hash_one(key);
             self.passing.remove(&hash);
-            if value.is_some_and(|value| room > 0 && is_small(value) || self.kept.contains_key(&hash)) {
-                let row = Some(Cached::new(number, key, value));
-                room = room.saturating_sub(RowWeight.weight(&hash, &row));
-                self.kept.insert(hash, row);
+            if let Some(row) = row.filter(|row| room > 0 && is_small(row) || self.kept.contains_key(&hash)) {
+                let cached = Some(Cached { since: number, row: row.clone() });
+                room = room.saturating_sub(RowWeight.weight(&hash, &cached));
+                self.kept.insert(hash, cached);
             } else {
                 self.kept.remove(&hash);
             }
@@ -167,7 +148,7 @@ impl RowCache {
     pub fn forget(&self, ranges: &Ranges) {
         let _pass = self.pass.lock();
         for rows in [&self.kept, &self.passing] {
-            rows.retain(|_, row| row.as_ref().is_none_or(|row| !ranges.contains(row.key())));
+            rows.retain(|_, cached| cached.as_ref().is_none_or(|it| !ranges.contains(it.row.key())));
         }
     }
 }
@@ -178,8 +159,8 @@ impl Drop for RowCache {
     }
 }
 
-fn is_small(value: &[u8]) -> bool {
-    value.len() <= SMALL_VALUE_BYTES
+fn is_small(row: &PackedRow) -> bool {
+    row.value_len() <= SMALL_VALUE_BYTES
 }
 
 #[cfg(test)]
@@ -193,7 +174,9 @@ mod tests {
             let [old, new] = [1, 2].map(|byte| Some(Bytes::from(vec![byte; bytes])));
             [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.as_deref(), 0..=0));
             let mut write = cache.begin_flush(true);
-            [b"made", b"late"].into_iter().for_each(|key| write(key, new.as_deref()));
+            [b"made", b"late"]
+                .into_iter()
+                .for_each(|key| write(key, Some(&PackedRow::new(key, new.as_deref()))));
             cache.remember(b"late", old.as_deref(), 0..=0);
             cache.remember(b"past", old.as_deref(), 0..=1);
             let seen = |flushes| [b"same", b"made", b"late", b"past"].map(|key| cache.get(key, flushes));
@@ -209,7 +192,7 @@ mod tests {
         let keys = || (0..10_000u32).map(u32::to_be_bytes);
         let cached = || keys().filter(|key| cache.get(key, 1).is_some()).count();
         let mut write = cache.begin_flush(true);
-        keys().for_each(|key| write(&key, Some(&value)));
+        keys().for_each(|key| write(&key, Some(&PackedRow::new(&key, Some(&value)))));
         assert_eq!(cached(), 0);
         keys().for_each(|key| cache.remember(&key, Some(&value), 1..=1));
         assert!((1..=MAX_PASSING_BYTES as usize / value.len()).contains(&cached()));
@@ -222,16 +205,22 @@ mod tests {
         let cache = RowCache::new(1 << 20);
         cache.remember(b"key", Some(b"old"), 0..=0);
         assert_eq!(cache.get(b"key", 0), Some(Some("old".into())));
-        cache.begin_flush(true)(b"key", Some(&vec![0; 1 << 20]));
+        cache.begin_flush(true)(b"key", Some(&PackedRow::new(b"key", Some(&vec![0; 1 << 20]))));
         assert_eq!(cache.get(b"key", 1), None);
     }
 
     #[test]
     fn a_key_never_gets_the_row_of_another_with_its_hash() {
         let cache = RowCache::new(1 << 20);
-        cache.kept.insert(cache.hasher.hash_one(&b"asked"[..]), Some(Cached::new(0, b"asked", None)));
+        cache.kept.insert(
+            cache.hasher.hash_one(&b"asked"[..]),
+            Some(Cached { since: 0, row: PackedRow::new(b"asked", None) }),
+        );
         assert_eq!(cache.get(b"asked", 0), Some(None));
-        cache.kept.insert(cache.hasher.hash_one(&b"asked"[..]), Some(Cached::new(0, b"other", None)));
+        cache.kept.insert(
+            cache.hasher.hash_one(&b"asked"[..]),
+            Some(Cached { since: 0, row: PackedRow::new(b"other", None) }),
+        );
         assert_eq!(cache.get(b"asked", 0), None);
     }
 }

@@ -3,14 +3,19 @@
 //! Writes do not keep this up. Keys are sorted later, many at a time, into runs that never change. So a scan keeps the runs that
 //! it began with, and never waits for more than the newest keys to be sorted.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::{Deref, Range},
+    sync::Arc,
+};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use itertools::Itertools;
 use shardwright_rows::Direction;
 
 /// Runs are merged up to this length, which takes a few milliseconds.
 const MAX_MERGED_KEYS: usize = 1 << 17;
+/// Keys are copied side by side into blocks of this size.
+const KEY_BLOCK_BYTES: usize = 16 << 10;
 
 /// A key, and how many were added before it.
 type Placed = (Bytes, u32);
@@ -19,6 +24,7 @@ type Placed = (Bytes, u32);
 pub(super) struct KeyOrder {
     /// Oldest first. Each is over twice as long as the next, unless the two are too long to merge.
     runs: Vec<Arc<Vec<Placed>>>,
+    key_block: BytesMut,
 }
 
 impl KeyOrder {
@@ -27,8 +33,9 @@ impl KeyOrder {
     }
 
     /// `keys` are new, and in the order that they were added.
-    pub fn extend(&mut self, keys: impl Iterator<Item = Bytes>) {
-        let mut run: Vec<Placed> = keys.zip(self.len() as u32..).collect();
+    pub fn extend(&mut self, keys: impl Iterator<Item = impl Deref<Target = [u8]>>) {
+        let places = self.len() as u32..;
+        let mut run: Vec<Placed> = keys.map(|key| self.copy(&key)).zip(places).collect();
         if run.is_empty() {
             return;
         }
@@ -40,6 +47,14 @@ impl KeyOrder {
             run = Arc::unwrap_or_clone(older).into_iter().merge(run).collect();
         }
         self.runs.push(run.into());
+    }
+
+    fn copy(&mut self, key: &[u8]) -> Bytes {
+        if self.key_block.capacity() < key.len() {
+            self.key_block = BytesMut::with_capacity(KEY_BLOCK_BYTES.max(key.len()));
+        }
+        self.key_block.extend_from_slice(key);
+        self.key_block.split().freeze()
     }
 
     pub fn scan(&self, direction: Direction, range: &Range<Bytes>) -> impl Iterator<Item = Placed> + use<> {

@@ -2,9 +2,9 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | [`buffer`] | holds the newest rows in memory, in a [`key_map`] and a [`key_order`] |
+//! | [`buffer`] | holds the newest rows in memory: their [`versions`], in a [`key_map`] and a [`key_order`] |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
-//! | [`cache`] | keeps the rows that were read from those lately |
+//! | [`cache`] | keeps the rows that were read from those lately, each as a [`packed_row`] |
 //! | [`filter`] | tells that a key is not in those |
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
@@ -28,10 +28,12 @@ mod generation;
 mod key_map;
 mod key_order;
 mod markers;
+mod packed_row;
 mod receipts;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod versions;
 mod view;
 mod writeback;
 

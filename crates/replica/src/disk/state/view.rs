@@ -35,11 +35,10 @@ fn scan_over(
     below: impl Fn(Range<Bytes>) -> Scan<'static> + 'static,
 ) -> Scan<'static> {
     let gaps = layer.dropped.gaps(direction, &range.start, &range.end);
-    Box::new(
-        gaps.flat_map(move |gap| {
-            overlay(direction, below(gap.clone()), layer.clone().changes(direction, gap))
-        }),
-    )
+    Box::new(gaps.flat_map(move |gap| {
+        let changes = layer.clone().changes(direction, gap.clone());
+        overlay(direction, below(gap), changes.map(|(key, row)| (key, row.into_value())))
+    }))
 }
 
 /// Whatever may touch the disk is [`blocking`] work, whoever asks for it.

@@ -9,7 +9,10 @@ use shardwright_rows::Direction::Forward;
 use super::{Shared, TICK};
 use crate::disk::{
     Ingest,
-    state::{buffer::Layer, filter::KeyFilter, garbage::Garbage, markers::ALL_KEYS, writeback::Step},
+    state::{
+        buffer::Layer, filter::KeyFilter, garbage::Garbage, markers::ALL_KEYS, packed_row::PackedRow,
+        writeback::Step,
+    },
 };
 
 /// With this many runs waiting for a merge, flushes wait too, and so in the end do commits.
@@ -57,6 +60,7 @@ impl Shared {
         }
         let changes =
             frozen.clone().changes(Forward, ALL_KEYS).filter(|(key, _)| !frozen.dropped.contains(key));
+        let changes = changes.map(|(key, row)| (key, Some(row).filter(PackedRow::exists)));
         let changes = changes.merge_by(tombstones.into_iter().map(|key| (key, None)), |a, b| a.0 < b.0);
 
         let mut garbage = Garbage::default();
@@ -77,10 +81,11 @@ impl Shared {
         };
         // A snapshot that is still arriving must not fill a second cache.
         let mut update_cache = self.tables.rows.begin_flush(self.tables.is_kept());
-        let needed = changes.filter_map(|(key, value)| {
+        let needed = changes.filter_map(|(key, row)| {
             // First, while the cache may still have the old row.
-            let is_needed = is_needed(&key, value.is_none());
-            update_cache(&key, value.as_deref());
+            let is_needed = is_needed(&key, row.is_none());
+            update_cache(&key, row.as_ref());
+            let value = row.and_then(PackedRow::into_value);
             value.as_ref().inspect(|_| filter.add(&key));
             is_needed.map(|is_needed| is_needed.then_some((key, value))).transpose()
         });

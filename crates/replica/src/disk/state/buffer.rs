@@ -120,10 +120,14 @@ impl Buffer {
         let viewed: Vec<_> = self.layers.iter().map(|(commit, _)| *commit).collect();
         let commit = self.latest.commit + 1;
         let mut keys = self.latest.table.keys.write();
+        keys.prefetch_places(
+            self.overwritten.iter().take_while(|(by, _)| *by <= viewed[0]).map(|(_, place)| *place),
+        );
         while let Some((_, place)) = self.overwritten.pop_front_if(|(by, _)| *by <= viewed[0]) {
             self.bytes -= keys.at_mut(place).free_unviewed(&viewed);
             self.overwritten.extend(keys.at(place).has_older().then_some((commit, place)));
         }
+        keys.prefetch(changes.rows.keys().map(|key| &key[..]));
         for (key, value) in &changes.rows {
             let row = PackedRow::new(key, value.as_deref());
             self.bytes += row.bytes();

@@ -47,6 +47,19 @@ impl KeyMap {
         self.find(self.hasher.hash_one(key) as u32, key)
     }
 
+    /// Brings the entries of `keys` into the processor's cache. Each pass reads one step further, and no read in it depends on
+    /// another, so they wait for memory side by side.
+    pub fn prefetch<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
+        let hashes: Vec<_> = keys.map(|key| self.hasher.hash_one(key) as u32).collect();
+        let slot = |hash| self.index.find(widened(hash), |slot| slot.hash == hash);
+        let places: Vec<_> = hashes.into_iter().filter_map(slot).map(|slot| slot.place as usize).collect();
+        self.prefetch_places(places.into_iter());
+    }
+
+    pub fn prefetch_places(&self, places: impl Iterator<Item = usize>) {
+        places.for_each(|place| self.at(place).touch());
+    }
+
     fn find(&self, hash: u32, key: &[u8]) -> Option<usize> {
         let is_it = |slot: &Slot| slot.hash == hash && self.at(slot.place as usize).newest.key() == key;
         self.index.find(widened(hash), is_it).map(|slot| slot.place as usize)

@@ -1,6 +1,6 @@
 //! What one key of a [buffer](super::buffer) has been: its newest row, and the older ones that a view may still read.
 
-use std::{iter, mem};
+use std::{hint::black_box, iter, mem};
 
 use super::packed_row::PackedRow;
 
@@ -22,6 +22,11 @@ impl Versions {
 
     pub fn has_older(&self) -> bool {
         self.older.is_some()
+    }
+
+    /// Reads a little of each row, for the processor's cache.
+    pub fn touch(&self) {
+        black_box((self.newest.exists(), self.older.as_ref().map(|old| old.newest.exists())));
     }
 
     pub fn as_of(&self, commit: u64) -> Option<&PackedRow> {

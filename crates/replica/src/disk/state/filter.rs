@@ -2,30 +2,27 @@
 //!
 //! lsm-tree has a filter for each table, but cannot be asked in a way that is sure not to wait for the disk.
 //!
-//! A flush or an ingest adds each key to this filter before that is in a table. Between those, the flusher scans
+//! An ingest adds each key to this filter before that is in a table, and a flush before its buffer goes. Between those, the flusher scans
 //! the keys that were there before. Views get the filter once that scan has ended.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use ahash::RandomState;
 use bytes::Bytes;
-use fastbloom::AtomicBloomFilter;
 
-use super::{markers::ALL_KEYS, tables::Tables};
+use super::{bloom::Bloom, markers::ALL_KEYS, tables::Tables};
 
-/// A filter is full when it has a key for each of its bytes. It is then wrong about 3 in 100 new keys.
-const HASHES: u32 = 3;
 /// Tables are scanned only if they are no larger than this many times the filter.
 const MAX_SCAN_FACTOR: u64 = 64;
 /// How many rows a scan reads before it lets a flush pass.
 const SCAN_STEP: usize = 4096;
 
-pub(super) type Keys = Arc<AtomicBloomFilter<RandomState>>;
-
 pub(super) struct KeyFilter {
+    /// It is full when it has a key for each.
     bytes: u64,
     /// Absent while the tables are too large for one.
-    keys: Option<Keys>,
+    keys: Option<Arc<Bloom>>,
+    /// The hashes of the keys that are about to be added.
+    noted: Vec<u64>,
     /// With those that have been deleted since.
     count: u64,
     /// The key from which the scan goes on.
@@ -36,11 +33,16 @@ pub(super) struct KeyFilter {
 
 impl KeyFilter {
     pub fn new(bytes: u64) -> Self {
-        Self { bytes, keys: None, count: 0, unscanned: None, has_failed: false }
+        Self { bytes, keys: None, noted: Vec::new(), count: 0, unscanned: None, has_failed: false }
     }
 
-    pub fn add(&mut self, key: &[u8]) {
-        self.count += u64::from(self.keys.as_ref().is_some_and(|keys| !keys.insert(key)));
+    pub fn note(&mut self, key: &[u8]) {
+        self.noted.extend(self.keys.as_ref().map(|keys| keys.hash(key)));
+    }
+
+    /// Keys are added many at a time, so that they wait for memory side by side.
+    pub fn add_noted(&mut self) {
+        self.count += self.keys.as_ref().map_or(0, |keys| keys.insert(mem::take(&mut self.noted)));
     }
 
     /// Takes a step toward a filter that is complete and not full. Tells whether there is another to take.
@@ -50,8 +52,7 @@ impl KeyFilter {
             *self = Self::new(self.bytes);
             let stats = tables.stats();
             if stats.rows < self.bytes / 2 && stats.bytes <= self.bytes * MAX_SCAN_FACTOR {
-                let bits = AtomicBloomFilter::with_num_bits(8 * self.bytes as usize);
-                self.keys = Some(bits.hasher(RandomState::new()).hashes(HASHES).into());
+                self.keys = Some(Bloom::new(self.bytes).into());
                 self.unscanned = Some(ALL_KEYS.start);
             }
         }
@@ -61,7 +62,8 @@ impl KeyFilter {
             (self.keys, self.has_failed) = (None, true);
             return false;
         };
-        keys.iter().for_each(|key| self.add(key));
+        keys.iter().for_each(|key| self.note(key));
+        self.add_noted();
         self.unscanned = keys.get(SCAN_STEP - 1).cloned();
         if self.unscanned.is_none() {
             tables.set_filter(self.keys.clone());

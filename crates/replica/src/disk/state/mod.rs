@@ -5,7 +5,7 @@
 //! | [`buffer`] | holds the newest rows in memory: their [`versions`], in a [`key_map`] and a [`key_order`] |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
 //! | [`cache`] | keeps the rows that were read from those lately, each as a [`packed_row`] |
-//! | [`filter`] | tells that a key is not in those |
+//! | [`filter`] | tells that a key is not in those, by a [`bloom`] filter |
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
 //! | [`writeback`] | keeps those from holding up the log |
@@ -19,6 +19,7 @@
 //! Each generation of tables is in a numbered folder, and the file `current` names the one in use. A snapshot from the
 //! leader becomes a new generation, and is installed by rewriting that file.
 
+mod bloom;
 mod buffer;
 mod cache;
 mod damage;

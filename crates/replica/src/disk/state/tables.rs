@@ -30,9 +30,9 @@ use shardwright_host::blocking;
 use shardwright_rows::{Direction, Ranges, Scan};
 
 use super::{
+    bloom::Bloom,
     cache::RowCache,
     damage::diagnose,
-    filter::Keys,
     garbage::TableStats,
     markers::{self, Markers},
     writeback::{Pacer, Step, Writeback},
@@ -67,7 +67,7 @@ struct Shared {
     markers: Markers,
     /// The views that may still be held, oldest first.
     views: VecDeque<(SeqNo, Weak<TableView>)>,
-    filter: Option<Keys>,
+    filter: Option<Arc<Bloom>>,
     /// Absent until the tree is open.
     writeback: Option<Arc<Writeback>>,
     is_closing: Arc<AtomicBool>,
@@ -191,8 +191,8 @@ impl Tables {
         view
     }
 
-    /// For later views. It must have every key that is in the tables, and get each new one first.
-    pub fn set_filter(&self, filter: Option<Keys>) {
+    /// For later views. It must have every key that is in the tables, and get each new one before a view may need it.
+    pub fn set_filter(&self, filter: Option<Arc<Bloom>>) {
         self.shared.lock().filter = filter;
     }
 
@@ -358,7 +358,7 @@ pub(super) struct TableView {
     tables: Arc<Tables>,
     version: SeqNo,
     dropped: Ranges,
-    filter: Option<Keys>,
+    filter: Option<Arc<Bloom>>,
     flushes: u64,
 }
 
@@ -367,7 +367,7 @@ impl TableView {
         if self.dropped.contains(key) {
             return Some(None);
         }
-        let is_new = || self.filter.as_ref().is_some_and(|filter| !filter.contains(key));
+        let is_new = || self.filter.as_ref().is_some_and(|filter| !filter.may_contain(key));
         self.tables.rows.get(key, self.flushes).or_else(|| is_new().then_some(None))
     }
 

@@ -86,10 +86,11 @@ impl Shared {
             let is_needed = is_needed(&key, row.is_none());
             update_cache(&key, row.as_ref());
             let value = row.and_then(PackedRow::into_value);
-            value.as_ref().inspect(|_| filter.add(&key));
+            value.as_ref().inspect(|_| filter.note(&key));
             is_needed.map(|is_needed| is_needed.then_some((key, value))).transpose()
         });
         let rows = self.tables.write(needed, &large_ranges, Step::Usual)?;
+        filter.add_noted();
 
         let stats = self.tables.stats();
         let mut state = self.state.lock();
@@ -112,8 +113,9 @@ impl Shared {
             return Ok(false);
         }
         let bytes = ingest.bytes();
+        ingest.rows.iter().for_each(|(key, _)| filter.note(key));
+        filter.add_noted();
         let rows = ingest.rows.into_iter().map(|(key, value)| {
-            filter.add(&key);
             self.tables.rows.remove(&key);
             Ok((key, Some(value)))
         });

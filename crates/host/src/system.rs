@@ -7,7 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use rustix::{
     process::{Resource, getrlimit},
     time::{ClockId, clock_gettime},
@@ -71,7 +71,7 @@ impl Platform for System {
         Channel::new(Http2::new(address, self.security.clone()))
     }
 
-    async fn call_peer(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
-        self.peers.call(address, request).await
+    async fn call_peer_with_tail(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes> {
+        self.peers.call(address, head.chain(tail)).await
     }
 }

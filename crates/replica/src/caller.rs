@@ -2,8 +2,9 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use prost::Message;
-use shardwright_host::{Bulk, Host, offload_if_large};
+use shardwright_host::{Host, offload_if_large};
 use shardwright_rows::decode;
 use tokio::time::timeout;
 
@@ -37,24 +38,6 @@ pub(crate) fn unexpected() -> io::Error {
     io::Error::other("the node gave an answer of another kind")
 }
 
-/// An ingest has megabytes of rows, so they are added a few at a time. Protobuf decodes such parts as one message.
-async fn encode(mut request: pb::Request) -> io::Result<Vec<u8>> {
-    let rows = match &mut request.call {
-        Some(Call::Ingest(ingest)) => std::mem::take(&mut ingest.rows),
-        _ => Vec::new(),
-    };
-    let (own_bytes, row_bytes) =
-        (1 + request.encoded_len(), rows.iter().map(|row| row.encoded_len() + 8).sum::<usize>());
-    let (mut encoded, mut bulk) = (Vec::with_capacity(own_bytes + row_bytes), Bulk::default());
-    encoded.push(PROTOCOL);
-    offload_if_large(own_bytes, || request.encode(&mut encoded))?;
-    for rows in rows.chunks(rows.len().div_ceil(row_bytes / Bulk::TURN_BYTES + 1).max(1)) {
-        Call::Ingest(pb::Ingest { rows: rows.to_vec(), ..Default::default() }).encode(&mut encoded);
-        bulk.give_way_to_tasks().await;
-    }
-    Ok(encoded)
-}
-
 impl Caller {
     pub fn new(host: Host, identity: Arc<Identity>, levels: Arc<Levels>, clock: Arc<Clock>) -> Self {
         Self { process: host.random(), host, identity, levels, clock }
@@ -64,7 +47,19 @@ impl Caller {
         &self,
         node: NodeId,
         peer: &Peer,
+        call: Call,
+        time_limit: Duration,
+    ) -> io::Result<Answer> {
+        self.call_with_tail(node, peer, call, Bytes::new(), time_limit).await
+    }
+
+    /// `tail` is more of the call, already encoded. Protobuf decodes such parts as one message.
+    pub async fn call_with_tail(
+        &self,
+        node: NodeId,
+        peer: &Peer,
         mut call: Call,
+        tail: Bytes,
         time_limit: Duration,
     ) -> io::Result<Answer> {
         let cluster = self.identity.cluster();
@@ -77,10 +72,14 @@ impl Caller {
         }
         let request =
             pb::Request { format: format.number(), cluster, node, disk: peer.disk, call: Some(call) };
-        let encoded = encode(request).await?;
-        let time_limit = time_limit + Duration::from_micros(encoded.len() as u64 / 4);
+        let mut head = Vec::with_capacity(1 + request.encoded_len());
+        head.push(PROTOCOL);
+        offload_if_large(head.capacity(), || request.encode(&mut head))?;
+        drop(request);
+        let time_limit = time_limit + Duration::from_micros((head.len() + tail.len()) as u64 / 4);
         let asked = self.host.uptime();
-        let reply = timeout(time_limit, self.host.call_peer(&peer.address, encoded.into())).await??;
+        let reply =
+            timeout(time_limit, self.host.call_peer_with_tail(&peer.address, head.into(), tail)).await??;
         let reply: pb::Reply = decode(reply)?;
         if let Some(clocks) = reply.clocks {
             self.clock.record(node, clocks, asked);
@@ -114,23 +113,6 @@ impl Caller {
         match self.call(node, &peer, Call::Hello(hello), CALL_TIMEOUT).await? {
             Answer::Introduction(introduction) => Ok(introduction),
             _ => Err(unexpected()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn an_ingest_that_is_encoded_in_parts_is_decoded_whole() {
-        for count in [0, 1, 3000] {
-            let row = |number: u32| pb::Row::from((number.to_string().into(), vec![7; 1000].into()));
-            let (rows, guards) = ((0..count).map(row).collect(), vec![row(0)]);
-            let ingest = pb::Ingest { id: 1, index: 2, guards, rows, is_gentle: true };
-            let request = pb::Request { node: 3, call: Some(Call::Ingest(ingest)), ..Default::default() };
-            let encoded = encode(request.clone()).await.unwrap();
-            assert!(pb::Request::decode(&encoded[1..]).unwrap() == request);
         }
     }
 }

@@ -8,10 +8,11 @@
 
 use std::{io, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use futures::future::try_join_all;
+use bytes::Bytes;
+use futures::future::{try_join, try_join_all};
 use itertools::Itertools;
 use prost::Message;
-use shardwright_host::off_thread;
+use shardwright_host::{Bulk, off_thread};
 use shardwright_rows::Row;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -28,6 +29,8 @@ use crate::{
 
 /// The longest that an ingest waits for the leader's merges to catch up. Under load they may never be done.
 const MERGE_WAIT: Duration = Duration::from_secs(1);
+/// More than the tags and lengths around an encoded row take.
+const ROW_FRAMING_BYTES: usize = 16;
 
 /// An archive is a copy of the log, so it needs every row to be in there.
 pub(crate) fn is_possible(core: &Core) -> bool {
@@ -43,21 +46,42 @@ pub(crate) async fn send(core: &Core, rows: Vec<Row>, guards: Vec<Row>, is_gentl
     while core.usage.lock().is_behind_ingests && Instant::now() < deadline {
         sleep(core.settings.heartbeat).await;
     }
-    let on_wire = |rows: Vec<Row>| rows.into_iter().map(pb::Row::from).collect();
     let (id, index) = (core.host.random().max(1), core.log.committed().map_or(0, |last| last.index));
-    let ingest = pb::Ingest { id, index, guards: on_wire(guards), rows: on_wire(rows), is_gentle };
+    let guards = guards.into_iter().map(pb::Row::from).collect();
+    let head = pb::Ingest { id, index, guards, rows: Vec::new(), is_gentle };
+    let (rows, tail) = encode(rows).await;
     let members = core.membership();
-    let deliveries = members.nodes().map(async |(&member, peer)| match member == core.identity.node {
-        true => receive(core, ingest.clone()).await,
-        false => core.caller.call(member, peer, Call::Ingest(ingest.clone()), CALL_TIMEOUT).await.map(drop),
+    let others = members.nodes().filter(|(member, _)| **member != core.identity.node);
+    let deliveries = others.map(|(&member, peer)| {
+        core.caller.call_with_tail(member, peer, Call::Ingest(head.clone()), tail.clone(), CALL_TIMEOUT)
     });
-    try_join_all(deliveries).await?;
+    try_join(receive(core, pb::Ingest { rows, ..head.clone() }), try_join_all(deliveries)).await?;
     // A member that is added after the entry is sent a snapshot, or else refills.
     let lock = timeout(CALL_TIMEOUT, core.changing_members.lock()).await;
     let lock = lock.ok().filter(|_| core.membership() == members);
     let _lock = lock.ok_or_else(|| io::Error::other("the members are changing"))?;
     let entry = pb::Batch { ingest: id, ..Default::default() }.encode_to_vec();
     proposer::commit(core, Payload::Batch(entry.into())).await.map(drop).map_err(io::Error::other)
+}
+
+/// Gives the rows back, with their encoding as the tail of a call. There are megabytes, so it takes a few at a time.
+async fn encode(rows: Vec<Row>) -> (Vec<pb::Row>, Bytes) {
+    let bytes = rows.iter().map(|(key, value)| key.len() + value.len() + ROW_FRAMING_BYTES).sum::<usize>();
+    let (mut done, mut tail) = (Vec::with_capacity(rows.len()), Vec::with_capacity(bytes));
+    let rows_in_a_turn = rows.len().div_ceil(bytes / Bulk::TURN_BYTES + 1);
+    let (mut rows, mut bulk) = (rows.into_iter().map(pb::Row::from), Bulk::default());
+    while rows.len() > 0 {
+        let part = Call::Ingest(pb::Ingest {
+            rows: rows.by_ref().take(rows_in_a_turn).collect(),
+            ..Default::default()
+        });
+        part.encode(&mut tail);
+        if let Call::Ingest(part) = part {
+            done.extend(part.rows);
+        }
+        bulk.give_way_to_tasks().await;
+    }
+    (done, tail.into())
 }
 
 /// On each member.
@@ -80,4 +104,29 @@ pub(crate) async fn receive(core: &Core, ingest: pb::Ingest) -> io::Result<()> {
     }
     core.metrics.ingested_bytes.inc_by(bytes);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn rows_that_are_encoded_as_a_tail_are_decoded_with_their_call() {
+        for count in [0, 1, 3000] {
+            let row = |number: u32| (number.to_string().into(), vec![7; 1000].into());
+            let head = pb::Ingest {
+                id: 1,
+                index: 2,
+                guards: vec![row(0).into()],
+                rows: Vec::new(),
+                is_gentle: true,
+            };
+            let request =
+                |ingest| pb::Request { node: 3, call: Some(Call::Ingest(ingest)), ..Default::default() };
+            let (rows, tail) = encode((0..count).map(row).collect()).await;
+            assert!(rows.iter().cloned().eq((0..count).map(|number| row(number).into())));
+            let encoded = [&request(head.clone()).encode_to_vec()[..], &tail].concat();
+            assert!(pb::Request::decode(&encoded[..]).unwrap() == request(pb::Ingest { rows, ..head }));
+        }
+    }
 }

@@ -97,8 +97,8 @@ impl Platform for Process {
         Channel::new(self.link(address))
     }
 
-    async fn call_peer(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
-        self.link(address).call_peer(request).await
+    async fn call_peer_with_tail(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes> {
+        self.link(address).call_peer([head, tail].concat().into()).await
     }
 
     fn poll_running(&self, cx: &mut Context<'_>) -> Poll<()> {

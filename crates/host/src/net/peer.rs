@@ -38,8 +38,8 @@ impl Proof {
     }
 }
 
-async fn write_frame(connection: &mut Connection, frame: Bytes) -> io::Result<()> {
-    let length = (frame.len() as u32).to_be_bytes();
+async fn write_frame(connection: &mut Connection, frame: impl Buf) -> io::Result<()> {
+    let length = (frame.remaining() as u32).to_be_bytes();
     let (mut rest, mut bulk) = (Buf::chain(&length[..], frame), Bulk::default());
     loop {
         connection.write_all_buf(&mut (&mut rest).take(Bulk::TURN_BYTES)).await?;
@@ -112,7 +112,7 @@ impl PeerPool {
         Arc::new(Self { security, idle: Mutex::default() })
     }
 
-    pub async fn call(self: &Arc<Self>, address: &str, request: Bytes) -> io::Result<Bytes> {
+    pub async fn call(self: &Arc<Self>, address: &str, request: impl Buf) -> io::Result<Bytes> {
         let idle = self.idle.lock().get_mut(address).and_then(Vec::pop);
         let mut connection = match idle {
             Some(connection) => connection,
@@ -199,7 +199,7 @@ mod tests {
             }
         });
         for _ in 0..500 {
-            if let Ok(reply) = timeout(PATIENCE, pool.call(&address, "echo".into())).await {
+            if let Ok(reply) = timeout(PATIENCE, pool.call(&address, &b"echo"[..])).await {
                 return assert_eq!(reply.unwrap(), "echo");
             }
         }

@@ -17,7 +17,7 @@ mod tail;
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use parking_lot::RwLock;
 use shardwright_redis::data::{layout, read_stats};
 use shardwright_replica::{Level, LogHold, Replica, prefix_end, successor};
@@ -254,8 +254,10 @@ impl Cursor {
                 (_, Some(next)) => (self.from, room) = (next.into(), room.saturating_sub(ROW_OVERHEAD_BYTES)),
                 _ => (self.pass, self.from) = (self.pass + 1, Bytes::new()),
             }
-            let row =
-                |(key, value): (Bytes, _)| Row { retries, key: key.slice(area.len()..), value: Some(value) };
+            let row = |(mut key, value): (Bytes, _)| {
+                key.advance(area.len());
+                Row { retries, key, value: Some(value) }
+            };
             chunk.rows.extend(rows.into_iter().map(row));
         }
         let sharing = part

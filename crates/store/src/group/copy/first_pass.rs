@@ -10,7 +10,7 @@
 
 use std::{iter, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures::{FutureExt, TryStreamExt, stream};
 use prost::Message;
 use shardwright_host::offload_if_large;
@@ -164,8 +164,15 @@ impl ShardCopy<'_> {
         if bytes <= *fewest_bytes || areas.is_shared || piece.chunks.iter().any(|chunk| chunk.is_part) {
             return None;
         }
-        let placed =
-            rows.filter_map(|row| Some((areas.place(row.retries, &row.key).into(), row.value.clone()?)));
+        let prefixes = [false, true].map(|retries| areas.place(retries, &[]));
+        // One allocation for all of them, because rows may be small.
+        let mut keys = BytesMut::with_capacity(rows.clone().map(|row| layout::AREA_PREFIX_BYTES + row.key.len()).sum());
+        let placed = rows.filter_map(|row| {
+            let value = row.value.clone()?;
+            keys.extend_from_slice(&prefixes[usize::from(row.retries)]);
+            keys.extend_from_slice(&row.key);
+            Some((keys.split().freeze(), value))
+        });
         let rows = offload_if_large(bytes, || placed.collect());
         let stored =
             |cursor: &Option<Cursor>| cursor.as_ref().map(Message::encode_to_vec).unwrap_or_default();

@@ -104,8 +104,9 @@ impl HyperLogLog {
 
     /// The improved estimator of Otmar Ertl, "New cardinality estimation algorithms for HyperLogLog sketches" (2017).
     pub fn count(&self) -> u64 {
-        let (mut histogram, all) = ([0.0; 64], REGISTERS as f64);
-        self.registers.iter().for_each(|&value| histogram[usize::from(value)] += 1.0);
+        let mut histogram = [0_u32; 64];
+        self.registers.iter().for_each(|&value| histogram[usize::from(value)] += 1);
+        let (histogram, all) = (histogram.map(f64::from), REGISTERS as f64);
         let highest = all * tau((all - histogram[RANK_BITS + 1]) / all);
         let sum = histogram[1..=RANK_BITS].iter().rev().fold(highest, |sum, count| (sum + count) * 0.5);
         (0.5 / std::f64::consts::LN_2 * all * all / (sum + all * sigma(histogram[0] / all))).round() as u64

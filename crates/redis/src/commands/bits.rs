@@ -13,6 +13,9 @@ use crate::{
 };
 
 pub(super) const BAD_OFFSET: &str = "ERR bit offset is not an integer or out of range";
+/// It fits in the processor's cache, and a search reads little past what it finds.
+const PART_BYTES: usize = 64 << 10;
+const BLOCK_BYTES: usize = 32;
 
 pub(super) fn offset_within_limit(level: Level, offset: Option<i64>) -> Result<usize> {
     Ok(offset
@@ -77,16 +80,17 @@ fn bits_of(entry: &Entry, (first, last, in_bits): Span) -> Result<Range<u64>> {
     Ok(places.start * unit..places.end * unit)
 }
 
-/// Splits `bits` into parts that are small enough to be read at once.
-fn parts(bits: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    const BITS: usize = 8 * MAX_VALUE_BYTES;
-    bits.clone().step_by(BITS).map(move |start| start..bits.end.min(start + BITS as u64))
+/// Splits `bits` into parts that are read one at a time. Release 0.2 reads them all at once, and counts that toward its limits.
+fn parts(level: Level, bits: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let step = 8 * if level < Level::THREE { MAX_VALUE_BYTES } else { PART_BYTES };
+    bits.clone().step_by(step).map(move |start| start..bits.end.min(start + step as u64))
 }
 
 /// The bytes that `bits` touch, with their other bits set to `outside`.
 fn read_bits(space: &mut Keyspace<'_>, entry: &Entry, bits: &Range<u64>, outside: bool) -> Result<Vec<u8>> {
     let counted = space.reply_bytes;
-    let mut bytes = space.text_range(entry, bits.start as usize / 8..bits.end.div_ceil(8) as usize)?.to_vec();
+    let mut bytes =
+        Vec::from(space.text_range(entry, bits.start as usize / 8..bits.end.div_ceil(8) as usize)?);
     let edges = [
         (0, !(0xff >> (bits.start % 8))),
         (bytes.len() - 1, !(0xff << (bits.end.next_multiple_of(8) - bits.end))),
@@ -109,11 +113,11 @@ pub fn bitcount(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let span @ (first, last, _) = span(&args[2..])?;
     let entry = space.entry(&args[1])?;
     let mut ones = 0;
-    for part in parts(bits_of(&entry, span)?) {
-        ones += read_bits(space, &entry, &part, false)?
-            .iter()
-            .map(|byte| u64::from(byte.count_ones()))
-            .sum::<u64>();
+    for part in parts(space.level(), bits_of(&entry, span)?) {
+        let bytes = read_bits(space, &entry, &part, false)?;
+        let (words, rest) = bytes.as_chunks();
+        ones += words.iter().map(|word| u64::from(u64::from_ne_bytes(*word).count_ones())).sum::<u64>();
+        ones += rest.iter().map(|byte| u64::from(byte.count_ones())).sum::<u64>();
     }
     let is_backward = first < 0 && last < first;
     Ok(if is_backward { 0 } else { ones }.into())
@@ -134,24 +138,36 @@ pub fn bitpos(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         return Ok(Reply::Integer(if wanted { -1 } else { 0 }));
     }
     let bits = bits_of(&entry, span)?;
-    for part in parts(bits.clone()) {
-        let bytes = read_bits(space, &entry, &part, !wanted)?.into_iter();
-        let mut matches = (part.start / 8..).zip(bytes.map(|byte| if wanted { byte } else { !byte }));
-        if let Some((place, byte)) = matches.find(|&(_, byte)| byte != 0) {
-            return Ok((place * 8 + u64::from(byte.leading_zeros())).into());
+    let unwanted = if wanted { 0 } else { u8::MAX };
+    for part in parts(space.level(), bits.clone()) {
+        let bytes = read_bits(space, &entry, &part, !wanted)?;
+        // Whole blocks first, which is many times quicker.
+        let passed =
+            BLOCK_BYTES * bytes.as_chunks().0.iter().take_while(|it| **it == [unwanted; BLOCK_BYTES]).count();
+        let mut rest = (part.start / 8 + passed as u64..).zip(&bytes[passed..]);
+        if let Some((place, byte)) = rest.find(|(_, byte)| **byte != unwanted) {
+            return Ok((place * 8 + u64::from((byte ^ unwanted).leading_zeros())).into());
         }
     }
     // With no end given, the string counts as padded with zeros.
     Ok(if !wanted && args.len() < 5 && !bits.is_empty() { bits.end.into() } else { Reply::Integer(-1) })
 }
 
+/// The shorter of the two counts as padded with zeros.
+fn combine(result: &mut Vec<u8>, other: &[u8], operation: impl Fn(u8, u8) -> u8) {
+    result.resize(result.len().max(other.len()), 0);
+    let (shared, rest) = result.split_at_mut(other.len());
+    shared.iter_mut().zip(other).for_each(|(a, b)| *a = operation(*a, *b));
+    rest.iter_mut().for_each(|a| *a = operation(*a, 0));
+}
+
 pub fn bitop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let name = word(&args[1]);
-    let combine: fn(u8, u8) -> u8 = match name.as_str() {
-        "and" => |a, b| a & b,
-        "or" => |a, b| a | b,
-        "xor" => |a, b| a ^ b,
-        "not" if args.len() == 4 => |a, _| a,
+    let add: fn(&mut Vec<u8>, &[u8]) = match name.as_str() {
+        "and" => |result, other| combine(result, other, |a, b| a & b),
+        "or" => |result, other| combine(result, other, |a, b| a | b),
+        "xor" => |result, other| combine(result, other, |a, b| a ^ b),
+        "not" if args.len() == 4 => |_, _| {},
         "not" => return refuse("ERR BITOP NOT must be called with a single source key."),
         _ => return refuse(SYNTAX),
     };
@@ -162,23 +178,21 @@ pub fn bitop(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
             return refuse("ERR a string is larger than BITOP's limit of 64 MiB");
         }
         let counted = space.reply_bytes;
-        let mut bytes = Vec::from(space.text(&entry)?.unwrap_or_default());
+        let text = space.text(&entry)?.unwrap_or_default();
         uncount(space, counted);
-        if let Some(earlier) = result {
-            bytes.resize(bytes.len().max(earlier.len()), 0);
-            bytes
-                .iter_mut()
-                .zip(earlier.into_iter().chain(std::iter::repeat(0)))
-                .for_each(|(a, b)| *a = combine(*a, b));
+        match &mut result {
+            Some(result) => add(result, &text),
+            None => result = Some(text.into()),
         }
-        result = Some(bytes);
     }
-    let result: Bytes =
-        result.into_iter().flatten().map(|byte| if name == "not" { !byte } else { byte }).collect();
+    let mut result = result.unwrap_or_default();
+    if name == "not" {
+        result.iter_mut().for_each(|byte| *byte = !*byte);
+    }
     let (mut entry, len) = (space.entry(&args[2])?, result.len());
     match len {
         0 => drop(space.remove(&mut entry)?),
-        _ => space.set_text(&mut entry, result, 0)?,
+        _ => space.set_text(&mut entry, result.into(), 0)?,
     }
     Ok(len.into())
 }

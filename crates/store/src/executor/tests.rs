@@ -45,6 +45,29 @@ fn an_entry_is_skipped_without_the_one_that_it_builds_on() {
 }
 
 #[test]
+fn bits_are_counted_found_and_combined_across_the_parts_of_a_long_string() {
+    let (mut store, part) = (InMemoryStore::default(), 8 << 16);
+    let ones = [3, part + 2, part + 3, part + 300, 3 * part + 9];
+    ones.iter().for_each(|bit| _ = run(&mut store, &format!("SETBIT a {bit} 1")));
+    for line in ["BITOP NOT zeros a", "SETBIT short 3 1", "BITOP XOR x short a", "BITOP AND both a short"] {
+        assert!(matches!(run(&mut store, line), Reply::Integer(_)));
+    }
+    for from in [0, 3, 4, part + 3, part + 4, part + 301] {
+        let later: Vec<_> = ones.into_iter().filter(|&bit| bit >= from).collect();
+        for (command, expected) in
+            [("BITCOUNT a", later.len() as i64), ("BITPOS a 1", later[0]), ("BITPOS zeros 0", later[0])]
+        {
+            assert_eq!(
+                run(&mut store, &format!("{command} {from} -1 BIT")),
+                Reply::Integer(expected),
+                "{command} {from}"
+            );
+        }
+    }
+    assert_eq!(["BITCOUNT x", "BITCOUNT both"].map(|line| run(&mut store, line)), [4, 1].map(Reply::Integer));
+}
+
+#[test]
 fn a_page_of_a_collection_reads_only_what_it_gives() {
     let (mut store, large) = (InMemoryStore::default(), "x".repeat(600 << 10));
     for line in [format!("HSET h a {large} b {large} c {large}"), "RPUSH l a b c d e".to_owned()] {

@@ -166,7 +166,8 @@ impl ShardCopy<'_> {
         }
         let prefixes = [false, true].map(|retries| areas.place(retries, &[]));
         // One allocation for all of them, because rows may be small.
-        let mut keys = BytesMut::with_capacity(rows.clone().map(|row| layout::AREA_PREFIX_BYTES + row.key.len()).sum());
+        let mut keys =
+            BytesMut::with_capacity(rows.clone().map(|row| layout::AREA_PREFIX_BYTES + row.key.len()).sum());
         let placed = rows.filter_map(|row| {
             let value = row.value.clone()?;
             keys.extend_from_slice(&prefixes[usize::from(row.retries)]);

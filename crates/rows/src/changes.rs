@@ -6,6 +6,9 @@ use bytes::Bytes;
 
 use crate::{Direction, Ranges, Row, Rows, Scan, View, overlay};
 
+/// A search costs about as much as moving this many rows.
+const MERGE_RATIO: usize = 4;
+
 #[derive(Debug, Clone, Default)]
 pub struct Changes {
     /// Writes by key. `None` deletes.
@@ -20,8 +23,12 @@ impl Changes {
     }
 
     /// Adds changes that were made on top of these.
-    pub fn extend(&mut self, later: Self) {
-        self.rows.extend(later.rows);
+    pub fn extend(&mut self, mut later: Self) {
+        // Merging moves every row of both, and inserting searches for each new one.
+        match later.rows.len() * MERGE_RATIO > self.rows.len() {
+            true => self.rows.append(&mut later.rows),
+            false => self.rows.extend(later.rows),
+        }
         if !later.dropped.is_empty() {
             self.dropped.extend(later.dropped.iter());
         }

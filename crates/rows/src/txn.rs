@@ -19,6 +19,10 @@ pub struct Txn {
     budget: Option<Budget>,
 }
 
+fn row_bytes(key_len: usize, value: &Option<Bytes>) -> usize {
+    ROW_OVERHEAD_BYTES + key_len + value.as_ref().map_or(0, Bytes::len)
+}
+
 fn work_for(bytes: usize) -> u64 {
     1 + (bytes >> 10) as u64
 }
@@ -74,9 +78,15 @@ impl Txn {
         self.changes.dropped.insert(range);
     }
 
+    /// Puts or deletes many rows, which is quickest if they are in order. They do not count toward any limit.
+    pub fn write_all(&mut self, rows: Vec<(Bytes, Option<Bytes>)>) {
+        self.changed_bytes += rows.iter().map(|(key, value)| row_bytes(key.len(), value)).sum::<usize>();
+        self.changes.extend(Changes { rows: rows.into_iter().collect(), ..Changes::default() });
+    }
+
     fn write(&mut self, key: Bytes, value: Option<Bytes>) {
-        let key_bytes = key.len() + ROW_OVERHEAD_BYTES;
-        let size = |value: &Option<Bytes>| key_bytes + value.as_ref().map_or(0, Bytes::len);
+        let key_len = key.len();
+        let size = |value: &Option<Bytes>| row_bytes(key_len, value);
         let bytes = size(&value);
         self.changed_bytes += bytes;
         self.writes += 1;

@@ -168,12 +168,7 @@ pub(super) fn apply(
         new = Some(map);
     }
 
-    for Row { key, value } in decision.rows {
-        match value {
-            Some(value) => txn.put(key, value),
-            None => txn.delete(key),
-        }
-    }
+    txn.write_all(decision.rows.into_iter().map(|Row { key, value }| (key, value)).collect());
     decision.dropped.into_iter().for_each(|range| txn.drop_range(range.start, range.end));
     if let Some(record) = record {
         let map = match new {

@@ -85,16 +85,15 @@ impl State {
         if is_first {
             self.end_chain(txn);
         }
+        let mut rows = Vec::with_capacity(entry.rows.len());
         for Row { key, mut value, edit } in entry.rows {
             if let Some(edit) = edit {
                 value = Some(edited(&txn.get(&key)?.unwrap_or_default(), &value.unwrap_or_default(), edit)?);
             }
-            self.note_row(&key, value.clone())?;
-            match value {
-                Some(value) => txn.put(key, value),
-                None => txn.delete(key),
-            }
+            self.note_row(&key, value.as_deref())?;
+            rows.push((key, value));
         }
+        txn.write_all(rows);
         entry.dropped.into_iter().for_each(|range| txn.drop_range(range.start, range.end));
         // Readers take the executor's time, not the entry's later stamp. Otherwise one could see a key expire, and the
         // next entry, which was computed before the stamp was taken, could keep that key alive.

@@ -81,15 +81,15 @@ impl State {
             .chain(rows.scan(layout::SCRIPTS, &prefix_end(layout::CHAIN_ENDS)))
         {
             let (key, value) = row?;
-            state.note_row(&key, Some(value))?;
+            state.note_row(&key, Some(&value))?;
         }
         Ok(state)
     }
 
     /// Takes in a row that was written or deleted, if it is one of those that are kept in memory.
-    pub(super) fn note_row(&mut self, key: &[u8], value: Option<Bytes>) -> io::Result<()> {
+    pub(super) fn note_row(&mut self, key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
         // A slice would keep its whole log entry in memory.
-        let copy = || Bytes::copy_from_slice(value.as_deref().unwrap_or_default());
+        let copy = || Bytes::copy_from_slice(value.unwrap_or_default());
         match key.split_at_checked(1).unwrap_or_default() {
             (layout::META, _) => {
                 self.meta = decode(copy())?;

@@ -9,6 +9,8 @@ use std::{
 };
 
 const SHORTEST_TURN: Duration = Duration::from_micros(50);
+/// A thread that kept the core for this long was probably using its whole time slice.
+const LONG_WAIT: Duration = Duration::from_millis(1);
 /// Handling a row takes about as long as handling this many more of its bytes.
 const ROW_BYTES: usize = 512;
 
@@ -26,12 +28,21 @@ impl Bulk {
 
     /// Call it often. At the end of each turn, the threads that wait for this core run first.
     pub fn give_way(&mut self) {
+        // So it keeps a fifth of the time, even beside threads that never give way.
+        self.take_turns(|waited| waited / 4);
+    }
+
+    /// The same on a thread that must soon be back. Beside threads that never give way, it hardly ever does.
+    pub fn give_way_briefly(&mut self) {
+        self.take_turns(|waited| if waited < LONG_WAIT { waited / 4 } else { 100 * waited });
+    }
+
+    fn take_turns(&mut self, turn_after_wait: impl Fn(Duration) -> Duration) {
         let now = Instant::now();
         if now >= *self.turn_ends.get_or_insert(now + SHORTEST_TURN) {
             thread::yield_now();
             let waited = now.elapsed();
-            // So it keeps a fifth of the time, even beside threads that never give way.
-            self.turn_ends = Some(now + waited + SHORTEST_TURN.max(waited / 4));
+            self.turn_ends = Some(now + waited + SHORTEST_TURN.max(turn_after_wait(waited)));
         }
     }
 

@@ -17,7 +17,7 @@ use openraft::{
     storage::{ApplyResponder, EntryResponder, RaftStateMachine},
 };
 use prost::Message;
-use shardwright_host::{Bug, blocking, offload_if_large};
+use shardwright_host::{Bug, Bulk, blocking, offload_if_large};
 use shardwright_rows::{Changes, Txn, View, decode};
 
 use super::{
@@ -55,6 +55,7 @@ pub(crate) struct StateMachine {
     view: View,
     applied: pb::Applied,
     levels: Arc<Levels>,
+    bulk: Bulk,
     pub audits: Arc<Audits>,
     /// The size of all entries applied since start-up, which paces log compaction.
     pub applied_bytes: Arc<AtomicU64>,
@@ -88,6 +89,7 @@ impl StateMachine {
             machine,
             view,
             applied,
+            bulk: Bulk::default(),
             audits: Arc::default(),
             applied_bytes: Arc::default(),
             log_millis: Arc::default(),
@@ -231,6 +233,10 @@ impl RaftStateMachine<Types> for StateMachine {
         let mut open = None;
         let mut waiters = Vec::new();
         while let Some((entry, waiter)) = entries.try_next().await? {
+            if waiter.is_none() {
+                // A follower applies one entry while it stores the next, and only the storing holds up a commit.
+                self.bulk.give_way_briefly();
+            }
             let mut txn = open.take().unwrap_or_else(|| Txn::new(self.view.clone()));
             let index = entry.log_id.index;
             self.applied_bytes.fetch_add(log::size(&entry) as u64, Ordering::Relaxed);

@@ -13,7 +13,7 @@ use super::{
     layout::{self, RowKind},
     versions::RECENT_DELETIONS,
 };
-use crate::pb::{Deletions, Record, Stats};
+use crate::pb::{Deletions, Record, Stats, record::Value};
 
 /// More objects than fit in the changes of one command.
 const RESERVED_OBJECTS: u64 = 1 << 23;
@@ -43,7 +43,14 @@ pub fn rebase(
         let bucket = layout::deletions(area, layout::split(row).1, is_standalone);
         let (deletions, record) =
             (decode::<Deletions>(now.get(&bucket)?.unwrap_or_default())?, decode::<Record>(value.clone())?);
-        if record.version <= deletions.version {
+        let is_stream = matches!(record.value, Some(Value::Stream(_)));
+        let has_kept_version = is_stream
+            && then
+                .get(row)?
+                .map(decode::<Record>)
+                .transpose()?
+                .is_some_and(|old| old.version == record.version);
+        if record.version <= deletions.version && !has_kept_version {
             *value = Record { version: deletions.version + 1, ..record }.encode_to_vec().into();
         }
     }

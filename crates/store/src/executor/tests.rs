@@ -180,18 +180,48 @@ fn a_slow_job_gives_what_it_would_have_given_after_the_writes_that_passed_it() {
     }
 }
 
+/// Of the key `k`.
+fn version(store: &InMemoryStore) -> u64 {
+    let mut txn = Txn::new(store.draft.basis(0).rows);
+    let mut space = Keyspace::new(&mut txn, area(store), 0);
+    space.database = Some(0);
+    let entry = space.entry(&"k".into()).unwrap();
+    space.version(&entry).unwrap()
+}
+
+/// A key that shares its bucket of deletions with `k`.
+fn neighbour() -> String {
+    let bucket = |key: &str| layout::deletions(1, &layout::stored_key(Some(0), &key.to_owned().into()), true);
+    (0..).map(|number| format!("n{number}")).find(|key| bucket(key) == bucket("k")).unwrap()
+}
+
+#[test]
+fn a_streams_version_rises_only_with_its_entries_even_in_a_slow_job() {
+    let (mut store, neighbour) = (InMemoryStore::default(), neighbour());
+    run(&mut store, "XADD k 1 f v");
+    for command in ["INCR", "INCR", "DEL"] {
+        run(&mut store, &format!("{command} {neighbour}"));
+    }
+    for (line, rises) in [
+        ("XGROUP CREATE k g 0", false),
+        ("XREADGROUP GROUP g c STREAMS k >", false),
+        ("XACK k g 1", false),
+        ("XADD k MAXLEN 1 2 f v", true),
+        ("XDEL k 2", true),
+    ] {
+        let (job, basis, before) =
+            (InMemoryStore::job(&words(line)).unwrap(), store.draft.basis(0), version(&store));
+        let mut done = store.try_on(&basis, &job);
+        assert!(!done.changes.is_empty(), "{line}");
+        store.draft.catch_up(&job, &basis, &mut done).unwrap();
+        store.commit_job(&job, done);
+        assert_eq!(version(&store) > before, rises, "{line}");
+    }
+}
+
 #[test]
 fn a_key_that_a_slow_job_makes_has_a_later_version_than_any_watch_has_seen() {
-    let mut store = InMemoryStore::default();
-    let version = |store: &InMemoryStore| {
-        let mut txn = Txn::new(store.draft.basis(0).rows);
-        let mut space = Keyspace::new(&mut txn, area(store), 0);
-        space.database = Some(0);
-        let entry = space.entry(&"k".into()).unwrap();
-        space.version(&entry).unwrap()
-    };
-    let bucket = |key: &str| layout::deletions(1, &layout::stored_key(Some(0), &key.to_owned().into()), true);
-    let neighbour = (0..).map(|number| format!("n{number}")).find(|key| bucket(key) == bucket("k")).unwrap();
+    let (mut store, neighbour) = (InMemoryStore::default(), neighbour());
     let (job, basis) = (InMemoryStore::job(&words("SET k v")).unwrap(), store.draft.basis(0));
     let mut done = store.try_on(&basis, &job);
     for command in ["INCR", "INCR", "DEL"] {

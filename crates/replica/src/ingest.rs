@@ -6,7 +6,7 @@
 //! An ingest that fails may have reached some members and not others. So it suits only a range that the machine calls
 //! [unsettled](crate::Machine::unsettled), and whose rows it will in the end make equal, or drop.
 
-use std::{io, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{io, iter, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
 use futures::future::{try_join, try_join_all};
@@ -49,11 +49,14 @@ pub(crate) async fn send(core: &Core, rows: Vec<Row>, guards: Vec<Row>, is_gentl
     let (id, index) = (core.host.random().max(1), core.log.committed().map_or(0, |last| last.index));
     let guards = guards.into_iter().map(pb::Row::from).collect();
     let head = pb::Ingest { id, index, guards, rows: Vec::new(), is_gentle };
-    let (rows, tail) = encode(rows).await;
     let members = core.membership();
-    let others = members.nodes().filter(|(member, _)| **member != core.identity.node);
-    let deliveries = others.map(|(&member, peer)| {
-        core.caller.call_with_tail(member, peer, Call::Ingest(head.clone()), tail.clone(), CALL_TIMEOUT)
+    let others: Vec<_> = members.nodes().filter(|(member, _)| **member != core.identity.node).collect();
+    let (rows, tail) = match others.len() {
+        0 => (rows.into_iter().map(pb::Row::from).collect(), Bytes::new()),
+        _ => encode(rows).await,
+    };
+    let deliveries = iter::repeat_n(tail, others.len()).zip(others).map(|(tail, (&member, peer))| {
+        core.caller.call_with_tail(member, peer, Call::Ingest(head.clone()), tail, CALL_TIMEOUT)
     });
     try_join(receive(core, pb::Ingest { rows, ..head.clone() }), try_join_all(deliveries)).await?;
     // A member that is added after the entry is sent a snapshot, or else refills.
@@ -76,9 +79,8 @@ async fn encode(rows: Vec<Row>) -> (Vec<pb::Row>, Bytes) {
             ..Default::default()
         });
         part.encode(&mut tail);
-        if let Call::Ingest(part) = part {
-            done.extend(part.rows);
-        }
+        let Call::Ingest(part) = part else { unreachable!("it was made as one") };
+        done.extend(part.rows);
         bulk.give_way_to_tasks().await;
     }
     (done, tail.into())

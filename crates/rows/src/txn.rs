@@ -78,7 +78,7 @@ impl Txn {
         self.changes.dropped.insert(range);
     }
 
-    /// Puts or deletes many rows, which is quickest if they are in order. They do not count toward any limit.
+    /// Puts or deletes many rows, which is quickest if they are in order. It is for applying a log entry, so it checks no limit.
     pub fn write_all(&mut self, rows: Vec<(Bytes, Option<Bytes>)>) {
         self.changed_bytes += rows.iter().map(|(key, value)| row_bytes(key.len(), value)).sum::<usize>();
         self.changes.extend(Changes { rows: rows.into_iter().collect(), ..Changes::default() });

@@ -82,8 +82,10 @@ fn bits_of(entry: &Entry, (first, last, in_bits): Span) -> Result<Range<u64>> {
 
 /// Splits `bits` into parts that are read one at a time. Release 0.2 reads them all at once, and counts that toward its limits.
 fn parts(level: Level, bits: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    let step = 8 * if level < Level::THREE { MAX_VALUE_BYTES } else { PART_BYTES };
-    bits.clone().step_by(step).map(move |start| start..bits.end.min(start + step as u64))
+    let step = 8 * if level < Level::THREE { MAX_VALUE_BYTES } else { PART_BYTES } as u64;
+    // They start where the string's rows do, so that no row is read twice.
+    let part = move |number| bits.start.max(number * step)..bits.end.min((number + 1) * step);
+    (bits.start / step..bits.end.div_ceil(step)).map(part).filter(|part| !part.is_empty())
 }
 
 /// The bytes that `bits` touch, with their other bits set to `outside`.

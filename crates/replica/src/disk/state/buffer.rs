@@ -15,7 +15,12 @@ use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 use shardwright_host::blocking;
 use shardwright_rows::{Changes, Direction, Ranges};
 
-use super::{key_map::KeyMap, key_order::KeyOrder, packed_row::PackedRow, versions::Versions};
+use super::{
+    key_map::KeyMap,
+    key_order::KeyOrder,
+    packed_row::PackedRow,
+    versions::{OLDER_OVERHEAD_BYTES, Versions},
+};
 
 /// What a key takes in the map and in the order, beside its bytes.
 const KEY_OVERHEAD_BYTES: usize = 100;
@@ -137,7 +142,7 @@ impl Buffer {
                 self.run_bytes -= versions.newest.value_len();
                 self.overwritten_bytes += versions.newest.value_len();
                 self.overwritten.extend((!versions.has_older()).then_some((commit, place)));
-                self.bytes -= versions.free_unviewed(&viewed);
+                self.bytes = self.bytes + OLDER_OVERHEAD_BYTES - versions.free_unviewed(&viewed);
                 versions.push(commit, row);
             } else {
                 self.bytes += KEY_OVERHEAD_BYTES + key.len();

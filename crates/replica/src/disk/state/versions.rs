@@ -4,6 +4,9 @@ use std::{hint::black_box, iter, mem};
 
 use super::packed_row::PackedRow;
 
+/// What an older row takes beside its own memory, with its place in the queue for freeing.
+pub(super) const OLDER_OVERHEAD_BYTES: usize = 48;
+
 pub(super) struct Versions {
     /// The number of the commit that wrote it.
     commit: u64,
@@ -43,7 +46,7 @@ impl Versions {
             if first_viewed.is_some_and(|&commit| commit < newer.commit) {
                 newer = newer.older.insert(old);
             } else {
-                freed += old.newest.bytes();
+                freed += OLDER_OVERHEAD_BYTES + old.newest.bytes();
                 newer.older = old.older.take();
             }
         }

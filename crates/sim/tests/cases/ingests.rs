@@ -107,6 +107,11 @@ fn move_under_faults(seed: u64, bug: Option<Bug>) -> Result<u64, String> {
                 for _ in 0..4 {
                     sleep_ms(world.pick(100..400)).await;
                     let leader = cluster.leader("b").await;
+                    // The worst moment is when rows have been ingested, and their cursor is not yet logged.
+                    let before = ingests(&cluster);
+                    while ingests(&cluster) == before && !has_moved.get() {
+                        sleep_ms(1).await;
+                    }
                     cluster
                         .restart(&if world.chance(0.7) { leader } else { world.choose(&cluster.names("b")) })
                         .await;

@@ -15,6 +15,7 @@ use shardwright_testkit::Cluster;
 use tokio::time::sleep;
 
 use super::latencies::{Latencies, compare, compare_memory};
+use crate::systems::ours;
 
 const SHARDS: u32 = 4;
 const LARGE_BYTES: usize = 1_000_000_000;
@@ -23,8 +24,6 @@ const VALUES_PER_MSET: usize = 50;
 /// A write that ends this close to the change of holder counts as held by the hand-off.
 const AROUND_HAND_OFF: Duration = Duration::from_millis(20);
 const MOVES: usize = 3;
-/// Longer than a node waits before it merges what it has ingested.
-const QUIET: Duration = Duration::from_secs(3);
 
 /// The group `a` holds the shards 0 and 1, and `b` the other two. Shard 0 has `bytes` of random data.
 async fn start(binary: &Path, bytes: usize) -> Result<Cluster> {
@@ -102,18 +101,6 @@ struct Moves {
     pauses: Latencies,
 }
 
-/// Waits for the merges that follow a fill or a move, so that the next move has the disk to itself.
-async fn until_quiet(cluster: &Cluster) {
-    let busy = || cluster.stores.values().flatten().map(|(node, _)| node.cpu()).sum::<Duration>();
-    loop {
-        let before = busy();
-        sleep(QUIET).await;
-        if busy() - before < QUIET / 20 {
-            return;
-        }
-    }
-}
-
 /// How long the disk takes for three files of `bytes`, which are written side by side and synced every 8 MB.
 fn disk_alone(bytes: usize) -> Result<Duration> {
     let (mut piece, started) = (vec![0; 8_000_000], Instant::now());
@@ -133,7 +120,7 @@ async fn move_under_writes(cluster: &Cluster, count: usize, is_large: bool) -> R
     let mut moves = Moves::default();
     for _ in 0..count {
         if is_large {
-            until_quiet(cluster).await;
+            ours::until_quiet(cluster).await;
         }
         let (writes, (changed, took)) = writing(cluster, &[0], hand_off(cluster)).await?;
         let held = writes.iter().filter(|&&(ended, took)| {
@@ -153,7 +140,7 @@ pub async fn by_size(binary: &Path) -> Result<()> {
         let cluster = start(binary, bytes).await?;
         let mut moves = move_under_writes(&cluster, MOVES, true).await?;
         for _ in 0..MOVES {
-            until_quiet(&cluster).await;
+            ours::until_quiet(&cluster).await;
             moves.took_alone.push(hand_off(&cluster).await?.1);
         }
         results.push((
@@ -188,7 +175,7 @@ pub async fn disturbance(binary: &Path) -> Result<()> {
     let mut during = Latencies::default();
     let mut took = Latencies::default();
     for _ in 0..MOVES {
-        until_quiet(&cluster).await;
+        ours::until_quiet(&cluster).await;
         let (writes, ()) = writing(&cluster, &[1, 2], sleep(Duration::from_secs(3)).map(Ok)).await?;
         writes.iter().for_each(|(_, latency)| rest.push(*latency));
         let (writes, (_, one)) = writing(&cluster, &[1, 2], hand_off(&cluster)).await?;

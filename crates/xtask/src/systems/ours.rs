@@ -1,6 +1,6 @@
 //! Shardwright at its defaults.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use anyhow::{Result, ensure};
 use shardwright_client::{Client, Group, Map, Mode, NewMap};
@@ -11,6 +11,9 @@ use super::{
     driver::{Driver, Work},
     resp::{Primaries, Wait},
 };
+
+/// Longer than a node waits before it merges what it has ingested.
+const QUIET: Duration = Duration::from_secs(3);
 
 /// A controller of three nodes, and `groups` joined store groups of three, named from `g0` up.
 pub async fn store(binary: &Path, groups: usize) -> Cluster {
@@ -65,6 +68,18 @@ pub async fn primaries(cluster: &Cluster) -> Result<Primaries> {
     let places =
         holders.iter().flatten().filter_map(|holder| cluster.stores.keys().position(|it| *it == **holder));
     Ok(Primaries { addresses, places: places.collect(), wait: Wait::Never })
+}
+
+/// Waits for the merges that follow many writes or a move, so that they do not slow what is measured next.
+pub async fn until_quiet(cluster: &Cluster) {
+    let busy = || cluster.stores.values().flatten().map(|(node, _)| node.cpu()).sum::<Duration>();
+    loop {
+        let before = busy();
+        tokio::time::sleep(QUIET).await;
+        if busy() - before < QUIET / 20 {
+            return;
+        }
+    }
 }
 
 /// A table map whose shards all start on `a`, and can be moved to `b`.

@@ -24,6 +24,8 @@ const VALUES_PER_MSET: usize = 50;
 /// A write that ends this close to the change of holder counts as held by the hand-off.
 const AROUND_HAND_OFF: Duration = Duration::from_millis(20);
 const MOVES: usize = 3;
+/// Longer than a node waits before it merges what it has ingested.
+const QUIET: Duration = Duration::from_secs(3);
 
 /// The group `a` holds the shards 0 and 1, and `b` the other two. Shard 0 has `bytes` of random data.
 async fn start(binary: &Path, bytes: usize) -> Result<Cluster> {
@@ -120,7 +122,7 @@ async fn move_under_writes(cluster: &Cluster, count: usize, is_large: bool) -> R
     let mut moves = Moves::default();
     for _ in 0..count {
         if is_large {
-            ours::until_quiet(cluster).await;
+            ours::until_quiet(cluster, QUIET).await;
         }
         let (writes, (changed, took)) = writing(cluster, &[0], hand_off(cluster)).await?;
         let held = writes.iter().filter(|&&(ended, took)| {
@@ -140,7 +142,7 @@ pub async fn by_size(binary: &Path) -> Result<()> {
         let cluster = start(binary, bytes).await?;
         let mut moves = move_under_writes(&cluster, MOVES, true).await?;
         for _ in 0..MOVES {
-            ours::until_quiet(&cluster).await;
+            ours::until_quiet(&cluster, QUIET).await;
             moves.took_alone.push(hand_off(&cluster).await?.1);
         }
         results.push((
@@ -175,7 +177,7 @@ pub async fn disturbance(binary: &Path) -> Result<()> {
     let mut during = Latencies::default();
     let mut took = Latencies::default();
     for _ in 0..MOVES {
-        ours::until_quiet(&cluster).await;
+        ours::until_quiet(&cluster, QUIET).await;
         let (writes, ()) = writing(&cluster, &[1, 2], sleep(Duration::from_secs(3)).map(Ok)).await?;
         writes.iter().for_each(|(_, latency)| rest.push(*latency));
         let (writes, (_, one)) = writing(&cluster, &[1, 2], hand_off(&cluster)).await?;

@@ -13,6 +13,8 @@ const MANY_KEYS: u32 = 1_000_000;
 /// Short runs of writes may all fall between two merges. So one lasts at least this long, and a second for every so many keys.
 const LONG_RUN: Duration = Duration::from_secs(20);
 const KEYS_A_SECOND: u32 = 80_000;
+/// Longer than a node waits before it counts as idle, and merges all its tables. That would slow the small store.
+const QUIET: Duration = Duration::from_secs(12);
 
 async fn set(store: &Primaries, keys: u32, length: Duration) -> Result<Measured> {
     drive(async |_| store.connect(Work::Write).await, 256, keys, length).await
@@ -36,11 +38,11 @@ pub async fn run(binary: &Path) -> Result<()> {
         let store = ours::primaries(&cluster).await?;
         store.fill(keys).await?;
 
-        ours::until_quiet(&cluster).await;
+        ours::until_quiet(&cluster, QUIET).await;
         let before = set(&small, KEYS, LONG_RUN / 2).await?;
         let length = LONG_RUN.max(Duration::from_secs((keys / KEYS_A_SECOND).into()));
         let writes = set(&store, keys, length).await?;
-        ours::until_quiet(&cluster).await;
+        ours::until_quiet(&cluster, QUIET).await;
         let after = set(&small, KEYS, LONG_RUN / 2).await?;
         let ratio = writes.per_second / before.per_second.midpoint(after.per_second);
         println!(

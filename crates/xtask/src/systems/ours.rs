@@ -12,9 +12,6 @@ use super::{
     resp::{Primaries, Wait},
 };
 
-/// Longer than a node waits before it merges what it has ingested.
-const QUIET: Duration = Duration::from_secs(3);
-
 /// A controller of three nodes, and `groups` joined store groups of three, named from `g0` up.
 pub async fn store(binary: &Path, groups: usize) -> Cluster {
     store_with(binary, groups, "").await
@@ -71,12 +68,13 @@ pub async fn primaries(cluster: &Cluster) -> Result<Primaries> {
 }
 
 /// Waits for the merges that follow many writes or a move, so that they do not slow what is measured next.
-pub async fn until_quiet(cluster: &Cluster) {
+/// `quiet` must be longer than the nodes wait before they begin those.
+pub async fn until_quiet(cluster: &Cluster, quiet: Duration) {
     let busy = || cluster.stores.values().flatten().map(|(node, _)| node.cpu()).sum::<Duration>();
     loop {
         let before = busy();
-        tokio::time::sleep(QUIET).await;
-        if busy() - before < QUIET / 20 {
+        tokio::time::sleep(quiet).await;
+        if busy() - before < quiet / 20 {
             return;
         }
     }

@@ -18,7 +18,7 @@ use shardwright_rows::{Changes, Direction, Ranges};
 use super::{
     key_map::KeyMap,
     key_order::KeyOrder,
-    packed_row::PackedRow,
+    shared_row::SharedRow,
     versions::{OLDER_OVERHEAD_BYTES, Versions},
 };
 
@@ -132,12 +132,13 @@ impl Buffer {
             self.bytes -= keys.at_mut(place).free_unviewed(&viewed);
             self.overwritten.extend(keys.at(place).has_older().then_some((commit, place)));
         }
-        keys.prefetch(changes.rows.keys().map(|key| &key[..]));
-        for (key, value) in &changes.rows {
-            let row = PackedRow::new(key, value.as_deref());
+        let hashes: Vec<_> = changes.rows.keys().map(|key| keys.hash(key)).collect();
+        keys.prefetch(&hashes);
+        for ((key, value), hash) in changes.rows.iter().zip(hashes) {
+            let row = SharedRow::new(key, value.as_deref());
             self.bytes += row.bytes();
             self.run_bytes += row.value_len();
-            if let Some(place) = keys.place_of(key) {
+            if let Some(place) = keys.place_of(hash, key) {
                 let versions = keys.at_mut(place);
                 self.run_bytes -= versions.newest.value_len();
                 self.overwritten_bytes += versions.newest.value_len();
@@ -147,7 +148,7 @@ impl Buffer {
             } else {
                 self.bytes += KEY_OVERHEAD_BYTES + key.len();
                 self.run_bytes += key.len();
-                keys.add(Versions::new(commit, row));
+                keys.add(hash, Versions::new(commit, row));
             }
         }
         drop(keys);
@@ -169,7 +170,7 @@ impl Layer {
             return Some(None);
         }
         let keys = self.table.keys.read();
-        Some(keys.at(keys.place_of(key)?).as_of(self.commit)?.clone().into_value())
+        Some(keys.at(keys.place_of(keys.hash(key), key)?).as_of(self.commit)?.clone().into_value())
     }
 
     /// Does ahead of time what the next scan, or the flush, would have to.
@@ -182,7 +183,7 @@ impl Layer {
         self: Arc<Self>,
         direction: Direction,
         range: Range<Bytes>,
-    ) -> impl Iterator<Item = (Bytes, PackedRow)> {
+    ) -> impl Iterator<Item = (Bytes, SharedRow)> {
         let keys = self.table.sort(0).scan(direction, &range);
         keys.filter_map(move |(key, place)| {
             Some((key, self.table.keys.read().at(place as usize).as_of(self.commit)?.clone()))
@@ -202,7 +203,7 @@ mod tests {
     fn only_new_large_values_fill_a_buffer_early() {
         const LIMIT: usize = 100 << 20;
         for (value_bytes, writes_of_each, full_at) in
-            [(100, 1, LIMIT), (4000, 2, MAX_RUN_BYTES), (4000, 1, MIN_RUN_BYTES)]
+            [(100, 1, LIMIT), (200, 1, LIMIT / 8 * 7), (4000, 2, MAX_RUN_BYTES), (4000, 1, MIN_RUN_BYTES)]
         {
             let (mut buffer, value) = (Buffer::new(), Bytes::from(vec![0; value_bytes]));
             let mut rows = (0u32..).map(|number| (Bytes::from(number.to_string()), value.clone()));
@@ -214,6 +215,7 @@ mod tests {
                 (full_at..full_at + full_at / 8).contains(&buffer.bytes()),
                 "{value_bytes}, {writes_of_each}"
             );
+            assert!(buffer.run_bytes < MAX_RUN_BYTES + (1 << 20), "{value_bytes}, {writes_of_each}");
         }
     }
 

@@ -18,7 +18,7 @@ use quick_cache::{OptionsBuilder, Weighter, sync::Cache};
 use shardwright_host::blocking;
 use shardwright_rows::Ranges;
 
-use super::packed_row::PackedRow;
+use super::shared_row::SharedRow;
 
 const SMALL_VALUE_BYTES: usize = 512;
 const ROW_OVERHEAD_BYTES: usize = 92;
@@ -50,7 +50,7 @@ pub(super) struct RowCache {
 struct Cached {
     /// The row is so from this flush on.
     since: u64,
-    row: PackedRow,
+    row: SharedRow,
 }
 
 #[derive(Clone)]
@@ -97,8 +97,8 @@ impl RowCache {
     }
 
     /// Keeps a row that has this value after any of these numbers of `flushes`.
-    pub fn remember(&self, key: &[u8], value: Option<&[u8]>, flushes: RangeInclusive<u64>) {
-        let (hash, row) = (self.hasher.hash_one(key), PackedRow::new(key, value));
+    pub fn remember(&self, row: SharedRow, flushes: RangeInclusive<u64>) {
+        let hash = self.hasher.hash_one(row.key());
         let (is_small, cached) = (is_small(&row), Some(Cached { since: *flushes.start(), row }));
         let begun = self.flushes.read();
         if !flushes.contains(&begun) {
@@ -113,7 +113,7 @@ impl RowCache {
     }
 
     /// Gives what the flush must call for each row that it writes or deletes. Only with `may_fill` are unread rows kept.
-    pub fn begin_flush(&self, may_fill: bool) -> impl FnMut(&[u8], Option<&PackedRow>) {
+    pub fn begin_flush(&self, may_fill: bool) -> impl FnMut(&[u8], Option<&SharedRow>) {
         let mut room = if may_fill { self.limit_bytes.saturating_sub(self.bytes()) } else { 0 };
         let mut begun = self.flushes.write();
         *begun += 1;
@@ -159,7 +159,7 @@ impl Drop for RowCache {
     }
 }
 
-fn is_small(row: &PackedRow) -> bool {
+fn is_small(row: &SharedRow) -> bool {
     row.value_len() <= SMALL_VALUE_BYTES
 }
 
@@ -172,13 +172,15 @@ mod tests {
         for bytes in [1, 2 * SMALL_VALUE_BYTES] {
             let cache = RowCache::new(1 << 20);
             let [old, new] = [1, 2].map(|byte| Some(Bytes::from(vec![byte; bytes])));
-            [b"same", b"made"].into_iter().for_each(|key| cache.remember(key, old.as_deref(), 0..=0));
+            [b"same", b"made"]
+                .into_iter()
+                .for_each(|key| cache.remember(SharedRow::new(key, old.as_deref()), 0..=0));
             let mut write = cache.begin_flush(true);
             [b"made", b"late"]
                 .into_iter()
-                .for_each(|key| write(key, Some(&PackedRow::new(key, new.as_deref()))));
-            cache.remember(b"late", old.as_deref(), 0..=0);
-            cache.remember(b"past", old.as_deref(), 0..=1);
+                .for_each(|key| write(key, Some(&SharedRow::new(key, new.as_deref()))));
+            cache.remember(SharedRow::new(b"late", old.as_deref()), 0..=0);
+            cache.remember(SharedRow::new(b"past", old.as_deref()), 0..=1);
             let seen = |flushes| [b"same", b"made", b"late", b"past"].map(|key| cache.get(key, flushes));
             let unread = (bytes == 1).then(|| new.clone());
             assert_eq!(seen(0), [Some(old.clone()), None, None, Some(old.clone())]);
@@ -192,20 +194,20 @@ mod tests {
         let keys = || (0..10_000u32).map(u32::to_be_bytes);
         let cached = || keys().filter(|key| cache.get(key, 1).is_some()).count();
         let mut write = cache.begin_flush(true);
-        keys().for_each(|key| write(&key, Some(&PackedRow::new(&key, Some(&value)))));
+        keys().for_each(|key| write(&key, Some(&SharedRow::new(&key, Some(&value)))));
         assert_eq!(cached(), 0);
-        keys().for_each(|key| cache.remember(&key, Some(&value), 1..=1));
+        keys().for_each(|key| cache.remember(SharedRow::new(&key, Some(&value)), 1..=1));
         assert!((1..=MAX_PASSING_BYTES as usize / value.len()).contains(&cached()));
-        keys().for_each(|key| cache.remember(&key, Some(&value), 1..=1));
+        keys().for_each(|key| cache.remember(SharedRow::new(&key, Some(&value)), 1..=1));
         assert_eq!(cached(), keys().count());
     }
 
     #[test]
     fn a_value_too_large_to_keep_takes_the_old_one_with_it() {
         let cache = RowCache::new(1 << 20);
-        cache.remember(b"key", Some(b"old"), 0..=0);
+        cache.remember(SharedRow::new(b"key", Some(b"old")), 0..=0);
         assert_eq!(cache.get(b"key", 0), Some(Some("old".into())));
-        cache.begin_flush(true)(b"key", Some(&PackedRow::new(b"key", Some(&vec![0; 1 << 20]))));
+        cache.begin_flush(true)(b"key", Some(&SharedRow::new(b"key", Some(&vec![0; 1 << 20]))));
         assert_eq!(cache.get(b"key", 1), None);
     }
 
@@ -214,12 +216,12 @@ mod tests {
         let cache = RowCache::new(1 << 20);
         cache.kept.insert(
             cache.hasher.hash_one(&b"asked"[..]),
-            Some(Cached { since: 0, row: PackedRow::new(b"asked", None) }),
+            Some(Cached { since: 0, row: SharedRow::new(b"asked", None) }),
         );
         assert_eq!(cache.get(b"asked", 0), Some(None));
         cache.kept.insert(
             cache.hasher.hash_one(&b"asked"[..]),
-            Some(Cached { since: 0, row: PackedRow::new(b"other", None) }),
+            Some(Cached { since: 0, row: SharedRow::new(b"other", None) }),
         );
         assert_eq!(cache.get(b"asked", 0), None);
     }

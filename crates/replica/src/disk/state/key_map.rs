@@ -43,16 +43,15 @@ impl KeyMap {
         &mut self.blocks[place / BLOCK_ENTRIES][place % BLOCK_ENTRIES]
     }
 
-    pub fn place_of(&self, key: &[u8]) -> Option<usize> {
-        self.find(self.hasher.hash_one(key) as u32, key)
+    pub fn hash(&self, key: &[u8]) -> u32 {
+        self.hasher.hash_one(key) as u32
     }
 
-    /// Brings the entries of `keys` into the processor's cache. Each pass reads one step further, and no read in it depends on
-    /// another, so they wait for memory side by side.
-    pub fn prefetch<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
-        let hashes: Vec<_> = keys.map(|key| self.hasher.hash_one(key) as u32).collect();
-        let slot = |hash| self.index.find(widened(hash), |slot| slot.hash == hash);
-        let places: Vec<_> = hashes.into_iter().filter_map(slot).map(|slot| slot.place as usize).collect();
+    /// Brings the entries with these hashes into the processor's cache. Each pass reads one step further, and no read in it
+    /// depends on another, so they wait for memory side by side.
+    pub fn prefetch(&self, hashes: &[u32]) {
+        let slot = |&hash| self.index.find(widened(hash), |slot| slot.hash == hash);
+        let places: Vec<_> = hashes.iter().filter_map(slot).map(|slot| slot.place as usize).collect();
         self.prefetch_places(places.into_iter());
     }
 
@@ -60,14 +59,14 @@ impl KeyMap {
         places.for_each(|place| self.at(place).touch());
     }
 
-    fn find(&self, hash: u32, key: &[u8]) -> Option<usize> {
+    pub fn place_of(&self, hash: u32, key: &[u8]) -> Option<usize> {
         let is_it = |slot: &Slot| slot.hash == hash && self.at(slot.place as usize).newest.key() == key;
         self.index.find(widened(hash), is_it).map(|slot| slot.place as usize)
     }
 
     /// Its key must be new.
-    pub fn add(&mut self, versions: Versions) {
-        let (hash, place) = (self.hasher.hash_one(versions.newest.key()) as u32, self.len());
+    pub fn add(&mut self, hash: u32, versions: Versions) {
+        let place = self.len();
         if place.is_multiple_of(BLOCK_ENTRIES) {
             self.blocks.push(Vec::with_capacity(BLOCK_ENTRIES));
         }
@@ -79,21 +78,20 @@ impl KeyMap {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::packed_row::PackedRow, *};
+    use super::{super::shared_row::SharedRow, *};
 
     #[test]
     fn each_key_keeps_its_place_even_if_another_has_its_hash() {
         let mut map = KeyMap::default();
         let keys = || (0..3 * BLOCK_ENTRIES).map(|number| number.to_string().into_bytes()).enumerate();
+        let hash = |key: &[u8]| u32::from(key[0]);
         for (_, key) in keys() {
-            assert_eq!(map.place_of(&key), None);
-            map.add(Versions::new(0, PackedRow::new(&key, None)));
+            assert_eq!(map.place_of(hash(&key), &key), None);
+            map.add(hash(&key), Versions::new(0, SharedRow::new(&key, None)));
         }
         assert!(
-            keys().all(|(place, key)| map.place_of(&key) == Some(place) && map.at(place).newest.key() == key)
+            keys().all(|(place, key)| map.place_of(hash(&key), &key) == Some(place)
+                && map.at(place).newest.key() == key)
         );
-
-        let hash = map.hasher.hash_one(&b"7"[..]) as u32;
-        assert_eq!((map.find(hash, b"7"), map.find(hash, b"other")), (Some(7), None));
     }
 }

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`buffer`] | holds the newest rows in memory: their [`versions`], in a [`key_map`] and a [`key_order`] |
 //! | [`tables`] | holds the rest in files, through lsm-tree |
-//! | [`cache`] | keeps the rows that were read from those lately, each as a [`packed_row`] |
+//! | [`cache`] | keeps the rows that were read from those lately, each as a [`shared_row`] |
 //! | [`filter`] | tells that a key is not in those, by a [`bloom`] filter |
 //! | [`view`] | reads the two as one |
 //! | [`generation`] | flushes full buffers to the tables, and runs the merges, on two threads |
@@ -29,8 +29,8 @@ mod generation;
 mod key_map;
 mod key_order;
 mod markers;
-mod packed_row;
 mod receipts;
+mod shared_row;
 mod tables;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! A row as the buffers and the cache hold it.
+//! A row in memory, which the buffers and the cache share.
 //!
 //! Among many rows, most of a lookup's time goes in waiting for memory. So the key, the value and the count of their
 //! holders are in one allocation, and comparing the key brings in the rest.
@@ -12,9 +12,9 @@ const HEADER_BYTES: usize = 3;
 
 /// A key with its value, or with its deletion.
 #[derive(Clone)]
-pub(super) struct PackedRow(Arc<[u8]>);
+pub(super) struct SharedRow(Arc<[u8]>);
 
-impl PackedRow {
+impl SharedRow {
     /// It copies both, because a slice would keep the whole message or block that it came in alive.
     pub fn new(key: &[u8], value: Option<&[u8]>) -> Self {
         let mut packed: Arc<[u8]> =
@@ -55,7 +55,7 @@ impl PackedRow {
     }
 }
 
-struct Value(PackedRow);
+struct Value(SharedRow);
 
 impl AsRef<[u8]> for Value {
     fn as_ref(&self) -> &[u8] {

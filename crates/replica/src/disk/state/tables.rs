@@ -35,6 +35,7 @@ use super::{
     damage::diagnose,
     garbage::TableStats,
     markers::{self, Markers},
+    shared_row::SharedRow,
     writeback::{Pacer, Step, Writeback},
 };
 use crate::{
@@ -375,10 +376,9 @@ impl TableView {
     /// to be among those of the next flush.
     pub fn get(&self, key: &[u8], outlasts_flush: bool) -> io::Result<Option<Bytes>> {
         let value = self.tables.tree.get(key, self.version).map_err(|error| self.tables.fail(error))?;
-        let flushes = self.flushes..=self.flushes + u64::from(outlasts_flush);
-        self.tables.rows.remember(key, value.as_deref(), flushes);
-        // Copied, because a slice would keep its whole block in memory.
-        Ok(value.as_deref().map(Bytes::copy_from_slice))
+        let row = SharedRow::new(key, value.as_deref());
+        self.tables.rows.remember(row.clone(), self.flushes..=self.flushes + u64::from(outlasts_flush));
+        Ok(row.into_value())
     }
 
     /// The size of the row's value, if there is such a row.

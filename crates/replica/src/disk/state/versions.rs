@@ -2,7 +2,7 @@
 
 use std::{hint::black_box, iter, mem};
 
-use super::packed_row::PackedRow;
+use super::shared_row::SharedRow;
 
 /// What an older row takes beside its own memory, with its place in the queue for freeing.
 pub(super) const OLDER_OVERHEAD_BYTES: usize = 48;
@@ -10,16 +10,16 @@ pub(super) const OLDER_OVERHEAD_BYTES: usize = 48;
 pub(super) struct Versions {
     /// The number of the commit that wrote it.
     commit: u64,
-    pub newest: PackedRow,
+    pub newest: SharedRow,
     older: Option<Box<Self>>,
 }
 
 impl Versions {
-    pub fn new(commit: u64, row: PackedRow) -> Self {
+    pub fn new(commit: u64, row: SharedRow) -> Self {
         Self { commit, newest: row, older: None }
     }
 
-    pub fn push(&mut self, commit: u64, row: PackedRow) {
+    pub fn push(&mut self, commit: u64, row: SharedRow) {
         self.older = Some(Box::new(mem::replace(self, Self::new(commit, row))));
     }
 
@@ -32,7 +32,7 @@ impl Versions {
         black_box((self.newest.exists(), self.older.as_ref().map(|old| old.newest.exists())));
     }
 
-    pub fn as_of(&self, commit: u64) -> Option<&PackedRow> {
+    pub fn as_of(&self, commit: u64) -> Option<&SharedRow> {
         iter::successors(Some(self), |it| it.older.as_deref())
             .find(|it| it.commit <= commit)
             .map(|it| &it.newest)

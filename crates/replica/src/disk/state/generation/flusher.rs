@@ -10,7 +10,7 @@ use super::{Shared, TICK};
 use crate::disk::{
     Ingest,
     state::{
-        buffer::Layer, filter::KeyFilter, garbage::Garbage, markers::ALL_KEYS, packed_row::PackedRow,
+        buffer::Layer, filter::KeyFilter, garbage::Garbage, markers::ALL_KEYS, shared_row::SharedRow,
         writeback::Step,
     },
 };
@@ -60,7 +60,7 @@ impl Shared {
         }
         let changes =
             frozen.clone().changes(Forward, ALL_KEYS).filter(|(key, _)| !frozen.dropped.contains(key));
-        let changes = changes.map(|(key, row)| (key, Some(row).filter(PackedRow::exists)));
+        let changes = changes.map(|(key, row)| (key, Some(row).filter(SharedRow::exists)));
         let changes = changes.merge_by(tombstones.into_iter().map(|key| (key, None)), |a, b| a.0 < b.0);
 
         let mut garbage = Garbage::default();
@@ -85,7 +85,7 @@ impl Shared {
             // First, while the cache may still have the old row.
             let is_needed = is_needed(&key, row.is_none());
             update_cache(&key, row.as_ref());
-            let value = row.and_then(PackedRow::into_value);
+            let value = row.and_then(SharedRow::into_value);
             value.as_ref().inspect(|_| filter.note(&key));
             is_needed.map(|is_needed| is_needed.then_some((key, value))).transpose()
         });

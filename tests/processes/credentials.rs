@@ -15,7 +15,7 @@ use crate::support::{call, cluster, host_of, refused, request, until_logged, unt
 /// Whether a caller with this certificate and secret counts as a node.
 async fn is_node(address: &str, tls: Option<Tls>, secret: &str) -> bool {
     let security = Security { tls, cluster_secrets: Secrets::new(vec![Secret::new(secret)]) };
-    System::host(security).call_peer(address, "R".into()).await.is_ok()
+    System::host(security).call_peer(address, "R".into(), Default::default()).await.is_ok()
 }
 
 fn write(cluster: &Cluster, name: &str, text: &str) {

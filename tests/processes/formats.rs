@@ -153,7 +153,9 @@ async fn a_node_refuses_a_peer_of_a_newer_format() {
     // A Hello: field 1 is the sender's format, and field 5 an empty message.
     let hello = async |format: u32| {
         let request = vec![b'R', 0x08, format as u8, 0x2a, 0];
-        let reply = System::host(Default::default()).call_peer(&cluster.addresses[0], request.into()).await;
+        let reply = System::host(Default::default())
+            .call_peer(&cluster.addresses[0], request.into(), Default::default())
+            .await;
         String::from_utf8_lossy(&reply.unwrap()).into_owned()
     };
     assert!(hello(Level::LATEST.number()).await.contains("controller"));

@@ -58,7 +58,7 @@ async fn each_role_is_refused_what_it_may_not_do() {
     let as_node = |secret: &str| {
         System::host(Security { tls: None, cluster_secrets: Secrets::new(vec![Secret::new(secret)]) })
     };
-    assert!(as_node("w").call_peer(&address, "R".into()).await.is_err());
+    assert!(as_node("w").call_peer(&address, "R".into(), Default::default()).await.is_err());
 
     let _store = cluster.node(
         "store",
@@ -187,7 +187,9 @@ async fn a_deployment_with_tls_and_tokens_serves_migrates_and_keeps_each_caller_
         (certified, "admin-secret", false),
     ] {
         for (address, protocol) in [(&controllers[0], "R"), (&ports[0], "S")] {
-            let called = System::host(security(identity, secret)).call_peer(address, protocol.into()).await;
+            let called = System::host(security(identity, secret))
+                .call_peer(address, protocol.into(), Default::default())
+                .await;
             assert_eq!(called.is_ok(), is_node, "{identity:?} and {secret}");
         }
     }

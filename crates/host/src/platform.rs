@@ -40,12 +40,9 @@ pub trait Platform: Send + Sync + 'static {
     fn channel(&self, address: &str) -> Channel;
 
     /// Sends one node-to-node request and waits for its reply. The caller sets the timeout.
-    async fn call_peer(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
-        self.call_peer_with_tail(address, request, Bytes::new()).await
-    }
-
-    /// The same for a request in two parts, so that those to several nodes can share a large one.
-    async fn call_peer_with_tail(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes>;
+    ///
+    /// The request is `head` and then `tail`, so that those to several nodes can share a large part.
+    async fn call_peer(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes>;
 
     /// Pending while the process is stopped. Every task asks before each step.
     fn poll_running(&self, _: &mut Context<'_>) -> Poll<()> {

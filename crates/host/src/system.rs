@@ -71,7 +71,7 @@ impl Platform for System {
         Channel::new(Http2::new(address, self.security.clone()))
     }
 
-    async fn call_peer_with_tail(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes> {
+    async fn call_peer(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes> {
         self.peers.call(address, head.chain(tail)).await
     }
 }

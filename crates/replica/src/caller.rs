@@ -78,8 +78,7 @@ impl Caller {
         drop(request);
         let time_limit = time_limit + Duration::from_micros((head.len() + tail.len()) as u64 / 4);
         let asked = self.host.uptime();
-        let reply =
-            timeout(time_limit, self.host.call_peer_with_tail(&peer.address, head.into(), tail)).await??;
+        let reply = timeout(time_limit, self.host.call_peer(&peer.address, head.into(), tail)).await??;
         let reply: pb::Reply = decode(reply)?;
         if let Some(clocks) = reply.clocks {
             self.clock.record(node, clocks, asked);

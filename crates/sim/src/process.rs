@@ -97,7 +97,7 @@ impl Platform for Process {
         Channel::new(self.link(address))
     }
 
-    async fn call_peer_with_tail(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes> {
+    async fn call_peer(&self, address: &str, head: Bytes, tail: Bytes) -> io::Result<Bytes> {
         self.link(address).call_peer([head, tail].concat().into()).await
     }
 

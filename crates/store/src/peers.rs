@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use prost::Message;
 use shardwright_replica::{Level, decode};
 use tokio::time::timeout;
@@ -35,7 +36,8 @@ pub(crate) async fn call_peer(
         call: Some(call),
     }
     .encode(&mut request)?;
-    let reply: pb::PeerReply = decode(timeout(limit, node.host.call_peer(address, request.into())).await??)?;
+    let reply = node.host.call_peer(address, request.into(), Bytes::new());
+    let reply: pb::PeerReply = decode(timeout(limit, reply).await??)?;
     Ok(match reply.answer {
         Some(Answer::Refused(reason)) => Err(reason),
         answer => answer.ok_or_else(|| "it gave no answer".to_owned()),

@@ -13,7 +13,7 @@ use super::{
     layout::{self, RowKind},
     versions::RECENT_DELETIONS,
 };
-use crate::pb::{Deletions, Record, Stats, record::Value};
+use crate::pb::{Deletions, Record, Stats};
 
 /// More objects than fit in the changes of one command.
 const RESERVED_OBJECTS: u64 = 1 << 23;
@@ -38,19 +38,13 @@ pub fn rebase(
         layout::row(area, kind, first, &[]).into()..layout::row(area, kind, u64::MAX, &[]).into()
     };
     // A missing key has its bucket's version, which may have risen, and which a WATCH may have seen.
+    // A key that the command left at its version stays there.
     for (row, value) in changes.rows.range_mut(rows_of(RowKind::Keys, 0)) {
         let Some(value) = value else { continue };
         let bucket = layout::deletions(area, layout::split(row).1, is_standalone);
         let (deletions, record) =
             (decode::<Deletions>(now.get(&bucket)?.unwrap_or_default())?, decode::<Record>(value.clone())?);
-        let is_stream = matches!(record.value, Some(Value::Stream(_)));
-        let has_kept_version = is_stream
-            && then
-                .get(row)?
-                .map(decode::<Record>)
-                .transpose()?
-                .is_some_and(|old| old.version == record.version);
-        if record.version <= deletions.version && !has_kept_version {
+        if record.version <= deletions.version && version_in(then, row)? != Some(record.version) {
             *value = Record { version: deletions.version + 1, ..record }.encode_to_vec().into();
         }
     }
@@ -87,6 +81,10 @@ pub fn rebase(
     }
     changes.rows.insert(row.into(), Some(both.encode_to_vec().into()));
     Ok(())
+}
+
+fn version_in(rows: &dyn Rows, key_row: &[u8]) -> io::Result<Option<u64>> {
+    rows.get(key_row)?.map(|record| Ok(decode::<Record>(record)?.version)).transpose()
 }
 
 /// A row before both sides changed it, after the command did, and after the others did.

@@ -117,7 +117,7 @@ impl Keyspace<'_> {
         if entry.value() != Some(&value) {
             // As in Redis, a WATCH is about the entries. So whoever watches can read them through a group.
             let has_same_entries =
-                entry.stream().ok().flatten().is_some_and(|old| old.entries == stream.entries);
+                matches!(entry.value(), Some(Value::Stream(old)) if old.entries == Some(stream.entries));
             let version = self.version(entry)? + u64::from(!has_same_entries || self.level() < Level::THREE);
             self.store_as_version(entry, value, entry.expires_at(), version)?;
         }

@@ -62,11 +62,11 @@ impl Txn {
     }
 
     pub fn put(&mut self, key: impl Into<Bytes>, value: impl Into<Bytes>) {
-        self.write(key.into(), Some(value.into()));
+        self.write(key, Some(value.into()));
     }
 
     pub fn delete(&mut self, key: impl Into<Bytes>) {
-        self.write(key.into(), None);
+        self.write(key, None);
     }
 
     /// Deletes every row from `start` up to `end`, at a cost that does not depend on how many there are. No row may ever
@@ -84,7 +84,9 @@ impl Txn {
         self.changes.extend(Changes { rows: rows.into_iter().collect(), ..Changes::default() });
     }
 
-    fn write(&mut self, key: Bytes, value: Option<Bytes>) {
+    /// Puts a row, or with `None` deletes it.
+    pub fn write(&mut self, key: impl Into<Bytes>, value: Option<Bytes>) {
+        let key = key.into();
         let key_len = key.len();
         let size = |value: &Option<Bytes>| row_bytes(key_len, value);
         let bytes = size(&value);

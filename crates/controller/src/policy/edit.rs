@@ -107,10 +107,10 @@ impl<'a> Executor<'a> {
         map.info.revision += 1;
 
         history::append(self.txn, &mut map, events);
-        let mut write = |key: Vec<u8>, old: Option<Vec<u8>>, new: Option<Vec<u8>>| match new {
-            _ if new == old => {}
-            Some(value) => self.txn.put(key, value),
-            None => self.txn.delete(key),
+        let mut write = |key: Vec<u8>, old: Option<Vec<u8>>, new: Option<Vec<u8>>| {
+            if new != old {
+                self.txn.write(key, new.map(Into::into));
+            }
         };
         for (shard, old, new) in map.ledger.entries_since(&before.ledger) {
             let row = |entry: Option<&Entry>| {
@@ -125,10 +125,7 @@ impl<'a> Executor<'a> {
         }
         for (group, former) in former {
             let key = keys::row(map.number, RowKind::FormerGroup, group.as_bytes());
-            match former {
-                Some(former) => self.txn.put(key, former.encode_to_vec()),
-                None => self.txn.delete(key),
-            }
+            self.txn.write(key, former.map(|former| former.encode_to_vec().into()));
         }
         self.txn.put(keys::map(&map.name), map.record().encode_to_vec());
         let map = Arc::new(map);

@@ -139,9 +139,6 @@ impl Packed {
             }
             self.spill(txn, area, id, old);
         }
-        match value {
-            Some(value) => txn.put(row, value),
-            None => txn.delete(row),
-        }
+        txn.write(row, value);
     }
 }

@@ -89,10 +89,7 @@ impl Keyspace<'_> {
             }
             _ => {}
         }
-        match value {
-            Some(value) => self.txn.put(row, value),
-            None => self.txn.delete(row),
-        }
+        self.txn.write(row, value);
         Ok(())
     }
 }

@@ -193,10 +193,7 @@ fn fill(txn: &mut Txn, shard: u32, staged: Staged, chunk: Chunk) -> io::Result<S
     space.finish();
     for row in plain {
         let key = areas.place(row.retries, &row.key);
-        match row.value {
-            Some(value) => Bug::LeaveRetriesBehind.skips_if(row.retries, || txn.put(key, value)),
-            None => txn.delete(key),
-        }
+        Bug::LeaveRetriesBehind.skips_if(row.retries, || txn.write(key, row.value));
     }
     Ok(Staged { sealed, areas: Some(Areas { clock_floor: chunk.clock_floor, ..areas }), ..staged })
 }

@@ -20,7 +20,7 @@ pub const INTERSECTION: u8 = 1;
 pub const DIFFERENCE: u8 = 2;
 
 pub fn contains(space: &Keyspace<'_>, set: &Tree, member: &[u8]) -> Result<bool> {
-    Ok(space.find(set, &Item::set_key(member))?.1.is_some())
+    Ok(space.find(set, &Item::set_key(member))?.is_some())
 }
 
 fn insert(space: &mut Keyspace<'_>, set: &mut Tree, members: &[Bytes]) -> Result<()> {
@@ -28,7 +28,7 @@ fn insert(space: &mut Keyspace<'_>, set: &mut Tree, members: &[Bytes]) -> Result
         let mut new = BTreeMap::new();
         for member in members {
             let Item { key, value, .. } = Item::of_set(member, set.inserted + new.len() as u64);
-            if space.find(set, &key)?.1.is_none() {
+            if space.find(set, &key)?.is_none() {
                 new.entry(key).or_insert(Some(value));
             }
         }
@@ -153,12 +153,11 @@ pub fn sscan(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let options = ScanOptions::parse(&args[3..], Some("set"))?;
     let (mut ranks, mut next) = (0..set.len, None);
     if !scan::is_one_page(space, set.len, set.bytes) {
-        ranks.start = space.find(&set, &cursor.to_be_bytes())?.0;
+        ranks.start = space.count_before(&set, &cursor.to_be_bytes())?;
         // Members that share a position go in one step, because a cursor cannot point between them.
         let last = space.item(&set, ranks.start.saturating_add(options.count as u64 - 1))?;
         let after = last.map(|last| last.position() + 1);
-        ranks.end =
-            after.map_or(Ok(set.len), |after| space.find(&set, &after.to_be_bytes()).map(|it| it.0))?;
+        ranks.end = after.map_or(Ok(set.len), |after| space.count_before(&set, &after.to_be_bytes()))?;
         next = after.filter(|_| ranks.end < set.len);
     }
     let found =
@@ -187,7 +186,7 @@ fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) 
         for start in (0..set.len).step_by(STEP as usize) {
             'items: for item in space.items(set, start..start + STEP, false)? {
                 for other in &others {
-                    if space.find(other, &item.key)?.1.is_some() != (operation == INTERSECTION) {
+                    if space.find(other, &item.key)?.is_some() != (operation == INTERSECTION) {
                         continue 'items;
                     }
                 }

@@ -109,7 +109,7 @@ impl Keyspace<'_> {
         if !self.has_passed(hash.first_deadline) {
             return Ok(0);
         }
-        Ok(self.find(&hash.deadlines(), &self.now.to_be_bytes())?.0)
+        self.count_before(&hash.deadlines(), &self.now.to_be_bytes())
     }
 
     /// How many fields have not expired.

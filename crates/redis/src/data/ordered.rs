@@ -1,12 +1,14 @@
 //! Trees whose items are in the order of their keys.
 
+use std::cmp::Ordering;
+
 use bytes::Bytes;
 use shardwright_rows::Level;
 
 use super::{
     failure::Result,
     keyspace::Keyspace,
-    page::{self, slots},
+    page::{self, Slot, slots},
     tree::Cut,
 };
 use crate::pb::{Item, Tree};
@@ -18,25 +20,35 @@ const BATCH: usize = 256;
 pub type Edit = (Bytes, Option<Bytes>);
 
 impl Keyspace<'_> {
-    /// How many items sort before `key`, and the value of the next if it has that key.
-    pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<(u64, Option<Bytes>)> {
-        let (mut number, mut rank) = (tree.root, 0);
+    pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<Option<Bytes>> {
+        self.descend(tree, key, |_, _| {})
+    }
+
+    /// How many items sort before `key`.
+    pub fn count_before(&self, tree: &Tree, key: &[u8]) -> Result<u64> {
+        let mut count = 0;
+        self.descend(tree, key, |slot, height| count += slot.len(height)).map(|_| count)
+    }
+
+    /// Goes down to `key`, and gives its value. `pass` gets each slot that is wholly before it, and the height of its page.
+    fn descend(&self, tree: &Tree, key: &[u8], mut pass: impl FnMut(Slot, u32)) -> Result<Option<Bytes>> {
+        let mut page = self.page(tree, tree.root)?;
         for height in (1..=tree.height).rev() {
-            let page = self.page(tree, number)?;
             let mut children = slots(&page);
             let mut child = children.next().unwrap_or_default();
             for next in children.take_while(|next| next.key() <= key) {
-                rank += std::mem::replace(&mut child, next).len(height);
+                pass(std::mem::replace(&mut child, next), height);
             }
-            number = child.child().0;
+            page = self.page(tree, child.child().0)?;
         }
-        let page = self.page(tree, number)?;
-        let next = slots(&page).find(|slot| {
-            let is_before = slot.key() < key;
-            rank += u64::from(is_before);
-            !is_before
-        });
-        Ok((rank, next.filter(|slot| slot.key() == key).map(|slot| page.slice_ref(slot.value()))))
+        for slot in slots(&page) {
+            match slot.key().cmp(key) {
+                Ordering::Less => pass(slot, 0),
+                Ordering::Equal => return Ok(Some(page.slice_ref(slot.value()))),
+                Ordering::Greater => break,
+            }
+        }
+        Ok(None)
     }
 
     pub fn put(&mut self, tree: &mut Tree, item: Item) -> Result<()> {
@@ -58,7 +70,8 @@ impl Keyspace<'_> {
         let mut replaced = Vec::new();
         if self.level() < Level::THREE {
             for (key, value) in edits {
-                let (rank, old) = self.find(tree, &key)?;
+                let mut rank = 0;
+                let old = self.descend(tree, &key, |slot, height| rank += slot.len(height))?;
                 let new = value.map(|value| Item::new(key.clone(), value));
                 self.splice(tree, rank..rank + u64::from(old.is_some()), Vec::from_iter(new))?;
                 replaced.extend(old.map(|old| Item::new(key, old)));
@@ -208,12 +221,12 @@ mod tests {
                 }
                 let replaced = space.edit(&mut tree, edits.clone()).unwrap();
                 for (key, _) in &edits {
-                    assert_eq!(space.find(&tree, key).unwrap().1.as_ref(), model.get(key));
+                    assert_eq!(space.find(&tree, key).unwrap().as_ref(), model.get(key));
                     let first_replaced = replaced.iter().find(|item| item.key == key);
                     assert!(old.get(key).is_none_or(|old| first_replaced.unwrap().value == old));
                 }
                 let key = key_of(first);
-                assert_eq!(space.find(&tree, &key).unwrap().0, model.range(..key).count() as u64);
+                assert_eq!(space.count_before(&tree, &key).unwrap(), model.range(..key).count() as u64);
                 let is_idle = replaced.is_empty() && edits.iter().all(|(_, value)| value.is_none());
                 assert!(!is_idle || space.writes() == writes);
                 height = height.max(tree.height);

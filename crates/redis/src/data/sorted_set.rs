@@ -64,12 +64,12 @@ impl Keyspace<'_> {
     }
 
     pub fn rank(&self, set: &Tree, member: &[u8], score: f64) -> Result<u64> {
-        Ok(self.find(set, &key(score, member))?.0)
+        self.count_before(set, &key(score, member))
     }
 
     /// How many members have a lower score or, with `inclusive`, no higher one.
     pub fn rank_of_score(&self, set: &Tree, score: f64, inclusive: bool) -> Result<u64> {
-        Ok(self.find(set, &(sortable(score) + u64::from(inclusive)).to_be_bytes())?.0)
+        self.count_before(set, &(sortable(score) + u64::from(inclusive)).to_be_bytes())
     }
 
     pub fn scored(&mut self, set: &Tree, ranks: Range<u64>, backward: bool) -> Result<Vec<Scored>> {

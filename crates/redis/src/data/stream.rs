@@ -126,9 +126,8 @@ impl Keyspace<'_> {
 
     /// The ranks of the ids from `first` to `last`, in a tree that is by id.
     pub fn ranks_of(&self, tree: &Tree, first: Id, last: Id) -> Result<Range<u64>> {
-        let start = if first.0 == 0 { 0 } else { self.find(tree, &first.key())?.0 };
-        let end =
-            last.next().map_or(Ok(tree.len), |next| self.find(tree, &next.key()).map(|found| found.0))?;
+        let start = if first.0 == 0 { 0 } else { self.count_before(tree, &first.key())? };
+        let end = last.next().map_or(Ok(tree.len), |next| self.count_before(tree, &next.key()))?;
         Ok(start..end.max(start))
     }
 
@@ -138,7 +137,6 @@ impl Keyspace<'_> {
 
     pub fn group(&self, stream: &Stream, name: &Bytes) -> Result<Option<Group>> {
         self.find(&stream.groups, name)?
-            .1
             .map(|value| stream.group_in(Item::new(name.clone(), value)))
             .transpose()
     }
@@ -154,7 +152,7 @@ impl Keyspace<'_> {
     }
 
     pub fn consumer(&self, stream: &Stream, group: &Group, name: &Bytes) -> Result<Option<Consumer>> {
-        let value = self.find(&group.consumers, name)?.1;
+        let value = self.find(&group.consumers, name)?;
         value.map(|value| stream.consumer_in(Item::new(name.clone(), value))).transpose()
     }
 
@@ -165,7 +163,7 @@ impl Keyspace<'_> {
     }
 
     pub fn pending(&self, group: &Group, id: Id) -> Result<Option<Pending>> {
-        Ok(self.find(&group.pending, &id.key())?.1.map(decode).transpose()?)
+        Ok(self.find(&group.pending, &id.key())?.map(decode).transpose()?)
     }
 
     /// Makes each id pending for the consumer that is named, which must exist, or with `None` for nobody.

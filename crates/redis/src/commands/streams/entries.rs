@@ -91,7 +91,7 @@ impl Options {
         let mut count = match self.keep {
             None => 0,
             Some(Keep::Newest(kept)) => len.saturating_sub(kept),
-            Some(Keep::From(id)) => space.find(&stream.entries, &id.key())?.0,
+            Some(Keep::From(id)) => space.count_before(&stream.entries, &id.key())?,
         };
         if self.is_approximate {
             let limit = self.limit.map_or(100 * TRIM_STEP, |limit| if limit == 0 { u64::MAX } else { limit });

@@ -145,7 +145,7 @@ impl<'a> Claim<'a> {
         id: Id,
         old: Option<Pending>,
     ) -> Result<Option<Verdict>> {
-        let Some(fields) = space.find(&stream.entries, &id.key())?.1 else {
+        let Some(fields) = space.find(&stream.entries, &id.key())? else {
             return Ok(old.map(|_| Verdict::Deleted(id)));
         };
         let deliveries = match old {
@@ -253,7 +253,7 @@ pub fn xautoclaim(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         }
     }
     let (entry, stream, group) = open(space, &args[1], &args[2], "")?;
-    let (mut verdicts, mut rank) = (Vec::new(), space.find(&group.pending, &first.key())?.0);
+    let (mut verdicts, mut rank) = (Vec::new(), space.count_before(&group.pending, &first.key())?);
     let end = rank + count * LOOKS_PER_CLAIM;
     while (verdicts.len() as u64) < count
         && let Some(item) = space.item(&group.pending, rank)?.filter(|_| rank < end)

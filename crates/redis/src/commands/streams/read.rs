@@ -201,7 +201,7 @@ fn history(
     let pending = consumer.map(|consumer| consumer.pending).unwrap_or_default();
     let ids = space.items(&pending, read.limited(ranks_after(space, &pending, start)?), false)?;
     let look_up = |item: crate::pb::Item| {
-        let fields = space.find(&stream.entries, &item.key)?.1;
+        let fields = space.find(&stream.entries, &item.key)?;
         space.count_reply_bytes(fields.as_ref().map_or(0, Bytes::len) as u64)?;
         Ok((Id::of(&item.key), fields))
     };

@@ -104,9 +104,13 @@ impl HyperLogLog {
 
     /// The improved estimator of Otmar Ertl, "New cardinality estimation algorithms for HyperLogLog sketches" (2017).
     pub fn count(&self) -> u64 {
-        let mut histogram = [0_u32; 64];
-        self.registers.iter().for_each(|&value| histogram[usize::from(value)] += 1);
-        let (histogram, all) = (histogram.map(f64::from), REGISTERS as f64);
+        // Neighbours often have the same value. Eight of them use eight counters, so none waits for the one before.
+        let mut histogram = [[0_u16; 8]; 64];
+        for eight in self.registers.as_chunks::<8>().0 {
+            eight.iter().enumerate().for_each(|(lane, value)| histogram[usize::from(value & 63)][lane] += 1);
+        }
+        let (histogram, all) =
+            (histogram.map(|lanes| f64::from(lanes.iter().sum::<u16>())), REGISTERS as f64);
         let highest = all * tau((all - histogram[RANK_BITS + 1]) / all);
         let sum = histogram[1..=RANK_BITS].iter().rev().fold(highest, |sum, count| (sum + count) * 0.5);
         (0.5 / std::f64::consts::LN_2 * all * all / (sum + all * sigma(histogram[0] / all))).round() as u64

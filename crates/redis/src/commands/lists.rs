@@ -176,13 +176,8 @@ fn search(
     count: u64,
     within: u64,
 ) -> Result<Vec<u64>> {
-    let mut found = Vec::new();
     let ranks = if right { list.len.saturating_sub(within)..list.len } else { 0..within };
-    space.walk(list, ranks, right, |rank, item| {
-        found.extend((item.value == value).then_some(rank));
-        (found.len() as u64) < count
-    })?;
-    Ok(found)
+    space.ranks_with_value(list, ranks, right, value, count)
 }
 
 fn or_unlimited(limit: u64) -> u64 {

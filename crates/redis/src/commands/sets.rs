@@ -200,7 +200,7 @@ fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) 
         }
     }
     for set in subtracted {
-        space.walk(set, 0..set.len, false, |_, item| {
+        space.walk(set, 0..set.len, false, |item| {
             result.remove(&item.key);
             !result.is_empty()
         })?;

@@ -97,7 +97,7 @@ impl Keyspace<'_> {
             }
         } else if !set.is_small() {
             let mut members = Vec::new();
-            self.walk(set, 0..set.len, false, |_, item| {
+            self.walk(set, 0..set.len, false, |item| {
                 members.push(item.scored());
                 true
             })?;
@@ -126,7 +126,7 @@ impl Keyspace<'_> {
     pub fn remove_ranks(&mut self, set: &mut Tree, ranks: Range<u64>) -> Result<()> {
         let mut rows = Vec::new();
         if !set.is_unindexed {
-            self.walk(set, ranks.clone(), false, |_, item| {
+            self.walk(set, ranks.clone(), false, |item| {
                 rows.push(self.field_key(set.object, &item.member()));
                 true
             })?;

@@ -74,22 +74,50 @@ impl Keyspace<'_> {
         Ok(row.ok_or_else(|| std::io::Error::other("a page of a collection is missing"))?)
     }
 
-    /// Calls `visit` with each item in `ranks` and its rank, until that returns false.
+    /// Calls `visit` with each item in `ranks`, until that returns false.
     pub fn walk(
         &self,
         tree: &Tree,
         ranks: Range<u64>,
         backward: bool,
-        mut visit: impl FnMut(u64, Item) -> bool,
+        mut visit: impl FnMut(Item) -> bool,
+    ) -> Result<()> {
+        self.walk_slots(tree, ranks, backward, |_, slot, page| visit(slot.to_item(page)))
+    }
+
+    /// The first `count` of `ranks` whose items have `value`.
+    pub fn ranks_with_value(
+        &self,
+        tree: &Tree,
+        ranks: Range<u64>,
+        backward: bool,
+        value: &[u8],
+        count: u64,
+    ) -> Result<Vec<u64>> {
+        let mut found = Vec::new();
+        self.walk_slots(tree, ranks, backward, |rank, slot, _| {
+            found.extend((slot.value() == value).then_some(rank));
+            (found.len() as u64) < count
+        })?;
+        Ok(found)
+    }
+
+    /// `visit` gets an item's rank, its slot and the page that the slot is in.
+    fn walk_slots(
+        &self,
+        tree: &Tree,
+        ranks: Range<u64>,
+        backward: bool,
+        mut visit: impl FnMut(u64, Slot, &Bytes) -> bool,
     ) -> Result<()> {
         let mut stack = vec![(tree.root, 0, tree.height)];
         while let Some((number, first, height)) = stack.pop().filter(|_| !ranks.is_empty()) {
             let page = self.page(tree, number)?;
             let ranked = slots(&page)
-                .scan(first, |next, slot| Some((std::mem::replace(next, *next + slot.len(height)), slot)));
-            let within = ranked.take_while(|(start, _)| *start < ranks.end);
-            let mut within: Vec<_> =
-                within.filter(|(start, slot)| start + slot.len(height) > ranks.start).collect();
+                .scan(first, |next, slot| Some((std::mem::replace(next, *next + slot.len(height)), slot)))
+                .take_while(|(start, _)| *start < ranks.end);
+            let mut within = Vec::with_capacity(MAX_PAGE_ITEMS);
+            within.extend(ranked.skip_while(|(start, slot)| start + slot.len(height) <= ranks.start));
             if backward {
                 within.reverse();
             }
@@ -97,7 +125,7 @@ impl Keyspace<'_> {
                 stack.extend(
                     within.into_iter().rev().map(|(start, child)| (child.child().0, start, height - 1)),
                 );
-            } else if !within.into_iter().all(|(rank, slot)| visit(rank, slot.to_item(&page))) {
+            } else if !within.into_iter().all(|(rank, slot)| visit(rank, slot, &page)) {
                 break;
             }
         }
@@ -107,7 +135,7 @@ impl Keyspace<'_> {
     /// The items in `ranks`. They count toward the limit on a reply.
     pub fn items(&mut self, tree: &Tree, ranks: Range<u64>, backward: bool) -> Result<Vec<Item>> {
         let (mut items, mut bytes) = (Vec::new(), 0);
-        self.walk(tree, ranks, backward, |_, item| {
+        self.walk(tree, ranks, backward, |item| {
             bytes += item.bytes() + ARGUMENT_OVERHEAD_BYTES;
             items.push(item);
             bytes <= self.reply_room
@@ -118,7 +146,7 @@ impl Keyspace<'_> {
 
     pub fn item(&self, tree: &Tree, rank: u64) -> Result<Option<Item>> {
         let mut found = None;
-        self.walk(tree, rank..rank.saturating_add(1), false, |_, item| found.replace(item).is_some())?;
+        self.walk(tree, rank..rank.saturating_add(1), false, |item| found.replace(item).is_some())?;
         Ok(found)
     }
 

@@ -179,7 +179,7 @@ impl Search<'_> {
             let [start, end] =
                 [scores.start, scores.end].map(|it| space.rank_of_score(set, it as f64, false));
             let mut bytes = 0;
-            space.walk(set, start?..end?, false, |_, item| {
+            space.walk(set, start?..end?, false, |item| {
                 let (member, score) = item.scored();
                 let point = Point::of_score(score);
                 if found.len() < most && shape.contains(centre, point) {

@@ -128,7 +128,7 @@ impl Query {
             }
         }
         for Input { tree, .. } in subtracted {
-            space.walk(tree, 0..tree.len, false, |_, item| {
+            space.walk(tree, 0..tree.len, false, |item| {
                 result.remove(&item.member());
                 !result.is_empty()
             })?;

@@ -23,12 +23,16 @@ pub fn contains(space: &Keyspace<'_>, set: &Tree, member: &[u8]) -> Result<bool>
     Ok(space.find(set, &Item::set_key(member))?.is_some())
 }
 
+fn contains_each(space: &Keyspace<'_>, set: &Tree, members: &[Bytes]) -> Result<Vec<bool>> {
+    space.has_each(set, &members.iter().map(|member| Item::set_key(member)).collect::<Vec<_>>())
+}
+
 fn insert(space: &mut Keyspace<'_>, set: &mut Tree, members: &[Bytes]) -> Result<()> {
     for members in members.chunks(space.batch_size()) {
         let mut new = BTreeMap::new();
-        for member in members {
-            let Item { key, value, .. } = Item::of_set(member, set.inserted + new.len() as u64);
-            if space.find(set, &key)?.is_none() {
+        for (member, is_there) in members.iter().zip(contains_each(space, set, members)?) {
+            if !is_there {
+                let Item { key, value, .. } = Item::of_set(member, set.inserted + new.len() as u64);
                 new.entry(key).or_insert(Some(value));
             }
         }
@@ -104,9 +108,7 @@ pub fn sismember(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 
 pub fn smismember(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let set = space.entry(&args[1])?.set()?;
-    Ok(Reply::array(
-        args[2..].iter().map(|member| contains(space, &set, member)).collect::<Result<Vec<_>>>()?,
-    ))
+    Ok(Reply::array(contains_each(space, &set, &args[2..])?))
 }
 
 pub fn items_at(
@@ -171,6 +173,17 @@ pub fn is_subtracted(operation: u8, first: &Tree, other: &Tree) -> bool {
     operation == DIFFERENCE && other.len <= first.len
 }
 
+/// The items that are in each of `sets` or, if they must not be `present`, in none.
+fn sift<'a>(space: &Keyspace<'_>, items: &'a [Item], sets: &[&Tree], present: bool) -> Result<Vec<&'a Item>> {
+    let mut kept: Vec<_> = items.iter().collect();
+    for set in sets {
+        let found = space.has_each(set, &kept.iter().map(|item| &item.key).collect::<Vec<_>>())?;
+        let mut found = found.into_iter();
+        kept.retain(|_| found.next() == Some(present));
+    }
+    Ok(kept)
+}
+
 /// Up to `limit` members of the result. An intersection reads only the smallest set whole.
 fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) -> Result<Vec<Item>> {
     const STEP: u64 = 1024;
@@ -184,17 +197,14 @@ fn combine(space: &mut Keyspace<'_>, operation: u8, keys: &[Bytes], limit: u64) 
     let mut result = BTreeMap::new();
     for (order, set) in (0..).zip(sources) {
         for start in (0..set.len).step_by(STEP as usize) {
-            'items: for item in space.items(set, start..start + STEP, false)? {
-                for other in &others {
-                    if space.find(other, &item.key)?.is_some() != (operation == INTERSECTION) {
-                        continue 'items;
+            for batch in space.items(set, start..start + STEP, false)?.chunks(space.batch_size()) {
+                for Item { key, value, .. } in sift(space, batch, &others, operation == INTERSECTION)? {
+                    result
+                        .entry(key.clone())
+                        .or_insert_with(|| [&u32::to_be_bytes(order), &value[..]].concat());
+                    if result.len() as u64 == limit {
+                        return Ok(result.into_iter().map(|(key, order)| Item::new(key, order)).collect());
                     }
-                }
-                result
-                    .entry(item.key)
-                    .or_insert_with(|| [&u32::to_be_bytes(order), &item.value[..]].concat());
-                if result.len() as u64 == limit {
-                    return Ok(result.into_iter().map(|(key, order)| Item::new(key, order)).collect());
                 }
             }
         }

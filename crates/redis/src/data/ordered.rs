@@ -19,9 +19,41 @@ const BATCH: usize = 256;
 /// A key and its new value. `None` removes it.
 pub type Edit = (Bytes, Option<Bytes>);
 
+/// A key, and where to note whether it is there.
+type Lookup<'a> = (&'a [u8], &'a mut bool);
+
 impl Keyspace<'_> {
     pub fn find(&self, tree: &Tree, key: &[u8]) -> Result<Option<Bytes>> {
         self.descend(tree, key, |_, _| {})
+    }
+
+    /// Whether each of `keys` is there. A page is read once for each batch of them.
+    pub fn has_each(&self, tree: &Tree, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
+        let mut found = vec![false; keys.len()];
+        let mut lookups: Vec<_> = keys.iter().map(AsRef::as_ref).zip(&mut found).collect();
+        for batch in lookups.chunks_mut(self.batch_size()) {
+            batch.sort_unstable_by_key(|(key, _)| *key);
+            self.look_up(tree, tree.root, tree.height, batch)?;
+        }
+        Ok(found)
+    }
+
+    /// Answers lookups that are in order, and all belong under one page.
+    fn look_up(&self, tree: &Tree, number: u64, height: u32, mut lookups: &mut [Lookup]) -> Result<()> {
+        let page = self.page(tree, number)?;
+        let mut slots = slots(&page).peekable();
+        while let Some(slot) = slots.next().filter(|_| !lookups.is_empty()) {
+            let limit = slots.peek().map(|next| next.key());
+            let count = lookups.iter().take_while(|(key, _)| limit.is_none_or(|limit| *key < limit)).count();
+            let own;
+            (own, lookups) = lookups.split_at_mut(count);
+            if height == 0 {
+                own.iter_mut().for_each(|(key, is_found)| **is_found = *key == slot.key());
+            } else if count > 0 {
+                self.look_up(tree, slot.child().0, height - 1, own)?;
+            }
+        }
+        Ok(())
     }
 
     /// How many items sort before `key`.
@@ -60,7 +92,8 @@ impl Keyspace<'_> {
         Ok(!self.edit(tree, vec![(key.into(), None)])?.is_empty())
     }
 
-    /// How many of a command's elements may be changed together. At level 2 the rows must be those that one at a time gives.
+    /// How many of a command's elements may be taken together. At level 2 the rows that are written, and the work that
+    /// is counted, must be those that one at a time gives.
     pub fn batch_size(&self) -> usize {
         if self.level() < Level::THREE { 1 } else { BATCH }
     }
@@ -225,6 +258,9 @@ mod tests {
                     let first_replaced = replaced.iter().find(|item| item.key == key);
                     assert!(old.get(key).is_none_or(|old| first_replaced.unwrap().value == old));
                 }
+                let keys: Vec<_> = (0..300).map(|_| key_of(first + rng.random_range(0..spread))).collect();
+                let expected: Vec<_> = keys.iter().map(|key| model.contains_key(key)).collect();
+                assert_eq!(space.has_each(&tree, &keys).unwrap(), expected);
                 let key = key_of(first);
                 assert_eq!(space.count_before(&tree, &key).unwrap(), model.range(..key).count() as u64);
                 let is_idle = replaced.is_empty() && edits.iter().all(|(_, value)| value.is_none());

@@ -10,7 +10,7 @@ use shardwright_client::Status;
 use shardwright_testkit::{Cluster, ClusterClient, Connection, Process, dial_tcp, eventually, free_address};
 
 use crate::{
-    formats::{FOLDER, includes, tar},
+    formats::{FOLDER, includes, pack, start_controller, tar},
     support::{cluster, json},
 };
 
@@ -48,9 +48,7 @@ fn store(cluster: &Cluster, directory: &str, flags: &str) -> (Process, String) {
 }
 
 async fn start(cluster: &mut Cluster) -> Nodes {
-    cluster.addresses = vec![free_address()];
-    cluster.client = shardwright_client::Client::new(&cluster.addresses).unwrap();
-    let controller = cluster.node("c", &format!("controller --listen {}", cluster.addresses[0]));
+    let controller = start_controller(cluster, "");
     if !cluster.path("g1").exists() {
         cluster.run("map create kv --shards 1 --mode durable").await;
     }
@@ -179,9 +177,7 @@ async fn write(folder: &Path) {
     until(&cluster, "kv", "a part is copied", is_copying).await;
     drop((nodes, target, workers));
     fs::write(folder.join("features.json"), format!("{answers:#}\n")).unwrap();
-    let archive = folder.join("features.tar.gz");
-    let flags = ["--owner=0", "--group=0", "--sparse", "-czf", archive.to_str().unwrap()];
-    tar(&[&flags[..], &["c", "g1", "g2", "s", "backup"]].concat(), &cluster.path(""));
+    pack(&folder.join("features.tar.gz"), &["c", "g1", "g2", "s", "backup"], &cluster);
 }
 
 async fn open(folder: &Path, from_backup: bool) {

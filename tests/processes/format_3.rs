@@ -13,7 +13,7 @@ use shardwright_testkit::{Cluster, ClusterClient, Connection, Process, dial_tcp,
 
 use crate::{
     archive::{flag, lone, until_archived},
-    formats::{FOLDER, includes, tar},
+    formats::{FOLDER, includes, pack, start_controller, tar},
     support::{cluster, json},
 };
 
@@ -45,9 +45,7 @@ struct Nodes {
 }
 
 async fn start(cluster: &mut Cluster, flags: &str) -> Nodes {
-    cluster.addresses = vec![free_address()];
-    cluster.client = shardwright_client::Client::new(&cluster.addresses).unwrap();
-    let controller = cluster.node("c", &format!("controller --listen {} {flags}", cluster.addresses[0]));
+    let controller = start_controller(cluster, flags);
     if !cluster.path("g1").exists() {
         cluster.run("map create kv --shards 2 --mode durable").await;
     }
@@ -135,12 +133,8 @@ async fn write(sample: &Path) {
     assert!(nodes.processes[2].terminate().await.success());
     drop(nodes);
     fs::write(sample.with_extension("json"), format!("{answers:#}\n")).unwrap();
-    let file = sample.with_extension("tar.gz");
-    let flags = ["--owner=0", "--group=0", "--sparse", "-czf", file.to_str().unwrap()];
-    tar(
-        &[&flags[..], &["c", "g1", "s", "backup", "backup-s", "archive", "archive-s"]].concat(),
-        &cluster.path(""),
-    );
+    let parts = ["c", "g1", "s", "backup", "backup-s", "archive", "archive-s"];
+    pack(&sample.with_extension("tar.gz"), &parts, &cluster);
 }
 
 async fn open(sample: &Path, parts: &[&str]) {

@@ -6,6 +6,7 @@
 use std::{fs, path::Path, process::Command};
 
 use serde_json::Value;
+use shardwright_client::Client;
 use shardwright_host::System;
 use shardwright_replica::Level;
 use shardwright_testkit::{Cluster, ClusterClient, Process, dial_tcp, eventually, free_address};
@@ -21,16 +22,25 @@ pub fn tar(words: &[&str], directory: &Path) {
     assert!(Command::new("tar").args(words).current_dir(directory).status().unwrap().success());
 }
 
+/// Makes a sample of these parts of the cluster's directory.
+pub fn pack(sample: &Path, parts: &[&str], cluster: &Cluster) {
+    let flags = ["--owner=0", "--group=0", "--sparse", "-czf", sample.to_str().unwrap()];
+    tar(&[&flags, parts].concat(), &cluster.path(""));
+}
+
+/// On the directory `c`, and at a new address.
+pub fn start_controller(cluster: &mut Cluster, flags: &str) -> Process {
+    cluster.addresses = vec![free_address()];
+    cluster.client = Client::new(&cluster.addresses).unwrap();
+    cluster.node("c", &format!("controller --listen {} {flags}", cluster.addresses[0]))
+}
+
 /// A controller and a store node, on the directories `c` and `s`.
 fn start(cluster: &mut Cluster) -> ([Process; 2], ClusterClient) {
-    cluster.addresses = vec![free_address()];
-    let controller = format!("controller --listen {}", cluster.addresses[0]);
+    let controller = start_controller(cluster, "");
     let redis_address = free_address();
     let store = format!("store --group g1 --listen {} --redis {redis_address}", free_address());
-    (
-        [cluster.node("c", &controller), cluster.node("s", &store)],
-        ClusterClient::new(dial_tcp(), vec![redis_address]),
-    )
+    ([controller, cluster.node("s", &store)], ClusterClient::new(dial_tcp(), vec![redis_address]))
 }
 
 async fn answers(cluster: &Cluster) -> Value {
@@ -72,11 +82,7 @@ async fn write(folder: &Path) {
     fs::create_dir_all(folder).unwrap();
     fs::write(folder.join("answers.json"), format!("{:#}\n", answers(&cluster).await)).unwrap();
     drop(nodes);
-    let archive = folder.join("data.tar.gz");
-    tar(
-        &["--owner=0", "--group=0", "--sparse", "-czf", archive.to_str().unwrap(), "c", "s", "backup"],
-        &cluster.path(""),
-    );
+    pack(&folder.join("data.tar.gz"), &["c", "s", "backup"], &cluster);
 }
 
 /// Whether `now` has all that `then` had. A later release may add fields, and a restore starts a new generation.

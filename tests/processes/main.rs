@@ -14,6 +14,7 @@ mod drill;
 mod engine;
 mod format_2;
 mod format_3;
+mod format_3_ingest;
 mod formats;
 mod growth;
 #[cfg(target_os = "linux")]

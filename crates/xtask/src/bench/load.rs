@@ -114,9 +114,10 @@ pub async fn drive<D: Driver>(
         drivers.push(connect(number).await?);
     }
     let starts = Instant::now() + WARM_UP;
-    let client = |(seed, mut driver): (u64, D)| {
+    let client = |mut driver: D| {
         tokio::spawn(async move {
-            let mut rng = SmallRng::seed_from_u64(seed);
+            // With a fixed seed, each run would find the keys of the one before in a cache.
+            let mut rng = SmallRng::seed_from_u64(rand::random());
             let mut latencies = Latencies::default();
             let mut value = [0; VALUE_BYTES];
             let may_go_unanswered = driver.may_lack_last_reply();
@@ -141,7 +142,7 @@ pub async fn drive<D: Driver>(
         })
     };
     let mut all = Latencies::default();
-    for latencies in try_join_all((0..).zip(drivers).map(client)).await? {
+    for latencies in try_join_all(drivers.into_iter().map(client)).await? {
         all.extend(latencies?);
     }
     Ok(Measured {

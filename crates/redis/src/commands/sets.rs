@@ -180,6 +180,9 @@ fn sift<'a>(space: &Keyspace<'_>, items: &'a [Item], sets: &[&Tree], present: bo
         let found = space.has_each(set, &kept.iter().map(|item| &item.key).collect::<Vec<_>>())?;
         let mut found = found.into_iter();
         kept.retain(|_| found.next() == Some(present));
+        if kept.is_empty() {
+            break;
+        }
     }
     Ok(kept)
 }

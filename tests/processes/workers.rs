@@ -3,7 +3,8 @@
 use std::{fs, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use shardwright_client::{BoxError, Order, Shards, Worker};
+use shardwright_client::{BoxError, Contact, Order, Shards, Worker};
+use shardwright_proto::v1;
 use shardwright_testkit::{Cluster, Process, eventually};
 
 use crate::support::cluster;
@@ -148,4 +149,27 @@ async fn a_restart_releases_a_shard_only_after_a_blocking_acquire_has_returned()
     eventually("it is acquiring", async || calls.lock().first().copied()).await;
     worker.restart().await.unwrap();
     assert_eq!(*calls.lock(), ["acquiring", "acquired", "released"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_worker_that_is_attaching_is_never_taken_for_one_that_a_new_leader_has_not_heard_from() {
+    let cluster = cluster(1).await;
+    cluster.run("map create jobs --shards 2 --mode leased").await;
+    let attach = async {
+        for n in 0..100 {
+            let request =
+                v1::AttachRequest { map: "jobs".to_owned(), group: format!("g{n}"), ..Default::default() };
+            cluster.client.transport().call(request).await.unwrap();
+        }
+    };
+    let watch = async || {
+        loop {
+            let groups = cluster.client.map("jobs").status().await.unwrap().groups;
+            assert_eq!(groups.iter().find(|it| it.contact == Contact::Unheard), None);
+        }
+    };
+    tokio::select! {
+        () = attach => {}
+        _ = futures::future::join_all([(); 4].map(|()| watch())) => {}
+    }
 }

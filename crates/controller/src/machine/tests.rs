@@ -66,6 +66,7 @@ impl Fixture {
             at: tokio::time::Instant::now(),
             unix_millis: self.unix_millis,
             groups: Default::default(),
+            first_own_session: None,
             loads: None,
         };
         decide(

@@ -36,8 +36,10 @@ pub(crate) async fn lead(service: Arc<Service>) {
 }
 
 async fn lead_one_term(service: &Arc<Service>) -> Result<()> {
-    let (_, term) = service.state.read_in_term().await?;
+    let (inherited, term) = service.state.read_in_term().await?;
     let leases = &service.state.leases;
+    leases.begin(term, &inherited.state)?;
+    drop(inherited);
     leases.extend_all();
     let mut last_round = Instant::now();
     let mut busy = BTreeMap::<u64, Task>::new();

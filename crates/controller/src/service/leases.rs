@@ -67,13 +67,15 @@ struct Term {
     /// The number of the latest report. The term is in its high bits, so a cursor from an earlier leader is lower than
     /// every report of this term.
     last_report: u64,
+    /// Known once the leader has applied all that earlier leaders logged.
+    first_own_session: Option<u64>,
 }
 
 impl Term {
     /// Forgets every timer if `term` is new. Fails if `term` is older than the one that the timers belong to.
     fn enter(&mut self, term: u64) -> Result<(), NotLeader> {
         if term > self.number {
-            *self = Self { number: term, maps: BTreeMap::new(), last_report: term << 32 };
+            *self = Self { number: term, last_report: term << 32, ..Self::default() };
         }
         if term == self.number { Ok(()) } else { Err(NotLeader) }
     }
@@ -106,6 +108,19 @@ impl Leases {
     /// The last term that this node led in.
     pub fn term(&self) -> u64 {
         self.all.lock().number
+    }
+
+    /// `state` must have all that earlier leaders logged.
+    pub fn begin(&self, term: u64, state: &State) -> Result<(), NotLeader> {
+        let mut all = self.all.lock();
+        all.enter(term)?;
+        all.first_own_session.get_or_insert(state.meta.counter + 1);
+        Ok(())
+    }
+
+    pub fn first_own_session(&self, term: u64) -> Option<u64> {
+        let all = self.all.lock();
+        all.first_own_session.filter(|_| all.number == term)
     }
 
     pub fn words(&self, term: u64, map: &Map) -> Words {

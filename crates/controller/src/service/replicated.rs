@@ -55,6 +55,7 @@ impl ReplicatedState {
         let term = self.replica.status().term;
         Heard {
             groups: map.map(|map| self.leases.words(term, map)).unwrap_or_default(),
+            first_own_session: self.leases.first_own_session(term),
             loads: map.and_then(|map| self.loads.window(map)),
             at: Instant::now(),
             unix_millis: self.replica.now().max(self.local().unix_millis),

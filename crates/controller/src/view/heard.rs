@@ -26,6 +26,8 @@ pub(crate) struct Heard {
     pub at: Instant,
     pub unix_millis: u64,
     pub groups: OrdMap<Name, Word>,
+    /// Every session from this one on began under this leader.
+    pub first_own_session: Option<u64>,
     pub loads: Option<Window>,
 }
 
@@ -73,9 +75,12 @@ impl Heard {
             .is_some_and(|it| it.expired.is_some() && it.session == group_state.record.session);
         let is_there =
             !(group_state.is_down() || has_expired || is_overdue || self.leaderless_report(group).is_some());
+        // An attach shows in the state a moment before it shows in `groups`.
+        let attached_here = self.first_own_session.is_some_and(|first| group_state.record.session >= first);
         match self.renewed(group, group_state) {
             _ if !Bug::TrustStoppedGroup.passes(is_there) => Contact::Lost,
             Some(_) => Contact::Live,
+            None if attached_here => Contact::Live,
             None => Contact::Unheard,
         }
     }

@@ -51,6 +51,9 @@ impl Changes {
         start: &[u8],
         end: &[u8],
     ) -> Scan<'a> {
+        if self.is_empty() {
+            return base.scan_in(direction, start, end);
+        }
         Box::new(self.dropped.gaps(direction, start, end).flat_map(move |gap| {
             let base = base.scan_in(direction, &gap.start, &gap.end);
             let changes = self.rows.range(gap).map(|(key, value)| (key.clone(), value.clone()));

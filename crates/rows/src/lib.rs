@@ -1,6 +1,7 @@
 //! Ordered key-value rows, and transactions on them: the form of every state machine's state. Nothing here knows of Raft
 //! or of disks.
 
+mod arena;
 mod budget;
 mod changes;
 mod level;
@@ -9,6 +10,7 @@ mod ranges;
 mod rows;
 mod txn;
 
+pub use arena::Arena;
 pub use budget::{Exceeded, Limits};
 pub use changes::Changes;
 pub use level::Level;

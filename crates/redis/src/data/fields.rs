@@ -8,6 +8,7 @@
 
 use bytes::{Buf, Bytes};
 use ring::digest::{SHA256, digest};
+use shardwright_rows::Arena;
 
 use super::{
     entry::Entry,
@@ -21,6 +22,7 @@ use crate::{
 };
 
 const POSITION_BYTES: usize = 8;
+const SCAN_BLOCK_BYTES: usize = 4 << 10;
 /// In a field's number: a deadline follows it.
 const HAS_DEADLINE: u64 = 1 << 63;
 
@@ -226,11 +228,13 @@ impl Keyspace<'_> {
         let mut last = None;
         let mut next = None;
         let mut bytes = 0;
+        // Another thread frees the reply, which would be slow if it held two allocations for each field.
+        let mut arena = Arena::<SCAN_BLOCK_BYTES>::default();
         for row in self
             .object_rows(&[&all[..], &from.to_be_bytes()].concat(), &[&all[..], &[layout::PAGES]].concat())
         {
             let (key, row) = row?;
-            let mut field = layout::parts(&key).1;
+            let mut field = layout::split(&key).1;
             let position = Some(field.get_u64());
             if (found.len() >= count && last != position) || bytes > self.reply_room {
                 next = position;
@@ -238,7 +242,7 @@ impl Keyspace<'_> {
             }
             last = position;
             let size = field.len() + row.len() + 2 * ARGUMENT_OVERHEAD_BYTES;
-            let row = FieldRow::decode(field, row);
+            let row = FieldRow::decode(arena.copy(field), arena.keep(row));
             if !self.has_passed(row.deadline) {
                 bytes += size;
                 found.push(row);

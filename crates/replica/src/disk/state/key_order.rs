@@ -8,9 +8,9 @@ use std::{
     sync::Arc,
 };
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use itertools::Itertools;
-use shardwright_rows::Direction;
+use shardwright_rows::{Arena, Direction};
 
 /// Runs are merged up to this length, which takes a few milliseconds.
 const MAX_MERGED_KEYS: usize = 1 << 17;
@@ -24,7 +24,7 @@ type Placed = (Bytes, u32);
 pub(super) struct KeyOrder {
     /// Oldest first. Each is over twice as long as the next, unless the two are too long to merge.
     runs: Vec<Arc<Vec<Placed>>>,
-    key_block: BytesMut,
+    keys: Arena<KEY_BLOCK_BYTES>,
 }
 
 impl KeyOrder {
@@ -35,7 +35,7 @@ impl KeyOrder {
     /// `keys` are new, and in the order that they were added.
     pub fn extend(&mut self, keys: impl Iterator<Item = impl Deref<Target = [u8]>>) {
         let places = self.len() as u32..;
-        let mut run: Vec<Placed> = keys.map(|key| self.copy(&key)).zip(places).collect();
+        let mut run: Vec<Placed> = keys.map(|key| self.keys.copy(&key)).zip(places).collect();
         if run.is_empty() {
             return;
         }
@@ -47,14 +47,6 @@ impl KeyOrder {
             run = Arc::unwrap_or_clone(older).into_iter().merge(run).collect();
         }
         self.runs.push(run.into());
-    }
-
-    fn copy(&mut self, key: &[u8]) -> Bytes {
-        if self.key_block.capacity() < key.len() {
-            self.key_block = BytesMut::with_capacity(KEY_BLOCK_BYTES.max(key.len()));
-        }
-        self.key_block.extend_from_slice(key);
-        self.key_block.split().freeze()
     }
 
     pub fn scan(&self, direction: Direction, range: &Range<Bytes>) -> impl Iterator<Item = Placed> + use<> {

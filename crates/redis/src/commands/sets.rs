@@ -19,12 +19,16 @@ pub const UNION: u8 = 0;
 pub const INTERSECTION: u8 = 1;
 pub const DIFFERENCE: u8 = 2;
 
-pub fn contains(space: &Keyspace<'_>, set: &Tree, member: &[u8]) -> Result<bool> {
+fn contains(space: &Keyspace<'_>, set: &Tree, member: &[u8]) -> Result<bool> {
     Ok(space.find(set, &Item::set_key(member))?.is_some())
 }
 
-fn contains_each(space: &Keyspace<'_>, set: &Tree, members: &[Bytes]) -> Result<Vec<bool>> {
-    space.has_each(set, &members.iter().map(|member| Item::set_key(member)).collect::<Vec<_>>())
+pub fn contains_each<'a>(
+    space: &Keyspace<'_>,
+    set: &Tree,
+    members: impl IntoIterator<Item = &'a Bytes>,
+) -> Result<Vec<bool>> {
+    space.has_each(set, &members.into_iter().map(|member| Item::set_key(member)).collect::<Vec<_>>())
 }
 
 fn insert(space: &mut Keyspace<'_>, set: &mut Tree, members: &[Bytes]) -> Result<()> {

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     commands::{
         args::{SYNTAX, at_least, integer, word},
-        sets::{DIFFERENCE, INTERSECTION, UNION, contains, is_subtracted},
+        sets::{DIFFERENCE, INTERSECTION, UNION, contains_each, is_subtracted},
     },
     data::{Keyspace, Result, Scored, layout::field_position, refuse},
     pb::Tree,
@@ -39,6 +39,17 @@ struct Query {
 
 fn or_zero(score: f64) -> f64 {
     if score.is_nan() { 0.0 } else { score }
+}
+
+impl Input {
+    /// The score that it has for each of `members`.
+    fn scores(&self, space: &Keyspace<'_>, members: &[Scored]) -> Result<Vec<Option<f64>>> {
+        let members = members.iter().map(|(member, _)| member);
+        if self.is_sorted {
+            return members.map(|member| space.score(&self.tree, member)).collect();
+        }
+        Ok(contains_each(space, &self.tree, members)?.into_iter().map(|it| it.then_some(1.0)).collect())
+    }
 }
 
 impl Query {
@@ -89,6 +100,28 @@ impl Query {
         Ok(query)
     }
 
+    /// The members that are in each of `others`, with their scores combined. If they must not be `present`, those in none.
+    fn sift(
+        &self,
+        space: &Keyspace<'_>,
+        mut members: Vec<Scored>,
+        others: &[&Input],
+        present: bool,
+    ) -> Result<Vec<Scored>> {
+        for other in others {
+            let mut theirs = other.scores(space, &members)?.into_iter();
+            members.retain_mut(|(_, score)| {
+                let theirs = theirs.next().flatten();
+                *score = theirs.map_or(*score, |theirs| (self.aggregate)(*score, theirs * other.weight));
+                theirs.is_some() == present
+            });
+            if members.is_empty() {
+                break;
+            }
+        }
+        Ok(members)
+    }
+
     /// Gives the members in no order. An intersection reads only its smallest input whole.
     fn run(&self, space: &mut Keyspace<'_>, operation: u8) -> Result<Vec<Scored>> {
         // With a limit, the first few members may be enough.
@@ -104,25 +137,18 @@ impl Query {
                     // The others store their members in this order, so each block of their rows is read once.
                     members.sort_by_cached_key(|(member, _)| field_position(member));
                 }
-                'members: for (member, score) in members {
-                    let mut score = or_zero(source.weight * if source.is_sorted { score } else { 1.0 });
-                    for other in &others {
-                        let theirs = match other.is_sorted {
-                            true => space.score(&other.tree, &member)?,
-                            false => contains(space, &other.tree, &member)?.then_some(1.0),
-                        };
-                        match (theirs, operation == INTERSECTION) {
-                            (Some(theirs), true) => score = (self.aggregate)(score, theirs * other.weight),
-                            (None, false) => {}
-                            _ => continue 'members,
+                let weigh = |score| or_zero(source.weight * if source.is_sorted { score } else { 1.0 });
+                let mut members = members.into_iter().map(|(member, score)| (member, weigh(score)));
+                while members.len() > 0 {
+                    let batch = members.by_ref().take(space.batch_size()).collect();
+                    for (member, score) in self.sift(space, batch, &others, operation == INTERSECTION)? {
+                        result
+                            .entry(member)
+                            .and_modify(|old| *old = (self.aggregate)(*old, score))
+                            .or_insert(score);
+                        if result.len() as u64 == self.limit {
+                            break 'sources;
                         }
-                    }
-                    result
-                        .entry(member)
-                        .and_modify(|old| *old = (self.aggregate)(*old, score))
-                        .or_insert(score);
-                    if result.len() as u64 == self.limit {
-                        break 'sources;
                     }
                 }
             }

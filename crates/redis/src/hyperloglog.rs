@@ -7,6 +7,7 @@ const REGISTERS: usize = 1 << INDEX_BITS;
 /// The bits of a hash that are left after its register's index.
 const RANK_BITS: usize = 64 - INDEX_BITS as usize;
 const HEADER_BYTES: usize = 16;
+const DENSE_MAGIC: &[u8] = b"HYLL\0";
 const DENSE_BYTES: usize = HEADER_BYTES + REGISTERS * 6 / 8;
 /// No string that is longer is one.
 pub const MAX_BYTES: usize = HEADER_BYTES + 2 * REGISTERS;
@@ -36,12 +37,8 @@ impl HyperLogLog {
         let (header, mut body) = text.split_at_checked(HEADER_BYTES).ok_or(Flaw::NotOne)?;
         let mut registers = Vec::with_capacity(REGISTERS);
         match &header[..5] {
-            b"HYLL\0" if text.len() == DENSE_BYTES => {
-                for &[a, b, c] in body.as_chunks().0 {
-                    registers.extend(
-                        [0, 6, 12, 18].map(|shift| (u32::from_le_bytes([a, b, c, 0]) >> shift) as u8 & 63),
-                    );
-                }
+            DENSE_MAGIC if text.len() == DENSE_BYTES => {
+                body.as_chunks().0.iter().for_each(|&packed| registers.extend(unpack(packed)));
             }
             b"HYLL\x01" => {
                 while let Some(&code) = body.split_off_first().filter(|_| registers.len() <= REGISTERS) {
@@ -91,9 +88,8 @@ impl HyperLogLog {
 
     /// Tells whether that changed it.
     pub fn add(&mut self, element: &[u8]) -> bool {
-        let hash = murmur(element);
-        let rank = (hash >> INDEX_BITS | 1 << RANK_BITS).trailing_zeros() as u8 + 1;
-        let register = &mut self.registers[hash as usize % REGISTERS];
+        let (index, rank) = place_of(element);
+        let register = &mut self.registers[index];
         std::mem::replace(register, rank.max(*register)) < rank
     }
 
@@ -115,6 +111,24 @@ impl HyperLogLog {
         let sum = histogram[1..=RANK_BITS].iter().rev().fold(highest, |sum, count| (sum + count) * 0.5);
         (0.5 / std::f64::consts::LN_2 * all * all / (sum + all * sigma(histogram[0] / all))).round() as u64
     }
+}
+
+/// The element's register, and the least that this must then hold.
+fn place_of(element: &[u8]) -> (usize, u8) {
+    let hash = murmur(element);
+    (hash as usize % REGISTERS, (hash >> INDEX_BITS | 1 << RANK_BITS).trailing_zeros() as u8 + 1)
+}
+
+/// Whether `text` is a dense one that adding `element` would not change. That is the usual case, and needs no decoding.
+pub fn has_counted(text: &[u8], element: &[u8]) -> bool {
+    let (index, rank) = place_of(element);
+    let is_dense = text.starts_with(DENSE_MAGIC) && text.len() == DENSE_BYTES;
+    is_dense && unpack(text[HEADER_BYTES..].as_chunks().0[index / 4])[index % 4] >= rank
+}
+
+/// Four registers of a dense one.
+fn unpack([a, b, c]: [u8; 3]) -> [u8; 4] {
+    [0, 6, 12, 18].map(|shift| (u32::from_le_bytes([a, b, c, 0]) >> shift) as u8 & 63)
 }
 
 /// Adds terms until they no longer change the sum.
@@ -173,4 +187,19 @@ fn it_survives_each_form_and_estimates_within_three_standard_errors() {
         }
         sketch.add(count.to_string().as_bytes());
     }
+}
+
+#[test]
+fn an_element_has_been_counted_exactly_if_adding_it_to_a_dense_one_changes_nothing() {
+    let mut sketch = HyperLogLog::default();
+    sketch.add(b"a");
+    assert!(!has_counted(&sketch.encode(), b"a") && !has_counted(DENSE_MAGIC, b"a"));
+    (0..20_000_u32).for_each(|number| _ = sketch.add(&number.to_be_bytes()));
+    let (text, mut answers) = (sketch.encode(), [0; 2]);
+    for element in (19_900..20_400_u32).map(u32::to_be_bytes) {
+        let is_counted = !HyperLogLog { registers: sketch.registers.clone(), ..sketch }.add(&element);
+        assert_eq!(has_counted(&text, &element), is_counted);
+        answers[usize::from(is_counted)] += 1;
+    }
+    assert!(answers.iter().all(|&count| count > 100), "{answers:?}");
 }

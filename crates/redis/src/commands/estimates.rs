@@ -4,17 +4,22 @@ use bytes::Bytes;
 
 use crate::{
     data::{Entry, Keyspace, Result, refuse},
-    hyperloglog::{Flaw, HyperLogLog, MAX_BYTES},
+    hyperloglog::{Flaw, HyperLogLog, MAX_BYTES, has_counted},
     resp::Reply,
 };
 
 /// What going over all the registers counts for.
 const WORK: u64 = 32;
 
-fn read(space: &mut Keyspace<'_>, entry: &Entry) -> Result<HyperLogLog> {
-    let Some(length) = entry.text_len()? else { return Ok(HyperLogLog::default()) };
+fn read(space: &mut Keyspace<'_>, entry: &Entry) -> Result<Option<Bytes>> {
+    let Some(length) = entry.text_len()? else { return Ok(None) };
     space.spend(WORK)?;
-    match HyperLogLog::decode(&space.text_range(entry, 0..length.min(MAX_BYTES + 1))?) {
+    space.text_range(entry, 0..length.min(MAX_BYTES + 1)).map(Some)
+}
+
+fn decode(text: Option<Bytes>) -> Result<HyperLogLog> {
+    let Some(text) = text else { return Ok(HyperLogLog::default()) };
+    match HyperLogLog::decode(&text) {
         Ok(sketch) => Ok(sketch),
         Err(Flaw::NotOne) => refuse("WRONGTYPE Key is not a valid HyperLogLog string value."),
         Err(Flaw::Corrupt) => refuse("INVALIDOBJ Corrupted HLL object detected"),
@@ -29,15 +34,22 @@ fn union(space: &mut Keyspace<'_>, keys: &[Bytes]) -> Result<HyperLogLog> {
     let mut all = HyperLogLog::default();
     for key in keys {
         let entry = space.entry(key)?;
-        all.merge(&read(space, &entry)?);
+        all.merge(&decode(read(space, &entry)?)?);
     }
     Ok(all)
 }
 
 pub fn pfadd(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let mut entry = space.entry(&args[1])?;
-    let mut sketch = read(space, &entry)?;
-    let has_changed = args[2..].iter().filter(|element| sketch.add(element)).count() > 0 || !entry.exists();
+    let (text, elements) = (read(space, &entry)?, &args[2..]);
+    // With no element, only decoding would find that the key holds something else.
+    if let (Some(text), [_, ..]) = (&text, elements)
+        && elements.iter().all(|element| has_counted(text, element))
+    {
+        return Ok(false.into());
+    }
+    let mut sketch = decode(text)?;
+    let has_changed = elements.iter().filter(|element| sketch.add(element)).count() > 0 || !entry.exists();
     if has_changed {
         write(space, &mut entry, &sketch)?;
     }

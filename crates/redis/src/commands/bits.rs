@@ -63,9 +63,13 @@ pub fn setbit(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
 /// The first and last index of a range, and whether they count bits and not bytes.
 type Span = (i64, i64, bool);
 
-fn span(args: &[Bytes]) -> Result<Span> {
+fn span(space: &Keyspace<'_>, args: &[Bytes]) -> Result<Span> {
     if args.len() > 3 {
         return refuse(SYNTAX);
+    }
+    // Of two mistakes, Valkey names the unit before the end.
+    if let ([start, _, unit], false) = (args, space.is_replay) {
+        integer(start).and(choice(unit, ["byte", "bit"]))?;
     }
     let index = |place: usize, default| args.get(place).map_or(Ok(default), |arg| integer(arg));
     Ok((index(0, 0)?, index(1, -1)?, args.get(2).map_or(Ok(false), |unit| choice(unit, ["byte", "bit"]))?))
@@ -112,7 +116,7 @@ fn uncount(space: &mut Keyspace<'_>, counted: usize) {
 }
 
 pub fn bitcount(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
-    let span @ (first, last, _) = span(&args[2..])?;
+    let span @ (first, last, _) = span(space, &args[2..])?;
     let entry = space.entry(&args[1])?;
     let mut ones = 0;
     for part in parts(space.level(), bits_of(&entry, span)?) {
@@ -130,11 +134,7 @@ pub fn bitpos(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
         bit @ (0 | 1) => bit == 1,
         _ => return refuse("ERR The bit argument must be 1 or 0."),
     };
-    // Of two mistakes, Valkey names the unit before the end.
-    if let ([_, _, _, start, _, unit], false) = (args, space.is_replay) {
-        integer(start).and(super::args::choice(unit, ["byte", "bit"]))?;
-    }
-    let span = span(&args[3..])?;
+    let span = span(space, &args[3..])?;
     let entry = space.entry(&args[1])?;
     if entry.text_len()?.is_none() {
         return Ok(Reply::Integer(if wanted { -1 } else { 0 }));

@@ -5,6 +5,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use super::double;
 
 const REPLY_OVERHEAD_BYTES: usize = 40;
+const LINE_ENDS: [char; 2] = ['\r', '\n'];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -107,7 +108,9 @@ impl Reply {
                 line(out, text.as_bytes());
             }
             // An error may quote its command, whose line ends would end the reply.
-            Self::Error(text) => line(out, format!("-{}", text.replace(['\r', '\n'], " ")).as_bytes()),
+            Self::Error(text) => {
+                line(out, format!("-{}", text.trim_end_matches(LINE_ENDS).replace(LINE_ENDS, " ")).as_bytes())
+            }
             Self::Integer(number) => header(out, b':', *number),
             Self::Bulk(bytes) => {
                 header(out, b'$', bytes.len());

@@ -39,6 +39,13 @@ const DIALOGUES: &[&[(u8, &str, [u8; 2])]] = &[
         (2, "xgroup destroy {t}a g", [1, 1]),
     ],
     &[
+        (1, "xgroup create {t}a g 0 mkstream", [1, 0]),
+        (1, "xclaim {t}a g c 0 1 lastid 9 lastid 2", [1, 0]),
+        (1, "xreadgroup group g c block 0 streams {t}a >", [0, 0]),
+        (2, "xadd {t}a 3 f v", [1, 1]),
+    ],
+    &[(1, "bitcount {t}a 0 x y", [1, 0]), (1, "function load a\n b", [1, 0])],
+    &[
         (1, "watch {t}a", [1, 0]),
         (2, "flushall", [0, 1]),
         (1, "multi", [1, 0]),

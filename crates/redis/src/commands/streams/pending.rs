@@ -1,7 +1,7 @@
 //! Entries that were delivered and not acknowledged: listing, acknowledging and claiming them.
 
 use bytes::Bytes;
-use shardwright_rows::decode;
+use shardwright_rows::{Level, decode};
 
 use super::{
     groups::{no_such_key_or_group, touch_consumer},
@@ -195,7 +195,7 @@ pub fn xclaim(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
     let (entry, stream, mut group) = open(space, &args[1], &args[2], "")?;
     let mut claim = Claim::new(args, space.now)?;
     let ids: Vec<_> = args[5..].iter().map_while(|id| ids::exact(id).ok()).collect();
-    let mut options = args[5 + ids.len()..].iter();
+    let (mut options, delivered_before) = (args[5 + ids.len()..].iter(), group.last_delivered);
     while let Some(option) = options.next() {
         let name = word(option);
         let value = if ["idle", "time", "retrycount", "lastid"].contains(&name.as_str()) {
@@ -218,7 +218,12 @@ pub fn xclaim(space: &mut Keyspace<'_>, args: &[Bytes]) -> Result<Reply> {
             }
             ("time", Some(time)) => claim.delivered_at = or_now(number(time)?),
             ("retrycount", Some(count)) => claim.deliveries = u64::try_from(number(count)?).ok(),
-            ("lastid", Some(id)) => group.last_delivered = group.last_delivered.max(ids::exact(id)?),
+            ("lastid", Some(id)) => {
+                // Of several, the last counts. Replicas that run the command at level 2 take the highest.
+                let least =
+                    if space.level() < Level::THREE { group.last_delivered } else { delivered_before };
+                group.last_delivered = least.max(ids::exact(id)?);
+            }
             _ => return refuse(format!("ERR Unrecognized XCLAIM option '{}'", excerpt(option, 128))),
         }
     }

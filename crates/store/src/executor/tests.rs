@@ -45,6 +45,15 @@ fn an_entry_is_skipped_without_the_one_that_it_builds_on() {
 }
 
 #[test]
+fn a_bit_field_saturates_at_the_nearer_end() {
+    let mut store = InMemoryStore::default();
+    for (operand, expected) in [(i64::MIN, -16), (i64::MAX, 15)] {
+        let reply = run(&mut store, &format!("BITFIELD a OVERFLOW SAT SET i5 0 {operand} GET i5 0"));
+        assert_eq!(reply.items()[1], Reply::Integer(expected));
+    }
+}
+
+#[test]
 fn bits_are_counted_found_and_combined_across_the_parts_of_a_long_string() {
     let (mut store, part) = (InMemoryStore::default(), 8 << 16);
     let ones = [3, part + 2, part + 3, part + 300, 3 * part + 9];

@@ -43,9 +43,8 @@ fn normal(command: &str, reply: &Value) -> Value {
     match (command, reply) {
         _ if UNPREDICTABLE.contains(&command) => shape(reply),
         ("keys" | "smembers" | "sunion" | "sinter" | "sdiff", _) => sorted(reply),
-        ("scan" | "sscan" | "zscan", Value::Items(marker, parts)) => {
-            with(marker, parts.iter().map(sorted).collect())
-        }
+        ("scan" | "sscan", Value::Items(marker, parts)) => with(marker, parts.iter().map(sorted).collect()),
+        ("zscan", _) => normal("scan", &rounded(reply)),
         // A hash with deadlines has no order in Valkey.
         ("hgetall E", Value::Items(marker, items)) => {
             sorted(&with(marker, items.chunks(2).map(|it| with(marker, it.into())).collect()))
@@ -68,7 +67,7 @@ fn normal(command: &str, reply: &Value) -> Value {
     }
 }
 
-/// Valkey writes a coordinate with more digits than it has.
+/// Valkey writes a coordinate, and some scores in ZSCAN, with more digits than they have.
 fn rounded(reply: &Value) -> Value {
     let round = |text: &[u8]| Some(format!("{:.12}", str::from_utf8(text).ok()?.parse::<f64>().ok()?));
     match reply {

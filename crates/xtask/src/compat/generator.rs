@@ -63,6 +63,8 @@ fn choices(kind: &str) -> Option<&'static [&'static str]> {
         "LEX" => &["{t}lex"],
         "M" => &["a", "b", "c", "d", "ab", "", "a\x01", "1", "2.5"],
         "N" => &["0", "1", "1", "2", "3", "5", "-1", "-2"],
+        // A negative offset gives nothing, but Valkey keeps to that only while a set has its compact form, as LEX does.
+        "SKIP" => &["0", "1", "1", "2", "5"],
         "C" => &["0", "1", "-1", "1.5", "0.1", "1e17", "3e-7", "inf", "-inf", "nan", "x"],
         "B" => &["-inf", "+inf", "0", "(0", "1", "(1", "2.5", "(5", "(", "x"],
         "W" => &["-", "+", "[a", "(a", "[ab", "(c", "[", "a"],
@@ -92,6 +94,8 @@ fn choices(kind: &str) -> Option<&'static [&'static str]> {
         "BIT" => &["0", "1", "0", "1", "2"],
         "OP" => &["and", "or", "xor", "not", "nor"],
         "TYPE" => &["u1", "u8", "i5", "i16", "u63", "i64", "u64", "x"],
+        // Without the lowest integer, which Valkey saturates to a field's highest value.
+        "OPERAND" => &["0", "1", "-1", "7", "5000", "-100", "9223372036854775807", "+1", ""],
         "AT" => &["0", "3", "#1", "#2", "100", "-1"],
         "SHA" => {
             &["930269f31393d0be681588b6ab08dccee7d6bb67", "930269F31393D0BE681588B6AB08DCCEE7D6BB67", "abc"]

@@ -41,6 +41,29 @@ fn waiters_are_served_in_order_of_arrival_and_log_nothing_meanwhile() {
 }
 
 #[test]
+fn a_key_of_the_wrong_type_is_an_error_if_it_was_there_first_however_short_the_timeout() {
+    simulate(4, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("a", 3)], 1).await;
+        let leader = cluster.leader("a").await;
+        let [mut pusher, mut hasty] = [(); 2].map(|()| cluster.connect(&leader).unwrap());
+        world.set_faults(Faults { delay: std::time::Duration::from_millis(10), ..Faults::default() });
+        for pause_ms in 0..8 {
+            pusher.run("DEL {q}text").await;
+            let mut patient = waiting(&cluster, &leader, "BLPOP {q}text 1").await;
+            let mut served = waiting(&cluster, &leader, "BLPOP {q} {q}text 0").await;
+            pusher.run("SET {q}text v").await;
+            // While the pop is on its way through the log, a newcomer that shares a key with it is not looked at.
+            pusher.run("RPUSH {q} x").await;
+            sleep_ms(pause_ms).await;
+            let reply = hasty.run("BLPOP {q}text 0.001").await;
+            assert!(reply.error().is_some_and(|it| it.starts_with("WRONGTYPE")), "{reply:?}");
+            assert_eq!(served.receive().await.unwrap(), "*[${q}, $x]");
+            assert_eq!(patient.receive().await.unwrap(), "*-1");
+        }
+    });
+}
+
+#[test]
 fn waiters_are_redirected_after_an_election_and_after_a_hand_off() {
     simulate(2, async |world| {
         let cluster = Cluster::with_store(&world, 1, &[("a", 3), ("b", 1)], 2).await;

@@ -7,7 +7,10 @@ use shardwright_redis::{commands::table::Spec, resp::Reply};
 use tokio::{sync::oneshot, time::sleep};
 
 use super::Connection;
-use crate::job::{Access, Job};
+use crate::{
+    job::{Access, Job},
+    server::waiters::Exit,
+};
 
 impl Connection<'_> {
     /// `millis` is its timeout, or zero for none.
@@ -42,7 +45,7 @@ impl Connection<'_> {
         let ending = loop {
             tokio::select! {
                 biased;
-                Ok(reply) = &mut place.reply => break Ending::Answered(reply),
+                Ok(Exit::Answered(reply)) = &mut place.exit => break Ending::Answered(reply),
                 Ok(error) = &mut unblocked => break Ending::Unblocked(error),
                 () = &mut timed_out, if millis > 0 => break Ending::TimedOut,
                 () = client.stop.cancelled() => break Ending::Closed,
@@ -53,15 +56,14 @@ impl Connection<'_> {
         };
         client.details.lock().unblock = None;
         self.session.quit |= matches!(ending, Ending::Closed);
-        let ending = match ending {
-            Ending::Answered(reply) => Ending::Answered(reply),
-            other => place.leave().await.map_or(other, Ending::Answered),
-        };
         Ok(match ending {
             Ending::Answered(reply) => self.answered(&job, reply),
-            Ending::Unblocked(error) => error.unwrap_or(Reply::NullArray),
-            Ending::Closed => Reply::Several(Vec::new()),
-            Ending::TimedOut => self.last_try(job).await,
+            ending => match (place.leave().await, ending) {
+                (Exit::Answered(reply), _) => self.answered(&job, reply),
+                (_, Ending::Unblocked(error)) => error.unwrap_or(Reply::NullArray),
+                (exit, Ending::TimedOut) => self.last_try(job, matches!(exit, Exit::Waited)).await,
+                _ => Reply::Several(Vec::new()),
+            },
         })
     }
 
@@ -87,7 +89,7 @@ impl Connection<'_> {
     }
 
     /// Only the leader can say that there is nothing to give. It says so without a write.
-    async fn last_try(&mut self, job: Job) -> Reply {
+    async fn last_try(&mut self, job: Job, has_waited: bool) -> Reply {
         let mut reply = self.run_alone(Job { access: Access::DryRun, ..job.clone() }).await;
         if !reply.is_null() && !matches!(reply, Reply::Error(_)) {
             reply = match self.server.waiters.run_exactly_once(&job).await {
@@ -96,7 +98,8 @@ impl Connection<'_> {
             };
         }
         match reply {
-            Reply::Error(error) if error.starts_with("WRONGTYPE") => Reply::NullArray,
+            // A key that got another type during the wait is no error.
+            Reply::Error(error) if has_waited && error.starts_with("WRONGTYPE") => Reply::NullArray,
             Reply::Null => Reply::NullArray,
             reply => reply,
         }

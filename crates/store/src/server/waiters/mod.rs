@@ -23,6 +23,7 @@ use shardwright_redis::{commands::table::Spec, data::layout, resp::Reply};
 use shardwright_replica::Txn;
 use tokio::sync::{mpsc, oneshot};
 
+pub(super) use self::queues::Exit;
 use self::queues::{Message, Queues, Waiter};
 use super::{
     retrier::Retrier,
@@ -48,7 +49,7 @@ pub(super) struct Waiters {
 pub(super) struct Waiting<'a> {
     waiters: &'a Waiters,
     id: u64,
-    pub reply: oneshot::Receiver<Reply>,
+    pub exit: oneshot::Receiver<Exit>,
 }
 
 impl Waiters {
@@ -108,19 +109,19 @@ impl Waiters {
 
     pub fn join(&self, spec: &Spec, job: Job, database: Option<u8>) -> Waiting<'_> {
         let keys = spec.keys.of(&job.request.args).map(|key| layout::stored_key(database, key)).collect();
-        let (id, (reply, replied)) = (self.last_id.fetch_add(1, Relaxed) + 1, oneshot::channel());
+        let (id, (exit, exited)) = (self.last_id.fetch_add(1, Relaxed) + 1, oneshot::channel());
         self.messages
-            .send(Message::Join(id, Box::new(Waiter::new(job, keys, spec.awaited_type(), reply))))
+            .send(Message::Join(id, Box::new(Waiter::new(job, keys, spec.awaited_type(), exit))))
             .ok();
-        Waiting { waiters: self, id, reply: replied }
+        Waiting { waiters: self, id, exit: exited }
     }
 }
 
 impl Waiting<'_> {
-    /// Gives the reply if the command was being run just then.
-    pub async fn leave(mut self) -> Option<Reply> {
+    /// It may still be answered, if it was being run just then.
+    pub async fn leave(mut self) -> Exit {
         self.waiters.messages.send(Message::Leave(self.id)).ok();
-        (&mut self.reply).await.ok()
+        (&mut self.exit).await.unwrap_or(Exit::Waited)
     }
 }
 

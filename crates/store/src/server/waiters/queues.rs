@@ -44,6 +44,15 @@ pub(super) enum Message {
     Leave(u64),
 }
 
+/// How a waiter came out of its queues.
+pub enum Exit {
+    Answered(Reply),
+    /// It left after it had been tried, and had found nothing.
+    Waited,
+    /// It left before that.
+    Untried,
+}
+
 pub(super) struct Waiter {
     job: Job,
     /// As they are stored.
@@ -52,17 +61,12 @@ pub(super) struct Waiter {
     awaited: &'static str,
     /// It has not been tried yet, so any error is its answer.
     is_new: bool,
-    reply: oneshot::Sender<Reply>,
+    exit: oneshot::Sender<Exit>,
 }
 
 impl Waiter {
-    pub fn new(
-        job: Job,
-        keys: BTreeSet<Bytes>,
-        awaited: &'static str,
-        reply: oneshot::Sender<Reply>,
-    ) -> Self {
-        Self { job, keys, awaited, is_new: true, reply }
+    pub fn new(job: Job, keys: BTreeSet<Bytes>, awaited: &'static str, exit: oneshot::Sender<Exit>) -> Self {
+        Self { job, keys, awaited, is_new: true, exit }
     }
 }
 
@@ -142,7 +146,7 @@ impl Queues {
         match message {
             Message::Leave(id) => match self.running.get_mut(&id) {
                 Some(has_left) => *has_left = true,
-                None => drop(self.remove(id)),
+                None => self.let_go(id),
             },
             Message::Join(id, waiter) => {
                 for key in &waiter.keys {
@@ -278,9 +282,15 @@ impl Queues {
 
     fn answer(&mut self, id: u64, reply: Reply) {
         if let Some(waiter) = self.remove(id) {
-            waiter.reply.send(reply).ok();
+            waiter.exit.send(Exit::Answered(reply)).ok();
             // It may have been served from another key than was foreseen.
             waiter.keys.iter().for_each(|key| self.mark(key));
+        }
+    }
+
+    fn let_go(&mut self, id: u64) {
+        if let Some(waiter) = self.remove(id) {
+            waiter.exit.send(if waiter.is_new { Exit::Untried } else { Exit::Waited }).ok();
         }
     }
 
@@ -314,7 +324,7 @@ impl Queues {
                 None => drop(self.due.insert((id, None))),
             }
             if has_left {
-                self.remove(id);
+                self.let_go(id);
             }
         }
     }

@@ -37,6 +37,10 @@ impl Value {
         matches!(self, Self::Line(b'+', text) if text == "OK")
     }
 
+    pub fn is_null(&self) -> bool {
+        matches!(self, Self::Line(b'*' | b'$' | b'_', _))
+    }
+
     pub fn integer(&self) -> Option<i64> {
         if let Self::Line(b':', text) = self { text.parse().ok() } else { None }
     }

@@ -49,7 +49,7 @@ impl Driver for Commands {
             let args: Vec<_> =
                 command.split(' ').map(|word| if word == "@" { value } else { word.as_bytes() }).collect();
             let reply = durably(&mut self.connection, &[&args], self.wait).await?.remove(0);
-            ensure!(reply.error().is_none() && reply != "*-1" && reply != "$-1", "{command} gave {reply:?}");
+            ensure!(reply.error().is_none() && !reply.is_null(), "{command} gave {reply:?}");
         }
         Ok(())
     }

@@ -101,6 +101,10 @@ impl Mix {
         if mix.hardware.max_level == Level::LATEST {
             (mix.has_standbys, mix.balances_load) = (world.chance(0.5), world.chance(0.5));
         }
+        // A shard is evicted only after it has failed for five seconds, which is nearly all of a usual storm.
+        if mix.has_bad_shard && only.is_none() {
+            mix.rounds += 6;
+        }
         // Alone, these two look for a lost write and a stale read, which need busy clients and slow disks to show.
         if matches!(only, Some(Outage | Pause)) {
             mix.rounds = 5;

@@ -45,6 +45,16 @@ fn an_entry_is_skipped_without_the_one_that_it_builds_on() {
 }
 
 #[test]
+fn a_range_by_score_with_a_negative_offset_is_empty() {
+    let mut store = InMemoryStore::default();
+    run(&mut store, "ZADD z 1 a 2 b 3 c");
+    for range in ["ZRANGEBYSCORE z 1 3", "ZREVRANGEBYSCORE z 3 1", "ZRANGE z 1 3 BYSCORE"] {
+        let mut with = |offset: i64| run(&mut store, &format!("{range} LIMIT {offset} 1"));
+        assert_eq!([with(1), with(-1)], [Reply::array(["b"]), Reply::Array(Vec::new())], "{range}");
+    }
+}
+
+#[test]
 fn a_bit_field_saturates_at_the_nearer_end() {
     let mut store = InMemoryStore::default();
     for (operand, expected) in [(i64::MIN, -16), (i64::MAX, 15)] {

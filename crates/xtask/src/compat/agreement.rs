@@ -44,12 +44,14 @@ fn normal(command: &str, reply: &Value) -> Value {
         _ if UNPREDICTABLE.contains(&command) => shape(reply),
         ("keys" | "smembers" | "sunion" | "sinter" | "sdiff", _) => sorted(reply),
         ("scan" | "sscan", Value::Items(marker, parts)) => with(marker, parts.iter().map(sorted).collect()),
-        ("zscan", _) => normal("scan", &rounded(reply)),
+        // Valkey writes some scores with more digits, but they are the same numbers.
+        ("zscan", _) => normal("scan", &with_numbers_as(reply, |score| score.to_string())),
         // A hash with deadlines has no order in Valkey.
         ("hgetall E", Value::Items(marker, items)) => {
             sorted(&with(marker, items.chunks(2).map(|it| with(marker, it.into())).collect()))
         }
-        _ if command.starts_with("geo") => rounded(reply),
+        // It writes a coordinate with more digits than it has.
+        _ if command.starts_with("geo") => with_numbers_as(reply, |number| format!("{number:.12}")),
         ("xinfo", _) => without_own_facts(reply),
         // In the long form, the third field of each entry is how long it has been idle.
         ("xpending", Value::Items(marker, entries))
@@ -67,13 +69,14 @@ fn normal(command: &str, reply: &Value) -> Value {
     }
 }
 
-/// Valkey writes a coordinate, and some scores in ZSCAN, with more digits than they have.
-fn rounded(reply: &Value) -> Value {
-    let round = |text: &[u8]| Some(format!("{:.12}", str::from_utf8(text).ok()?.parse::<f64>().ok()?));
+fn with_numbers_as(reply: &Value, write: fn(f64) -> String) -> Value {
+    let rewrite = |text: &[u8]| str::from_utf8(text).ok()?.parse().ok().map(write);
     match reply {
-        Value::Items(marker, items) => Value::Items(*marker, items.iter().map(rounded).collect()),
-        Value::Blob(marker, text) if let Some(text) = round(text) => Value::Line(*marker, text),
-        Value::Line(b',', text) if let Some(text) = round(text.as_bytes()) => Value::Line(b',', text),
+        Value::Items(marker, items) => {
+            Value::Items(*marker, items.iter().map(|it| with_numbers_as(it, write)).collect())
+        }
+        Value::Blob(marker, text) if let Some(text) = rewrite(text) => Value::Line(*marker, text),
+        Value::Line(b',', text) if let Some(text) = rewrite(text.as_bytes()) => Value::Line(b',', text),
         _ => reply.clone(),
     }
 }

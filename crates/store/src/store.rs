@@ -1,6 +1,7 @@
 //! One running store node.
 
 use std::{
+    io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -20,7 +21,7 @@ use shardwright_replica::{
 };
 use tokio::{
     io::AsyncWriteExt,
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::watch,
     time::{sleep, timeout},
 };
@@ -189,20 +190,11 @@ impl Store {
             let stop = stop.child_token();
             REFUSED_CONNECTIONS.fetch_add(seat.is_spare().into(), Relaxed);
             connections.spawn(scheduler.clone().run(async move {
-                let serving = async {
-                    let endpoints = Endpoints {
-                        client: socket.peer_addr()?.to_string(),
-                        server: socket.local_addr()?.to_string(),
-                    };
-                    let (mut stream, _) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await??;
-                    if seat.is_spare() {
-                        stream.write_all(TOO_MANY_CLIENTS).await?;
-                        return stream.shutdown().await;
-                    }
+                // Boxed, so that the state of a connection that is being served lies close together.
+                let greeting = Box::pin(seat.while_seated(greet(socket, &security, seat.is_spare())));
+                if let Some(Ok(Some((stream, endpoints)))) = greeting.await {
                     serve(server, stream, endpoints, stop).await;
-                    Ok(())
-                };
-                seat.while_seated(serving).await;
+                }
             }));
         }
         drop(port);
@@ -225,4 +217,20 @@ impl Store {
         self.ticking.abort();
         self.node().stop().await
     }
+}
+
+/// Shakes hands. A client in a spare seat is then sent away.
+async fn greet(
+    socket: TcpStream,
+    security: &Security,
+    is_spare: bool,
+) -> io::Result<Option<(Box<dyn Stream>, Endpoints)>> {
+    let endpoints =
+        Endpoints { client: socket.peer_addr()?.to_string(), server: socket.local_addr()?.to_string() };
+    let (mut stream, _) = timeout(HANDSHAKE_TIMEOUT, security.handshake(socket)).await??;
+    if is_spare {
+        stream.write_all(TOO_MANY_CLIENTS).await?;
+        return stream.shutdown().await.map(|()| None);
+    }
+    Ok(Some((stream, endpoints)))
 }

@@ -7,13 +7,14 @@
 use std::{
     collections::VecDeque,
     future::poll_fn,
-    pin::pin,
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
+use pin_project_lite::pin_project;
 use tokio::{runtime::Handle, task::yield_now};
 
 /// For each of the runtime's worker threads.
@@ -37,6 +38,15 @@ struct State {
     is_scheduling: bool,
 }
 
+pin_project! {
+    /// It holds the task once. An `async fn` would keep room for two copies.
+    struct Scheduled<F> {
+        scheduler: ClientScheduler,
+        #[pin]
+        task: F,
+    }
+}
+
 /// One poll of one task. Dropping it frees its slot, and charges its time to the slice.
 struct Polling<'a>(&'a ClientScheduler, Instant);
 
@@ -54,9 +64,8 @@ impl ClientScheduler {
     }
 
     /// Runs `task`, polling it only while the slice has time left and a slot is free.
-    pub async fn run<F: Future>(self, task: F) -> F::Output {
-        let mut task = pin!(task);
-        poll_fn(|cx| self.enter(cx).map_or(Poll::Pending, |_polling| task.as_mut().poll(cx))).await
+    pub fn run<F: Future>(self, task: F) -> impl Future<Output = F::Output> {
+        Scheduled { scheduler: self, task }
     }
 
     /// Takes a slot for one poll, or queues the task for a later slice and returns `None`.
@@ -92,6 +101,15 @@ impl ClientScheduler {
                 return;
             }
         }
+    }
+}
+
+impl<F: Future> Future for Scheduled<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        this.scheduler.enter(cx).map_or(Poll::Pending, |_polling| this.task.poll(cx))
     }
 }
 

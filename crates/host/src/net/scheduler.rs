@@ -128,7 +128,7 @@ impl Drop for Polling<'_> {
 ///
 /// tokio runs the task that was woken last before all others. One that many wake, each with a little work, would so pay its
 /// fixed costs for each of them. Unlike `yield_now` this does not wait for the sockets to be polled.
-pub(super) async fn in_turn<F: Future>(task: F) -> F::Output {
+pub async fn in_turn<F: Future>(task: F) -> F::Output {
     let (mut task, mut has_waited) = (pin!(task), false);
     poll_fn(|cx| {
         if std::mem::take(&mut has_waited) {

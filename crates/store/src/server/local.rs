@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use shardwright_host::Task;
+use shardwright_host::{Task, net::in_turn};
 use shardwright_redis::{limits::MAX_REPLY_BYTES, resp::Reply};
 use shardwright_replica::Txn;
 use tokio::{sync::Semaphore, time::Instant};
@@ -50,8 +50,10 @@ impl LocalRunner {
             audience: Box::new(move |publication| subscribers.audience(publication)),
             require_room: Box::new(move || disks.replica.require_room()),
         });
+        // Jobs that run one after another, with no socket call between them, find their code in the processor's cache.
+        let executor = in_turn(execute(node.clone(), hub, surroundings.clone(), submissions));
         Self {
-            _executor: node.host.task(execute(node.clone(), hub, surroundings.clone(), submissions)),
+            _executor: node.host.task(executor),
             scripts: Scripts::new(node.clone(), surroundings),
             reply_room: Arc::new(Semaphore::new(MAX_REPLY_BYTES)),
             node,

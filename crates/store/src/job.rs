@@ -43,6 +43,8 @@ pub(crate) struct Outcome {
     /// The time spent running it, without its waits for the log or for other commands.
     pub took: Duration,
     pub tally: Tally,
+    /// If this node's executor ran it: the id of the entry that it depends on.
+    pub entry: u64,
 }
 
 /// One try at running a batch of jobs.
@@ -59,14 +61,12 @@ pub(crate) enum Attempt {
 pub(crate) struct Doubt {
     pub chain: pb::Chain,
     pub outcomes: Vec<Outcome>,
-    /// For each outcome, the id of the entry that it depends on.
-    pub entries: Vec<u64>,
 }
 
 impl Doubt {
     /// The outcomes that count if the chain ended at the entry `end`. The other jobs had no effect.
     pub fn outcomes_through(mut self, end: u64) -> Vec<Outcome> {
-        self.outcomes.truncate(self.entries.partition_point(|&entry| entry <= end));
+        self.outcomes.truncate(self.outcomes.partition_point(|it| it.entry <= end));
         self.outcomes
     }
 }
@@ -194,6 +194,7 @@ impl From<Reply> for Outcome {
             room: None,
             took: Duration::ZERO,
             tally: Tally::default(),
+            entry: 0,
         }
     }
 }

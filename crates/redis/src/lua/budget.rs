@@ -29,7 +29,7 @@ pub struct Limits {
     /// A step is about one Lua instruction.
     pub steps: u64,
     pub deadline: Option<Instant>,
-    pub killed: KillSwitch,
+    pub killed: Option<KillSwitch>,
 }
 
 /// Why a script was not run to its end.
@@ -58,7 +58,7 @@ pub(super) fn charge(lua: &Lua, steps: u64) -> Result<()> {
     let Some(mut budget) = lua.app_data_mut::<Budget>() else { return Ok(()) };
     budget.limits.steps = budget.limits.steps.saturating_sub(steps);
     let Limits { steps, deadline, killed } = &budget.limits;
-    if killed.load(Relaxed) {
+    if killed.as_ref().is_some_and(|killed| killed.load(Relaxed)) {
         budget.stopped.get_or_insert(Stop::Killed);
     } else if *steps == 0 || deadline.is_some_and(|deadline| Instant::now() > deadline) {
         budget.stopped.get_or_insert(Stop::Time);

@@ -77,11 +77,7 @@ impl Interpreters {
     /// Gives the functions that a library registers, or the error reply.
     pub fn check_library(&self, source: &[u8]) -> std::result::Result<Vec<pb::Function>, Reply> {
         let loaded = self.with(|interpreter| {
-            interpreter.begin(
-                Limits { steps: LOADING_STEPS, deadline: None, killed: Default::default() },
-                0,
-                [None; 2],
-            )?;
+            interpreter.begin(Limits { steps: LOADING_STEPS, deadline: None, killed: None }, 0, [None; 2])?;
             interpreter.load_library(source)
         });
         match loaded.unwrap_or(Err(Reply::error("ERR the library takes too much time or memory to load")))? {

@@ -4,7 +4,7 @@ use super::*;
 use crate::resp::Reply;
 
 fn run_in(interpreters: &Interpreters, source: &str) -> Result<Reply, Stop> {
-    let limits = Limits { steps: 300_000, deadline: None, killed: Default::default() };
+    let limits = Limits { steps: 300_000, deadline: None, killed: None };
     let invocation = Invocation {
         digest: source,
         source: source.as_bytes(),
@@ -31,7 +31,7 @@ fn a_function_that_is_cut_off_leaves_no_half_made_variable_behind() {
         end)";
     let interpreters = Interpreters::default();
     let call = |mut answers: u32| {
-        let limits = Limits { steps: 300_000, deadline: None, killed: Default::default() };
+        let limits = Limits { steps: 300_000, deadline: None, killed: None };
         let invocation =
             Invocation { digest: "l", source, function: Some("f"), keys: &[], args: &[], seed: 1, limits };
         let mut answer = |_| answers.checked_sub(1).map(|left| answers = left).map(|()| Reply::OK);

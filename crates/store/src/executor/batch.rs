@@ -28,8 +28,6 @@ pub(super) struct Batch {
     jobs: Vec<Job>,
     outcomes: Vec<Outcome>,
     reply_bytes: usize,
-    /// For each outcome, the id of the entry that it depends on.
-    entries: Vec<u64>,
     reply: oneshot::Sender<Attempt>,
     /// How many more times it may leave to fetch rows. After that, one that is still missing is read in place.
     pub fetches_left: u32,
@@ -50,7 +48,6 @@ impl From<Submission> for Work {
             Submission::Command(kind, reply) => Self::Command(kind, reply),
             Submission::Jobs(jobs, reply) => Self::Jobs(Batch {
                 outcomes: Vec::with_capacity(jobs.len()),
-                entries: Vec::with_capacity(jobs.len()),
                 jobs,
                 reply_bytes: 0,
                 reply,
@@ -91,11 +88,10 @@ impl Batch {
     }
 
     /// Records an outcome. A slow job ends the batch, so that the replies so far do not wait for later jobs.
-    pub fn add(&mut self, outcome: Outcome, entry: u64) -> usize {
+    pub fn add(&mut self, outcome: Outcome) -> usize {
         let bytes = outcome.reply.size();
         self.reply_bytes += bytes;
         self.outcomes.push(outcome);
-        self.entries.push(entry);
         if self.slow.take().is_some() {
             self.jobs.truncate(self.outcomes.len());
         }
@@ -130,8 +126,8 @@ impl Batch {
 
     /// The entries before `chain` are committed, and those after it never will be.
     pub fn fail(self, chain: Chain) {
-        let is_in_doubt = self.entries.iter().any(|&entry| chain.applied < entry && entry <= chain.last);
-        let doubt = Doubt { chain, outcomes: self.outcomes, entries: self.entries };
+        let is_in_doubt = self.outcomes.iter().any(|it| chain.applied < it.entry && it.entry <= chain.last);
+        let doubt = Doubt { chain, outcomes: self.outcomes };
         let attempt = match is_in_doubt {
             true => Attempt::InDoubt(doubt.into()),
             false => Attempt::Ran(doubt.outcomes_through(chain.applied)),

@@ -42,7 +42,7 @@ impl Footing {
 
 pub(super) struct Draft {
     pub footing: Footing,
-    pub state: State,
+    pub state: Arc<State>,
     pub now: u64,
     /// The entries that are not known to be applied, by id, oldest first.
     proposed: VecDeque<(u64, Arc<Changes>)>,
@@ -78,7 +78,7 @@ impl Draft {
     pub fn new(footing: Footing, snapshot: &Snapshot) -> Self {
         Self {
             footing,
-            state: snapshot.state.clone(),
+            state: snapshot.state.clone().into(),
             now: snapshot.unix_millis,
             proposed: VecDeque::new(),
             below: snapshot.rows.clone(),
@@ -126,18 +126,22 @@ impl Draft {
     }
 
     /// Completes a job with what only the executor may do: a flush of all keys, and the record for a retry.
-    pub fn conclude(&mut self, job: &Job, mut done: Done) -> io::Result<([Step; 2], Outcome)> {
-        let (request, mut txn) = (&job.request, self.txn());
-        if done.flushes {
-            done.outcome.reply = self.state.flush_all(&mut txn, self.now)?;
-        }
+    pub fn conclude(&mut self, job: &Job, mut done: Done) -> io::Result<(Step, Outcome)> {
+        let (request, mut retry) = (&job.request, None);
         let once = request.once.as_ref().filter(|_| !done.is_recalled);
-        let mut retry = None;
-        if let Some(once) = once {
-            offload_if_large(done.outcome.reply.size(), || {
-                let record = retry.insert(once::record(once, &request.args, &done.outcome.reply));
-                once::remember(&mut txn, done.areas, self.now, once, record)
-            })?;
+        if done.flushes || once.is_some() {
+            let mut txn = self.txn();
+            if done.flushes {
+                done.outcome.reply = Arc::make_mut(&mut self.state).flush_all(&mut txn, self.now)?;
+            }
+            if let Some(once) = once {
+                offload_if_large(done.outcome.reply.size(), || {
+                    let record = retry.insert(once::record(once, &request.args, &done.outcome.reply));
+                    once::remember(&mut txn, done.areas, self.now, once, record)
+                })?;
+            }
+            done.bytes += txn.changed_bytes();
+            done.changes.extend(txn.into_changes());
         }
         if self.footing.logs_commands() {
             let effects =
@@ -150,7 +154,7 @@ impl Draft {
                 pb::Request { slot, once, effects, ..Default::default() }
             });
         }
-        Ok(([Step { changes: done.changes, bytes: done.bytes }, txn.into()], done.outcome))
+        Ok((Step { changes: done.changes, bytes: done.bytes }, done.outcome))
     }
 
     /// Does the group's own work.
@@ -158,12 +162,12 @@ impl Draft {
     /// A freeze changes this draft's state at once. So every write before it is in the same entry or an earlier one, and
     /// is copied with the shard, and every job after it finds that the shard is not served.
     pub fn obey(&mut self, kind: Kind) -> io::Result<(Step, Answer)> {
-        let (mut txn, mut state) = (self.txn(), self.state.clone());
+        let (mut txn, mut state) = (self.txn(), State::clone(&self.state));
         let step = if let Kind::Transition(transition) = &kind { transition.step.as_ref() } else { None };
         let freezes = matches!(step, Some(pb::transition::Step::Freeze(_)));
         self.fills_a_copy |= matches!(step, Some(pb::transition::Step::Fill(_)));
         let answer = state.obey(&mut txn, self.now, kind)?;
-        Bug::WriteAfterFreeze.skips_if(freezes, || self.state = state);
+        Bug::WriteAfterFreeze.skips_if(freezes, || self.state = state.into());
         Ok((txn.into(), answer))
     }
 

@@ -89,7 +89,7 @@ impl InMemoryStore {
 
     /// Runs a script in a new interpreter. Gives `None` if it ran out of steps or of memory.
     pub fn eval(&mut self, source: &[u8], args: &[Bytes]) -> Option<Reply> {
-        let limits = Limits { steps: SCRIPT_STEPS, deadline: None, killed: Default::default() };
+        let limits = Limits { steps: SCRIPT_STEPS, deadline: None, killed: None };
         let invocation = Invocation { digest: "", source, function: None, keys: &[], args, seed: 1, limits };
         Interpreters::default().run(invocation, &mut |args| self.run(&args)).ok()
     }
@@ -121,8 +121,8 @@ impl InMemoryStore {
     }
 
     pub(super) fn commit_job(&mut self, job: &Job, done: Done) -> Reply {
-        let (steps, outcome) = self.draft.conclude(job, done).expect("rows in memory cannot fail");
-        steps.into_iter().for_each(|step| self.draft.keep(step));
+        let (step, outcome) = self.draft.conclude(job, done).expect("rows in memory cannot fail");
+        self.draft.keep(step);
         self.commit();
         outcome.reply
     }

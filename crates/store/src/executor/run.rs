@@ -46,7 +46,7 @@ const REPLY_NOT_STORED: &str = "ERR the reply would be larger than the limit of 
 /// What a job runs on.
 #[derive(Clone)]
 pub(crate) struct Basis {
-    pub state: State,
+    pub state: Arc<State>,
     pub rows: View,
     pub level: Level,
     pub now: u64,
@@ -149,12 +149,12 @@ impl Allowance {
     /// On its rows, on its scripts, and on the memory for its reply.
     fn limits(&self, job: &Job) -> (Limits, lua::Limits, usize) {
         let (work, steps, deadline, killed, reply_room) = match self {
-            Self::Quick { work, .. } => (*work, QUICK_STEPS, None, KillSwitch::default(), QUICK_REPLY_BYTES),
+            Self::Quick { work, .. } => (*work, QUICK_STEPS, None, None, QUICK_REPLY_BYTES),
             Self::Full(killed) => {
                 let time = if job.access == Access::Script { SCRIPT_TIME } else { COMMAND_TIME };
                 // The simulator has no real time.
                 let deadline = has_other_threads().then(|| Instant::now() + time);
-                (u64::MAX, u64::MAX, deadline, killed.clone(), MAX_REPLY_BYTES)
+                (u64::MAX, u64::MAX, deadline, Some(killed.clone()), MAX_REPLY_BYTES)
             }
         };
         (

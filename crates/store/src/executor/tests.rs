@@ -25,8 +25,8 @@ fn run(store: &mut InMemoryStore, line: &str) -> Reply {
 fn keep(store: &mut InMemoryStore, line: &str) -> Reply {
     let job = InMemoryStore::job(&words(line)).unwrap();
     let done = store.try_on(&store.draft.basis(0), &job);
-    let (steps, outcome) = store.draft.conclude(&job, done).unwrap();
-    steps.into_iter().for_each(|step| store.draft.keep(step));
+    let (step, outcome) = store.draft.conclude(&job, done).unwrap();
+    store.draft.keep(step);
     outcome.reply
 }
 

@@ -62,7 +62,7 @@ impl Scripts {
     pub async fn run_keyless(&self, job: &Job) -> Result<Outcome, u16> {
         self.prepare(std::slice::from_ref(job)).await;
         let (node, snapshot) = (&self.node, self.node.published.latest());
-        let (state, rows) = (snapshot.state.clone(), snapshot.rows.clone());
+        let (state, rows) = (snapshot.state.clone().into(), snapshot.rows.clone());
         let now = node.replica.now().max(snapshot.unix_millis);
         let basis = Basis { state, rows, level: node.replica.level(), now, seed: node.seed() };
         let quick = Allowance::Quick { work: node.settings.quick_work, may_read_disk: true };

@@ -70,7 +70,6 @@ impl LocalRunner {
                 Attempt::NOT_RUN
             }
             Some(last) if last.may_write() => {
-                *self.node.last_client_write.lock() = Some(Instant::now());
                 let published = &self.node.published;
                 published
                     .outbox

@@ -266,13 +266,14 @@ impl<'a> Session<'a> {
 
     fn conclude(&mut self, batch: &mut Batch, done: Done) -> io::Result<()> {
         let is_recalled = done.is_recalled;
-        let (steps, mut outcome) = self.draft.conclude(batch.next_job(), done)?;
-        steps.into_iter().for_each(|step| self.keep(step));
+        let (step, mut outcome) = self.draft.conclude(batch.next_job(), done)?;
+        self.keep(step);
         // Its first run may have, and the client's next message must not pass those.
         outcome.has_published = is_recalled || !outcome.publications.is_empty();
         self.open.bytes += outcome.publications.iter().map(|it| it.payload.len()).sum::<usize>();
         self.open.publications.append(&mut outcome.publications);
-        self.open.bytes += batch.add(outcome, self.committed + self.proposed.len() as u64 + 1);
+        outcome.entry = self.committed + self.proposed.len() as u64 + 1;
+        self.open.bytes += batch.add(outcome);
         self.open.jobs += 1;
         Ok(())
     }
@@ -301,6 +302,9 @@ impl<'a> Session<'a> {
     }
 
     fn send(&mut self, entry: Kind) {
+        if self.open.jobs > 0 {
+            *self.node.last_client_write.lock() = Some(Instant::now());
+        }
         self.proposed.push_back(mem::take(&mut self.open));
         self.commits.push_back(self.node.replica.write(entry).boxed());
     }

@@ -88,7 +88,11 @@ impl Connection {
                 encoded.extend_from_slice(b"\r\n");
             }
         }
-        AsyncWriteExt::write_all(&mut self.0, &encoded).await
+        self.send_raw(&encoded).await
+    }
+
+    pub async fn send_raw(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all(bytes).await
     }
 
     pub async fn receive(&mut self) -> io::Result<Value> {

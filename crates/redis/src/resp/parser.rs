@@ -44,6 +44,11 @@ impl Parser {
         self.bytes
     }
 
+    /// The same for the whole command, if its other arguments are like those so far.
+    pub fn expected_bytes(&self) -> usize {
+        self.bytes + self.bytes / (self.args.len() + 1) * self.remaining
+    }
+
     /// Takes one request off the front of `input`, or as much of one as is there.
     pub fn next(&mut self, input: &mut BytesMut) -> Result<Option<Frame>, ProtocolError> {
         loop {

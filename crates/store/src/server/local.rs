@@ -94,7 +94,7 @@ impl LocalRunner {
         attempt
     }
 
-    /// The reply keeps its room until it is in its connection's buffer, which has a limit of its own.
+    /// The reply takes its room along, for its connection to release.
     async fn read_large(&self, job: &[Job], may_wait: bool) -> Vec<Outcome> {
         for bytes in LARGE_REPLY_BYTES {
             let all = self.reply_room.clone();

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::{sync::Semaphore, time::sleep};
 
 use super::{
-    clients::Clients, dispatcher::Dispatcher, group_commands::GroupCommands, slowlog::Slowlog,
-    statistics::Statistics, waiters::Waiters,
+    clients::Clients, connection::REQUESTS_BYTES, dispatcher::Dispatcher, group_commands::GroupCommands,
+    slowlog::Slowlog, statistics::Statistics, waiters::Waiters,
 };
 use crate::{node::StoreNode, pubsub::Hub, submission::Submissions};
 
@@ -21,6 +21,8 @@ pub(crate) struct RedisServer {
     pub(super) slowlog: Slowlog,
     pub(super) statistics: Statistics,
     pub(super) waiters: Waiters,
+    /// The bytes of large requests that may be read now.
+    pub(super) request_room: Arc<Semaphore>,
 }
 
 impl RedisServer {
@@ -35,6 +37,7 @@ impl RedisServer {
             slowlog: Slowlog::new(node.settings.standalone),
             waiters: Waiters::new(node.clone(), dispatcher.retrier.clone()),
             statistics: Statistics::default(),
+            request_room: Semaphore::new(REQUESTS_BYTES).into(),
             dispatcher,
             hub,
             node,

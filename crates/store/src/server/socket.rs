@@ -76,6 +76,11 @@ impl Socket {
         .await
     }
 
+    /// Whether the replies that the client has not taken are past their limit.
+    pub fn is_backed_up(&self) -> bool {
+        self.output.len() > MAX_UNREAD_BYTES
+    }
+
     /// Waits until the replies that the client has not taken are within their limit, or with `all`, are gone.
     pub async fn drain(&mut self, all: bool) -> io::Result<()> {
         self.most_output = self.most_output.max(self.output.len());

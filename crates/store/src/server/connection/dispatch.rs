@@ -24,6 +24,7 @@ impl Connection<'_> {
     pub(super) async fn accept(&mut self, frame: Frame) -> io::Result<()> {
         self.server.node.counters.commands.inc();
         self.commands += 1;
+        self.room.note_parsed();
         let planned = self.admit(frame).and_then(|(spec, args)| {
             self.last_command = spec.name;
             self.announce(spec, &args);
@@ -105,6 +106,8 @@ impl Connection<'_> {
 
     async fn run_now(&mut self, spec: &'static Spec, action: Now, args: Vec<Bytes>) -> io::Result<Reply> {
         self.answer_pending().await?;
+        // It may wait for any length of time.
+        self.room.release();
         let server = self.server;
         let (reply, took) = match action {
             Now::Block(job, millis) => {

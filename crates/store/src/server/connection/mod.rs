@@ -8,6 +8,7 @@ mod blocking;
 mod dispatch;
 mod export;
 mod monitor;
+mod room;
 mod subscriptions;
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
@@ -21,6 +22,8 @@ use shardwright_redis::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::room::REQUESTS_BYTES;
+use self::room::Room;
 use super::{
     RedisServer,
     clients::{Activity, Endpoints, Seat},
@@ -48,6 +51,7 @@ struct Connection<'a> {
     parser: Parser,
     session: Session<'a>,
     seat: Seat<'a>,
+    room: Room,
     jobs: VecDeque<Job>,
     /// The size of the jobs that are queued or running.
     job_bytes: usize,
@@ -72,6 +76,7 @@ pub(crate) async fn serve(
         parser: Parser::default(),
         session: Session::new(seat.client.clone(), &server.node, &server.hub),
         seat,
+        room: Room::default(),
         jobs: VecDeque::new(),
         job_bytes: 0,
         pending: VecDeque::new(),
@@ -79,6 +84,7 @@ pub(crate) async fn serve(
         commands: 0,
     };
     if let Ok(closing_error) = connection.run(&stop).await {
+        connection.room.release();
         closing_error.into_iter().for_each(|error| connection.send(&Reply::Error(error)));
         connection.socket.close().await.ok();
     }
@@ -110,10 +116,15 @@ impl Connection<'_> {
                 _ if unparsed_bytes > MAX_UNAUTHENTICATED_BYTES && self.session.login.is_none() => {
                     return Ok(Some("ERR Protocol error: unauthenticated bulk length".to_owned()));
                 }
-                _ if !self.fits_in_memory() => {
-                    return Ok(Some("OOM the node's buffers for clients are full; try again".to_owned()));
-                }
                 _ => {}
+            }
+            if self.room.is_needed_for(&self.parser) {
+                self.socket.drain(true).now_or_never().transpose()?;
+                let admitted = self.room.admit(&self.server.request_room, &self.parser);
+                let Some(()) = Box::pin(stop.run_until_cancelled(admitted)).await else { return Ok(None) };
+            }
+            if !self.fits_in_memory() {
+                return Ok(Some("OOM the node's buffers for clients are full; try again".to_owned()));
             }
             if unparsed_bytes == 0 && !self.socket.is_busy {
                 self.session.router.end_pipeline();
@@ -126,6 +137,7 @@ impl Connection<'_> {
                     () = &mut stopped => return Ok(None),
                     read = self.socket.read() => if read? { break } else { return Ok(None) },
                     () = self.session.client.mailbox.wait(), if self.session.takes_messages() => self.send_messages()?,
+                    () = self.room.lapse() => {}
                     _ = routing.changed(), if !subscriber.names(Topic::ShardChannel).is_empty() => self.end_moved_subscriptions()?,
                 }
             }
@@ -147,11 +159,11 @@ impl Connection<'_> {
         let mut wait = RouteWait::new(&self.server.node);
         let mut outcomes = Vec::new().into_iter();
         while let Some(pending) = self.pending.pop_front() {
-            let mut _room = None;
             let (mut reply, slot) = match pending {
                 PendingReply::Ready(reply) => (reply, None),
                 PendingReply::FromJob(spec) => {
                     if outcomes.len() == 0 {
+                        self.room.keep_for_reply(None);
                         self.keep_output_bounded().await?;
                         outcomes = self
                             .server
@@ -163,7 +175,7 @@ impl Connection<'_> {
                     let (job, mut outcome) =
                         self.jobs.pop_front().zip(outcomes.next()).expect("a batch has at least one outcome");
                     self.note_call(spec, &job.request.args, outcome.took);
-                    _room = outcome.room.take();
+                    self.room.keep_for_reply(outcome.room.take());
                     (self.conclude(outcome), Some(job.slot()))
                 }
             };
@@ -175,6 +187,7 @@ impl Connection<'_> {
             self.send(&reply);
         }
         self.job_bytes = 0;
+        self.room.note_answered(self.socket.output.is_empty());
         self.keep_output_bounded().await
     }
 
@@ -239,11 +252,16 @@ impl Connection<'_> {
     /// Records the memory that this connection holds, and tells whether that fits in the node's budget.
     fn fits_in_memory(&mut self) -> bool {
         let remembered = self.session.transaction.bytes() + self.session.subscriber.bytes();
-        self.seat.set_memory(self.unparsed_bytes() + self.job_bytes + remembered + self.socket.output.len())
+        // What a request has declared is not read until it has room.
+        let unparsed = if self.room.is_needed_for(&self.parser) { 0 } else { self.unparsed_bytes() };
+        self.seat.set_memory(unparsed + self.job_bytes + remembered + self.socket.output.len())
     }
 
     /// When the node is short of memory, a client that leaves replies unread loses its connection.
     async fn keep_output_bounded(&mut self) -> io::Result<()> {
+        if self.socket.is_backed_up() {
+            self.room.release();
+        }
         if !self.fits_in_memory() && !self.socket.output.is_empty() {
             self.socket.drain(true).now_or_never().ok_or(io::ErrorKind::OutOfMemory)??;
         }

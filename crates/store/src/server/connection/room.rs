@@ -1,0 +1,77 @@
+//! Large requests and replies take turns in the node's memory, so that many at once are slow and not refused.
+//!
+//! A request has room from before it is read until it is answered, and a reply from before it is made until it is sent.
+//! A slow client loses its room and goes on without, so it holds up others only briefly. What it has in memory still
+//! counts toward the limit on all clients' buffers.
+//!
+//! A connection never waits for room of a kind that it has, nor for a request's while it has a reply's.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use shardwright_redis::resp::Parser;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep_until},
+};
+
+/// The node's room for requests.
+pub(in crate::server) const REQUESTS_BYTES: usize = 64 << 20;
+/// A smaller request needs none.
+const LARGE_BYTES: usize = 256 << 10;
+/// So one request always leaves room for others.
+const MAX_SHARE_BYTES: usize = REQUESTS_BYTES / 4;
+/// How long a client may take to send a request, or to read a reply, before it counts as slow.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// What one connection has.
+#[derive(Default)]
+pub(super) struct Room {
+    request: Option<OwnedSemaphorePermit>,
+    reply: Option<OwnedSemaphorePermit>,
+    /// The request that is being read has had its turn.
+    is_admitted: bool,
+    since: Option<Instant>,
+}
+
+impl Room {
+    pub fn is_needed_for(&self, parser: &Parser) -> bool {
+        parser.pending_bytes() > LARGE_BYTES && !self.is_admitted
+    }
+
+    /// Waits for room for the request that `parser` has begun.
+    pub async fn admit(&mut self, all: &Arc<Semaphore>, parser: &Parser) {
+        self.release();
+        let bytes = parser.expected_bytes().min(MAX_SHARE_BYTES);
+        self.request = all.clone().acquire_many_owned(bytes as u32).await.ok();
+        (self.is_admitted, self.since) = (true, Some(Instant::now()));
+    }
+
+    pub fn note_parsed(&mut self) {
+        self.is_admitted = false;
+    }
+
+    /// Every request that was parsed has its reply, and those `are_sent` or are in the connection's buffer.
+    pub fn note_answered(&mut self, are_sent: bool) {
+        self.request.take_if(|_| !self.is_admitted);
+        self.reply.take_if(|_| are_sent);
+    }
+
+    /// Gives up the room of any earlier reply.
+    pub fn keep_for_reply(&mut self, room: Option<OwnedSemaphorePermit>) {
+        self.since = room.as_ref().map(|_| Instant::now()).or(self.since);
+        self.reply = room;
+    }
+
+    pub fn release(&mut self) {
+        (self.request, self.reply) = (None, None);
+    }
+
+    /// Returns when it has released the room of a slow client.
+    pub async fn lapse(&mut self) {
+        match self.since.filter(|_| self.request.is_some() || self.reply.is_some()) {
+            Some(since) => Box::pin(sleep_until(since + PATIENCE)).await,
+            None => pending().await,
+        }
+        self.release();
+    }
+}

@@ -10,7 +10,10 @@ use std::{
 use shardwright_host::{Task, net::in_turn};
 use shardwright_redis::{limits::MAX_REPLY_BYTES, resp::Reply};
 use shardwright_replica::Txn;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::Instant,
+};
 
 use crate::{
     executor::{Surroundings, execute},
@@ -23,7 +26,7 @@ use crate::{
 };
 
 /// A read is first tried with this much memory for its reply.
-const SMALL_REPLY_BYTES: usize = 1 << 20;
+pub(super) const SMALL_REPLY_BYTES: usize = 1 << 20;
 /// If that is too little, it waits until it can have each of these in turn, out of a total of the last.
 const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
 
@@ -94,16 +97,20 @@ impl LocalRunner {
         attempt
     }
 
+    /// Gives part of the node's memory for large replies, if that is free or the caller `may_wait`.
+    pub async fn take_room(&self, bytes: usize, may_wait: bool) -> Option<OwnedSemaphorePermit> {
+        let (all, bytes) = (self.reply_room.clone(), bytes.min(MAX_REPLY_BYTES) as u32);
+        if may_wait {
+            all.acquire_many_owned(bytes).await.ok()
+        } else {
+            all.try_acquire_many_owned(bytes).ok()
+        }
+    }
+
     /// The reply takes its room along, for its connection to release.
     async fn read_large(&self, job: &[Job], may_wait: bool) -> Vec<Outcome> {
         for bytes in LARGE_REPLY_BYTES {
-            let all = self.reply_room.clone();
-            let room = if may_wait {
-                all.acquire_many_owned(bytes as u32).await.ok()
-            } else {
-                all.try_acquire_many_owned(bytes as u32).ok()
-            };
-            let Some(mut room) = room else { break };
+            let Some(mut room) = self.take_room(bytes, may_wait).await else { break };
             if let Read::Outcomes(mut outcomes) = self.read(job, bytes).await {
                 outcomes.iter_mut().for_each(|it| it.room = room.split(it.reply.size().min(bytes)));
                 return outcomes;

@@ -18,8 +18,8 @@ use shardwright_redis::resp::Reply;
 
 use super::{
     forwarder::Forwarder,
-    local::LocalRunner,
-    routing::{NO_LEADER, RouteWait, Router, Routing, unknown_outcome},
+    local::{LocalRunner, SMALL_REPLY_BYTES},
+    routing::{NO_LEADER, Peer, RouteWait, Router, Routing, unknown_outcome},
 };
 use crate::{
     job::{Attempt, Job, Outcome, batch_len},
@@ -93,7 +93,7 @@ impl Retrier {
             let may_repeat = !is_logged || batch.iter().all(|job| job.request.once.is_some());
             let mut attempt = match &routing {
                 Routing::Here => self.local.run(batch, true).await,
-                Routing::Elsewhere(peer) if may_leave => self.forwarder.send(peer, batch, failures).await,
+                Routing::Elsewhere(peer) if may_leave => self.forward(peer, batch, failures, is_logged).await,
                 Routing::Refuse(error) if may_leave => break error.clone(),
                 _ => Attempt::NOT_RUN,
             };
@@ -125,6 +125,27 @@ impl Retrier {
             .iter()
             .map(|job| if job.is_in_doubt { unknown_outcome(&self.node) } else { error.clone().into() })
             .collect()
+    }
+
+    /// Large replies need room on this node too. If reads find none, they wait for it and are sent again.
+    async fn forward(&self, peer: &Peer, batch: &[Job], failures: u32, is_logged: bool) -> Attempt {
+        let mut awaited = None;
+        loop {
+            let mut outcomes = match self.forwarder.send(peer, batch, failures).await {
+                Attempt::Ran(outcomes) => outcomes,
+                unknown => return unknown,
+            };
+            let bytes = outcomes.iter().map(|it| it.reply.size()).sum();
+            let Some(last) = outcomes.last_mut().filter(|_| bytes > SMALL_REPLY_BYTES) else {
+                return Attempt::Ran(outcomes);
+            };
+            last.room = if awaited.is_some() { awaited } else { self.local.take_room(bytes, false).await };
+            if last.room.is_some() || is_logged {
+                return Attempt::Ran(outcomes);
+            }
+            drop(outcomes);
+            awaited = Box::pin(self.local.take_room(bytes, true)).await;
+        }
     }
 
     /// Asks whoever leads this node's group for [`StoreNode::end_of`].

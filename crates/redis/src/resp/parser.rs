@@ -9,6 +9,7 @@ use super::{inline, integer};
 use crate::limits::{ARGUMENT_OVERHEAD_BYTES, MAX_COMMAND_BYTES, MAX_VALUE_BYTES};
 
 const MAX_INLINE_BYTES: usize = 64 << 10;
+const LARGE_ARGUMENT_BYTES: usize = 64 << 10;
 /// A marker, a 64-bit number and a line end.
 const MAX_HEADER_BYTES: usize = 24;
 
@@ -66,6 +67,10 @@ impl Parser {
                     self.args.push(input.split_to(length - 2).freeze());
                     if input.get_u16() != u16::from_be_bytes(*b"\r\n") {
                         return Err(ProtocolError("invalid CRLF in request".to_owned()));
+                    }
+                    if length > LARGE_ARGUMENT_BYTES && input.len() <= LARGE_ARGUMENT_BYTES {
+                        // Otherwise the rest would keep the argument's memory in use.
+                        *input = BytesMut::from(&input[..]);
                     }
                     self.bulk = None;
                     if self.remaining == 0 {
@@ -193,6 +198,15 @@ mod tests {
         let whole = [head, vec![b'x'; MAX_VALUE_BYTES + 1], b"\r\n$1\r\nv\r\nPING\r\n".to_vec()].concat();
         assert_eq!(parse(&whole, || 1 << 16).0[1..], [command(&["PING"])]);
         assert!(matches!(parse(b"*2000000000\r\n$1\r\n", || 64).0[..], [Frame::TooLarge(_)]));
+    }
+
+    #[test]
+    fn what_follows_a_large_argument_does_not_keep_its_memory() {
+        let value = "x".repeat(1 << 20);
+        let mut input = BytesMut::from(&*format!("*1\r\n${}\r\n{value}\r\n*1\r\n$4\r\nPI", value.len()));
+        let Ok(Some(Frame::Command(args))) = Parser::default().next(&mut input) else { panic!("no command") };
+        assert!(args[0] == value && args[0].is_unique());
+        assert_eq!(input, "*1\r\n$4\r\nPI");
     }
 
     #[test]

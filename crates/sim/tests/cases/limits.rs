@@ -108,7 +108,7 @@ fn clients_that_stall_in_large_requests_delay_others_briefly_and_are_refused_pas
         };
         let _stalled = join_all((0..4).map(stall)).await;
         let mut other = cluster.connect("a1").unwrap();
-        for (bytes, seconds) in [(100_000, 0.0), (4_000_000, 2.0)] {
+        for (bytes, seconds) in [(50_000, 0.0), (4_000_000, 2.0)] {
             let started = Instant::now();
             assert_eq!(other.call(&["SET", "k", &"x".repeat(bytes)]).await.unwrap(), "+OK");
             assert_eq!(started.elapsed().as_secs_f64().round(), seconds);
@@ -132,5 +132,33 @@ fn clients_that_do_not_read_large_replies_delay_others_briefly() {
         let started = Instant::now();
         assert!(cluster.redis().run("GET k").await.bytes() == Some(value.as_bytes()));
         assert_eq!(started.elapsed().as_secs_f64().round(), 2.0);
+    });
+}
+
+#[test]
+fn pipelines_with_more_replies_than_fit_in_memory_go_at_the_pace_of_their_clients() {
+    simulate(1, async |world| {
+        let cluster = Cluster::with_store(&world, 1, &[("a", 1)], 1).await;
+        let value = "x".repeat(500_000);
+        assert_eq!(cluster.redis().run(&format!("SET k {value}")).await, "+OK");
+        let read = async |_| {
+            let mut connection = cluster.connect("a1").unwrap();
+            connection.send(&[["GET", "k"]; 60]).await.unwrap();
+            for _ in 0..60 {
+                sleep(Duration::from_millis(100)).await;
+                assert!(connection.receive().await.unwrap().bytes() == Some(value.as_bytes()));
+            }
+        };
+        // It reads nothing until it has sent all, which is more than its connection holds.
+        let send_first = async {
+            sleep(Duration::from_millis(500)).await;
+            let (mut connection, padding) = (cluster.connect("a1").unwrap(), "p".repeat(10_000));
+            connection.send(&[[["GET", "k"], ["EXISTS", &padding]]; 40].concat()).await.unwrap();
+            for _ in 0..40 {
+                assert!(connection.receive().await.unwrap().bytes() == Some(value.as_bytes()));
+                assert_eq!(connection.receive().await.unwrap(), ":0");
+            }
+        };
+        futures::join!(join_all((0..30).map(read)), send_first);
     });
 }

@@ -154,6 +154,11 @@ impl Clients {
         }
     }
 
+    /// Whether the clients' buffers are on their way to the limit.
+    pub(super) fn is_short_of_memory(&self) -> bool {
+        self.buffered_bytes.load(Relaxed) > BUFFER_BUDGET_BYTES / 4
+    }
+
     /// How long clients have been served.
     pub fn uptime(&self) -> Duration {
         self.started.elapsed()

@@ -18,14 +18,14 @@ use tokio::{
 use crate::{
     executor::{Surroundings, execute},
     job::{Access, Attempt, Job, Outcome, batch_len},
-    machine::{self, BATCH_REPLY_BYTES, Executed, Moment, State},
+    machine::{self, Executed, Moment, State},
     node::StoreNode,
     pubsub::Hub,
     scripts::Scripts,
     submission::Submissions,
 };
 
-/// A read is first tried with this much memory for its reply.
+/// A read is first tried with this much memory for its reply. A batch of them ends once it has that much in all.
 pub(super) const SMALL_REPLY_BYTES: usize = 1 << 20;
 /// If that is too little, it waits until it can have each of these in turn, out of a total of the last.
 const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
@@ -156,7 +156,7 @@ fn read_batch(state: &State, mut txn: Txn, mut moment: Moment, batch: &[Job]) ->
         }
         reply_bytes += result.reply.size();
         outcomes.push(Outcome { took: started.elapsed(), tally, ..result });
-        if reply_bytes >= BATCH_REPLY_BYTES {
+        if reply_bytes >= SMALL_REPLY_BYTES {
             break;
         }
     }

@@ -33,11 +33,20 @@ pub(super) struct Socket {
     /// The last read filled the buffer, so there is probably more.
     pub is_busy: bool,
     most_output: usize,
+    /// The client has left replies unread for a while, and has not caught up since.
+    is_stalled: bool,
 }
 
 impl Socket {
     pub fn new(stream: Box<dyn Stream>) -> Self {
-        Self { stream, input: BytesMut::new(), output: BytesMut::new(), is_busy: false, most_output: 0 }
+        Self {
+            stream,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            is_busy: false,
+            most_output: 0,
+            is_stalled: false,
+        }
     }
 
     /// Sends replies while it waits for more input. Gives false when the client has closed its side.
@@ -65,6 +74,7 @@ impl Socket {
                 }
             }
             let _ = Pin::new(&mut self.stream).poll_flush(cx)?;
+            self.is_stalled &= !self.output.is_empty();
             if self.output.is_empty() && std::mem::take(&mut self.most_output) > KEEP_BYTES {
                 self.output = BytesMut::new();
                 return Poll::Ready(Ok(true));
@@ -83,9 +93,24 @@ impl Socket {
 
     /// Waits until the replies that the client has not taken are within their limit, or with `all`, are gone.
     pub async fn drain(&mut self, all: bool) -> io::Result<()> {
+        self.drain_to(if all { 0 } else { MAX_UNREAD_BYTES }, STALL_TIMEOUT).await
+    }
+
+    /// Sends replies for as long as the client takes them. One that is still sending its pipeline may take none.
+    pub async fn drain_while_taken(&mut self, patience: Duration) -> io::Result<()> {
+        if !self.is_stalled {
+            match self.drain_to(0, patience).await {
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => self.is_stalled = true,
+                drained => drained?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn drain_to(&mut self, bytes: usize, patience: Duration) -> io::Result<()> {
         self.most_output = self.most_output.max(self.output.len());
-        while self.output.len() > if all { 0 } else { MAX_UNREAD_BYTES } {
-            if timeout(STALL_TIMEOUT, self.stream.write_buf(&mut self.output)).await?? == 0 {
+        while self.output.len() > bytes {
+            if Box::pin(timeout(patience, self.stream.write_buf(&mut self.output))).await?? == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
         }

@@ -23,7 +23,7 @@ use shardwright_redis::{
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::room::REQUESTS_BYTES;
-use self::room::Room;
+use self::room::{PATIENCE, Room};
 use super::{
     RedisServer,
     clients::{Activity, Endpoints, Seat},
@@ -163,8 +163,7 @@ impl Connection<'_> {
                 PendingReply::Ready(reply) => (reply, None),
                 PendingReply::FromJob(spec) => {
                     if outcomes.len() == 0 {
-                        self.room.keep_for_reply(None);
-                        self.keep_output_bounded().await?;
+                        self.prepare_for_replies().await?;
                         outcomes = self
                             .server
                             .dispatcher
@@ -257,7 +256,20 @@ impl Connection<'_> {
         self.seat.set_memory(unparsed + self.job_bytes + remembered + self.socket.output.len())
     }
 
-    /// When the node is short of memory, a client that leaves replies unread loses its connection.
+    /// Call it before jobs run. When the node is short of memory, they wait while the client reads its earlier replies.
+    async fn prepare_for_replies(&mut self) -> io::Result<()> {
+        self.room.keep_for_reply(None);
+        self.keep_output_bounded().await?;
+        if !self.socket.output.is_empty() && self.server.clients.is_short_of_memory() {
+            self.room.release();
+            self.socket.drain_while_taken(PATIENCE).await?;
+            // What it has sent no longer counts.
+            self.fits_in_memory();
+        }
+        Ok(())
+    }
+
+    /// When the node is out of memory, a client that leaves replies unread loses its connection.
     async fn keep_output_bounded(&mut self) -> io::Result<()> {
         if self.socket.is_backed_up() {
             self.room.release();

@@ -17,11 +17,11 @@ use tokio::{
 /// The node's room for requests.
 pub(in crate::server) const REQUESTS_BYTES: usize = 64 << 20;
 /// A smaller request needs none.
-const LARGE_BYTES: usize = 256 << 10;
+const LARGE_BYTES: usize = 64 << 10;
 /// So one request always leaves room for others.
 const MAX_SHARE_BYTES: usize = REQUESTS_BYTES / 4;
 /// How long a client may take to send a request, or to read a reply, before it counts as slow.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// What one connection has.
 #[derive(Default)]

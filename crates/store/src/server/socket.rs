@@ -100,8 +100,9 @@ impl Socket {
     pub async fn drain_while_taken(&mut self, patience: Duration) -> io::Result<()> {
         if !self.is_stalled {
             match self.drain_to(0, patience).await {
+                Ok(()) => self.output = BytesMut::new(),
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => self.is_stalled = true,
-                drained => drained?,
+                Err(error) => return Err(error),
             }
         }
         Ok(())

@@ -35,6 +35,7 @@ counters! {
     expired_fields: "The same for the fields of hashes",
     error_replies: "Commands that were answered with an error",
     denied_commands: "Commands that their user was not allowed to send",
+    memory_waits: "Large requests and replies that waited for their turn in memory",
     slow_subscribers: "Subscribers that were disconnected for falling behind",
 }
 

@@ -10,11 +10,9 @@ use std::{
 use shardwright_host::{Task, net::in_turn};
 use shardwright_redis::{limits::MAX_REPLY_BYTES, resp::Reply};
 use shardwright_replica::Txn;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::Instant,
-};
+use tokio::time::Instant;
 
+use super::memory_pool::MemoryPool;
 use crate::{
     executor::{Surroundings, execute},
     job::{Access, Attempt, Job, Outcome, batch_len},
@@ -33,7 +31,7 @@ const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
 pub(super) struct LocalRunner {
     node: Arc<StoreNode>,
     pub scripts: Scripts,
-    reply_room: Arc<Semaphore>,
+    pub reply_memory: MemoryPool,
     _executor: Task,
 }
 
@@ -58,7 +56,7 @@ impl LocalRunner {
         Self {
             _executor: node.host.task(executor),
             scripts: Scripts::new(node.clone(), surroundings),
-            reply_room: Arc::new(Semaphore::new(MAX_REPLY_BYTES)),
+            reply_memory: MemoryPool::new(MAX_REPLY_BYTES, node.counters.memory_waits.clone()),
             node,
         }
     }
@@ -97,20 +95,10 @@ impl LocalRunner {
         attempt
     }
 
-    /// Gives part of the node's memory for large replies, if that is free or the caller `may_wait`.
-    pub async fn take_room(&self, bytes: usize, may_wait: bool) -> Option<OwnedSemaphorePermit> {
-        let (all, bytes) = (self.reply_room.clone(), bytes.min(MAX_REPLY_BYTES) as u32);
-        if may_wait {
-            all.acquire_many_owned(bytes).await.ok()
-        } else {
-            all.try_acquire_many_owned(bytes).ok()
-        }
-    }
-
     /// The reply takes its room along, for its connection to release.
     async fn read_large(&self, job: &[Job], may_wait: bool) -> Vec<Outcome> {
         for bytes in LARGE_REPLY_BYTES {
-            let Some(mut room) = self.take_room(bytes, may_wait).await else { break };
+            let Some(mut room) = self.reply_memory.take(bytes, may_wait).await else { break };
             if let Read::Outcomes(mut outcomes) = self.read(job, bytes).await {
                 outcomes.iter_mut().for_each(|it| it.room = room.split(it.reply.size().min(bytes)));
                 return outcomes;

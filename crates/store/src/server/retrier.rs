@@ -129,7 +129,7 @@ impl Retrier {
 
     /// Large replies need room on this node too. If reads find none, they wait for it and are sent again.
     async fn forward(&self, peer: &Peer, batch: &[Job], failures: u32, is_logged: bool) -> Attempt {
-        let mut awaited = None;
+        let (memory, mut awaited) = (&self.local.reply_memory, None);
         loop {
             let mut outcomes = match self.forwarder.send(peer, batch, failures).await {
                 Attempt::Ran(outcomes) => outcomes,
@@ -139,12 +139,12 @@ impl Retrier {
             let Some(last) = outcomes.last_mut().filter(|_| bytes > SMALL_REPLY_BYTES) else {
                 return Attempt::Ran(outcomes);
             };
-            last.room = if awaited.is_some() { awaited } else { self.local.take_room(bytes, false).await };
+            last.room = if awaited.is_some() { awaited } else { memory.take(bytes, false).await };
             if last.room.is_some() || is_logged {
                 return Attempt::Ran(outcomes);
             }
             drop(outcomes);
-            awaited = Box::pin(self.local.take_room(bytes, true)).await;
+            awaited = Box::pin(memory.take(bytes, true)).await;
         }
     }
 

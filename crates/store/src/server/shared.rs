@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::Semaphore, time::sleep};
+use tokio::time::sleep;
 
 use super::{
     clients::Clients, connection::REQUESTS_BYTES, dispatcher::Dispatcher, group_commands::GroupCommands,
-    slowlog::Slowlog, statistics::Statistics, waiters::Waiters,
+    memory_pool::MemoryPool, slowlog::Slowlog, statistics::Statistics, waiters::Waiters,
 };
 use crate::{node::StoreNode, pubsub::Hub, submission::Submissions};
 
@@ -21,8 +21,7 @@ pub(crate) struct RedisServer {
     pub(super) slowlog: Slowlog,
     pub(super) statistics: Statistics,
     pub(super) waiters: Waiters,
-    /// The bytes of large requests that may be read now.
-    pub(super) request_room: Arc<Semaphore>,
+    pub(super) request_memory: MemoryPool,
 }
 
 impl RedisServer {
@@ -37,7 +36,7 @@ impl RedisServer {
             slowlog: Slowlog::new(node.settings.standalone),
             waiters: Waiters::new(node.clone(), dispatcher.retrier.clone()),
             statistics: Statistics::default(),
-            request_room: Semaphore::new(REQUESTS_BYTES).into(),
+            request_memory: MemoryPool::new(REQUESTS_BYTES, node.counters.memory_waits.clone()),
             dispatcher,
             hub,
             node,

@@ -7,13 +7,13 @@ mod admission;
 mod blocking;
 mod dispatch;
 mod export;
+mod memory;
 mod monitor;
 mod room;
 mod subscriptions;
 
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
-use futures::FutureExt;
 use prost::Message;
 use shardwright_host::{net::Stream, offload_if_large};
 use shardwright_redis::{
@@ -23,7 +23,7 @@ use shardwright_redis::{
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::room::REQUESTS_BYTES;
-use self::room::{PATIENCE, Room};
+use self::room::Room;
 use super::{
     RedisServer,
     clients::{Activity, Endpoints, Seat},
@@ -119,9 +119,8 @@ impl Connection<'_> {
                 _ => {}
             }
             if self.room.is_needed_for(&self.parser) {
-                self.socket.drain(true).now_or_never().transpose()?;
-                let admitted = self.room.admit(&self.server.request_room, &self.parser);
-                let Some(()) = Box::pin(stop.run_until_cancelled(admitted)).await else { return Ok(None) };
+                let waiting = Box::pin(stop.run_until_cancelled(self.wait_for_room()));
+                let Some(()) = waiting.await.transpose()? else { return Ok(None) };
             }
             if !self.fits_in_memory() {
                 return Ok(Some("OOM the node's buffers for clients are full; try again".to_owned()));
@@ -242,41 +241,5 @@ impl Connection<'_> {
 
     fn send(&mut self, reply: &Reply) {
         offload_if_large(reply.size(), || reply.encode(self.session.protocol, &mut self.socket.output));
-    }
-
-    fn unparsed_bytes(&self) -> usize {
-        self.parser.pending_bytes().max(self.socket.input.len())
-    }
-
-    /// Records the memory that this connection holds, and tells whether that fits in the node's budget.
-    fn fits_in_memory(&mut self) -> bool {
-        let remembered = self.session.transaction.bytes() + self.session.subscriber.bytes();
-        // What a request has declared is not read until it has room.
-        let unparsed = if self.room.is_needed_for(&self.parser) { 0 } else { self.unparsed_bytes() };
-        self.seat.set_memory(unparsed + self.job_bytes + remembered + self.socket.output.len())
-    }
-
-    /// Call it before jobs run. When the node is short of memory, they wait while the client reads its earlier replies.
-    async fn prepare_for_replies(&mut self) -> io::Result<()> {
-        self.room.keep_for_reply(None);
-        self.keep_output_bounded().await?;
-        if !self.socket.output.is_empty() && self.server.clients.is_short_of_memory() {
-            self.room.release();
-            self.socket.drain_while_taken(PATIENCE).await?;
-            // What it has sent no longer counts.
-            self.fits_in_memory();
-        }
-        Ok(())
-    }
-
-    /// When the node is out of memory, a client that leaves replies unread loses its connection.
-    async fn keep_output_bounded(&mut self) -> io::Result<()> {
-        if self.socket.is_backed_up() {
-            self.room.release();
-        }
-        if !self.fits_in_memory() && !self.socket.output.is_empty() {
-            self.socket.drain(true).now_or_never().ok_or(io::ErrorKind::OutOfMemory)??;
-        }
-        self.socket.drain(false).await
     }
 }

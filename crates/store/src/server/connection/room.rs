@@ -6,13 +6,15 @@
 //!
 //! A connection never waits for room of a kind that it has, nor for a request's while it has a reply's.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, time::Duration};
 
 use shardwright_redis::resp::Parser;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::OwnedSemaphorePermit,
     time::{Instant, sleep_until},
 };
+
+use crate::server::memory_pool::MemoryPool;
 
 /// The node's room for requests.
 pub(in crate::server) const REQUESTS_BYTES: usize = 64 << 20;
@@ -39,10 +41,9 @@ impl Room {
     }
 
     /// Waits for room for the request that `parser` has begun.
-    pub async fn admit(&mut self, all: &Arc<Semaphore>, parser: &Parser) {
+    pub async fn admit(&mut self, pool: &MemoryPool, parser: &Parser) {
         self.release();
-        let bytes = parser.expected_bytes().min(MAX_SHARE_BYTES);
-        self.request = all.clone().acquire_many_owned(bytes as u32).await.ok();
+        self.request = pool.take(parser.expected_bytes().min(MAX_SHARE_BYTES), true).await;
         (self.is_admitted, self.since) = (true, Some(Instant::now()));
     }
 

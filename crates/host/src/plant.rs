@@ -59,7 +59,7 @@ thread_local! {
 
 impl Bug {
     /// Those that the storm finds. Scripted cases show the others.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 10] = [
         Self::AckBeforeFsync,
         Self::LeaveRetriesBehind,
         Self::MissLateChanges,
@@ -67,7 +67,6 @@ impl Bug {
         Self::RenewOnDeposedLeader,
         Self::TrustOwnClock,
         Self::KeepOldFormat,
-        Self::IgnoreScriptConflict,
         Self::ReplyBeforeCommit,
         Self::WriteAfterFreeze,
         Self::ReadyBeforeFollowing,

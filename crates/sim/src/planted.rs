@@ -15,18 +15,18 @@ const MAX_SEEDS: u64 = 300;
 /// then shows a better seed to start at.
 fn search_for(bug: Bug) -> (Fault, u64, &'static [&'static str]) {
     match bug {
-        Bug::AckBeforeFsync => (Fault::Outage, 4, &["linearizable", "ONCE", "one content"]),
+        Bug::AckBeforeFsync => (Fault::Outage, 6, &["linearizable", "ONCE", "one content"]),
         Bug::LeaveRetriesBehind => (Fault::ClockStep, 1, &["ONCE"]),
         Bug::MissLateChanges => (Fault::ClockStep, 1, &["linearizable", "ONCE"]),
-        Bug::IgnoreEpoch => (Fault::Ambush, 61, &["linearizable", "ONCE"]),
-        Bug::RenewOnDeposedLeader => (Fault::Split, 1, &["one owner"]),
+        Bug::IgnoreEpoch => (Fault::Ambush, 62, &["linearizable", "ONCE"]),
+        Bug::RenewOnDeposedLeader => (Fault::Split, 2, &["one owner"]),
         Bug::TrustOwnClock => (Fault::ClockJump, 0, &["right time"]),
         Bug::KeepOldFormat => (Fault::ClockStep, 3, &["feature level"]),
-        Bug::IgnoreScriptConflict => (Fault::Pause, 0, &["linearizable queues"]),
         Bug::ReplyBeforeCommit => (Fault::Split, 0, &["linearizable", "ONCE"]),
-        Bug::WriteAfterFreeze => (Fault::Ambush, 15, &["linearizable", "ONCE"]),
+        Bug::WriteAfterFreeze => (Fault::Ambush, 20, &["linearizable", "ONCE"]),
         Bug::ReadyBeforeFollowing => (Fault::WorkerCrash, 0, &["warm start"]),
         Bug::ReadWithoutQuorum
+        | Bug::IgnoreScriptConflict
         | Bug::IgnoreBase
         | Bug::StartFromOldRows
         | Bug::RaiseUnequalReplicas

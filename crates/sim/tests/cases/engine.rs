@@ -174,6 +174,26 @@ fn a_slow_job_is_answered_while_other_writes_never_pause() {
 }
 
 #[test]
+fn a_slow_script_runs_again_if_a_key_that_it_read_has_changed() {
+    for (bug, count) in [(None, ":2"), (Some(Bug::IgnoreScriptConflict), ":1")] {
+        simulate(6, async |world| {
+            let cluster = standalone(&world, Hardware::default()).await;
+            let leader = cluster.leader("a").await;
+            // It names no key, so it claims none.
+            let (mut slow, script) = (cluster.connect(&leader).unwrap(), "return redis.call('incr', 'n')");
+            slow.call(&["SCRIPT", "LOAD", script]).await.unwrap();
+            sleep_ms(2000).await;
+            Bug::plant(bug);
+            slow.send(&[["EVAL", script, "0", &"x".repeat(16 << 20)]]).await.unwrap();
+            sleep_ms(20).await;
+            assert_eq!(cluster.connect(&leader).unwrap().run("INCR n").await, ":1");
+            assert_eq!(slow.receive().await.unwrap(), count);
+            Bug::plant(None);
+        });
+    }
+}
+
+#[test]
 fn a_leader_that_loses_the_lead_and_wins_it_back_logs_nothing_from_before() {
     for (bug, count) in [(None, ":2"), (Some(Bug::IgnoreBase), ":1")] {
         simulate(6, async |world| {

@@ -24,7 +24,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use nemesis::Nemesis;
 use probe::{Prober, Template};
 use report::{Report, Verdict};
-use testbed::{Testbed, keep_reading_routes};
+use testbed::{Testbed, keep_reading_routes, keep_unparking};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
@@ -71,7 +71,7 @@ async fn drill(
 ) -> Result<Report> {
     let seed = args.seed.unwrap_or_else(|| rand::random::<u32>().into());
     testbed.start(args.lease).await?;
-    let (judge, client) = (RefCell::default(), testbed.client.clone());
+    let (judge, client, map) = (RefCell::default(), testbed.client.clone(), testbed.map.clone());
     let prober =
         &Prober::new(template, std::array::from_fn(|copy| testbed.copies[copy].port.address()), &judge);
     let mut nemesis = Nemesis {
@@ -87,6 +87,7 @@ async fn drill(
         ending = nemesis.run(seed, args.length) => ending?,
         never = prober.keep_asking() => match never {},
         never = keep_reading_routes(&client, prober) => match never {},
+        never = keep_unparking(map) => match never {},
     };
     Ok(Report::new(&nemesis, ending, seed))
 }

@@ -224,10 +224,6 @@ impl Nemesis<'_> {
             for group in status.groups.iter().filter(|it| it.weight == 0) {
                 self.testbed.map.apply(Batch::new().update(&*group.name, None, Some(weight))).await.ok();
             }
-            // The drill has stopped three of its holders just after they got it, and the controller blames the shard.
-            for parked in status.failing.iter().filter(|it| it.parked) {
-                self.testbed.map.retry(parked.shard).await.ok();
-            }
             for copy in &mut self.testbed.copies {
                 if copy.program.has_exited() && copy.program.started_at.elapsed() > RESTART_PAUSE {
                     self.exits += 1;

@@ -31,6 +31,8 @@ pub struct Report {
     served: u64,
     /// How often each was seen to take effect.
     faults: BTreeMap<Fault, u32>,
+    /// How many more were inflicted, and not seen to.
+    ineffective: usize,
     untested: Vec<Fault>,
     violation: Option<Finding>,
     timeline: Vec<Moment>,
@@ -72,6 +74,7 @@ impl Report {
             seed,
             served,
             faults: nemesis.effects.clone(),
+            ineffective: nemesis.episodes.len() - times,
             untested,
             violation: None,
             timeline: Vec::new(),

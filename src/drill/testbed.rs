@@ -17,6 +17,7 @@ use crate::args::DrillArgs;
 
 const MAP: &str = "drill";
 const READING_PAUSE: Duration = Duration::from_millis(15);
+const UNPARKING_PAUSE: Duration = Duration::from_millis(200);
 const CONTROLLER_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Copy {
@@ -98,5 +99,17 @@ pub async fn keep_reading_routes(client: &Client, prober: &Prober<'_>) -> Infall
             prober.judge.borrow_mut().observe(sent, prober.now(), routes);
         }
         sleep(READING_PAUSE).await;
+    }
+}
+
+/// When the drill stops three of a shard's holders just after they got it, the controller blames the shard and parks it.
+/// No other copy could then take it, so the third fault would test nothing.
+pub async fn keep_unparking(map: Map) -> Infallible {
+    loop {
+        let failing = map.status().await.map(|it| it.failing).unwrap_or_default();
+        for parked in failing.iter().filter(|it| it.parked) {
+            map.retry(parked.shard).await.ok();
+        }
+        sleep(UNPARKING_PAUSE).await;
     }
 }

@@ -121,7 +121,7 @@ pub async fn run(built: &Path, seeds: u64) -> Result<()> {
 
     let passing = examples.into_iter().zip(1..).map(async |((name, probe, service), seed)| {
         let (status, report, _) = drill(probe, seed, service).await?;
-        ensure!(status == Some(0), "the {name} example: {report:#}");
+        ensure!(status == Some(0) && report["ineffective"] == 0, "the {name} example: {report:#}");
         println!("{name}: {}", report["summary"]);
         Ok(())
     });

@@ -131,6 +131,12 @@ fn default_cache() -> ByteSize {
     ByteSize::b(shardwright_host::memory_limit().unwrap_or(0) / 8).clamp(ByteSize::mib(64), ByteSize::gib(4))
 }
 
+/// A large request or reply is in memory more than once on its way, so clients get only a part of it.
+fn client_bytes() -> usize {
+    let share = shardwright_host::memory_limit().map_or(usize::MAX, |bytes| (bytes / 4) as usize);
+    share.clamp(128 << 20, shardwright_store::CLIENT_BYTES)
+}
+
 pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
     let is_lone = args.group.is_none();
     ensure!(
@@ -190,6 +196,7 @@ pub async fn start_store(global: &Global, args: &StoreArgs) -> Result<Running> {
         migration_rate: args.migration_rate.map(|rate| rate.as_u64()).filter(|&rate| rate > 0),
         max_connections: connection_limit(&redis_bound, args.node.max_connections, REDIS_PERCENT),
         accept_rollback: args.accept_rollback,
+        client_bytes: client_bytes(),
         quick_work: shardwright_store::QUICK_WORK,
     };
     let store = Arc::new(Store::start(&host, settings, disk, own, controller).await?);

@@ -53,6 +53,8 @@ pub struct Hardware {
     pub archive_keep: Option<Duration>,
     /// With a low one, ordinary writes count as slow, and run beside the executor.
     pub quick_work: u64,
+    /// A store node's memory for requests and replies.
+    pub client_bytes: usize,
 }
 
 impl Default for Hardware {
@@ -68,6 +70,7 @@ impl Default for Hardware {
             scrub_every: None,
             archive_keep: None,
             quick_work: shardwright_store::QUICK_WORK,
+            client_bytes: shardwright_store::CLIENT_BYTES,
         }
     }
 }
@@ -352,7 +355,7 @@ impl Cluster {
             let peers = controller.node().peer_service();
             (Server::Controller(controller), http, peers)
         } else {
-            let Hardware { migration_rate, standalone, has_controller, quick_work, .. } =
+            let Hardware { migration_rate, standalone, has_controller, quick_work, client_bytes, .. } =
                 *self.hardware.lock();
             let own = StoreSettings {
                 users: None,
@@ -366,6 +369,7 @@ impl Cluster {
                 max_connections: 1000,
                 accept_rollback: machine.accepts_rollback,
                 quick_work,
+                client_bytes,
             };
             let store = Store::start(
                 &host,

@@ -6,6 +6,7 @@
 //! | `machine` | the replicated state: which shards are served here, and applying the log |
 //! | `node`, `published` | what the tasks of one node share: its Raft replica, and the latest applied state |
 //! | `job`, `submission` | a command or a transaction on its way to being run |
+//! | `client_memory` | the limit on what clients' requests and replies hold, and the turns that large ones take |
 //! | `executor` | runs every write once, on the leader, and logs the rows that it changed |
 //! | `scripts` | the scripts that EVALSHA can call, the functions of FCALL, and the group's settings |
 //! | `tracked_keys`, `mailbox` | the keys that clients cache, and what a connection is sent unasked |
@@ -17,6 +18,7 @@
 //! | `admin`, `counters` | health, metrics and administration, on the node's own port |
 
 mod admin;
+mod client_memory;
 mod counters;
 mod executor;
 mod group;
@@ -37,6 +39,7 @@ mod store;
 mod submission;
 mod tracked_keys;
 
+pub use client_memory::CLIENT_BYTES;
 pub use executor::{InMemoryStore, QUICK_WORK};
 pub use machine::{Inventory, inventory};
 pub use node::StoreSettings;

@@ -22,6 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    client_memory::ClientMemory,
     counters::Counters,
     machine::{Answer, Snapshot, StoreMachine},
     pb::{self, Transition, command::Kind, transition::Step},
@@ -51,6 +52,8 @@ pub struct StoreSettings {
     /// The bytes a second that this group may copy in.
     pub migration_rate: Option<u64>,
     pub max_connections: usize,
+    /// The memory for clients' requests and replies.
+    pub client_bytes: usize,
     /// Serve even if the data turns out to be from an older copy of the group's disks.
     pub accept_rollback: bool,
     /// A write that does more work than this is run off the executor. It is `QUICK_WORK`, but in the simulator.
@@ -84,6 +87,7 @@ pub(crate) struct StoreNode {
     pub is_lone: bool,
     pub standing: RwLock<Standing>,
     pub counters: Counters,
+    pub client_memory: ClientMemory,
     /// How many commands this node has run, by slot.
     pub commands_run: Box<[AtomicU64]>,
     /// What clients have left to sweep, and the sweeper has not yet matched with sweeps.

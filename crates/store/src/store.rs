@@ -29,6 +29,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     admin,
+    client_memory::ClientMemory,
+    counters::Counters,
     group::lead,
     machine::{Leftovers, StoreMachine, prepare_restored},
     node::{Standing, StoreNode, StoreSettings},
@@ -105,11 +107,13 @@ impl Store {
         let report = watch::Sender::new(None);
         let closing = CancellationToken::new();
         let (executor, submissions) = Submitter::new();
+        let counters = Counters::default();
         let node = Arc::new(StoreNode {
             is_lone: controller.is_none(),
             executor,
             commands_run: (0..shardwright_placement::keys::SLOTS).map(|_| Default::default()).collect(),
-            counters: Default::default(),
+            client_memory: ClientMemory::new(settings.client_bytes, &counters.memory_waits),
+            counters,
             left_to_sweep: 0.into(),
             seeds: host.random().into(),
             host: host.clone(),

@@ -80,16 +80,12 @@ impl Mix {
             rounds: world.pick(2..6),
             network: Faults { loss: rate(), duplication: rate(), delay: millis(&[0, 2, 10]) },
             hardware: Hardware {
-                archive_keep: None,
-                has_controller: true,
-                scrub_every: None,
                 log_bytes: world.choose(&[1 << 10, 4 << 10, 64 << 10]),
-                migration_rate: None,
-                standalone: false,
                 sync_latency: millis(&[1, 4, 30]),
                 // A cluster that starts on the old binary is upgraded during the storm.
                 max_level: world.choose(&[Level::TWO, Level::LATEST, Level::LATEST]),
                 quick_work: world.choose(&[0, 6, shardwright_store::QUICK_WORK]),
+                ..Hardware::default()
             },
             group_sizes: [3, world.choose(&[1, 3]), 1],
             replaces_a_node: world.chance(0.3),

@@ -1,4 +1,4 @@
-//! A node's Redis connections: who they are, what they have done, and the limit on their memory.
+//! A node's Redis connections: who they are, and what they have done.
 
 use std::{
     collections::BTreeMap,
@@ -6,7 +6,7 @@ use std::{
     future::pending,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -26,15 +26,10 @@ use tokio_util::sync::CancellationToken;
 use super::login::Login;
 use crate::{mailbox::Mailbox, node::StoreSettings};
 
-/// The memory that requests and unread replies may take, beyond [`FREE_BYTES`] for each connection.
-const BUFFER_BUDGET_BYTES: usize = 512 << 20;
-const FREE_BYTES: usize = 32 << 10;
-
 pub(crate) struct Clients {
     by_id: Mutex<BTreeMap<u64, Arc<Client>>>,
     id_base: u64,
     last_id: AtomicU64,
-    buffered_bytes: AtomicUsize,
     started: Instant,
     /// For each command of the table: its calls, and the microseconds spent running them.
     calls: Box<[[AtomicU64; 2]]>,
@@ -100,7 +95,6 @@ impl Clients {
             id_base,
             by_id: Mutex::default(),
             last_id: AtomicU64::new(0),
-            buffered_bytes: AtomicUsize::new(0),
             started: Instant::now(),
             calls: COMMANDS.iter().map(|_| Default::default()).collect(),
         }
@@ -154,11 +148,6 @@ impl Clients {
         }
     }
 
-    /// Whether the clients' buffers are on their way to the limit.
-    pub(super) fn is_short_of_memory(&self) -> bool {
-        self.buffered_bytes.load(Relaxed) > BUFFER_BUDGET_BYTES / 4
-    }
-
     /// How long clients have been served.
     pub fn uptime(&self) -> Duration {
         self.started.elapsed()
@@ -181,11 +170,10 @@ impl Clients {
     }
 }
 
-/// A connection's place in the list, and its part of the memory budget.
+/// A connection's place in the list.
 pub(super) struct Seat<'a> {
     pub client: Arc<Client>,
     clients: &'a Clients,
-    own_bytes: usize,
 }
 
 impl<'a> Seat<'a> {
@@ -200,25 +188,12 @@ impl<'a> Seat<'a> {
             details: Mutex::default(),
         });
         clients.by_id.lock().insert(id, client.clone());
-        Self { client, clients, own_bytes: 0 }
-    }
-
-    /// Records what the connection holds now, and tells whether that fits in the budget.
-    pub fn set_memory(&mut self, bytes: usize) -> bool {
-        let new = bytes.saturating_sub(FREE_BYTES);
-        let old = std::mem::replace(&mut self.own_bytes, new);
-        if old == 0 && new == 0 {
-            return true;
-        }
-        let change = new.wrapping_sub(old);
-        self.clients.buffered_bytes.fetch_add(change, Relaxed).wrapping_add(change) <= BUFFER_BUDGET_BYTES
-            || new == 0
+        Self { client, clients }
     }
 }
 
 impl Drop for Seat<'_> {
     fn drop(&mut self) {
-        self.set_memory(0);
         self.clients.by_id.lock().remove(&self.client.id);
     }
 }

@@ -12,8 +12,8 @@ use shardwright_redis::{limits::MAX_REPLY_BYTES, resp::Reply};
 use shardwright_replica::Txn;
 use tokio::time::Instant;
 
-use super::memory_pool::MemoryPool;
 use crate::{
+    client_memory::SMALL_REPLY_BYTES,
     executor::{Surroundings, execute},
     job::{Access, Attempt, Job, Outcome, batch_len},
     machine::{self, Executed, Moment, State},
@@ -23,15 +23,12 @@ use crate::{
     submission::Submissions,
 };
 
-/// A read is first tried with this much memory for its reply. A batch of them ends once it has that much in all.
-pub(super) const SMALL_REPLY_BYTES: usize = 1 << 20;
-/// If that is too little, it waits until it can have each of these in turn, out of a total of the last.
+/// A read whose reply turns out not to be small waits for room of each of these sizes in turn.
 const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
 
 pub(super) struct LocalRunner {
     node: Arc<StoreNode>,
     pub scripts: Scripts,
-    pub reply_memory: MemoryPool,
     _executor: Task,
 }
 
@@ -53,12 +50,7 @@ impl LocalRunner {
         });
         // Jobs that run one after another, with no socket call between them, find their code in the processor's cache.
         let executor = in_turn(execute(node.clone(), hub, surroundings.clone(), submissions));
-        Self {
-            _executor: node.host.task(executor),
-            scripts: Scripts::new(node.clone(), surroundings),
-            reply_memory: MemoryPool::new(MAX_REPLY_BYTES, node.counters.memory_waits.clone()),
-            node,
-        }
+        Self { _executor: node.host.task(executor), scripts: Scripts::new(node.clone(), surroundings), node }
     }
 
     /// Runs the batch at the front of `jobs`. Nothing is run if this node has lost its leadership or the shard.
@@ -98,9 +90,11 @@ impl LocalRunner {
     /// The reply takes its room along, for its connection to release.
     async fn read_large(&self, job: &[Job], may_wait: bool) -> Vec<Outcome> {
         for bytes in LARGE_REPLY_BYTES {
-            let Some(mut room) = self.reply_memory.take(bytes, may_wait).await else { break };
+            let Some(mut room) = self.node.client_memory.replies.take(bytes, may_wait).await else { break };
             if let Read::Outcomes(mut outcomes) = self.read(job, bytes).await {
-                outcomes.iter_mut().for_each(|it| it.room = room.split(it.reply.size().min(bytes)));
+                outcomes
+                    .iter_mut()
+                    .for_each(|it| it.room = room.split(it.reply.size().min(room.num_permits())));
                 return outcomes;
             }
         }

@@ -4,7 +4,6 @@
 //! |---|---|
 //! | `connection` | one client's loop: parses commands, queues them, and writes replies in order |
 //! | `socket`, `session`, `transaction` | a connection's buffers, its settings, and its MULTI and WATCH state |
-//! | `memory_pool` | makes large requests, and large replies, take turns |
 //! | `login`, `tracking` | who it is, and which keys its client caches |
 //! | `routing` | decides whether a command runs here, runs elsewhere, or waits |
 //! | `dispatcher` | takes a connection's jobs, in batches, to where they run |
@@ -27,7 +26,6 @@ mod group_commands;
 mod keyless;
 mod local;
 mod login;
-mod memory_pool;
 mod retrier;
 mod routing;
 mod script_commands;

@@ -18,10 +18,11 @@ use shardwright_redis::resp::Reply;
 
 use super::{
     forwarder::Forwarder,
-    local::{LocalRunner, SMALL_REPLY_BYTES},
+    local::LocalRunner,
     routing::{NO_LEADER, Peer, RouteWait, Router, Routing, unknown_outcome},
 };
 use crate::{
+    client_memory::SMALL_REPLY_BYTES,
     job::{Attempt, Job, Outcome, batch_len},
     node::StoreNode,
     pb::{Chain, Once, peer_reply::Answer, peer_request::Call},
@@ -129,7 +130,7 @@ impl Retrier {
 
     /// Large replies need room on this node too. If reads find none, they wait for it and are sent again.
     async fn forward(&self, peer: &Peer, batch: &[Job], failures: u32, is_logged: bool) -> Attempt {
-        let (memory, mut awaited) = (&self.local.reply_memory, None);
+        let (memory, mut awaited) = (&self.node.client_memory.replies, None);
         loop {
             let mut outcomes = match self.forwarder.send(peer, batch, failures).await {
                 Attempt::Ran(outcomes) => outcomes,

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 use super::{
-    clients::Clients, connection::REQUESTS_BYTES, dispatcher::Dispatcher, group_commands::GroupCommands,
-    memory_pool::MemoryPool, slowlog::Slowlog, statistics::Statistics, waiters::Waiters,
+    clients::Clients, dispatcher::Dispatcher, group_commands::GroupCommands, slowlog::Slowlog,
+    statistics::Statistics, waiters::Waiters,
 };
 use crate::{node::StoreNode, pubsub::Hub, submission::Submissions};
 
@@ -21,7 +21,6 @@ pub(crate) struct RedisServer {
     pub(super) slowlog: Slowlog,
     pub(super) statistics: Statistics,
     pub(super) waiters: Waiters,
-    pub(super) request_memory: MemoryPool,
 }
 
 impl RedisServer {
@@ -36,7 +35,6 @@ impl RedisServer {
             slowlog: Slowlog::new(node.settings.standalone),
             waiters: Waiters::new(node.clone(), dispatcher.retrier.clone()),
             statistics: Statistics::default(),
-            request_memory: MemoryPool::new(REQUESTS_BYTES, node.counters.memory_waits.clone()),
             dispatcher,
             hub,
             node,

@@ -10,7 +10,7 @@ impl Connection<'_> {
     /// Sends what it can of the earlier replies, and waits until the request that has begun may be read.
     pub(super) async fn wait_for_room(&mut self) -> io::Result<()> {
         self.socket.drain(true).now_or_never().transpose()?;
-        self.room.admit(&self.server.request_memory, &self.parser).await;
+        self.room.admit(&self.server.node.client_memory.requests, &self.parser).await;
         Ok(())
     }
 
@@ -27,14 +27,14 @@ impl Connection<'_> {
         } else {
             self.unparsed_bytes()
         };
-        self.seat.set_memory(unparsed + self.job_bytes + remembered + self.socket.output.len())
+        self.memory.set(unparsed + self.job_bytes + remembered + self.socket.output.len())
     }
 
     /// Call it before jobs run. When the node is short of memory, they wait while the client reads its earlier replies.
     pub(super) async fn prepare_for_replies(&mut self) -> io::Result<()> {
         self.room.keep_for_reply(None);
         self.keep_output_bounded().await?;
-        if !self.socket.output.is_empty() && self.server.clients.is_short_of_memory() {
+        if !self.socket.output.is_empty() && self.server.node.client_memory.is_short() {
             self.room.release();
             self.socket.drain_while_taken(PATIENCE).await?;
             // What it has sent no longer counts.

@@ -22,7 +22,6 @@ use shardwright_redis::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::room::REQUESTS_BYTES;
 use self::room::Room;
 use super::{
     RedisServer,
@@ -31,7 +30,10 @@ use super::{
     session::Session,
     socket::Socket,
 };
-use crate::job::{Job, Outcome};
+use crate::{
+    client_memory::Share,
+    job::{Job, Outcome},
+};
 
 /// The most commands that are queued before they are run.
 const MAX_QUEUED: usize = 1024;
@@ -50,7 +52,8 @@ struct Connection<'a> {
     socket: Socket,
     parser: Parser,
     session: Session<'a>,
-    seat: Seat<'a>,
+    _seat: Seat<'a>,
+    memory: Share<'a>,
     room: Room,
     jobs: VecDeque<Job>,
     /// The size of the jobs that are queued or running.
@@ -75,7 +78,8 @@ pub(crate) async fn serve(
         socket: Socket::new(stream),
         parser: Parser::default(),
         session: Session::new(seat.client.clone(), &server.node, &server.hub),
-        seat,
+        _seat: seat,
+        memory: server.node.client_memory.share(),
         room: Room::default(),
         jobs: VecDeque::new(),
         job_bytes: 0,

@@ -14,14 +14,12 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::server::memory_pool::MemoryPool;
+use crate::client_memory::Pool;
 
-/// The node's room for requests.
-pub(in crate::server) const REQUESTS_BYTES: usize = 64 << 20;
 /// A smaller request needs none.
 const LARGE_BYTES: usize = 64 << 10;
-/// So one request always leaves room for others.
-const MAX_SHARE_BYTES: usize = REQUESTS_BYTES / 4;
+/// The most room that one request takes, so that it leaves some for others.
+const MAX_SHARE_BYTES: usize = 16 << 20;
 /// How long a client may take to send a request, or to read a reply, before it counts as slow.
 pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -41,7 +39,7 @@ impl Room {
     }
 
     /// Waits for room for the request that `parser` has begun.
-    pub async fn admit(&mut self, pool: &MemoryPool, parser: &Parser) {
+    pub async fn admit(&mut self, pool: &Pool, parser: &Parser) {
         self.release();
         self.request = pool.take(parser.expected_bytes().min(MAX_SHARE_BYTES), true).await;
         (self.is_admitted, self.since) = (true, Some(Instant::now()));

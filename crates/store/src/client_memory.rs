@@ -1,0 +1,97 @@
+//! The memory that a node has for its clients' requests and replies.
+//!
+//! All that connections hold counts toward one limit, past which they are closed. So that clients which do nothing wrong stay
+//! below it, large requests and large replies first wait for *room* in a part of it.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// The limit, on a machine that can spare it.
+pub const CLIENT_BYTES: usize = 512 << 20;
+/// A reply of up to this size needs no room.
+pub(crate) const SMALL_REPLY_BYTES: usize = 1 << 20;
+/// What each connection may hold without it being counted.
+const FREE_BYTES: usize = 32 << 10;
+
+pub(crate) struct ClientMemory {
+    pub requests: Pool,
+    pub replies: Pool,
+    limit: usize,
+    used: AtomicUsize,
+}
+
+/// A part of that memory, which large requests or large replies take turns in.
+pub(crate) struct Pool {
+    free: Arc<Semaphore>,
+    total_bytes: usize,
+    waits: Counter,
+}
+
+/// What one connection holds.
+pub(crate) struct Share<'a> {
+    memory: &'a ClientMemory,
+    bytes: usize,
+}
+
+impl ClientMemory {
+    pub fn new(limit: usize, waits: &Counter) -> Self {
+        let pool = |total_bytes| Pool {
+            free: Semaphore::new(total_bytes).into(),
+            total_bytes,
+            waits: waits.clone(),
+        };
+        Self { requests: pool(limit / 8), replies: pool(limit / 2), limit, used: 0.into() }
+    }
+
+    pub fn share(&self) -> Share<'_> {
+        Share { memory: self, bytes: 0 }
+    }
+
+    /// Whether the connections are on their way to the limit.
+    pub fn is_short(&self) -> bool {
+        self.used.load(Relaxed) > self.limit / 4
+    }
+
+    /// One connection counts for at most half of the limit, so that the largest command and reply work on any machine.
+    fn counted(&self, bytes: usize) -> usize {
+        bytes.saturating_sub(FREE_BYTES).min(self.limit / 2)
+    }
+}
+
+impl Pool {
+    /// Gives room for so many bytes, or for all that it has, if that is free or the caller `may_wait`.
+    pub async fn take(&self, bytes: usize, may_wait: bool) -> Option<OwnedSemaphorePermit> {
+        let bytes = bytes.min(self.total_bytes) as u32;
+        match self.free.clone().try_acquire_many_owned(bytes) {
+            Err(_) if may_wait => {
+                self.waits.inc();
+                self.free.clone().acquire_many_owned(bytes).await.ok()
+            }
+            room => room.ok(),
+        }
+    }
+}
+
+impl Share<'_> {
+    /// Records what the connection holds now, and tells whether that fits within the limit.
+    pub fn set(&mut self, bytes: usize) -> bool {
+        let new = self.memory.counted(bytes);
+        let old = std::mem::replace(&mut self.bytes, new);
+        if old == 0 && new == 0 {
+            return true;
+        }
+        let change = new.wrapping_sub(old);
+        self.memory.used.fetch_add(change, Relaxed).wrapping_add(change) <= self.memory.limit || new == 0
+    }
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

@@ -9,15 +9,11 @@ use shardwright_sim::{Cluster, Faults, Hardware, World, simulate};
 use shardwright_testkit::{Connection, Value, eventually};
 use tokio::time::timeout;
 
-use crate::{sleep_ms, standalone::depose_leader};
+use crate::{sleep_ms, standalone::depose_leader, without_controller};
 
-/// Three nodes, and no controller.
+/// Three nodes, with the key `k`.
 async fn lone_store(world: &World) -> Cluster {
-    let hardware =
-        Hardware { standalone: true, has_controller: false, log_bytes: 4 << 10, ..Hardware::default() };
-    let cluster = Cluster::start_on(world, 1, hardware).await;
-    cluster.crash("c1");
-    cluster.found("a", 3).await;
+    let cluster = without_controller(world, 3, Hardware { log_bytes: 4 << 10, ..Hardware::default() }).await;
     assert_eq!(cluster.connect("a1").unwrap().run("SET k 0").await, "+OK");
     cluster
 }

@@ -2,6 +2,7 @@
 
 mod archive;
 mod caching;
+mod client_memory;
 mod clocks;
 mod controller;
 mod engine;
@@ -28,11 +29,20 @@ mod upgrade;
 
 use std::time::Duration;
 
-use shardwright_sim::Cluster;
+use shardwright_sim::{Cluster, Hardware, World};
 use shardwright_testkit::Connection;
 
 async fn sleep_ms(millis: u64) {
     tokio::time::sleep(Duration::from_millis(millis)).await;
+}
+
+/// A standalone store of group `a`.
+async fn without_controller(world: &World, nodes: u64, hardware: Hardware) -> Cluster {
+    let cluster =
+        Cluster::start_on(world, 1, Hardware { standalone: true, has_controller: false, ..hardware }).await;
+    cluster.crash("c1");
+    cluster.found("a", nodes).await;
+    cluster
 }
 
 /// A connection that has sent a command, and has given it time to block.

@@ -1,7 +1,7 @@
 //! The memory that a node has for its clients' requests and replies.
 //!
 //! All that connections hold counts toward one limit, past which they are closed. So that clients which do nothing wrong stay
-//! below it, large requests and large replies first wait for *room* in a part of it.
+//! below it, large requests and large replies first wait for *room* in a part of it, and a write is refused if its reply would not fit.
 
 use std::sync::{
     Arc,
@@ -13,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The limit, on a machine that can spare it.
 pub const CLIENT_BYTES: usize = 512 << 20;
-/// A reply of up to this size needs no room.
+/// A reply of up to this size needs no room, unless memory is short.
 pub(crate) const SMALL_REPLY_BYTES: usize = 1 << 20;
 /// What each connection may hold without it being counted.
 const FREE_BYTES: usize = 32 << 10;
@@ -55,6 +55,16 @@ impl ClientMemory {
     /// Whether the connections are on their way to the limit.
     pub fn is_short(&self) -> bool {
         self.used.load(Relaxed) > self.limit / 4
+    }
+
+    /// The largest reply that needs no room now, beside `unanswered` bytes that have not reached their connections yet.
+    pub fn small_reply_bytes(&self, unanswered: usize) -> usize {
+        if self.is_short() || unanswered > self.limit / 16 { FREE_BYTES } else { SMALL_REPLY_BYTES }
+    }
+
+    /// Whether a connection could hold a reply of this size, beside those that are on their way to others.
+    pub fn could_hold(&self, bytes: usize) -> bool {
+        bytes <= FREE_BYTES || self.used.load(Relaxed) + self.counted(bytes) <= self.limit / 8 * 7
     }
 
     /// One connection counts for at most half of the limit, so that the largest command and reply work on any machine.

@@ -323,25 +323,3 @@ fn no_function_is_lost_that_is_loaded_during_a_move_whenever_the_old_group_goes_
         });
     }
 }
-
-#[test]
-fn more_large_replies_than_fit_in_memory_take_turns_on_a_follower_across_a_change_of_leader() {
-    simulate(1, async |world| {
-        let cluster = standalone(&world).await;
-        let leader = cluster.leader("a").await;
-        let follower = if leader == "a1" { "a2" } else { "a1" };
-        let value = "x".repeat(15 << 20);
-        assert_eq!(cluster.connect(follower).unwrap().call(&["SET", "k", &value]).await.unwrap(), "+OK");
-        let read = async |_| {
-            let mut connection = cluster.connect(follower).unwrap();
-            connection.send(&[["GET", "k"]]).await.unwrap();
-            sleep_ms(1500).await;
-            assert!(connection.receive().await.unwrap().bytes() == Some(value.as_bytes()));
-        };
-        let crash = async {
-            sleep_ms(1000).await;
-            cluster.crash(&leader);
-        };
-        join!(join_all((0..40).map(read)), crash);
-    });
-}

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// A read whose reply turns out not to be small waits for room of each of these sizes in turn.
-const LARGE_REPLY_BYTES: [usize; 2] = [32 << 20, MAX_REPLY_BYTES];
+const LARGE_REPLY_BYTES: [usize; 3] = [SMALL_REPLY_BYTES, 32 << 20, MAX_REPLY_BYTES];
 
 pub(super) struct LocalRunner {
     node: Arc<StoreNode>,
@@ -35,7 +35,8 @@ pub(super) struct LocalRunner {
 /// What a batch of reads gave.
 enum Read {
     Outcomes(Vec<Outcome>),
-    NeedsRoom,
+    /// The first reply is.
+    LargerThan(usize),
 }
 
 impl LocalRunner {
@@ -70,9 +71,9 @@ impl LocalRunner {
                     .await;
                 self.node.executor.jobs(batch.to_vec()).await
             }
-            Some(_) => Attempt::Ran(match self.read(batch, SMALL_REPLY_BYTES).await {
+            Some(_) => Attempt::Ran(match self.read(batch, None).await {
                 Read::Outcomes(outcomes) => outcomes,
-                Read::NeedsRoom => Box::pin(self.read_large(&batch[..1], may_wait)).await,
+                Read::LargerThan(tried) => Box::pin(self.read_large(&batch[..1], tried, may_wait)).await,
             }),
         };
         if let Attempt::Ran(outcomes) = &attempt {
@@ -88,10 +89,10 @@ impl LocalRunner {
     }
 
     /// The reply takes its room along, for its connection to release.
-    async fn read_large(&self, job: &[Job], may_wait: bool) -> Vec<Outcome> {
-        for bytes in LARGE_REPLY_BYTES {
+    async fn read_large(&self, job: &[Job], tried: usize, may_wait: bool) -> Vec<Outcome> {
+        for bytes in LARGE_REPLY_BYTES.into_iter().filter(|&bytes| bytes > tried) {
             let Some(mut room) = self.node.client_memory.replies.take(bytes, may_wait).await else { break };
-            if let Read::Outcomes(mut outcomes) = self.read(job, bytes).await {
+            if let Read::Outcomes(mut outcomes) = self.read(job, Some(bytes)).await {
                 outcomes
                     .iter_mut()
                     .for_each(|it| it.room = room.split(it.reply.size().min(room.num_permits())));
@@ -101,10 +102,11 @@ impl LocalRunner {
         Vec::new()
     }
 
-    /// Answers the batch from one snapshot.
-    async fn read(&self, batch: &[Job], reply_room: usize) -> Read {
+    /// Answers the batch from one snapshot, as far as its replies fit in `room`, or need none.
+    async fn read(&self, batch: &[Job], room: Option<usize>) -> Read {
         let (level, seed) = (self.node.replica.level(), self.node.seed());
         let look = |snapshot: Arc<machine::Snapshot>, local_now| {
+            let reply_room = room.unwrap_or_else(|| self.node.client_memory.small_reply_bytes(0));
             let moment = Moment { local_now, reply_room, ..Moment::at(snapshot.unix_millis, seed) };
             self.node.replica.read(snapshot.rows.clone(), batch, move |rows, batch| {
                 read_batch(&snapshot.state, Txn::at_level(rows, level), moment, batch)
@@ -130,7 +132,7 @@ fn read_batch(state: &State, mut txn: Txn, mut moment: Moment, batch: &[Job]) ->
         let Executed { result, needs_later_time, tally } = match executed {
             Ok(Some(executed)) => executed,
             Err(error) if error.kind() != ErrorKind::OutOfMemory => return Err(error),
-            Err(_) if outcomes.is_empty() => return Ok(Some(Read::NeedsRoom)),
+            Err(_) if outcomes.is_empty() => return Ok(Some(Read::LargerThan(moment.reply_room))),
             _ => break,
         };
         if needs_later_time {
@@ -138,7 +140,7 @@ fn read_batch(state: &State, mut txn: Txn, mut moment: Moment, batch: &[Job]) ->
         }
         reply_bytes += result.reply.size();
         outcomes.push(Outcome { took: started.elapsed(), tally, ..result });
-        if reply_bytes >= SMALL_REPLY_BYTES {
+        if reply_bytes >= moment.reply_room {
             break;
         }
     }

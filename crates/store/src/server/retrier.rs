@@ -15,14 +15,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
 use shardwright_redis::resp::Reply;
+use tokio::time::timeout;
 
 use super::{
     forwarder::Forwarder,
     local::LocalRunner,
-    routing::{NO_LEADER, Peer, RouteWait, Router, Routing, unknown_outcome},
+    routing::{LONG_WAIT, NO_LEADER, Peer, RouteWait, Router, Routing, unknown_outcome},
 };
 use crate::{
-    client_memory::SMALL_REPLY_BYTES,
     job::{Attempt, Job, Outcome, batch_len},
     node::StoreNode,
     pb::{Chain, Once, peer_reply::Answer, peer_request::Call},
@@ -128,24 +128,27 @@ impl Retrier {
             .collect()
     }
 
-    /// Large replies need room on this node too. If reads find none, they wait for it and are sent again.
-    async fn forward(&self, peer: &Peer, batch: &[Job], failures: u32, is_logged: bool) -> Attempt {
-        let (memory, mut awaited) = (&self.node.client_memory.replies, None);
+    /// Large replies need room on this node too. Those that find none are dropped, and asked for again once there is some.
+    async fn forward(&self, peer: &Peer, batch: &mut [Job], failures: u32, is_logged: bool) -> Attempt {
+        let (memory, mut room, mut has_waited) = (&self.node.client_memory, None, false);
         loop {
             let mut outcomes = match self.forwarder.send(peer, batch, failures).await {
                 Attempt::Ran(outcomes) => outcomes,
                 unknown => return unknown,
             };
             let bytes = outcomes.iter().map(|it| it.reply.size()).sum();
-            let Some(last) = outcomes.last_mut().filter(|_| bytes > SMALL_REPLY_BYTES) else {
+            let Some(last) = outcomes.last_mut().filter(|_| bytes > memory.small_reply_bytes(0)) else {
                 return Attempt::Ran(outcomes);
             };
-            last.room = if awaited.is_some() { awaited } else { memory.take(bytes, false).await };
-            if last.room.is_some() || is_logged {
+            last.room = if has_waited { room } else { memory.replies.take(bytes, false).await };
+            if has_waited || last.room.is_some() {
                 return Attempt::Ran(outcomes);
             }
             drop(outcomes);
-            awaited = Box::pin(memory.take(bytes, true)).await;
+            // The leader has the replies of writes under their tickets, but not for ever.
+            batch.iter_mut().for_each(|job| job.is_in_doubt = is_logged);
+            room = Box::pin(timeout(LONG_WAIT, memory.replies.take(bytes, true))).await.ok().flatten();
+            has_waited = true;
         }
     }
 

@@ -87,12 +87,19 @@ impl Session<'_> {
             self.claims.begin(number, claim);
         }
         let (surroundings, own) = (self.surroundings.clone(), basis.clone());
+        let (memory, small_bytes) = (&self.node.client_memory, self.small_reply_bytes());
         self.events.push(Box::pin(async move {
             let simulated = (!has_other_threads())
                 .then(|| SIMULATED_RUN + Duration::from_millis(job.request.encoded_len() as u64 >> 15));
-            let result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
+            let mut result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
             if let Some(simulated) = simulated {
                 sleep(simulated).await;
+            }
+            if let Some(Ok(Done { outcome, .. })) = &mut result
+                && let bytes = outcome.reply.size()
+                && bytes > small_bytes
+            {
+                outcome.room = memory.replies.take(bytes, true).await;
             }
             Event::Ran(number, Box::new((basis, result.unwrap_or(Err(Halt::NotServed)))))
         }));

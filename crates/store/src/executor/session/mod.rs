@@ -20,6 +20,7 @@ use futures::{
     stream::{FuturesOrdered, FuturesUnordered},
 };
 use shardwright_host::{Bug, blocking};
+use shardwright_redis::resp::Reply;
 use shardwright_replica::WriteError;
 use tokio::{task::yield_now, time::Instant};
 
@@ -49,6 +50,9 @@ const UNCOMMITTED_BYTES: usize = 32 << 20;
 const FULL_ENTRY: usize = 16;
 /// How long the executor keeps its thread.
 const TIME_SLICE: Duration = Duration::from_millis(2);
+
+const NO_MEMORY_FOR_REPLY: &str =
+    "OOM the node's buffers for clients are too full for the reply, and nothing was written; try again";
 
 /// What waits for one entry.
 #[derive(Default)]
@@ -167,8 +171,15 @@ impl<'a> Session<'a> {
         if self.draft.footing.logs_commands() {
             return self.proposed.is_empty() && self.draft.bytes + self.open.bytes < ENTRY_BYTES;
         }
+        self.uncommitted_bytes() < UNCOMMITTED_BYTES
+    }
+
+    fn uncommitted_bytes(&self) -> usize {
         self.proposed.iter().chain([&self.open]).map(|held| held.bytes).sum::<usize>() + self.draft.bytes
-            < UNCOMMITTED_BYTES
+    }
+
+    fn small_reply_bytes(&self) -> usize {
+        self.node.client_memory.small_reply_bytes(self.uncommitted_bytes())
     }
 
     /// Runs work for a short while. Tells whether none is left that could run now.
@@ -223,7 +234,9 @@ impl<'a> Session<'a> {
             }
             let allowance = Allowance::Quick { work: self.node.settings.quick_work, may_read_disk };
             let result = self.draft.basis(self.node.seed()).run(self.surroundings, job, &allowance);
-            match result {
+            // Only a slow job can wait for room for its reply.
+            let is_small = |done: &Done| done.outcome.reply.size() <= self.small_reply_bytes();
+            match result.and_then(|done| Some(done).filter(is_small).ok_or(Halt::NeedsFullAllowance)) {
                 Ok(done) if self.claims.is_empty() => self.conclude(&mut batch, done)?,
                 Ok(done) => match Keys::written_by(&done.changes) {
                     keys if self.claims.meet(&keys) => {
@@ -264,7 +277,11 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
-    fn conclude(&mut self, batch: &mut Batch, done: Done) -> io::Result<()> {
+    fn conclude(&mut self, batch: &mut Batch, mut done: Done) -> io::Result<()> {
+        // Its client would be disconnected, and what the write has taken would be lost.
+        if !done.changes.is_empty() && !self.node.client_memory.could_hold(done.outcome.reply.size()) {
+            done = Done::without_changes(done.areas, Reply::error(NO_MEMORY_FOR_REPLY));
+        }
         let is_recalled = done.is_recalled;
         let (step, mut outcome) = self.draft.conclude(batch.next_job(), done)?;
         self.keep(step);

@@ -8,7 +8,7 @@ use tokio::{sync::oneshot, time::sleep};
 
 use super::Connection;
 use crate::{
-    job::{Access, Job},
+    job::{Access, Job, Outcome},
     server::waiters::Exit,
 };
 
@@ -25,8 +25,8 @@ impl Connection<'_> {
                 Reply::NullArray => job.access = if job.may_write() { Access::Write } else { Access::Read },
                 reply => return Ok(reply),
             }
-        } else if let Some(reply) = self.server.waiters.run_at_once(spec, &job).await {
-            return Ok(self.answered(&job, reply));
+        } else if let Some(outcome) = self.server.waiters.run_at_once(spec, &job).await {
+            return Ok(self.answered(&job, outcome));
         } else if self.server.node.settings.standalone && !self.server.node.replica.status().is_leader() {
             // A key of the wrong type is an error only if it was there first, and this node may not have it yet.
             if let error @ Reply::Error(_) =
@@ -36,6 +36,7 @@ impl Connection<'_> {
             }
         }
 
+        self.room.release();
         let (server, client) = (self.server, self.session.client.clone());
         let mut place = server.waiters.join(spec, job.clone(), self.session.database);
         let (unblock, mut unblocked) = oneshot::channel();
@@ -45,7 +46,7 @@ impl Connection<'_> {
         let ending = loop {
             tokio::select! {
                 biased;
-                Ok(Exit::Answered(reply)) = &mut place.exit => break Ending::Answered(reply),
+                Ok(Exit::Answered(outcome)) = &mut place.exit => break Ending::Answered(outcome),
                 Ok(error) = &mut unblocked => break Ending::Unblocked(error),
                 () = &mut timed_out, if millis > 0 => break Ending::TimedOut,
                 () = client.stop.cancelled() => break Ending::Closed,
@@ -57,9 +58,9 @@ impl Connection<'_> {
         client.details.lock().unblock = None;
         self.session.quit |= matches!(ending, Ending::Closed);
         Ok(match ending {
-            Ending::Answered(reply) => self.answered(&job, reply),
+            Ending::Answered(outcome) => self.answered(&job, *outcome),
             ending => match (place.leave().await, ending) {
-                (Exit::Answered(reply), _) => self.answered(&job, reply),
+                (Exit::Answered(outcome), _) => self.answered(&job, *outcome),
                 (_, Ending::Unblocked(error)) => error.unwrap_or(Reply::NullArray),
                 (exit, Ending::TimedOut) => self.last_try(job, matches!(exit, Exit::Waited)).await,
                 _ => Reply::Several(Vec::new()),
@@ -67,7 +68,8 @@ impl Connection<'_> {
         })
     }
 
-    fn answered(&mut self, job: &Job, reply: Reply) -> Reply {
+    fn answered(&mut self, job: &Job, Outcome { reply, room, .. }: Outcome) -> Reply {
+        self.room.keep_for_reply(room);
         if matches!(&reply, Reply::Error(error) if error.starts_with("MOVED ")) {
             self.session.router.note_refusal(job.slot(), &reply);
         }
@@ -92,6 +94,7 @@ impl Connection<'_> {
     async fn last_try(&mut self, job: Job, has_waited: bool) -> Reply {
         let mut reply = self.run_alone(Job { access: Access::DryRun, ..job.clone() }).await;
         if !reply.is_null() && !matches!(reply, Reply::Error(_)) {
+            self.room.release();
             reply = match self.server.waiters.run_exactly_once(&job).await {
                 Some(outcome) => self.conclude(outcome),
                 None => self.run_alone(job).await,
@@ -107,7 +110,7 @@ impl Connection<'_> {
 }
 
 enum Ending {
-    Answered(Reply),
+    Answered(Box<Outcome>),
     /// By CLIENT UNBLOCK.
     Unblocked(Option<Reply>),
     TimedOut,

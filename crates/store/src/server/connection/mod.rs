@@ -174,10 +174,9 @@ impl Connection<'_> {
                             .await
                             .into_iter();
                     }
-                    let (job, mut outcome) =
+                    let (job, outcome) =
                         self.jobs.pop_front().zip(outcomes.next()).expect("a batch has at least one outcome");
                     self.note_call(spec, &job.request.args, outcome.took);
-                    self.room.keep_for_reply(outcome.room.take());
                     (self.conclude(outcome), Some(job.slot()))
                 }
             };
@@ -200,6 +199,7 @@ impl Connection<'_> {
 
     /// The same, with the time that it took.
     async fn run_timed(&mut self, mut job: Job) -> (Reply, Duration) {
+        self.room.release();
         self.session.prepare(&mut job);
         let (mut jobs, mut wait) = ([job].into(), RouteWait::new(&self.server.node));
         let outcome = self
@@ -212,7 +212,11 @@ impl Connection<'_> {
         (self.conclude(outcome), took)
     }
 
-    fn conclude(&mut self, Outcome { reply, watches, publications, has_published, .. }: Outcome) -> Reply {
+    fn conclude(
+        &mut self,
+        Outcome { reply, watches, publications, has_published, room, .. }: Outcome,
+    ) -> Reply {
+        self.room.keep_for_reply(room);
         self.session.transaction.add_watches(watches);
         self.session.has_published |= has_published || !publications.is_empty();
         publications.into_iter().for_each(|publication| _ = self.server.hub.publish(publication));

@@ -19,7 +19,7 @@ use std::{
 };
 
 use shardwright_host::Task;
-use shardwright_redis::{commands::table::Spec, data::layout, resp::Reply};
+use shardwright_redis::{commands::table::Spec, data::layout};
 use shardwright_replica::Txn;
 use tokio::sync::{mpsc, oneshot};
 
@@ -67,12 +67,12 @@ impl Waiters {
         }
     }
 
-    /// Gives the reply of a command that does not have to wait.
-    pub async fn run_at_once(&self, spec: &Spec, job: &Job) -> Option<Reply> {
+    /// Gives the outcome of a command that does not have to wait.
+    pub async fn run_at_once(&self, spec: &Spec, job: &Job) -> Option<Outcome> {
         if !self.node.or_fail(self.may_skip_the_queue(spec, job))? {
             return None;
         }
-        Some(self.run_exactly_once(job).await?.reply).filter(|reply| !reply.is_null())
+        self.run_exactly_once(job).await.filter(|outcome| !outcome.reply.is_null())
     }
 
     /// Runs a command outside the queues, so that an election cannot lose what it takes. Gives `None` if it was not run.

@@ -25,8 +25,8 @@ use tokio::{
 };
 
 use crate::{
-    job::Job,
-    machine::{self, Moment, Snapshot},
+    job::{Job, Outcome},
+    machine::{self, BATCH_REPLY_BYTES, Moment, Snapshot},
     node::StoreNode,
     server::{
         retrier::Retrier,
@@ -45,8 +45,8 @@ pub(super) enum Message {
 }
 
 /// How a waiter came out of its queues.
-pub enum Exit {
-    Answered(Reply),
+pub(crate) enum Exit {
+    Answered(Box<Outcome>),
     /// It left after it had been tried, and had found nothing.
     Waited,
     /// It left before that.
@@ -73,7 +73,15 @@ impl Waiter {
 /// A waiter to look at, with the key whose queue is to be gone through from there, if there is one.
 type Due = (u64, Option<Bytes>);
 /// The waiters of a batch, and the replies of as many as were run.
-type Served = (Vec<u64>, Vec<Reply>);
+type Served = (Vec<u64>, Vec<Outcome>);
+
+/// The waiters that are likely to be answered.
+#[derive(Default)]
+struct Ready {
+    ids: BTreeSet<u64>,
+    /// Their replies are held until the last has come.
+    reply_bytes: usize,
+}
 
 pub(super) struct Queues {
     node: Arc<StoreNode>,
@@ -196,13 +204,13 @@ impl Queues {
         let now = self.node.replica.now().max(snapshot.unix_millis);
         let moment = Moment::at(now, 0);
         // A waiter can come up more than once, and none that is in here is looked at again.
-        let mut ready = BTreeSet::new();
+        let mut ready = Ready::default();
         // Of the waiters that are postponed, which later ones must not pass.
         let mut held_keys = BTreeSet::new();
         self.due.append(&mut self.postponed);
         while let Some((id, key)) = self.due.pop_first() {
             if let Some(Waiter { keys, .. }) = self.waiters.get(&id)
-                && !ready.contains(&id)
+                && !ready.ids.contains(&id)
                 && !(keys.is_disjoint(&self.running_keys) && keys.is_disjoint(&held_keys))
             {
                 held_keys.extend(keys.iter().cloned());
@@ -210,16 +218,16 @@ impl Queues {
                 continue;
             }
             let goes_on =
-                ready.contains(&id) || self.examine(id, snapshot, &mut scratch, moment, &mut ready)?;
+                ready.ids.contains(&id) || self.examine(id, snapshot, &mut scratch, moment, &mut ready)?;
             let next = key.as_ref().and_then(|key| self.by_key.get(key)?.range(id + 1..).next());
             if let Some(&next) = next.filter(|_| goes_on) {
                 self.due.insert((next, key));
             }
-            if ready.len() >= MAX_BATCH {
+            if ready.ids.len() >= MAX_BATCH || ready.reply_bytes >= BATCH_REPLY_BYTES {
                 break;
             }
         }
-        Ok(ready)
+        Ok(ready.ids)
     }
 
     /// Adds a waiter to `ready` if it should be run. Tells whether those behind it could get anything.
@@ -229,7 +237,7 @@ impl Queues {
         snapshot: &Snapshot,
         scratch: &mut Txn,
         moment: Moment,
-        ready: &mut BTreeSet<u64>,
+        ready: &mut Ready,
     ) -> io::Result<bool> {
         let Some(waiter) = self.waiters.get(&id) else { return Ok(true) };
         let refusal = match self.route(snapshot, waiter) {
@@ -244,7 +252,7 @@ impl Queues {
             routing => routing.refusal(waiter.job.slot()),
         };
         if let Some(error) = refusal {
-            self.answer(id, error);
+            self.answer(id, error.into());
             return Ok(true);
         }
         let (state, request) = (&snapshot.state, &waiter.job.request);
@@ -253,7 +261,7 @@ impl Queues {
         else {
             // This group has handed its standalone store on, so only trying can tell.
             self.unrouted_since.get_or_insert_with(Instant::now);
-            ready.insert(id);
+            ready.ids.insert(id);
             return Ok(true);
         };
         let mut space = state.keyspace(scratch, areas, request.slot, moment);
@@ -265,6 +273,7 @@ impl Queues {
         {
             types.extend(space.stored_entry(key.clone())?.value().map(|value| value.type_name()));
         }
+        ready.reply_bytes += executed.result.size();
         let is_ready = match executed.result {
             // As in Redis, a key of another type does not wake it. A stream's group that is gone does.
             Reply::Error(_) => {
@@ -275,14 +284,14 @@ impl Queues {
             reply => !reply.is_null(),
         };
         let goes_on = is_ready || waiter.awaited == "stream" || !types.is_empty();
-        ready.extend(is_ready.then_some(id));
+        ready.ids.extend(is_ready.then_some(id));
         self.waiters.entry(id).and_modify(|waiter| waiter.is_new &= is_ready);
         Ok(goes_on)
     }
 
-    fn answer(&mut self, id: u64, reply: Reply) {
+    fn answer(&mut self, id: u64, outcome: Outcome) {
         if let Some(waiter) = self.remove(id) {
-            waiter.exit.send(Exit::Answered(reply)).ok();
+            waiter.exit.send(Exit::Answered(outcome.into())).ok();
             // It may have been served from another key than was foreseen.
             waiter.keys.iter().for_each(|key| self.mark(key));
         }
@@ -300,26 +309,32 @@ impl Queues {
         self.running_keys.extend(ids.iter().flat_map(|id| self.waiters[id].keys.iter().cloned()));
         let retrier = self.retrier.clone();
         self.batches.push(Box::pin(async move {
-            let (mut replies, mut wait) = (Vec::new(), RouteWait::long());
-            while replies.len() < ids.len() {
-                let outcomes = retrier.run(&mut jobs[replies.len()..], &mut wait).await;
+            let (mut served, mut wait) = (Vec::<Outcome>::new(), RouteWait::long());
+            while let rest @ [_, ..] = &mut jobs[served.len()..] {
+                // It must not wait for room while it holds some. So the rest go in a later batch, unless they may have run.
+                match served.last_mut().filter(|last| last.room.is_some()) {
+                    Some(last) if rest[0].is_in_doubt => last.room = None,
+                    Some(_) => break,
+                    None => {}
+                }
+                let outcomes = retrier.run(rest, &mut wait).await;
                 if outcomes.is_empty() {
                     sleep(RETRY_PAUSE).await;
                     break;
                 }
-                replies.extend(outcomes.into_iter().map(|outcome| outcome.reply));
+                served.extend(outcomes);
             }
-            (ids, replies)
+            (ids, served)
         }));
     }
 
-    fn finish(&mut self, (ids, replies): Served) {
-        let mut replies = replies.into_iter();
+    fn finish(&mut self, (ids, outcomes): Served) {
+        let mut outcomes = outcomes.into_iter();
         for id in ids {
             self.waiters[&id].keys.iter().for_each(|key| _ = self.running_keys.remove(key));
             let has_left = self.running.remove(&id) == Some(true);
-            match replies.next() {
-                Some(reply) if !reply.is_null() => self.answer(id, reply),
+            match outcomes.next() {
+                Some(outcome) if !outcome.reply.is_null() => self.answer(id, outcome),
                 Some(_) => {}
                 None => drop(self.due.insert((id, None))),
             }

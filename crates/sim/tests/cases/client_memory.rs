@@ -23,13 +23,15 @@ async fn follower(cluster: &Cluster) -> &'static str {
     if cluster.leader("a").await == "a1" { "a2" } else { "a1" }
 }
 
-async fn sent(cluster: &Cluster, node: &str, command: &str) -> Connection {
+/// `commands` are separated by commas.
+async fn sent(cluster: &Cluster, node: &str, commands: &str) -> Connection {
     let mut connection = cluster.connect(node).unwrap();
-    connection.send(&[Vec::from_iter(command.split(' '))]).await.unwrap();
+    let commands = Vec::from_iter(commands.split(',').map(|it| Vec::from_iter(it.split(' '))));
+    connection.send(&commands).await.unwrap();
     connection
 }
 
-/// Many clients send a command at once, and take a while to read its reply, which ends with `value`.
+/// Many clients send commands at once, and take a while to read the first reply, which ends with `value`.
 async fn all_get(cluster: &Cluster, node: &str, clients: usize, command: &str, value: &str) {
     let client = async |_| {
         let mut connection = sent(cluster, node, command).await;
@@ -89,7 +91,7 @@ fn the_replies_of_writes_take_turns_so_nothing_that_is_popped_is_lost() {
     for (clients, bytes) in CROWDS {
         simulate(1, async |world| {
             let (cluster, value) = store_with_value(&world, 1, bytes).await;
-            for command in ["LPOP q", "BRPOP q 0"] {
+            for command in ["LPOP q", "BRPOP q 0", "LPOP q,PING", "LPOP q,EXISTS q"] {
                 fill(&cluster, "q", clients, &value).await;
                 all_get(&cluster, "a1", clients, command, &value).await;
             }

@@ -106,6 +106,7 @@ impl Connection<'_> {
 
     async fn run_now(&mut self, spec: &'static Spec, action: Now, args: Vec<Bytes>) -> io::Result<Reply> {
         self.answer_pending().await?;
+        self.prepare_for_replies().await?;
         // It may wait for any length of time.
         self.room.release();
         let server = self.server;

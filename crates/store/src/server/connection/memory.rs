@@ -1,6 +1,6 @@
 //! What a connection holds in memory, and what it does when the node has too little.
 
-use std::io;
+use std::{future::pending, io};
 
 use futures::FutureExt;
 
@@ -30,16 +30,20 @@ impl Connection<'_> {
         self.memory.set(unparsed + self.job_bytes + remembered + self.socket.output.len())
     }
 
-    /// Call it before jobs run. When the node is short of memory, they wait while the client reads its earlier replies.
+    /// Call it before commands run. When the node is short of memory, they wait while the client reads its earlier replies.
     pub(super) async fn prepare_for_replies(&mut self) -> io::Result<()> {
-        self.room.keep_for_reply(None);
         self.keep_output_bounded().await?;
         if !self.socket.output.is_empty() && self.server.node.client_memory.is_short() {
-            self.room.release();
-            self.socket.drain_while_taken(PATIENCE).await?;
+            let lapsing = self.room.lapse().then(|()| pending());
+            tokio::select! {
+                biased;
+                drained = self.socket.drain_while_taken(PATIENCE) => drained?,
+                () = lapsing => {}
+            }
             // What it has sent no longer counts.
             self.fits_in_memory();
         }
+        self.room.keep_for_reply(None);
         Ok(())
     }
 

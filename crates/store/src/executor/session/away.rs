@@ -25,10 +25,13 @@ const SLOW_SCRIPTS: usize = 4;
 const SLOW_COMMANDS: usize = 2;
 /// Where there is no other thread, a slow job takes this long, and a millisecond more for each 32 KiB of its request.
 const SIMULATED_RUN: Duration = Duration::from_millis(3);
+/// A job that needs a larger row from the disk is slow. The cache may not keep that row, and each attempt would read it again.
+const LARGE_ROW_BYTES: usize = 1 << 20;
 
 /// Comes back from another thread, for the batch with this number.
 pub(super) enum Event {
-    Fetched(u64),
+    /// With the size of its row, if that is known.
+    Fetched(u64, usize),
     Ran(u64, Box<(Basis, Result<Done, Halt>)>),
 }
 
@@ -46,9 +49,10 @@ impl Session<'_> {
         let (node, rows) = (self.node, self.node.published.latest().rows.clone());
         if let Some(row) = row.filter(|_| batch.rest().len() == 1 && batch.fetches_left > 1) {
             batch.fetches_left -= 1;
-            let fetched = Event::Fetched(self.send_away(batch));
-            let get = move |rows: View, _: &[()]| rows.get(&row);
-            return self.events.push(node.replica.read(rows, &[], get).map(|_| fetched).boxed());
+            let number = self.send_away(batch);
+            let size = move |rows: View, _: &[()]| Ok(rows.get(&row)?.map_or(0, |value| value.len()));
+            let fetched = move |size: io::Result<_>| Event::Fetched(number, size.unwrap_or(0));
+            return self.events.push(node.replica.read(rows, &[], size).map(fetched).boxed());
         }
         batch.fetches_left = 0;
         let (surroundings, jobs) = (self.surroundings.clone(), batch.rest().to_vec());
@@ -61,9 +65,18 @@ impl Session<'_> {
                 _ => Ok(()),
             })
         };
-        let fetched = Event::Fetched(self.send_away(batch));
+        let fetched = Event::Fetched(self.send_away(batch), 0);
         self.events
             .push(async move { node.replica.read(rows, &jobs, try_all).map(|_| fetched).await }.boxed());
+    }
+
+    pub(super) fn mark_slow(&self, batch: &mut Batch) {
+        self.node.counters.slow_commands.inc();
+        let job = batch.next_job();
+        let database = self.draft.state.is_standalone().then_some(job.slot() as u8);
+        let killed = (job.access == Access::Script).then(|| self.surroundings.kill_switch.lock().clone());
+        // Replicas that run its commands again have to find the rows as it found them.
+        batch.mark_slow(database, killed.unwrap_or_default(), self.draft.footing.logs_commands());
     }
 
     pub(super) fn start_slow(&mut self, batch: Batch) -> io::Result<()> {
@@ -107,9 +120,12 @@ impl Session<'_> {
     }
 
     pub(super) fn take_back(&mut self, event: Event) -> io::Result<()> {
-        let (Event::Fetched(number) | Event::Ran(number, _)) = event;
+        let (Event::Fetched(number, _) | Event::Ran(number, _)) = event;
         let Some(mut batch) = self.away.remove(&number) else { return Ok(()) };
         let Event::Ran(_, ran) = event else {
+            if matches!(event, Event::Fetched(_, bytes) if bytes > LARGE_ROW_BYTES) {
+                self.mark_slow(&mut batch);
+            }
             self.ready.push_back(Work::Jobs(batch));
             return Ok(());
         };

@@ -34,7 +34,6 @@ use super::{
     surroundings::Surroundings,
 };
 use crate::{
-    job::Access,
     machine::{Answer, Snapshot},
     node::StoreNode,
     pb::{Chain, command::Kind, publications::Publication},
@@ -253,18 +252,7 @@ impl<'a> Session<'a> {
                     self.fetch(batch, row);
                     return Ok(());
                 }
-                Err(Halt::NeedsFullAllowance) => {
-                    self.node.counters.slow_commands.inc();
-                    let database = self.draft.state.is_standalone().then_some(job.slot() as u8);
-                    let is_script = job.access == Access::Script;
-                    let killed = if is_script {
-                        self.surroundings.kill_switch.lock().clone()
-                    } else {
-                        Default::default()
-                    };
-                    // Replicas that run its commands again have to find the rows as it found them.
-                    batch.mark_slow(database, killed, self.draft.footing.logs_commands());
-                }
+                Err(Halt::NeedsFullAllowance) => self.mark_slow(&mut batch),
                 Err(Halt::NotServed | Halt::NeedsSlot(_)) => break,
                 Err(Halt::Fault(error)) => return Err(error),
             }

@@ -83,6 +83,10 @@ impl Batch {
         &self.jobs[self.outcomes.len()]
     }
 
+    pub fn has_fetched(&self) -> bool {
+        self.fetches_left < FETCHES
+    }
+
     pub fn has_outcomes(&self) -> bool {
         !self.outcomes.is_empty()
     }

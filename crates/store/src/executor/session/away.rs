@@ -5,9 +5,9 @@ use std::{io, time::Duration};
 use bytes::Bytes;
 use futures::FutureExt;
 use prost::Message;
-use shardwright_host::{Bug, has_other_threads, off_thread, offload_if_large};
+use shardwright_host::{Bug, blocking, has_other_threads, off_thread, offload_if_large};
 use shardwright_replica::View;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Session;
 use crate::{
@@ -42,13 +42,47 @@ impl Session<'_> {
         self.last_away
     }
 
+    /// The batch's next job needs a row that is not in memory. A read in place lasts for the rest of the turn, because each
+    /// call of `blocking` hands the runtime's work to another thread.
+    pub(super) fn go_to_disk(
+        &mut self,
+        batch: Batch,
+        row: Option<Bytes>,
+        turn_ends: Instant,
+    ) -> io::Result<()> {
+        if batch.fetches_left == 0 {
+            blocking(|| self.run_batch(batch, turn_ends, true))
+        } else if batch.has_fetched() && row.as_ref() == Some(&self.last_fetched) {
+            blocking(|| self.run_rivals(batch, turn_ends))
+        } else {
+            self.fetch(batch, row);
+            Ok(())
+        }
+    }
+
+    /// Jobs that each need the row after the last one's, as the pops of a long queue do, fetch in vain: another has moved on
+    /// by the time that they are back. So those that are back read the disk in place.
+    fn run_rivals(&mut self, first: Batch, turn_ends: Instant) -> io::Result<()> {
+        self.run_batch(first, turn_ends, true)?;
+        let is_back = |work: &mut Work| matches!(work, Work::Jobs(batch) if batch.has_fetched());
+        while self.has_room()
+            && !self.claims.has_all()
+            && Instant::now() < turn_ends
+            && let Some(Work::Jobs(batch)) = self.ready.pop_front_if(is_back)
+        {
+            self.run_batch(batch, turn_ends, true)?;
+        }
+        Ok(())
+    }
+
     /// Brings rows into memory on another thread. A lone job gets just the `row` that it lacks, which costs less than a trial
     /// run. The last fetch is such a run of the whole batch. A fault of the disk shows again when the batch runs.
-    pub(super) fn fetch(&mut self, mut batch: Batch, row: Option<Bytes>) {
+    fn fetch(&mut self, mut batch: Batch, row: Option<Bytes>) {
         // Not on the draft's rows: while those are shared, its next change would copy all the others.
         let (node, rows) = (self.node, self.node.published.latest().rows.clone());
         if let Some(row) = row.filter(|_| batch.rest().len() == 1 && batch.fetches_left > 1) {
             batch.fetches_left -= 1;
+            self.last_fetched = row.clone();
             let number = self.send_away(batch);
             let size = move |rows: View, _: &[()]| Ok(rows.get(&row)?.map_or(0, |value| value.len()));
             let fetched = move |size: io::Result<_>| Event::Fetched(number, size.unwrap_or(0));

@@ -14,12 +14,13 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures::{
     FutureExt, StreamExt,
     future::BoxFuture,
     stream::{FuturesOrdered, FuturesUnordered},
 };
-use shardwright_host::{Bug, blocking};
+use shardwright_host::Bug;
 use shardwright_redis::resp::Reply;
 use shardwright_replica::WriteError;
 use tokio::{task::yield_now, time::Instant};
@@ -77,6 +78,8 @@ pub(super) struct Session<'a> {
     /// The batches whose rows are being fetched, or whose slow job is running.
     away: BTreeMap<u64, Batch>,
     last_away: u64,
+    /// The last row that was fetched for a lone job.
+    last_fetched: Bytes,
     events: FuturesUnordered<BoxFuture<'a, Event>>,
     open: Held,
     proposed: VecDeque<Held>,
@@ -104,6 +107,7 @@ impl<'a> Session<'a> {
             claims: Claims::default(),
             away: BTreeMap::new(),
             last_away: 0,
+            last_fetched: Bytes::new(),
             events: FuturesUnordered::new(),
             open: Held::default(),
             proposed: VecDeque::new(),
@@ -244,14 +248,7 @@ impl<'a> Session<'a> {
                     }
                     _ => self.conclude(&mut batch, done)?,
                 },
-                // Once for the rest of its turn, because each such call hands the runtime's work to another thread.
-                Err(Halt::NeedsDisk(_)) if batch.fetches_left == 0 => {
-                    return blocking(|| self.run_batch(batch, turn_ends, true));
-                }
-                Err(Halt::NeedsDisk(row)) => {
-                    self.fetch(batch, row);
-                    return Ok(());
-                }
+                Err(Halt::NeedsDisk(row)) => return self.go_to_disk(batch, row, turn_ends),
                 Err(Halt::NeedsFullAllowance) => self.mark_slow(&mut batch),
                 Err(Halt::NotServed | Halt::NeedsSlot(_)) => break,
                 Err(Halt::Fault(error)) => return Err(error),

@@ -23,8 +23,8 @@ pub struct Bulk {
 }
 
 impl Bulk {
-    /// What a task does with so many bytes takes about one turn.
-    pub const TURN_BYTES: usize = 64 << 10;
+    /// What a task does with so many bytes takes about one turn. A write of a full 64 KiB would go out as two packets.
+    pub const TURN_BYTES: usize = 63 << 10;
 
     /// Call it often. At the end of each turn, the threads that wait for this core run first.
     pub fn give_way(&mut self) {

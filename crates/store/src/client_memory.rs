@@ -74,16 +74,22 @@ impl ClientMemory {
 }
 
 impl Pool {
-    /// Gives room for so many bytes, or for all that it has, if that is free or the caller `may_wait`.
-    pub async fn take(&self, bytes: usize, may_wait: bool) -> Option<OwnedSemaphorePermit> {
-        let bytes = bytes.min(self.total_bytes) as u32;
-        match self.free.clone().try_acquire_many_owned(bytes) {
-            Err(_) if may_wait => {
-                self.waits.inc();
-                self.free.clone().acquire_many_owned(bytes).await.ok()
-            }
-            room => room.ok(),
+    /// Waits for room for so many bytes, or for all that it has.
+    pub async fn take(&self, bytes: usize) -> OwnedSemaphorePermit {
+        if let Some(room) = self.try_take(bytes) {
+            return room;
         }
+        self.waits.inc();
+        self.free.clone().acquire_many_owned(self.permits(bytes)).await.expect("a pool is never closed")
+    }
+
+    /// The same, if that room is free and nobody waits.
+    pub fn try_take(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        self.free.clone().try_acquire_many_owned(self.permits(bytes)).ok()
+    }
+
+    fn permits(&self, bytes: usize) -> u32 {
+        bytes.min(self.total_bytes) as u32
     }
 }
 

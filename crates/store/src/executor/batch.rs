@@ -2,7 +2,7 @@
 
 use shardwright_redis::{commands::table, data::layout, lua::KillSwitch};
 use shardwright_replica::WriteError;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::claims::Keys;
 use crate::{
@@ -33,6 +33,10 @@ pub(super) struct Batch {
     pub fetches_left: u32,
     /// Present once its next job has turned out to be slow.
     pub slow: Option<Slow>,
+    /// That job is on another thread.
+    pub is_running: bool,
+    /// For its next job's reply.
+    pub room: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) struct Slow {
@@ -53,6 +57,8 @@ impl From<Submission> for Work {
                 reply,
                 fetches_left: FETCHES,
                 slow: None,
+                is_running: false,
+                room: None,
             }),
         }
     }
@@ -91,12 +97,12 @@ impl Batch {
         !self.outcomes.is_empty()
     }
 
-    /// Records an outcome. A slow job ends the batch, so that the replies so far do not wait for later jobs.
+    /// Records an outcome. A slow job or a reply with room ends the batch, so that the replies so far do not wait for later jobs.
     pub fn add(&mut self, outcome: Outcome) -> usize {
-        let bytes = outcome.reply.size();
+        let (bytes, is_last) = (outcome.reply.size(), self.slow.take().is_some() || self.room.is_some());
         self.reply_bytes += bytes;
-        self.outcomes.push(outcome);
-        if self.slow.take().is_some() {
+        self.outcomes.push(Outcome { room: self.room.take(), ..outcome });
+        if is_last {
             self.jobs.truncate(self.outcomes.len());
         }
         bytes

@@ -84,7 +84,7 @@ impl Dispatcher {
                 Routing::Refuse(error) => break error,
                 Routing::Elsewhere(peer) => break peer.redirect(jobs[0].slot()),
                 Routing::Wait(error) => error,
-                Routing::Here => match self.local.run(&jobs[..count], true).await {
+                Routing::Here => match self.local.run(&jobs[..count]).await {
                     Attempt::Unknown | Attempt::InDoubt(_) => {
                         return (0..batch_len(&jobs[..count])).map(|_| unknown_outcome(&self.node)).collect();
                     }
@@ -125,8 +125,7 @@ impl Dispatcher {
             let job = |mut job: forwarded::Job| Job::of(job.request.take().unwrap_or_default(), job.access());
             let jobs: Vec<_> = batch.jobs.into_iter().map(job).collect();
             let (_, count) = self.served_here(&jobs, &Router::default());
-            // The other batches of this call keep their room until it is answered, so none can wait for room.
-            let Attempt::Ran(mut outcomes) = self.local.run(&jobs[..count], false).await else {
+            let Attempt::Ran(mut outcomes) = self.local.run(&jobs[..count]).await else {
                 return (Attempt::Unknown.into(), None);
             };
             // The sender asks again, in a call of its own, and a write's reply is then recalled.
@@ -153,7 +152,7 @@ impl Dispatcher {
 }
 
 /// Gives up on the batches of a call that take far longer than its first, so that a slow command holds up no other
-/// client's reply. The sender asks for each again, in a call of its own.
+/// client's reply, and no batch waits for room that another of its call holds. The sender asks for each again, in a call of its own.
 async fn without_stragglers<T>(batches: impl Iterator<Item = impl Future<Output = T>>) -> Vec<Option<T>> {
     let mut running: FuturesUnordered<_> =
         batches.enumerate().map(|(place, batch)| batch.map(move |it| (place, it))).collect();

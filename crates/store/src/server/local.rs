@@ -55,8 +55,7 @@ impl LocalRunner {
     }
 
     /// Runs the batch at the front of `jobs`. Nothing is run if this node has lost its leadership or the shard.
-    /// A large read that finds no memory for its reply is run only if it `may_wait` for that.
-    pub async fn run(&self, jobs: &[Job], may_wait: bool) -> Attempt {
+    pub async fn run(&self, jobs: &[Job]) -> Attempt {
         let batch = &jobs[..batch_len(jobs)];
         let attempt = match batch.last() {
             None => Attempt::NOT_RUN,
@@ -73,7 +72,7 @@ impl LocalRunner {
             }
             Some(_) => Attempt::Ran(match self.read(batch, None).await {
                 Read::Outcomes(outcomes) => outcomes,
-                Read::LargerThan(tried) => Box::pin(self.read_large(&batch[..1], tried, may_wait)).await,
+                Read::LargerThan(tried) => Box::pin(self.read_large(&batch[..1], tried)).await,
             }),
         };
         if let Attempt::Ran(outcomes) = &attempt {
@@ -89,9 +88,9 @@ impl LocalRunner {
     }
 
     /// The reply takes its room along, for its connection to release.
-    async fn read_large(&self, job: &[Job], tried: usize, may_wait: bool) -> Vec<Outcome> {
+    async fn read_large(&self, job: &[Job], tried: usize) -> Vec<Outcome> {
         for bytes in LARGE_REPLY_BYTES.into_iter().filter(|&bytes| bytes > tried) {
-            let Some(mut room) = self.node.client_memory.replies.take(bytes, may_wait).await else { break };
+            let mut room = self.node.client_memory.replies.take(bytes).await;
             if let Read::Outcomes(mut outcomes) = self.read(job, Some(bytes)).await {
                 outcomes
                     .iter_mut()

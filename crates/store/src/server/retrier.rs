@@ -93,7 +93,7 @@ impl Retrier {
             }
             let may_repeat = !is_logged || batch.iter().all(|job| job.request.once.is_some());
             let mut attempt = match &routing {
-                Routing::Here => self.local.run(batch, true).await,
+                Routing::Here => self.local.run(batch).await,
                 Routing::Elsewhere(peer) if may_leave => self.forward(peer, batch, failures, is_logged).await,
                 Routing::Refuse(error) if may_leave => break error.clone(),
                 _ => Attempt::NOT_RUN,
@@ -140,14 +140,14 @@ impl Retrier {
             let Some(last) = outcomes.last_mut().filter(|_| bytes > memory.small_reply_bytes(0)) else {
                 return Attempt::Ran(outcomes);
             };
-            last.room = if has_waited { room } else { memory.replies.take(bytes, false).await };
+            last.room = if has_waited { room } else { memory.replies.try_take(bytes) };
             if has_waited || last.room.is_some() {
                 return Attempt::Ran(outcomes);
             }
             drop(outcomes);
             // The leader has the replies of writes under their tickets, but not for ever.
             batch.iter_mut().for_each(|job| job.is_in_doubt = is_logged);
-            room = Box::pin(timeout(LONG_WAIT, memory.replies.take(bytes, true))).await.ok().flatten();
+            room = Box::pin(timeout(LONG_WAIT, memory.replies.take(bytes))).await.ok();
             has_waited = true;
         }
     }

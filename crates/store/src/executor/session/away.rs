@@ -1,4 +1,4 @@
-//! Batches that leave the executor for a while: to fetch their rows from the disk, or to run a slow job.
+//! Batches that leave the executor for a while: to fetch their rows from the disk, to run a slow job, or to wait for room for a reply.
 
 use std::{io, time::Duration};
 
@@ -7,7 +7,10 @@ use futures::FutureExt;
 use prost::Message;
 use shardwright_host::{Bug, blocking, has_other_threads, off_thread, offload_if_large};
 use shardwright_replica::View;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep},
+};
 
 use super::Session;
 use crate::{
@@ -28,11 +31,12 @@ const SIMULATED_RUN: Duration = Duration::from_millis(3);
 /// A job that needs a larger row from the disk is slow. The cache may not keep that row, and each attempt would read it again.
 const LARGE_ROW_BYTES: usize = 1 << 20;
 
-/// Comes back from another thread, for the batch with this number.
+/// Brings back the batch with this number.
 pub(super) enum Event {
     /// With the size of its row, if that is known.
     Fetched(u64, usize),
     Ran(u64, Box<(Basis, Result<Done, Halt>)>),
+    GotRoom(u64, OwnedSemaphorePermit),
 }
 
 impl Session<'_> {
@@ -104,6 +108,13 @@ impl Session<'_> {
             .push(async move { node.replica.read(rows, &jobs, try_all).map(|_| fetched).await }.boxed());
     }
 
+    /// Its job is given up, and runs again afterwards. So it holds no claim meanwhile, which those who have room may be waiting for.
+    pub(super) fn wait_for_reply_room(&mut self, batch: Batch, done: &Done) {
+        let (number, room) =
+            (self.send_away(batch), self.node.client_memory.replies.take(done.outcome.reply.size()));
+        self.events.push(room.map(move |room| Event::GotRoom(number, room)).boxed());
+    }
+
     pub(super) fn mark_slow(&self, batch: &mut Batch) {
         self.node.counters.slow_commands.inc();
         let job = batch.next_job();
@@ -113,12 +124,12 @@ impl Session<'_> {
         batch.mark_slow(database, killed.unwrap_or_default(), self.draft.footing.logs_commands());
     }
 
-    pub(super) fn start_slow(&mut self, batch: Batch) -> io::Result<()> {
+    pub(super) fn start_slow(&mut self, mut batch: Batch) -> io::Result<()> {
         let (job, Some(slow)) = (batch.next_job().clone(), &batch.slow) else { return Ok(()) };
         let (claim, allowance) = (slow.claim.clone(), Allowance::Full(slow.killed.clone()));
         let is_script = job.access == Access::Script;
         let is_alike =
-            |other: &&Batch| other.slow.is_some() && (other.next_job().access == Access::Script) == is_script;
+            |other: &&Batch| other.is_running && (other.next_job().access == Access::Script) == is_script;
         let has_turn = self.away.values().filter(is_alike).count()
             < if is_script { SLOW_SCRIPTS } else { SLOW_COMMANDS };
         if !has_turn || self.claims.meet(&claim) {
@@ -126,6 +137,7 @@ impl Session<'_> {
             return Ok(());
         }
         let (basis, reservation) = self.draft.basis_apart(&job, self.node.seed())?;
+        batch.is_running = true;
         let number = self.send_away(batch);
         if !self.draft.footing.logs_commands() {
             self.keep(reservation);
@@ -134,19 +146,12 @@ impl Session<'_> {
             self.claims.begin(number, claim);
         }
         let (surroundings, own) = (self.surroundings.clone(), basis.clone());
-        let (memory, small_bytes) = (&self.node.client_memory, self.small_reply_bytes());
         self.events.push(Box::pin(async move {
             let simulated = (!has_other_threads())
                 .then(|| SIMULATED_RUN + Duration::from_millis(job.request.encoded_len() as u64 >> 15));
-            let mut result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
+            let result = off_thread(move || own.run(&surroundings, &job, &allowance)).await;
             if let Some(simulated) = simulated {
                 sleep(simulated).await;
-            }
-            if let Some(Ok(Done { outcome, .. })) = &mut result
-                && let bytes = outcome.reply.size()
-                && bytes > small_bytes
-            {
-                outcome.room = memory.replies.take(bytes, true).await;
             }
             Event::Ran(number, Box::new((basis, result.unwrap_or(Err(Halt::NotServed)))))
         }));
@@ -154,19 +159,29 @@ impl Session<'_> {
     }
 
     pub(super) fn take_back(&mut self, event: Event) -> io::Result<()> {
-        let (Event::Fetched(number, _) | Event::Ran(number, _)) = event;
+        let (Event::Fetched(number, _) | Event::Ran(number, _) | Event::GotRoom(number, _)) = event;
         let Some(mut batch) = self.away.remove(&number) else { return Ok(()) };
-        let Event::Ran(_, ran) = event else {
-            if matches!(event, Event::Fetched(_, bytes) if bytes > LARGE_ROW_BYTES) {
-                self.mark_slow(&mut batch);
-            }
-            self.ready.push_back(Work::Jobs(batch));
-            return Ok(());
-        };
+        match event {
+            Event::Ran(_, ran) => return self.end_slow(number, batch, *ran),
+            Event::GotRoom(_, room) => batch.room = Some(room),
+            Event::Fetched(_, bytes) if bytes > LARGE_ROW_BYTES => self.mark_slow(&mut batch),
+            Event::Fetched(..) => {}
+        }
+        self.ready.push_back(Work::Jobs(batch));
+        Ok(())
+    }
+
+    fn end_slow(
+        &mut self,
+        number: u64,
+        mut batch: Batch,
+        ran: (Basis, Result<Done, Halt>),
+    ) -> io::Result<()> {
+        batch.is_running = false;
         let written = self.claims.end(number);
         self.claims.waiting = Keys::default();
         self.parked.drain(..).rev().for_each(|work| self.ready.push_front(work));
-        match *ran {
+        match ran {
             (_, Err(Halt::Fault(error))) => return Err(error),
             (_, Err(_)) => self.hold(batch),
             // A script may have used keys that a growth has since put in other shards.
@@ -177,6 +192,9 @@ impl Session<'_> {
                 self.node.counters.script_conflicts.inc();
                 batch.note_conflict(&done.keys);
                 self.ready.push_front(Work::Jobs(batch));
+            }
+            (_, Ok(done)) if !self.find_reply_room(&mut batch, &done) => {
+                self.wait_for_reply_room(batch, &done)
             }
             (basis, Ok(mut done)) => {
                 offload_if_large(done.bytes, || self.draft.catch_up(batch.next_job(), &basis, &mut done))?;

@@ -75,7 +75,7 @@ pub(super) struct Session<'a> {
     /// It waits for a slow job to end.
     parked: VecDeque<Work>,
     claims: Claims,
-    /// The batches whose rows are being fetched, or whose slow job is running.
+    /// The batches whose rows are being fetched, whose slow job is running, or whose next reply waits for room.
     away: BTreeMap<u64, Batch>,
     last_away: u64,
     /// The last row that was fetched for a lone job.
@@ -181,8 +181,14 @@ impl<'a> Session<'a> {
         self.proposed.iter().chain([&self.open]).map(|held| held.bytes).sum::<usize>() + self.draft.bytes
     }
 
-    fn small_reply_bytes(&self) -> usize {
-        self.node.client_memory.small_reply_bytes(self.uncommitted_bytes())
+    /// Takes room for a large reply, if there is some now. Tells whether the reply has all that it needs.
+    fn find_reply_room(&self, batch: &mut Batch, done: &Done) -> bool {
+        let (memory, bytes) = (&self.node.client_memory, done.outcome.reply.size());
+        if batch.room.is_some() || bytes <= memory.small_reply_bytes(self.uncommitted_bytes()) {
+            return true;
+        }
+        batch.room = memory.replies.try_take(bytes);
+        batch.room.is_some()
     }
 
     /// Runs work for a short while. Tells whether none is left that could run now.
@@ -237,17 +243,19 @@ impl<'a> Session<'a> {
             }
             let allowance = Allowance::Quick { work: self.node.settings.quick_work, may_read_disk };
             let result = self.draft.basis(self.node.seed()).run(self.surroundings, job, &allowance);
-            // Only a slow job can wait for room for its reply.
-            let is_small = |done: &Done| done.outcome.reply.size() <= self.small_reply_bytes();
-            match result.and_then(|done| Some(done).filter(is_small).ok_or(Halt::NeedsFullAllowance)) {
-                Ok(done) if self.claims.is_empty() => self.conclude(&mut batch, done)?,
-                Ok(done) => match Keys::written_by(&done.changes) {
-                    keys if self.claims.meet(&keys) => {
+            match result {
+                Ok(done) => {
+                    let written = (!self.claims.is_empty()).then(|| Keys::written_by(&done.changes));
+                    if let Some(keys) = written.filter(|keys| self.claims.meet(keys)) {
                         self.park(batch, &keys);
                         return Ok(());
                     }
-                    _ => self.conclude(&mut batch, done)?,
-                },
+                    if !self.find_reply_room(&mut batch, &done) {
+                        self.wait_for_reply_room(batch, &done);
+                        return Ok(());
+                    }
+                    self.conclude(&mut batch, done)?;
+                }
                 Err(Halt::NeedsDisk(row)) => return self.go_to_disk(batch, row, turn_ends),
                 Err(Halt::NeedsFullAllowance) => self.mark_slow(&mut batch),
                 Err(Halt::NotServed | Halt::NeedsSlot(_)) => break,

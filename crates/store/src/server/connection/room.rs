@@ -8,6 +8,7 @@
 
 use std::{future::pending, time::Duration};
 
+use futures::FutureExt;
 use shardwright_redis::resp::Parser;
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -41,7 +42,7 @@ impl Room {
     /// Waits for room for the request that `parser` has begun.
     pub async fn admit(&mut self, pool: &Pool, parser: &Parser) {
         self.release();
-        self.request = pool.take(parser.expected_bytes().min(MAX_SHARE_BYTES), true).await;
+        self.request = Some(pool.take(parser.expected_bytes().min(MAX_SHARE_BYTES)).await);
         (self.is_admitted, self.since) = (true, Some(Instant::now()));
     }
 
@@ -72,5 +73,14 @@ impl Room {
             None => pending().await,
         }
         self.release();
+    }
+
+    /// Waits for the client, which keeps its room only until it counts as slow.
+    pub async fn lapse_during<T>(&mut self, waiting: impl Future<Output = T>) -> T {
+        tokio::select! {
+            biased;
+            done = waiting => done,
+            never = self.lapse().then(|()| pending()) => never,
+        }
     }
 }

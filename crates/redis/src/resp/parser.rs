@@ -50,6 +50,11 @@ impl Parser {
         self.bytes + self.bytes / (self.args.len() + 1) * self.remaining
     }
 
+    /// The memory of the arguments that it has taken off its input.
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.saturating_sub(self.bulk.unwrap_or(0))
+    }
+
     /// Takes one request off the front of `input`, or as much of one as is there.
     pub fn next(&mut self, input: &mut BytesMut) -> Result<Option<Frame>, ProtocolError> {
         loop {

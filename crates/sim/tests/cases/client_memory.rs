@@ -1,6 +1,7 @@
 //! More requests and replies at once than a node has memory for.
 
 use futures::{future::join_all, join};
+use shardwright_replica::Level;
 use shardwright_sim::{Cluster, Hardware, World, simulate};
 use shardwright_testkit::{Connection, Value};
 use tokio::time::Instant;
@@ -11,10 +12,13 @@ const CLIENT_BYTES: usize = 64 << 20;
 /// So many clients, each with a value of this size, are more than that.
 const CROWDS: [(usize, usize); 2] = [(20, 4 << 20), (200, 500_000)];
 
+fn small_machine() -> Hardware {
+    Hardware { client_bytes: CLIENT_BYTES, log_bytes: 64 << 20, ..Hardware::default() }
+}
+
 /// A standalone store, whose key `k` has the value that is given too.
 async fn store_with_value(world: &World, nodes: u64, bytes: usize) -> (Cluster, String) {
-    let hardware = Hardware { client_bytes: CLIENT_BYTES, log_bytes: 64 << 20, ..Hardware::default() };
-    let (cluster, value) = (without_controller(world, nodes, hardware).await, "x".repeat(bytes));
+    let (cluster, value) = (without_controller(world, nodes, small_machine()).await, "x".repeat(bytes));
     assert_eq!(cluster.connect("a1").unwrap().call(&["SET", "k", &value]).await.unwrap(), "+OK");
     (cluster, value)
 }
@@ -121,6 +125,57 @@ fn a_pop_whose_reply_waits_for_room_on_a_follower_runs_once_across_a_change_of_l
 }
 
 #[test]
+fn a_write_that_waits_for_room_holds_up_no_other() {
+    for max_level in [Level::TWO, Level::LATEST] {
+        simulate(1, async |world| {
+            let hardware = Hardware { max_level, ..small_machine() };
+            let (cluster, value) = (without_controller(&world, 1, hardware).await, "x".repeat(2 << 20));
+            fill(&cluster, "q", 3, &value).await;
+            // Each needs all the room to begin, and so waits for the one before it to count as slow.
+            let _stalled = join_all((0..3).map(|_| sent(&cluster, "a1", "LRANGE q 0 -1"))).await;
+            sleep_ms(100).await;
+            let mut pops = join_all((0..3).map(|_| sent(&cluster, "a1", "LPOP q"))).await;
+            sleep_ms(100).await;
+            let (mut other, started) = (cluster.connect("a1").unwrap(), Instant::now());
+            assert_eq!(other.run("RPUSH q small").await, ":4");
+            assert_eq!(other.call(&["SET", "k", &value]).await.unwrap(), "+OK");
+            assert!(started.elapsed().as_secs() < 1);
+            for pop in &mut pops {
+                assert!(pop.receive().await.unwrap().bytes() == Some(value.as_bytes()));
+            }
+            assert_eq!(other.run("LRANGE q 0 -1").await, "*[$small]");
+        });
+    }
+}
+
+#[test]
+fn a_read_through_a_follower_gets_its_turn_beside_steady_ones_on_the_leader() {
+    simulate(1, async |world| {
+        let (cluster, value) = store_with_value(&world, 3, 4 << 20).await;
+        let (leader, follower) = (cluster.leader("a").await, follower(&cluster).await);
+        let steady = async |_| loop {
+            all_get(&cluster, &leader, 1, "GET k", &value).await;
+        };
+        let passed_on = async {
+            sleep_ms(100).await;
+            all_get(&cluster, follower, 1, "GET k", &value).await;
+        };
+        tokio::select! {
+            _ = join_all((0..3).map(steady)) => unreachable!(),
+            () = passed_on => {}
+        }
+    });
+}
+
+#[test]
+fn replies_that_are_larger_than_a_client_may_leave_unread_take_turns_too() {
+    simulate(1, async |world| {
+        let (cluster, value) = store_with_value(&world, 1, 14 << 20).await;
+        all_get(&cluster, "a1", 3, "MGET k k k k k", &value).await;
+    });
+}
+
+#[test]
 fn a_write_is_refused_while_stalled_clients_leave_no_memory_for_its_reply() {
     simulate(1, async |world| {
         let (cluster, value) = store_with_value(&world, 1, 4 << 20).await;
@@ -148,21 +203,28 @@ fn a_reply_that_is_larger_than_the_memory_for_clients_is_sent() {
 fn clients_that_stall_in_large_requests_delay_others_briefly_and_are_refused_past_the_limit() {
     simulate(1, async |world| {
         let (cluster, _) = store_with_value(&world, 1, 0).await;
-        let stall = async |_| {
+        let stall = async |sent_bytes| {
             let mut connection = cluster.connect("a1").unwrap();
             connection.send_raw(b"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$4000000\r\n").await.unwrap();
-            connection
+            connection.send_raw(&vec![0; sent_bytes]).await.map(|()| connection)
         };
-        let _stalled = join_all((0..2).map(stall)).await;
+        let _stalled = join_all([0; 2].map(stall)).await;
         let mut other = cluster.connect("a1").unwrap();
         for (bytes, seconds) in [(50_000, 0.0), (1_000_000, 2.0)] {
             let started = Instant::now();
             assert_eq!(other.call(&["SET", "k", &"x".repeat(bytes)]).await.unwrap(), "+OK");
             assert_eq!(started.elapsed().as_secs_f64().round(), seconds);
         }
-        let mut more = join_all((0..18).map(stall)).await;
-        assert!(more[17].receive().await.unwrap().error().unwrap().starts_with("OOM the node's buffers"));
-        assert_eq!(other.run("STRLEN k").await, ":1000000");
+        let _only_declared = join_all([0; 30].map(stall)).await;
+        sleep_ms(40_000).await;
+        assert_eq!(other.run("GETDEL k").await.bytes().map(<[u8]>::len), Some(1_000_000));
+        let mut more = Vec::new();
+        while let Ok(connection) = stall(3_900_000).await {
+            more.push(connection);
+            assert!(more.len() * 3_800_000 <= CLIENT_BYTES);
+        }
+        assert!((more.len() + 1) * 3_900_000 > CLIENT_BYTES);
+        assert_eq!(other.run("INCR n").await, ":1");
     });
 }
 

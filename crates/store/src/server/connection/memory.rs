@@ -1,6 +1,6 @@
 //! What a connection holds in memory, and what it does when the node has too little.
 
-use std::{future::pending, io};
+use std::io;
 
 use futures::FutureExt;
 
@@ -21,12 +21,7 @@ impl Connection<'_> {
     /// Records the memory that this connection holds, and tells whether that fits in the node's budget.
     pub(super) fn fits_in_memory(&mut self) -> bool {
         let remembered = self.session.transaction.bytes() + self.session.subscriber.bytes();
-        // What a request has declared is not read until it has room.
-        let unparsed = if self.room.is_needed_for(&self.parser) {
-            self.socket.input.len()
-        } else {
-            self.unparsed_bytes()
-        };
+        let unparsed = self.parser.held_bytes() + self.socket.input.len();
         self.memory.set(unparsed + self.job_bytes + remembered + self.socket.output.len())
     }
 
@@ -34,12 +29,7 @@ impl Connection<'_> {
     pub(super) async fn prepare_for_replies(&mut self) -> io::Result<()> {
         self.keep_output_bounded().await?;
         if !self.socket.output.is_empty() && self.server.node.client_memory.is_short() {
-            let lapsing = self.room.lapse().then(|()| pending());
-            tokio::select! {
-                biased;
-                drained = self.socket.drain_while_taken(PATIENCE) => drained?,
-                () = lapsing => {}
-            }
+            self.room.lapse_during(self.socket.drain_while_taken(PATIENCE)).await?;
             // What it has sent no longer counts.
             self.fits_in_memory();
         }
@@ -49,12 +39,12 @@ impl Connection<'_> {
 
     /// When the node is out of memory, a client that leaves replies unread loses its connection.
     pub(super) async fn keep_output_bounded(&mut self) -> io::Result<()> {
-        if self.socket.is_backed_up() {
-            self.room.release();
-        }
         if !self.fits_in_memory() && !self.socket.output.is_empty() {
             self.socket.drain(true).now_or_never().ok_or(io::ErrorKind::OutOfMemory)??;
         }
-        self.socket.drain(false).await
+        if self.socket.is_backed_up() {
+            self.room.lapse_during(self.socket.drain(false)).await?;
+        }
+        Ok(())
     }
 }

@@ -56,6 +56,7 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
         // A huge page is cleared all at once when it is first used, which holds up every client for milliseconds.
         #[cfg(target_os = "linux")]
         rustix::thread::disable_transparent_huge_pages(true).ok();
+        thread::Builder::new().name("allocator".into()).spawn(return_freed_memory)?;
         // One core is left to write the log and merge tables.
         builder.worker_threads(thread::available_parallelism()?.get().max(2) - 1);
     }
@@ -91,4 +92,12 @@ fn run(Cli { global, command }: Cli) -> Result<()> {
     });
     runtime.shutdown_background();
     result
+}
+
+/// mimalloc gives memory back to the system only while it is busy, so an idle node would stay at its peak.
+fn return_freed_memory() {
+    loop {
+        thread::sleep(Duration::from_secs(1));
+        mimalloc::collect(false);
+    }
 }

@@ -13,8 +13,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The limit, on a machine that can spare it.
 pub const CLIENT_BYTES: usize = 512 << 20;
-/// A reply of up to this size needs no room, unless memory is short.
-pub(crate) const SMALL_REPLY_BYTES: usize = 1 << 20;
+/// A request or a reply of up to this size needs no room, unless memory is short.
+pub(crate) const SMALL_BYTES: usize = 1 << 20;
 /// What each connection may hold without it being counted.
 const FREE_BYTES: usize = 32 << 10;
 
@@ -57,9 +57,9 @@ impl ClientMemory {
         self.used.load(Relaxed) > self.limit / 4
     }
 
-    /// The largest reply that needs no room now, beside `unanswered` bytes that have not reached their connections yet.
-    pub fn small_reply_bytes(&self, unanswered: usize) -> usize {
-        if self.is_short() || unanswered > self.limit / 16 { FREE_BYTES } else { SMALL_REPLY_BYTES }
+    /// The largest request or reply that needs no room now, beside `unanswered` bytes of replies that have not reached their connections yet.
+    pub fn small_bytes(&self, unanswered: usize) -> usize {
+        if self.is_short() || unanswered > self.limit / 16 { FREE_BYTES } else { SMALL_BYTES }
     }
 
     /// Whether a connection could hold a reply of this size, beside those that are on their way to others.

@@ -67,11 +67,14 @@ fn idle_connections_that_have_read_large_replies_leave_the_memory_to_others() {
 
 #[test]
 fn large_requests_take_turns() {
-    simulate(1, async |world| {
-        let (cluster, value) = store_with_value(&world, 1, 4 << 20).await;
-        let client = async |_| cluster.connect("a1").unwrap().call(&["SETNX", "k", &value]).await.unwrap();
-        assert!(join_all((0..20).map(client)).await.iter().all(|reply| *reply == ":0"));
-    });
+    for (clients, bytes) in CROWDS {
+        simulate(1, async |world| {
+            let (cluster, value) = store_with_value(&world, 1, bytes).await;
+            let client =
+                async |_| cluster.connect("a1").unwrap().call(&["SETNX", "k", &value]).await.unwrap();
+            assert!(join_all((0..clients).map(client)).await.iter().all(|reply| *reply == ":0"));
+        });
+    }
 }
 
 #[test]
@@ -210,14 +213,14 @@ fn clients_that_stall_in_large_requests_delay_others_briefly_and_are_refused_pas
         };
         let _stalled = join_all([0; 2].map(stall)).await;
         let mut other = cluster.connect("a1").unwrap();
-        for (bytes, seconds) in [(50_000, 0.0), (1_000_000, 2.0)] {
+        for (bytes, seconds) in [(1_000_000, 0.0), (2_000_000, 2.0)] {
             let started = Instant::now();
             assert_eq!(other.call(&["SET", "k", &"x".repeat(bytes)]).await.unwrap(), "+OK");
             assert_eq!(started.elapsed().as_secs_f64().round(), seconds);
         }
         let _only_declared = join_all([0; 30].map(stall)).await;
         sleep_ms(40_000).await;
-        assert_eq!(other.run("GETDEL k").await.bytes().map(<[u8]>::len), Some(1_000_000));
+        assert_eq!(other.run("GETDEL k").await.bytes().map(<[u8]>::len), Some(2_000_000));
         let mut more = Vec::new();
         while let Ok(connection) = stall(3_900_000).await {
             more.push(connection);

@@ -13,7 +13,7 @@ use shardwright_replica::Txn;
 use tokio::time::Instant;
 
 use crate::{
-    client_memory::SMALL_REPLY_BYTES,
+    client_memory::SMALL_BYTES,
     executor::{Surroundings, execute},
     job::{Access, Attempt, Job, Outcome, batch_len},
     machine::{self, Executed, Moment, State},
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// A read whose reply turns out not to be small waits for room of each of these sizes in turn.
-const LARGE_REPLY_BYTES: [usize; 3] = [SMALL_REPLY_BYTES, 32 << 20, MAX_REPLY_BYTES];
+const LARGE_REPLY_BYTES: [usize; 3] = [SMALL_BYTES, 32 << 20, MAX_REPLY_BYTES];
 
 pub(super) struct LocalRunner {
     node: Arc<StoreNode>,
@@ -105,7 +105,7 @@ impl LocalRunner {
     async fn read(&self, batch: &[Job], room: Option<usize>) -> Read {
         let (level, seed) = (self.node.replica.level(), self.node.seed());
         let look = |snapshot: Arc<machine::Snapshot>, local_now| {
-            let reply_room = room.unwrap_or_else(|| self.node.client_memory.small_reply_bytes(0));
+            let reply_room = room.unwrap_or_else(|| self.node.client_memory.small_bytes(0));
             let moment = Moment { local_now, reply_room, ..Moment::at(snapshot.unix_millis, seed) };
             self.node.replica.read(snapshot.rows.clone(), batch, move |rows, batch| {
                 read_batch(&snapshot.state, Txn::at_level(rows, level), moment, batch)

@@ -137,7 +137,7 @@ impl Retrier {
                 unknown => return unknown,
             };
             let bytes = outcomes.iter().map(|it| it.reply.size()).sum();
-            let Some(last) = outcomes.last_mut().filter(|_| bytes > memory.small_reply_bytes(0)) else {
+            let Some(last) = outcomes.last_mut().filter(|_| bytes > memory.small_bytes(0)) else {
                 return Attempt::Ran(outcomes);
             };
             last.room = if has_waited { room } else { memory.replies.try_take(bytes) };

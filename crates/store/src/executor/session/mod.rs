@@ -184,7 +184,7 @@ impl<'a> Session<'a> {
     /// Takes room for a large reply, if there is some now. Tells whether the reply has all that it needs.
     fn find_reply_room(&self, batch: &mut Batch, done: &Done) -> bool {
         let (memory, bytes) = (&self.node.client_memory, done.outcome.reply.size());
-        if batch.room.is_some() || bytes <= memory.small_reply_bytes(self.uncommitted_bytes()) {
+        if batch.room.is_some() || bytes <= memory.small_bytes(self.uncommitted_bytes()) {
             return true;
         }
         batch.room = memory.replies.try_take(bytes);

@@ -122,7 +122,7 @@ impl Connection<'_> {
                 }
                 _ => {}
             }
-            if self.room.is_needed_for(&self.parser) {
+            if self.room.is_needed_for(&self.parser, &self.server.node.client_memory) {
                 let waiting = Box::pin(stop.run_until_cancelled(self.wait_for_room()));
                 let Some(()) = waiting.await.transpose()? else { return Ok(None) };
             }

@@ -15,10 +15,8 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::client_memory::Pool;
+use crate::client_memory::{ClientMemory, Pool};
 
-/// A smaller request needs none.
-const LARGE_BYTES: usize = 64 << 10;
 /// The most room that one request takes, so that it leaves some for others.
 const MAX_SHARE_BYTES: usize = 16 << 20;
 /// How long a client may take to send a request, or to read a reply, before it counts as slow.
@@ -35,8 +33,8 @@ pub(super) struct Room {
 }
 
 impl Room {
-    pub fn is_needed_for(&self, parser: &Parser) -> bool {
-        parser.pending_bytes() > LARGE_BYTES && !self.is_admitted
+    pub fn is_needed_for(&self, parser: &Parser, memory: &ClientMemory) -> bool {
+        !self.is_admitted && parser.pending_bytes() > memory.small_bytes(0)
     }
 
     /// Waits for room for the request that `parser` has begun.

@@ -12,15 +12,15 @@ mod platform;
 mod reloadable;
 mod secret;
 mod system;
+mod threads;
 pub mod vitals;
 
 pub use backoff::Backoff;
 pub use bulk::Bulk;
 pub use channel::{Channel, Exchange, NetError, bytes_holding};
 pub use plant::Bug;
-pub use platform::{
-    Host, PeerService, Platform, Task, blocking, has_other_threads, off_thread, offload_if_large,
-};
+pub use platform::{Host, PeerService, Platform, Task};
 pub use reloadable::Reloadable;
 pub use secret::{Secret, Secrets};
 pub use system::{System, memory_limit, open_file_limit};
+pub use threads::{blocking, has_other_threads, in_turn, off_thread, offload_if_large};

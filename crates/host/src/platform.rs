@@ -15,10 +15,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use tokio::{
-    runtime::{Handle, RuntimeFlavor},
-    task::{AbortHandle, JoinHandle},
-};
+use tokio::task::{AbortHandle, JoinHandle};
 
 use crate::channel::Channel;
 
@@ -134,24 +131,4 @@ impl Deref for Host {
     fn deref(&self) -> &dyn Platform {
         &*self.0
     }
-}
-
-/// Runs work on so many bytes: in place if they are few, and otherwise as [`blocking`] does.
-pub fn offload_if_large<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes > 256 << 10 { blocking(work) } else { work() }
-}
-
-/// Runs work that may take milliseconds, without holding up the heartbeats that share its thread.
-pub fn blocking<T>(work: impl FnOnce() -> T) -> T {
-    if has_other_threads() { tokio::task::block_in_place(work) } else { work() }
-}
-
-/// Runs `work` on another thread, if there is one. Gives `None` if it panics.
-pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    if has_other_threads() { tokio::task::spawn_blocking(work).await.ok() } else { Some(work()) }
-}
-
-/// Whether work can be handed to another thread. In the simulator it cannot.
-pub fn has_other_threads() -> bool {
-    Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)
 }

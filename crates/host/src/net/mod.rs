@@ -14,7 +14,7 @@ pub(crate) use http2::Http2;
 pub use peer::MAX_FRAME_BYTES;
 pub(crate) use peer::PeerPool;
 pub use port::{Port, Seat, listen};
-pub use scheduler::{ClientScheduler, in_turn};
+pub use scheduler::ClientScheduler;
 pub use security::{Security, Stream};
 pub use server::Server;
 pub use tls::{Tls, TlsError};

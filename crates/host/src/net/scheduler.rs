@@ -6,8 +6,7 @@
 
 use std::{
     collections::VecDeque,
-    future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker},
     time::{Duration, Instant},
@@ -124,23 +123,6 @@ impl Drop for Polling<'_> {
     }
 }
 
-/// Runs `task`, but each time that it is woken, the tasks that are ready go first.
-///
-/// tokio runs the task that was woken last before all others. One that many wake, each with a little work, would so pay its
-/// fixed costs for each of them. Unlike `yield_now` this does not wait for the sockets to be polled.
-pub async fn in_turn<F: Future>(task: F) -> F::Output {
-    let (mut task, mut has_waited) = (pin!(task), false);
-    poll_fn(|cx| {
-        if std::mem::take(&mut has_waited) {
-            return task.as_mut().poll(cx);
-        }
-        has_waited = true;
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
-}
-
 /// hyper spawns a task for each HTTP/2 request, and this puts those tasks under the scheduler too.
 impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for ClientScheduler {
     fn execute(&self, task: F) {
@@ -153,18 +135,6 @@ mod tests {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
     use super::*;
-
-    #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-    async fn a_task_in_turn_takes_the_work_of_all_that_were_ready_at_once() {
-        let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
-        let taken = tokio::spawn(in_turn(async move {
-            for sender in vec![sender; 10] {
-                tokio::spawn(async move { sender.send(()) });
-            }
-            receiver.recv_many(&mut Vec::new(), 100).await
-        }));
-        assert_eq!(taken.await.unwrap(), 10);
-    }
 
     #[tokio::test]
     async fn another_task_does_not_wait_for_every_client() {

@@ -24,10 +24,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     peer::{self, Connection, Proof},
     port::{Port, Seat},
-    scheduler::{ClientScheduler, in_turn},
+    scheduler::ClientScheduler,
     security::{Security, Stream},
 };
-use crate::{platform::PeerService, vitals::REFUSED_CONNECTIONS};
+use crate::{platform::PeerService, threads::in_turn, vitals::REFUSED_CONNECTIONS};
 
 /// How long a caller may take to say what it is, or to send a request's headers.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(30);

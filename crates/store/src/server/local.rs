@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use shardwright_host::{Task, net::in_turn};
+use shardwright_host::{Task, in_turn};
 use shardwright_redis::{limits::MAX_REPLY_BYTES, resp::Reply};
 use shardwright_replica::Txn;
 use tokio::time::Instant;

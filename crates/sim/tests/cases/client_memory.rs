@@ -137,16 +137,18 @@ fn a_write_that_waits_for_room_holds_up_no_other() {
             // Each needs all the room to begin, and so waits for the one before it to count as slow.
             let _stalled = join_all((0..3).map(|_| sent(&cluster, "a1", "LRANGE q 0 -1"))).await;
             sleep_ms(100).await;
-            let mut pops = join_all((0..3).map(|_| sent(&cluster, "a1", "LPOP q"))).await;
+            let mut pops = join_all((0..3).map(|_| sent(&cluster, "a1", "INCR n,LPOP q"))).await;
             sleep_ms(100).await;
             let (mut other, started) = (cluster.connect("a1").unwrap(), Instant::now());
             assert_eq!(other.run("RPUSH q small").await, ":4");
             assert_eq!(other.call(&["SET", "k", &value]).await.unwrap(), "+OK");
             assert!(started.elapsed().as_secs() < 1);
             for pop in &mut pops {
+                assert!(pop.receive().await.unwrap().integer().is_some());
                 assert!(pop.receive().await.unwrap().bytes() == Some(value.as_bytes()));
             }
             assert_eq!(other.run("LRANGE q 0 -1").await, "*[$small]");
+            assert_eq!(other.run("GET n").await, "$3");
         });
     }
 }

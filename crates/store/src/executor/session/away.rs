@@ -110,6 +110,10 @@ impl Session<'_> {
 
     /// Its job is given up, and runs again afterwards. So it holds no claim meanwhile, which those who have room may be waiting for.
     pub(super) fn wait_for_reply_room(&mut self, batch: Batch, done: &Done) {
+        if batch.has_outcomes() {
+            // Nothing would count their memory meanwhile. Its sender submits the rest again.
+            return self.hold(batch);
+        }
         let (number, room) =
             (self.send_away(batch), self.node.client_memory.replies.take(done.outcome.reply.size()));
         self.events.push(room.map(move |room| Event::GotRoom(number, room)).boxed());

@@ -173,6 +173,19 @@ fn a_read_through_a_follower_gets_its_turn_beside_steady_ones_on_the_leader() {
 }
 
 #[test]
+fn reads_that_a_follower_passes_on_together_do_not_wait_long_for_each_other() {
+    simulate(1, async |world| {
+        let (cluster, value) = store_with_value(&world, 3, 4 << 20).await;
+        let _stalled = sent(&cluster, &cluster.leader("a").await, "GET k").await;
+        sleep_ms(1000).await;
+        let (follower, started) = (follower(&cluster).await, Instant::now());
+        let get = async |_| cluster.connect(follower).unwrap().run("GET k").await;
+        assert!(join_all([0; 2].map(get)).await.iter().all(|it| it.bytes() == Some(value.as_bytes())));
+        assert!(started.elapsed().as_secs() < 2);
+    });
+}
+
+#[test]
 fn replies_that_are_larger_than_a_client_may_leave_unread_take_turns_too() {
     simulate(1, async |world| {
         let (cluster, value) = store_with_value(&world, 1, 14 << 20).await;

@@ -18,7 +18,7 @@ use shardwright_redis::resp::Reply;
 use shardwright_replica::Level;
 use tokio::{
     sync::OwnedSemaphorePermit,
-    time::{Instant, timeout},
+    time::{Instant, timeout_at},
 };
 
 use super::{
@@ -39,6 +39,8 @@ use crate::{
 const CALL_REPLY_BYTES: usize = 48 << 20;
 /// The least that a call waits for its other batches, once one has ended.
 const STRAGGLER_TIME: Duration = Duration::from_millis(20);
+
+type WithRoom<T> = (T, Option<OwnedSemaphorePermit>);
 
 pub(crate) struct Dispatcher {
     node: Arc<StoreNode>,
@@ -152,15 +154,22 @@ impl Dispatcher {
 }
 
 /// Gives up on the batches of a call that take far longer than its first, so that a slow command holds up no other
-/// client's reply, and no batch waits for room that another of its call holds. The sender asks for each again, in a call of its own.
-async fn without_stragglers<T>(batches: impl Iterator<Item = impl Future<Output = T>>) -> Vec<Option<T>> {
+/// client's reply. The sender asks for each again, in a call of its own.
+async fn without_stragglers<T>(
+    batches: impl Iterator<Item = impl Future<Output = WithRoom<T>>>,
+) -> Vec<Option<WithRoom<T>>> {
     let mut running: FuturesUnordered<_> =
         batches.enumerate().map(|(place, batch)| batch.map(move |it| (place, it))).collect();
     let mut ended: Vec<_> = iter::repeat_with(|| None).take(running.len()).collect();
-    let mut keep = |(place, result): (usize, T)| ended[place] = Some(result);
-    let started = Instant::now();
-    running.next().await.map(&mut keep);
-    let patience = STRAGGLER_TIME.max(4 * started.elapsed());
-    timeout(patience, running.map(keep).count()).await.ok();
+    let (started, mut deadline) = (Instant::now(), None::<Instant>);
+    let mut next = running.next().await;
+    while let Some((place, (result, room))) = next {
+        // The others may be waiting for this very room.
+        let patience = if room.is_some() { Duration::ZERO } else { 4 * started.elapsed() };
+        let own = Instant::now() + patience.max(STRAGGLER_TIME);
+        let deadline = *deadline.insert(deadline.map_or(own, |it| it.min(own)));
+        ended[place] = Some((result, room));
+        next = timeout_at(deadline, running.next()).await.ok().flatten();
+    }
     ended
 }

@@ -3,9 +3,12 @@
 //! All that connections hold counts toward one limit, past which they are closed. So that clients which do nothing wrong stay
 //! below it, large requests and large replies first wait for *room* in a part of it, and a write is refused if its reply would not fit.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use prometheus_client::metrics::counter::Counter;
@@ -15,6 +18,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 pub const CLIENT_BYTES: usize = 512 << 20;
 /// A request or a reply of up to this size needs no room, unless memory is short.
 pub(crate) const SMALL_BYTES: usize = 1 << 20;
+/// How long a client, or another node, may take to send a request or to read a reply. It then counts as slow, and loses its room.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(2);
 /// What each connection may hold without it being counted.
 const FREE_BYTES: usize = 32 << 10;
 

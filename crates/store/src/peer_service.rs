@@ -4,13 +4,17 @@ use std::{io, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use futures::FutureExt;
 use prost::Message;
-use shardwright_host::PeerService;
-use shardwright_host::bytes_holding;
+use shardwright_host::{PeerService, bytes_holding};
 use shardwright_replica::{Level, decode};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::{
+    sync::{OwnedSemaphorePermit, oneshot},
+    time::timeout,
+};
 
 use crate::{
+    client_memory::PATIENCE,
     node::StoreNode,
     pb::{self, peer_reply::Answer, peer_request::Call},
     peers::{NOT_LEADER, PROTOCOL},
@@ -31,7 +35,13 @@ impl PeerService for Peers {
             .dispatch(decode(request.slice(1..))?, &mut room)
             .await
             .unwrap_or_else(|why| Answer::Refused(why.to_owned()));
-        Ok(bytes_holding(pb::PeerReply { answer: Some(answer) }.encode_to_vec().into(), room))
+        let reply = pb::PeerReply { answer: Some(answer) }.encode_to_vec().into();
+        if room.is_empty() {
+            return Ok(reply);
+        }
+        let (unsent, sent) = oneshot::channel::<()>();
+        self.0.node.host.spawn(timeout(PATIENCE, sent).map(|_| drop(room)));
+        Ok(bytes_holding(reply, unsent))
     }
 }
 

@@ -4,7 +4,8 @@ use std::io;
 
 use futures::FutureExt;
 
-use super::{Connection, room::PATIENCE};
+use super::Connection;
+use crate::client_memory::PATIENCE;
 
 impl Connection<'_> {
     /// Sends what it can of the earlier replies, and waits until the request that has begun may be read.

@@ -6,7 +6,7 @@
 //!
 //! A connection never waits for room of a kind that it has, nor for a request's while it has a reply's.
 
-use std::{future::pending, time::Duration};
+use std::future::pending;
 
 use futures::FutureExt;
 use shardwright_redis::resp::Parser;
@@ -15,12 +15,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::client_memory::{ClientMemory, Pool};
+use crate::client_memory::{ClientMemory, PATIENCE, Pool};
 
 /// The most room that one request takes, so that it leaves some for others.
 const MAX_SHARE_BYTES: usize = 16 << 20;
-/// How long a client may take to send a request, or to read a reply, before it counts as slow.
-pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 /// What one connection has.
 #[derive(Default)]

@@ -1,6 +1,9 @@
 //! A command or a transaction on its way to being run, and what comes back.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use shardwright_placement::keys::slot_of_key;
@@ -27,6 +30,8 @@ pub(crate) struct Job {
     pub is_keyless: bool,
     /// An earlier attempt at it may have taken effect.
     pub is_in_doubt: bool,
+    /// Of a blocked command: set once its client has left. If it has not run by then, it takes nothing.
+    pub has_left: Option<Arc<AtomicBool>>,
 }
 
 /// The result of one job.
@@ -81,7 +86,7 @@ impl Job {
     }
 
     pub fn of(request: pb::Request, access: Access) -> Self {
-        Self { request, access, is_keyless: false, is_in_doubt: false }
+        Self { request, access, is_keyless: false, is_in_doubt: false, has_left: None }
     }
 
     pub fn slot(&self) -> u16 {

@@ -186,6 +186,20 @@ fn reads_that_a_follower_passes_on_together_do_not_wait_long_for_each_other() {
 }
 
 #[test]
+fn a_blocked_client_that_leaves_while_its_reply_waits_for_room_takes_nothing() {
+    simulate(1, async |world| {
+        let (cluster, value) = store_with_value(&world, 1, 4 << 20).await;
+        let blocked = sent(&cluster, "a1", "BLPOP q 0").await;
+        let _stalled = join_all((0..3).map(|_| sent(&cluster, "a1", "GET k"))).await;
+        fill(&cluster, "q", 1, &value).await;
+        sleep_ms(100).await;
+        drop(blocked);
+        sleep_ms(10_000).await;
+        assert_eq!(cluster.connect("a1").unwrap().run("LLEN q").await, ":1");
+    });
+}
+
+#[test]
 fn replies_that_are_larger_than_a_client_may_leave_unread_take_turns_too() {
     simulate(1, async |world| {
         let (cluster, value) = store_with_value(&world, 1, 14 << 20).await;

@@ -3,7 +3,7 @@
 use std::{
     io::ErrorKind,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -124,6 +124,9 @@ impl Basis {
             && let Some(reply) = once::recall(txn, areas, self.now, once, &request.args)?
         {
             return Ok(Done::recalled(areas, reply));
+        }
+        if job.has_left.as_ref().is_some_and(|it| it.load(Relaxed)) {
+            return Ok(Done::without_changes(areas, Reply::NullArray));
         }
         if self.state.is_standalone()
             && empties_all_databases(txn, areas.keys, request.slot as u8, &request.args)?

@@ -8,7 +8,10 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Release},
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Relaxed, Release},
+        },
     },
     time::Duration,
 };
@@ -95,7 +98,7 @@ pub(super) struct Queues {
     postponed: BTreeSet<Due>,
     batches: FuturesUnordered<BoxFuture<'static, Served>>,
     /// The waiters in those, each with whether its client has stopped waiting.
-    running: BTreeMap<u64, bool>,
+    running: BTreeMap<u64, Arc<AtomicBool>>,
     running_keys: BTreeSet<Bytes>,
     /// Since when some waiter has had no leader, or no local copy of its keys.
     unrouted_since: Option<Instant>,
@@ -152,8 +155,8 @@ impl Queues {
 
     fn take(&mut self, message: Message) {
         match message {
-            Message::Leave(id) => match self.running.get_mut(&id) {
-                Some(has_left) => *has_left = true,
+            Message::Leave(id) => match self.running.get(&id) {
+                Some(has_left) => has_left.store(true, Relaxed),
                 None => self.let_go(id),
             },
             Message::Join(id, waiter) => {
@@ -304,8 +307,9 @@ impl Queues {
     }
 
     fn start(&mut self, ids: Vec<u64>) {
-        let mut jobs: Vec<_> = ids.iter().map(|id| self.waiters[id].job.clone()).collect();
-        self.running.extend(ids.iter().map(|&id| (id, false)));
+        self.running.extend(ids.iter().map(|&id| (id, Arc::default())));
+        let job = |id| Job { has_left: self.running.get(id).cloned(), ..self.waiters[id].job.clone() };
+        let mut jobs: Vec<_> = ids.iter().map(job).collect();
         self.running_keys.extend(ids.iter().flat_map(|id| self.waiters[id].keys.iter().cloned()));
         let retrier = self.retrier.clone();
         self.batches.push(Box::pin(async move {
@@ -332,7 +336,7 @@ impl Queues {
         let mut outcomes = outcomes.into_iter();
         for id in ids {
             self.waiters[&id].keys.iter().for_each(|key| _ = self.running_keys.remove(key));
-            let has_left = self.running.remove(&id) == Some(true);
+            let has_left = self.running.remove(&id).is_some_and(|it| it.load(Relaxed));
             match outcomes.next() {
                 Some(outcome) if !outcome.reply.is_null() => self.answer(id, outcome),
                 Some(_) => {}

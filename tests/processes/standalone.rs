@@ -1,9 +1,10 @@
 //! A standalone store, and scripts in real time.
 
-use std::cell::Cell;
+use std::{cell::Cell, time::Duration};
 
-use futures::future::join;
+use futures::future::{join, select_all};
 use shardwright_testkit::{Cluster, Connection, dial_tcp, eventually, free_address};
+use tokio::time::timeout;
 
 use crate::support::{cluster, refused};
 
@@ -48,6 +49,25 @@ async fn increments_through_a_follower_add_up_exactly_across_ten_kills_of_the_le
         cluster.until_whole("g").await;
     }
     cluster.run("check").await;
+}
+
+#[tokio::test]
+async fn a_follower_that_stops_while_it_is_sent_large_replies_holds_up_no_others() {
+    let (mut cluster, mut writer) = standalone(3).await;
+    assert_eq!(writer.call(&["SET", "k", &"v".repeat(16 << 20)]).await.unwrap(), "+OK");
+    let leader = cluster.store_leader("g").await;
+    let (follower, addresses) = ((leader + 1) % 3, cluster.redis_addresses());
+    let get = async |_| {
+        let mut connection = dial_tcp()(addresses[follower].clone()).await.unwrap();
+        assert!(connection.run("GET k").await.bytes().is_some());
+    };
+    // The others are on their way when the first has arrived.
+    let _waiting = select_all((0..8).map(|client| Box::pin(get(client)))).await;
+    cluster.store_node("g", follower).pause();
+
+    let mut other = dial_tcp()(addresses[leader].clone()).await.unwrap();
+    let reply = timeout(Duration::from_secs(25), other.run("MGET k k k")).await.unwrap();
+    assert_eq!(reply.items().len(), 3);
 }
 
 #[tokio::test]

@@ -122,7 +122,7 @@ async fn move_under_writes(cluster: &Cluster, count: usize, is_large: bool) -> R
     let mut moves = Moves::default();
     for _ in 0..count {
         if is_large {
-            ours::until_quiet(cluster, QUIET).await;
+            ours::until_quiet(cluster, QUIET).await?;
         }
         let (writes, (changed, took)) = writing(cluster, &[0], hand_off(cluster)).await?;
         let held = writes.iter().filter(|&&(ended, took)| {
@@ -142,7 +142,7 @@ pub async fn by_size(binary: &Path) -> Result<()> {
         let cluster = start(binary, bytes).await?;
         let mut moves = move_under_writes(&cluster, MOVES, true).await?;
         for _ in 0..MOVES {
-            ours::until_quiet(&cluster, QUIET).await;
+            ours::until_quiet(&cluster, QUIET).await?;
             moves.took_alone.push(hand_off(&cluster).await?.1);
         }
         results.push((
@@ -177,7 +177,7 @@ pub async fn disturbance(binary: &Path) -> Result<()> {
     let mut during = Latencies::default();
     let mut took = Latencies::default();
     for _ in 0..MOVES {
-        ours::until_quiet(&cluster, QUIET).await;
+        ours::until_quiet(&cluster, QUIET).await?;
         let (writes, ()) = writing(&cluster, &[1, 2], sleep(Duration::from_secs(3)).map(Ok)).await?;
         writes.iter().for_each(|(_, latency)| rest.push(*latency));
         let (writes, (_, one)) = writing(&cluster, &[1, 2], hand_off(&cluster)).await?;

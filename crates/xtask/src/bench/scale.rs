@@ -38,11 +38,11 @@ pub async fn run(binary: &Path) -> Result<()> {
         let store = ours::primaries(&cluster).await?;
         store.fill(keys).await?;
 
-        ours::until_quiet(&cluster, QUIET).await;
+        ours::until_quiet(&cluster, QUIET).await?;
         let before = set(&small, KEYS, LONG_RUN / 2).await?;
         let length = LONG_RUN.max(Duration::from_secs((keys / KEYS_A_SECOND).into()));
         let writes = set(&store, keys, length).await?;
-        ours::until_quiet(&cluster, QUIET).await;
+        ours::until_quiet(&cluster, QUIET).await?;
         let after = set(&small, KEYS, LONG_RUN / 2).await?;
         let ratio = writes.per_second / before.per_second.midpoint(after.per_second);
         println!(

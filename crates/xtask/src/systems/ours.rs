@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use shardwright_client::{Client, Group, Map, Mode, NewMap};
 use shardwright_testkit::{Cluster, bootstrap, eventually, free_address};
 
@@ -69,15 +69,16 @@ pub async fn primaries(cluster: &Cluster) -> Result<Primaries> {
 
 /// Waits for the merges that follow many writes or a move, so that they do not slow what is measured next.
 /// `quiet` must be longer than the nodes wait before they begin those.
-pub async fn until_quiet(cluster: &Cluster, quiet: Duration) {
-    let busy = || cluster.stores.values().flatten().map(|(node, _)| node.cpu()).sum::<Duration>();
-    loop {
-        let before = busy();
+pub async fn until_quiet(cluster: &Cluster, quiet: Duration) -> Result<()> {
+    let cpu = || cluster.stores.values().flatten().map(|(node, _)| node.cpu());
+    for _ in 0..50 {
+        let before: Vec<_> = cpu().collect();
         tokio::time::sleep(quiet).await;
-        if busy() - before < quiet / 20 {
-            return;
+        if cpu().zip(before).all(|(now, before)| now - before < quiet / 20) {
+            return Ok(());
         }
     }
+    bail!("a node stayed busy with no client; `perf top` shows with what")
 }
 
 /// A table map whose shards all start on `a`, and can be moved to `b`.

@@ -18,8 +18,9 @@ use tokio::{process::Command, sync::Semaphore};
 
 use crate::source;
 
-/// A drill of a debug build takes about a third of a core. One that is starved misses the moment of a mistake.
-const AT_ONCE: usize = 5;
+/// A drill of a debug build takes up to half a core, and has under a second in which to see a late deadline. So of two
+/// cores some must stay idle.
+const AT_ONCE: usize = 3;
 const COUNT: &str = "http://{server}/count?key={key}";
 const PROXY: &str = r#"exec "$0" worker --proxy "$SHARDWRIGHT_SERVER" --upstream "127.0.0.1:$SHARDWRIGHT_SPARE_PORT" --key query:key -- \
     node -e 'require("http").createServer((_, it) => it.end()).listen(process.env.SHARDWRIGHT_SPARE_PORT, "127.0.0.1")'"#;
